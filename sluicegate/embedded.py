@@ -23,6 +23,7 @@ from temporalio.service import RPCError
 from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.errors import BadInput, Unavailable
+from sluicegate.names import SEARCH_ATTRIBUTES
 
 HOST = "127.0.0.1"
 RETENTION = timedelta(days=30)
@@ -40,6 +41,9 @@ _SETTINGS = (
     "--dynamic-config-value=matching.numTaskqueueReadPartitions=1",
     "--dynamic-config-value=matching.numTaskqueueWritePartitions=1",
     "--dynamic-config-value=frontend.enableServerVersionCheck=false",
+    # The development server would read their definitions from disk 30 times for each task.
+    "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false",
+    *(f"--search-attribute={key.name}=Keyword" for key in SEARCH_ATTRIBUTES),
 )
 
 # The shell becomes the server, leaving behind a watcher that kills it once its standard input

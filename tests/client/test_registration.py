@@ -7,10 +7,25 @@ import shlex
 import pytest
 from temporalio.service import OperatorService, RPCError, RPCStatusCode
 
-from sluicegate import ConfigError, Unavailable
+from sluicegate import ConfigError, Unavailable, embedded
 from sluicegate.embedded import find_program
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, submit
+
+
+@pytest.fixture(autouse=True)
+def _as_in_production(monkeypatch):
+    """The embedded server would have the search attributes from its start."""
+    settings = [s for s in embedded._SETTINGS if not s.startswith("--search-attribute")]
+    monkeypatch.setattr(embedded, "_SETTINGS", settings)
+
+
+async def test_the_first_worker_registers_the_search_attributes(private_server, provider):
+    client = await private_server.deploy(acme(provider))
+
+    await all_succeed([await submit(client, "first", tenant="t")])
+
+    await until(lambda: client.count(tenant="t", status="SUCCEEDED"))
 
 
 async def test_a_worker_that_may_not_register_prints_the_command(
