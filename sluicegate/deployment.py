@@ -3,14 +3,21 @@
 import asyncio
 import dataclasses
 import logging
+import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
-from temporalio.api.common.v1 import Payload
+from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHandle
 from temporalio.contrib.pydantic import PydanticPayloadConverter
-from temporalio.converter import CompositePayloadConverter, WorkflowSerializationContext
+from temporalio.converter import (
+    CompositePayloadConverter,
+    DataConverter,
+    WorkflowSerializationContext,
+)
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.admission.messages import Message
@@ -21,6 +28,8 @@ T = TypeVar("T")
 Handle = WorkflowHandle[Any, Any]
 
 log = logging.getLogger("sluicegate")
+
+_RPC_TIMEOUT = timedelta(seconds=30)
 
 
 class _Converter(CompositePayloadConverter):
@@ -58,9 +67,24 @@ class Deployment:
     def ledger(self) -> Handle:
         return self.temporal.get_workflow_handle(self.names.ledger)
 
-    async def tell(self, provider: str, messages: Sequence[Message]) -> None:
-        """Returns when the messages are in admission's history, which needs no worker."""
-        await self.admission(provider).signal("receive", messages)
+    async def tell(self, provider: str, messages: Sequence[Message], *, retry: bool = True) -> None:
+        """Returns when the messages are in admission's history, which needs no worker.
+
+        Admission turns signals away for a moment when it continues as new, and the SDK's `retry`
+        then waits a second.
+        """
+        id = self.names.admission(provider)
+        request = SignalWorkflowExecutionRequest(
+            namespace=self.temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=id),
+            signal_name="receive",
+            input=await self._converter(id).encode_wrapper([messages]),
+            identity=self.temporal.identity,
+            request_id=str(uuid.uuid4()),
+        )
+        await self.temporal.workflow_service.signal_workflow_execution(
+            request, retry=retry, timeout=_RPC_TIMEOUT
+        )
 
     async def directory(self) -> Directory:
         if (ledger := await describe(self.ledger)) is None:
@@ -68,8 +92,7 @@ class Deployment:
         return await ledger.memo_value(DIRECTORY_MEMO, Directory(), type_hint=Directory)
 
     async def decode(self, handle: Handle, payloads: Sequence[Payload], *types: Any) -> list[Any]:
-        context = WorkflowSerializationContext(self.temporal.namespace, handle.id)
-        converter = self.temporal.data_converter.with_context(context)
+        converter = self._converter(handle.id)
         return await converter.decode(payloads, list(types[: len(payloads)]) or None)
 
     async def input(self, handle: Handle, *types: Any) -> list[Any]:
@@ -77,6 +100,10 @@ class Deployment:
         event = await anext(handle.fetch_history_events(page_size=1))
         payloads = event.workflow_execution_started_event_attributes.input.payloads
         return await self.decode(handle, payloads, *types)
+
+    def _converter(self, workflow_id: str) -> DataConverter:
+        context = WorkflowSerializationContext(self.temporal.namespace, workflow_id)
+        return self.temporal.data_converter.with_context(context)
 
 
 @contextmanager

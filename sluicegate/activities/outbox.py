@@ -86,7 +86,8 @@ class Outbox:
 
     async def _tell(self, provider: str, messages: list[Message]) -> None:
         # An admission workflow that is not found was terminated, and will be back.
-        await persistently(partial(self._deployment.tell, provider, messages), until_found=True)
+        tell = partial(self._deployment.tell, provider, messages, retry=False)
+        await persistently(tell, until_found=True)
 
     async def _renew(self, provider: str, grants: list[str]) -> Renewed:
         async def ask() -> Renewed:
