@@ -4,12 +4,15 @@ import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from datetime import timedelta
+from datetime import UTC, timedelta
 from functools import partial
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import (
+    DescribeTaskQueueRequest,
+    ListWorkflowExecutionsRequest,
+)
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.activities.track import Tracker
@@ -131,14 +134,21 @@ class Supervisor:
             f"{PROVIDER.name} = {quoted(keyword(provider))} AND "
             f"{STATUS.name} IN ('SUBMITTED', 'RUNNING')"
         )
+        # Not `list_workflows`, which would stall the worker while it decodes thousands of runs.
+        temporal, began = self._deployment.temporal, {}
+        request = ListWorkflowExecutionsRequest(namespace=temporal.namespace, query=query)
         try:
-            return {
-                names.task_id(run.id): round(run.start_time.timestamp() * 1000)
-                async for run in self._deployment.temporal.list_workflows(query)
-            }
+            while True:
+                page = await temporal.workflow_service.list_workflow_executions(request)
+                for run in page.executions:
+                    seconds = run.start_time.ToDatetime(UTC).timestamp()
+                    began[names.task_id(run.execution.workflow_id)] = round(seconds * 1000)
+                request.next_page_token = page.next_page_token
+                if not page.next_page_token:
+                    return began
         except RPCError as error:
             log.debug("cannot list tasks, so asking about each: %s", error)
-            return {}
+            return began
 
     async def _share_poll_rate(self, provider: str) -> None:
         if not self._catalog.providers[provider].poll_rate:

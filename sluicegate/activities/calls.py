@@ -25,7 +25,6 @@ from sluicegate.wire import Call, Ending
 
 T = TypeVar("T")
 
-_HEARTBEAT_INTERVAL = 5.0
 _MAX_STATE = 32 * 1024
 """It is copied into heartbeats and memos."""
 _ENVELOPE_DEPTH = 10
@@ -51,16 +50,19 @@ class Calls:
     @contextmanager
     def running(self, details: Callable[[], tuple[Any, ...]] = tuple) -> Iterator[None]:
         """Read the server's clock off the current activity, and heartbeat until the block ends."""
-        self.clock.stamped(activity.info().started_time.timestamp())
+        info = activity.info()
+        self.clock.stamped(info.started_time.timestamp())
+        assert info.heartbeat_timeout is not None
+        interval = info.heartbeat_timeout.total_seconds() / 3
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
         def beat() -> None:
             nonlocal timer
-            timer = loop.call_later(_HEARTBEAT_INTERVAL, beat)
+            timer = loop.call_later(interval, beat)
             activity.heartbeat(*details())
 
-        timer = loop.call_later(_HEARTBEAT_INTERVAL, beat)
+        timer = loop.call_later(interval, beat)
         try:
             yield
         finally:

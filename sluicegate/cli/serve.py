@@ -1,6 +1,7 @@
 """`worker` and `dev`: the commands that run tasks until they are stopped."""
 
 import asyncio
+import gc
 import logging
 import signal
 from enum import StrEnum
@@ -125,6 +126,7 @@ async def _serve(client: Client) -> None:
         # From here on a signal drains the worker, where before it cancelled the start.
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        gc.freeze()  # or each full collection walks all that was imported, and sends leave late
         say(f"Worker ready. Handlers: {', '.join(client.catalog.handlers)}")
         await stop.wait()
         signal.signal(signal.SIGINT, signal.SIG_DFL)
