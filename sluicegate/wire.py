@@ -4,6 +4,7 @@ Histories outlive releases: a new field needs a default, and an old one keeps it
 Times are seconds since 1970 on the Temporal server's clock.
 """
 
+from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field
 from sluicegate.admission.ledger import Terms
 from sluicegate.admission.messages import Entry, Grant, Outcome, Settle, Term
 from sluicegate.admission.report import Reason
-from sluicegate.records import Status, TaskError, TaskSummary
+from sluicegate.records import Status, TaskError, TaskSpec, TaskSummary
 
 SUMMARY_MEMO = "sluicegate.task"
 CUSTODY_MEMO = "sluicegate.custody"
@@ -26,6 +27,15 @@ class Plan(BaseModel):
     job_timeout: float
     idempotent: bool
     max_waiting: int | None
+
+
+class CheckOrder(BaseModel):
+    spec: TaskSpec | None
+    created: datetime
+    vouched: bool
+    """A client that knows the handler has checked the task already."""
+    entry: Entry | None = None
+    """To put in line if the task passes, which saves it a step of its own."""
 
 
 class Verdict(BaseModel):
@@ -117,6 +127,10 @@ class Report(BaseModel):
 
 class TrackOrder(BaseModel):
     call: Call
+    grant: str
+    """Whose job slot to free as soon as the job is seen to have ended."""
+    settle: Settle | None = None
+    """To tell admission first, since the submit's own message may have been lost."""
     tracking: Tracking
     deadline: float
     report_news: bool
@@ -126,6 +140,8 @@ class TrackOrder(BaseModel):
 class Tracked(BaseModel):
     tracking: Tracking
     ending: Ending | None = None
+    released: bool = False
+    """Admission has been told that the job's slot is free."""
     overdue: bool = False
 
 

@@ -7,8 +7,8 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
 
+from temporalio.worker import UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.delivery import Delivery
@@ -31,9 +31,8 @@ from sluicegate.workflows.task import TaskWorkflow
 ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow)
 TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow)
 
-RUNNER = SandboxedWorkflowRunner(
-    restrictions=SandboxRestrictions.default.with_passthrough_modules("sluicegate", "pydantic")
-)
+RUNNER = UnsandboxedWorkflowRunner()
+"""No user's code runs in these workflows, so the sandbox checks them in our tests instead."""
 
 _JOBS_PER_HANDLER = 50_000
 """More than admission ever lets run, so that tracking never takes a slot that a submit needs."""
@@ -73,12 +72,9 @@ class Worker:
             raise ConfigError("no handler is configured; `sluicegate init` writes a starter file")
         catalog.check_credentials()
         calls = Calls(deployment, catalog)
-        outbox, tasks, delivery = (
-            Outbox(deployment, calls.clock),
-            TaskActivities(calls),
-            Delivery(deployment),
-        )
-        submits, tracker = Submits(calls, outbox), Tracker(calls)
+        outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
+        tasks = TaskActivities(calls, outbox)
+        submits, tracker = Submits(calls, outbox), Tracker(calls, outbox)
         stack.push_async_callback(submits.http.aclose)
         stack.push_async_callback(tracker.http.aclose)
         stack.callback(outbox.close)

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
 from temporalio import activity
@@ -11,18 +10,21 @@ from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.calls import Calls
+from sluicegate.activities.outbox import Outbox
+from sluicegate.admission.messages import Ask
 from sluicegate.custody import hand_over
 from sluicegate.deployment import log, unless_missing
 from sluicegate.errors import ConfigError, InvalidTask, unknown_name
 from sluicegate.handlers.loading import load_object
 from sluicegate.reading import describe_task, read_heartbeat, read_record
-from sluicegate.records import Record, TaskSpec
-from sluicegate.wire import HandOver, Verdict
+from sluicegate.records import Record
+from sluicegate.wire import CheckOrder, HandOver, Verdict
 
 
 class TaskActivities:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, outbox: Outbox) -> None:
         self._calls = calls
+        self._outbox = outbox
         self._deployment = calls.deployment
         config = calls.catalog.config
         self._on_final: Callable[[Record], Any] | None = None
@@ -33,24 +35,29 @@ class TaskActivities:
             self._on_final = hook
 
     @activity.defn(name="sluicegate.check")
-    async def check(self, spec: TaskSpec | None, created: datetime, vouched: bool) -> Verdict:
-        """`vouched`: a client that knows the handler has checked the task already."""
+    async def check(self, order: CheckOrder) -> Verdict:
+        verdict = await self._verdict(order)
+        if order.entry and (plan := verdict.plan):
+            await self._outbox.post(plan.provider, [Ask(order.entry, plan.max_waiting)])
+        return verdict
+
+    async def _verdict(self, order: CheckOrder) -> Verdict:
         catalog, prefix = self._calls.catalog, self._deployment.names.task("")
         id = activity.info().workflow_id or ""
         if not id.startswith(prefix) or len(id.removeprefix(prefix).encode()) > 200:
             problem = f"a task's workflow id must be {prefix!r} and an id of at most 200 bytes"
             return Verdict(on_final=False, problem=problem)
         verdict = Verdict(on_final=self._on_final is not None)
-        if spec is None:
+        if (spec := order.spec) is None:
             return verdict
         if spec.handler in catalog.handlers:
             try:
-                verdict.plan = catalog.plan(spec, created)
+                verdict.plan = catalog.plan(spec, order.created)
             except InvalidTask as error:
                 verdict.problem = self._calls.text(error)
             except Exception as error:  # a validator's own bug must not leave the task hanging
                 verdict.problem = self._calls.text(f"{type(error).__name__}: {error}")
-        elif not vouched:
+        elif not order.vouched:
             known = {*catalog.handlers, *(await self._deployment.directory()).handlers}
             if spec.handler not in known:
                 verdict.problem = unknown_name("handler", spec.handler, known)

@@ -13,6 +13,8 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sluicegate.activities.calls import Calls, http_client, number, unless_stopped
+from sluicegate.activities.outbox import Outbox
+from sluicegate.admission.messages import Message, Release
 from sluicegate.credentials import unmask
 from sluicegate.handlers.contract import (
     Context,
@@ -33,7 +35,11 @@ _LONG_WAIT = 50.0
 _LONGEST_BACKOFF = 60.0
 _POLL_TIMEOUT = 600.0
 _POLLS_AT_ONCE = 32
-"""Per provider. It keeps a worker with thousands of jobs responsive to submits."""
+"""Per provider."""
+_BUSY = 0.6
+"""The share of a core from which a worker holds polls back, so that submits never queue for it."""
+_LONGEST_HOLD = 0.02
+"""However busy it is, since only a poll can free a slot."""
 _POLL_RATE_HEADROOM = 1.1
 
 
@@ -50,20 +56,25 @@ class _Pace:
         self.gap = 0.0
         self.at_once = asyncio.Semaphore(_POLLS_AT_ONCE)
         self._line = asyncio.Lock()
-        self._last = 0.0
+        self._last = self._last_cpu = 0.0
 
     async def turn(self) -> None:
         """Wait for a moment of our own and for one of `at_once`, which the caller releases."""
         async with self._line:
-            if (wait := self._last + self.gap - time.monotonic()) > 0:
+            while (wait := self._next() - time.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(wait)
             await self.at_once.acquire()
-            self._last = time.monotonic()
+            self._last, self._last_cpu = time.monotonic(), time.process_time()
+
+    def _next(self) -> float:
+        rest = min((time.process_time() - self._last_cpu) / _BUSY, _LONGEST_HOLD)
+        return self._last + max(self.gap, rest)
 
 
 class Tracker:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, outbox: Outbox) -> None:
         self._calls = calls
+        self._outbox = outbox
         self._paces: defaultdict[str, _Pace] = defaultdict(_Pace)
         self.http = http_client(timeout=30, limits=httpx.Limits(max_connections=None))
 
@@ -74,9 +85,13 @@ class Tracker:
 
     @activity.defn(name=TRACK_ACTIVITY)
     async def track(self, order: TrackOrder) -> Tracked:
-        clock, pace = self._calls.clock, self._paces[order.call.provider]
+        provider = order.call.provider
+        clock, pace = self._calls.clock, self._paces[provider]
         details = activity.info().heartbeat_details
         tracking = Tracking.model_validate(details[0]) if details else order.tracking.model_copy()
+
+        if order.settle and not details and not await self._tell(provider, order.settle):
+            raise _next_attempt(0)
 
         async def turn(wait: float) -> None:
             await asyncio.sleep(wait)
@@ -87,20 +102,24 @@ class Tracker:
                 wait = max(0, min(tracking.next_poll, order.deadline) - clock.earliest())
                 if wait > _LONG_WAIT or not (await unless_stopped(turn(wait))).done():
                     activity.heartbeat(tracking)
-                    raise ApplicationError(
-                        "The job is still running. This is the wait before its next poll.",
-                        type="NextPoll",
-                        next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
-                        category=ApplicationErrorCategory.BENIGN,
-                    )
+                    raise _next_attempt(wait)
                 overdue = clock.earliest() >= order.deadline
                 try:
                     ending = await self._poll(order.call, tracking)
                 finally:
                     pace.at_once.release()
-                news = order.report_news and _news(tracking) != _news(order.tracking)
-                if ending or overdue or news:
-                    return Tracked(tracking=tracking, ending=ending, overdue=overdue)
+                if ending:
+                    seconds = max(0, clock.earliest() - tracking.submitted)
+                    release = Release(order.grant, tenant=False, job_seconds=seconds)
+                    released = await self._tell(provider, release)
+                    return Tracked(tracking=tracking, ending=ending, released=released)
+                if overdue or (order.report_news and _news(tracking) != _news(order.tracking)):
+                    return Tracked(tracking=tracking, overdue=overdue)
+
+    async def _tell(self, provider: str, message: Message) -> bool:
+        """False if the worker is stopping, which must not wait for admission."""
+        telling = await unless_stopped(self._outbox.post(provider, [message]))
+        return telling.done() and telling.exception() is None
 
     async def _poll(self, call: Call, tracking: Tracking) -> Ending | None:
         """Poll once, and note the answer in `tracking`. No error ends a paid job."""
@@ -142,6 +161,15 @@ class Tracker:
             tracking.cancel = "asked"
         except Exception as error:
             self._calls.complain(call, "cancel failed", error)
+
+
+def _next_attempt(wait: float) -> ApplicationError:
+    return ApplicationError(
+        "The job is still running. This is the wait before its next poll.",
+        type="NextPoll",
+        next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
+        category=ApplicationErrorCategory.BENIGN,
+    )
 
 
 def _job(tracking: Tracking, ctx: Context) -> Job:

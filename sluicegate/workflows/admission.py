@@ -39,7 +39,7 @@ class AdmissionWorkflow:
 
     @workflow.run
     async def run(self, state: bytes) -> None:
-        while not ((self._roll_over or history_is_long()) and self._admission.portable):
+        while not self._run_is_over(state):
             self._news = False
             self._admission.decide(workflow.time())
             self._act()
@@ -99,6 +99,13 @@ class AdmissionWorkflow:
             for message in _messages(signal.name, signal.args):
                 admission.receive(message, signal.time)
         return STATE.pack(admission.dump())
+
+    def _run_is_over(self, carried: bytes) -> bool:
+        # Best between activities: a result that arrived meanwhile would spoil the attempt.
+        admission, state = self._admission, self._admission.state
+        busy = state.unacknowledged or state.loans.borrow or admission.backlog.rewrite
+        due = self._roll_over or history_is_long(carried, times=1.5 if busy else 1)
+        return due and admission.portable
 
     def _hear(self, signal: str, args: Sequence[Any]) -> None:
         for message in _messages(signal, args):

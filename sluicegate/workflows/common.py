@@ -17,8 +17,11 @@ from sluicegate.wire import Tracked, TrackOrder
 
 T = TypeVar("T")
 
-_LONG_HISTORY = 1500
-"""Events. Far below what Temporal suggests, since a provider stalls during a replay."""
+_LONG_HISTORY = 400
+"""Events. Far below what Temporal suggests, since a provider stalls during a replay, and a signal
+that meets a continue-as-new causes one. This many replay before the grants in hand run out."""
+_BYTES_PER_EVENT = 500
+"""A large state is worth carrying over less often."""
 
 
 class Signal(NamedTuple):
@@ -45,12 +48,10 @@ def names() -> Names:
     return Names(workflow.info().workflow_id.partition("/")[0])
 
 
-def history_is_long() -> bool:
+def history_is_long(carried: bytes = b"", *, times: float = 1) -> bool:
     info = workflow.info()
-    return (
-        info.get_current_history_length() > _LONG_HISTORY
-        or info.get_current_history_size() > 8 * 2**20
-    )
+    events = times * (_LONG_HISTORY + len(carried) // _BYTES_PER_EVENT)
+    return info.get_current_history_length() > events or info.get_current_history_size() > 8 * 2**20
 
 
 def cancel_requested() -> bool:

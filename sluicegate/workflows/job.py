@@ -55,9 +55,14 @@ class JobWorkflow:
         if self._cancel:
             tracking = tracking.model_copy(update={"cancel": "wanted", "next_poll": 0})
         deadline = tracking.submitted + custody.job_timeout
-        polling = start_tracking(
-            TrackOrder(call=custody.call, tracking=tracking, deadline=deadline, report_news=False)
+        order = TrackOrder(
+            call=custody.call,
+            grant=custody.grant,
+            tracking=tracking,
+            deadline=deadline,
+            report_news=False,
         )
+        polling = start_tracking(order)
         await workflow.wait_condition(lambda: polling.done() or self._dismissed)
         if polling.done():
             custody.tracking, custody.ending = polling.result().tracking, polling.result().ending

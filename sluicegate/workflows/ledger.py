@@ -34,7 +34,7 @@ class LedgerWorkflow:
 
     @workflow.run
     async def run(self, state: bytes) -> None:
-        while not (self._roll_over or history_is_long()):
+        while not (self._roll_over or history_is_long(state)):
             self._news = False
             self._send_offers()
             self._publish()

@@ -13,7 +13,6 @@ from sluicegate.admission.messages import (
     Ask,
     Entry,
     Grant,
-    Lane,
     Message,
     Refusal,
     Release,
@@ -29,6 +28,7 @@ class Seat:
         self.provider = ""
         self.ticket = ticket
         """The one that is in line, or else the next to be."""
+        self.in_line = False
         self.mail: list[Message] = []
         """Sent before the next wait, so that what belongs together arrives together."""
         self._grants: dict[str, Grant] = {}
@@ -44,23 +44,24 @@ class Seat:
             self._grants[notice.id] = notice
 
     async def ask(
-        self, lane: Lane, most: int | None, give_up: Callable[[], object], until: float | None
+        self, entry: Entry, most: int | None, give_up: Callable[[], object], until: float | None
     ) -> Grant | Refusal | None:
         """Stand in line until answered, or until there is cause to leave it."""
-        entry = Entry(lane, self.ticket)
 
         def answer() -> Grant | Refusal | None:
             granted = (grant for grant in self._grants.values() if grant.entry == entry)
             return next(granted, self._refusals.get(entry.ticket))
 
-        self.mail.append(Ask(entry, most))
+        if not self.in_line:
+            self.in_line = True
+            self.mail.append(Ask(entry, most))
         await self.wait(lambda: answer() or give_up(), until, "Until the deadline")
         result = None if give_up() else answer()
         if isinstance(result, Grant):
             del self._grants[result.id]
         elif not isinstance(answer(), Refusal):
             self.mail.append(Withdraw(entry))
-        self.ticket = self.ticket._replace(attempt=self.ticket.attempt + 1)
+        self._next_ticket()
         return result
 
     async def wait(
@@ -74,13 +75,20 @@ class Seat:
                 await wait_until(lambda: condition() or self._strays(), until, summary)
 
     async def flush(self) -> None:
-        while self.provider and (self.mail or self._strays()):
+        while self.mail or self._strays():
             for grant in self._strays():
-                del self._grants[grant]
+                if self._grants.pop(grant).entry.ticket == self.ticket:
+                    self._next_ticket()
                 self.mail += [Settle(grant), Release(grant)]
             mail, self.mail = self.mail, []
             await post(self.provider, mail)
 
+    def _next_ticket(self) -> None:
+        self.ticket, self.in_line = self.ticket._replace(attempt=self.ticket.attempt + 1), False
+
     def _strays(self) -> list[str]:
-        current = self.ticket.attempt
-        return [id for id, grant in self._grants.items() if grant.entry.ticket.attempt < current]
+        """Also a grant for the next ticket: a workflow task that failed may have asked for it."""
+        if not self.provider:
+            return []
+        wanted = self.ticket.attempt if self.in_line else self.ticket.attempt + 1
+        return [id for id, grant in self._grants.items() if grant.entry.ticket.attempt < wanted]

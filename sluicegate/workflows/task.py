@@ -27,6 +27,7 @@ from sluicegate.wire import (
     SUMMARY_MEMO,
     Call,
     Carried,
+    CheckOrder,
     Custody,
     Ending,
     HandOver,
@@ -110,6 +111,9 @@ class TaskWorkflow:
         self._custody: Custody | None = None
         """Set while there may be a job, whose slot is then ours to account for."""
         self._signals = SubmitSignals()
+        self._settle: Settle | None = None
+        """Of the submit that made the job, until the tracker has passed it on."""
+        self._job_released = False
 
     @workflow.run
     async def run(self, request: Any = None, *more: Any) -> TaskOutcome:
@@ -156,19 +160,27 @@ class TaskWorkflow:
 
     async def _check(self) -> None:
         """Have a worker that knows the handler check the task, however it was started."""
-        vouched = SUMMARY_MEMO in workflow.memo()
-        args = [None if self._problem else self._spec, self._summary.created_at, vouched]
-        verdict = await workflow.execute_local_activity_method(
-            TaskActivities.check, args=args, summary="Check the task", **UNTIL_DONE
+        carried = self._carried
+        waits = carried.earlier or carried.paused or workflow.time() < self._due
+        order = CheckOrder(
+            spec=None if self._problem else self._spec,
+            created=self._summary.created_at,
+            vouched=SUMMARY_MEMO in workflow.memo(),
+            entry=None if waits or self._must_stop() else self._entry(self._need()),
         )
+        verdict = await workflow.execute_local_activity_method(
+            TaskActivities.check, order, summary="Check the task", **UNTIL_DONE
+        )
+        self._seat.in_line = bool(order.entry and verdict.plan)
         if verdict.on_final:
             await start_on_final(self._summary.id)
         if not (self._problem or verdict.problem or verdict.plan):
             self._display.publish(None)
             self._display.say("no_worker", "waiting for a worker that has its handler")
             queue = names().handler_queue(self._spec.handler)
+            order.entry = None
             checking = workflow.start_activity_method(
-                TaskActivities.check, args=args, task_queue=queue, **UNTIL_DONE
+                TaskActivities.check, order, task_queue=queue, **UNTIL_DONE
             )
             await self._wait(checking.done)
             verdict = checking.result()
@@ -183,8 +195,7 @@ class TaskWorkflow:
     async def _buy_job(self) -> Custody:
         resends = 0
         while True:
-            suspect = self._carried.setbacks >= _SUSPECT_AFTER
-            need = Need.RESEND if self._custody else Need.RETRY if suspect else Need.SUBMIT
+            need = self._need()
             grant = await self._admission(need)
             custody = self._custody = self._custody or self._take(grant)
             custody.attempt = grant.id
@@ -205,18 +216,27 @@ class TaskWorkflow:
             if not self._plan.idempotent or resends > _RESENDS:
                 raise self._unknown()
 
-    async def _admission(self, need: Need) -> Grant:
-        spec, seat, display = self._spec, self._seat, self._display
+    def _need(self) -> Need:
+        if self._custody:
+            return Need.RESEND
+        return Need.RETRY if self._carried.setbacks >= _SUSPECT_AFTER else Need.SUBMIT
+
+    def _entry(self, need: Need) -> Entry:
+        spec = self._spec
         lane = Lane(spec.tenant or "", spec.account or "", spec.handler, need)
+        return Entry(lane, self._seat.ticket)
+
+    async def _admission(self, need: Need) -> Grant:
+        seat, display = self._seat, self._display
         while True:
             display.publish(self._custody)
-            await self._wait_until_ready()
-            if history_is_long() and self._custody is None:
-                await self._continue_as_new()
-            display.say(
-                "in_line", "waiting for its provider's grant", None, Entry(lane, seat.ticket)
-            )
-            answer = await seat.ask(lane, self._plan.max_waiting, self._must_stop, self._deadline)
+            if not seat.in_line:
+                await self._wait_until_ready()
+                if history_is_long() and self._custody is None:
+                    await self._continue_as_new()
+            entry = self._entry(need)
+            display.say("in_line", "waiting for its provider's grant", None, entry)
+            answer = await seat.ask(entry, self._plan.max_waiting, self._must_stop, self._deadline)
             if isinstance(answer, Grant):
                 display.count_grant(workflow.time() - self._due)
                 return answer
@@ -302,7 +322,10 @@ class TaskWorkflow:
             deadline=self._deadline,
         )
         report = await attempt(order, self._seat, self._signals, self._must_stop)
-        self._seat.mail.append(report.settle)
+        if report.tracking:
+            self._settle = report.settle
+        else:
+            self._seat.mail.append(report.settle)
         self._display.count_submit(report.settle.outcome)
         if report.settle.outcome is Outcome.ANSWERED or not report.certain:
             self._summary.submitted_at = utc(report.settle.at or workflow.time())
@@ -355,6 +378,8 @@ class TaskWorkflow:
             news += 1
             order = TrackOrder(
                 call=custody.call,
+                grant=custody.grant,
+                settle=self._settle,
                 tracking=custody.tracking,
                 deadline=deadline,
                 report_news=news <= _NEWS,
@@ -362,9 +387,10 @@ class TaskWorkflow:
             polling = start_tracking(order)
             await self._seat.wait(lambda: polling.done() or cancel_requested())  # noqa: B023
             if polling.done():
-                tracked = polling.result()
+                tracked, self._settle = polling.result(), None
                 custody.tracking, custody.ending = tracked.tracking, tracked.ending
-                if tracked.overdue and not tracked.ending:
+                self._job_released = tracked.released
+                if tracked.overdue:
                     self._show(tracked.tracking)
                     raise self._interrupted()
         return custody.ending
@@ -395,10 +421,11 @@ class TaskWorkflow:
         custody = self._custody
         # First, so that a task whose job goes on is final before its tenant's slot is reused.
         self._display.end(ending, None if custody and custody.ending else custody)
+        if self._settle:
+            self._seat.mail.append(self._settle)
         if custody and custody.ending:
-            job = custody.tracking
-            seconds = max(0, workflow.time() - job.submitted) if job else None
-            self._seat.mail.append(Release(custody.grant, job_seconds=seconds))
+            if custody.call.tenant or not self._job_released:
+                self._seat.mail.append(Release(custody.grant))
         elif custody:
             await self._hand_over(custody, ending)
             self._seat.mail.append(Release(custody.grant, job=False))

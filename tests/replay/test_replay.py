@@ -2,16 +2,18 @@
 
 import gzip
 import json
+import sys
 
 import pytest
 from temporalio import workflow
 from temporalio.client import WorkflowHistory
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from sluicegate.activities.delivery import PAGE
 from sluicegate.admission import provider
-from sluicegate.worker import ADMISSION_WORKFLOWS, RUNNER, TASK_WORKFLOWS
+from sluicegate.worker import ADMISSION_WORKFLOWS, TASK_WORKFLOWS
 from tests.replay.record import HISTORIES
 
 WORKFLOWS = [*ADMISSION_WORKFLOWS, *TASK_WORKFLOWS]
@@ -29,13 +31,25 @@ def started(history):
     return history.events[0].workflow_execution_started_event_attributes
 
 
+def sandbox():
+    """Workers run without one. This one imports the workflows' own modules anew, restricted."""
+    outside = {
+        name
+        for name in sys.modules
+        if name.startswith("sluicegate.") and not name.startswith("sluicegate.workflows")
+    }
+    return SandboxedWorkflowRunner(
+        restrictions=SandboxRestrictions.default.with_passthrough_modules(*outside, "pydantic")
+    )
+
+
 async def replay(histories):
     async def stream():
         for history in histories:
             yield history
 
     replayer = Replayer(
-        workflows=WORKFLOWS, workflow_runner=RUNNER, data_converter=pydantic_data_converter
+        workflows=WORKFLOWS, workflow_runner=sandbox(), data_converter=pydantic_data_converter
     )
     await replayer.replay_workflows(stream())
 

@@ -1,0 +1,65 @@
+"""Messages to admission that are lost, cannot be delivered, or come from a failed workflow task."""
+
+import asyncio
+
+from sluicegate.activities.outbox import Outbox
+from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
+from sluicegate.custody import created_ms
+from sluicegate.deployment import Deployment
+from sluicegate.testing import until
+from tests.tasks import acme, all_succeed, nothing_is_held, settles, submit, waits_for
+
+
+async def test_rate_tokens_return_while_jobs_run_although_the_submits_word_is_lost(
+    deploy, make_provider, monkeypatch
+):
+    monkeypatch.setattr(Outbox, "hint", lambda *_: None)
+    provider = make_provider(job_seconds=None)
+    client = await deploy(acme(provider, rate="2/s"))
+
+    for name in "abcde":
+        await submit(client, name)
+
+    await until(lambda: len(provider.log.jobs) == 5)
+    assert provider.log.peak_rate() <= 2
+
+
+async def test_a_worker_stops_although_a_release_cannot_be_delivered(deploy, provider, monkeypatch):
+    tell, stuck = Deployment.tell, asyncio.Event()
+
+    async def tell_no_release(self, name, messages, **options):
+        if any(isinstance(message, Release) for message in messages):
+            stuck.set()
+            await asyncio.Future()
+        await tell(self, name, messages, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Deployment, "tell", tell_no_release)
+        client = await deploy(acme(provider))
+        task = await submit(client, "a")
+        await stuck.wait()
+        await deploy.workers.aclose()
+
+    await deploy(acme(provider))
+    await all_succeed([task])
+    await nothing_is_held(client)
+    assert len(provider.log.polls) == 1
+
+
+async def test_a_paused_task_returns_a_grant_that_it_does_not_remember_asking_for(deploy, provider):
+    config = acme(provider, concurrency=1)
+    client = await deploy(config, worker=False)
+    held = await submit(client, "held")
+    await held.pause()
+    await deploy(config)
+    await waits_for(client, held, "task_paused")
+    created = created_ms(await held.get())
+    entry = Entry(Lane("", "", "ocr"), Ticket(0, created, created, "held"))
+
+    await client.deployment.tell("acme", [Ask(entry)])
+
+    await all_succeed([await submit(client, "other")])
+    await held.resume()
+    await all_succeed([held])
+    await settles(client, waiting=0, running=0)
+    assert provider.log.names == ["other", "held"]
