@@ -12,6 +12,7 @@ from functools import partial
 
 from benchmarks import ceiling, latency, limits, throughput
 from benchmarks.backlog import backlog
+from benchmarks.crowd import crowd
 from benchmarks.report import Row, note, table
 
 Scenario = Callable[[bool], AsyncIterator[Row]]
@@ -68,6 +69,7 @@ def main() -> int:
     )
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it works")
     parser.add_argument("--backlog", type=int, metavar="N", help="load N tasks behind a 5/s limit")
+    parser.add_argument("--tenants", type=int, metavar="N", help="load 3 tasks each for N tenants")
     args = parser.parse_args()
     if args.backlog is not None and args.backlog < _LEAST_BACKLOG:
         parser.error(f"--backlog must be at least {_LEAST_BACKLOG}")
@@ -75,6 +77,8 @@ def main() -> int:
     chosen = {name: SCENARIOS[name] for name in args.only or ()}
     if args.backlog:
         chosen["backlog"] = partial(backlog, size=args.backlog)
+    if args.tenants:
+        chosen["crowd"] = partial(crowd, tenants=args.tenants)
     # As Ctrl-C, so that the servers and workers are stopped.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
