@@ -6,7 +6,7 @@ the grant, so that however many parties notice a dead holder, one workflow watch
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from sluicegate.admission.messages import Entry, Message, Release, Settle
+from sluicegate.admission.messages import Entry, Message, Outcome, Release, Settle
 from sluicegate.deployment import Deployment, describe
 from sluicegate.markdown import code
 from sluicegate.names import JOB_WORKFLOW
@@ -65,6 +65,15 @@ async def reclaim(deployment: Deployment, grant: str, entry: Entry) -> list[Mess
         used = custody is not None and grant == custody.attempt
     watched = await _keep_watching(deployment, grant)
     return [Settle(grant, sent=used), Release(grant, job=not watched)]
+
+
+async def settle_answered(deployment: Deployment, grant: str, entry: Entry) -> list[Message]:
+    """Return the message that a submit owes admission, if its job's id is on record."""
+    run = await describe(deployment.task(entry.ticket.task))
+    custody = await read_custody(run) if run else None
+    if custody and custody.tracking and custody.attempt == grant:
+        return [Settle(grant, Outcome.ANSWERED, sent=True)]
+    return []
 
 
 def created_ms(task: TaskSummary) -> int:

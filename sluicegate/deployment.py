@@ -67,12 +67,12 @@ class Deployment:
     def ledger(self) -> Handle:
         return self.temporal.get_workflow_handle(self.names.ledger)
 
-    async def tell(self, provider: str, messages: Sequence[Message], *, retry: bool = True) -> None:
-        """Returns when the messages are in admission's history, which needs no worker.
+    async def tell(self, provider: str, messages: Sequence[Message]) -> None:
+        """Returns when the messages are in admission's history, which needs no worker."""
+        await self.admission(provider).signal("receive", messages)
 
-        Admission turns signals away for a moment when it continues as new, and the SDK's `retry`
-        then waits a second.
-        """
+    async def tell_once(self, provider: str, messages: Sequence[Message]) -> None:
+        """Without the SDK's retry, which waits a second if admission is continuing as new."""
         id = self.names.admission(provider)
         request = SignalWorkflowExecutionRequest(
             namespace=self.temporal.namespace,
@@ -83,7 +83,7 @@ class Deployment:
             request_id=str(uuid.uuid4()),
         )
         await self.temporal.workflow_service.signal_workflow_execution(
-            request, retry=retry, timeout=_RPC_TIMEOUT
+            request, timeout=_RPC_TIMEOUT
         )
 
     async def directory(self) -> Directory:

@@ -65,6 +65,9 @@ class Names:
     def admission(self, provider: str) -> str:
         return f"{self.task_queue}/admission/{provider}"
 
+    def provider(self, workflow_id: str) -> str:
+        return workflow_id.removeprefix(self.admission(""))
+
     def job(self, grant: str) -> str:
         return f"{self.task_queue}/job/{grant}"
 

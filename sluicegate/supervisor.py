@@ -20,7 +20,7 @@ from sluicegate.admission.ledger import LEDGER, LedgerState, Terms
 from sluicegate.admission.messages import Configure, Entry
 from sluicegate.admission.state import STATE, State
 from sluicegate.catalog import Catalog
-from sluicegate.custody import reclaim
+from sluicegate.custody import reclaim, settle_answered
 from sluicegate.deployment import Deployment, log, persistently
 from sluicegate.markdown import code
 from sluicegate.metrics import Gauges
@@ -103,7 +103,7 @@ class Supervisor:
         )
 
     async def _audit(self, provider: str) -> None:
-        """Find the slots of tasks that were terminated, and so could not release them."""
+        """Find the slots of terminated tasks, and the rate tokens that a dying worker left out."""
         admission = self._deployment.admission(provider)
         run = await admission.describe()
         if self._idle_at.get(provider) == (run.run_id, run.history_length):
@@ -117,13 +117,18 @@ class Supervisor:
             self._idle_at[provider] = run.run_id, run.history_length
         old = self._holders.get(provider, set()) & holders.keys()
         self._holders[provider] = set(holders)
-        alive = await self._active_tasks(provider) if old else {}
+        if not old:
+            return
+        alive = await self._active_tasks(provider)
+        unsettled = set(await admission.query("unsettled", rpc_timeout=_QUERY_TIMEOUT))
         for grant in old:
-            ticket = holders[grant].ticket
+            entry, messages = holders[grant], []
+            if grant in unsettled:
+                messages += await settle_answered(self._deployment, grant, entry)
             # A run that began later may be a retry, which knows nothing of this grant.
-            if alive.get(ticket.task) != ticket.created and (
-                messages := await reclaim(self._deployment, grant, holders[grant])
-            ):
+            if alive.get(entry.ticket.task) != entry.ticket.created:
+                messages += await reclaim(self._deployment, grant, entry)
+            if messages:
                 await self._deployment.tell(provider, messages)
 
     async def _active_tasks(self, provider: str) -> dict[str, int]:

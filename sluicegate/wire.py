@@ -130,7 +130,7 @@ class TrackOrder(BaseModel):
     grant: str
     """Whose job slot to free as soon as the job is seen to have ended."""
     settle: Settle | None = None
-    """To tell admission first, since the submit's own message may have been lost."""
+    """To repeat with that, since the submit's own message may have been lost."""
     tracking: Tracking
     deadline: float
     report_news: bool

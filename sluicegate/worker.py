@@ -77,7 +77,7 @@ class Worker:
         submits, tracker = Submits(calls, outbox), Tracker(calls, outbox)
         stack.push_async_callback(submits.http.aclose)
         stack.push_async_callback(tracker.http.aclose)
-        stack.callback(outbox.close)
+        stack.push_async_callback(outbox.close)
         await register_search_attributes(deployment.temporal)
 
         identity = f"{deployment.temporal.identity}/{uuid.uuid4().hex[:6]}"

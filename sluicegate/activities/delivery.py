@@ -61,7 +61,9 @@ class Delivery:
         with unless_missing():
             match notice:
                 case Grant():
-                    await deployment.task(notice.entry.ticket.task).signal("grant", notice)
+                    provider = deployment.names.provider(activity.info().workflow_id or "")
+                    task = deployment.task(notice.entry.ticket.task)
+                    await task.signal("grant", args=[notice, provider])
                 case Refusal():
                     await deployment.task(notice.ticket.task).signal("refusal", notice)
                 case Discard():

@@ -20,6 +20,8 @@ R = TypeVar("R")
 _GATHER = 0.02
 """The least time between two batches. The first after a quiet spell leaves at once."""
 _CLOCK_INTERVAL = 3.0
+_LAST_WORDS = 1.0
+"""How long a stopping worker waits for its hints to leave."""
 
 
 class _Batches(Generic[T, R]):
@@ -39,7 +41,9 @@ class _Batches(Generic[T, R]):
             self._senders[provider] = asyncio.create_task(self._drain(provider))
         return done
 
-    def close(self) -> None:
+    async def close(self, patience: float) -> None:
+        if self._senders:
+            await asyncio.wait(self._senders.values(), timeout=patience)
         for sender in self._senders.values():
             sender.cancel()
 
@@ -68,7 +72,7 @@ class Outbox:
         await asyncio.shield(self._messages.add(provider, messages))
 
     def hint(self, provider: str, message: Message) -> None:
-        """Send a message that only speeds things up, and may be lost."""
+        """Send a message that only speeds things up, and is lost if the worker dies."""
         self._messages.add(provider, [message])
 
     async def renew(self, provider: str, grant: str) -> Term | None:
@@ -80,13 +84,13 @@ class Outbox:
             self._clock_due = time.monotonic() + _CLOCK_INTERVAL
             self._renewals.add(provider, [])
 
-    def close(self) -> None:
-        self._messages.close()
-        self._renewals.close()
+    async def close(self) -> None:
+        await self._messages.close(_LAST_WORDS)
+        await self._renewals.close(0)
 
     async def _tell(self, provider: str, messages: list[Message]) -> None:
         # An admission workflow that is not found was terminated, and will be back.
-        tell = partial(self._deployment.tell, provider, messages, retry=False)
+        tell = partial(self._deployment.tell_once, provider, messages)
         await persistently(tell, until_found=True)
 
     async def _renew(self, provider: str, grants: list[str]) -> Renewed:

@@ -38,7 +38,7 @@ _POLLS_AT_ONCE = 32
 """Per provider."""
 _BUSY = 0.6
 """The share of a core from which a worker holds polls back, so that submits never queue for it."""
-_LONGEST_HOLD = 0.02
+_LONGEST_HOLD = 0.01
 """However busy it is, since only a poll can free a slot."""
 _POLL_RATE_HEADROOM = 1.1
 
@@ -85,13 +85,9 @@ class Tracker:
 
     @activity.defn(name=TRACK_ACTIVITY)
     async def track(self, order: TrackOrder) -> Tracked:
-        provider = order.call.provider
-        clock, pace = self._calls.clock, self._paces[provider]
+        clock, pace = self._calls.clock, self._paces[order.call.provider]
         details = activity.info().heartbeat_details
         tracking = Tracking.model_validate(details[0]) if details else order.tracking.model_copy()
-
-        if order.settle and not details and not await self._tell(provider, order.settle):
-            raise _next_attempt(0)
 
         async def turn(wait: float) -> None:
             await asyncio.sleep(wait)
@@ -102,23 +98,30 @@ class Tracker:
                 wait = max(0, min(tracking.next_poll, order.deadline) - clock.earliest())
                 if wait > _LONG_WAIT or not (await unless_stopped(turn(wait))).done():
                     activity.heartbeat(tracking)
-                    raise _next_attempt(wait)
+                    raise ApplicationError(
+                        "The job is still running. This is the wait before its next poll.",
+                        type="NextPoll",
+                        next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
+                        category=ApplicationErrorCategory.BENIGN,
+                    )
                 overdue = clock.earliest() >= order.deadline
                 try:
                     ending = await self._poll(order.call, tracking)
                 finally:
                     pace.at_once.release()
                 if ending:
-                    seconds = max(0, clock.earliest() - tracking.submitted)
-                    release = Release(order.grant, tenant=False, job_seconds=seconds)
-                    released = await self._tell(provider, release)
+                    released = await self._release(order, tracking)
                     return Tracked(tracking=tracking, ending=ending, released=released)
                 if overdue or (order.report_news and _news(tracking) != _news(order.tracking)):
                     return Tracked(tracking=tracking, overdue=overdue)
 
-    async def _tell(self, provider: str, message: Message) -> bool:
-        """False if the worker is stopping, which must not wait for admission."""
-        telling = await unless_stopped(self._outbox.post(provider, [message]))
+    async def _release(self, order: TrackOrder, tracking: Tracking) -> bool:
+        """False leaves it to the workflow: a stopping worker must not wait for admission."""
+        age = max(0, self._calls.clock.earliest() - tracking.submitted)
+        # A job that we cut short says nothing of how long an unknown one may run.
+        release = Release(order.grant, tenant=False, job_seconds=None if tracking.cancel else age)
+        mail: list[Message] = [order.settle, release] if order.settle else [release]
+        telling = await unless_stopped(self._outbox.post(order.call.provider, mail))
         return telling.done() and telling.exception() is None
 
     async def _poll(self, call: Call, tracking: Tracking) -> Ending | None:
@@ -161,15 +164,6 @@ class Tracker:
             tracking.cancel = "asked"
         except Exception as error:
             self._calls.complain(call, "cancel failed", error)
-
-
-def _next_attempt(wait: float) -> ApplicationError:
-    return ApplicationError(
-        "The job is still running. This is the wait before its next poll.",
-        type="NextPoll",
-        next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
-        category=ApplicationErrorCategory.BENIGN,
-    )
 
 
 def _job(tracking: Tracking, ctx: Context) -> Job:

@@ -88,6 +88,10 @@ class AdmissionWorkflow:
     def holders(self) -> dict[str, Entry]:
         return {grant: holder.entry for grant, holder in self._admission.state.holders.items()}
 
+    @workflow.query
+    def unsettled(self) -> list[str]:
+        return [grant for grant, holder in self._admission.state.holders.items() if holder.attempt]
+
     def snapshot(self) -> bytes:
         return STATE.pack(self._admission.dump())
 

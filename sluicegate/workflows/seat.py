@@ -76,19 +76,21 @@ class Seat:
 
     async def flush(self) -> None:
         while self.mail or self._strays():
-            for grant in self._strays():
-                if self._grants.pop(grant).entry.ticket == self.ticket:
-                    self._next_ticket()
-                self.mail += [Settle(grant), Release(grant)]
+            self.return_strays()
             mail, self.mail = self.mail, []
             await post(self.provider, mail)
+
+    def return_strays(self) -> None:
+        """Call it before asking too: a workflow task that failed may have returned them already."""
+        for grant in self._strays():
+            if self._grants.pop(grant).entry.ticket == self.ticket:
+                self._next_ticket()
+            self.mail += [Settle(grant), Release(grant)]
 
     def _next_ticket(self) -> None:
         self.ticket, self.in_line = self.ticket._replace(attempt=self.ticket.attempt + 1), False
 
     def _strays(self) -> list[str]:
         """Also a grant for the next ticket: a workflow task that failed may have asked for it."""
-        if not self.provider:
-            return []
         wanted = self.ticket.attempt if self.in_line else self.ticket.attempt + 1
         return [id for id, grant in self._grants.items() if grant.entry.ticket.attempt < wanted]

@@ -112,7 +112,7 @@ class TaskWorkflow:
         """Set while there may be a job, whose slot is then ours to account for."""
         self._signals = SubmitSignals()
         self._settle: Settle | None = None
-        """Of the submit that made the job, until the tracker has passed it on."""
+        """Of the submit that made the job. It has told admission itself, unless its worker died."""
         self._job_released = False
 
     @workflow.run
@@ -128,7 +128,9 @@ class TaskWorkflow:
         self._carried.paused = False
 
     @workflow.signal
-    def grant(self, grant: Grant) -> None:
+    def grant(self, grant: Grant, provider: str) -> None:
+        # A task without a plan must be able to return it, too.
+        self._seat.provider = self._seat.provider or provider
         self._seat.receive(grant)
 
     @workflow.signal
@@ -162,6 +164,7 @@ class TaskWorkflow:
         """Have a worker that knows the handler check the task, however it was started."""
         carried = self._carried
         waits = carried.earlier or carried.paused or workflow.time() < self._due
+        self._seat.return_strays()
         order = CheckOrder(
             spec=None if self._problem else self._spec,
             created=self._summary.created_at,
@@ -234,6 +237,7 @@ class TaskWorkflow:
                 await self._wait_until_ready()
                 if history_is_long() and self._custody is None:
                     await self._continue_as_new()
+                seat.return_strays()
             entry = self._entry(need)
             display.say("in_line", "waiting for its provider's grant", None, entry)
             answer = await seat.ask(entry, self._plan.max_waiting, self._must_stop, self._deadline)
@@ -387,7 +391,7 @@ class TaskWorkflow:
             polling = start_tracking(order)
             await self._seat.wait(lambda: polling.done() or cancel_requested())  # noqa: B023
             if polling.done():
-                tracked, self._settle = polling.result(), None
+                tracked = polling.result()
                 custody.tracking, custody.ending = tracked.tracking, tracked.ending
                 self._job_released = tracked.released
                 if tracked.overdue:
@@ -421,7 +425,7 @@ class TaskWorkflow:
         custody = self._custody
         # First, so that a task whose job goes on is final before its tenant's slot is reused.
         self._display.end(ending, None if custody and custody.ending else custody)
-        if self._settle:
+        if self._settle and not self._job_released:
             self._seat.mail.append(self._settle)
         if custody and custody.ending:
             if custody.call.tenant or not self._job_released:

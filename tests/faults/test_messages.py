@@ -2,6 +2,7 @@
 
 import asyncio
 
+from sluicegate import supervisor
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
 from sluicegate.custody import created_ms
@@ -14,6 +15,7 @@ async def test_rate_tokens_return_while_jobs_run_although_the_submits_word_is_lo
     deploy, make_provider, monkeypatch
 ):
     monkeypatch.setattr(Outbox, "hint", lambda *_: None)
+    monkeypatch.setattr(supervisor, "_AUDIT_INTERVAL", 0.3)
     provider = make_provider(job_seconds=None)
     client = await deploy(acme(provider, rate="2/s"))
 
@@ -24,17 +26,30 @@ async def test_rate_tokens_return_while_jobs_run_although_the_submits_word_is_lo
     assert provider.log.peak_rate() <= 2
 
 
-async def test_a_worker_stops_although_a_release_cannot_be_delivered(deploy, provider, monkeypatch):
-    tell, stuck = Deployment.tell, asyncio.Event()
+async def test_a_submit_whose_word_is_lost_still_counts_once_its_task_has_ended(
+    deploy, provider, monkeypatch
+):
+    monkeypatch.setattr(Outbox, "hint", lambda *_: None)
+    client = await deploy(acme(provider, rate="1/h"))
 
-    async def tell_no_release(self, name, messages, **options):
+    await all_succeed([await submit(client, "a")])
+
+    admission = client.deployment.admission("acme")
+    assert await admission.query("holders") == {}
+    await waits_for(client, await submit(client, "b"), "rate")
+
+
+async def test_a_worker_stops_although_a_release_cannot_be_delivered(deploy, provider, monkeypatch):
+    tell, stuck = Deployment.tell_once, asyncio.Event()
+
+    async def tell_no_release(self, name, messages):
         if any(isinstance(message, Release) for message in messages):
             stuck.set()
             await asyncio.Future()
-        await tell(self, name, messages, **options)
+        await tell(self, name, messages)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Deployment, "tell", tell_no_release)
+        patch.setattr(Deployment, "tell_once", tell_no_release)
         client = await deploy(acme(provider))
         task = await submit(client, "a")
         await stuck.wait()

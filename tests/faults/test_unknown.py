@@ -3,6 +3,7 @@
 import pytest
 
 from sluicegate import BadInput, Status
+from sluicegate.reading import read_custody
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -88,3 +89,19 @@ async def test_an_unknown_task_is_retried_only_by_name(deploy, provider):
 
     await client.retry("lost")
     await all_succeed([lost])
+
+
+async def test_a_job_that_we_cancelled_does_not_shorten_the_hold(deploy, make_provider):
+    provider = make_provider(job_seconds=None, cancellable=True)
+    client = await deploy(acme(provider))
+    cancelled = await submit(client, "cancelled")
+    await reaches(cancelled, Status.RUNNING)
+    await cancelled.cancel()
+    await nothing_is_held(client)
+
+    provider.on_submit.inject(Fault.dropped())
+    unknown = await submit(client, "unknown")
+
+    assert (await unknown.wait()).status == Status.SUBMIT_UNKNOWN
+    custody = await read_custody(await client.deployment.task("unknown").describe())
+    assert custody.unknown_hold == 60
