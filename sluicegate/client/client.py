@@ -54,7 +54,10 @@ class Client:
         handlers: Iterable[Handler[Any]] = (),
         selector: Selector | None = None,
     ) -> None:
-        """Use a connection of your own, with its TLS, payload codec and interceptors."""
+        """Use a connection of your own, with its TLS, payload codec and interceptors.
+
+        Interceptors do not see a worker's batched signals to admission.
+        """
         self.temporal = temporal
         self.config = config if isinstance(config, Config) else Config.load(config)
         self.deployment = Deployment(temporal, self.config.task_queue)
