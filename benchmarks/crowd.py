@@ -47,7 +47,8 @@ async def crowd(quick: bool, tenants: int) -> AsyncIterator[Row]:
         speed = len(cancelled) / (time.monotonic() - began)
         title = f"Cancelling by filter, of {_ROUNDS * tenants:,} waiting on {pages.count} pages"
         yield Row(title, f"{len(cancelled):,} at {speed:.0f} tasks/s")
-        ends = await asyncio.gather(*(client.task(str(s.id)).wait() for s in specs if s.timeout))
+        expiring = (client.task(str(spec.id)) for spec in rounds[-1] if spec.timeout)
+        ends = await asyncio.gather(*(task.wait() for task in expiring))
         assert {end.status for end in ends} == {Status.TRACKING_TIMED_OUT}
         late = max((e.ended_at - e.created_at).total_seconds() for e in ends if e.ended_at)
         yield Row(f"Latest of {len(ends)} ends after a deadline", f"{late - _DEADLINE:.1f} s")

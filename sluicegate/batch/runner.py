@@ -19,7 +19,6 @@ from sluicegate.batch.state import TASK_ID, Stage, State
 from sluicegate.client.pressure import BackPressure
 from sluicegate.errors import TaskNotFound
 from sluicegate.records import Record, Status
-from sluicegate.registration import register_search_attributes
 
 T = TypeVar("T")
 
@@ -86,7 +85,6 @@ class Runner:
 
         Return the number of waiting tasks that belong to no batch.
         """
-        await register_search_attributes(self._client.temporal)  # The list needs them.
         own = self._state.task_id("")
         ids = [task.id async for task in self._client.list(status=_UNSENT)]
         of_batches = [id for id in ids if TASK_ID.match(id)]
