@@ -18,6 +18,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-logo
 
 chaos: $(VENV)/installed
 	$(VENV)/bin/python -m tests.chaos $(CHAOS)

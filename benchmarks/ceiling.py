@@ -23,7 +23,7 @@ from sluicegate.admission.messages import (
     Ticket,
 )
 from sluicegate.admission.state import STATE, State
-from sluicegate.deployment import Deployment
+from sluicegate.store.deployment import Deployment
 from sluicegate.worker import RUNNER
 from sluicegate.workflows.admission import AdmissionWorkflow
 

@@ -8,7 +8,7 @@ from benchmarks.processes import peak_mib
 from benchmarks.report import Row, note
 from benchmarks.systems import Setup, Sluicegate
 from sluicegate import Status, TaskSpec
-from sluicegate.names import PAGE_WORKFLOW
+from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.testing import until
 
 _ROUNDS = 3

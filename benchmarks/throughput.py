@@ -10,7 +10,7 @@ from benchmarks.processes import cpu_seconds
 from benchmarks.report import Row, note
 from benchmarks.server import METRICS_LAG
 from benchmarks.systems import BareTemporal, OnTemporal, Setup, Sluicegate, System, both_dbos
-from sluicegate.names import ADMISSION_WORKFLOW, LEDGER_WORKFLOW
+from sluicegate.store.names import ADMISSION_WORKFLOW, LEDGER_WORKFLOW
 from sluicegate.testing import until
 
 _WARM_UP = 10

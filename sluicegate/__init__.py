@@ -1,17 +1,6 @@
 """Durable submit-and-poll tasks on Temporal, under strict provider, account and tenant limits."""
 
-from sluicegate.admission.report import DeploymentStatus, Explanation
 from sluicegate.client import BlockingClient, Candidate, Client, Task, TenantClient, weighted
-from sluicegate.config import Config
-from sluicegate.errors import (
-    BadInput,
-    ConfigError,
-    InvalidTask,
-    SluicegateError,
-    TaskConflict,
-    TaskNotFound,
-    Unavailable,
-)
 from sluicegate.handlers import OcrRequest, OcrResult, VideoRequest, VideoResult
 from sluicegate.handlers.contract import (
     AccountRejected,
@@ -25,7 +14,18 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
-from sluicegate.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.model.config import Config
+from sluicegate.model.errors import (
+    BadInput,
+    ConfigError,
+    InvalidTask,
+    SluicegateError,
+    TaskConflict,
+    TaskNotFound,
+    Unavailable,
+)
+from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.model.reports import DeploymentStatus, Explanation
 from sluicegate.worker import Worker
 
 __all__ = [

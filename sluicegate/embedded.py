@@ -22,8 +22,8 @@ from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
 from temporalio.testing import WorkflowEnvironment
 
-from sluicegate.errors import BadInput, Unavailable
-from sluicegate.names import SEARCH_ATTRIBUTES
+from sluicegate.model.errors import BadInput, Unavailable
+from sluicegate.store.names import SEARCH_ATTRIBUTES
 
 HOST = "127.0.0.1"
 RETENTION = timedelta(days=30)

@@ -18,9 +18,9 @@ from sluicegate.activities.tasks import TaskActivities
 from sluicegate.activities.track import Tracker
 from sluicegate.client import Client
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.errors import ConfigError
-from sluicegate.registration import register_search_attributes
-from sluicegate.supervisor import Supervisor
+from sluicegate.model.errors import ConfigError
+from sluicegate.recovery.supervisor import Supervisor
+from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.job import JobWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow

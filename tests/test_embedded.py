@@ -15,7 +15,7 @@ from temporalio.client import Client, WorkflowExecutionStatus
 
 from sluicegate import embedded
 from sluicegate.embedded import AlreadyServing, embedded_server, find_program
-from sluicegate.errors import BadInput, Unavailable
+from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.testing import until
 
 COMMAND = """

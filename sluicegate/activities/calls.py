@@ -6,7 +6,6 @@ import math
 import traceback
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
 
 import httpx
@@ -14,14 +13,15 @@ from pydantic_core import from_json, to_jsonable_python
 from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
-from sluicegate.catalog import Catalog
-from sluicegate.credentials import mask
-from sluicegate.deployment import Deployment, log
-from sluicegate.errors import SluicegateError
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Context, Failed, NotSent, Succeeded
-from sluicegate.records import ErrorCode, Status
-from sluicegate.storage import MAX_RESULT, PIECE, write_result
-from sluicegate.wire import Call, Ending
+from sluicegate.handlers.credentials import mask
+from sluicegate.model.errors import SluicegateError
+from sluicegate.model.logs import log
+from sluicegate.model.records import ErrorCode, Status
+from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.shapes import Call, Ending
 
 T = TypeVar("T")
 
@@ -142,11 +142,6 @@ async def unless_stopped(work: Coroutine[Any, Any, T], *events: asyncio.Event) -
         for each in tasks:
             each.cancel()
     return task
-
-
-def http_client(**options: Any) -> httpx.AsyncClient:
-    """A client that accounts can share: it keeps no cookies."""
-    return httpx.AsyncClient(cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])), **options)
 
 
 def number(value: object) -> float | None:

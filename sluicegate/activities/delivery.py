@@ -21,9 +21,10 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.pages import Rewrite, Rewritten, rewrite
-from sluicegate.custody import reclaim
-from sluicegate.deployment import Deployment, log, unless_missing
-from sluicegate.storage import read_page, write_page
+from sluicegate.model.logs import log
+from sluicegate.store.blobs import read_page, write_page
+from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.jobs import reclaim
 
 PAGE = Packer(list[Entry])
 

@@ -18,8 +18,8 @@ from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Sent
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.deployment import Deployment
-from sluicegate.wire import SubmitOrder
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.shapes import SubmitOrder
 
 _MARK = "may have sent"
 _MARK_LEAD = 0.2

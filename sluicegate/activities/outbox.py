@@ -7,12 +7,12 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from temporalio import activity
-from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
 
 from sluicegate.activities.clock import ServerClock
 from sluicegate.admission.messages import Message, Term
-from sluicegate.deployment import Deployment, persistently
-from sluicegate.wire import Renewed
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.retries import persistently
+from sluicegate.store.singletons import Renewed
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -91,7 +91,7 @@ class Outbox:
     async def _tell(self, provider: str, messages: list[Message]) -> None:
         # An admission workflow that is not found was terminated, and will be back.
         tell = partial(self._deployment.tell_once, provider, messages)
-        await persistently(tell, until_found=True)
+        await persistently("signal admission", tell, until_found=True)
 
     async def _renew(self, provider: str, grants: list[str]) -> Renewed:
         async def ask() -> Renewed:
@@ -101,8 +101,4 @@ class Outbox:
             self._clock.stamped(reply.now, asked_at)
             return reply
 
-        while True:
-            try:
-                return await persistently(ask, until_found=True)
-            except (WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError):
-                await asyncio.sleep(0.1)
+        return await persistently("send admission an update", ask, until_found=True)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 
-from sluicegate.activities.calls import Calls, http_client, number, unless_stopped
+from sluicegate.activities.calls import Calls, number, unless_stopped
 from sluicegate.activities.guard import (
     GrantUnusable,
     Guard,
@@ -24,10 +24,7 @@ from sluicegate.activities.guard import (
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.track import poll_delay
 from sluicegate.admission.messages import Outcome, Settle
-from sluicegate.credentials import mask
-from sluicegate.custody import SUBMIT_ACTIVITY, hand_over, with_report
-from sluicegate.deployment import describe, log, persistently, unless_missing
-from sluicegate.errors import InvalidTask, describe_invalid
+from sluicegate.handlers.connections import http_client
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
@@ -38,8 +35,14 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
-from sluicegate.records import ErrorCode
-from sluicegate.wire import HandOver, Report, SubmitOrder, Tracking
+from sluicegate.handlers.credentials import mask
+from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.logs import log
+from sluicegate.model.records import ErrorCode
+from sluicegate.store.deployment import describe, unless_missing
+from sluicegate.store.jobs import SUBMIT_ACTIVITY, hand_over, with_report
+from sluicegate.store.retries import persistently
+from sluicegate.store.shapes import HandOver, Report, SubmitOrder, Tracking
 
 PREPARE_TIMEOUT = 600.0
 
@@ -166,16 +169,22 @@ class Submits:
         """Get the answer into Temporal, however long it is away. The SDK would give up."""
         deployment, info = self._calls.deployment, activity.info()
         with unless_missing():
-            return await persistently(partial(guard.pending.complete, report))
+            return await persistently(
+                "record the answer to a submit", partial(guard.pending.complete, report)
+            )
         # The activity has timed out. The task waits a while for this signal.
         task = deployment.task(order.custody.call.task_id, info.workflow_run_id)
         with unless_missing():
-            return await persistently(partial(task.signal, "report", report))
+            return await persistently(
+                "record the answer to a submit", partial(task.signal, "report", report)
+            )
         # The task has ended. Its job workflow holds the slot, and keeps the job's id.
-        run = await persistently(partial(describe, task))
+        run = await persistently("record the answer to a submit", partial(describe, task))
         unwanted = run is None or run.status != WorkflowExecutionStatus.FAILED
         late = HandOver(custody=with_report(order.custody, report), cancel=unwanted)
-        return await persistently(partial(hand_over, deployment, late))
+        return await persistently(
+            "record the answer to a submit", partial(hand_over, deployment, late)
+        )
 
 
 async def _prepare(handler: Handler[Any], stored: object, ctx: Context) -> Any:

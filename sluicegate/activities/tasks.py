@@ -12,13 +12,14 @@ from temporalio.exceptions import ApplicationError
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask
-from sluicegate.custody import hand_over
-from sluicegate.deployment import log, unless_missing
-from sluicegate.errors import ConfigError, InvalidTask, unknown_name
 from sluicegate.handlers.loading import load_object
-from sluicegate.reading import describe_task, read_heartbeat, read_record
-from sluicegate.records import Record
-from sluicegate.wire import CheckOrder, HandOver, Verdict
+from sluicegate.model.errors import ConfigError, InvalidTask, unknown_name
+from sluicegate.model.logs import log
+from sluicegate.model.records import Record
+from sluicegate.store.deployment import unless_missing
+from sluicegate.store.jobs import hand_over
+from sluicegate.store.shapes import CheckOrder, HandOver, Verdict
+from sluicegate.store.tasks import describe_task, read_heartbeat, read_record
 
 
 class TaskActivities:

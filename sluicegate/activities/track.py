@@ -12,10 +12,10 @@ import httpx
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from sluicegate.activities.calls import Calls, http_client, number, unless_stopped
+from sluicegate.activities.calls import Calls, number, unless_stopped
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Message, Release
-from sluicegate.credentials import unmask
+from sluicegate.handlers.connections import http_client
 from sluicegate.handlers.contract import (
     Context,
     Failed,
@@ -25,10 +25,11 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
-from sluicegate.reading import TRACK_ACTIVITY
-from sluicegate.records import ErrorCode
-from sluicegate.units import parse_duration
-from sluicegate.wire import Call, Ending, Tracked, Tracking, TrackOrder
+from sluicegate.handlers.credentials import unmask
+from sluicegate.model.records import ErrorCode
+from sluicegate.model.units import parse_duration
+from sluicegate.store.shapes import Call, Ending, Tracked, Tracking, TrackOrder
+from sluicegate.store.tasks import TRACK_ACTIVITY
 
 _LONG_WAIT = 50.0
 """Longer waits are left to the server, as the delay before the activity's next attempt."""

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from sluicegate.admission.backlog import Queue
 from sluicegate.admission.messages import Entry, Lane, Need, Ticket
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.report import (
+from sluicegate.admission.stops import Stop
+from sluicegate.model.reports import (
     AccountStatus,
     PauseStatus,
     ProviderStatus,
@@ -18,7 +19,6 @@ from sluicegate.admission.report import (
     StopStatus,
     WindowUse,
 )
-from sluicegate.admission.stops import Stop
 
 _THROUGHPUT_PERIOD = 300.0
 

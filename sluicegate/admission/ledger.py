@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from sluicegate.admission.messages import Borrow, Loan, Want
 from sluicegate.admission.packing import Packer
-from sluicegate.admission.report import TenantStatus
+from sluicegate.model.reports import TenantStatus
 
 
 class Terms(NamedTuple):

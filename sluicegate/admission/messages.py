@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from sluicegate.units import Window
+from sluicegate.model.units import Window
 
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
 """A duration, or a time on the Temporal server's clock since 1970."""

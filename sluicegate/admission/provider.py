@@ -36,7 +36,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.rate import spacing
 from sluicegate.admission.state import Holder, Paused, State
-from sluicegate.units import Window
+from sluicegate.model.units import Window
 
 LOOKAHEAD = 1.1
 """How long before its time a grant is made. Over a second, so that a per-second rate needs no

@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sluicegate.units import Window
+from sluicegate.model.units import Window
 
 _MEMORY = 86400
 """Sends are remembered this long at least, so that a new window counts them."""

@@ -10,7 +10,7 @@ from sluicegate.admission.messages import Entry, Limits, Notice, Term
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.stops import Stops
-from sluicegate.units import Window
+from sluicegate.model.units import Window
 
 
 @dataclass(slots=True)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sluicegate.errors import SluicegateError
-from sluicegate.fetch import FetchFailed, download
+from sluicegate.handlers.fetch import FetchFailed, download
+from sluicegate.model.errors import SluicegateError
 
 MAX_FILE_BYTES = 4 * 2**30
 

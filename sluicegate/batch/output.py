@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import Stage, State, task_key
-from sluicegate.errors import BadInput, SluicegateError
+from sluicegate.model.errors import BadInput, SluicegateError
 
 NOT_STARTED = "NOT_STARTED"
 UNFINISHED = "UNFINISHED"

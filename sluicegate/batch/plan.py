@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
+from sluicegate.batch.input.taskfile import Entry
 from sluicegate.batch.state import Known, Stage, task_key
-from sluicegate.batch.taskfile import Entry
-from sluicegate.records import Status
+from sluicegate.model.records import Status
 
 Lane = tuple[str | None, str | None]
 """A tenant and an account."""

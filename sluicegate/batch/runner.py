@@ -17,8 +17,8 @@ from sluicegate.batch.server import Server
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import TASK_ID, Stage, State
 from sluicegate.client.pressure import BackPressure
-from sluicegate.errors import TaskNotFound
-from sluicegate.records import Record, Status
+from sluicegate.model.errors import TaskNotFound
+from sluicegate.model.records import Record, Status
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.envconfig import ClientConfig
 
 from sluicegate.client import Client
-from sluicegate.config import Config
 from sluicegate.embedded import AlreadyServing, embedded_server
-from sluicegate.errors import BadInput, ConfigError
+from sluicegate.model.config import Config
+from sluicegate.model.errors import BadInput, ConfigError
 
 DIRECTORY = Path(".sluicegate")
 

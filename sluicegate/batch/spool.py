@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from sluicegate.batch.taskfile import Entry
+from sluicegate.batch.input.taskfile import Entry
 
 
 class Spool:

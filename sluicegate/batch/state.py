@@ -11,9 +11,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sluicegate.batch.taskfile import Entry, digest
-from sluicegate.errors import BadInput, SluicegateError
-from sluicegate.records import Record, Status
+from sluicegate.batch.input.taskfile import Entry, digest
+from sluicegate.model.errors import BadInput, SluicegateError
+from sluicegate.model.records import Record, Status
 
 FORMAT = 1
 TASK_ID = re.compile(r"batch-[0-9a-f]{12}-")

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 from pydantic_core import from_json
 
-from sluicegate.errors import BadInput, unknown_name
-from sluicegate.params import MAX_BYTES
-from sluicegate.records import Status
-from sluicegate.units import parse_duration
+from sluicegate.model.errors import BadInput, unknown_name
+from sluicegate.model.params import MAX_BYTES
+from sluicegate.model.records import Status
+from sluicegate.model.units import parse_duration
 
 
 def _filter(name: str, help: str) -> Any:

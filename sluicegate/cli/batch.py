@@ -13,15 +13,14 @@ import typer
 from temporalio.service import RPCError
 
 from sluicegate.batch.downloads import Downloads
-from sluicegate.batch.json_rows import parse_value
+from sluicegate.batch.input.json_rows import parse_value
+from sluicegate.batch.input.taskfile import Entry, TaskFile
 from sluicegate.batch.output import NOT_STARTED, UNFINISHED, Output, Tally
 from sluicegate.batch.plan import Need, Plan, make_plan
 from sluicegate.batch.runner import WINDOW, Runner
 from sluicegate.batch.server import DIRECTORY, Server, batch_server
 from sluicegate.batch.spool import Spool, spooled
 from sluicegate.batch.state import Stage, open_state
-from sluicegate.batch.taskfile import Entry, TaskFile
-from sluicegate.catalog import Catalog
 from sluicegate.cli.common import (
     AsJson,
     ConfigFile,
@@ -36,9 +35,10 @@ from sluicegate.cli.common import (
 )
 from sluicegate.cli.progress import progress
 from sluicegate.client import Client
-from sluicegate.config import Config
-from sluicegate.errors import BadInput, SluicegateError, TaskConflict
-from sluicegate.records import Status
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.config import Config
+from sluicegate.model.errors import BadInput, SluicegateError, TaskConflict
+from sluicegate.model.records import Status
 from sluicegate.worker import Worker
 
 LARGE_BATCH = 100

@@ -27,8 +27,8 @@ from sluicegate.cli.common import (
 )
 from sluicegate.cli.progress import progress
 from sluicegate.client import Client
-from sluicegate.errors import BadInput
-from sluicegate.records import Status
+from sluicegate.model.errors import BadInput
+from sluicegate.model.records import Status
 
 Ids = Annotated[
     list[str] | None, typer.Argument(metavar="ID...", help="Tasks by id, in place of filters.")

@@ -18,7 +18,7 @@ from rich.console import Console, RenderableType
 from rich.segment import Segments
 from temporalio.service import RPCError
 
-from sluicegate.errors import BadInput, SluicegateError
+from sluicegate.model.errors import BadInput, SluicegateError
 
 P = ParamSpec("P")
 

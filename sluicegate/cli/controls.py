@@ -6,8 +6,8 @@ import typer
 
 from sluicegate.cli.common import AsJson, ConfigFile, command, print_json, say
 from sluicegate.client import Client
-from sluicegate.errors import BadInput
-from sluicegate.units import format_duration, parse_duration, parse_rate
+from sluicegate.model.errors import BadInput
+from sluicegate.model.units import format_duration, parse_duration, parse_rate
 
 Provider = Annotated[str, typer.Argument(metavar="PROVIDER", help="The provider's name.")]
 Count = Annotated[int | None, typer.Argument(metavar="N", min=0, help="0 admits nothing.")]

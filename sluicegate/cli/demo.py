@@ -16,10 +16,10 @@ from sluicegate.cli import render
 from sluicegate.cli.common import AsJson, command, err, log_to_stderr, note, out, print_json, say
 from sluicegate.cli.serve import connect_embedded
 from sluicegate.client import Client
-from sluicegate.config import Config
 from sluicegate.embedded import embedded_server
-from sluicegate.errors import Unavailable
-from sluicegate.records import Status, TaskSpec
+from sluicegate.model.config import Config
+from sluicegate.model.errors import Unavailable
+from sluicegate.model.records import Status, TaskSpec
 from sluicegate.testing import Log, SimulatedProvider
 from sluicegate.worker import Worker
 

@@ -11,12 +11,12 @@ from rich.live import Live
 from rich.text import Text
 from temporalio.service import RPCError
 
-from sluicegate.admission.report import DeploymentStatus
 from sluicegate.cli import render
 from sluicegate.cli.common import AsJson, ConfigFile, command, complain, out, print_json, safe, show
 from sluicegate.client import Client
-from sluicegate.errors import BadInput, Unavailable
-from sluicegate.units import parse_duration
+from sluicegate.model.errors import BadInput, Unavailable
+from sluicegate.model.reports import DeploymentStatus
+from sluicegate.model.units import parse_duration
 
 Reading = DeploymentStatus | Unavailable | RPCError
 

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColum
 from rich.text import Text
 
 from sluicegate.cli.common import err
-from sluicegate.units import format_duration
+from sluicegate.model.units import format_duration
 
 
 class _Pace(ProgressColumn):

@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from sluicegate.admission.report import DeploymentStatus, PauseStatus, ProviderStatus
 from sluicegate.cli.common import safe
-from sluicegate.records import Record, Status, TaskSummary
-from sluicegate.units import format_duration
+from sluicegate.model.records import Record, Status, TaskSummary
+from sluicegate.model.reports import DeploymentStatus, PauseStatus, ProviderStatus
+from sluicegate.model.units import format_duration
 
 _GAUGE = 10
 

@@ -19,13 +19,13 @@ from temporalio.runtime import (
 )
 
 from sluicegate.batch.server import DIRECTORY
-from sluicegate.catalog import Catalog
 from sluicegate.cli.common import ConfigFile, command, log_to_stderr, note, say
 from sluicegate.client import Client
-from sluicegate.config import Config
 from sluicegate.embedded import EmbeddedServer, embedded_server
-from sluicegate.errors import BadInput, ConfigError
-from sluicegate.metrics import BUCKETS
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.config import Config
+from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.recovery.gauges import BUCKETS
 from sluicegate.worker import Worker
 
 DEFAULT_PORT = 7233

@@ -6,11 +6,11 @@ from importlib.resources import files
 from pathlib import Path
 
 from sluicegate.batch.server import server_configured
-from sluicegate.catalog import Catalog
 from sluicegate.cli.common import AsJson, ConfigFile, command, complain, print_json, say
 from sluicegate.client import Client
-from sluicegate.config import DEFAULT_FILE, Config
-from sluicegate.errors import BadInput, ConfigError, SluicegateError, Unavailable
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.config import DEFAULT_FILE, Config
+from sluicegate.model.errors import BadInput, ConfigError, SluicegateError, Unavailable
 
 
 @command

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from sluicegate.catalog import Catalog
 from sluicegate.cli import render
 from sluicegate.cli.arguments import (
     HandlerFilter,
@@ -22,9 +21,10 @@ from sluicegate.cli.arguments import (
 from sluicegate.cli.batch import submit_file
 from sluicegate.cli.common import AsJson, ConfigFile, command, note, print_json, say, show
 from sluicegate.client import Client
-from sluicegate.config import Config
-from sluicegate.errors import BadInput
-from sluicegate.records import Record, Status, TaskSpec
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.config import Config
+from sluicegate.model.errors import BadInput
+from sluicegate.model.records import Record, Status, TaskSpec
 
 Wait = Annotated[
     bool, typer.Option("--wait", help="Wait for the end; exit with 1 unless it is a success.")

@@ -12,20 +12,21 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
 
 from sluicegate.admission.messages import Resume, SetAccount, SetRate
-from sluicegate.admission.report import DeploymentStatus, Explanation
-from sluicegate.catalog import Catalog
 from sluicegate.client import connection, controls, explaining, listing, restarting, starting
 from sluicegate.client.listing import Filters
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.selection import Chooser, Selector, matching
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
-from sluicegate.config import Config, Count
-from sluicegate.deployment import Deployment, log
-from sluicegate.errors import BadInput, InvalidTask, describe_invalid, unknown_name
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Handler
-from sluicegate.records import Name, Record, Status, TaskSpec, TaskSummary
-from sluicegate.units import DurationLike, parse_duration, parse_rate
+from sluicegate.model.config import Config, Count
+from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid, unknown_name
+from sluicegate.model.logs import log
+from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
+from sluicegate.model.reports import DeploymentStatus, Explanation
+from sluicegate.model.units import DurationLike, parse_duration, parse_rate
+from sluicegate.store.deployment import Deployment
 
 _ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
 

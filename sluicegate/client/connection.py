@@ -10,8 +10,8 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.deployment import Handle
-from sluicegate.errors import ConfigError, Unavailable
+from sluicegate.model.errors import ConfigError, Unavailable
+from sluicegate.store.deployment import Handle
 
 T = TypeVar("T")
 

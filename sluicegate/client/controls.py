@@ -16,11 +16,12 @@ from sluicegate.admission.messages import Message, Pause
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, ask, reaching_temporal
 from sluicegate.client.explaining import directory
-from sluicegate.config import Count, Table, Weight
-from sluicegate.deployment import Deployment, describe, persistently
-from sluicegate.errors import BadInput, describe_invalid, unknown_name
-from sluicegate.records import Name
-from sluicegate.wire import TenantChanges
+from sluicegate.model.config import Count, Table, Weight
+from sluicegate.model.errors import BadInput, describe_invalid, unknown_name
+from sluicegate.model.records import Name
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.retries import persistently
+from sluicegate.store.singletons import TenantChanges
 
 _IN_FLIGHT = 0.25
 """For a request that left at the last moment to arrive."""
@@ -46,7 +47,9 @@ async def tell(deployment: Deployment, provider: str, message: Message) -> None:
     try:
         async with asyncio.timeout(WORKER_TIMEOUT.total_seconds()):
             # A terminated admission workflow is soon back, if a worker is running.
-            await persistently(lambda: deployment.tell(provider, [message]), until_found=True)
+            await persistently(
+                "reach admission", lambda: deployment.tell(provider, [message]), until_found=True
+            )
     except TimeoutError:
         raise NoWorker from None
 

@@ -7,11 +7,12 @@ from datetime import UTC, datetime, timedelta
 
 from sluicegate.admission.explain import Standing
 from sluicegate.admission.messages import Entry
-from sluicegate.admission.report import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
 from sluicegate.client.connection import NoWorker, ask, reaching_temporal
-from sluicegate.deployment import Deployment, describe
-from sluicegate.records import Record
-from sluicegate.wire import Directory, Waiting
+from sluicegate.model.records import Record
+from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.shapes import Waiting
+from sluicegate.store.singletons import Directory
 
 
 async def directory(deployment: Deployment) -> Directory:

@@ -9,12 +9,12 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from sluicegate.client.connection import NoWorker, reaching_temporal
-from sluicegate.deployment import Deployment, describe
-from sluicegate.errors import BadInput, unknown_name
-from sluicegate.names import HANDLER, PROVIDER, STATUS, TASK_WORKFLOW, TENANT, keyword, quoted
-from sluicegate.reading import read_summary
-from sluicegate.records import Status, TaskSummary
-from sluicegate.units import DurationLike, parse_duration
+from sluicegate.model.errors import BadInput, unknown_name
+from sluicegate.model.records import Status, TaskSummary
+from sluicegate.model.units import DurationLike, parse_duration
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.names import HANDLER, PROVIDER, STATUS, TASK_WORKFLOW, TENANT, keyword, quoted
+from sluicegate.store.tasks import read_summary
 
 
 class Filters(TypedDict, total=False):

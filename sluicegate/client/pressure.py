@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.deployment import Deployment
+from sluicegate.store.deployment import Deployment
 
 _LEAD = 3
 """A bulk change stays between one and two times this many tasks ahead of the workers."""

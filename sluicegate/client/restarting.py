@@ -10,12 +10,12 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.starting import start_run
 from sluicegate.client.task import Task
-from sluicegate.custody import hand_over, secure
-from sluicegate.deployment import Deployment, describe
-from sluicegate.errors import BadInput
-from sluicegate.reading import describe_task, read_custody, read_request, read_summary
-from sluicegate.records import ErrorCode, Status, TaskSummary
-from sluicegate.wire import Carried, Custody, Ending, HandOver, Tracking
+from sluicegate.model.errors import BadInput
+from sluicegate.model.records import ErrorCode, Status, TaskSummary
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.jobs import hand_over, secure
+from sluicegate.store.shapes import Carried, Ending, HandOver, JobRecord, Tracking
+from sluicegate.store.tasks import describe_task, read_custody, read_request, read_summary
 
 
 class MayHaveJob(BadInput):
@@ -64,11 +64,11 @@ async def resolve(deployment: Deployment, id: str, job_id: str | None) -> Task:
         return await _restart(deployment, summary, Carried(earlier=custody))
 
 
-def _unsettled(custody: Custody) -> bool:
+def _unsettled(custody: JobRecord) -> bool:
     return custody.tracking is None and custody.ending is None
 
 
-async def _inspect(deployment: Deployment, id: str) -> tuple[TaskSummary, Custody | None]:
+async def _inspect(deployment: Deployment, id: str) -> tuple[TaskSummary, JobRecord | None]:
     """The task, and all that is known of a job that outlived it."""
     run = await describe_task(deployment, id)
     summary = await read_summary(deployment, run)
@@ -78,7 +78,7 @@ async def _inspect(deployment: Deployment, id: str) -> tuple[TaskSummary, Custod
     custody = await secure(deployment, run) if summary.status.final else None
     if custody and (job := await describe(handle := deployment.job(custody.grant))):
         if job.status == WorkflowExecutionStatus.COMPLETED:
-            found = Custody.model_validate(await handle.result())
+            found = JobRecord.model_validate(await handle.result())
         else:
             # A memo has no result, so a job that has just succeeded is polled once more.
             found = await read_custody(job) or custody

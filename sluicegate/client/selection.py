@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from sluicegate.admission.report import ProviderStatus
-from sluicegate.catalog import Catalog
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.explaining import provider_status
-from sluicegate.deployment import Deployment
-from sluicegate.errors import InvalidTask, Unavailable, unknown_name
-from sluicegate.records import TaskSpec
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.errors import InvalidTask, Unavailable, unknown_name
+from sluicegate.model.records import TaskSpec
+from sluicegate.model.reports import ProviderStatus
+from sluicegate.store.deployment import Deployment
 
 _STATUS_LIFETIME = 1.0
 

@@ -11,12 +11,12 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.task import Task
-from sluicegate.deployment import Deployment
-from sluicegate.errors import TaskConflict
-from sluicegate.names import TASK_WORKFLOW, search_attributes
-from sluicegate.reading import read_request
-from sluicegate.records import TaskSpec, TaskSummary
-from sluicegate.wire import SUMMARY_MEMO, Carried
+from sluicegate.model.errors import TaskConflict
+from sluicegate.model.records import TaskSpec, TaskSummary
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.names import TASK_WORKFLOW, search_attributes
+from sluicegate.store.shapes import SUMMARY_MEMO, Carried
+from sluicegate.store.tasks import read_request
 
 
 async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] = ()) -> Task:

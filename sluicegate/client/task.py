@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.deployment import Deployment, unless_missing
-from sluicegate.errors import TaskNotFound
-from sluicegate.reading import describe_task, read_record, read_request, read_summary
-from sluicegate.records import Record, Status
+from sluicegate.model.errors import TaskNotFound
+from sluicegate.model.records import Record, Status
+from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.tasks import describe_task, read_record, read_request, read_summary
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from pydantic import BaseModel
 
-from sluicegate.admission.report import Explanation
 from sluicegate.client.listing import Filters
 from sluicegate.client.task import Scope, Task
-from sluicegate.errors import BadInput
-from sluicegate.records import Record, TaskSummary
+from sluicegate.model.errors import BadInput
+from sluicegate.model.records import Record, TaskSummary
+from sluicegate.model.reports import Explanation
 
 if TYPE_CHECKING:
     from sluicegate.client.client import Client, Options

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from sluicegate.errors import ConfigError, describe_invalid
 from sluicegate.handlers.contract import (
     Context,
     Failed,
@@ -17,8 +16,9 @@ from sluicegate.handlers.contract import (
     Submitted,
     Succeeded,
 )
-from sluicegate.handlers.declarative import JsonParams
-from sluicegate.handlers.tables import Settings
+from sluicegate.handlers.http.handler import JsonParams
+from sluicegate.handlers.http.tables import Settings
+from sluicegate.model.errors import ConfigError, describe_invalid
 
 Hook = Callable[[Any, Context], Any]
 

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar, get_args
 import httpx
 from pydantic import BaseModel
 
-from sluicegate.errors import ConfigError
-from sluicegate.units import DurationLike
+from sluicegate.model.errors import ConfigError
+from sluicegate.model.units import DurationLike
 
 P = TypeVar("P", bound=BaseModel)
 

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from sluicegate.config import Config
-from sluicegate.errors import ConfigError, describe_invalid
 from sluicegate.handlers.configured import ATTRIBUTES, Configured
 from sluicegate.handlers.contract import Handler
+from sluicegate.handlers.http.tables import HttpTable, Settings
 from sluicegate.handlers.presets import apply_preset
-from sluicegate.handlers.tables import HttpTable, Settings
-from sluicegate.records import Name
+from sluicegate.model.config import Config
+from sluicegate.model.errors import ConfigError, describe_invalid
+from sluicegate.model.records import Name
 
 T = TypeVar("T", bound=Settings)
 

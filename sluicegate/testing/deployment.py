@@ -10,9 +10,9 @@ import temporalio.client
 from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.client import Client
-from sluicegate.config import Config
 from sluicegate.handlers.contract import Handler
-from sluicegate.units import DurationLike, parse_duration
+from sluicegate.model.config import Config
+from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.worker import Worker
 
 

@@ -12,11 +12,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sluicegate.errors import describe_invalid
+from sluicegate.model.errors import describe_invalid
+from sluicegate.model.units import parse_rate
 from sluicegate.testing.faults import Faults
 from sluicegate.testing.http import Listener, Reply, Request
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
-from sluicegate.units import parse_rate
 
 
 class _JobParams(BaseModel):

@@ -13,12 +13,12 @@ from sluicegate.admission.explain import Standing, provider_status, standing
 from sluicegate.admission.messages import Borrow, Entry, Message, Notice, Pause, Resume
 from sluicegate.admission.pages import Rewrite
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.report import ProviderStatus
 from sluicegate.admission.state import STATE
-from sluicegate.deployment import log
-from sluicegate.markdown import code
-from sluicegate.names import ADMISSION_WORKFLOW
-from sluicegate.wire import Renewed
+from sluicegate.model.logs import log
+from sluicegate.model.markdown import code
+from sluicegate.model.reports import ProviderStatus
+from sluicegate.store.names import ADMISSION_WORKFLOW
+from sluicegate.store.singletons import Renewed
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)

@@ -10,7 +10,7 @@ from temporalio.exceptions import ActivityError, CancelledError, TimeoutError, T
 
 from sluicegate.activities.submit import PREPARE_TIMEOUT, Submits
 from sluicegate.admission.messages import Outcome, Settle, Withdraw
-from sluicegate.wire import Report, SubmitOrder
+from sluicegate.store.shapes import Report, SubmitOrder
 from sluicegate.workflows.common import names
 from sluicegate.workflows.seat import Seat
 

@@ -12,11 +12,11 @@ from temporalio.exceptions import (
     TerminatedError,
 )
 
-from sluicegate.errors import BadInput
-from sluicegate.names import TASK_WORKFLOW, Names
-from sluicegate.params import check_storable
-from sluicegate.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
-from sluicegate.wire import TaskOutcome
+from sluicegate.model.errors import BadInput
+from sluicegate.model.params import check_storable
+from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.store.names import TASK_WORKFLOW, Names
+from sluicegate.store.shapes import TaskOutcome
 
 
 async def run_task(

@@ -12,8 +12,8 @@ from temporalio.common import RetryPolicy
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.track import Tracker
 from sluicegate.admission.messages import Message
-from sluicegate.names import Names
-from sluicegate.wire import Tracked, TrackOrder
+from sluicegate.store.names import Names
+from sluicegate.store.shapes import Tracked, TrackOrder
 
 T = TypeVar("T")
 

@@ -7,17 +7,16 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
 
 from sluicegate.admission.messages import Entry, Outcome
-from sluicegate.admission.report import Reason
-from sluicegate.deployment import log
-from sluicegate.markdown import code
-from sluicegate.metrics import ADMISSION_WAIT
-from sluicegate.names import search_attributes
-from sluicegate.records import Status, TaskSummary
-from sluicegate.wire import CUSTODY_MEMO, SUMMARY_MEMO, Custody, Ending, TaskOutcome, Waiting
+from sluicegate.model.logs import log
+from sluicegate.model.markdown import code
+from sluicegate.model.records import Status, TaskSummary
+from sluicegate.model.reports import Reason
+from sluicegate.store.names import ADMISSION_WAIT, search_attributes
+from sluicegate.store.shapes import JOB_MEMO, SUMMARY_MEMO, Ending, JobRecord, TaskOutcome, Waiting
 
 
 class Display:
-    def __init__(self, summary: TaskSummary, earlier: Custody | None) -> None:
+    def __init__(self, summary: TaskSummary, earlier: JobRecord | None) -> None:
         self.summary = summary
         self.earlier = earlier
         """Kept on record until it is taken back, or the next retry would buy another job."""
@@ -51,10 +50,10 @@ class Display:
         lines = "\n".join(f"- {name}: {code(fact, 200)}" for name, fact in facts.items() if fact)
         workflow.set_current_details(f"**{task.status}**: {message}{when}.{why}\n\n{lines}")
 
-    def publish(self, custody: Custody | None) -> None:
+    def publish(self, custody: JobRecord | None) -> None:
         """Store what has changed of the record, so that it can be read without a worker."""
         custody = custody or self.earlier
-        memo = {SUMMARY_MEMO: self.summary.for_memo(), CUSTODY_MEMO: custody and custody.for_memo()}
+        memo = {SUMMARY_MEMO: self.summary.for_memo(), JOB_MEMO: custody and custody.for_memo()}
         if changed := {key: value for key, value in memo.items() if value != self._memo.get(key)}:
             self._memo |= changed
             workflow.upsert_memo(changed)
@@ -74,7 +73,7 @@ class Display:
         counter = workflow.metric_meter().create_counter("sluicegate_submits", "By outcome")
         counter.add(1, self._labels() | {"outcome": outcome.value})
 
-    def end(self, ending: Ending, custody: Custody | None) -> None:
+    def end(self, ending: Ending, custody: JobRecord | None) -> None:
         task = self.summary
         task.status, task.error, task.ended_at = ending.status, ending.error, workflow.now()
         task.job_id = task.job_id or ending.job_id

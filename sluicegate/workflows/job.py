@@ -3,9 +3,9 @@
 from temporalio import workflow
 
 from sluicegate.admission.messages import Release
-from sluicegate.markdown import code
-from sluicegate.names import JOB_WORKFLOW
-from sluicegate.wire import CUSTODY_MEMO, Custody, HandOver, Tracking, TrackOrder
+from sluicegate.model.markdown import code
+from sluicegate.store.names import JOB_WORKFLOW
+from sluicegate.store.shapes import JOB_MEMO, HandOver, JobRecord, Tracking, TrackOrder
 from sluicegate.workflows.common import post, start_tracking, uninterrupted, wait_until
 
 
@@ -18,7 +18,7 @@ class JobWorkflow:
         self._dismissed = False
 
     @workflow.run
-    async def run(self, order: HandOver) -> Custody:
+    async def run(self, order: HandOver) -> JobRecord:
         await uninterrupted(self._hold())
         return self._custody
 
@@ -69,4 +69,4 @@ class JobWorkflow:
 
     def _show(self, details: str) -> None:
         workflow.set_current_details(details)
-        workflow.upsert_memo({CUSTODY_MEMO: self._custody.for_memo()})
+        workflow.upsert_memo({JOB_MEMO: self._custody.for_memo()})

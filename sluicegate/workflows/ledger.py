@@ -12,11 +12,11 @@ from temporalio.exceptions import ApplicationError
 from sluicegate.activities.delivery import Delivery
 from sluicegate.admission.ledger import LEDGER, Ledger, Terms
 from sluicegate.admission.messages import Borrow, Loan
-from sluicegate.admission.report import TenantStatus
-from sluicegate.config import TenantConfig
-from sluicegate.deployment import log
-from sluicegate.names import LEDGER_WORKFLOW
-from sluicegate.wire import DIRECTORY_MEMO, Directory, LedgerSettings, TenantChanges
+from sluicegate.model.config import TenantConfig
+from sluicegate.model.logs import log
+from sluicegate.model.reports import TenantStatus
+from sluicegate.store.names import LEDGER_WORKFLOW
+from sluicegate.store.singletons import DIRECTORY_MEMO, Directory, LedgerSettings, TenantChanges
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
 
 _OVERRIDES_BULK = 900_000

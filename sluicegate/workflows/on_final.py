@@ -6,7 +6,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 from sluicegate.activities.tasks import TaskActivities
-from sluicegate.names import FINAL_WORKFLOW
+from sluicegate.store.names import FINAL_WORKFLOW
 from sluicegate.workflows.common import cancel_requested, names, uninterrupted
 
 

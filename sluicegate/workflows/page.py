@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from sluicegate.names import PAGE_WORKFLOW
+from sluicegate.store.names import PAGE_WORKFLOW
 
 
 @workflow.defn(name=PAGE_WORKFLOW)

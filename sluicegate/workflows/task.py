@@ -18,19 +18,18 @@ from sluicegate.admission.messages import (
     Settle,
     Ticket,
 )
-from sluicegate.custody import created_ms, with_report
-from sluicegate.errors import describe_invalid
-from sluicegate.names import TASK_WORKFLOW
-from sluicegate.reading import show_tracking
-from sluicegate.records import ErrorCode, Status, TaskError, TaskSpec, TaskSummary
-from sluicegate.wire import (
+from sluicegate.model.errors import describe_invalid
+from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.store.jobs import created_ms, with_report
+from sluicegate.store.names import TASK_WORKFLOW
+from sluicegate.store.shapes import (
     SUMMARY_MEMO,
     Call,
     Carried,
     CheckOrder,
-    Custody,
     Ending,
     HandOver,
+    JobRecord,
     Plan,
     Report,
     SubmitOrder,
@@ -39,6 +38,7 @@ from sluicegate.wire import (
     TrackOrder,
     Waiting,
 )
+from sluicegate.store.tasks import show_tracking
 from sluicegate.workflows.attempt import SubmitSignals, attempt
 from sluicegate.workflows.common import (
     UNTIL_DONE,
@@ -108,7 +108,7 @@ class TaskWorkflow:
         )
         self._ask_after = 0.0
         self._pause_unseen = False
-        self._custody: Custody | None = None
+        self._custody: JobRecord | None = None
         """Set while there may be a job, whose slot is then ours to account for."""
         self._signals = SubmitSignals()
         self._settle: Settle | None = None
@@ -195,7 +195,7 @@ class TaskWorkflow:
 
     # Before the job.
 
-    async def _buy_job(self) -> Custody:
+    async def _buy_job(self) -> JobRecord:
         resends = 0
         while True:
             need = self._need()
@@ -294,7 +294,7 @@ class TaskWorkflow:
     def _key(self) -> str:
         return self._carried.idempotency_key or workflow.info().first_execution_run_id
 
-    def _take(self, grant: Grant) -> Custody:
+    def _take(self, grant: Grant) -> JobRecord:
         spec, plan = self._spec, self._plan
         call = Call(
             task_id=self._summary.id,
@@ -305,7 +305,7 @@ class TaskWorkflow:
             idempotency_key=self._key(),
             metadata=spec.metadata,
         )
-        return Custody(
+        return JobRecord(
             call=call,
             grant=grant.id,
             attempt=grant.id,
@@ -314,7 +314,7 @@ class TaskWorkflow:
             job_timeout=plan.job_timeout,
         )
 
-    async def _submit(self, custody: Custody, grant: Grant) -> Report:
+    async def _submit(self, custody: JobRecord, grant: Grant) -> Report:
         self._summary.status = Status.SUBMITTING
         self._display.publish(custody)
         self._display.say("submitting", "its request is being sent to the provider")
@@ -348,7 +348,7 @@ class TaskWorkflow:
         if (beyond := carried.setbacks - _SUSPECT_AFTER) >= 0:
             self._ask_after = workflow.time() + min(2 ** min(beyond, 10), _LONGEST_BACKOFF)
 
-    async def _take_back(self, earlier: Custody) -> Custody:
+    async def _take_back(self, earlier: JobRecord) -> JobRecord:
         """Go on with the job of an earlier run, instead of buying another."""
         if earlier.tracking:
             self._show(earlier.tracking)
@@ -369,7 +369,7 @@ class TaskWorkflow:
 
     # With the job.
 
-    async def _track(self, custody: Custody) -> Ending:
+    async def _track(self, custody: JobRecord) -> Ending:
         deadline = self._deadline or workflow.time() + custody.job_timeout
         news = 0
         while custody.ending is None:
@@ -438,7 +438,7 @@ class TaskWorkflow:
             custody = with_report(custody, self._signals.reports.popitem()[1])
             await self._hand_over(custody, ending)
 
-    async def _hand_over(self, custody: Custody, ending: Ending) -> None:
+    async def _hand_over(self, custody: JobRecord, ending: Ending) -> None:
         await self._seat.flush()
         await workflow.execute_activity_method(
             TaskActivities.hand_over,

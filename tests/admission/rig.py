@@ -22,7 +22,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE, State
-from sluicegate.units import parse_rate
+from sluicegate.model.units import parse_rate
 
 START = 1_800_000_000.0
 SMALL = Sizes(front=4, slack=2, page=3)

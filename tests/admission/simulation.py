@@ -40,7 +40,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import LONGEST_TERM, LOOKAHEAD, Admission
 from sluicegate.admission.state import STATE, State
-from sluicegate.units import Window
+from sluicegate.model.units import Window
 from tests.admission.judge import Log, Setting, Violation, judge_quotas
 
 TENANTS = ("t1", "t2", "t3", "t4")

@@ -20,7 +20,7 @@ from sluicegate.admission.messages import (
     Withdraw,
 )
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.units import parse_rate
+from sluicegate.model.units import parse_rate
 from tests.admission.rig import START, Rig, names
 
 

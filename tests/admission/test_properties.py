@@ -19,7 +19,7 @@ from sluicegate.admission.messages import (
     Withdraw,
 )
 from sluicegate.admission.rate import Sends
-from sluicegate.units import Window
+from sluicegate.model.units import Window
 from tests.admission.rig import Rig, names
 
 quick = settings(

@@ -6,9 +6,9 @@ import pytest
 from pydantic import BaseModel
 
 from sluicegate import BadInput, Config, Handler
-from sluicegate.batch.rows import MAX_ROW
-from sluicegate.batch.taskfile import TaskFile
-from sluicegate.catalog import Catalog
+from sluicegate.batch.input.rows import MAX_ROW
+from sluicegate.batch.input.taskfile import TaskFile
+from sluicegate.handlers.catalog import Catalog
 
 
 class Page(BaseModel):

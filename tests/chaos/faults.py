@@ -8,8 +8,8 @@ from functools import partial
 
 from sluicegate import Status
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.deployment import unless_missing
-from sluicegate.names import JOB_WORKFLOW
+from sluicegate.store.deployment import unless_missing
+from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.testing import Fault
 from tests.chaos.judge import Span
 from tests.chaos.plan import ACCOUNT, ACCOUNTS, LIMITS, RATE, RATES, TENANT, TENANTS

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sluicegate import Status, TaskSpec, TaskSummary
-from sluicegate.admission.report import DeploymentStatus
+from sluicegate.model.reports import DeploymentStatus
 from sluicegate.testing.log import Log
 from tests.chaos.plan import ACCOUNT, CONCURRENCY, RATE, TENANT
 

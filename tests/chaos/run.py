@@ -6,7 +6,7 @@ import time
 from contextlib import asynccontextmanager, suppress
 
 from sluicegate import TaskSpec
-from sluicegate.names import TASK_WORKFLOW
+from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.testing.log import Log
 from tests.chaos import plan
 from tests.chaos.faults import Faults

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from sluicegate import Status, TaskSpec, TaskSummary
-from sluicegate.admission.report import DeploymentStatus, ProviderStatus, TenantStatus
+from sluicegate.model.reports import DeploymentStatus, ProviderStatus, TenantStatus
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
 from tests.chaos.judge import Evidence, Span, judge
 from tests.chaos.plan import ACCOUNT, CONCURRENCY, RATE, TENANT

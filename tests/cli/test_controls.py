@@ -1,9 +1,9 @@
 import json
 import signal
 
-from sluicegate.admission.report import DeploymentStatus, TenantStatus
 from sluicegate.cli import render
 from sluicegate.cli.common import out
+from sluicegate.model.reports import DeploymentStatus, TenantStatus
 from sluicegate.testing import until
 
 

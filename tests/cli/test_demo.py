@@ -1,8 +1,8 @@
 import pytest
 
 from sluicegate.cli import demo
-from sluicegate.config import Config
-from sluicegate.records import Status
+from sluicegate.model.config import Config
+from sluicegate.model.records import Status
 from sluicegate.testing import JobEntry, Log, RequestEntry
 
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from sluicegate.catalog import Catalog
-from sluicegate.config import Config
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.config import Config
 
 
 async def test_init_writes_a_file_that_check_accepts(cli, temporal_server, monkeypatch):

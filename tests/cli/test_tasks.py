@@ -1,6 +1,6 @@
 import json
 
-from sluicegate.records import Status
+from sluicegate.model.records import Status
 from sluicegate.testing import Fault, until
 
 HOSTILE = "[red]x[/red] :smile: \x1b]0;title\x07\x9b2J\nforged\u202e"

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from sluicegate import supervisor
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
-from sluicegate.custody import created_ms
-from sluicegate.deployment import Deployment
+from sluicegate.recovery import supervisor
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.jobs import created_ms
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, nothing_is_held, settles, submit, waits_for
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from sluicegate import BadInput, Status
-from sluicegate.deployment import describe
+from sluicegate.store.deployment import describe
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     all_succeed,

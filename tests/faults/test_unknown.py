@@ -3,7 +3,7 @@
 import pytest
 
 from sluicegate import BadInput, Status
-from sluicegate.reading import read_custody
+from sluicegate.store.tasks import read_custody
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,

@@ -8,8 +8,8 @@ from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
 
-from sluicegate.config import Config
 from sluicegate.handlers.loading import load_handlers
+from sluicegate.model.config import Config
 
 KEY = "sk-planted-0123456789"
 

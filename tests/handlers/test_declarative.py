@@ -3,8 +3,6 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
-from sluicegate.errors import InvalidTask
-from sluicegate.fetch import FetchFailed, FetchRefused
 from sluicegate.handlers.contract import (
     AccountRejected,
     Failed,
@@ -14,7 +12,9 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
-from sluicegate.handlers.replies import UnexpectedReply
+from sluicegate.handlers.fetch import FetchFailed, FetchRefused
+from sluicegate.handlers.http.replies import UnexpectedReply
+from sluicegate.model.errors import InvalidTask
 from tests.handlers.stub import KEY, Answer, acme, load, redirect, submit
 
 DONE = {"state": "done", "output": 42}

@@ -3,8 +3,8 @@ from io import BytesIO
 
 import pytest
 
-from sluicegate import fetch
-from sluicegate.fetch import FetchFailed, FetchRefused, TooLarge, download, is_public
+from sluicegate.handlers import fetch
+from sluicegate.handlers.fetch import FetchFailed, FetchRefused, TooLarge, download, is_public
 from tests.handlers.stub import Answer, redirect
 
 

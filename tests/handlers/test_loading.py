@@ -3,11 +3,11 @@ import sys
 import pytest
 from pydantic import BaseModel
 
-from sluicegate.config import Config
-from sluicegate.errors import ConfigError, InvalidTask
 from sluicegate.handlers import OcrRequest
 from sluicegate.handlers.contract import Handler, Running, Submitted
 from sluicegate.handlers.loading import load_handlers, load_object
+from sluicegate.model.config import Config
+from sluicegate.model.errors import ConfigError, InvalidTask
 from tests.handlers.stub import acme, load, submit
 
 HERE = "tests.handlers.test_loading"

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from pydantic import BaseModel, ValidationError
 
-from sluicegate.errors import ConfigError, InvalidTask
 from sluicegate.handlers import OcrRequest, VideoRequest
 from sluicegate.handlers.contract import AccountRejected, Failed, Job, Running, Throttled
+from sluicegate.handlers.http.replies import UnexpectedReply
 from sluicegate.handlers.presets import PRESETS
-from sluicegate.handlers.replies import UnexpectedReply
-from sluicegate.units import parse_rate
+from sluicegate.model.errors import ConfigError, InvalidTask
+from sluicegate.model.units import parse_rate
 from tests.handlers import protocols
 from tests.handlers.stub import KEY, Answer, load, submit
 

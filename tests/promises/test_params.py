@@ -22,7 +22,7 @@ from sluicegate import (
     Succeeded,
     TaskNotFound,
 )
-from sluicegate.catalog import Catalog
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, outcomes, submit
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sluicegate.errors import ConfigError, unknown_name
-from sluicegate.handlers.declarative import HttpHandler
+from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.presets.adapters import ADAPTERS
+from sluicegate.model.errors import ConfigError, unknown_name
 
 PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
 

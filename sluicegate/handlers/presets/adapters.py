@@ -7,10 +7,10 @@ from zipfile import ZipFile
 
 import httpx
 
-from sluicegate.fetch import TooLarge
-from sluicegate.handlers.declarative import HttpHandler, last_segment
-from sluicegate.handlers.endpoint import MAX_DOWNLOAD_BYTES
-from sluicegate.handlers.tables import Submit
+from sluicegate.handlers.fetch import TooLarge
+from sluicegate.handlers.http.endpoint import MAX_DOWNLOAD_BYTES
+from sluicegate.handlers.http.handler import HttpHandler, last_segment
+from sluicegate.handlers.http.tables import Submit
 
 _WAN_SIZES = {
     "480p": {"16:9": "832*480", "9:16": "480*832", "1:1": "624*624"},

@@ -1,0 +1,1 @@
+"""Reading task files, in each of their formats."""

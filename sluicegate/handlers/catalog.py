@@ -1,0 +1,172 @@
+"""The handlers and providers of a deployment, and whether a task fits them."""
+
+import json
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from sluicegate.admission.messages import Limits
+from sluicegate.handlers.contract import Handler
+from sluicegate.handlers.credentials import Credentials
+from sluicegate.handlers.loading import load_handlers
+from sluicegate.model.config import Config, ProviderConfig
+from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, unknown_name
+from sluicegate.model.params import MAX_BYTES, check_storable, too_large
+from sluicegate.model.records import TaskSpec
+from sluicegate.model.units import LONGEST, format_duration, parse_duration, parse_rate
+from sluicegate.store.shapes import Call, Plan
+
+
+class Catalog:
+    def __init__(self, config: Config, handlers: Iterable[Handler[Any]] = ()) -> None:
+        self.config = config
+        self.handlers = load_handlers(config, handlers)
+        self.providers = {provider_of(h): ProviderConfig() for h in self.handlers.values()}
+        _check_spelling(set(self.providers), set(config.providers))
+        self.providers |= config.providers
+        accounts = [a for provider in self.providers.values() for a in provider.accounts.values()]
+        self.credentials = Credentials(
+            [*(h.api_key_env for h in self.handlers.values()), *(a.api_key_env for a in accounts)]
+        )
+
+    def check_credentials(self) -> None:
+        self.credentials.check()
+
+    def check(self, spec: TaskSpec, created: datetime | None = None) -> TaskSpec:
+        """Return the task as it is stored, with its provider. Raises `InvalidTask`."""
+        handler = self.handlers.get(spec.handler)
+        if handler is None:
+            raise InvalidTask(unknown_name("handler", spec.handler, self.handlers))
+        provider = spec.provider or provider_of(handler)
+        if provider not in self.providers:
+            raise InvalidTask(unknown_name("provider", provider, self.providers))
+        if provider != provider_of(handler) and self._has_keys_of_others(provider):
+            raise InvalidTask(
+                f"provider {provider!r} has keys for other handlers, "
+                f"which handler {spec.handler!r} must not be sent"
+            )
+        if "*" in (spec.account, spec.tenant):
+            raise InvalidTask('"*" stands for the defaults, and is not a tenant or an account')
+        if spec.account:
+            self.check_account(provider, spec.account)
+        elif self.providers[provider].require_account:
+            raise InvalidTask(f"provider {provider!r} requires an account")
+        if self.config.require_tenant and not spec.tenant:
+            raise InvalidTask("this deployment requires a tenant")
+        _check_times(spec, created or datetime.now(UTC))
+
+        check_storable(spec.metadata, "metadata")
+        stored = {
+            "provider": provider,
+            "params": self._stored(_params_as_json(handler, spec.params), "params"),
+            "metadata": self._stored(to_json(spec.metadata), "metadata"),
+        }
+        return spec.model_copy(update=stored)
+
+    def check_account(self, provider: str, account: str) -> None:
+        accounts = self.providers[provider].accounts
+        if accounts and account not in accounts and "*" not in accounts:
+            raise InvalidTask(
+                f"provider {provider!r}: {unknown_name('account', account, accounts)}"
+            )
+
+    def plan(self, spec: TaskSpec, created: datetime) -> Plan:
+        provider = self.check(spec, created).provider
+        assert provider is not None
+        handler = self.handlers[spec.handler]
+        tenants = [self.config.tenants.get(name) for name in (spec.tenant, "*") if name]
+        most = (t.max_waiting for t in tenants if t and t.max_waiting is not None)
+        return Plan(
+            provider=provider,
+            submit_timeout=parse_duration(handler.submit_timeout),
+            job_timeout=parse_duration(handler.job_timeout),
+            idempotent=handler.idempotent,
+            max_waiting=next(most, None) if spec.tenant else None,
+        )
+
+    def limits(self, provider: str) -> Limits:
+        config = self.providers[provider]
+        handlers = [h for h in self.handlers.values() if provider_of(h) == provider]
+        defaults = sorted({window for h in handlers for window in parse_rate(h.default_rate)})
+        accounts = config.accounts.items()
+        return Limits(
+            rate=tuple(defaults) if config.rate is None else config.rate,
+            concurrency=config.concurrency,
+            accounts={name: a.concurrency for name, a in accounts if a.concurrency is not None},
+            unknown_hold=config.unknown_hold,
+            max_waiting=config.max_waiting,
+        )
+
+    def api_key(self, call: Call) -> str | None:
+        """The account's own key, else that of "*", else the handler's."""
+        variable = self.handlers[call.handler].api_key_env
+        if call.account:
+            # A worker that does not know the account must not bill another one.
+            self.check_account(call.provider, call.account)
+            accounts = self.providers[call.provider].accounts
+            for name in ("*", call.account):
+                variable = (name in accounts and accounts[name].api_key_env) or variable
+        return self.credentials.key(variable)
+
+    def _has_keys_of_others(self, provider: str) -> bool:
+        has_keys = any(a.api_key_env for a in self.providers[provider].accounts.values())
+        return has_keys and provider in map(provider_of, self.handlers.values())
+
+    def _stored(self, data: bytes, path: str) -> Any:
+        if len(data) > MAX_BYTES:
+            raise too_large(path)
+        if self.credentials.scrub(data) != data:
+            raise InvalidTask(f"{path} holds an API key; the handler gets it as ctx.api_key")
+        return json.loads(data)
+
+
+def provider_of(handler: Handler[Any]) -> str:
+    return handler.provider or handler.key
+
+
+def _check_spelling(used: set[str], tables: set[str]) -> None:
+    """A typo on either side would leave a provider without its limits."""
+    unused = {table.casefold(): table for table in tables - used}
+    for name in sorted(used - tables):
+        if close := get_close_matches(name.casefold(), unused, n=1, cutoff=0.7):
+            raise ConfigError(
+                f"provider {name!r} has no table, and no handler uses the table of provider "
+                f"{unused[close[0]]!r}; mend the spelling, or give {name!r} an empty table"
+            )
+
+
+def _params_as_json(handler: Handler[Any], params: object) -> bytes:
+    # Before and after, since validation turns bytes into text and text into paths and secrets.
+    check_storable(params, "params")
+    model: type[BaseModel] = handler.params_model
+    try:
+        if isinstance(params, BaseModel):
+            data = params.model_dump_json(by_alias=True, round_trip=True).encode()
+        else:
+            data = to_json(params)
+        validated = model.model_validate_json(data, by_name=True)
+    except ValidationError as error:
+        raise InvalidTask(describe_invalid(error, "params")) from None
+    except ValueError as error:
+        raise InvalidTask(f"params cannot be stored as JSON: {error}") from None
+    check_storable(validated, "params")
+    handler.check(validated)
+    # What was given is stored, not what validators made of it: the worker validates it again.
+    return data
+
+
+def _check_times(spec: TaskSpec, created: datetime) -> None:
+    if spec.delay is not None and spec.at is not None:
+        raise InvalidTask("give delay or at, not both")
+    delay = max(0, (spec.at - created).total_seconds()) if spec.at else spec.delay or 0
+    if delay > LONGEST:
+        raise InvalidTask(f"at is more than {format_duration(LONGEST)} away")
+    if spec.timeout is not None and delay >= spec.timeout:
+        raise InvalidTask(
+            f"a delay of {format_duration(delay)} leaves nothing of the timeout of "
+            f"{format_duration(spec.timeout)}, which counts from the task's creation"
+        )

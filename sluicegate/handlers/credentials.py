@@ -1,0 +1,65 @@
+"""API keys: read from the environment, and kept out of all that is stored or logged."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from urllib.parse import quote, quote_plus
+
+from sluicegate.model.errors import ConfigError
+
+_SHORTEST = 8
+"""Replacing anything shorter would damage ordinary text."""
+_URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")
+_LONGEST_MESSAGE = 2000
+
+
+class Credentials:
+    def __init__(self, variables: Iterable[str | None]) -> None:
+        self._keys = {name: os.environ.get(name, "").strip() for name in variables if name}
+        forms = {
+            form
+            for key in self._keys.values()
+            if len(key) >= _SHORTEST
+            for form in (key, quote(key, safe=""), quote_plus(key), json.dumps(key)[1:-1])
+        }
+        self._forms = [form.encode() for form in sorted(forms, key=len, reverse=True)]
+
+    def check(self) -> None:
+        if missing := sorted(name for name, key in self._keys.items() if not key):
+            raise ConfigError(f"api_key_env names {', '.join(missing)}, which is not set")
+        for name, key in self._keys.items():
+            if not (key.isascii() and key.isprintable()):
+                raise ConfigError(f"{name} holds characters that cannot be part of an API key")
+
+    def key(self, variable: str | None) -> str | None:
+        return self._keys[variable] if variable else None
+
+    def scrub(self, data: bytes) -> bytes:
+        for form in self._forms:
+            data = data.replace(form, b"[redacted]")
+        return data
+
+    def scrub_message(self, message: object) -> str:
+        """Also drops the queries of URLs, which is where signed ones keep their signature."""
+        text = self.scrub(str(message).encode(errors="replace")).decode()
+        return _URL_QUERY.sub(r"\1?[redacted]", text[:_LONGEST_MESSAGE])
+
+
+def mask(text: str, key: str | None) -> str:
+    """Put a marker in place of the key, in something that later calls need, such as a poll URL."""
+    for marker, form in _markers(key):
+        text = text.replace(form, marker)
+    return text
+
+
+def unmask(text: str, key: str | None) -> str:
+    for marker, form in _markers(key):
+        text = text.replace(marker, form)
+    return text
+
+
+def _markers(key: str | None) -> list[tuple[str, str]]:
+    if key is None or len(key) < _SHORTEST:
+        return []
+    return [("[api key]", key), ("[quoted api key]", quote(key, safe=""))]

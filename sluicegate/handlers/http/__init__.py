@@ -1,0 +1,1 @@
+"""The handler that a table of the configuration describes."""

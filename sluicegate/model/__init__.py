@@ -1,0 +1,1 @@
+"""What users see: records, status reports, configuration, units and errors."""

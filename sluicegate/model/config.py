@@ -1,0 +1,94 @@
+"""The contents of sluicegate.toml."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictInt, ValidationError
+
+from sluicegate.model.errors import ConfigError, describe_invalid
+from sluicegate.model.records import Name
+from sluicegate.model.units import Duration, Rate
+
+DEFAULT_FILE = Path("sluicegate.toml")
+
+Count = Annotated[StrictInt, Field(ge=0)]
+Weight = Annotated[float, Field(ge=0.001, le=1_000_000)]
+
+
+class Table(BaseModel):
+    """A table of the file. Unknown keys are errors, so that a typo never lifts a limit."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class AccountConfig(Table):
+    concurrency: Count | None = None
+    api_key_env: str | None = None
+
+
+class ProviderConfig(Table):
+    rate: Rate | None = None
+    """Unset, the default rates of the provider's handlers apply. `[]` means no limit."""
+    concurrency: Count | None = None
+    poll_rate: Rate = ()
+    rate_margin: Duration = 0.05
+    unknown_hold: Duration | None = None
+    max_waiting: Count | None = None
+    require_account: bool = False
+    accounts: dict[Name, AccountConfig] = {}
+
+
+class TenantConfig(Table):
+    quota: Count | None = None
+    weight: Weight | None = None
+    max_waiting: Count | None = None
+
+
+class Config(Table):
+    imports: list[str] = []
+    task_queue: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] = "sluicegate"
+    require_tenant: bool = False
+    on_final: str | None = None
+    allow_private_urls: bool = False
+    providers: dict[Name, ProviderConfig] = {}
+    tenants: dict[Name, TenantConfig] = {}
+    handlers: dict[Name, dict[str, Any]] = {}
+    """Checked when the handlers are built, since their keys depend on the kind of handler."""
+
+    _path: Path | None = PrivateAttr(default=None)
+
+    @property
+    def path(self) -> Path | None:
+        """The file that this came from, if any."""
+        return self._path
+
+    @classmethod
+    def parse(cls, source: str | Mapping[str, Any]) -> Self:
+        """Build a configuration from TOML text, or from the same tables as dictionaries."""
+        try:
+            return cls.model_validate(tomllib.loads(source) if isinstance(source, str) else source)
+        except tomllib.TOMLDecodeError as error:
+            raise ConfigError(f"not valid TOML: {error}") from None
+        except ValidationError as error:
+            raise ConfigError(describe_invalid(error)) from None
+
+    @classmethod
+    def load(cls, path: str | Path | None = None) -> Self:
+        """Read `path`, $SLUICEGATE_CONFIG or ./sluicegate.toml. Only the last may be absent."""
+        named = path or os.environ.get("SLUICEGATE_CONFIG")
+        if not named and not DEFAULT_FILE.exists():
+            return cls()
+        file = Path(named or DEFAULT_FILE)
+        try:
+            config = cls.parse(file.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise ConfigError(f"{file} is not UTF-8; save it as UTF-8") from None
+        except ConfigError as error:
+            raise ConfigError(f"{file}: {error}") from None
+        config._path = file.resolve()
+        return config

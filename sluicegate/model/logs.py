@@ -1,0 +1,5 @@
+"""The logger that all of Sluicegate writes to."""
+
+import logging
+
+log = logging.getLogger("sluicegate")

@@ -1,0 +1,139 @@
+"""A task as its user describes it, and as it is reported back."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+
+from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.markdown import code
+from sluicegate.model.units import Duration
+
+
+def _printable(limit: int) -> AfterValidator:
+    def check(text: str) -> str:
+        if not text or text != text.strip() or not text.isprintable():
+            raise ValueError("must be printable text, not empty and with no space at either end")
+        if len(text.encode()) > limit:
+            raise ValueError(f"must be at most {limit} bytes long")
+        return text
+
+    return AfterValidator(check)
+
+
+# With its prefix, a workflow id must fit the 255 characters of Temporal's SQL schema.
+TaskId = Annotated[str, _printable(200)]
+Name = Annotated[str, _printable(100)]
+
+
+class Status(StrEnum):
+    PENDING_SUBMIT = "PENDING_SUBMIT"
+    SUBMITTING = "SUBMITTING"
+    SUBMITTED = "SUBMITTED"
+    RUNNING = "RUNNING"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    CANCELED = "CANCELED"
+    TRACKING_TIMED_OUT = "TRACKING_TIMED_OUT"
+    SUBMIT_UNKNOWN = "SUBMIT_UNKNOWN"
+
+    @property
+    def final(self) -> bool:
+        return self not in (self.PENDING_SUBMIT, self.SUBMITTING, self.SUBMITTED, self.RUNNING)
+
+
+class ErrorCode(StrEnum):
+    # Why a task ended.
+    INVALID_REQUEST = "invalid_request"
+    BACKLOG_FULL = "backlog_full"
+    REJECTED = "rejected"
+    JOB_FAILED = "job_failed"
+    JOB_LOST = "job_lost"
+    RESULT_TOO_LARGE = "result_too_large"
+    CANCELED = "canceled"
+    TERMINATED = "terminated"
+    DEADLINE = "deadline"
+    SUBMIT_UNKNOWN = "submit_unknown"
+    NO_JOB = "no_job"
+    # What a task that is still under way last ran into.
+    THROTTLED = "throttled"
+    ACCOUNT_REJECTED = "account_rejected"
+    NOT_SENT = "not_sent"
+    POLL_ERROR = "poll_error"
+
+
+class TaskError(BaseModel):
+    code: str
+    """An `ErrorCode`, unless the task's handler gave a code of its own."""
+    message: str
+
+
+class TaskSpec(BaseModel):
+    """A task to create. As JSON, and without `id`, it is the input of the task's workflow."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    handler: Name
+    params: Any = Field(default_factory=dict)
+    id: TaskId | None = None
+    tenant: Name | None = None
+    account: Name | None = None
+    provider: Name | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    delay: Duration | None = None
+    at: AwareDatetime | None = None
+    timeout: Duration | None = None
+    metadata: dict[str, Any] = {}
+
+    @classmethod
+    def parse(cls, **fields: Any) -> Self:
+        """As the constructor, but None means unset, and the error is an `InvalidTask`."""
+        try:
+            return cls(**{name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            raise InvalidTask(describe_invalid(error)) from None
+
+    def request(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"id"}, exclude_defaults=True)
+
+    def headline(self) -> str:
+        """The task's summary in Temporal's web UI."""
+        tenant = f" for tenant {code(self.tenant)}" if self.tenant else ""
+        priority = f", priority {self.priority}" if self.priority else ""
+        return f"Task of handler {code(self.handler)}{tenant}{priority}"
+
+
+class TaskSummary(BaseModel):
+    """A record without its bulky parts, as lists return it."""
+
+    id: str
+    handler: str
+    provider: str | None = None
+    account: str | None = None
+    tenant: str | None = None
+    priority: int = 0
+    status: Status = Status.PENDING_SUBMIT
+    job_id: str | None = None
+    provider_status: str | None = None
+    progress: float | None = None
+    error: TaskError | None = None
+    created_at: datetime
+    submitted_at: datetime | None = None
+    ended_at: datetime | None = None
+
+    @classmethod
+    def of(cls, spec: TaskSpec, id: str, created_at: datetime) -> Self:
+        given = spec.model_dump(include={"handler", "provider", "account", "tenant", "priority"})
+        return cls(id=id, created_at=created_at, **given)
+
+    def for_memo(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"id"}, exclude_none=True)
+
+
+class Record(TaskSummary):
+    """All that is known of a task."""
+
+    params: Any = None
+    metadata: dict[str, Any] = {}
+    result: Any = None

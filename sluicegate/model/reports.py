@@ -1,0 +1,98 @@
+"""What admission and the ledger tell operators."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from sluicegate.model.records import Status
+
+
+class WindowUse(BaseModel):
+    rate: str
+    limit: int
+    used: int
+
+
+class PauseStatus(BaseModel):
+    by: str
+    reason: str
+    since: datetime
+    until: datetime | None
+
+
+class StopStatus(BaseModel):
+    """Submits held back because of the provider's answers."""
+
+    scope: Literal["provider", "account", "handler"]
+    name: str
+    reason: str
+    next_try: datetime
+
+
+class AccountStatus(BaseModel):
+    name: str
+    concurrency: int | None
+    overridden: bool
+    """The limit was set at run time."""
+    running: int
+    waiting: int
+
+
+class ProviderStatus(BaseModel):
+    name: str
+    rate: list[WindowUse]
+    rate_overridden: bool
+    concurrency: int | None
+    running: int
+    waiting: int
+    """Due tasks in line. Delayed tasks are not in line yet."""
+    oldest_wait: float | None
+    pause: PauseStatus | None
+    stops: list[StopStatus]
+    accounts: list[AccountStatus]
+    waiting_by_tenant: dict[str, int]
+
+
+class TenantStatus(BaseModel):
+    name: str
+    quota: int | None
+    weight: float
+    overridden: bool
+    active: int
+    waiting: int = 0
+
+
+class DeploymentStatus(BaseModel):
+    providers: list[ProviderStatus]
+    tenants: list[TenantStatus]
+
+
+Reason = Literal[
+    "ended",
+    "submitting",
+    "running",
+    "no_worker",
+    "delayed",
+    "task_paused",
+    "backing_off",
+    "provider_paused",
+    "stopped",
+    "tenant_quota",
+    "account_concurrency",
+    "provider_concurrency",
+    "rate",
+    "in_line",
+]
+
+
+class Explanation(BaseModel):
+    """What a task waits for."""
+
+    id: str
+    status: Status
+    reason: Reason
+    message: str
+    place: int | None = None
+    """1 is next. Other tenants' turns are forecast, so it is approximate."""
+    estimated_start: datetime | None = None

@@ -1,0 +1,82 @@
+"""Durations and rates as people write them."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, NamedTuple
+
+from pydantic import BeforeValidator
+
+from sluicegate.model.errors import BadInput
+
+DurationLike = str | float | timedelta
+
+_UNITS = {
+    "ms": 0.001,
+    "s": 1,
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+    "hour": 3600,
+    "d": 86400,
+    "day": 86400,
+}
+_DURATION = re.compile(rf"(\d+(?:\.\d+)?)\s*({'|'.join(_UNITS)})?")
+LONGEST = 3650 * 86400
+
+
+def parse_duration(value: object) -> float:
+    """Return the seconds in "500ms", "30s", "5m", "2h", "1d", a number or a timedelta."""
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str) and (match := _DURATION.fullmatch(value.strip())):
+        seconds = float(match[1]) * _UNITS[match[2] or "s"]
+    else:
+        raise BadInput(f'{value!r} is not a duration; write "500ms", "30s", "5m", "2h" or "1d"')
+    if not 0 <= seconds <= LONGEST:
+        raise BadInput(f"a duration must be between 0 and 3650 days, not {value!r}")
+    return float(seconds)
+
+
+def format_duration(seconds: float) -> str:
+    """Round to what a person would say: "45s", "3m 20s", "2d 4h"."""
+    whole = round(seconds)
+    for large, small in (("d", "h"), ("h", "m"), ("m", "s")):
+        count, rest = divmod(whole, int(_UNITS[large]))
+        if count:
+            parts = int(rest // _UNITS[small])
+            return f"{count}{large} {parts}{small}" if parts else f"{count}{large}"
+    return f"{whole}s" if seconds >= 10 else f"{seconds:.2g}s"
+
+
+class Window(NamedTuple):
+    """At most `limit` requests in any `seconds`."""
+
+    limit: int
+    seconds: float
+
+    def __str__(self) -> str:
+        names = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
+        return f"{self.limit}/{names.get(self.seconds, f'{self.seconds:.10g}s')}"
+
+
+def parse_rate(value: object) -> tuple[Window, ...]:
+    """Return the windows in "5/s", "3/10s" or a list such as ["5/s", "200/min"]."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(item if isinstance(item, Window) else _parse_window(item) for item in items)
+
+
+def _parse_window(value: object) -> Window:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\S+)\s*", value) if isinstance(value, str) else None
+    period = match and ("1" + match[2] if match[2] in _UNITS else match[2])
+    if not (match and period and _DURATION.fullmatch(period)):
+        raise BadInput(f'{value!r} is not a rate; write "5/s", "200/min", "10000/day" or "1/2s"')
+    window = Window(int(match[1]), parse_duration(period))
+    if not (window.limit and window.seconds):
+        raise BadInput(f"the rate {value!r} admits nothing; to stop a provider, pause it")
+    return window
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Rate = Annotated[tuple[Window, ...], BeforeValidator(parse_rate)]

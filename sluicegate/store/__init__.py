@@ -1,0 +1,1 @@
+"""Temporal as a database: names, stored shapes, reading tasks and jobs, and blobs."""

@@ -1,0 +1,54 @@
+"""Data too large for one payload, kept as the input of small page workflows."""
+
+import asyncio
+import hashlib
+import json
+import zlib
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.names import PAGE_WORKFLOW
+from sluicegate.store.retries import persistently
+
+PIECE = 1024 * 1024
+"""Half of Temporal's payload limit, which leaves room for a codec."""
+MAX_RESULT = 64 * PIECE
+
+
+async def write_page(deployment: Deployment, name: str, data: bytes, *, keep: bool) -> None:
+    """Store `data` until it is discarded if `keep`, and else for the namespace's retention."""
+    start = partial(
+        deployment.temporal.start_workflow,
+        PAGE_WORKFLOW,
+        args=[data, keep],
+        id=deployment.names.page(name),
+        task_queue=deployment.names.task_queue,
+        static_summary="Part of a provider's backlog" if keep else "Part of a large result",
+    )
+    with suppress(WorkflowAlreadyStartedError):
+        await persistently("store a page", start)
+
+
+async def read_page(deployment: Deployment, name: str) -> bytes:
+    data: bytes = (await deployment.input(deployment.page(name)))[0]
+    return data
+
+
+async def write_result(deployment: Deployment, result: bytes) -> list[str]:
+    """Return the pages that hold `result`, which is JSON."""
+    packed = await asyncio.to_thread(zlib.compress, result, 1)
+    names = []
+    for start in range(0, len(packed), PIECE):
+        piece = packed[start : start + PIECE]
+        names.append(hashlib.sha256(piece).hexdigest())
+        await write_page(deployment, names[-1], piece, keep=False)
+    return names
+
+
+async def read_result(deployment: Deployment, pages: list[str]) -> Any:
+    packed = b"".join([await read_page(deployment, name) for name in pages])
+    return json.loads(await asyncio.to_thread(zlib.decompress, packed))

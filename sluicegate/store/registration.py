@@ -1,0 +1,57 @@
+"""Registering the search attributes that tasks are listed by."""
+
+import asyncio
+import shlex
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
+
+from sluicegate.model.errors import ConfigError
+from sluicegate.store.names import SEARCH_ATTRIBUTES
+
+_PROPAGATION_TIMEOUT = 30
+
+
+async def register_search_attributes(temporal: Client) -> None:
+    """Returns when they can be used. An operator may have registered them for us."""
+    names = [key.name for key in SEARCH_ATTRIBUTES]
+    usable = await _usable(temporal, names)
+    if usable:
+        return
+    keywords = dict.fromkeys(names, IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD)
+    request = AddSearchAttributesRequest(namespace=temporal.namespace, search_attributes=keywords)
+    try:
+        await temporal.operator_service.add_search_attributes(request)
+    except RPCError as error:
+        # Another worker that is starting may be registering them too.
+        if error.status not in (RPCStatusCode.ALREADY_EXISTS, RPCStatusCode.UNAVAILABLE):
+            raise _ask_operator(temporal, names, error.message) from None
+    for _ in range(_PROPAGATION_TIMEOUT * 10):
+        if await _usable(temporal, names) is not False:
+            return
+        await asyncio.sleep(0.1)
+    raise _ask_operator(temporal, names, "they did not become usable")
+
+
+async def _usable(temporal: Client, names: list[str]) -> bool | None:
+    """None if the server cannot tell, as the time-skipping one."""
+    try:
+        await temporal.count_workflows(" AND ".join(f"{name} = '-'" for name in names))
+    except RPCError as error:
+        if error.status == RPCStatusCode.UNIMPLEMENTED:
+            return None
+        if error.status != RPCStatusCode.INVALID_ARGUMENT:
+            raise
+        return False
+    return True
+
+
+def _ask_operator(temporal: Client, names: list[str], cause: str) -> ConfigError:
+    attributes = " ".join(f"--name {name} --type Keyword" for name in names)
+    return ConfigError(
+        f"cannot register the search attributes ({cause}). Have an operator run:\n"
+        "  temporal operator search-attribute create "
+        f"--namespace {shlex.quote(temporal.namespace)} {attributes}"
+    )

@@ -1,0 +1,31 @@
+"""The stored shapes of calls to admission and the ledger, beyond admission's own messages."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from sluicegate.admission.ledger import Terms
+from sluicegate.admission.messages import Term
+
+DIRECTORY_MEMO = "sluicegate.directory"
+
+
+class Renewed(BaseModel):
+    now: float
+    terms: dict[str, Term | None]
+
+
+class Directory(BaseModel):
+    """The names that workers have served."""
+
+    providers: list[str] = []
+    handlers: list[str] = []
+
+
+class LedgerSettings(Directory):
+    tenants: dict[str, Terms]
+
+
+class TenantChanges(BaseModel):
+    tenants: dict[str, dict[Literal["quota", "weight"], Any]]
+    replace: bool = False
