@@ -14,14 +14,15 @@ from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.contract import Context, Failed, NotSent, Succeeded
+from sluicegate.handlers.contract import Context, Failed, NotSent, Submitted, Succeeded
 from sluicegate.handlers.credentials import mask
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.shapes import Call, Ending
+from sluicegate.store.job_record import Call, Ending, Tracking, checked_job_id
+from sluicegate.activities.pace import poll_delay
 
 T = TypeVar("T")
 
@@ -93,6 +94,16 @@ class Calls:
                 return stored
         log.error("task %s: its job's state is not JSON of at most 32 KiB", ctx.task_id)
         return {}
+
+    def tracking(self, answer: Submitted, call: Call, ctx: Context) -> Tracking:
+        now, handler = self.clock.earliest(), self.catalog.handlers[call.handler]
+        return Tracking(
+            job_id=mask(checked_job_id(answer.job_id), ctx.api_key),
+            state=self.state(answer.state or {}, ctx),
+            submitted=now,
+            next_poll=now + poll_delay(handler, 0, number(answer.retry_after)),
+            provider_status=self.label(answer.provider_status),
+        )
 
     async def ending(self, answer: Succeeded | Failed, failure: ErrorCode) -> Ending:
         if isinstance(answer, Failed):

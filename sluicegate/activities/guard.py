@@ -14,6 +14,8 @@ from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError
 from temporalio.service import RPCError
 
+from sluicegate.activities.checkpoints import RPC_TIMEOUT, Checkpoints
+from sluicegate.store.job_record import Checkpoint
 from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Sent
@@ -21,12 +23,10 @@ from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.shapes import SubmitOrder
 
-_MARK = "may have sent"
 _MARK_LEAD = 0.2
-_RPC_TIMEOUT = 10.0
 _PATIENCE = 0.5
 
-current_guard: ContextVar["Guard"] = ContextVar("guard")
+current_guard: ContextVar["Guard | None"] = ContextVar("guard", default=None)
 
 
 class GrantUnusable(Exception):
@@ -63,16 +63,11 @@ class Guard:
     def __init__(
         self,
         order: SubmitOrder,
-        deployment: Deployment,
+        checkpoints: Checkpoints,
         clock: ServerClock,
         outbox: Outbox,
         route: Route,
-        early: bool,
     ) -> None:
-        info = activity.info()
-        self.pending = deployment.temporal.get_async_activity_handle(task_token=info.task_token)
-        """The activity, for calls that we must know Temporal has taken."""
-        self._task = deployment.task(order.custody.call.task_id, info.workflow_run_id)
         self.withdrawn = asyncio.Event()
         self.refused = False
         self.requested = False
@@ -81,14 +76,13 @@ class Guard:
         """Some of a request may be on the wire."""
         self._written_at: float | None = None
         self._order = order
-        self._marking = self._marked = self._beat_unmarked = False
+        self._checkpoints = checkpoints
+        self._marked = False
         self._provider = order.custody.call.provider
         self._term = order.grant.term
         self._clock = clock
         self._outbox = outbox
         self._route = route
-        self._early = early
-        """Whether the first request is known to be the one that the provider counts."""
         self._early_report: asyncio.TimerHandle | None = None
 
     async def wait(self) -> None:
@@ -103,7 +97,9 @@ class Guard:
             elif (early := self._term.not_before - self._clock.earliest()) > _MARK_LEAD:
                 await asyncio.sleep(early - _MARK_LEAD)
             elif not self._marked:
-                if not await self._mark():
+                # A submit that is lost without this checkpoint has certainly sent nothing.
+                sent_at = max(self._term.not_before, self._clock.earliest())
+                if not await self._checkpoints.save(Checkpoint(sent_at=sent_at)):
                     break
                 self._marked = True
             elif early > 0:
@@ -112,10 +108,6 @@ class Guard:
                 return
         self.refused = True
         raise GrantUnusable
-
-    def heartbeat_details(self) -> tuple[str, ...]:
-        self._beat_unmarked |= not self._marking
-        return (_MARK,) if self._marking else ()
 
     def close(self) -> None:
         if self._early_report:
@@ -132,30 +124,18 @@ class Guard:
             if not self.began and info["request"].method != b"CONNECT":
                 await self.wait()  # connecting takes time, too
                 self.began = True
-        elif event.endswith("send_request_body.complete") and self.began and self._early:
-            self._early = False
+        elif event.endswith("send_request_body.complete") and self.began and not self._written_at:
             self._written_at = time.monotonic()
             sent = Sent(self._order.grant.id, self.time(self._route.margin))
             self._early_report = asyncio.get_running_loop().call_later(
                 self._route.patience, self._outbox.hint, self._provider, sent
             )
 
-    async def _mark(self) -> bool:
-        """A submit that is lost without this mark has then certainly sent nothing."""
-        self._marking = True
-        timeout = timedelta(seconds=_RPC_TIMEOUT)
-        with suppress(RPCError, AsyncActivityCancelledError):
-            if self._beat_unmarked:  # that heartbeat may yet arrive, and erase the next
-                await self._task.signal("sending", self._order.grant.id, rpc_timeout=timeout)
-            await self.pending.heartbeat(_MARK, rpc_timeout=timeout)
-            return True
-        return False
-
     async def _renew(self) -> bool:
         if activity.is_worker_shutdown():
             return False
         try:
-            async with asyncio.timeout(_RPC_TIMEOUT):
+            async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
                 term = await self._outbox.renew(self._provider, self._order.grant.id)
         except TimeoutError:
             return False
@@ -165,6 +145,6 @@ class Guard:
 
 async def attach_guard(request: httpx.Request) -> None:
     """An event hook for the client that submits use."""
-    if guard := current_guard.get(None):
+    if guard := current_guard.get():
         guard.requested = True
         request.extensions["trace"] = guard.trace

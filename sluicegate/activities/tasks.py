@@ -7,7 +7,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.outbox import Outbox
@@ -17,9 +17,11 @@ from sluicegate.model.errors import ConfigError, InvalidTask, unknown_name
 from sluicegate.model.logs import log
 from sluicegate.model.records import Record
 from sluicegate.store.deployment import unless_missing
-from sluicegate.store.jobs import hand_over
-from sluicegate.store.shapes import CheckOrder, HandOver, Verdict
-from sluicegate.store.tasks import describe_task, read_heartbeat, read_record
+from sluicegate.store.jobs import read_progress
+from sluicegate.store.lives import inherit
+from sluicegate.store.shapes import CheckOrder, HandOver, Inheritance, Opening, Verdict
+from sluicegate.store.slots import hand_over
+from sluicegate.store.tasks import describe_task, read_record
 
 
 class TaskActivities:
@@ -36,11 +38,11 @@ class TaskActivities:
             self._on_final = hook
 
     @activity.defn(name="sluicegate.check")
-    async def check(self, order: CheckOrder) -> Verdict:
-        verdict = await self._verdict(order)
+    async def check(self, order: CheckOrder) -> Opening | Verdict:
+        verdict, grant = await self._verdict(order), None
         if order.entry and (plan := verdict.plan):
-            await self._outbox.post(plan.provider, [Ask(order.entry, plan.max_waiting)])
-        return verdict
+            grant = await self._outbox.ask(plan.provider, Ask(order.entry, plan.max_waiting))
+        return Opening(verdict=verdict, grant=grant) if order.opening else verdict
 
     async def _verdict(self, order: CheckOrder) -> Verdict:
         catalog, prefix = self._calls.catalog, self._deployment.names.task("")
@@ -66,10 +68,22 @@ class TaskActivities:
 
     @activity.defn(name="sluicegate.hand_over")
     async def hand_over(self, order: HandOver) -> None:
-        custody = order.custody
-        run = await describe_task(self._deployment, custody.call.task_id)
-        custody.tracking = await read_heartbeat(self._deployment, run) or custody.tracking
+        job = order.custody
+        run = await describe_task(self._deployment, job.call.task_id)
+        if progress := await read_progress(self._deployment, run):
+            job.tracking = progress.tracking or job.tracking
         await hand_over(self._deployment, order)
+
+    @activity.defn(name="sluicegate.inherit")
+    async def inherit(self) -> Inheritance:
+        info, deployment = activity.info(), self._deployment
+        run = await describe_task(deployment, deployment.names.task_id(info.workflow_id or ""))
+        past = await inherit(deployment, run)
+        job = past.carried.earlier
+        if job and job.unknown and info.started_time.timestamp() < job.answer_by:
+            waiting = "The submit of the run before the reset has not yet been answered."
+            raise ApplicationError(waiting, category=ApplicationErrorCategory.BENIGN)
+        return past
 
     @activity.defn(name="sluicegate.take_back")
     async def take_back(self, grant: str) -> None:
@@ -79,8 +93,9 @@ class TaskActivities:
     @activity.defn(name="sluicegate.on_final")
     async def on_final(self, task_id: str, run_id: str) -> None:
         run = await describe_task(self._deployment, task_id, run_id)
-        if run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW:
-            return
+        replaced = run.raw_description.workflow_extended_info.reset_run_id
+        if run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW or replaced:
+            return  # the run that follows has a workflow like this of its own
         if self._on_final is None or run.close_time is None:
             raise ApplicationError("waiting for the task's end, and for a worker with on_final")
         with self._calls.running():

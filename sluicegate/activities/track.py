@@ -1,82 +1,39 @@
 """Polling a job in one long activity, so that polls add nothing to any history."""
 
 import asyncio
-import json
-import random
 import time
 from collections import defaultdict
 from datetime import timedelta
-from typing import Any
 
 import httpx
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from sluicegate.activities.calls import Calls, number, unless_stopped
+from sluicegate.activities.calls import Calls, unless_stopped
+from sluicegate.activities.checkpoints import save_heartbeat
 from sluicegate.activities.outbox import Outbox
+from sluicegate.activities.pace import Pace
+from sluicegate.activities.poll import Poll
 from sluicegate.admission.messages import Message, Release
 from sluicegate.handlers.connections import http_client
-from sluicegate.handlers.contract import (
-    Context,
-    Failed,
-    Handler,
-    Job,
-    Running,
-    Succeeded,
-    Throttled,
-)
-from sluicegate.handlers.credentials import unmask
-from sluicegate.model.records import ErrorCode
-from sluicegate.model.units import parse_duration
-from sluicegate.store.shapes import Call, Ending, Tracked, Tracking, TrackOrder
-from sluicegate.store.tasks import TRACK_ACTIVITY
+from sluicegate.store.deployment import describe
+from sluicegate.store.job_record import JobRecord, PollReport, Tracking
+from sluicegate.store.names import TRACK_ACTIVITY
+from sluicegate.store.shapes import HandOver, TrackOrder
+from sluicegate.store.slots import hand_over
 
 _LONG_WAIT = 50.0
 """Longer waits are left to the server, as the delay before the activity's next attempt."""
-_LONGEST_BACKOFF = 60.0
-_POLL_TIMEOUT = 600.0
-_POLLS_AT_ONCE = 32
-"""Per provider."""
-_BUSY = 0.6
-"""The share of a core from which a worker holds polls back, so that submits never queue for it."""
-_LONGEST_HOLD = 0.01
-"""However busy it is, since only a poll can free a slot."""
+_PROMPT_SAVES = 8
+"""Changes of a job that are saved at once. Later ones wait for the next regular heartbeat."""
 _POLL_RATE_HEADROOM = 1.1
-
-
-def poll_delay(handler: Handler[Any], age: float, retry_after: float | None = None) -> float:
-    interval = handler.poll_interval
-    usual = min(max(1, age / 10), 30) if interval is None else parse_duration(interval)
-    return max(usual * random.uniform(0.9, 1.1), retry_after or 0)
-
-
-class _Pace:
-    """This worker's polls of one provider."""
-
-    def __init__(self) -> None:
-        self.gap = 0.0
-        self.at_once = asyncio.Semaphore(_POLLS_AT_ONCE)
-        self._line = asyncio.Lock()
-        self._last = self._last_cpu = 0.0
-
-    async def turn(self) -> None:
-        """Wait for a moment of our own and for one of `at_once`, which the caller releases."""
-        async with self._line:
-            while (wait := self._next() - time.monotonic()) > 0:  # noqa: ASYNC110
-                await asyncio.sleep(wait)
-            await self.at_once.acquire()
-            self._last, self._last_cpu = time.monotonic(), time.process_time()
-
-    def _next(self) -> float:
-        rest = min((time.process_time() - self._last_cpu) / _BUSY, _LONGEST_HOLD)
-        return self._last + max(self.gap, rest)
 
 
 class Tracker:
     def __init__(self, calls: Calls, outbox: Outbox) -> None:
         self._calls = calls
         self._outbox = outbox
-        self._paces: defaultdict[str, _Pace] = defaultdict(_Pace)
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
         self.http = http_client(timeout=30, limits=httpx.Limits(max_connections=None))
 
     def share_poll_rate(self, provider: str, workers: int) -> None:
@@ -85,36 +42,68 @@ class Tracker:
         self._paces[provider].gap = gap * workers * _POLL_RATE_HEADROOM
 
     @activity.defn(name=TRACK_ACTIVITY)
-    async def track(self, order: TrackOrder) -> Tracked:
-        clock, pace = self._calls.clock, self._paces[order.call.provider]
+    async def track(self, order: TrackOrder) -> PollReport:
         details = activity.info().heartbeat_details
         tracking = Tracking.model_validate(details[0]) if details else order.tracking.model_copy()
+        try:
+            with self._calls.running(lambda: (tracking,)):
+                return await self._follow(order, tracking)
+        except asyncio.CancelledError:
+            await self._keep_if_deleted(order, tracking)
+            raise
 
-        async def turn(wait: float) -> None:
-            await asyncio.sleep(wait)
-            await pace.turn()
+    async def poll_briefly(self, order: TrackOrder, seconds: float) -> PollReport | None:
+        """Make the polls that can start within `seconds`. Return a report if the job has ended."""
+        over, end = asyncio.Event(), time.monotonic() + seconds
+        asyncio.get_running_loop().call_later(seconds, over.set)
+        while self.next_poll_in(order, order.tracking) < end - time.monotonic():
+            report = await self._poll_in_turn(order, order.tracking, over)
+            if report is None or report.overdue:
+                break
+            if report.ending:
+                return report
+        return None
 
-        with self._calls.running(lambda: (tracking,)):
-            while True:
-                wait = max(0, min(tracking.next_poll, order.deadline) - clock.earliest())
-                if wait > _LONG_WAIT or not (await unless_stopped(turn(wait))).done():
-                    activity.heartbeat(tracking)
-                    raise ApplicationError(
-                        "The job is still running. This is the wait before its next poll.",
-                        type="NextPoll",
-                        next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
-                        category=ApplicationErrorCategory.BENIGN,
-                    )
-                overdue = clock.earliest() >= order.deadline
-                try:
-                    ending = await self._poll(order.call, tracking)
-                finally:
-                    pace.at_once.release()
-                if ending:
-                    released = await self._release(order, tracking)
-                    return Tracked(tracking=tracking, ending=ending, released=released)
-                if overdue or (order.report_news and _news(tracking) != _news(order.tracking)):
-                    return Tracked(tracking=tracking, overdue=overdue)
+    def next_poll_in(self, order: TrackOrder, tracking: Tracking) -> float:
+        return max(0, min(tracking.next_poll, order.deadline) - self._calls.clock.earliest())
+
+    async def _follow(self, order: TrackOrder, tracking: Tracking) -> PollReport:
+        saved, saves = _details(tracking), 0
+        while True:
+            wait = self.next_poll_in(order, tracking)
+            if wait > _LONG_WAIT or not (report := await self._poll_in_turn(order, tracking)):
+                activity.heartbeat(tracking)
+                raise ApplicationError(
+                    "The job is still running. This is the wait before its next poll.",
+                    type="NextPoll",
+                    next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
+                    category=ApplicationErrorCategory.BENIGN,
+                )
+            changed = _details(tracking) != saved
+            news = _status(tracking) != _status(order.tracking) or (changed and not order.lean)
+            if report.ending or report.overdue or (news and order.report_news):
+                return report
+            if changed and saves < _PROMPT_SAVES:
+                saved, saves = _details(tracking), saves + 1
+                activity.heartbeat(tracking)  # or the SDK might yet send an older one
+                await save_heartbeat(self._calls.deployment, tracking)
+
+    async def _poll_in_turn(
+        self, order: TrackOrder, tracking: Tracking, *stops: asyncio.Event
+    ) -> PollReport | None:
+        """None if the worker, or one of `stops`, cut the wait for the poll short."""
+        pace = self._paces[order.call.provider]
+        if not (await unless_stopped(pace.turn(self.next_poll_in(order, tracking)), *stops)).done():
+            return None
+        overdue = self._calls.clock.earliest() >= order.deadline
+        try:
+            ending = await Poll(self._calls, self.http, order.call, tracking).run()
+        finally:
+            pace.at_once.release()
+        if ending is None:
+            return PollReport(tracking=tracking, overdue=overdue)
+        released = await self._release(order, tracking)
+        return PollReport(tracking=tracking, ending=ending, released=released)
 
     async def _release(self, order: TrackOrder, tracking: Tracking) -> bool:
         """False leaves it to the workflow: a stopping worker must not wait for admission."""
@@ -125,58 +114,25 @@ class Tracker:
         telling = await unless_stopped(self._outbox.post(order.call.provider, mail))
         return telling.done() and telling.exception() is None
 
-    async def _poll(self, call: Call, tracking: Tracking) -> Ending | None:
-        """Poll once, and note the answer in `tracking`. No error ends a paid job."""
-        calls = self._calls
-        handler = calls.catalog.handlers[call.handler]
-        if tracking.cancel == "wanted":
-            await self._cancel(handler, call, tracking)
-        try:
-            async with asyncio.timeout(_POLL_TIMEOUT):
-                ctx = calls.context(call, self.http)
-                answer = await handler.poll(_job(tracking, ctx), ctx)
-            if isinstance(answer, Running) and _was_cancelled(tracking, answer):
-                answer = Failed("the job was cancelled", provider_status=answer.provider_status)
-            if isinstance(answer, Succeeded | Failed):
-                return await calls.ending(answer, ErrorCode.JOB_FAILED)
-            if not isinstance(answer, Running):
-                raise TypeError("poll must return Running, Succeeded or Failed")
-            if answer.state is not None:
-                tracking.state = calls.state(answer.state, ctx)
-            tracking.running, tracking.error, tracking.errors = True, None, 0
-            tracking.provider_status = calls.label(answer.provider_status)
-            tracking.progress = number(answer.progress)
-            least = number(answer.retry_after)
-        except Exception as error:
-            tracking.error = calls.complain(call, "poll failed", error)
-            backoff = min(2 ** min(tracking.errors, 10), _LONGEST_BACKOFF) * random.uniform(0.9, 1)
-            tracking.errors += 1
-            asked = number(error.retry_after) if isinstance(error, Throttled) else None
-            least = max(backoff, asked or 0)
-        now = calls.clock.earliest()
-        tracking.next_poll = now + poll_delay(handler, now - tracking.submitted, least)
-        return None
-
-    async def _cancel(self, handler: Handler[Any], call: Call, tracking: Tracking) -> None:
-        try:
-            async with asyncio.timeout(_POLL_TIMEOUT):
-                ctx = self._calls.context(call, self.http)
-                await handler.cancel(_job(tracking, ctx), ctx)
-            tracking.cancel = "asked"
-        except Exception as error:
-            self._calls.complain(call, "cancel failed", error)
+    async def _keep_if_deleted(self, order: TrackOrder, tracking: Tracking) -> None:
+        """Once a workflow has been deleted, only this activity still knows its job."""
+        deployment, why = self._calls.deployment, activity.cancellation_details()
+        if why and why.not_found and not await describe(deployment.task(order.call.task_id)):
+            job = JobRecord(
+                call=order.call,
+                grant=order.grant,
+                attempt=order.grant,
+                unknown_hold=0,
+                job_timeout=order.deadline - tracking.submitted,
+                tracking=tracking,
+            )
+            await hand_over(deployment, HandOver(custody=job, cancel=True))
 
 
-def _job(tracking: Tracking, ctx: Context) -> Job:
-    state = json.loads(unmask(json.dumps(tracking.state), ctx.api_key))
-    return Job(unmask(tracking.job_id, ctx.api_key), state)
+def _status(tracking: Tracking) -> tuple[bool, bool]:
+    """What the search index shows of a job."""
+    return tracking.running, tracking.error is None
 
 
-def _was_cancelled(tracking: Tracking, answer: Running) -> bool:
-    """Handlers often leave out the status that only our own cancel brings about."""
-    status = str(answer.provider_status).lower()
-    return tracking.cancel is not None and status in ("canceled", "cancelled")
-
-
-def _news(tracking: Tracking) -> tuple[object, ...]:
-    return tracking.running, tracking.provider_status, tracking.error is None, tracking.state
+def _details(tracking: Tracking) -> tuple[object, ...]:
+    return tracking.provider_status, tracking.state

@@ -32,6 +32,7 @@ _CUT_SHORT = {
     Status.CANCELED: "ExecutionStatus IN ('Canceled', 'Terminated')",
     Status.TRACKING_TIMED_OUT: "ExecutionStatus = 'TimedOut'",
 }
+_POLLED = (Status.SUBMITTED, Status.RUNNING)
 _NEVER_RETRIED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.COMPLETED)
 
 
@@ -58,8 +59,14 @@ def _searching() -> Iterator[None]:
 async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[TaskSummary]:
     with _searching():
         async for run in deployment.temporal.list_workflows(_query(deployment, filters)):
-            if await _is_latest(deployment, run):
-                yield await read_summary(deployment, run)
+            summary = await read_summary(deployment, run)
+            if summary.status in _POLLED or run.status not in _NEVER_RETRIED:
+                # The index hears of a job's status, but not of its progress.
+                if (latest := await _if_latest(deployment, run)) is None:
+                    continue
+                fresh = await read_summary(deployment, latest)
+                summary = fresh if fresh.status is summary.status else summary
+            yield summary
 
 
 async def count_tasks(deployment: Deployment, filters: Filters) -> int:
@@ -68,16 +75,14 @@ async def count_tasks(deployment: Deployment, filters: Filters) -> int:
     with _searching():
         count = (await temporal.count_workflows(f"{query} AND ExecutionStatus IN {sure}")).count
         async for run in temporal.list_workflows(f"{query} AND ExecutionStatus NOT IN {sure}"):
-            count += await _is_latest(deployment, run)
+            count += await _if_latest(deployment, run) is not None
     return count
 
 
-async def _is_latest(deployment: Deployment, run: WorkflowExecution) -> bool:
+async def _if_latest(deployment: Deployment, run: WorkflowExecution) -> WorkflowExecution | None:
     """Visibility lists every run, and a task that was retried has several."""
-    if run.status in _NEVER_RETRIED:
-        return True
     latest = await describe(deployment.temporal.get_workflow_handle(run.id))
-    return latest is not None and latest.run_id == run.run_id
+    return latest if latest and latest.run_id == run.run_id else None
 
 
 def _query(deployment: Deployment, filters: Filters) -> str:

@@ -1,10 +1,7 @@
-"""`retry` and `resolve`: the only ways in which a task starts again."""
+"""`retry` and `resolve`, which start a task again."""
 
 import time
-from contextlib import suppress
 
-from pydantic import ValidationError
-from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.client.connection import reaching_temporal
@@ -12,10 +9,12 @@ from sluicegate.client.starting import start_run
 from sluicegate.client.task import Task
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import ErrorCode, Status, TaskSummary
-from sluicegate.store.deployment import Deployment, describe
-from sluicegate.store.jobs import hand_over, secure
-from sluicegate.store.shapes import Carried, Ending, HandOver, JobRecord, Tracking
-from sluicegate.store.tasks import describe_task, read_custody, read_request, read_summary
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.job_record import Ending, Tracking, checked_job_id
+from sluicegate.store.lives import inherit
+from sluicegate.store.shapes import HandOver, Inheritance
+from sluicegate.store.slots import hand_over
+from sluicegate.store.tasks import describe_task, read_life, read_request
 
 
 class MayHaveJob(BadInput):
@@ -24,82 +23,60 @@ class MayHaveJob(BadInput):
 
 async def retry(deployment: Deployment, id: str, *, named: bool) -> Task:
     with reaching_temporal():
-        summary, custody = await _inspect(deployment, id)
-        if not summary.status.final or summary.status is Status.SUCCEEDED:
-            raise BadInput(f"task {id!r} is {summary.status}; only an unsuccessful one is retried")
-        carried = Carried()
-        if custody and _unsettled(custody):
+        life, past = await _ended(deployment, id, "only an unsuccessful one is retried")
+        job, carried = past.carried.earlier, past.carried
+        if job and job.unknown:
             if not named:
                 raise MayHaveJob(f"task {id!r} may have a job; resolve it, or retry it by its id")
-            carried.idempotency_key = custody.call.idempotency_key
-        elif custody and (custody.ending is None or custody.ending.status is Status.SUCCEEDED):
-            carried.earlier = custody
-        elif summary.submitted_at is None:  # so an unknown job of the run before is still unknown
-            _, *before = await deployment.input(deployment.task(id)) or [None]
-            with suppress(ValidationError, IndexError):
-                carried.idempotency_key = Carried.model_validate(before[0]).idempotency_key
-        return await _restart(deployment, summary, carried)
+            carried.earlier, carried.idempotency_key = None, job.call.idempotency_key
+        elif job and job.ending and job.ending.status is not Status.SUCCEEDED:
+            carried.earlier = None
+        return await _restart(deployment, life, past)
 
 
 async def resolve(deployment: Deployment, id: str, job_id: str | None) -> Task:
-    if job_id is not None and not job_id.strip():
-        raise BadInput("the job id is empty")
+    if job_id is not None:
+        checked_job_id(job_id)
+    rule = "only a SUBMIT_UNKNOWN is resolved"
     with reaching_temporal():
-        summary, custody = await _inspect(deployment, id)
-        if not custody or not (summary.status is Status.SUBMIT_UNKNOWN or _unsettled(custody)):
-            raise BadInput(f"task {id!r} is {summary.status}; only a SUBMIT_UNKNOWN is resolved")
-        if custody.tracking or custody.ending:
-            if job_id is None or job_id != (custody.tracking and custody.tracking.job_id):
+        life, past = await _ended(deployment, id, rule)
+        job = past.carried.earlier
+        if not job or not (life.status is Status.SUBMIT_UNKNOWN or job.unknown):
+            raise BadInput(f"task {id!r} is {life.status}; {rule}")
+        if not job.unknown:
+            if job_id is None or job_id != (job.tracking and job.tracking.job_id):
                 raise BadInput(
                     f"the answer to task {id!r} has come since; retry it to take that up"
                 )
         elif job_id is None:
             message = "it was resolved as having no job"
-            custody.ending = Ending.because(Status.FAILED, ErrorCode.NO_JOB, message)
+            job.ending = Ending.because(Status.FAILED, ErrorCode.NO_JOB, message)
         else:
-            submitted = summary.submitted_at.timestamp() if summary.submitted_at else time.time()
-            custody.tracking = Tracking(job_id=job_id, submitted=submitted)
+            submitted = life.submitted_at.timestamp() if life.submitted_at else time.time()
+            job.tracking = Tracking(job_id=job_id, submitted=submitted)
             # The task may have to wait for its tenant's quota, and the slot must not lapse.
-            await hand_over(deployment, HandOver(custody=custody, cancel=False))
-        return await _restart(deployment, summary, Carried(earlier=custody))
+            await hand_over(deployment, HandOver(custody=job, cancel=False))
+        return await _restart(deployment, life, past)
 
 
-def _unsettled(custody: JobRecord) -> bool:
-    return custody.tracking is None and custody.ending is None
-
-
-async def _inspect(deployment: Deployment, id: str) -> tuple[TaskSummary, JobRecord | None]:
-    """The task, and all that is known of a job that outlived it."""
+async def _ended(deployment: Deployment, id: str, rule: str) -> tuple[TaskSummary, Inheritance]:
+    """The last life of a task that has ended without success, and what it leaves to the next."""
     run = await describe_task(deployment, id)
-    summary = await read_summary(deployment, run)
-    if summary.status.final and run.close_time is None:  # it is still handing its job over
+    life = await read_life(deployment, run)
+    if not life.status.final or life.status is Status.SUCCEEDED:
+        raise BadInput(f"task {id!r} is {life.status}; {rule}")
+    if run.close_time is None:  # it is still handing its job over
         await Task(deployment, id).wait()
-        return await _inspect(deployment, id)
-    custody = await secure(deployment, run) if summary.status.final else None
-    if custody and (job := await describe(handle := deployment.job(custody.grant))):
-        if job.status == WorkflowExecutionStatus.COMPLETED:
-            found = JobRecord.model_validate(await handle.result())
-        else:
-            # A memo has no result, so a job that has just succeeded is polled once more.
-            found = await read_custody(job) or custody
-            found.ending = None
-        custody.tracking, custody.ending = found.tracking or custody.tracking, found.ending
-    if custody and custody.tracking:
-        # Its job workflow may have cancelled it already, but we must not.
-        cancel = None if summary.status is Status.SUBMIT_UNKNOWN else "asked"
-        custody.tracking = custody.tracking.model_copy(update={"cancel": cancel, "next_poll": 0})
-    return summary, custody
+        return await _ended(deployment, id, rule)
+    return life, await inherit(deployment, run)
 
 
-async def _restart(deployment: Deployment, summary: TaskSummary, carried: Carried) -> Task:
-    spec = await read_request(deployment, summary.id)
+async def _restart(deployment: Deployment, life: TaskSummary, past: Inheritance) -> Task:
+    spec = await read_request(deployment, life.id)
     if not spec.handler:
-        raise BadInput(f"task {summary.id!r} cannot run, since its input is not valid")
-    # It is due now, unless its time has still to come.
-    due = spec.at or (spec.delay and summary.created_at.timestamp() + spec.delay) or None
-    spec = spec.model_validate(spec.request() | {"delay": None, "at": due})
+        raise BadInput(f"task {life.id!r} cannot run, since its input is not valid")
     try:
-        await start_run(deployment, spec, summary.id, carried)
+        await start_run(deployment, spec.again(life.created_at), life.id, past)
     except WorkflowAlreadyStartedError:
-        raise BadInput(f"task {summary.id!r} has just been started again by someone else") from None
-    return Task(deployment, summary.id, created=True)
+        raise BadInput(f"task {life.id!r} has just been started again by someone else") from None
+    return Task(deployment, life.id, created=True)

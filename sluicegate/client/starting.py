@@ -15,7 +15,7 @@ from sluicegate.model.errors import TaskConflict
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.names import TASK_WORKFLOW, search_attributes
-from sluicegate.store.shapes import SUMMARY_MEMO, Carried
+from sluicegate.store.shapes import Inheritance, first_memo
 from sluicegate.store.tasks import read_request
 
 
@@ -41,20 +41,18 @@ async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] =
 
 
 async def start_run(
-    deployment: Deployment, spec: TaskSpec, id: str, carried: Carried | None = None
+    deployment: Deployment, spec: TaskSpec, id: str, past: Inheritance | None = None
 ) -> None:
     summary = TaskSummary.of(spec, id, datetime.now(UTC))
-    memo = summary.for_memo()
-    del memo["created_at"]  # the server's time counts, not ours
     policy = WorkflowIDReusePolicy
     call = partial(
         deployment.temporal.start_workflow,
         TASK_WORKFLOW,
-        args=[spec.request(), carried] if carried else [spec.request()],
+        args=[spec.request(), past.carried] if past else [spec.request()],
         id=deployment.names.task(id),
         task_queue=deployment.names.task_queue,
-        id_reuse_policy=policy.ALLOW_DUPLICATE_FAILED_ONLY if carried else policy.REJECT_DUPLICATE,
-        memo={SUMMARY_MEMO: memo},
+        id_reuse_policy=policy.ALLOW_DUPLICATE_FAILED_ONLY if past else policy.REJECT_DUPLICATE,
+        memo=first_memo(summary, past.details if past else None),
         static_summary=spec.headline(),
     )
     try:

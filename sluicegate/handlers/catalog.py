@@ -18,7 +18,8 @@ from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, 
 from sluicegate.model.params import MAX_BYTES, check_storable, too_large
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.units import LONGEST, format_duration, parse_duration, parse_rate
-from sluicegate.store.shapes import Call, Plan
+from sluicegate.store.job_record import Call
+from sluicegate.store.shapes import Plan
 
 
 class Catalog:

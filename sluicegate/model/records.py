@@ -1,6 +1,6 @@
 """A task as its user describes it, and as it is reported back."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
@@ -97,6 +97,11 @@ class TaskSpec(BaseModel):
     def request(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"id"}, exclude_defaults=True)
 
+    def again(self, created: datetime) -> Self:
+        """The task for a new life. It is due at once, unless its time has still to come."""
+        at = self.at or (self.delay and created + timedelta(seconds=self.delay)) or None
+        return self.model_copy(update={"delay": None, "at": at})
+
     def headline(self) -> str:
         """The task's summary in Temporal's web UI."""
         tenant = f" for tenant {code(self.tenant)}" if self.tenant else ""
@@ -131,9 +136,21 @@ class TaskSummary(BaseModel):
         return self.model_dump(mode="json", exclude={"id"}, exclude_none=True)
 
 
+class JobSummary(BaseModel):
+    """One of the jobs that a task has had."""
+
+    id: str
+    submitted_at: datetime | None = None
+    polls: int = 0
+
+
 class Record(TaskSummary):
     """All that is known of a task."""
 
+    deadline: datetime | None = None
+    polls: int = 0
+    jobs: list[JobSummary] = []
+    """Oldest first, with those from before a `retry`."""
     params: Any = None
     metadata: dict[str, Any] = {}
     result: Any = None

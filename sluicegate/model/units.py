@@ -1,7 +1,7 @@
 """Durations and rates as people write them."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator
@@ -48,6 +48,11 @@ def format_duration(seconds: float) -> str:
             parts = int(rest // _UNITS[small])
             return f"{count}{large} {parts}{small}" if parts else f"{count}{large}"
     return f"{whole}s" if seconds >= 10 else f"{seconds:.2g}s"
+
+
+def utc(seconds: float) -> datetime:
+    """The moment that lies this many seconds after the start of 1970."""
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 class Window(NamedTuple):

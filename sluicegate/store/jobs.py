@@ -1,114 +1,196 @@
-"""Who answers for a job and its slot once its task no longer can.
+"""Finding a task's job. Whoever may start a task again or free its slot asks here first.
 
-A known job's slot never expires by the clock. It passes to a job workflow, whose id is fixed by
-the grant, so that however many parties notice a dead holder, one workflow watches its job.
+Histories decide, and not memos, since a history has every order and report in it whether or not
+the task lived to read them.
 """
 
-from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+from dataclasses import dataclass, field
 
-from sluicegate.admission.messages import Entry, Message, Outcome, Release, Settle
-from sluicegate.model.markdown import code
-from sluicegate.model.records import TaskSummary
-from sluicegate.store.deployment import Deployment, describe
-from sluicegate.store.names import JOB_WORKFLOW
-from sluicegate.store.shapes import HandOver, JobRecord, Report
-from sluicegate.store.tasks import read_custody, read_heartbeat, read_request, read_summary
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import (
+    WorkflowExecution,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+)
 
-SUBMIT_ACTIVITY = "sluicegate.submit"
-
-_KILLED = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
-
-
-async def hand_over(deployment: Deployment, order: HandOver) -> None:
-    """Start the job workflow, or tell the running one what is now known."""
-    custody = order.custody
-    await deployment.temporal.start_workflow(
-        JOB_WORKFLOW,
-        order,
-        id=deployment.names.job(custody.grant),
-        task_queue=deployment.names.task_queue,
-        start_signal="learn",
-        start_signal_args=[order],
-        static_summary=f"Holds the slot of the job of task {code(custody.call.task_id)}",
-    )
+from sluicegate.model.errors import Unavailable
+from sluicegate.store.deployment import Deployment, Handle, describe
+from sluicegate.store.job_record import Checkpoint, JobRecord, PollReport, SubmitReport, Tracking
+from sluicegate.store.names import SUBMIT_ACTIVITY, TRACK_ACTIVITY, quoted
+from sluicegate.store.shapes import JOB_MEMO, Carried, HandOver, SubmitOrder, TrackOrder
 
 
-async def secure(deployment: Deployment, run: WorkflowExecutionDescription) -> JobRecord | None:
-    """See to it that the job of a closed task, if it may be alive, has a job workflow."""
-    custody = await read_custody(run)
-    if custody is None:
-        return None
-    custody.call.metadata = (await read_request(deployment, custody.call.task_id)).metadata
-    if run.status in _KILLED and await describe(deployment.job(custody.grant)) is None:
-        custody.tracking = await read_heartbeat(deployment, run) or custody.tracking
-        if custody.tracking is None and (report := await _unread_report(deployment, run, custody)):
-            custody = with_report(custody, report)
-        await hand_over(deployment, HandOver(custody=custody, cancel=True))
-    return custody
+@dataclass
+class Trace:
+    """What one run's history says about its job and its grants."""
+
+    run: WorkflowExecutionDescription
+    job: JobRecord | None = None
+    carried: Carried = field(default_factory=Carried)
+    was_reset: bool = False
+    received: set[str] = field(default_factory=set)
+    """The grants that reached the run."""
+    sent: set[str] = field(default_factory=set)
+    """The grants under which a request may have left."""
 
 
-def with_report(custody: JobRecord, report: Report) -> JobRecord:
-    update: dict[str, object] = {"tracking": report.tracking, "ending": report.ending}
-    if report.certain and report.settle.grant == custody.attempt == custody.grant:
-        update["unknown_hold"] = 0
-    return custody.model_copy(update=update)
+async def find_job(deployment: Deployment, run: WorkflowExecutionDescription) -> JobRecord | None:
+    """The job that the task has or may have, with all that is known of it."""
+    return (await trace_job(deployment, run)).job
 
 
-async def reclaim(deployment: Deployment, grant: str, entry: Entry) -> list[Message]:
-    """Return the messages that free what a grant holds for nobody."""
-    run = await describe(deployment.task(entry.ticket.task))
-    used = True
-    if run and created_ms(await read_summary(deployment, run)) == entry.ticket.created:
-        if run.close_time is None or run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW:
-            return []
-        custody = await secure(deployment, run)
-        used = custody is not None and grant == custody.attempt
-    watched = await _keep_watching(deployment, grant)
-    return [Settle(grant, sent=used), Release(grant, job=not watched)]
+async def trace_job(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace:
+    trace = await _scan(deployment, run)
+    if trace.was_reset:
+        trace = await _before_reset(deployment, run) or trace
+    job = trace.job
+    if job and not job.ending and (watcher := await describe(deployment.job(job.grant))):
+        latest = (await read_hand_over(deployment, watcher)).custody
+        job.tracking, job.ending = latest.tracking or job.tracking, latest.ending
+    return trace
 
 
-async def settle_answered(deployment: Deployment, grant: str, entry: Entry) -> list[Message]:
-    """Return the message that a submit owes admission, if its job's id is on record."""
-    run = await describe(deployment.task(entry.ticket.task))
-    custody = await read_custody(run) if run else None
-    if custody and custody.tracking and custody.attempt == grant:
-        return [Settle(grant, Outcome.ANSWERED, sent=True)]
-    return []
+async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescription) -> HandOver:
+    """A job workflow's order, with what the workflow has learnt since."""
+    handle = _handle(deployment, watcher)
+    order: HandOver = (await deployment.input(handle, HandOver))[0]
+    if watcher.status == WorkflowExecutionStatus.COMPLETED:
+        order.custody = JobRecord.model_validate(await handle.result())
+    elif shown := await _shown_job(watcher):
+        # A memo has no result, so a job that has just ended is polled once more.
+        order.custody.tracking = shown.tracking
+    return order
 
 
-def created_ms(task: TaskSummary) -> int:
-    """Tells a task's lives apart: `retry` and `resolve` begin a new one."""
-    return round(task.created_at.timestamp() * 1000)
-
-
-async def _keep_watching(deployment: Deployment, grant: str) -> bool:
-    """Whether a job workflow holds the grant's slot. One that was cut short is started again."""
-    job = await describe(deployment.job(grant))
-    if job is None or job.status == WorkflowExecutionStatus.COMPLETED:
-        return False
-    if job.close_time is not None:
-        order: HandOver = (await deployment.input(deployment.job(grant), HandOver))[0]
-        if latest := await read_custody(job):
-            order.custody.tracking = latest.tracking
-        await hand_over(deployment, order)
-    return True
-
-
-async def _unread_report(
-    deployment: Deployment, run: WorkflowExecutionDescription, custody: JobRecord
-) -> Report | None:
-    """The answer to the last submit, if it reached Temporal but the task never read it."""
-    handle = deployment.task(custody.call.task_id, run.run_id)
-    submits = set()
-    async for event in handle.fetch_history_events():
-        scheduled = event.activity_task_scheduled_event_attributes
-        completed = event.activity_task_completed_event_attributes
-        signalled = event.workflow_execution_signaled_event_attributes
-        if scheduled.activity_type.name == SUBMIT_ACTIVITY:
-            submits.add(event.event_id)
-        elif completed.scheduled_event_id in submits or signalled.signal_name == "report":
-            payloads = completed.result.payloads or signalled.input.payloads
-            report: Report = (await deployment.decode(handle, payloads, Report))[0]
-            if report.settle.grant == custody.attempt:
-                return report
+async def read_progress(
+    deployment: Deployment, run: WorkflowExecutionDescription
+) -> Checkpoint | None:
+    """What the run's submit or polls have saved that its workflow has not yet heard."""
+    heartbeats = await _heartbeats(deployment, run)
+    if polled := heartbeats.get(TRACK_ACTIVITY):
+        return Checkpoint(tracking=Tracking.model_validate(polled[0]))
+    if SUBMIT_ACTIVITY in heartbeats:
+        return Checkpoint.of(heartbeats[SUBMIT_ACTIVITY])
     return None
+
+
+async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
+    """The last run that no reset made. A reset run has a copy of an old past, and adds nothing."""
+    listed = deployment.temporal.list_workflows(f"WorkflowId = {quoted(run.id)}")
+    runs = sorted([each async for each in listed], key=lambda each: each.start_time, reverse=True)
+    if not any(each.run_id == run.run_id for each in runs):
+        raise Unavailable(f"Temporal has not yet indexed the runs of {run.id}")
+    for each in runs:
+        described = await describe(_handle(deployment, each))
+        if described and not (trace := await _scan(deployment, described)).was_reset:
+            return trace
+    return None
+
+
+async def _scan(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace:
+    scan = _Scan(deployment, run)
+    async for event in _handle(deployment, run).fetch_history_events():
+        await scan.read(event)
+    return await scan.finish()
+
+
+class _Scan:
+    """Follows the job record through one history, by the rules that the task follows itself."""
+
+    def __init__(self, deployment: Deployment, run: WorkflowExecutionDescription) -> None:
+        self._deployment = deployment
+        self._handle = _handle(deployment, run)
+        self._trace = Trace(run)
+        self._submits: dict[int, SubmitOrder] = {}
+        """Those that have not reported, by the event that scheduled them."""
+        self._polls: set[int] = set()
+        self._sending: set[str] = set()
+
+    async def read(self, event: HistoryEvent) -> None:
+        trace, decode, handle = self._trace, self._deployment.decode, self._handle
+        kind = event.WhichOneof("attributes") or ""
+        about = getattr(event, kind)
+        match kind.removesuffix("_event_attributes"):
+            case "workflow_execution_started":
+                trace.was_reset = about.original_execution_run_id not in ("", trace.run.run_id)
+                trace.carried = Carried.of((await decode(handle, about.input.payloads))[1:])
+                trace.job = trace.carried.earlier
+            case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
+                [order] = await decode(handle, about.input.payloads, SubmitOrder)
+                self._submits[event.event_id], trace.job = order, order.custody
+                trace.received.add(order.grant.id)
+                trace.sent.add(order.grant.id)
+            case "activity_task_scheduled" if about.activity_type.name == TRACK_ACTIVITY:
+                [polling] = await decode(handle, about.input.payloads, TrackOrder)
+                self._polls.add(event.event_id)
+                self._polled(PollReport(tracking=polling.tracking))
+            case "activity_task_completed" if self._submits.pop(about.scheduled_event_id, None):
+                self._reported(*await decode(handle, about.result.payloads, SubmitReport))
+            case "activity_task_completed" if about.scheduled_event_id in self._polls:
+                self._polled(*await decode(handle, about.result.payloads, PollReport))
+            case "activity_task_timed_out" if about.scheduled_event_id in self._submits:
+                beat = about.failure.timeout_failure_info.last_heartbeat_details.payloads
+                order = self._submits.pop(about.scheduled_event_id)
+                self._cut_off(order, await decode(handle, beat))
+            case "activity_task_canceled" if about.scheduled_event_id in self._submits:
+                self._cut_off(self._submits.pop(about.scheduled_event_id), [])
+            case "activity_task_failed":
+                self._submits.pop(about.scheduled_event_id, None)
+            case "workflow_execution_signaled" if about.signal_name == "report":
+                self._reported(*await decode(handle, about.input.payloads, SubmitReport))
+            case "workflow_execution_signaled" if about.signal_name == "sending":
+                self._sending.update(await decode(handle, about.input.payloads, str))
+            case "workflow_execution_signaled" if about.signal_name == "grant":
+                trace.received.add((await decode(handle, about.input.payloads))[0]["id"])
+
+    async def finish(self) -> Trace:
+        trace, run = self._trace, self._trace.run
+        heartbeats = await _heartbeats(self._deployment, run)
+        for order in self._submits.values():
+            # While the run is open, a submit that has sent nothing yet may still do so.
+            if (beat := heartbeats.get(SUBMIT_ACTIVITY)) or (beat == [] and run.close_time):
+                self._cut_off(order, beat or [])
+            if trace.job and run.close_time:
+                trace.job.answer_by = run.close_time.timestamp() + order.submit_timeout
+        if polled := heartbeats.get(TRACK_ACTIVITY):
+            self._polled(PollReport(tracking=Tracking.model_validate(polled[0])))
+        # A job that was taken back has a new grant, and a hold shrinks once the answer is in.
+        if trace.job and (shown := await _shown_job(run)) and trace.job.same_as(shown):
+            trace.job.grant, trace.job.unknown_hold = shown.grant, shown.unknown_hold
+        return trace
+
+    def _cut_off(self, order: SubmitOrder, heartbeat: list[object]) -> None:
+        grant = order.grant.id
+        self._reported(Checkpoint.report_for(grant, heartbeat, sending=grant in self._sending))
+
+    def _reported(self, report: SubmitReport) -> None:
+        trace = self._trace
+        if not report.settle.sent:
+            trace.sent.discard(report.settle.grant)
+        if trace.job and trace.job.unknown:
+            trace.job = trace.job.after(report)
+
+    def _polled(self, report: PollReport) -> None:
+        if job := self._trace.job:
+            job.tracking, job.ending = report.tracking, report.ending
+
+
+async def _heartbeats(
+    deployment: Deployment, run: WorkflowExecutionDescription
+) -> dict[str, list[object]]:
+    """The last heartbeat of each activity that has not ended, by the activity's name."""
+    return {
+        pending.activity_type.name: await deployment.decode(
+            _handle(deployment, run), pending.heartbeat_details.payloads
+        )
+        for pending in run.raw_description.pending_activities
+    }
+
+
+async def _shown_job(run: WorkflowExecution) -> JobRecord | None:
+    stored = await run.memo_value(JOB_MEMO, None)
+    return JobRecord.model_validate(stored) if stored else None
+
+
+def _handle(deployment: Deployment, run: WorkflowExecution) -> Handle:
+    return deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)

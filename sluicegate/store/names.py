@@ -14,6 +14,9 @@ JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
 FINAL_WORKFLOW = "SluicegateOnFinal"
 
+SUBMIT_ACTIVITY = "sluicegate.submit"
+TRACK_ACTIVITY = "sluicegate.track"
+
 ADMISSION_WAIT = "sluicegate_admission_wait_seconds"
 """The one metric that a worker's runtime has to know by name, to give it buckets."""
 

@@ -1,20 +1,24 @@
-"""What workflows, activities and clients hand each other, and Temporal therefore stores.
+"""What a task's workflow, its activities and clients hand each other, and Temporal stores.
 
 Histories outlive releases: a new field needs a default, and an old one keeps its meaning.
 Times are seconds since 1970 on the Temporal server's clock.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
-from sluicegate.admission.messages import Entry, Grant, Outcome, Settle
-from sluicegate.model.records import Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.admission.messages import Entry, Grant, Settle
+from sluicegate.model.records import JobSummary, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
+from sluicegate.store.job_record import Call, JobRecord, Tracking
 
 SUMMARY_MEMO = "sluicegate.task"
 JOB_MEMO = "sluicegate.custody"
+DETAILS_MEMO = "sluicegate.details"
 
 
 class Plan(BaseModel):
@@ -34,6 +38,8 @@ class CheckOrder(BaseModel):
     """A client that knows the handler has checked the task already."""
     entry: Entry | None = None
     """To put in line if the task passes, which saves it a step of its own."""
+    opening: bool = False
+    """Answer with an `Opening`."""
 
 
 class Verdict(BaseModel):
@@ -44,61 +50,15 @@ class Verdict(BaseModel):
     problem: str | None = None
 
 
-class Call(BaseModel):
-    """Whom a call to the provider is made for."""
+class Opening(BaseModel):
+    """The answer to a run's first check, where a run of 0.1.0 has a bare `Verdict`.
 
-    task_id: str
-    handler: str
-    provider: str
-    account: str | None
-    tenant: str | None
-    idempotency_key: str
-    metadata: dict[str, Any] = {}
+    It tells the two kinds of run apart. A worker of 0.1.0 cannot read it, and so leaves the run
+    to workers that know the steps which follow.
+    """
 
-
-class Tracking(BaseModel):
-    """A job, and what its polls have shown."""
-
-    job_id: str
-    state: dict[str, Any] = {}
-    submitted: float
-    next_poll: float = 0
-    running: bool = False
-    provider_status: str | None = None
-    progress: float | None = None
-    error: str | None = None
-    errors: int = 0
-    cancel: Literal["wanted", "asked"] | None = None
-
-
-class Ending(BaseModel):
-    status: Status
-    error: TaskError | None = None
-    job_id: str | None = None
-    provider_status: str | None = None
-    result: Any = None
-    result_pages: list[str] = []
-
-    @classmethod
-    def because(cls, status: Status, code: str, message: str) -> "Ending":
-        return cls(status=status, error=TaskError(code=code, message=message))
-
-
-class JobRecord(BaseModel):
-    """A job, known or possible, and the grant whose slot it holds."""
-
-    call: Call
-    grant: str
-    attempt: str
-    """The grant that was last used to send. It differs from `grant` after a resend."""
-    unknown_hold: float
-    job_timeout: float
-    tracking: Tracking | None = None
-    ending: Ending | None = None
-
-    def for_memo(self) -> dict[str, Any]:
-        """Without the parts that may be large, since lists of workflows include memos."""
-        return self.model_dump(exclude={"call": {"metadata"}, "ending": {"result"}})
+    verdict: Verdict
+    grant: Grant | None = None
 
 
 class SubmitOrder(BaseModel):
@@ -107,20 +67,10 @@ class SubmitOrder(BaseModel):
     params: Any
     submit_timeout: float
     deadline: float | None
-
-
-class Report(BaseModel):
-    """How a submit went: it has a job, an ending, or only a reason in `settle`."""
-
-    settle: Settle
-    tracking: Tracking | None = None
-    ending: Ending | None = None
-
-    @property
-    def certain(self) -> bool:
-        """Whether we know if this submit created a job."""
-        lost = self.settle.outcome is Outcome.UNUSED and self.settle.sent
-        return not lost and self.settle.outcome is not Outcome.UNKNOWN
+    run: str | None = None
+    """The run that gave the order. A reset copies orders into another, which must not send."""
+    lean: bool = False
+    """Go on to poll the job for a moment, and tell the task only if all this proves slow."""
 
 
 class TrackOrder(BaseModel):
@@ -133,14 +83,8 @@ class TrackOrder(BaseModel):
     deadline: float
     report_news: bool
     """Return as soon as the record would change, instead of only at the end."""
-
-
-class Tracked(BaseModel):
-    tracking: Tracking
-    ending: Ending | None = None
-    released: bool = False
-    """Admission has been told that the job's slot is free."""
-    overdue: bool = False
+    lean: bool = False
+    """Return only for news that lists are filtered by, and put the rest in the heartbeat."""
 
 
 class HandOver(BaseModel):
@@ -148,7 +92,7 @@ class HandOver(BaseModel):
 
     custody: JobRecord
     cancel: bool
-    """Stop the job if possible. Not for a `SUBMIT_UNKNOWN`, whose result is still wanted."""
+    """Stop the job if possible. Not for a job whose result is still wanted."""
 
 
 class Carried(BaseModel):
@@ -156,7 +100,7 @@ class Carried(BaseModel):
 
     version: Literal[1] = 1
     created: float | None = None
-    """Set when the same life goes on in a new run, and unset for `retry` and `resolve`."""
+    """Set when the same life goes on in a new run, and unset when a new life begins."""
     attempt: int = 0
     setbacks: int = 0
     paused: bool = False
@@ -164,10 +108,50 @@ class Carried(BaseModel):
     earlier: JobRecord | None = None
     """A job to take back from its job workflow, instead of buying another."""
 
+    @classmethod
+    def of(cls, more: Sequence[Any]) -> Self:
+        """From a run's inputs after the first, where a plain Temporal client may put anything."""
+        with suppress(ValidationError, IndexError):
+            return cls.model_validate(more[0])
+        return cls()
+
+
+class Details(BaseModel):
+    """The parts of a record that lists leave out, or that span the task's lives.
+
+    This memo is only written along with another, so it may gain fields without breaking a replay.
+    """
+
+    created_at: datetime | None = None
+    """Of the first life, if this is a later one."""
+    deadline: datetime | None = None
+    jobs: list[JobSummary] = []
+
+    def note(self, job_id: str, submitted_at: datetime | None, polls: int = 0) -> None:
+        """List a job, or bring its entry up to date."""
+        job = next((job for job in self.jobs if job.id == job_id), None)
+        if job is None:
+            self.jobs.append(job := JobSummary(id=job_id, submitted_at=submitted_at))
+        job.polls = max(job.polls, polls)
+
+    def for_record(self) -> dict[str, Any]:
+        polls = sum(job.polls for job in self.jobs)
+        return {name: value for name, value in self if value} | {"polls": polls}
+
+
+class Inheritance(BaseModel):
+    """What a new life of a task starts with."""
+
+    carried: Carried
+    details: Details
+
 
 class TaskOutcome(TaskSummary):
     """The result of a task's workflow, or the details of its failure or cancellation."""
 
+    deadline: datetime | None = None
+    polls: int = 0
+    jobs: list[JobSummary] = []
     result: Any = None
     result_pages: list[str] = Field(default_factory=list)
 
@@ -179,3 +163,10 @@ class Waiting(BaseModel):
     message: str
     until: float | None = None
     entry: Entry | None = None
+
+
+def first_memo(summary: TaskSummary, details: Details | None = None) -> dict[str, Any]:
+    """The memo that a life starts with, so that lists know the task before any worker does."""
+    shown = summary.for_memo()
+    del shown["created_at"]  # the server's time counts, not the starter's
+    return {SUMMARY_MEMO: shown} | ({DETAILS_MEMO: details} if details else {})

@@ -1,7 +1,6 @@
-"""Records, read from memos and histories: this needs no worker and replays nothing."""
+"""Records, read from memos, heartbeats and histories: this needs no worker and replays nothing."""
 
 from contextlib import suppress
-from typing import Any
 
 from pydantic import ValidationError
 from temporalio.client import (
@@ -11,12 +10,13 @@ from temporalio.client import (
 )
 
 from sluicegate.model.errors import TaskNotFound
-from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.model.records import ErrorCode, Record, Status, TaskSpec, TaskSummary
+from sluicegate.model.units import utc
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment, describe
-from sluicegate.store.shapes import JOB_MEMO, SUMMARY_MEMO, Ending, JobRecord, TaskOutcome, Tracking
-
-TRACK_ACTIVITY = "sluicegate.track"
+from sluicegate.store.job_record import Ending
+from sluicegate.store.jobs import find_job, read_progress
+from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, TaskOutcome
 
 _CUT_SHORT = {
     WorkflowExecutionStatus.TERMINATED: Ending.because(
@@ -45,7 +45,8 @@ async def describe_task(
     return description
 
 
-async def read_summary(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
+async def read_life(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
+    """The task as this run last published it. `created_at` is when this life of it began."""
     stored = await run.memo_value(SUMMARY_MEMO, {})
     known = {"id": deployment.names.task_id(run.id), "handler": "", "created_at": run.start_time}
     summary = TaskSummary.model_validate(known | stored)
@@ -53,6 +54,17 @@ async def read_summary(deployment: Deployment, run: WorkflowExecution) -> TaskSu
         ending = _CUT_SHORT[run.status]
         summary.status, summary.error = ending.status, ending.error
         summary.ended_at = run.close_time
+    return summary
+
+
+async def read_details(run: WorkflowExecution) -> Details:
+    return await run.memo_value(DETAILS_MEMO, Details(), type_hint=Details)
+
+
+async def read_summary(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
+    """Exact for a described run. For a listed one it is what the search index has."""
+    summary, details = await _read(deployment, run)
+    summary.created_at = details.created_at or summary.created_at
     return summary
 
 
@@ -65,51 +77,43 @@ async def read_request(deployment: Deployment, id: str, run_id: str | None = Non
 
 
 async def read_record(deployment: Deployment, run: WorkflowExecutionDescription) -> Record:
-    summary = await read_summary(deployment, run)
+    summary, details = await _read(deployment, run)
     request = await read_request(deployment, summary.id, run.run_id)
-    record = Record(**dict(summary), params=request.params, metadata=request.metadata)
-    if not record.handler:  # started from plain Temporal, and no worker has seen it yet
+    if not summary.handler:  # started from plain Temporal, and no worker has published it yet
         for field in ("handler", "provider", "account", "tenant", "priority"):
-            setattr(record, field, getattr(request, field))
+            setattr(summary, field, getattr(request, field))
+    if request.timeout is not None:
+        details.deadline = utc(summary.created_at.timestamp() + request.timeout)
 
-    if record.status is Status.SUCCEEDED:
-        handle = deployment.task(record.id, run.run_id)
-        outcome = TaskOutcome.model_validate(await handle.result())
+    result = None
+    if summary.status is Status.SUCCEEDED:
+        outcome = TaskOutcome.model_validate(await deployment.task(summary.id, run.run_id).result())
         pages = outcome.result_pages
-        record.result = await read_result(deployment, pages) if pages else outcome.result
-    elif not record.status.final:
-        if tracking := await read_heartbeat(deployment, run):
-            show_tracking(record, tracking)
-    elif record.job_id is None and (custody := await read_custody(run)):
+        result = await read_result(deployment, pages) if pages else outcome.result
+    elif summary.status in (Status.CANCELED, Status.SUBMIT_UNKNOWN) and not summary.job_id:
         # The job's id may have turned up after the task had ended.
-        job = await describe(deployment.job(custody.grant))
-        if job and (found := await read_custody(job)) and found.tracking:
-            record.job_id = found.tracking.job_id
-    return record
+        if (job := await find_job(deployment, run)) and job.tracking:
+            summary.job_id = job.tracking.job_id
+            summary.submitted_at = summary.submitted_at or job.submitted_at
+    if summary.job_id:
+        details.note(summary.job_id, summary.submitted_at)
+    fields = dict(summary) | details.for_record()
+    return Record(**fields, params=request.params, metadata=request.metadata, result=result)
 
 
-async def read_custody(run: WorkflowExecution) -> JobRecord | None:
-    """The job that a task's or a job's workflow answers for, without the task's metadata."""
-    stored = await run.memo_value(JOB_MEMO, None)
-    return JobRecord.model_validate(stored) if stored else None
-
-
-async def read_heartbeat(
-    deployment: Deployment, run: WorkflowExecutionDescription
-) -> Tracking | None:
-    """What the polls have shown since the task's workflow last heard."""
-    for pending in run.raw_description.pending_activities:
-        if pending.activity_type.name == TRACK_ACTIVITY and pending.heartbeat_details.payloads:
-            handle = deployment.temporal.get_workflow_handle(run.id)
-            details: list[Any] = await deployment.decode(handle, pending.heartbeat_details.payloads)
-            return Tracking.model_validate(details[0])
-    return None
-
-
-def show_tracking(summary: TaskSummary, tracking: Tracking) -> None:
-    summary.status = Status.RUNNING if tracking.running else Status.SUBMITTED
-    summary.job_id = tracking.job_id
-    summary.provider_status = tracking.provider_status
-    summary.progress = tracking.progress
-    error = tracking.error
-    summary.error = TaskError(code=ErrorCode.POLL_ERROR, message=error) if error else None
+async def _read(deployment: Deployment, run: WorkflowExecution) -> tuple[TaskSummary, Details]:
+    """The memos, brought up to date by what the run's activity has saved since."""
+    summary, details = await read_life(deployment, run), await read_details(run)
+    if not isinstance(run, WorkflowExecutionDescription):
+        return summary, details
+    if progress := await read_progress(deployment, run):
+        ended = summary.model_copy() if summary.status.final else None
+        summary.status = Status.SUBMITTING
+        if progress.sent_at:
+            summary.submitted_at = utc(progress.sent_at)
+        if tracking := progress.tracking:
+            tracking.show(summary)
+            details.note(tracking.job_id, summary.submitted_at, tracking.polls)
+        if ended:
+            summary.status, summary.error = ended.status, ended.error
+    return summary, details

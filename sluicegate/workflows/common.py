@@ -74,24 +74,3 @@ async def wait_until(condition: Callable[[], object], time: float | None, summar
         await workflow.wait_condition(
             lambda: bool(condition()), timeout=timeout, timeout_summary=summary
         )
-
-
-async def post(provider: str, messages: list[Message]) -> None:
-    await workflow.execute_local_activity_method(
-        Outbox.post,
-        args=[provider, messages],
-        summary=f"Tell admission: {', '.join(dict.fromkeys(m.kind for m in messages))}",
-        **UNTIL_DONE,
-    )
-
-
-def start_tracking(order: TrackOrder) -> workflow.ActivityHandle[Tracked]:
-    return workflow.start_activity_method(
-        Tracker.track,
-        order,
-        task_queue=names().handler_queue(order.call.handler),
-        summary="Poll the job",
-        start_to_close_timeout=timedelta(days=3650),
-        heartbeat_timeout=timedelta(seconds=30),
-        retry_policy=RetryPolicy(backoff_coefficient=1),
-    )

@@ -4,69 +4,65 @@ from temporalio import workflow
 
 from sluicegate.admission.messages import Release
 from sluicegate.model.markdown import code
+from sluicegate.store.job_record import JobRecord, PollReport, Tracking
 from sluicegate.store.names import JOB_WORKFLOW
-from sluicegate.store.shapes import JOB_MEMO, HandOver, JobRecord, Tracking, TrackOrder
-from sluicegate.workflows.common import post, start_tracking, uninterrupted, wait_until
+from sluicegate.store.shapes import JOB_MEMO, HandOver, TrackOrder
+from sluicegate.workflows.calls import post, result_of, start_polling
+from sluicegate.workflows.common import uninterrupted, wait_until
 
 
 @workflow.defn(name=JOB_WORKFLOW)
 class JobWorkflow:
     @workflow.init
     def __init__(self, order: HandOver) -> None:
-        self._custody = order.custody
+        self._job = order.custody
         self._cancel = order.cancel
         self._dismissed = False
 
     @workflow.run
     async def run(self, order: HandOver) -> JobRecord:
         await uninterrupted(self._hold())
-        return self._custody
+        return self._job
 
     @workflow.signal
     def learn(self, order: HandOver) -> None:
-        """A submit's answer has come late."""
-        if not self._known():
-            hold = min(self._custody.unknown_hold, order.custody.unknown_hold)
-            self._custody = order.custody.model_copy(update={"unknown_hold": hold})
+        """A submit's answer has come late, or somebody has resolved the task."""
+        if self._job.unknown:
+            hold = min(self._job.unknown_hold, order.custody.unknown_hold)
+            self._job = order.custody.model_copy(update={"unknown_hold": hold})
+            self._cancel = order.cancel
 
     @workflow.signal(description="Free the slot now: there is no job, or its task has it again.")
     def dismiss(self) -> None:
         self._dismissed = True
 
-    def _known(self) -> bool:
-        return bool(self._custody.tracking or self._custody.ending)
-
     async def _hold(self) -> None:
-        if not self._known():
+        if self._job.unknown:
             self._show("The submit may have created a job. `sluicegate resolve` settles that.")
             await wait_until(
-                lambda: self._known() or self._dismissed or not self._custody.unknown_hold,
-                workflow.time() + self._custody.unknown_hold,
+                lambda: not self._job.unknown or self._dismissed or not self._job.unknown_hold,
+                workflow.time() + self._job.unknown_hold,
                 "Hold the slot of a job that may exist",
             )
-        if self._custody.tracking and not (self._custody.ending or self._dismissed):
-            await self._watch(self._custody.tracking)
-        await post(self._custody.call.provider, [Release(self._custody.grant, tenant=False)])
+        if self._job.tracking and not (self._job.ending or self._dismissed):
+            await self._watch(self._job.tracking)
+        await post(self._job.call.provider, [Release(self._job.grant, tenant=False)])
         self._show("The slot is free.")
 
     async def _watch(self, tracking: Tracking) -> None:
-        custody = self._custody
+        job = self._job
         self._show(f"Waiting for job {code(tracking.job_id)} to end.")
         if self._cancel:
             tracking = tracking.model_copy(update={"cancel": "wanted", "next_poll": 0})
-        deadline = tracking.submitted + custody.job_timeout
+        deadline = tracking.submitted + job.job_timeout
         order = TrackOrder(
-            call=custody.call,
-            grant=custody.grant,
-            tracking=tracking,
-            deadline=deadline,
-            report_news=False,
+            call=job.call, grant=job.grant, tracking=tracking, deadline=deadline, report_news=False
         )
-        polling = start_tracking(order)
+        polling = start_polling(order, bounded=True)
         await workflow.wait_condition(lambda: polling.done() or self._dismissed)
-        if polling.done():
-            custody.tracking, custody.ending = polling.result().tracking, polling.result().ending
+        if polling.done() and isinstance(report := result_of(polling), PollReport):
+            job.tracking, job.ending = report.tracking, report.ending
 
     def _show(self, details: str) -> None:
         workflow.set_current_details(details)
-        workflow.upsert_memo({JOB_MEMO: self._custody.for_memo()})
+        workflow.upsert_memo({JOB_MEMO: self._job.for_memo()})

@@ -32,7 +32,7 @@ class OnFinalWorkflow:
 
 
 async def start_on_final(task_id: str) -> None:
-    run_id = workflow.info().run_id
+    run_id = workflow.info().original_execution_run_id  # a reset must replay the same child
     await workflow.start_child_workflow(
         OnFinalWorkflow.run,
         args=[task_id, run_id],

@@ -1,0 +1,132 @@
+"""One use of a grant: the billed call, and what its outcome says about a job."""
+
+import asyncio
+import json
+import time
+from dataclasses import replace
+from typing import Any
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from sluicegate.activities.calls import Calls, number, unless_stopped
+from sluicegate.activities.guard import GrantUnusable, Guard, current_guard
+from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.handlers.contract import (
+    AccountRejected,
+    Context,
+    Failed,
+    Handler,
+    NotSent,
+    Submitted,
+    Succeeded,
+    Throttled,
+)
+from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.records import ErrorCode
+from sluicegate.store.job_record import SubmitReport
+from sluicegate.store.shapes import SubmitOrder
+
+PREPARE_TIMEOUT = 600.0
+
+
+class Attempt:
+    def __init__(
+        self, calls: Calls, http: httpx.AsyncClient, order: SubmitOrder, guard: Guard
+    ) -> None:
+        self._calls = calls
+        self._http = http
+        self._order = order
+        self._guard = guard
+        self._call = order.custody.call
+        self._handler = calls.catalog.handlers[self._call.handler]
+        self._unused = Settle(order.grant.id)
+
+    async def run(self) -> SubmitReport:
+        calls, guard, unused = self._calls, self._guard, self._unused
+        try:
+            ctx = calls.context(self._call, self._http)
+            preparing = await unless_stopped(self._prepare(ctx), guard.withdrawn)
+            if not preparing.done():
+                raise GrantUnusable
+            if isinstance(params := preparing.result(), Failed):
+                ending = await calls.ending(params, ErrorCode.REJECTED)
+                return SubmitReport(settle=unused, ending=ending)
+            await guard.wait()
+        except GrantUnusable:
+            return SubmitReport(settle=unused)
+        except Exception as error:
+            reason = calls.complain(self._call, "not sent", error)
+            return SubmitReport(settle=replace(unused, outcome=Outcome.NOT_SENT, reason=reason))
+        sent_at = calls.clock.earliest()
+        report = await self._send(params, ctx)
+        report.sent_at = sent_at if report.settle.sent else None
+        return report
+
+    async def _prepare(self, ctx: Context) -> Any:
+        """Return what to submit, or `Failed` if the task can never be sent."""
+        params = stored_params(self._handler, self._order.params)
+        try:
+            async with asyncio.timeout(PREPARE_TIMEOUT):
+                return await self._handler.prepare(params, ctx)
+        except InvalidTask as error:
+            return Failed(str(error), code=ErrorCode.INVALID_REQUEST)
+
+    async def _send(self, params: object, ctx: Context) -> SubmitReport:
+        guard, started = self._guard, time.monotonic()
+        # Only such a handler lets us stop its request, or infer that none has left.
+        current_guard.set(guard if self._handler.single_request else None)
+        try:
+            try:
+                async with asyncio.timeout(self._order.submit_timeout):
+                    answer = await self._handler.submit(params, ctx)
+            finally:
+                current_guard.set(None)
+                guard.close()
+                sent = replace(self._unused, sent=True, at=guard.time())
+            sent = replace(sent, outcome=Outcome.ANSWERED, seconds=time.monotonic() - started)
+            return await self._answered(answer, ctx, sent)
+        except Exception as error:
+            return SubmitReport(settle=self._failed(error, sent))
+
+    async def _answered(self, answer: object, ctx: Context, settle: Settle) -> SubmitReport:
+        if isinstance(answer, Succeeded | Failed):
+            ending = await self._calls.ending(answer, ErrorCode.REJECTED)
+            return SubmitReport(settle=settle, ending=ending)
+        if not isinstance(answer, Submitted):
+            raise TypeError("submit must return Submitted, Succeeded or Failed")
+        return SubmitReport(settle=settle, tracking=self._calls.tracking(answer, self._call, ctx))
+
+    def _failed(self, error: Exception, sent: Settle) -> Settle:
+        if (outcome := self._classify(error)) is Outcome.UNUSED:
+            return self._unused
+        if isinstance(error, TimeoutError):
+            error = TimeoutError(f"no answer within {self._order.submit_timeout:g} s")
+        return replace(
+            sent,
+            outcome=outcome,
+            sent=outcome is not Outcome.UNREACHABLE,
+            reason=self._calls.complain(self._call, f"submit {outcome.replace('_', ' ')}", error),
+            retry_after=number(error.retry_after) if isinstance(error, Throttled) else None,
+        )
+
+    def _classify(self, error: Exception) -> Outcome:
+        guard = self._guard
+        if guard.refused and not guard.began:
+            return Outcome.UNUSED
+        if isinstance(error, Throttled):
+            return Outcome.THROTTLED
+        if isinstance(error, AccountRejected):
+            return Outcome.ACCOUNT_REJECTED
+        if isinstance(error, NotSent):
+            return Outcome.NOT_SENT
+        return Outcome.UNREACHABLE if guard.requested and not guard.began else Outcome.UNKNOWN
+
+
+def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
+    model: type[BaseModel] = handler.params_model
+    try:
+        return model.model_validate_json(json.dumps(stored), by_name=True)
+    except ValidationError as error:
+        # It passed when the task started, so this deploy is at fault, and the next may not be.
+        raise NotSent(describe_invalid(error, "params")) from None

@@ -1,0 +1,79 @@
+"""Getting a submit's progress, and then its answer, into Temporal."""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+
+from temporalio import activity
+from temporalio.client import AsyncActivityCancelledError
+from temporalio.service import RPCError
+
+from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.job_record import Checkpoint, SubmitReport, job_is_unwanted
+from sluicegate.store.retries import persistently
+from sluicegate.store.shapes import HandOver, SubmitOrder
+from sluicegate.store.slots import hand_over
+from sluicegate.store.tasks import read_life
+
+RPC_TIMEOUT = timedelta(seconds=10)
+_SLOW_AFTER = 4.0
+"""Most submits are over by then, so lists need not hear that they were ever submitting."""
+
+
+async def save_heartbeat(deployment: Deployment, details: object) -> bool:
+    """Heartbeat now, where the SDK would wait. False if Temporal has not certainly taken it."""
+    pending = deployment.temporal.get_async_activity_handle(task_token=activity.info().task_token)
+    with suppress(RPCError, AsyncActivityCancelledError):
+        await pending.heartbeat(details, rpc_timeout=RPC_TIMEOUT)
+        return True
+    return False
+
+
+class Checkpoints:
+    def __init__(self, deployment: Deployment, order: SubmitOrder) -> None:
+        self._deployment = deployment
+        self._order = order
+        self._task = deployment.task(order.custody.call.task_id, activity.info().workflow_run_id)
+        self._latest: Checkpoint | None = None
+        self._beat_without = False
+
+    def heartbeat_details(self) -> tuple[Checkpoint, ...]:
+        self._beat_without |= self._latest is None
+        return (self._latest,) if self._latest else ()
+
+    async def save(self, checkpoint: Checkpoint) -> bool:
+        """If this is False for the first checkpoint, nothing may be sent."""
+        first, self._latest = self._latest is None, checkpoint
+        if first and self._beat_without:  # that heartbeat may yet arrive, and erase this one
+            try:
+                await self._task.signal("sending", self._order.grant.id, rpc_timeout=RPC_TIMEOUT)
+            except RPCError:
+                return False
+        return await save_heartbeat(self._deployment, checkpoint)
+
+    async def tell_when_slow(self) -> None:
+        """Have the task publish that it is submitting. Cancel this once the submit is over."""
+        await asyncio.sleep(_SLOW_AFTER)
+        with suppress(RPCError):
+            await self._task.signal("slow", rpc_timeout=RPC_TIMEOUT)
+
+    async def deliver(self, report: SubmitReport) -> None:
+        """Give the report to whoever owns the job by now, however long Temporal is away.
+
+        The SDK would give up after some seconds, and a paid job's id would be lost.
+        """
+        await persistently("record the answer to a submit", partial(self._deliver, report))
+
+    async def _deliver(self, report: SubmitReport) -> None:
+        deployment, job = self._deployment, self._order.custody
+        token = activity.info().task_token
+        with unless_missing():
+            return await deployment.temporal.get_async_activity_handle(task_token=token).complete(
+                report
+            )
+        with unless_missing():  # the activity has timed out, and the task waits a while for this
+            return await self._task.signal("report", report)
+        run = await describe(deployment.task(job.call.task_id))
+        cancel = run is None or job_is_unwanted((await read_life(deployment, run)).status)
+        return await hand_over(deployment, HandOver(custody=job.after_end(report), cancel=cancel))

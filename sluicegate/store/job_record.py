@@ -1,0 +1,213 @@
+"""The job record, and the reports that change it.
+
+Temporal stores these, and histories outlive releases: a new field needs a default, and an old one
+keeps its meaning. Times are seconds since 1970 on the Temporal server's clock.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
+from sluicegate.model.units import utc
+from sluicegate.model.errors import BadInput
+
+_LONGEST_JOB_ID = 8192
+"""Enough for an id that is a whole signed URL."""
+_IN_MEMO: Any = {
+    **dict.fromkeys(("grant", "attempt", "unknown_hold", "job_timeout"), True),
+    "call": {"task_id", "handler", "provider", "account", "tenant", "idempotency_key"},
+    "tracking": {
+        *("job_id", "state", "submitted", "next_poll", "running", "provider_status"),
+        *("progress", "error", "errors", "cancel"),
+    },
+    "ending": {"status", "error", "job_id", "provider_status", "result_pages"},
+}
+"""A memo is written only when it differs, so a change to this list breaks the replay of old runs.
+It leaves out what may be large, since lists of workflows include their memos."""
+
+
+class Call(BaseModel):
+    """Whom a call to the provider is made for."""
+
+    task_id: str
+    handler: str
+    provider: str
+    account: str | None
+    tenant: str | None
+    idempotency_key: str
+    metadata: dict[str, Any] = {}
+
+
+class Tracking(BaseModel):
+    """A job whose id is known, and what its polls have shown."""
+
+    job_id: str
+    state: dict[str, Any] = {}
+    submitted: float
+    next_poll: float = 0
+    running: bool = False
+    provider_status: str | None = None
+    progress: float | None = None
+    error: str | None = None
+    errors: int = 0
+    cancel: Literal["wanted", "asked"] | None = None
+    polls: int = 0
+
+    def show(self, summary: TaskSummary) -> None:
+        """Write what the polls have shown into a task's summary."""
+        summary.status = Status.RUNNING if self.running else Status.SUBMITTED
+        summary.job_id = self.job_id
+        summary.provider_status = self.provider_status
+        summary.progress = self.progress
+        error = self.error
+        summary.error = TaskError(code=ErrorCode.POLL_ERROR, message=error) if error else None
+
+
+class Ending(BaseModel):
+    """How a job or a task ended."""
+
+    status: Status
+    error: TaskError | None = None
+    job_id: str | None = None
+    provider_status: str | None = None
+    result: Any = None
+    result_pages: list[str] = []
+
+    @classmethod
+    def because(cls, status: Status, code: str, message: str) -> Self:
+        return cls(status=status, error=TaskError(code=code, message=message))
+
+
+class SubmitReport(BaseModel):
+    """How a submit went: it has a job, an ending, both, or only a reason in `settle`."""
+
+    settle: Settle
+    tracking: Tracking | None = None
+    ending: Ending | None = None
+    sent_at: float | None = None
+    released: bool = False
+    """The job has ended, and admission has been told so."""
+
+    @property
+    def certain(self) -> bool:
+        """Whether we know if this submit created a job."""
+        lost = self.settle.outcome is Outcome.UNUSED and self.settle.sent
+        return not lost and self.settle.outcome is not Outcome.UNKNOWN
+
+
+class PollReport(BaseModel):
+    tracking: Tracking
+    ending: Ending | None = None
+    released: bool = False
+    """The job has ended, and admission has been told so."""
+    overdue: bool = False
+    """This was the last poll before the deadline ends the task."""
+
+
+@dataclass(frozen=True)
+class NoReport:
+    """What is known of an activity that ended without a report."""
+
+    heartbeat: list[Any] | None
+    """Its last one, which is empty if there was none. None if Temporal does not say."""
+    started: bool = True
+
+
+class Checkpoint(BaseModel):
+    """How far a submit has got, as its heartbeat says. Without one, it has sent nothing."""
+
+    sent_at: float | None = None
+    tracking: Tracking | None = None
+
+    @classmethod
+    def of(cls, heartbeat: list[Any]) -> Self:
+        # The workers of 0.1.0 write a plain string, which says "sending" and no more.
+        saved = heartbeat and isinstance(heartbeat[0], dict)
+        return cls.model_validate(heartbeat[0]) if saved else cls()
+
+    @classmethod
+    def report_for(cls, grant: str, heartbeat: list[Any] | None, *, sending: bool) -> SubmitReport:
+        """Stand in for a submit that was cut off. `sending` if it said so by signal."""
+        if heartbeat == [] and not sending:
+            return SubmitReport(settle=Settle(grant))
+        point = cls.of(heartbeat or [])
+        settle = Settle(grant, sent=True, reason="the worker was lost during the submit")
+        if point.tracking:
+            settle = Settle(grant, Outcome.ANSWERED, sent=True)
+        return SubmitReport(settle=settle, tracking=point.tracking, sent_at=point.sent_at)
+
+
+class JobRecord(BaseModel):
+    """A job that a task has or may have, and the grant whose slot it holds.
+
+    The task's workflow owns it, and a job workflow once the task has ended.
+    """
+
+    call: Call
+    grant: str
+    attempt: str
+    """The grant that was last used to send. It differs from `grant` after a resend."""
+    unknown_hold: float
+    job_timeout: float
+    tracking: Tracking | None = None
+    ending: Ending | None = None
+    sent_at: float | None = None
+    answer_by: float = 0
+    """Until this time the last submit may still be under way."""
+
+    @property
+    def unknown(self) -> bool:
+        """Whether nobody can say yet if the job exists."""
+        return self.tracking is None and self.ending is None
+
+    @property
+    def submitted_at(self) -> datetime | None:
+        seconds = self.sent_at or (self.tracking and self.tracking.submitted)
+        return utc(seconds) if seconds else None
+
+    def after(self, report: SubmitReport) -> Self | None:
+        """The record once a submit has reported, or None if there is certainly no job."""
+        tracking, ending = report.tracking, report.ending
+        if report.settle.grant == self.grant == self.attempt:
+            if report.certain and not (tracking or ending):
+                return None
+        elif not tracking and ending and ending.error and not ending.job_id:
+            return self  # a rejected resend says nothing about the request before it
+        sent_at = report.sent_at or self.sent_at
+        return self.model_copy(update={"tracking": tracking, "ending": ending, "sent_at": sent_at})
+
+    def after_end(self, report: SubmitReport) -> Self:
+        """As `after`, for a job workflow, which has to be told that there is no job."""
+        none = Ending.because(Status.FAILED, ErrorCode.NO_JOB, "the submit created no job")
+        return self.after(report) or self.model_copy(update={"ending": none})
+
+    def same_as(self, other: Self) -> bool:
+        if self.tracking and other.tracking:
+            return self.tracking.job_id == other.tracking.job_id
+        return self.grant == other.grant
+
+    def for_memo(self) -> dict[str, Any]:
+        return self.model_dump(include=_IN_MEMO)
+
+
+def job_is_unwanted(task: Status) -> bool:
+    """Whether the job of a task with this status is to be cancelled."""
+    return task.final and task is not Status.SUBMIT_UNKNOWN
+
+
+def checked_job_id(given: object) -> str:
+    """The id as text. Raises `BadInput` for one that could not be stored."""
+    id = "" if given is None else str(given)
+    if not id.strip():
+        raise BadInput("the job id is empty")
+    if len(id) > _LONGEST_JOB_ID:
+        raise BadInput(
+            f"the job id has {len(id):,} characters, and at most {_LONGEST_JOB_ID:,} can be stored"
+        )
+    if id.encode(errors="replace").decode() != id:
+        raise BadInput(f"the job id {id[:100]!a} is not valid Unicode")
+    return id

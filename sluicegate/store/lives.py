@@ -1,0 +1,32 @@
+"""What a task takes into a new life, which `retry`, `resolve` and a reset each begin."""
+
+from temporalio.client import WorkflowExecutionDescription
+
+from sluicegate.model.records import ErrorCode, Status
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.jobs import trace_job
+from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
+from sluicegate.store.slots import keep_watching
+from sluicegate.store.tasks import read_record
+
+
+async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:
+    """Gather the task's past. A job that may be alive has a job workflow by the time of return."""
+    trace = await trace_job(deployment, run)
+    record = await read_record(deployment, trace.run)
+    details = Details(created_at=record.created_at, jobs=record.jobs)
+    job = trace.job
+    if job and job.ending and job.ending.error and job.ending.error.code == ErrorCode.NO_JOB:
+        job = None
+    carried = Carried(earlier=job)
+    if not (job and (job.tracking or job.attempt in trace.sent)):
+        # The key of an unknown submit lasts until a life gets to send it.
+        carried.idempotency_key = trace.carried.idempotency_key
+    if job:
+        await keep_watching(deployment, job.grant, HandOver(custody=job, cancel=False))
+    if job and (tracking := job.tracking):
+        # Its job workflow may have cancelled it already, but the new life must not.
+        tracking.cancel = None if record.status is Status.SUBMIT_UNKNOWN else "asked"
+        tracking.next_poll = 0
+        details.note(tracking.job_id, job.submitted_at, tracking.polls)
+    return Inheritance(carried=carried, details=details)

@@ -1,0 +1,107 @@
+"""Keeping a grant's slots held exactly as long as its task or its job lives.
+
+A known job's slot never expires by the clock. It passes to a job workflow, whose id is fixed by
+the grant, so that however many parties notice a dead task, one workflow watches its job.
+"""
+
+from temporalio.client import WorkflowExecutionStatus
+
+from sluicegate.admission.messages import Grant, Message, Outcome, Release, Settle
+from sluicegate.admission.state import Holder
+from sluicegate.model.markdown import code
+from sluicegate.model.records import Status
+from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
+from sluicegate.store.jobs import read_hand_over, trace_job
+from sluicegate.store.names import JOB_WORKFLOW
+from sluicegate.store.shapes import HandOver
+from sluicegate.store.tasks import read_life
+
+_DELETED_HOLD = 90.0
+"""Longer than the poller of a deleted task takes to notice, and to say which job it had."""
+_DEFAULT_UNKNOWN_HOLD = 60.0
+
+
+async def reconcile(
+    deployment: Deployment, provider: str, grant: str, holder: Holder
+) -> list[Message]:
+    """Compare what admission counts for a grant with the facts, and return what corrects it."""
+    lane, ticket = holder.entry
+    run = await describe(deployment.task(ticket.task))
+    if run is None:
+        who = {"account": lane.account or None, "tenant": lane.tenant or None}
+        call = Call(
+            task_id=ticket.task, handler=lane.handler, provider=provider, idempotency_key="", **who
+        )
+        hold = {"unknown_hold": _DELETED_HOLD, "job_timeout": 0}
+        lost = None if holder.token else JobRecord(call=call, grant=grant, attempt=grant, **hold)
+        return await _left_behind(deployment, grant, holder, lost, sent=True, cancel=True)
+
+    life = await read_life(deployment, run)
+    ours = round(life.created_at.timestamp() * 1000) == ticket.created
+    alive = ours and run.close_time is None
+    if alive and not holder.attempt:
+        return []
+    trace = await trace_job(deployment, run)
+    if not alive:
+        job = trace.job if trace.job and trace.job.grant == grant else None
+        sent = grant in trace.sent or not ours
+        cancel = job_is_unwanted(life.status)
+        return await _left_behind(deployment, grant, holder, job, sent=sent, cancel=cancel)
+    if trace.job and trace.job.attempt == grant and trace.job.tracking:
+        return [Settle(grant, Outcome.ANSWERED, sent=True)]  # its worker died before it said so
+    if grant not in trace.received:  # the reply that held the grant was lost
+        again = Grant(grant, holder.entry, holder.term, _DEFAULT_UNKNOWN_HOLD)
+        with unless_missing():
+            await deployment.task(ticket.task).signal("grant", args=[again, provider])
+    return []
+
+
+async def keep_watching(deployment: Deployment, grant: str, order: HandOver | None) -> bool:
+    """Whether a job workflow holds the grant's slot, after starting it if `order` calls for one.
+
+    One that was cut short is started again.
+    """
+    watcher = await describe(deployment.job(grant))
+    if watcher and watcher.close_time is None:
+        return True
+    if watcher and watcher.status == WorkflowExecutionStatus.COMPLETED:
+        return False
+    if watcher:
+        order = await read_hand_over(deployment, watcher)
+    if order is None or order.custody.ending:
+        return False
+    await hand_over(deployment, order)
+    return True
+
+
+async def hand_over(deployment: Deployment, order: HandOver) -> None:
+    """Start the job workflow, or tell the running one what is now known."""
+    job = order.custody
+    await deployment.temporal.start_workflow(
+        JOB_WORKFLOW,
+        order,
+        id=deployment.names.job(job.grant),
+        task_queue=deployment.names.task_queue,
+        start_signal="learn",
+        start_signal_args=[order],
+        static_summary=f"Holds the slot of the job of task {code(job.call.task_id)}",
+    )
+
+
+async def _left_behind(
+    deployment: Deployment,
+    grant: str,
+    holder: Holder,
+    job: JobRecord | None,
+    *,
+    sent: bool,
+    cancel: bool,
+) -> list[Message]:
+    """Free all that a grant holds for a task that is gone, but for the slot of a live job."""
+    order = HandOver(custody=job, cancel=cancel) if job else None
+    free_job = holder.job and not await keep_watching(deployment, grant, order)
+    messages: list[Message] = [Settle(grant, sent=sent)] if holder.attempt else []
+    if free_job or holder.tenant:
+        messages.append(Release(grant, job=free_job))
+    return messages

@@ -1,0 +1,433 @@
+"""The actions of the table. Each changes the machine's data and leaves steps for the driver."""
+
+from sluicegate.admission.messages import (
+    Ask,
+    Entry,
+    Lane,
+    Need,
+    Outcome,
+    Refusal,
+    Release,
+    Settle,
+    Withdraw,
+)
+from sluicegate.model.backoff import backoff
+from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
+from sluicegate.model.units import utc
+from sluicegate.store.job_record import (
+    Call,
+    Checkpoint,
+    Ending,
+    JobRecord,
+    PollReport,
+    SubmitReport,
+    Tracking,
+    NoReport,
+    job_is_unwanted,
+)
+from sluicegate.store.shapes import (
+    CheckOrder,
+    HandOver,
+    Inheritance,
+    SubmitOrder,
+    TrackOrder,
+    first_memo,
+)
+from sluicegate.workflows.task import events
+from sluicegate.workflows.task.machine import Machine
+from sluicegate.workflows.task.steps import ContinueAsNew, CountGrant, CountSubmit, Do, TakeBack
+
+_SUSPECT_AFTER = 6
+"""Setbacks after which a task may itself be the cause: it backs off and lets others by."""
+_LATE_REPORT_GRACE = 10
+_NEWS = 8
+"""Changes of a job that reach history. Later ones are read from the heartbeat."""
+_SETBACK_CODES = {
+    Outcome.THROTTLED: ErrorCode.THROTTLED,
+    Outcome.ACCOUNT_REJECTED: ErrorCode.ACCOUNT_REJECTED,
+    Outcome.UNKNOWN: ErrorCode.SUBMIT_UNKNOWN,
+}
+
+
+def nothing(m: Machine) -> None:
+    pass
+
+
+def publish(m: Machine) -> None:
+    m.inbox.slow = False
+    m.do(Do.PUBLISH)
+
+
+def flush(m: Machine) -> None:
+    m.do(Do.FLUSH)
+
+
+# The check, which a worker that knows the handler makes, however the task was started.
+
+
+def check(m: Machine) -> None:
+    m.place.return_strays()
+    waits = m.earlier or events.paused(m) or events.not_due(m) or events.stopped(m)
+    m.place.entry = None if waits else _entry(m)
+    m.do(_check_order(m))
+
+
+def check_elsewhere(m: Machine) -> None:
+    m.inbox.result = m.place.entry = None
+    m.do(Do.PUBLISH, _check_order(m))
+
+
+def accept(m: Machine) -> None:
+    m.plan = m.inbox.take_result().plan
+    m.summary.provider = m.place.provider = m.plan.provider
+    if m.earlier and m.earlier.tracking:
+        _show(m, m.earlier, m.earlier.tracking)
+        m.summary.status = Status.PENDING_SUBMIT
+    if not (m.earlier and m.earlier.ending):
+        m.do(Do.PUBLISH)
+
+
+def reject(m: Machine) -> None:
+    problem = m.problem or m.inbox.take_result().problem or ""
+    m.place.entry = None
+    m.ending = Ending.because(Status.FAILED, ErrorCode.INVALID_REQUEST, problem)
+
+
+def take_ending(m: Machine) -> None:
+    accept(m)
+    assert m.earlier is not None
+    assert m.earlier.ending is not None
+    m.do(TakeBack(m.earlier.grant))
+    m.ending, m.earlier = m.earlier.ending, None
+
+
+def _check_order(m: Machine) -> CheckOrder:
+    spec = None if m.problem else m.spec
+    created = m.summary.created_at
+    return CheckOrder(spec=spec, created=created, vouched=m.run.vouched, entry=m.place.entry)
+
+
+# The way to a grant.
+
+
+def wait_until_due(m: Machine) -> None:
+    m.alarm = m.due
+
+
+def back_off(m: Machine) -> None:
+    m.alarm = m.ask_after
+
+
+def continue_as_new(m: Machine) -> None:
+    same_life = {
+        "created": m.summary.created_at.timestamp(),
+        "attempt": m.place.ticket.attempt,
+        "idempotency_key": m.idempotency_key,
+        "paused": m.inbox.paused,
+        "earlier": m.earlier,
+    }
+    m.do(ContinueAsNew(m.run.inputs[0], m.carried.model_copy(update=same_life)))
+
+
+def ask(m: Machine) -> None:
+    m.inbox.pause_unseen = False
+    m.place.return_strays()
+    m.place.entry = _entry(m)
+    m.place.mail.append(Ask(m.place.entry, m.plan.max_waiting))
+
+
+def leave_line(m: Machine) -> None:
+    m.place.leave()
+    m.do(Do.PUBLISH)
+
+
+def ask_later(m: Machine) -> None:
+    m.ask_after = m.inbox.now + m.random.uniform(30, 90)
+    leave_line(m)
+
+
+def give_up_line(m: Machine) -> None:
+    refusal = m.place.answer
+    assert isinstance(refusal, Refusal)
+    m.place.leave()
+    m.ending = Ending.because(Status.FAILED, ErrorCode.BACKLOG_FULL, refusal.reason)
+
+
+def _entry(m: Machine) -> Entry:
+    if m.earlier:
+        need = Need.TRACK
+    elif m.job:
+        need = Need.RESEND
+    else:
+        need = Need.RETRY if m.carried.setbacks >= _SUSPECT_AFTER else Need.SUBMIT
+    ticket = m.place.ticket
+    if m.lean and need is Need.RETRY:
+        # At the back, or tasks that can never be sent would always stand before the others.
+        ticket = m.place.ticket = ticket._replace(due=round(max(m.due, m.ask_after) * 1000))
+    return Entry(Lane(m.spec.tenant or "", m.spec.account or "", m.spec.handler, need), ticket)
+
+
+def _take_grant(m: Machine) -> JobRecord:
+    """Take the grant, and return the record of a job that would hold its slot."""
+    m.grant = grant = m.place.take_grant()
+    m.do(CountGrant(m.inbox.now - m.due))
+    call = Call(
+        task_id=m.summary.id,
+        handler=m.spec.handler,
+        provider=m.plan.provider,
+        account=m.spec.account,
+        tenant=m.spec.tenant,
+        idempotency_key=m.earlier.call.idempotency_key if m.earlier else m.idempotency_key,
+        metadata=m.spec.metadata,
+    )
+    return JobRecord(
+        call=call,
+        grant=grant.id,
+        attempt=grant.id,
+        # Should the task be terminated now, its request may still be under way.
+        unknown_hold=grant.unknown_hold + m.plan.submit_timeout,
+        job_timeout=m.plan.job_timeout,
+    )
+
+
+# The submit.
+
+
+def submit(m: Machine) -> None:
+    new = _take_grant(m)
+    job = m.job = m.job or new
+    job.attempt, m.summary.status = m.grant.id, Status.SUBMITTING
+    if not m.lean:
+        m.do(Do.PUBLISH)
+    order = SubmitOrder(
+        custody=job,
+        grant=m.grant,
+        params=m.spec.params,
+        submit_timeout=m.plan.submit_timeout,
+        deadline=m.deadline,
+        run=m.run.id,
+        lean=m.lean,
+    )
+    m.do(order)
+
+
+def withdraw(m: Machine) -> None:
+    m.place.mail.append(Withdraw(m.grant.entry))
+    m.do(Do.STOP_SUBMIT)
+
+
+def await_report(m: Machine) -> None:
+    """The worker has died, or it lives and could not reach Temporal, and then it will report."""
+    m.report = _take_report(m)
+    m.place.mail.append(m.report.settle)
+    m.alarm = m.inbox.now + m.plan.submit_timeout + _LATE_REPORT_GRACE
+    m.do(Do.PUBLISH)
+
+
+def note_report(m: Machine) -> None:
+    m.report = _take_report(m)
+    _note(m)
+
+
+def note_late_report(m: Machine) -> None:
+    """With none, the stand-in from when the submit was cut off stays."""
+    m.report = m.inbox.late_reports.pop(m.grant.id, m.report)
+    _note(m)
+
+
+def _take_report(m: Machine) -> SubmitReport:
+    result, grant = m.inbox.take_result(), m.grant.id
+    m.inbox.slow = False
+    if isinstance(result, SubmitReport):
+        return result
+    if not result.started:
+        reason = "no worker that has the handler took the submit"
+        return SubmitReport(settle=Settle(grant, Outcome.UNREACHABLE, reason=reason))
+    return Checkpoint.report_for(grant, result.heartbeat, sending=grant in m.inbox.sending)
+
+
+def _note(m: Machine) -> None:
+    report, settle, job = m.report, m.report.settle, _job(m)
+    m.do(CountSubmit(settle.outcome))
+    m.released = report.released
+    if report.tracking:
+        m.unconfirmed = settle
+    else:
+        m.place.mail.append(settle)
+    if settle.outcome is Outcome.ANSWERED or not report.certain:
+        m.summary.submitted_at = utc(report.sent_at or settle.at or m.inbox.now)
+        job.unknown_hold = m.grant.unknown_hold
+
+    m.job = job.after(report)
+    if m.job and m.job.tracking:
+        _show(m, m.job, m.job.tracking)
+    elif report.ending:
+        m.summary.error = report.ending.error
+    else:
+        _note_setback(m, settle)
+    if m.job is None:
+        m.place.mail.append(Release(job.grant))
+        m.summary.status = Status.PENDING_SUBMIT
+    else:
+        m.resends += settle.sent or settle.outcome is not Outcome.UNUSED
+
+
+def _note_setback(m: Machine, settle: Settle) -> None:
+    if settle.reason or settle.outcome is not Outcome.UNUSED:
+        code = _SETBACK_CODES.get(settle.outcome, ErrorCode.NOT_SENT)
+        m.summary.error = TaskError(code=code, message=settle.reason)
+    if settle.outcome is Outcome.UNUSED:
+        return
+    own_fault = settle.outcome in (Outcome.NOT_SENT, Outcome.UNKNOWN)
+    m.carried.setbacks = max(m.carried.setbacks + 1, _SUSPECT_AFTER if own_fault else 0)
+    if (beyond := m.carried.setbacks - _SUSPECT_AFTER) >= 0:
+        m.ask_after = m.inbox.now + backoff(beyond)
+
+
+# The job.
+
+
+def take_back(m: Machine) -> None:
+    """Go on with the job of an earlier life, under a grant of this one."""
+    job, earlier = _take_grant(m), m.earlier
+    assert earlier is not None
+    job.tracking, job.sent_at, job.answer_by = earlier.tracking, earlier.sent_at, earlier.answer_by
+    m.job, m.earlier, m.summary.status = job, None, Status.SUBMITTED
+    m.do(Do.PUBLISH, TakeBack(earlier.grant))
+
+
+def poll(m: Machine) -> None:
+    job = _job(m)
+    assert job.tracking is not None
+    m.polls_end = m.polls_end or m.deadline or m.inbox.now + job.job_timeout
+    m.details.deadline = utc(m.polls_end)
+    m.polling_rounds, m.last_round = m.polling_rounds + 1, m.inbox.now >= m.polls_end
+    _show(m, job, job.tracking)
+    order = TrackOrder(
+        call=job.call,
+        grant=job.grant,
+        settle=m.unconfirmed,
+        tracking=job.tracking,
+        deadline=m.polls_end,
+        report_news=m.polling_rounds <= _NEWS,
+        lean=m.lean,
+    )
+    m.do(Do.PUBLISH, order)
+
+
+def note_polls(m: Machine) -> None:
+    report, job = m.inbox.take_result(), _job(m)
+    if isinstance(report, PollReport):
+        job.tracking, job.ending, m.released = report.tracking, report.ending, report.released
+    elif report.heartbeat:
+        job.tracking = Tracking.model_validate(report.heartbeat[0])
+    assert job.tracking is not None
+    _show(m, job, job.tracking)
+
+
+def _show(m: Machine, job: JobRecord, tracking: Tracking) -> None:
+    tracking.show(m.summary)
+    m.summary.submitted_at = m.summary.submitted_at or job.submitted_at
+    m.details.note(tracking.job_id, m.summary.submitted_at, tracking.polls)
+
+
+def _job(m: Machine) -> JobRecord:
+    assert m.job is not None
+    return m.job
+
+
+# The end.
+
+
+def end_as_job(m: Machine) -> None:
+    ending = _job(m).ending
+    assert ending is not None
+    m.ending = ending
+
+
+def end_unknown(m: Machine) -> None:
+    cause = m.summary.error.message if m.summary.error else "no answer"
+    message = f"the submit may have created a job ({cause}); ask the provider, then resolve"
+    m.ending = Ending.because(Status.SUBMIT_UNKNOWN, ErrorCode.SUBMIT_UNKNOWN, message)
+
+
+def interrupt(m: Machine) -> None:
+    if m.job and m.job.unknown:
+        end_unknown(m)
+    elif m.inbox.cancelled:
+        m.ending = Ending.because(Status.CANCELED, ErrorCode.CANCELED, "the task was cancelled")
+    else:
+        stage = "its job ended" if m.summary.job_id else "it could be submitted"
+        last = f" (last error: {m.summary.error.message})" if m.summary.error else ""
+        message = f"the deadline passed before {stage}{last}"
+        m.ending = Ending.because(Status.TRACKING_TIMED_OUT, ErrorCode.DEADLINE, message)
+
+
+def time_out(m: Machine) -> None:
+    unserved = isinstance(m.inbox.result, NoReport)
+    note_polls(m)
+    if unserved:
+        message = f"no worker has the handler {m.spec.handler!r}"
+        m.summary.error = TaskError(code=ErrorCode.POLL_ERROR, message=message)
+    interrupt(m)
+
+
+def release(m: Machine) -> None:
+    _finish(m)
+    if m.job and (m.job.call.tenant or not m.released):
+        m.place.mail.append(Release(m.job.grant))
+    m.do(Do.FLUSH)
+
+
+def hand_over(m: Machine) -> None:
+    _finish(m)
+    _hand_over(m)
+
+
+def release_tenant(m: Machine) -> None:
+    m.place.mail.append(Release(_job(m).grant, job=False))
+    m.do(Do.FLUSH)
+
+
+def hand_over_again(m: Machine) -> None:
+    m.job = _job(m).after_end(m.inbox.late_reports.popitem()[1])
+    _hand_over(m)
+
+
+def close(m: Machine) -> None:
+    m.do(Do.CLOSE)
+
+
+def _finish(m: Machine) -> None:
+    """Publish first, so that a task whose job goes on is final before its tenant's slot is free."""
+    task, ending = m.summary, m.ending
+    task.status, task.error, task.ended_at = ending.status, ending.error, utc(m.inbox.now)
+    task.job_id = task.job_id or ending.job_id
+    task.provider_status = ending.provider_status or task.provider_status
+    if task.job_id:
+        m.details.note(task.job_id, task.submitted_at)
+    m.do(Do.PUBLISH)
+    if m.unconfirmed and not m.released:
+        m.place.mail.append(m.unconfirmed)
+
+
+def _hand_over(m: Machine) -> None:
+    m.do(Do.FLUSH, HandOver(custody=_job(m), cancel=job_is_unwanted(m.ending.status)))
+
+
+# A reset, which leaves a copy of an old past. The task starts a new life from the true one.
+
+
+def inherit(m: Machine) -> None:
+    m.inbox.reset = False
+    m.inbox.result = m.job = m.earlier = m.unconfirmed = None
+    m.place.mail.clear()
+    m.do(Do.INHERIT)
+
+
+def restart(m: Machine) -> None:
+    past: Inheritance = m.inbox.take_result()
+    past.carried.paused = m.inbox.paused
+    spec = m.spec.again(m.summary.created_at)
+    memo = first_memo(TaskSummary.of(spec, m.summary.id, m.summary.created_at), past.details)
+    m.do(ContinueAsNew(m.run.inputs[0] if m.problem else spec.request(), past.carried, memo))

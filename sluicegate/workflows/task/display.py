@@ -1,0 +1,113 @@
+"""What a task shows of itself: in its memo, its search attributes, the web UI and metrics."""
+
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
+
+from sluicegate.model.logs import log
+from sluicegate.model.markdown import code
+from sluicegate.model.records import Status
+from sluicegate.model.reports import Reason
+from sluicegate.model.units import utc
+from sluicegate.store.names import ADMISSION_WAIT, search_attributes
+from sluicegate.store.shapes import DETAILS_MEMO, JOB_MEMO, SUMMARY_MEMO, TaskOutcome, Waiting
+from sluicegate.workflows.task.machine import Machine, State
+from sluicegate.workflows.task.steps import CountGrant, CountSubmit
+
+_SENDING: tuple[Reason, str] = "submitting", "its request is being sent to the provider"
+_WAITS: dict[State, tuple[Reason, str]] = {
+    State.NO_WORKER: ("no_worker", "waiting for a worker that has its handler"),
+    State.PAUSED: ("task_paused", "held by the signal `pause`, until `resume`"),
+    State.DELAYED: ("delayed", "not yet due"),
+    State.BACKING_OFF: ("backing_off", "backing off before it asks again"),
+    State.IN_LINE: ("in_line", "waiting for its provider's grant"),
+    State.SUBMITTING: _SENDING,
+    State.WITHDRAWING: _SENDING,
+    State.CUT_OFF: ("submitting", "its worker was lost during the submit, and may yet report"),
+    State.POLLING: ("running", "its job is being polled"),
+    State.RESTARTING: ("in_line", "it was reset, and is looking for the job that it had"),
+}
+
+
+class Display:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._memo = dict(workflow.memo())
+        if SUMMARY_MEMO in self._memo:
+            # The starter's memo lacks only the time, which readers take from the run.
+            created = {"created_at": machine.summary.for_memo()["created_at"]}
+            self._memo[SUMMARY_MEMO] = created | self._memo[SUMMARY_MEMO]
+
+    def waiting(self) -> Waiting:
+        m = self._machine
+        if m.summary.status.final:
+            return Waiting(reason="ended", message="the task has ended")
+        reason, message = _WAITS.get(m.state, ("in_line", "the task is starting"))
+        until = None if m.state is State.CUT_OFF else m.alarm
+        entry = m.place.entry if m.state is State.IN_LINE else None
+        return Waiting(reason=reason, message=message, until=until, entry=entry)
+
+    def explain(self) -> None:
+        """Tell the web UI what the task waits for. This adds nothing to history."""
+        task, waiting = self._machine.summary, self.waiting()
+        facts = {
+            "Handler": task.handler,
+            "Provider": task.provider,
+            "Account": task.account,
+            "Tenant": task.tenant,
+            "Priority": str(task.priority),
+            "Job": task.job_id,
+            "Last error": task.error and task.error.message,
+        }
+        when = f", until {utc(waiting.until):%Y-%m-%d %H:%M:%S} UTC" if waiting.until else ""
+        why = " `sluicegate why` names the limit in its way." if waiting.entry else ""
+        lines = "\n".join(f"- {name}: {code(fact, 200)}" for name, fact in facts.items() if fact)
+        workflow.set_current_details(f"**{task.status}**: {waiting.message}{when}.{why}\n\n{lines}")
+
+    def publish(self) -> None:
+        """Store what has changed of the record, so that it can be read without a worker."""
+        m = self._machine
+        job = m.job if m.job and not m.job.ending else m.earlier
+        memo = {SUMMARY_MEMO: m.summary.for_memo(), JOB_MEMO: job and job.for_memo()}
+        if changed := {key: value for key, value in memo.items() if value != self._memo.get(key)}:
+            self._memo |= changed
+            workflow.upsert_memo(changed | {DETAILS_MEMO: m.details})
+        current = workflow.info().typed_search_attributes
+        if pairs := [p for p in search_attributes(m.summary) if current.get(p.key) != p.value]:
+            workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in pairs])
+
+    def count(self, step: CountGrant | CountSubmit) -> None:
+        if isinstance(step, CountSubmit):
+            self._add("sluicegate_submits", "By outcome", outcome=step.outcome.value)
+            return
+        self._add("sluicegate_grants", "Grants that tasks took")
+        waits = workflow.metric_meter().create_histogram_float(ADMISSION_WAIT, "From due to granted")
+        waits.record(max(0, step.waited), self._labels())
+
+    def outcome(self) -> TaskOutcome:
+        """Return or raise what makes the workflow's status match the task's."""
+        m, task = self._machine, self._machine.summary
+        self._add("sluicegate_tasks", "By final status", status=task.status.value)
+        message = task.error.message if task.error else ""
+        if not workflow.unsafe.is_replaying():
+            why = f": {message!r}" if task.error else ""
+            log.info("task %s: %s%s", task.id, task.status, why, extra={"task_id": task.id})
+        fields = dict(task) | m.details.for_record()
+        outcome = TaskOutcome(**fields, result=m.ending.result, result_pages=m.ending.result_pages)
+        if task.status is Status.SUCCEEDED:
+            return outcome
+        if task.status is Status.CANCELED:
+            raise CancelledError(message)
+        raise ApplicationError(
+            message,
+            outcome,
+            type=task.status.value,
+            non_retryable=True,
+            category=ApplicationErrorCategory.BENIGN,
+        )
+
+    def _add(self, counter: str, description: str, **labels: str) -> None:
+        workflow.metric_meter().create_counter(counter, description).add(1, self._labels() | labels)
+
+    def _labels(self) -> dict[str, str]:
+        """The provider that a worker has confirmed, since a typo must not add a series."""
+        return {"provider": self._machine.place.provider}

@@ -1,0 +1,220 @@
+"""A task's workflow. It fills the machine's inbox and takes its steps, and decides nothing."""
+
+import asyncio
+from datetime import timedelta
+from typing import Any, assert_never
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+from sluicegate.activities.attempt import PREPARE_TIMEOUT
+from sluicegate.activities.submit import Submits
+from sluicegate.activities.tasks import TaskActivities
+from sluicegate.admission.messages import Grant, Refusal
+from sluicegate.store.job_record import SubmitReport
+from sluicegate.store.names import TASK_WORKFLOW
+from sluicegate.store.shapes import (
+    DETAILS_MEMO,
+    SUMMARY_MEMO,
+    CheckOrder,
+    Details,
+    HandOver,
+    Opening,
+    SubmitOrder,
+    TaskOutcome,
+    TrackOrder,
+    Waiting,
+)
+from sluicegate.workflows.common import (
+    UNTIL_DONE,
+    cancel_requested,
+    history_is_long,
+    names,
+    uninterrupted,
+    wait_until,
+)
+from sluicegate.workflows.on_final import start_on_final
+from sluicegate.workflows.calls import post, result_of, start_polling
+from sluicegate.workflows.task.display import Display
+from sluicegate.workflows.task.machine import Machine, Run, State
+from sluicegate.workflows.task.steps import (
+    ContinueAsNew,
+    CountGrant,
+    CountSubmit,
+    Do,
+    Step,
+    TakeBack,
+)
+from sluicegate.workflows.task.transitions import Row, advance, next_row, wake_at
+
+
+@workflow.defn(name=TASK_WORKFLOW)
+class TaskWorkflow:
+    @workflow.init
+    def __init__(self, request: Any = None, *more: Any) -> None:
+        info = workflow.info()
+        run = Run(
+            task_id=names().task_id(info.workflow_id),
+            id=info.original_execution_run_id,
+            started=info.workflow_start_time.timestamp(),
+            inputs=(request, *more),
+            vouched=SUMMARY_MEMO in workflow.memo(),
+            details=workflow.memo_value(DETAILS_MEMO, Details(), type_hint=Details),
+        )
+        self._machine = Machine(run, workflow.random())
+        self._inbox, self._place = self._machine.inbox, self._machine.place
+        self._display = Display(self._machine)
+        self._activity: workflow.ActivityHandle[Any] | None = None
+
+    @workflow.run
+    async def run(self, request: Any = None, *more: Any) -> TaskOutcome:
+        if workflow.info().run_id != self._machine.run.id:
+            asyncio.create_task(self._notice_reset())  # noqa: RUF006 (the SDK keeps it)
+        await uninterrupted(self._drive())
+        return self._display.outcome()
+
+    # Signals that people send take any arguments, since one too many would fail the workflow task.
+
+    @workflow.signal(description="Hold this task before its submit.")
+    def pause(self, *_: Any) -> None:
+        self._inbox.paused = self._inbox.pause_unseen = True
+
+    @workflow.signal(description="Let a paused task go on.")
+    def resume(self, *_: Any) -> None:
+        self._inbox.paused = False
+
+    @workflow.signal
+    def grant(self, grant: Grant, provider: str) -> None:
+        # A task without a plan must be able to return it, too.
+        self._place.provider = self._place.provider or provider
+        self._place.receive(grant)
+
+    @workflow.signal
+    def refusal(self, refusal: Refusal) -> None:
+        self._place.receive(refusal)
+
+    @workflow.signal
+    def report(self, report: SubmitReport) -> None:
+        self._inbox.late_reports[report.settle.grant] = report
+
+    @workflow.signal
+    def sending(self, grant: str) -> None:
+        self._inbox.sending.add(grant)
+
+    @workflow.signal
+    def slow(self) -> None:
+        self._inbox.slow = True
+
+    @workflow.query(description="What the task waits for.")
+    def waiting(self) -> Waiting:
+        return self._display.waiting()
+
+    async def _drive(self) -> None:
+        machine = self._machine
+        while machine.state is not State.CLOSED:
+            self._inbox.now = workflow.time()
+            if row := self._next_row():
+                for step in advance(machine, row):
+                    await self._take(step)
+            elif self._place.has_mail:
+                await self._take(Do.FLUSH)
+            else:
+                self._display.explain()
+                await wait_until(
+                    lambda: self._next_row() or self._place.has_mail,
+                    wake_at(machine),
+                    "Until the wait is over" if machine.alarm else "Until the deadline",
+                )
+
+    def _next_row(self) -> Row | None:
+        inbox = self._inbox
+        inbox.clock, inbox.cancelled = workflow.time(), cancel_requested()
+        inbox.history_is_long = history_is_long()
+        if self._activity and self._activity.done():
+            inbox.result, self._activity = result_of(self._activity), None
+        return next_row(self._machine)
+
+    async def _take(self, step: Step) -> None:
+        match step:
+            case Do.PUBLISH:
+                self._display.publish()
+            case Do.FLUSH:
+                while self._place.has_mail:
+                    await post(self._place.provider, self._place.take_mail())
+            case CheckOrder() if self._machine.state is State.CHECKING:
+                await self._open(step)
+            case CheckOrder():
+                self._activity = workflow.start_activity_method(
+                    TaskActivities.check, step, task_queue=self._handler_queue(), **UNTIL_DONE
+                )
+            case SubmitOrder():
+                self._activity = self._submit(step)
+            case Do.STOP_SUBMIT:
+                assert self._activity is not None
+                self._activity.cancel()
+            case TrackOrder():
+                self._activity = start_polling(step, bounded=step.lean)
+            case TakeBack(grant):
+                await workflow.execute_activity_method(
+                    TaskActivities.take_back, grant, summary="Take the job back", **UNTIL_DONE
+                )
+            case HandOver():
+                summary = "Leave the job's slot to a job workflow"
+                await workflow.execute_activity_method(
+                    TaskActivities.hand_over, step, summary=summary, **UNTIL_DONE
+                )
+            case Do.INHERIT:
+                self._activity = workflow.start_activity_method(
+                    TaskActivities.inherit, summary="Find the job of earlier runs", **UNTIL_DONE
+                )
+            case ContinueAsNew(request, carried, memo):
+                workflow.continue_as_new(args=[request, carried], memo=memo)
+            case CountGrant() | CountSubmit():
+                self._display.count(step)
+            case Do.CLOSE:
+                self._display.explain()
+            case _:
+                assert_never(step)
+
+    async def _open(self, order: CheckOrder) -> None:
+        """Have this worker check the task, and put it in line."""
+        answer = await workflow.execute_local_activity_method(
+            TaskActivities.check,
+            order.model_copy(update={"opening": True}),
+            summary="Check the task",
+            **UNTIL_DONE,
+        )
+        if isinstance(answer, Opening):
+            if answer.grant:
+                self._place.receive(answer.grant)
+            self._machine.lean, answer = True, answer.verdict
+        if answer.on_final:
+            await start_on_final(self._machine.summary.id)
+        self._inbox.result = answer
+
+    def _submit(self, order: SubmitOrder) -> workflow.ActivityHandle[SubmitReport]:
+        return workflow.start_activity_method(
+            Submits.submit,
+            order,
+            task_queue=self._handler_queue(),
+            summary="Submit the job",
+            schedule_to_start_timeout=timedelta(seconds=30),
+            start_to_close_timeout=timedelta(seconds=PREPARE_TIMEOUT + order.submit_timeout + 60),
+            heartbeat_timeout=timedelta(seconds=15),
+            retry_policy=RetryPolicy(maximum_attempts=1),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+
+    def _handler_queue(self) -> str:
+        return names().handler_queue(self._machine.spec.handler)
+
+    async def _notice_reset(self) -> None:
+        """Wait until the copied part of the history has been replayed as it was.
+
+        A patch is false while old events replay and true from the first new one, and it stays so
+        in later replays. Each workflow task needs its own, since the first answer is remembered.
+        """
+        length = workflow.info().get_current_history_length
+        while not workflow.patched(f"reset at event {(seen := length())}"):
+            await workflow.wait_condition(lambda: length() != seen)
+        self._inbox.reset = True

@@ -1,0 +1,156 @@
+"""The events of the table. Each looks at the machine and says whether it has come about."""
+
+from sluicegate.admission.messages import Grant, Refusal
+from sluicegate.store.job_record import Checkpoint, NoReport
+from sluicegate.store.shapes import Verdict
+from sluicegate.workflows.task.machine import Machine
+
+_MOST_RESENDS = 10
+
+
+def otherwise(m: Machine) -> bool:
+    return True
+
+
+def reset(m: Machine) -> bool:
+    return m.inbox.reset
+
+
+def cancelled(m: Machine) -> bool:
+    return m.inbox.cancelled
+
+
+def interrupted(m: Machine) -> bool:
+    """The task was cancelled, or its deadline has passed."""
+    return m.inbox.cancelled or (m.deadline is not None and m.inbox.now >= m.deadline)
+
+
+def stopped(m: Machine) -> bool:
+    """The task was interrupted or paused, so it must not send."""
+    overdue = m.deadline is not None and m.inbox.clock >= m.deadline
+    return m.inbox.cancelled or overdue or m.inbox.pause_unseen
+
+
+def time_up(m: Machine) -> bool:
+    return m.alarm is not None and m.inbox.now >= m.alarm
+
+
+def returned(m: Machine) -> bool:
+    """The activity that the task waits for has ended."""
+    return m.inbox.result is not None
+
+
+# The check.
+
+
+def no_handler(m: Machine) -> bool:
+    verdict = m.inbox.result
+    return isinstance(verdict, Verdict) and not (m.problem or verdict.problem or verdict.plan)
+
+
+def invalid(m: Machine) -> bool:
+    return isinstance(m.inbox.result, Verdict) and m.inbox.result.plan is None
+
+
+def inherits_ending(m: Machine) -> bool:
+    return returned(m) and m.earlier is not None and m.earlier.ending is not None
+
+
+# The way to a grant.
+
+
+def in_line(m: Machine) -> bool:
+    """The check has put the task in line already."""
+    return m.place.entry is not None
+
+
+def paused(m: Machine) -> bool:
+    return m.inbox.paused
+
+
+def resumed(m: Machine) -> bool:
+    return not m.inbox.paused
+
+
+def not_due(m: Machine) -> bool:
+    return m.inbox.now < m.due
+
+
+def backing_off(m: Machine) -> bool:
+    return m.inbox.now < m.ask_after
+
+
+def long_history(m: Machine) -> bool:
+    return m.inbox.history_is_long and m.job is None
+
+
+def granted(m: Machine) -> bool:
+    return isinstance(m.place.answer, Grant)
+
+
+def granted_slots(m: Machine) -> bool:
+    """The grant is for the job of an earlier life."""
+    return granted(m) and m.earlier is not None
+
+
+def refused(m: Machine) -> bool:
+    return isinstance(m.place.answer, Refusal)
+
+
+def told_to_ask_again(m: Machine) -> bool:
+    return isinstance(answer := m.place.answer, Refusal) and answer.ask_again
+
+
+# The submit.
+
+
+def slow(m: Machine) -> bool:
+    return m.inbox.slow
+
+
+def cut_off(m: Machine) -> bool:
+    """The submit's worker was lost after it began to send, and before it saved a job's id."""
+    if not isinstance(result := m.inbox.result, NoReport):
+        return False
+    sending = m.grant.id in m.inbox.sending
+    return not Checkpoint.report_for(m.grant.id, result.heartbeat, sending=sending).certain
+
+
+def late_report(m: Machine) -> bool:
+    return m.grant.id in m.inbox.late_reports
+
+
+def no_job(m: Machine) -> bool:
+    return m.job is None
+
+
+def job_known(m: Machine) -> bool:
+    return m.job is not None and not m.job.unknown
+
+
+def may_resend(m: Machine) -> bool:
+    return m.plan.idempotent and m.resends <= _MOST_RESENDS and m.report.ending is None
+
+
+# The job.
+
+
+def job_ended(m: Machine) -> bool:
+    return m.job is not None and m.job.ending is not None
+
+
+def polls_over(m: Machine) -> bool:
+    """The last poll before the deadline was made, or no worker was there to make it."""
+    result = m.inbox.result
+    if isinstance(result, NoReport):
+        return m.last_round
+    return returned(m) and result.overdue
+
+
+def job_may_live(m: Machine) -> bool:
+    return m.job is not None and m.job.ending is None
+
+
+def job_learnt(m: Machine) -> bool:
+    """A late report has come while the task was handing over a job that it knew nothing of."""
+    return m.job is not None and m.job.unknown and bool(m.inbox.late_reports)

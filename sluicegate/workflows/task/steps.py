@@ -1,0 +1,57 @@
+"""What the machine asks its driver to do. Orders for activities are steps as they stand."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from sluicegate.admission.messages import Outcome
+from sluicegate.store.shapes import Carried, CheckOrder, HandOver, SubmitOrder, TrackOrder
+
+
+class Do(Enum):
+    PUBLISH = auto()
+    """Write what has changed of the record to the memo and the search index."""
+    FLUSH = auto()
+    """Send the mail now, and wait until Temporal has it."""
+    STOP_SUBMIT = auto()
+    """Ask the submit not to send. One that has sent already goes on."""
+    INHERIT = auto()
+    """Find out what the runs before a reset left behind."""
+    CLOSE = auto()
+
+
+@dataclass(frozen=True)
+class TakeBack:
+    """Dismiss the job workflow of this grant."""
+
+    grant: str
+
+
+@dataclass(frozen=True)
+class ContinueAsNew:
+    request: Any
+    carried: Carried
+    memo: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class CountGrant:
+    waited: float
+
+
+@dataclass(frozen=True)
+class CountSubmit:
+    outcome: Outcome
+
+
+Step = (
+    Do
+    | CheckOrder
+    | SubmitOrder
+    | TrackOrder
+    | HandOver
+    | TakeBack
+    | ContinueAsNew
+    | CountGrant
+    | CountSubmit
+)

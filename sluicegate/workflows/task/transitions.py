@@ -1,0 +1,131 @@
+"""The table of a task's life.
+
+In each state, the first row whose event has come about applies. If none has, the task waits.
+The steps that a history records follow from these rows and their order, so a change here must
+keep the recorded histories replaying.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sluicegate.workflows.task import actions as do
+from sluicegate.workflows.task import events as on
+from sluicegate.workflows.task.machine import Machine
+from sluicegate.workflows.task.machine import State as S
+from sluicegate.workflows.task.steps import Step
+
+
+class Row(NamedTuple):
+    event: Callable[[Machine], bool]
+    action: Callable[[Machine], None]
+    then: S
+
+
+_INTERRUPTED = Row(on.interrupted, do.interrupt, S.ENDING)
+_CHECKED = [
+    Row(on.invalid, do.reject, S.ENDING),
+    Row(on.inherits_ending, do.take_ending, S.ENDING),
+    Row(on.returned, do.accept, S.READY),
+]
+_SUBMIT_ENDED = [
+    Row(on.cut_off, do.await_report, S.CUT_OFF),
+    Row(on.returned, do.note_report, S.REPORTED),
+]
+_WOKEN = [_INTERRUPTED, Row(on.paused, do.nothing, S.READY), Row(on.time_up, do.nothing, S.READY)]
+
+RESET = Row(on.reset, do.inherit, S.RESTARTING)
+"""Comes before the rows of every state."""
+
+TABLE: dict[S, list[Row]] = {
+    S.NEW: [Row(on.otherwise, do.check, S.CHECKING)],
+    S.CHECKING: [Row(on.no_handler, do.check_elsewhere, S.NO_WORKER), *_CHECKED],
+    S.NO_WORKER: [_INTERRUPTED, *_CHECKED],
+    S.READY: [
+        Row(on.in_line, do.nothing, S.IN_LINE),
+        _INTERRUPTED,
+        Row(on.paused, do.nothing, S.PAUSED),
+        Row(on.not_due, do.wait_until_due, S.DELAYED),
+        Row(on.backing_off, do.back_off, S.BACKING_OFF),
+        Row(on.long_history, do.flush, S.CONTINUING),
+        Row(on.otherwise, do.ask, S.IN_LINE),
+    ],
+    S.PAUSED: [_INTERRUPTED, Row(on.resumed, do.nothing, S.READY)],
+    S.DELAYED: _WOKEN,
+    S.BACKING_OFF: _WOKEN,
+    S.CONTINUING: [
+        Row(on.cancelled, do.ask, S.IN_LINE),
+        Row(on.otherwise, do.continue_as_new, S.CLOSED),
+    ],
+    S.IN_LINE: [
+        Row(on.stopped, do.leave_line, S.READY),
+        Row(on.granted_slots, do.take_back, S.TAKING_BACK),
+        Row(on.granted, do.submit, S.SUBMITTING),
+        Row(on.told_to_ask_again, do.ask_later, S.READY),
+        Row(on.refused, do.give_up_line, S.ENDING),
+    ],
+    S.SUBMITTING: [
+        *_SUBMIT_ENDED,
+        Row(on.stopped, do.withdraw, S.WITHDRAWING),
+        Row(on.slow, do.publish, S.SUBMITTING),
+    ],
+    S.WITHDRAWING: [*_SUBMIT_ENDED, Row(on.slow, do.publish, S.WITHDRAWING)],
+    S.CUT_OFF: [
+        Row(on.late_report, do.note_late_report, S.REPORTED),
+        Row(on.time_up, do.note_late_report, S.REPORTED),
+    ],
+    S.REPORTED: [
+        Row(on.no_job, do.publish, S.READY),
+        Row(on.job_known, do.nothing, S.HAS_JOB),
+        Row(on.may_resend, do.publish, S.READY),
+        Row(on.otherwise, do.end_unknown, S.ENDING),
+    ],
+    S.TAKING_BACK: [
+        Row(on.job_known, do.nothing, S.HAS_JOB),
+        Row(on.otherwise, do.end_unknown, S.ENDING),
+    ],
+    S.HAS_JOB: [
+        Row(on.job_ended, do.end_as_job, S.ENDING),
+        Row(on.cancelled, do.interrupt, S.ENDING),
+        Row(on.otherwise, do.poll, S.POLLING),
+    ],
+    S.POLLING: [
+        Row(on.polls_over, do.time_out, S.ENDING),
+        Row(on.returned, do.note_polls, S.HAS_JOB),
+        Row(on.cancelled, do.interrupt, S.ENDING),
+    ],
+    S.ENDING: [
+        Row(on.job_may_live, do.hand_over, S.HANDING_OVER),
+        Row(on.otherwise, do.release, S.CLOSING),
+    ],
+    S.HANDING_OVER: [Row(on.otherwise, do.release_tenant, S.CLOSING)],
+    S.CLOSING: [
+        Row(on.job_learnt, do.hand_over_again, S.CLOSING),
+        Row(on.otherwise, do.close, S.CLOSED),
+    ],
+    S.RESTARTING: [
+        Row(on.cancelled, do.interrupt, S.ENDING),
+        Row(on.returned, do.restart, S.CLOSED),
+    ],
+    S.CLOSED: [],
+}
+
+
+def next_row(m: Machine) -> Row | None:
+    if RESET.event(m):
+        return RESET
+    return next((row for row in TABLE[m.state] if row.event(m)), None)
+
+
+def advance(m: Machine, row: Row) -> list[Step]:
+    """Apply a row, and return the steps to take before looking for the next."""
+    m.alarm = None
+    row.action(m)
+    m.state = row.then
+    steps, m.steps = m.steps, []
+    return steps
+
+
+def wake_at(m: Machine) -> float | None:
+    """When time alone will bring about one of the present state's events."""
+    heeds_deadline = any(row.event in (on.interrupted, on.stopped) for row in TABLE[m.state])
+    return min(filter(None, (m.alarm, heeds_deadline and m.deadline)), default=None)
