@@ -6,12 +6,13 @@ import shlex
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import Client
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from sluicegate.model.errors import ConfigError
 from sluicegate.store.names import SEARCH_ATTRIBUTES
 
 _PROPAGATION_TIMEOUT = 30
+_CLOUD_DOMAINS = (".tmprl.cloud", ".api.temporal.io")
 
 
 async def register_search_attributes(temporal: Client) -> None:
@@ -49,9 +50,25 @@ async def _usable(temporal: Client, names: list[str]) -> bool | None:
 
 
 def _ask_operator(temporal: Client, names: list[str], cause: str) -> ConfigError:
-    attributes = " ".join(f"--name {name} --type Keyword" for name in names)
+    address = temporal.service_client.config.target_host
+    namespace = f"--namespace {shlex.quote(temporal.namespace)}"
+    if _is_cloud(address, temporal.service_client.config.tls):
+        how = "On Temporal Cloud, add them to the namespace in the web UI, or have its admin run"
+        command = f"tcld namespace search-attributes add {namespace}"
+        attributes = [f"--search-attribute {name}=Keyword" for name in names]
+    else:
+        how = "Have an operator run"
+        command = f"temporal operator search-attribute create {namespace}"
+        attributes = [f"--name {name} --type Keyword" for name in names]
     return ConfigError(
-        f"cannot register the search attributes ({cause}). Have an operator run:\n"
-        "  temporal operator search-attribute create "
-        f"--namespace {shlex.quote(temporal.namespace)} {attributes}"
+        f"cannot register the search attributes {', '.join(names)}, each of type Keyword"
+        f" ({cause}). {how}:\n  {command} {' '.join(attributes)}"
     )
+
+
+def _is_cloud(address: str, tls: TLSConfig | bool | None) -> bool:
+    """A private endpoint has an address of its own, but still names Cloud's host for TLS."""
+    hosts = [address.rpartition(":")[0] or address]
+    if isinstance(tls, TLSConfig) and tls.domain:
+        hosts.append(tls.domain)
+    return any(host.lower().endswith(_CLOUD_DOMAINS) for host in hosts)

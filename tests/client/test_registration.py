@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import shlex
+from dataclasses import replace
 
 import pytest
-from temporalio.service import OperatorService, RPCError, RPCStatusCode
+from temporalio.service import OperatorService, RPCError, RPCStatusCode, TLSConfig
 
 from sluicegate import ConfigError, Unavailable, embedded
 from sluicegate.embedded import find_program
+from sluicegate.store.registration import register_search_attributes
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, submit
 
@@ -20,6 +22,14 @@ def _as_in_production(monkeypatch):
     monkeypatch.setattr(embedded, "_SETTINGS", settings)
 
 
+@pytest.fixture
+def may_not_register(monkeypatch):
+    async def denied(*_):
+        raise RPCError("Request unauthorized.", RPCStatusCode.PERMISSION_DENIED, b"")
+
+    monkeypatch.setattr(OperatorService, "add_search_attributes", denied)
+
+
 async def test_the_first_worker_registers_the_search_attributes(private_server, provider):
     client = await private_server.deploy(acme(provider))
 
@@ -29,12 +39,8 @@ async def test_the_first_worker_registers_the_search_attributes(private_server, 
 
 
 async def test_a_worker_that_may_not_register_prints_the_command(
-    private_server, provider, monkeypatch
+    private_server, provider, may_not_register
 ):
-    async def denied(*_):
-        raise RPCError("Request unauthorized.", RPCStatusCode.PERMISSION_DENIED, b"")
-
-    monkeypatch.setattr(OperatorService, "add_search_attributes", denied)
     client = await private_server.deploy(acme(provider), worker=False)
     early = await submit(client, "early", tenant="t")
     with pytest.raises(Unavailable, match="no worker"):
@@ -54,3 +60,24 @@ async def test_a_worker_that_may_not_register_prints_the_command(
     await private_server.deploy(acme(provider))
     await all_succeed([early])
     await until(lambda: client.count(tenant="t", status="SUCCEEDED"))
+
+
+async def test_on_temporal_cloud_the_advice_is_clouds_own(
+    private_server, provider, may_not_register
+):
+    temporal = (await private_server.deploy(acme(provider), worker=False)).temporal
+    loopback = temporal.service_client.config
+    names = ["SluicegateStatus", "SluicegateHandler", "SluicegateProvider", "SluicegateTenant"]
+    for settings in (
+        {"target_host": "documents.a1b2c.tmprl.cloud:7233"},
+        {"target_host": "us-east-1.aws.api.temporal.io:7233"},
+        {"tls": TLSConfig(domain="documents.a1b2c.tmprl.cloud")},
+    ):
+        # The connection is made already, so the calls still go to the test's own server.
+        temporal.service_client.config = replace(loopback, **settings)
+        with pytest.raises(ConfigError, match=", ".join(names) + ".*web UI") as refusal:
+            await register_search_attributes(temporal)
+        assert str(refusal.value).splitlines()[-1].strip() == (
+            "tcld namespace search-attributes add --namespace default "
+            + " ".join(f"--search-attribute {name}=Keyword" for name in names)
+        )
