@@ -23,6 +23,8 @@ from temporalio.service import RPCError
 from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.model.errors import BadInput, Unavailable
+from sluicegate.model.logs import log as logger
+from sluicegate.store.disk import full_disk, serving
 from sluicegate.store.names import SEARCH_ATTRIBUTES
 
 HOST = "127.0.0.1"
@@ -32,6 +34,7 @@ LOG = "temporal.log"
 
 _START_SECONDS = 60
 _LOCK_SECONDS = 2
+_WATCH_SECONDS = 1
 _SETTINGS = (
     f"--ip={HOST}",
     f"--db-filename={DATABASE}",
@@ -83,6 +86,9 @@ async def embedded_server(
         except OSError as error:
             raise BadInput(f"cannot store tasks in {directory}: {error.strerror}") from None
         await _acquire(lock, directory)
+        if full := full_disk(directory):
+            raise Unavailable(full)
+        stack.enter_context(serving(directory))
         lock.truncate(0)
 
         port = _claim_port(port, "Temporal")
@@ -98,6 +104,7 @@ async def embedded_server(
             stack.callback(process.kill)  # A fork of ours may be holding the tether open.
             await _wait_until_serving(process, address, directory / LOG)
         lock.write(address.encode())
+        stack.callback(asyncio.create_task(_watch(process, directory)).cancel)
         yield EmbeddedServer(address, f"http://{HOST}:{ui_port}" if ui else None, process.pid)
 
 
@@ -199,4 +206,20 @@ async def _wait_until_serving(process: subprocess.Popen[bytes], address: str, lo
             return
         except (RuntimeError, RPCError):
             await asyncio.sleep(0.05)
-    raise Unavailable(f"the embedded Temporal server did not start; {log} says why")
+    why = full_disk(log.parent) or f"{log} says why"
+    raise Unavailable(f"the embedded Temporal server did not start; {why}")
+
+
+async def _watch(process: subprocess.Popen[bytes], directory: Path) -> None:
+    """Log that the disk has filled or the server has ended. On a full disk its own log cannot."""
+    reported = None
+    while process.poll() is None:
+        full = full_disk(directory)
+        if full and not reported:
+            logger.error("%s", full)
+        reported = full
+        await asyncio.sleep(_WATCH_SECONDS)
+    logger.error(
+        "the embedded Temporal server has ended; %s. Starting it again carries on with every task",
+        full_disk(directory) or f"{directory / LOG} may say why",
+    )

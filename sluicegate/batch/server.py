@@ -4,7 +4,6 @@ import fcntl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.envconfig import ClientConfig
@@ -13,8 +12,9 @@ from sluicegate.client import Client
 from sluicegate.embedded import AlreadyServing, embedded_server
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.store.disk import DEFAULT_DIRECTORY
 
-DIRECTORY = Path(".sluicegate")
+DIRECTORY = DEFAULT_DIRECTORY
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ async def _embedded() -> AsyncIterator[str]:
     # Unlike that of `dev`, the server of another `run` cannot be shared: it ends with its batch.
     with ExitStack() as stack:
         try:
-            DIRECTORY.mkdir(mode=0o700, exist_ok=True)  # noqa: ASYNC240
+            DIRECTORY.mkdir(mode=0o700, exist_ok=True)
             lock = stack.enter_context((DIRECTORY / "run.lock").open("ab"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

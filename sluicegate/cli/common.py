@@ -18,6 +18,7 @@ from rich.console import Console, RenderableType
 from rich.segment import Segments
 from temporalio.service import RPCError
 
+from sluicegate.client.connection import describe_failure
 from sluicegate.model.errors import BadInput, SluicegateError
 
 P = ParamSpec("P")
@@ -77,7 +78,7 @@ def _require_text(arguments: Iterable[object]) -> None:
 
 def complain(error: SluicegateError | RPCError) -> int:
     """Print an error and return the exit status that it calls for."""
-    message = f"Temporal: {error}" if isinstance(error, RPCError) else str(error)
+    message = describe_failure(error) if isinstance(error, RPCError) else str(error)
     note(f"error: {message}", style="red")
     return 2 if isinstance(error, BadInput) else 1
 

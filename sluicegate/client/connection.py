@@ -12,6 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.model.errors import ConfigError, Unavailable
 from sluicegate.store.deployment import Handle
+from sluicegate.store.disk import full_disk, with_disk_cause
 
 T = TypeVar("T")
 
@@ -22,8 +23,11 @@ WORKER_TIMEOUT = timedelta(seconds=10)
 
 class NoWorker(Unavailable):
     def __init__(self) -> None:
+        # A server that cannot write cannot hand a request to a worker either.
         super().__init__(
-            "no worker is running, or none answers; start `sluicegate worker` or `sluicegate dev`"
+            full_disk()
+            or "no worker is running, or none answers; "
+            "start `sluicegate worker` or `sluicegate dev`"
         )
 
 
@@ -37,10 +41,12 @@ async def connect(address: str | None, runtime: Runtime | None) -> Client:
         return await Client.connect(**settings, runtime=runtime)
     except (RuntimeError, ValueError) as error:
         cause = "connection refused" if "refused" in str(error).lower() else str(error)[:300]
-        raise Unavailable(
-            f"cannot reach Temporal at {address} ({cause}); "
-            "start `sluicegate dev`, or set TEMPORAL_ADDRESS"
-        ) from error
+        advice = full_disk() or "start `sluicegate dev`, or set TEMPORAL_ADDRESS"
+        raise Unavailable(f"cannot reach Temporal at {address} ({cause}); {advice}") from error
+
+
+def describe_failure(error: RPCError) -> str:
+    return with_disk_cause(f"Temporal: {error.message} ({error.status.name.lower()})", error)
 
 
 @contextmanager
@@ -48,7 +54,7 @@ def reaching_temporal() -> Iterator[None]:
     try:
         yield
     except RPCError as error:
-        raise Unavailable(f"Temporal: {error.message} ({error.status.name.lower()})") from error
+        raise Unavailable(describe_failure(error)) from error
     except WorkflowUpdateRPCTimeoutOrCancelledError as error:
         raise NoWorker from error
 

@@ -11,6 +11,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception
 
 from sluicegate.model.backoff import backoff
 from sluicegate.model.logs import log
+from sluicegate.store.disk import with_disk_cause
 
 T = TypeVar("T")
 
@@ -64,5 +65,6 @@ def warn_retrying(what: str, error: BaseException) -> None:
 
 def cause(error: BaseException) -> str:
     if isinstance(error, RPCError):
-        return f"{error.message} ({error.status.name.lower().replace('_', ' ')})"
+        status = error.status.name.lower().replace("_", " ")
+        return with_disk_cause(f"{error.message} ({status})", error)
     return repr(error.__cause__ or error)
