@@ -22,7 +22,7 @@ from sluicegate.admission.messages import (
     Settle,
     Ticket,
 )
-from sluicegate.admission.state import STATE, State
+from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.store.deployment import Deployment
 from sluicegate.worker import RUNNER
 from sluicegate.workflows.admission import AdmissionWorkflow
@@ -61,7 +61,7 @@ async def one_workflow(quick: bool) -> AsyncIterator[Row]:
         ):
             await temporal.start_workflow(
                 AdmissionWorkflow.run,
-                STATE.pack(State("acme", "ceiling")),
+                STATE.pack(AdmissionState("acme", "ceiling")),
                 id=names.admission("acme"),
                 task_queue=names.admission_queue,
             )

@@ -12,7 +12,7 @@ import uuid
 from dataclasses import dataclass
 from random import Random
 
-from sluicegate.admission.ledger import Ledger, LedgerState, Terms
+from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import (
     Ask,
     Discard,
@@ -27,7 +27,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.state import State
+from sluicegate.admission.state import AdmissionState
 
 GRANTS = 30_000
 """The most that are timed. With 5,000 tenants, two in three of them come from pages."""
@@ -55,8 +55,8 @@ class _Loop:
     """Answers whatever admission asks, at once."""
 
     def __init__(self) -> None:
-        self.admission = Admission(State("provider", "epoch"))
-        self.ledger = Ledger(LedgerState(file={"*": Terms(quota=100)}))
+        self.admission = Admission(AdmissionState("provider", "epoch"))
+        self.ledger = Ledger(LedgerState(file={"*": TenantTerms(quota=100)}))
         self.now = float(_START)
         self.page_seconds = 0.0
         self._pages: dict[str, list[Entry]] = {}

@@ -25,12 +25,12 @@ class Sizes(NamedTuple):
     """Further tickets, live or withdrawn, that gather before a page is rewritten."""
     page: int = 500
     """Tickets on a page, and changes in a rewrite. With the longest names, both fit a payload."""
-    bulk: int = 1_300_000
+    max_bytes: int = 1_300_000
     """Bytes of Temporal's 2 MiB payload that the backlog may take."""
 
 
 @dataclass(slots=True)
-class Queue:
+class LaneQueue:
     lane: Lane
     tickets: list[Ticket] = field(default_factory=list)
     stubs: list[Stub] = field(default_factory=list)
@@ -56,24 +56,24 @@ class Queue:
 
 @dataclass
 class BacklogState:
-    queues: list[Queue] = field(default_factory=list)
+    queues: list[LaneQueue] = field(default_factory=list)
     rewrite: Rewrite | None = None
     rewrites: int = 0
 
 
-def bulk_of(item: Lane | Ticket) -> int:
+def size_of(item: Lane | Ticket) -> int:
     """The most that an item adds to the compressed state."""
     if isinstance(item, Ticket):
         return len(item.task.encode()) + 18
     return len((item.tenant + item.account).encode()) + 14
 
 
-def _bulk_of_order(order: Rewrite | None) -> int:
+def _size_of_order(order: Rewrite | None) -> int:
     if order is None:
         return 0
     entries = order.add + order.drop
     lanes = {lane for lane, _ in (*entries, *order.pull)}
-    return sum(map(bulk_of, lanes)) + sum(bulk_of(ticket) for _, ticket in entries)
+    return sum(map(size_of, lanes)) + sum(size_of(ticket) for _, ticket in entries)
 
 
 class Backlog:
@@ -85,8 +85,8 @@ class Backlog:
         self._sizes = sizes
         self._short: dict[Lane, None] = {}
         self._lanes_on: defaultdict[str, list[Lane]] = defaultdict(list)
-        self.bulk = _bulk_of_order(self.rewrite) + sum(
-            bulk_of(queue.lane) + queue.bulk for queue in state.queues
+        self.size = _size_of_order(self.rewrite) + sum(
+            size_of(queue.lane) + queue.bulk for queue in state.queues
         )
         self._loose = self.total = 0
         self.by_tenant: Counter[str] = Counter()
@@ -101,19 +101,19 @@ class Backlog:
 
     @property
     def overflows(self) -> bool:
-        return self.bulk > self._sizes.bulk
+        return self.size > self._sizes.max_bytes
 
     def __contains__(self, entry: Entry) -> bool:
         """Whether the ticket is in memory."""
         queue = self.queues.get(entry.lane)
-        return queue is not None and _holds(queue.tickets, entry.ticket)
+        return queue is not None and _contains(queue.tickets, entry.ticket)
 
     def add(self, lane: Lane, ticket: Ticket) -> None:
         if (queue := self.queues.get(lane)) is None:
-            queue = self.queues[lane] = Queue(lane)
-            self.bulk += bulk_of(lane)
+            queue = self.queues[lane] = LaneQueue(lane)
+            self.size += size_of(lane)
         insort(queue.tickets, ticket)
-        queue.width = max(queue.width, bulk_of(ticket))
+        queue.width = max(queue.width, size_of(ticket))
         self._count(queue, loose=1, waiting=1)
 
     def pop(self, lane: Lane) -> Ticket:
@@ -121,7 +121,7 @@ class Backlog:
         ticket = queue.tickets.pop(0)
         self._count(queue, loose=-1, waiting=-1)
         if not queue.stubs:
-            self._tidy(queue)
+            self._remove_if_empty(queue)
         elif (low := self._keep // 4) and self._ahead_of_stubs(queue) < low:
             self.fetch(lane)
         return ticket
@@ -129,18 +129,18 @@ class Backlog:
     def withdraw(self, lane: Lane, ticket: Ticket) -> None:
         if (queue := self.queues.get(lane)) is None:
             return
-        if _holds(queue.tickets, ticket):
+        if _contains(queue.tickets, ticket):
             del queue.tickets[bisect_left(queue.tickets, ticket)]
             self._count(queue, loose=-1, waiting=-1)
-            self._tidy(queue)
+            self._remove_if_empty(queue)
         elif (
             queue.stubs
             and queue.stubs[0].first <= ticket
-            and not _holds(queue.dead, ticket)
+            and not _contains(queue.dead, ticket)
             and not self.overflows  # forgetting is safe: its grant would come back unused
         ):
             insort(queue.dead, ticket)
-            queue.width = max(queue.width, bulk_of(ticket))
+            queue.width = max(queue.width, size_of(ticket))
             self._count(queue, loose=1, waiting=-1)
 
     def fetch(self, lane: Lane) -> None:
@@ -166,7 +166,7 @@ class Backlog:
         order = self.rewrite
         assert order is not None
         self.rewrite = None
-        self.bulk -= _bulk_of_order(order)
+        self.size -= _size_of_order(order)
         gone = (order.page or _IN_TRANSIT, _IN_TRANSIT)
         lanes = dict.fromkeys(lane for page in gone for lane in self._lanes_on.pop(page, ()))
         for lane in lanes:
@@ -177,19 +177,19 @@ class Backlog:
         for lane, stub in result.stubs:
             self._add_stub(self.queues[lane], stub)
         for lane, ticket in order.drop:
-            self._bury(lane, ticket)
+            self._drop_withdrawn(lane, ticket)
         for entry in result.pulled:
-            if not self._bury(*entry) and entry not in self:
+            if not self._drop_withdrawn(*entry) and entry not in self:
                 self.add(*entry)
         for lane in lanes:
-            self._tidy(self.queues[lane])
+            self._remove_if_empty(self.queues[lane])
         return list(lanes)
 
     @property
     def _keep(self) -> int:
         return max(_LEAST_KEPT, self._sizes.front // (len(self.queues) or 1))
 
-    def _ahead_of_stubs(self, queue: Queue) -> int:
+    def _ahead_of_stubs(self, queue: LaneQueue) -> int:
         return bisect_left(queue.tickets, queue.stubs[0].first)
 
     def _spill(self) -> bool:
@@ -235,50 +235,50 @@ class Backlog:
         self._rewrites += 1
         name = f"{self._name}-{self._rewrites}"
         self.rewrite = Rewrite(name, page, add, drop, pull, self._sizes.page)
-        self.bulk += _bulk_of_order(self.rewrite)
+        self.size += _size_of_order(self.rewrite)
 
     def _stub(self, lane: Lane, page: str) -> Stub:
         return next(stub for stub in self.queues[lane].stubs if stub.page == page)
 
-    def _add_stub(self, queue: Queue, stub: Stub) -> None:
+    def _add_stub(self, queue: LaneQueue, stub: Stub) -> None:
         insort(queue.stubs, stub)
         self._index(queue, stub)
 
-    def _index(self, queue: Queue, stub: Stub) -> None:
+    def _index(self, queue: LaneQueue, stub: Stub) -> None:
         insort(self._lanes_on[stub.page], queue.lane)
         self._count(queue, loose=0, waiting=stub.tickets)
 
-    def _bury(self, lane: Lane, ticket: Ticket) -> bool:
+    def _drop_withdrawn(self, lane: Lane, ticket: Ticket) -> bool:
         """Forget a withdrawn ticket that has left its page. False if it was not withdrawn."""
         queue = self.queues.get(lane)
-        if queue is None or not _holds(queue.dead, ticket):
+        if queue is None or not _contains(queue.dead, ticket):
             return False
         del queue.dead[bisect_left(queue.dead, ticket)]
         self._count(queue, loose=-1, waiting=1)
         return True
 
-    def _tidy(self, queue: Queue) -> None:
+    def _remove_if_empty(self, queue: LaneQueue) -> None:
         if queue.stubs:
             return
         while queue.dead:
-            self._bury(queue.lane, queue.dead[-1])
+            self._drop_withdrawn(queue.lane, queue.dead[-1])
         if not queue.tickets:
             del self.queues[queue.lane]
-            self.bulk -= bulk_of(queue.lane)
+            self.size -= size_of(queue.lane)
 
-    def _count(self, queue: Queue, loose: int, waiting: int) -> None:
+    def _count(self, queue: LaneQueue, loose: int, waiting: int) -> None:
         """Account for a change to the queue."""
         kept = len(queue.tickets)
         if queue.stubs and kept < _LEAST_KEPT:
             kept = _LEAST_KEPT
         bulk = (kept + len(queue.stubs) + len(queue.dead)) * queue.width
-        self.bulk += bulk - queue.bulk
+        self.size += bulk - queue.bulk
         queue.bulk = bulk
         self._loose += loose
         self.total += waiting
         self.by_tenant[queue.lane.tenant] += waiting
 
 
-def _holds(tickets: list[Ticket], ticket: Ticket) -> bool:
+def _contains(tickets: list[Ticket], ticket: Ticket) -> bool:
     index = bisect_left(tickets, ticket)
     return index < len(tickets) and tickets[index] == ticket

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 from pydantic import BaseModel
 
-from sluicegate.admission.backlog import Queue
+from sluicegate.admission.backlog import LaneQueue
+from sluicegate.admission.breaker import Stop
 from sluicegate.admission.messages import Entry, Lane, Need, Ticket
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.stops import Stop
 from sluicegate.model.reports import (
     AccountStatus,
     PauseStatus,
@@ -58,8 +58,8 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
         pause=PauseStatus(
             by=paused.by,
             reason=paused.reason,
-            since=_time(paused.since),
-            until=_time(paused.until) if paused.until else None,
+            since=_utc(paused.since),
+            until=_utc(paused.until) if paused.until else None,
         )
         if paused
         else None,
@@ -68,7 +68,7 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
                 scope=stop.scope,
                 name=stop.name or state.provider,
                 reason=stop.reason,
-                next_try=_time(stop.until),
+                next_try=_utc(stop.until),
             )
             for stop in state.stops.active.values()
             if stop.breaker or now < stop.until
@@ -159,7 +159,7 @@ def _place(admission: Admission, entry: Entry) -> int:
     return higher + own + others + 1
 
 
-def _before(queue: Queue, ticket: Ticket) -> int:
+def _before(queue: LaneQueue, ticket: Ticket) -> int:
     """A page that the ticket falls within counts whole."""
     paged = sum(stub.tickets for stub in queue.stubs if stub.first < ticket)
     return max(0, bisect_left(queue.tickets, ticket) + paged - bisect_left(queue.dead, ticket))
@@ -180,9 +180,9 @@ def _seconds_for(admission: Admission, grants: int, now: float) -> float:
     return max(0, max(bounds, default=math.inf))
 
 
-def _time(seconds: float) -> datetime:
+def _utc(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
 def _stamp(seconds: float) -> str:
-    return f"{_time(seconds):%Y-%m-%dT%H:%M:%SZ}"
+    return f"{_utc(seconds):%Y-%m-%dT%H:%M:%SZ}"

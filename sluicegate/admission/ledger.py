@@ -9,7 +9,7 @@ from sluicegate.admission.packing import Packer
 from sluicegate.model.reports import TenantStatus
 
 
-class Terms(NamedTuple):
+class TenantTerms(NamedTuple):
     """None leaves the value to the next source: run time, the tenant's table, then "*"."""
 
     quota: int | None = None
@@ -27,7 +27,7 @@ class Use:
     """Providers with a slot set aside until they next borrow."""
 
 
-class Exchange(NamedTuple):
+class LastAnswer(NamedTuple):
     epoch: str
     version: int
     loans: dict[str, Loan]
@@ -36,10 +36,10 @@ class Exchange(NamedTuple):
 @dataclass
 class LedgerState:
     version: Literal[1] = 1
-    file: dict[str, Terms] = field(default_factory=dict)
-    overrides: dict[str, Terms] = field(default_factory=dict)
+    file: dict[str, TenantTerms] = field(default_factory=dict)
+    overrides: dict[str, TenantTerms] = field(default_factory=dict)
     tenants: dict[str, Use] = field(default_factory=dict)
-    exchanges: dict[str, Exchange] = field(default_factory=dict)
+    exchanges: dict[str, LastAnswer] = field(default_factory=dict)
     offers: int = 0
     unacknowledged: dict[int, tuple[str, str]] = field(default_factory=dict)
     """The provider and tenant of each offer that the provider may not have heard of."""
@@ -49,7 +49,7 @@ class LedgerState:
 
 
 LEDGER = Packer(LedgerState)
-_UNSET = Terms()
+_UNSET = TenantTerms()
 
 
 class Ledger:
@@ -67,14 +67,14 @@ class Ledger:
         return quota, weight
 
     def configure(
-        self, file: Mapping[str, Terms], providers: Iterable[str], handlers: Iterable[str]
+        self, file: Mapping[str, TenantTerms], providers: Iterable[str], handlers: Iterable[str]
     ) -> None:
         self.state.file = dict(file)
         self.state.providers = sorted({*self.state.providers, *providers})
         self.state.handlers = sorted({*self.state.handlers, *handlers})
         self._offer_to_all()
 
-    def override(self, overrides: Mapping[str, Terms]) -> None:
+    def override(self, overrides: Mapping[str, TenantTerms]) -> None:
         self.state.overrides = {t: terms for t, terms in overrides.items() if terms != _UNSET}
         self._offer_to_all()
 
@@ -91,7 +91,7 @@ class Ledger:
             loan = self._lend(borrow.provider, tenant, want)
             if want.more:
                 loans[tenant] = loan
-        self.state.exchanges[borrow.provider] = Exchange(borrow.epoch, borrow.version, loans)
+        self.state.exchanges[borrow.provider] = LastAnswer(borrow.epoch, borrow.version, loans)
         return loans
 
     def acknowledge(self, offers: Iterable[int]) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress
 from typing import assert_never
 
-from sluicegate.admission.backlog import Backlog, Sizes, bulk_of
-from sluicegate.admission.line import Gate, Line
+from sluicegate.admission.backlog import Backlog, Sizes, size_of
+from sluicegate.admission.fair_queue import FairQueue, Gate
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
     Ask,
@@ -35,7 +35,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.rate import spacing
-from sluicegate.admission.state import Holder, Paused, State
+from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.model.units import Window
 
 LOOKAHEAD = 1.1
@@ -47,16 +47,16 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
-_SPARE_ATTEMPTS = 50
+_SPARE_UNSETTLED = 50
 _ANSWERING_PERIOD = 10.0
-_HOLDERS_BULK = 500_000
-_MAIL_BULK = 100_000
+_HOLDERS_BYTES = 500_000
+_MAIL_BYTES = 100_000
 """These two, the backlog's bulk and the stops share Temporal's 2 MiB payload."""
 _ALL_NEEDS = tuple(Need)
 
 
 class Admission:
-    def __init__(self, state: State, sizes: Sizes = Sizes()) -> None:  # noqa: B008 (immutable)
+    def __init__(self, state: AdmissionState, sizes: Sizes = Sizes()) -> None:  # noqa: B008 (immutable)
         self.state = state
         self.backlog = Backlog(state.backlog, state.epoch, sizes)
         full = (lane.tenant for lane in compress(self.backlog.queues, state.full))
@@ -67,29 +67,29 @@ class Admission:
         self.wake_at: float | None = None
         """When `decide` may grant more although no message has come."""
         self._now = 0.0
-        self._attempts: dict[str, Holder] = {}
+        self.unsettled: dict[str, Holder] = {}
         self._holder_of: dict[Entry, Holder] = {}
-        self._holders_bulk = 0
+        self._holders_size = 0
         for grant, holder in state.holders.items():
             self._hold(grant, holder)
-        self._line = Line(self.backlog, state.turns, self._gate_open, self.loans.is_full)
+        self._queue = FairQueue(self.backlog, state.turns, self._gate_open, self.loans.is_full)
 
-    def dump(self) -> State:
+    def dump(self) -> AdmissionState:
         self.state.backlog = self.backlog.dump()
-        self.state.turns = self._line.dump()
+        self.state.turns = self._queue.dump()
         self.state.full = [lane.tenant in self.loans.full for lane in self.backlog.queues]
         return self.state
 
     @property
-    def portable(self) -> bool:
+    def fits_payload(self) -> bool:
         """Whether the state is sure to fit a payload. If not, it will once its mail has left.
 
         Mail cannot be bounded instead: a task whose refusal was dropped would wait for ever.
         """
         loans = self.state.loans
         tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
-        notices = sum(map(_notice_bulk, self.state.unacknowledged.values()))
-        return notices + sum(len(tenant.encode()) + 4 for tenant in tenants) <= _MAIL_BULK
+        notices = sum(map(_notice_size, self.state.unacknowledged.values()))
+        return notices + sum(len(tenant.encode()) + 4 for tenant in tenants) <= _MAIL_BYTES
 
     @property
     def rate(self) -> tuple[Window, ...]:
@@ -98,7 +98,7 @@ class Admission:
 
     @property
     def tokens_out(self) -> int:
-        return sum(holder.token for holder in self._attempts.values())
+        return sum(holder.token for holder in self.unsettled.values())
 
     def account_limit(self, account: str) -> int | None:
         if not account:
@@ -115,7 +115,7 @@ class Admission:
 
     def quiet_in(self, now: float) -> float:
         """Seconds until every grant that is out has been used or has lapsed."""
-        ends = (holder.term.not_after for holder in self._attempts.values() if holder.token)
+        ends = (holder.term.not_after for holder in self.unsettled.values() if holder.token)
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
 
     def receive(self, message: Message, now: float) -> None:
@@ -128,7 +128,7 @@ class Admission:
             case Release():
                 self._release(message)
             case Sent(grant, at):
-                if holder := self._attempts.get(grant):
+                if holder := self.unsettled.get(grant):
                     self._spend_token(holder, at, now)
             case Withdraw(entry):
                 self._withdraw(entry)
@@ -137,21 +137,21 @@ class Admission:
                     self._reconsider(tenant)
             case Configure(limits):
                 state.limits = limits
-                self._line.offer_all_gates()
+                self._queue.offer_all_gates()
             case SetRate(rate):
                 state.rate_override = rate
             case SetAccount(account, concurrency):
                 state.account_overrides.pop(account, None)
                 if concurrency is not None:
                     state.account_overrides[account] = concurrency
-                self._line.offer_all_gates()
+                self._queue.offer_all_gates()
             case Pause(by, reason, seconds):
                 until = None if seconds is None else now + seconds
                 state.paused = Paused(by[:200], reason[:1000], now, until)
             case Resume():
                 state.paused = None
                 state.stops.clear()
-                self._line.offer_all_gates()
+                self._queue.offer_all_gates()
             case _:
                 assert_never(message)
 
@@ -161,7 +161,7 @@ class Admission:
     def rewritten(self, result: Rewritten) -> None:
         order = self.backlog.rewrite
         if order and order.name == result.name:
-            self._line.offer(*self.backlog.apply(result))
+            self._queue.offer(*self.backlog.apply(result))
             if order.page:
                 self._notify(Discard(order.page))
 
@@ -171,7 +171,7 @@ class Admission:
 
     def renew(self, grant: str, now: float) -> Term | None:
         """Give a lapsed grant a new term, if it could be made now. It keeps its token."""
-        holder = self._attempts.get(grant)
+        holder = self.unsettled.get(grant)
         if holder is None or not holder.token or holder.withdrawn:
             return None
         lane = holder.entry.lane
@@ -196,7 +196,7 @@ class Admission:
         opening = self.state.stops.next_opening(self._now)
         self._now = now
         if opening is not None and opening <= now:
-            self._line.offer_all_gates()
+            self._queue.offer_all_gates()
         self.wake_at = None
 
         needs_loan = False
@@ -206,9 +206,9 @@ class Admission:
             self._grant(lane, start)
         self.loans.return_credit()
         if self.state.loans.borrow is None:
-            self.loans.ask(self._rehearse(now) if needs_loan else {})
+            self.loans.ask(self._dry_run(now) if needs_loan else {})
 
-        if self.wake_at and not self._line.first(_ALL_NEEDS):
+        if self.wake_at and not self._queue.first(_ALL_NEEDS):
             self.wake_at = None  # the rate is not what they wait for
         self.backlog.plan()
         self.state.sends.compact(self.rate, now)
@@ -221,9 +221,9 @@ class Admission:
         """Yield the next lane and its start time. The caller takes its head and its slots."""
         rate, gap = self.rate, spacing(self.rate)
         out, last = self.tokens_out, self._last_start()
-        attempts = 0 if self.pause(now) else self._attempt_limit(now) - len(self._attempts)
+        attempts = 0 if self.pause(now) else self._unsettled_limit(now) - len(self.unsettled)
         cap = self.state.limits.concurrency
-        while self._holders_bulk < _HOLDERS_BULK:
+        while self._holders_size < _HOLDERS_BYTES:
             start = max(now, last + gap, self.state.sends.earliest(rate, out))
             needs: tuple[Need, ...] = _ALL_NEEDS
             if attempts <= 0 or start > now + LOOKAHEAD:
@@ -232,7 +232,7 @@ class Admission:
                     self.wake_at = start - LOOKAHEAD + 0.001
             elif _exceeds(self.running_total + 1, cap):
                 needs = (Need.RESEND, Need.TRACK)
-            if (lane := self._line.first(needs)) is None:
+            if (lane := self._queue.first(needs)) is None:
                 return
             if not self.backlog.queues[lane].ready:
                 self.backlog.fetch(lane)
@@ -243,15 +243,15 @@ class Admission:
                 yield lane, start
                 out, last, attempts = out + 1, start, attempts - 1
 
-    def _rehearse(self, now: float) -> Counter[str]:
+    def _dry_run(self, now: float) -> Counter[str]:
         """Count the tenants' slots that a pass would use if the ledger lent them all.
 
         Nothing is set aside meanwhile, so a task never holds one slot while it waits for another.
         """
         taken = []
-        with self._line.rehearsal():
+        with self._queue.dry_run():
             for lane, _ in self._fitting(now):
-                self._line.take(lane, self.loans.weights.get(lane.tenant, 1))
+                self._queue.take(lane, self.loans.weights.get(lane.tenant, 1))
                 if lane.need is not Need.RESEND:
                     self._occupy(lane.account, 1)
                     taken.append(lane)
@@ -260,16 +260,16 @@ class Admission:
             for lane in taken:
                 self._occupy(lane.account, -1)
         for account in dict.fromkeys(lane.account for lane in taken):
-            self._line.offer_account(account)
+            self._queue.offer_account(account)
         return Counter(lane.tenant for lane in taken if lane.tenant)
 
-    def _attempt_limit(self, now: float) -> int:
+    def _unsettled_limit(self, now: float) -> int:
         """Bound the submits of unknown outcome, or a breaker would trip too late to save any.
 
         Twice what the provider has lately been answering at once never holds a healthy one back.
         """
         per_second = min((w.limit / max(w.seconds, 1) for w in self.rate), default=0)
-        return _SPARE_ATTEMPTS + int(min(per_second, 100) + 2 * self._answering(now))
+        return _SPARE_UNSETTLED + int(min(per_second, 100) + 2 * self._answering(now))
 
     def _answering(self, now: float) -> float:
         average, at = self.state.answering
@@ -277,7 +277,7 @@ class Admission:
 
     def _last_start(self, but: Holder | None = None) -> float:
         """Derived, so that a grant which comes back unused gives up its moment too."""
-        waiting = (h.term.not_before for h in self._attempts.values() if h.token and h is not but)
+        waiting = (h.term.not_before for h in self.unsettled.values() if h.token and h is not but)
         return max(self.state.last_start, max(waiting, default=0))
 
     def _gate_open(self, gate: Gate) -> bool:
@@ -304,7 +304,7 @@ class Admission:
             self._notify(Refusal(ticket, "the line has no room", ask_again=True))
         else:
             self.backlog.add(lane, ticket)
-            self._line.offer(lane)
+            self._queue.offer(lane)
 
     def _withdraw(self, entry: Entry) -> None:
         if holder := self._holder_of.get(entry):
@@ -317,7 +317,7 @@ class Admission:
 
     def _grant(self, lane: Lane, start: float) -> None:
         state = self.state
-        entry = Entry(lane, self._line.take(lane, self.loans.weights.get(lane.tenant, 1)))
+        entry = Entry(lane, self._queue.take(lane, self.loans.weights.get(lane.tenant, 1)))
         sends = lane.need is not Need.TRACK
         state.grants += 1
         grant, term = f"{state.epoch}-{state.grants}", Term(start, start + LIFETIME)
@@ -334,9 +334,9 @@ class Admission:
     def _hold(self, grant: str, holder: Holder) -> None:
         lane = holder.entry.lane
         self._holder_of[holder.entry] = holder
-        self._holders_bulk += _grant_bulk(holder.entry)
+        self._holders_size += _grant_size(holder.entry)
         if holder.attempt:
-            self._attempts[grant] = holder
+            self.unsettled[grant] = holder
         if holder.job:
             self._occupy(lane.account, 1)
         if holder.tenant:
@@ -354,7 +354,7 @@ class Admission:
 
     def _settle(self, settle: Settle, now: float) -> None:
         state = self.state
-        if (holder := self._attempts.pop(settle.grant, None)) is None:
+        if (holder := self.unsettled.pop(settle.grant, None)) is None:
             return
         if settle.sent:
             self._spend_token(holder, settle.at, now)
@@ -364,9 +364,9 @@ class Admission:
         lane = holder.entry.lane
         for stop in state.stops.settled(lane, holder.number, settle, state.grants, now):
             if stop.scope == "account":
-                self._line.offer_account(stop.name)
+                self._queue.offer_account(stop.name)
             else:
-                self._line.offer_all_gates()
+                self._queue.offer_all_gates()
         self._forget_if_done(settle.grant, holder)
 
     def _release(self, release: Release) -> None:
@@ -377,7 +377,7 @@ class Admission:
             holder.job = False
             self._occupy(lane.account, -1)
             if self.running[lane.account] + 1 == self.account_limit(lane.account):
-                self._line.offer_account(lane.account)
+                self._queue.offer_account(lane.account)
             if release.job_seconds is not None:
                 self.state.job_seconds.append(release.job_seconds)
                 del self.state.job_seconds[:-_RECENT_JOBS]
@@ -391,13 +391,13 @@ class Admission:
         was_full = self.loans.is_full(tenant)
         self.loans.reconsider(tenant)
         if was_full:
-            self._line.offer_tenant(tenant)
+            self._queue.offer_tenant(tenant)
 
     def _forget_if_done(self, grant: str, holder: Holder) -> None:
         if not (holder.attempt or holder.job or holder.tenant):
             del self.state.holders[grant]
             self._holder_of.pop(holder.entry, None)
-            self._holders_bulk -= _grant_bulk(holder.entry)
+            self._holders_size -= _grant_size(holder.entry)
 
     def _notify(self, notice: Notice) -> None:
         self.state.notices += 1
@@ -408,15 +408,15 @@ def _exceeds(count: int, limit: int | None) -> bool:
     return limit is not None and count > limit
 
 
-def _grant_bulk(entry: Entry) -> int:
-    return bulk_of(entry.lane) + bulk_of(entry.ticket) + 15
+def _grant_size(entry: Entry) -> int:
+    return size_of(entry.lane) + size_of(entry.ticket) + 15
 
 
-def _notice_bulk(notice: Notice) -> int:
+def _notice_size(notice: Notice) -> int:
     match notice:
         case Grant():
-            return _grant_bulk(notice.entry)
+            return _grant_size(notice.entry)
         case Refusal():
-            return bulk_of(notice.ticket) + len(notice.reason.encode())
+            return size_of(notice.ticket) + len(notice.reason.encode())
         case Discard():
             return len(notice.page)

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sluicegate.admission.backlog import BacklogState
-from sluicegate.admission.line import Turn
+from sluicegate.admission.breaker import CircuitBreaker
+from sluicegate.admission.fair_queue import Turn
 from sluicegate.admission.loans import LoansState
 from sluicegate.admission.messages import Entry, Limits, Notice, Term
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.rate import Sends
-from sluicegate.admission.stops import Stops
 from sluicegate.model.units import Window
 
 
@@ -38,7 +38,7 @@ class Paused:
 
 
 @dataclass
-class State:
+class AdmissionState:
     provider: str
     epoch: str
     """Random, so that grants and pages of a deleted predecessor are never taken for ours."""
@@ -47,7 +47,7 @@ class State:
     rate_override: tuple[Window, ...] | None = None
     account_overrides: dict[str, int] = field(default_factory=dict)
     paused: Paused | None = None
-    stops: Stops = field(default_factory=Stops)
+    stops: CircuitBreaker = field(default_factory=CircuitBreaker)
 
     backlog: BacklogState = field(default_factory=BacklogState)
     turns: list[Turn] = field(default_factory=list)
@@ -68,4 +68,4 @@ class State:
     unacknowledged: dict[int, Notice] = field(default_factory=dict)
 
 
-STATE = Packer(State)
+STATE = Packer(AdmissionState)

@@ -16,9 +16,9 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.activities.track import Tracker
-from sluicegate.admission.ledger import LEDGER, LedgerState, Terms
+from sluicegate.admission.ledger import LEDGER, LedgerState, TenantTerms
 from sluicegate.admission.messages import Configure, Entry
-from sluicegate.admission.state import STATE, State
+from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
@@ -47,7 +47,7 @@ class Supervisor:
         self._tracker = tracker
         self._identity = identity
         self._tenants = {
-            name: Terms(t.quota, t.weight) for name, t in catalog.config.tenants.items()
+            name: TenantTerms(t.quota, t.weight) for name, t in catalog.config.tenants.items()
         }
         self._holders: dict[str, set[str]] = {}
         self._idle_at: dict[str, tuple[str, int]] = {}
@@ -99,7 +99,9 @@ class Supervisor:
     async def _ensure_admission(self, provider: str) -> None:
         def blank() -> bytes:
             epoch = uuid.uuid4().hex[:12]
-            return STATE.pack(State(provider, epoch, limits=self._catalog.limits(provider)))
+            return STATE.pack(
+                AdmissionState(provider, epoch, limits=self._catalog.limits(provider))
+            )
 
         summary = f"Admits tasks to provider {code(provider)}, within its limits"
         deployment = self._deployment

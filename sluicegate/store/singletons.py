@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from sluicegate.admission.ledger import Terms
+from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Term
 
 DIRECTORY_MEMO = "sluicegate.directory"
@@ -23,7 +23,7 @@ class Directory(BaseModel):
 
 
 class LedgerSettings(Directory):
-    tenants: dict[str, Terms]
+    tenants: dict[str, TenantTerms]
 
 
 class TenantChanges(BaseModel):

@@ -109,7 +109,7 @@ class AdmissionWorkflow:
         admission, state = self._admission, self._admission.state
         busy = state.unacknowledged or state.loans.borrow or admission.backlog.rewrite
         due = self._roll_over or history_is_long(carried, times=1.5 if busy else 1)
-        return due and admission.portable
+        return due and admission.fits_payload
 
     def _hear(self, signal: str, args: Sequence[Any]) -> None:
         for message in _messages(signal, args):

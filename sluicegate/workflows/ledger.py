@@ -10,7 +10,7 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.delivery import Delivery
-from sluicegate.admission.ledger import LEDGER, Ledger, Terms
+from sluicegate.admission.ledger import LEDGER, Ledger, TenantTerms
 from sluicegate.admission.messages import Borrow, Loan
 from sluicegate.model.config import TenantConfig
 from sluicegate.model.logs import log
@@ -19,7 +19,7 @@ from sluicegate.store.names import LEDGER_WORKFLOW
 from sluicegate.store.singletons import DIRECTORY_MEMO, Directory, LedgerSettings, TenantChanges
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
 
-_OVERRIDES_BULK = 900_000
+_OVERRIDES_BYTES = 900_000
 """Bytes of the carried state, and of a status, that run-time values may take."""
 
 
@@ -62,7 +62,7 @@ class LedgerWorkflow:
 
     @set_tenants.validator
     def _check_changes(self, changes: TenantChanges) -> None:
-        if sum(len(tenant.encode()) + 14 for tenant in self._changed(changes)) > _OVERRIDES_BULK:
+        if sum(len(tenant.encode()) + 14 for tenant in self._changed(changes)) > _OVERRIDES_BYTES:
             raise ApplicationError('too many tenants have run-time values; let "*" cover more')
 
     @workflow.query(description="Each tenant's quota and use.")
@@ -87,11 +87,13 @@ class LedgerWorkflow:
                 _configure(ledger, signal.args)
         return LEDGER.pack(ledger.state)
 
-    def _changed(self, changes: TenantChanges) -> dict[str, Terms]:
+    def _changed(self, changes: TenantChanges) -> dict[str, TenantTerms]:
         overrides = {} if changes.replace else dict(self._ledger.state.overrides)
         for tenant, values in changes.tenants.items():
-            merged = TenantConfig.model_validate(overrides.get(tenant, Terms())._asdict() | values)
-            overrides[tenant] = Terms(merged.quota, merged.weight)
+            merged = TenantConfig.model_validate(
+                overrides.get(tenant, TenantTerms())._asdict() | values
+            )
+            overrides[tenant] = TenantTerms(merged.quota, merged.weight)
         return overrides
 
     def _send_offers(self) -> None:

@@ -21,7 +21,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.state import STATE, State
+from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.model.units import parse_rate
 
 START = 1_800_000_000.0
@@ -32,7 +32,7 @@ class Rig:
     def __init__(self, rate=(), tenants=None, sizes=Sizes(), **limits):  # noqa: B008 (immutable)
         self.now = START
         self.sizes = sizes
-        state = State("acme", "0123456789ab", limits=Limits(parse_rate(rate), **limits))
+        state = AdmissionState("acme", "0123456789ab", limits=Limits(parse_rate(rate), **limits))
         self.core = Admission(state, sizes)
         self.ledger = Ledger(LedgerState(file=tenants or {}))
         self.pages, self.refusals = {}, []

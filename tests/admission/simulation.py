@@ -15,7 +15,7 @@ from functools import partial
 from random import Random
 
 from sluicegate.admission.backlog import Sizes
-from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, Terms
+from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import (
     Ask,
     Configure,
@@ -39,7 +39,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import LONGEST_TERM, LOOKAHEAD, Admission
-from sluicegate.admission.state import STATE, State
+from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.model.units import Window
 from tests.admission.judge import Log, Setting, Violation, judge_quotas
 
@@ -138,7 +138,9 @@ class Episode:
         return self.random.choice((None, least, 1, 2, 3, 6))
 
     def set_quotas(self, least=0):
-        terms = {t: Terms(self.some_limit(least), self.random.choice((1, 3))) for t in TENANTS}
+        terms = {
+            t: TenantTerms(self.some_limit(least), self.random.choice((1, 3))) for t in TENANTS
+        }
         for tenant in TENANTS:
             self.quotas[tenant].set(self.now, terms[tenant].quota)
         self.ledger.override(terms)
@@ -181,7 +183,7 @@ class Provider:
         between = self.random.randint
         bulk = self.random.choice((1_000_000, 1_000_000, 700))
         self.sizes = Sizes(between(1, 16), between(0, 6), between(1, 6), bulk)
-        self.core = Admission(State(name, f"epoch-{name}"), self.sizes)
+        self.core = Admission(AdmissionState(name, f"epoch-{name}"), self.sizes)
         self.log = Log(name, ACCOUNTS)
         self.tasks, self.waiting, self.pages = {}, {}, {}
         self.holding = {}
@@ -334,7 +336,7 @@ class Provider:
             "job slots": core.running_total or +core.running,
             "tenant slots": +core.loans.using,
             "tickets": core.backlog.total or core.backlog.queues,
-            "bulk": core.backlog.bulk,
+            "bulk": core.backlog.size,
             "pages": self.pages,
             "notices": state.unacknowledged,
         }

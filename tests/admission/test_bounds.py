@@ -8,7 +8,8 @@ import pytest
 from temporalio.contrib.pydantic import pydantic_data_converter
 
 from sluicegate.admission.backlog import Sizes
-from sluicegate.admission.ledger import LEDGER, Terms
+from sluicegate.admission.breaker import MOST_STOPS
+from sluicegate.admission.ledger import LEDGER, TenantTerms
 from sluicegate.admission.messages import (
     Configure,
     Entry,
@@ -22,7 +23,6 @@ from sluicegate.admission.messages import (
     Ticket,
 )
 from sluicegate.admission.pages import Rewrite, rewrite
-from sluicegate.admission.stops import MOST_STOPS
 from tests.admission.rig import Rig
 
 PAYLOAD = 2 * 2**20
@@ -66,12 +66,12 @@ def test_short_names_with_random_numbers_take_no_more_than_their_bulk():
         options = {"priority": random.getrandbits(63), "due": random.getrandbits(42)}
         rig.ask(noise(random, 3), noise(random, 3), noise(random, 3), **options)
 
-    assert rig.carry_over() < rig.core.backlog.bulk
+    assert rig.carry_over() < rig.core.backlog.size
 
 
 def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again():
     """The longest random names, priorities and times, which do not compress."""
-    random, rig = Random(0), Rig(tenants={"*": Terms(weight=0.7)})
+    random, rig = Random(0), Rig(tenants={"*": TenantTerms(weight=0.7)})
 
     def ask():
         tenant, account = noise(random, 100), noise(random, 100)
@@ -91,12 +91,12 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again():
         ask()
         for rejected in rig.grants():
             rig.settle(rejected, Outcome.ACCOUNT_REJECTED, reason=noise(random, 1000))
-    while rig.core.portable:
+    while rig.core.fits_payload:
         for _ in range(10):
             ask()
     rig.core.acknowledge(list(rig.core.state.unacknowledged)[-10:])
 
-    assert rig.core.portable
+    assert rig.core.fits_payload
     assert len(rig.core.state.stops.active) == MOST_STOPS
     assert rig.carry_over() < PAYLOAD
     assert len(LEDGER.pack(rig.ledger.state)) < PAYLOAD
@@ -114,8 +114,8 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again():
 
 def test_refilling_lanes_from_pages_does_not_pass_the_bound():
     """Lanes whose fronts were granted look small, until their pages are read."""
-    random, sizes = Random(0), Sizes(front=2, slack=0, page=4, bulk=30_000)
-    rig = Rig(sizes=sizes, accounts={"*": 2}, tenants={"*": Terms(quota=2)})
+    random, sizes = Random(0), Sizes(front=2, slack=0, page=4, max_bytes=30_000)
+    rig = Rig(sizes=sizes, accounts={"*": 2}, tenants={"*": TenantTerms(quota=2)})
     for wave in range(15):
         rig.tell(Pause())
         for n in range(10 * wave, 10 * wave + 10):
@@ -129,7 +129,7 @@ def test_refilling_lanes_from_pages_does_not_pass_the_bound():
     rig.grants()
 
     queues = rig.core.backlog.queues.values()
-    assert 200 * sum(len(queue.tickets) + len(queue.stubs) for queue in queues) < sizes.bulk
+    assert 200 * sum(len(queue.tickets) + len(queue.stubs) for queue in queues) < sizes.max_bytes
     assert rig.refusals
 
 
@@ -160,7 +160,7 @@ def test_news_of_many_tenants_reaches_the_ledger_in_pieces():
     rig = Rig()
     tenants = [f"{n:05}".ljust(100, '"') for n in range(12_000)]
     rig.tell(Room(tenants))
-    assert not rig.core.portable
+    assert not rig.core.fits_payload
 
     told = []
     rig.core.decide(rig.now)
@@ -170,4 +170,4 @@ def test_news_of_many_tenants_reaches_the_ledger_in_pieces():
         rig.core.decide(rig.now)
 
     assert told == tenants
-    assert rig.core.portable
+    assert rig.core.fits_payload

@@ -3,7 +3,7 @@
 import pytest
 
 from sluicegate.admission.explain import provider_status, standing
-from sluicegate.admission.ledger import Terms
+from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Outcome, Pause, SetAccount, Withdraw
 from tests.admission.rig import SMALL, Rig
 
@@ -13,7 +13,11 @@ from tests.admission.rig import SMALL, Rig
     [
         ({"accounts": {"x": 1}}, "account_concurrency", "account x runs 1 of 1 jobs"),
         ({"concurrency": 1}, "provider_concurrency", "provider acme runs 1 of 1 jobs"),
-        ({"tenants": {"a": Terms(quota=1)}}, "tenant_quota", "tenant a uses all of its quota"),
+        (
+            {"tenants": {"a": TenantTerms(quota=1)}},
+            "tenant_quota",
+            "tenant a uses all of its quota",
+        ),
         ({"rate": ["5/s", "1/min"]}, "rate", "provider acme admits 1/min, and all is in use"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, Terms
+from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import Borrow, Room, Want, Withdraw
 from tests.admission.rig import Rig, names
 
@@ -11,7 +11,7 @@ class Desk:
     """Borrows one tenant's slots in the name of any provider."""
 
     def __init__(self, quota):
-        self.ledger = Ledger(LedgerState(file={"t": Terms(quota)}))
+        self.ledger = Ledger(LedgerState(file={"t": TenantTerms(quota)}))
         self._versions = Counter()
 
     def borrow(self, provider, using, more, epoch="e"):
@@ -72,10 +72,10 @@ def test_a_repeat_gets_the_same_answer_and_a_stale_request_changes_nothing():
 def test_a_new_quota_counts_the_running_and_raising_it_wakes_waiters():
     desk = Desk(quota=None)
     desk.borrow("p", 0, 4)
-    desk.ledger.override({"t": Terms(quota=2)})
+    desk.ledger.override({"t": TenantTerms(quota=2)})
 
     assert desk.borrow("q", 0, 1) == 0
-    desk.ledger.override({"t": Terms(quota=5)})
+    desk.ledger.override({"t": TenantTerms(quota=5)})
     assert desk.offers() == ["q"]
 
 
@@ -89,14 +89,14 @@ def test_the_slots_of_a_deleted_admission_are_freed_by_its_successor():
 
 
 def test_run_time_beats_the_file_and_a_tenants_own_entry_beats_the_default():
-    ledger = Ledger(LedgerState(file={"*": Terms(1, 2), "big": Terms(quota=20)}))
-    ledger.override({"*": Terms(quota=3), "banned": Terms(quota=0)})
+    ledger = Ledger(LedgerState(file={"*": TenantTerms(1, 2), "big": TenantTerms(quota=20)}))
+    ledger.override({"*": TenantTerms(quota=3), "banned": TenantTerms(quota=0)})
 
     assert [ledger.terms(t) for t in ("any", "big", "banned")] == [(3, 2), (20, 2), (0, 2)]
 
 
 def test_a_waiting_task_holds_no_slot():
-    rig = Rig(accounts={"closed": 0}, tenants={"full": Terms(quota=0)})
+    rig = Rig(accounts={"closed": 0}, tenants={"full": TenantTerms(quota=0)})
     rig.ask("waits for its account", "a", "closed")
     rig.ask("waits for its tenant", "full", "open")
     rig.grants()
@@ -105,12 +105,12 @@ def test_a_waiting_task_holds_no_slot():
 
 
 def test_room_that_overtakes_the_answer_full_is_not_lost():
-    rig = Rig(tenants={"a": Terms(quota=0)})
+    rig = Rig(tenants={"a": TenantTerms(quota=0)})
     rig.ask("t", "a")
     rig.core.decide(rig.now)
     borrow = rig.core.state.loans.borrow
     full = rig.ledger.lend(borrow)
-    rig.ledger.override({"a": Terms(quota=1)})
+    rig.ledger.override({"a": TenantTerms(quota=1)})
     rig.offer()
     rig.core.lent(borrow.version, full)
 
@@ -118,7 +118,7 @@ def test_room_that_overtakes_the_answer_full_is_not_lost():
 
 
 def test_a_full_tenant_is_not_asked_about_again_after_a_carry_over():
-    rig = Rig(tenants={"a": Terms(quota=0)})
+    rig = Rig(tenants={"a": TenantTerms(quota=0)})
     rig.ask("t", "a")
     rig.grants()
     rig.carry_over()
@@ -131,7 +131,7 @@ def test_a_full_tenant_is_not_asked_about_again_after_a_carry_over():
 
 
 def test_a_full_tenant_whose_tasks_have_left_is_forgotten():
-    rig = Rig(tenants={"*": Terms(quota=0)})
+    rig = Rig(tenants={"*": TenantTerms(quota=0)})
     entry = rig.ask("t", "a")
     rig.grants()
     rig.tell(Withdraw(entry))

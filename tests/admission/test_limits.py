@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from sluicegate.admission.ledger import Terms
+from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import (
     Configure,
     Limits,
@@ -148,14 +148,14 @@ def test_lowering_kills_nothing_and_raising_wakes_at_once():
 
 
 def test_tasks_without_an_account_or_tenant_take_no_part_in_those_limits():
-    rig = Rig(accounts={"*": 0}, tenants={"*": Terms(quota=0)})
+    rig = Rig(accounts={"*": 0}, tenants={"*": TenantTerms(quota=0)})
     rig.ask_many("t", 3)
 
     assert len(rig.grants()) == 3
 
 
 def test_a_job_that_outlives_its_task_keeps_the_accounts_slot_only():
-    rig = Rig(accounts={"*": 1}, tenants={"a": Terms(quota=1)})
+    rig = Rig(accounts={"*": 1}, tenants={"a": TenantTerms(quota=1)})
     rig.ask("cancelled", "a", "x")
     rig.ask("same account", "a", "x")
     rig.ask("other account", "a", "y")
@@ -169,7 +169,7 @@ def test_a_job_that_outlives_its_task_keeps_the_accounts_slot_only():
 
 
 def test_a_resend_keeps_its_slots_and_takes_a_new_token():
-    rig = Rig(rate="1/min", concurrency=1, accounts={"x": 1}, tenants={"a": Terms(quota=1)})
+    rig = Rig(rate="1/min", concurrency=1, accounts={"x": 1}, tenants={"a": TenantTerms(quota=1)})
     rig.ask("t", "a", "x")
     rig.settle(*rig.grants(), Outcome.UNKNOWN)
     rig.ask("t", "a", "x", need=Need.RESEND)

@@ -1,6 +1,6 @@
 """Promise 5, in named cases."""
 
-from sluicegate.admission.ledger import Terms
+from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Pause, Resume, SetAccount, Withdraw
 from tests.admission.rig import SMALL, Rig, names
 
@@ -48,7 +48,7 @@ def test_tenants_take_turns_and_no_tenant_counts_as_one():
 
 
 def test_turns_are_in_proportion_to_weight():
-    rig = Rig(concurrency=1, tenants={"b": Terms(weight=3), "c": Terms(weight=0.5)})
+    rig = Rig(concurrency=1, tenants={"b": TenantTerms(weight=3), "c": TenantTerms(weight=0.5)})
     for tenant in "abc":
         rig.ask_many(tenant, 40, tenant=tenant)
 
@@ -78,7 +78,7 @@ def test_a_round_goes_on_where_it_was_after_a_carry_over():
 
 
 def test_a_blocked_task_never_blocks_one_that_fits():
-    rig = Rig(accounts={"closed": 0}, tenants={"broke": Terms(quota=0)})
+    rig = Rig(accounts={"closed": 0}, tenants={"broke": TenantTerms(quota=0)})
     rig.ask("no slot", "a", "closed", priority=9)
     rig.ask("no quota", "broke", "open", priority=9)
     rig.ask("fits", "a", "open")
@@ -86,7 +86,7 @@ def test_a_blocked_task_never_blocks_one_that_fits():
     assert names(rig.serve()) == ["fits"]
     rig.tell(SetAccount("closed", 1))
     assert names(rig.serve()) == ["no slot"]
-    rig.ledger.override({"broke": Terms(quota=1)})
+    rig.ledger.override({"broke": TenantTerms(quota=1)})
     assert names(rig.serve()) == ["no quota"]
 
 

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sluicegate.admission.backlog import Sizes
-from sluicegate.admission.ledger import Terms
+from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import (
     Ask,
     Outcome,
@@ -63,7 +63,7 @@ class Both:
         self.random = random
         self.tenants = ["", *(f"t{n}" for n in range(tenants))]
         weights = {tenant: random.choice((0.5, 1, 1, 3)) for tenant in self.tenants[1:]}
-        terms = {tenant: Terms(weight=weight) for tenant, weight in weights.items()}
+        terms = {tenant: TenantTerms(weight=weight) for tenant, weight in weights.items()}
         self.rig, self.model = Rig(sizes=sizes, tenants=terms, concurrency=1), Model(weights)
         self.rig.tell(Pause())
         self.asked = 0
@@ -132,7 +132,7 @@ def test_order_is_the_models_through_carry_overs(sizes, tenants, random):
 @quick
 @given(st.data())
 def test_reports_in_any_order_and_number_free_each_slot_once(data):
-    rig = Rig(rate="100/min", accounts={"x": 4}, tenants={"t": Terms(quota=4)})
+    rig = Rig(rate="100/min", accounts={"x": 4}, tenants={"t": TenantTerms(quota=4)})
     rig.ask_many("task", 12, tenant="t", account="x")
     *ending, _still_running = rig.grants()
     reports = [
@@ -178,7 +178,7 @@ def test_asks_and_withdrawals_in_any_order_and_number_lose_no_task(sizes, random
     rig.tell(SetAccount("x", 2))
 
     assert {grant.entry for grant in rig.serve()} >= {*entries} - {*withdrawn}
-    assert (rig.core.backlog.total, rig.core.backlog.bulk, rig.pages) == (0, 0, {})
+    assert (rig.core.backlog.total, rig.core.backlog.size, rig.pages) == (0, 0, {})
     assert rig.ledger.state.tenants == {}
 
 

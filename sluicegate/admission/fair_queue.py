@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sluicegate.admission.backlog import Backlog
+from sluicegate.admission.heap import Key, KeyedHeap
 from sluicegate.admission.messages import Lane, Need, Ticket
-from sluicegate.admission.ranking import Key, Ranking
 
 
 class Gate(NamedTuple):
@@ -44,7 +44,7 @@ class Turn(NamedTuple):
     tenant: float
 
 
-class Line:
+class FairQueue:
     def __init__(
         self,
         backlog: Backlog,
@@ -56,8 +56,8 @@ class Line:
         self._turns: dict[int, Turns] = {}
         self._gate_open = gate_open
         self._tenant_full = tenant_full
-        self._gates: dict[Need, Ranking[Gate]] = {}
-        self._lanes: dict[Gate, Ranking[Lane]] = {}
+        self._gates: dict[Need, KeyedHeap[Gate]] = {}
+        self._lanes: dict[Gate, KeyedHeap[Lane]] = {}
         self._gate_of: dict[Lane, Gate] = {}
         self._lanes_of: defaultdict[str, list[Lane]] = defaultdict(list)
         self._gates_of: defaultdict[str, list[Gate]] = defaultdict(list)
@@ -95,7 +95,7 @@ class Line:
         return ticket
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """Put back whatever is taken inside."""
         undo = self._undo = []
         yield
@@ -111,7 +111,7 @@ class Line:
         """Look at lanes again, as they may have moved up or been unblocked."""
         gates: dict[Gate, None] = {}
         for lane in lanes:
-            gate = self._gate_of.get(lane) or self._enrol(lane)
+            gate = self._gate_of.get(lane) or self._register(lane)
             self._lanes[gate].offer(lane)
             gates[gate] = None
         for gate in gates:
@@ -128,14 +128,14 @@ class Line:
         for account in self._gates_of:
             self.offer_account(account)
 
-    def _enrol(self, lane: Lane) -> Gate:
+    def _register(self, lane: Lane) -> Gate:
         gate = self._gate_of[lane] = Gate(lane.account, lane.handler, lane.need)
         self._lanes_of[lane.tenant].append(lane)
         if gate not in self._lanes:
-            self._lanes[gate] = Ranking(self._lane_key)
+            self._lanes[gate] = KeyedHeap(self._lane_key)
             self._gates_of[gate.account].append(gate)
         if gate.need not in self._gates:
-            self._gates[gate.need] = Ranking(self._gate_key)
+            self._gates[gate.need] = KeyedHeap(self._gate_key)
         return gate
 
     def _lane_key(self, lane: Lane) -> Key | None:

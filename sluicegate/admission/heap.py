@@ -8,7 +8,7 @@ T = TypeVar("T", bound=Hashable)
 Key = tuple[Any, ...]
 
 
-class Ranking(Generic[T]):
+class KeyedHeap(Generic[T]):
     """Finds the item with the least key, looking only at those that might have it.
 
     A key ends with its item. It may grow unannounced, or become None, which drops the item. After

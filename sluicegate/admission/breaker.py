@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sluicegate.admission.line import Gate
+from sluicegate.admission.fair_queue import Gate
 from sluicegate.admission.messages import Lane, Need, Outcome, Settle
 
 Scope = Literal["provider", "account", "handler"]
@@ -43,27 +43,27 @@ class Stop:
 
 
 @dataclass
-class Stops:
+class CircuitBreaker:
     active: dict[str, Stop] = field(default_factory=dict)
     failures: dict[str, int] = field(default_factory=dict)
     """Unknown or unsent submits in a row, by handler."""
 
     def blocking(self, gate: Gate | Lane, now: float) -> Stop | None:
-        for stop in self._over(gate):
+        for stop in self._covering(gate):
             if stop.probe is not None or now < stop.opens(gate.need):
                 return stop
         return None
 
     def forbid(self, lane: Lane, grant: int) -> bool:
         """Whether a stop has come since this grant was made."""
-        return any(grant <= stop.last_grant for stop in self._over(lane))
+        return any(grant <= stop.last_grant for stop in self._covering(lane))
 
     def next_opening(self, after: float) -> float | None:
         times = (stop.opens(need) for stop in self.active.values() for need in Need)
         return min((time for time in times if time > after), default=None)
 
     def granted(self, lane: Lane, grant: int) -> None:
-        for stop in self._over(lane):
+        for stop in self._covering(lane):
             if stop.breaker:
                 stop.probe = grant
 
@@ -71,7 +71,7 @@ class Stops:
         self, lane: Lane, grant: int, settle: Settle, last_grant: int, now: float
     ) -> list[Stop]:
         """Take in an outcome, and return the stops that may no longer block what they did."""
-        eased = list(self._over(lane))
+        eased = list(self._covering(lane))
         for stop in eased:
             if stop.probe == grant:
                 stop.probe = None
@@ -79,18 +79,20 @@ class Stops:
                 del self.active[_key(stop.scope, stop.name, stop.breaker)]
         if settle.outcome is Outcome.ANSWERED:
             self.failures.pop(lane.handler, None)
-        elif settle.outcome is not Outcome.UNUSED and (stop_ := self._blame(lane, settle.outcome)):
+        elif settle.outcome is not Outcome.UNUSED and (
+            stop_ := self._stop_for(lane, settle.outcome)
+        ):
             _extend(stop_, lane, grant, settle, now)
             stop_.last_grant = last_grant
         if len(self.active) > MOST_STOPS:
-            eased.append(self.active.pop(min(self.active, key=self._worth)))
+            eased.append(self.active.pop(min(self.active, key=self._eviction_order)))
         return eased
 
     def clear(self) -> None:
         self.active.clear()
         self.failures.clear()
 
-    def _blame(self, lane: Lane, outcome: Outcome) -> Stop | None:
+    def _stop_for(self, lane: Lane, outcome: Outcome) -> Stop | None:
         """Find or make the stop that a failure calls for."""
         scope: Scope
         if outcome is Outcome.THROTTLED:
@@ -111,11 +113,11 @@ class Stops:
             self.active[key] = Stop(scope, name, breaker)
         return self.active[key]
 
-    def _worth(self, key: str) -> tuple[bool, float]:
+    def _eviction_order(self, key: str) -> tuple[bool, float]:
         stop = self.active[key]
         return stop.scope != "account", stop.until
 
-    def _over(self, gate: Gate | Lane) -> Iterator[Stop]:
+    def _covering(self, gate: Gate | Lane) -> Iterator[Stop]:
         if self.active and gate.need is not Need.TRACK:
             for key in (
                 _key("handler", gate.handler, True),
