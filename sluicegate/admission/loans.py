@@ -29,6 +29,8 @@ class Loans:
         self.state = state
         self.full = set(full)
         """Tenants to pass over until the ledger says there is room."""
+        self.silent = False
+        """The ledger is late with its answer, so every tenant is passed over until it comes."""
         self.using: Counter[str] = Counter()
         self.weights: dict[str, float] = {}
         self._provider = provider
@@ -36,6 +38,9 @@ class Loans:
 
     def is_full(self, tenant: str) -> bool:
         return tenant in self.full and tenant not in self.state.credit
+
+    def blocks(self, tenant: str) -> bool:
+        return self.silent or self.is_full(tenant)
 
     def reconsider(self, tenant: str) -> None:
         """Something may have made room for the tenant."""

@@ -56,8 +56,16 @@ _ALL_NEEDS = tuple(Need)
 
 
 class Admission:
-    def __init__(self, state: AdmissionState, sizes: Sizes = Sizes()) -> None:  # noqa: B008 (immutable)
+    def __init__(
+        self,
+        state: AdmissionState,
+        sizes: Sizes = Sizes(),  # noqa: B008 (immutable)
+        *,
+        legacy: bool = False,
+    ) -> None:
         self.state = state
+        self.legacy = legacy
+        """Decide exactly as release 0.1 did, since one of its workers began this run."""
         self.backlog = Backlog(state.backlog, state.epoch, sizes)
         full = (lane.tenant for lane in compress(self.backlog.queues, state.full))
         self.loans = Loans(state.loans, state.provider, state.epoch, full)
@@ -67,12 +75,13 @@ class Admission:
         self.wake_at: float | None = None
         """When `decide` may grant more although no message has come."""
         self._now = 0.0
+        self._needs_loan = False
         self.unsettled: dict[str, Holder] = {}
-        self._holder_of: dict[Entry, Holder] = {}
+        self._grant_of: dict[Entry, str] = {}
         self._holders_size = 0
         for grant, holder in state.holders.items():
             self._hold(grant, holder)
-        self._queue = FairQueue(self.backlog, state.turns, self._gate_open, self.loans.is_full)
+        self._queue = FairQueue(self.backlog, state.turns, self._gate_open, self.loans.blocks)
 
     def dump(self) -> AdmissionState:
         self.state.backlog = self.backlog.dump()
@@ -107,7 +116,7 @@ class Admission:
         return overrides.get(account, file.get(account, overrides.get("*", file.get("*"))))
 
     def holder(self, entry: Entry) -> Holder | None:
-        return self._holder_of.get(entry)
+        return self.state.holders.get(self._grant_of.get(entry, ""))
 
     def pause(self, now: float) -> Paused | None:
         paused = self.state.paused
@@ -157,6 +166,17 @@ class Admission:
 
     def lent(self, version: int, loans: Mapping[str, Loan]) -> None:
         self.loans.answered(version, loans)
+        if self.loans.silent and self.state.loans.borrow is None:
+            self.loans.silent = False
+            self._queue.offer(*self.backlog.queues)
+
+    def ledger_is_late(self) -> None:
+        """Let the tasks that need no loan go first, until the ledger answers."""
+        self.loans.silent = self.state.loans.borrow is not None
+
+    def awaiting_loan(self, now: float) -> list[Entry]:
+        """After `decide`: the entries that would have been granted if the ledger had answered."""
+        return self._dry_run(now) if self._needs_loan else []
 
     def rewritten(self, result: Rewritten) -> None:
         order = self.backlog.rewrite
@@ -205,8 +225,10 @@ class Admission:
                 break
             self._grant(lane, start)
         self.loans.return_credit()
+        self._needs_loan = needs_loan
         if self.state.loans.borrow is None:
-            self.loans.ask(self._dry_run(now) if needs_loan else {})
+            lanes = (entry.lane for entry in self.awaiting_loan(now))
+            self.loans.ask(Counter(lane.tenant for lane in lanes if lane.borrows))
 
         if self.wake_at and not self._queue.first(_ALL_NEEDS):
             self.wake_at = None  # the rate is not what they wait for
@@ -243,15 +265,15 @@ class Admission:
                 yield lane, start
                 out, last, attempts = out + 1, start, attempts - 1
 
-    def _dry_run(self, now: float) -> Counter[str]:
-        """Count the tenants' slots that a pass would use if the ledger lent them all.
+    def _dry_run(self, now: float) -> list[Entry]:
+        """The entries that a pass would grant if the ledger lent every slot that they need.
 
         Nothing is set aside meanwhile, so a task never holds one slot while it waits for another.
         """
-        taken = []
+        entries, taken = [], []
         with self._queue.dry_run():
             for lane, _ in self._fitting(now):
-                self._queue.take(lane, self.loans.weights.get(lane.tenant, 1))
+                entries.append(self._take(lane))
                 if lane.need is not Need.RESEND:
                     self._occupy(lane.account, 1)
                     taken.append(lane)
@@ -261,7 +283,10 @@ class Admission:
                 self._occupy(lane.account, -1)
         for account in dict.fromkeys(lane.account for lane in taken):
             self._queue.offer_account(account)
-        return Counter(lane.tenant for lane in taken if lane.tenant)
+        return entries
+
+    def _take(self, lane: Lane) -> Entry:
+        return Entry(lane, self._queue.take(lane, self.loans.weights.get(lane.tenant, 1)))
 
     def _unsettled_limit(self, now: float) -> int:
         """Bound the submits of unknown outcome, or a breaker would trip too late to save any.
@@ -290,7 +315,12 @@ class Admission:
 
     def _ask(self, ask: Ask) -> None:
         lane, ticket = entry = ask.entry
-        if entry in self._holder_of or entry in self.backlog:
+        if holder := self.holder(entry):
+            # The reply that carried the grant may have been lost.
+            if not self.legacy and (holder.attempt or lane.need is Need.TRACK):
+                self._announce(self._grant_of[entry], holder)
+            return
+        if entry in self.backlog:
             return
         newcomer = ticket.attempt == 0 and lane.need is Need.SUBMIT
         most, waiting = self.state.limits.max_waiting, self.backlog.by_tenant[lane.tenant]
@@ -307,7 +337,7 @@ class Admission:
             self._queue.offer(lane)
 
     def _withdraw(self, entry: Entry) -> None:
-        if holder := self._holder_of.get(entry):
+        if holder := self.holder(entry):
             holder.withdrawn = True
             return
         self.backlog.withdraw(*entry)
@@ -317,7 +347,7 @@ class Admission:
 
     def _grant(self, lane: Lane, start: float) -> None:
         state = self.state
-        entry = Entry(lane, self._queue.take(lane, self.loans.weights.get(lane.tenant, 1)))
+        entry = self._take(lane)
         sends = lane.need is not Need.TRACK
         state.grants += 1
         grant, term = f"{state.epoch}-{state.grants}", Term(start, start + LIFETIME)
@@ -326,14 +356,18 @@ class Admission:
         )
         self._hold(grant, holder)
         state.stops.granted(lane, holder.number)
+        self._announce(grant, holder)
+
+    def _announce(self, grant: str, holder: Holder) -> None:
+        state = self.state
         hold = state.limits.unknown_hold
         if hold is None:
             hold = max(state.job_seconds, default=_DEFAULT_UNKNOWN_HOLD)
-        self._notify(Grant(grant, entry, term, hold))
+        self._notify(Grant(grant, holder.entry, holder.term, hold))
 
     def _hold(self, grant: str, holder: Holder) -> None:
         lane = holder.entry.lane
-        self._holder_of[holder.entry] = holder
+        self._grant_of[holder.entry] = grant
         self._holders_size += _grant_size(holder.entry)
         if holder.attempt:
             self.unsettled[grant] = holder
@@ -396,7 +430,7 @@ class Admission:
     def _forget_if_done(self, grant: str, holder: Holder) -> None:
         if not (holder.attempt or holder.job or holder.tenant):
             del self.state.holders[grant]
-            self._holder_of.pop(holder.entry, None)
+            self._grant_of.pop(holder.entry, None)
             self._holders_size -= _grant_size(holder.entry)
 
     def _notify(self, notice: Notice) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import Term
+from sluicegate.admission.messages import Grant, Term
 
 DIRECTORY_MEMO = "sluicegate.directory"
 
@@ -13,6 +13,12 @@ DIRECTORY_MEMO = "sluicegate.directory"
 class Renewed(BaseModel):
     now: float
     terms: dict[str, Term | None]
+
+
+class Exchanged(BaseModel):
+    now: float
+    grants: list[Grant]
+    """For the batch's asks that fitted at once. The other asks are answered by signal."""
 
 
 class Directory(BaseModel):

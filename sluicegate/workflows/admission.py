@@ -2,34 +2,53 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from temporalio import workflow
+from temporalio.exceptions import ActivityError, ApplicationError
 
 from sluicegate.activities.delivery import Delivery
 from sluicegate.admission.explain import Standing, provider_status, standing
-from sluicegate.admission.messages import Borrow, Entry, Message, Notice, Pause, Resume
+from sluicegate.admission.messages import Ask, Borrow, Entry, Grant, Message, Notice, Pause, Resume
 from sluicegate.admission.pages import Rewrite
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.state import STATE
+from sluicegate.admission.state import STATE, Holder
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.names import ADMISSION_WORKFLOW
-from sluicegate.store.singletons import Renewed
+from sluicegate.store.singletons import Exchanged, Renewed
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
+from sluicegate.workflows.rules import begun_by_0_1
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
 _NOTICES_AT_ONCE = 200
+_LEDGER_PATIENCE = timedelta(seconds=2)
+"""How long an unanswered loan may hold up tasks without a tenant, and replies to `exchange`."""
+_MOST_WAITING_REPLIES = 5
+"""Temporal allows ten updates in flight, and `renew` needs some of them."""
+
+
+@dataclass(eq=False)
+class _Reply:
+    """The reply to an `exchange`, while it is being put together."""
+
+    unanswered: set[Entry]
+    grants: dict[str, Grant] = field(default_factory=dict)
+    ready: bool = False
 
 
 @workflow.defn(name=ADMISSION_WORKFLOW)
 class AdmissionWorkflow:
     @workflow.init
     def __init__(self, state: bytes) -> None:
-        self._admission = Admission(STATE.unpack(state))
+        self._admission = Admission(STATE.unpack(state), legacy=begun_by_0_1())
+        self._replies: list[_Reply] = []
         self._news = self._roll_over = False
         # What this run has set off. The next one sends again whatever is still unanswered.
         self._notified = 0
@@ -42,10 +61,15 @@ class AdmissionWorkflow:
         while not self._run_is_over(state):
             self._news = False
             self._admission.decide(workflow.time())
+            self._fill_replies()
             self._act()
             workflow.set_current_details(self._details())
             await workflow.wait_condition(lambda: self._news)
-        # At once, without awaiting anything: more signals would make Temporal refuse it.
+        # All in this workflow task: a signal that came meanwhile would make Temporal refuse it.
+        if self._replies:
+            for reply in self._replies:
+                reply.ready = True
+            await workflow.wait_condition(workflow.all_handlers_finished)
         workflow.continue_as_new(self.snapshot())
 
     # Signals take any arguments, since one too many would fail every later workflow task.
@@ -67,6 +91,20 @@ class AdmissionWorkflow:
         self._news = self._roll_over = True
 
     @workflow.update
+    async def exchange(self, batch: list[Any]) -> Exchanged:
+        """Take a batch as `receive` does, and reply with the grants that its asks get at once."""
+        messages = self._hear("receive", [batch])
+        reply = _Reply({message.entry for message in messages if isinstance(message, Ask)})
+        self._replies.append(reply)
+        await workflow.wait_condition(lambda: reply.ready)
+        return Exchanged(now=workflow.time(), grants=list(reply.grants.values()))
+
+    @exchange.validator
+    def _check_exchange(self, batch: list[Any]) -> None:
+        if self._admission.legacy:
+            raise ApplicationError("release 0.1 began this run; use the signal `receive`")
+
+    @workflow.update
     def renew(self, grants: list[str]) -> Renewed:
         now = workflow.time()
         self._news = True
@@ -83,6 +121,10 @@ class AdmissionWorkflow:
     @workflow.query
     def quiet_in(self) -> float:
         return self._admission.quiet_in(workflow.time())
+
+    @workflow.query(description="Each grant, and what it still holds.")
+    def grants(self) -> dict[str, Holder]:
+        return self._admission.state.holders
 
     @workflow.query(description="The grants that hold something, and whose they are.")
     def holders(self) -> dict[str, Entry]:
@@ -111,14 +153,39 @@ class AdmissionWorkflow:
         due = self._roll_over or history_is_long(carried, times=1.5 if busy else 1)
         return due and admission.fits_payload
 
-    def _hear(self, signal: str, args: Sequence[Any]) -> None:
-        for message in _messages(signal, args):
+    def _hear(self, signal: str, args: Sequence[Any]) -> list[Message]:
+        messages = list(_messages(signal, args))
+        for message in messages:
             self._admission.receive(message, workflow.time())
         self._news = True
+        return messages
+
+    def _fill_replies(self) -> None:
+        """Move new grants into the replies that wait for them, so that no signal repeats them."""
+        if not self._replies:
+            return
+        admission = self._admission
+        asked_in = {entry: reply for reply in self._replies for entry in reply.unanswered}
+        for number, notice in self._unsent_notices():
+            if isinstance(notice, Grant) and (reply := asked_in.get(notice.entry)):
+                reply.grants[notice.id] = notice
+                reply.unanswered.discard(notice.entry)
+                admission.acknowledge([number])
+        unanswered = any(reply.unanswered for reply in self._replies)
+        soon = admission.awaiting_loan(workflow.time()) if unanswered else []
+        waiting = [reply for reply in self._replies if not reply.unanswered.isdisjoint(soon)]
+        del waiting[_MOST_WAITING_REPLIES:]
+        for reply in self._replies:
+            reply.ready = reply not in waiting
+        self._replies = waiting
+
+    def _unsent_notices(self) -> list[tuple[int, Notice]]:
+        notices = self._admission.state.unacknowledged.items()
+        return [(number, notice) for number, notice in notices if number > self._notified]
 
     def _act(self) -> None:
         admission, state = self._admission, self._admission.state
-        fresh = (item for item in state.unacknowledged.items() if item[0] > self._notified)
+        fresh = iter(self._unsent_notices())
         while notices := dict(islice(fresh, _NOTICES_AT_ONCE)):
             self._spawn(self._notify(notices))
         self._notified = state.notices
@@ -152,9 +219,20 @@ class AdmissionWorkflow:
         self.receive(returned)
 
     async def _ask_ledger(self, borrow: Borrow) -> None:
-        loans = await workflow.execute_activity_method(
-            Delivery.borrow, borrow, summary="Settle tenants' slots with the ledger", **UNTIL_DONE
+        ask = partial(
+            workflow.execute_activity_method,
+            Delivery.borrow,
+            borrow,
+            summary="Settle tenants' slots with the ledger",
+            **UNTIL_DONE,
         )
+        patience = None if self._admission.legacy else _LEDGER_PATIENCE
+        try:
+            loans = await ask(schedule_to_close_timeout=patience)
+        except ActivityError:
+            self._admission.ledger_is_late()
+            self._news = True
+            loans = await ask()
         self._admission.lent(borrow.version, loans)
 
     async def _rewrite_page(self, order: Rewrite) -> None:
