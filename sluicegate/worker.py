@@ -26,7 +26,7 @@ from sluicegate.workflows.job import JobWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
 from sluicegate.workflows.on_final import OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
-from sluicegate.workflows.task import TaskWorkflow
+from sluicegate.workflows.task.driver import TaskWorkflow
 
 ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow)
 TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow)
@@ -74,7 +74,8 @@ class Worker:
         calls = Calls(deployment, catalog)
         outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
         tasks = TaskActivities(calls, outbox)
-        submits, tracker = Submits(calls, outbox), Tracker(calls, outbox)
+        tracker = Tracker(calls, outbox)
+        submits = Submits(calls, outbox, tracker)
         stack.push_async_callback(submits.http.aclose)
         stack.push_async_callback(tracker.http.aclose)
         stack.push_async_callback(outbox.close)
@@ -111,7 +112,14 @@ class Worker:
         await serve(
             names.task_queue,
             workflows=TASK_WORKFLOWS,
-            activities=[outbox.post, tasks.check, tasks.hand_over, tasks.take_back, tasks.on_final],
+            activities=[
+                outbox.post,
+                tasks.check,
+                tasks.hand_over,
+                tasks.take_back,
+                tasks.inherit,
+                tasks.on_final,
+            ],
             # Time spent waiting for the interpreter counts against the deadlock detector.
             max_concurrent_workflow_tasks=40,
         )

@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_jsonable_python
 from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
+from sluicegate.activities.pace import poll_delay
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Context, Failed, NotSent, Submitted, Succeeded
 from sluicegate.handlers.credentials import mask
@@ -22,7 +23,6 @@ from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, Ending, Tracking, checked_job_id
-from sluicegate.activities.pace import poll_delay
 
 T = TypeVar("T")
 

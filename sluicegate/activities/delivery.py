@@ -21,10 +21,11 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.pages import Rewrite, Rewritten, rewrite
+from sluicegate.admission.state import Holder
 from sluicegate.model.logs import log
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.deployment import Deployment, unless_missing
-from sluicegate.store.jobs import reclaim
+from sluicegate.store.slots import reconcile
 
 PAGE = Packer(list[Entry])
 
@@ -59,10 +60,10 @@ class Delivery:
 
     async def _notify(self, notice: Notice) -> list[Message]:
         deployment = self._deployment
+        provider = deployment.names.provider(activity.info().workflow_id or "")
         with unless_missing():
             match notice:
                 case Grant():
-                    provider = deployment.names.provider(activity.info().workflow_id or "")
                     task = deployment.task(notice.entry.ticket.task)
                     await task.signal("grant", args=[notice, provider])
                 case Refusal():
@@ -70,10 +71,13 @@ class Delivery:
                 case Discard():
                     await deployment.page(notice.page).signal("discard")
             return []
+        if not isinstance(notice, Grant):
+            return []
         # This may be a repeat, of a grant that the task used before it closed.
-        return (
-            await reclaim(deployment, notice.id, notice.entry) if isinstance(notice, Grant) else []
+        holder = Holder(
+            0, notice.entry, notice.term, token=True, attempt=True, job=True, tenant=True
         )
+        return await reconcile(deployment, provider, notice.id, holder)
 
     async def _read(self, page: str) -> list[Entry]:
         with unless_missing():

@@ -4,23 +4,18 @@ import asyncio
 import math
 import time
 from collections import deque
-from contextlib import suppress
 from contextvars import ContextVar
-from datetime import timedelta
 from typing import Any
 
 import httpx
 from temporalio import activity
-from temporalio.client import AsyncActivityCancelledError
-from temporalio.service import RPCError
 
 from sluicegate.activities.checkpoints import RPC_TIMEOUT, Checkpoints
-from sluicegate.store.job_record import Checkpoint
 from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Sent
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.job_record import Checkpoint
 from sluicegate.store.shapes import SubmitOrder
 
 _MARK_LEAD = 0.2

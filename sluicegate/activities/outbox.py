@@ -1,25 +1,37 @@
 """A worker's messages to admission, sent in batches so that its history grows with ticks."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
 from temporalio import activity
+from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
+from temporalio.service import RPCError
 
 from sluicegate.activities.clock import ServerClock
-from sluicegate.admission.messages import Message, Term
+from sluicegate.admission.messages import Ask, Entry, Grant, Message, Term
+from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.retries import persistently
-from sluicegate.store.singletons import Renewed
+from sluicegate.store.retries import cause, persistently
+from sluicegate.store.singletons import Exchanged, Renewed
 
 T = TypeVar("T")
 R = TypeVar("R")
+U = TypeVar("U", Exchanged, Renewed)
 
 _GATHER = 0.02
 """The least time between two batches. The first after a quiet spell leaves at once."""
 _CLOCK_INTERVAL = 3.0
+_REPLY_PATIENCE = 3.0
+_NO_REPLY = (
+    TimeoutError,
+    RPCError,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
 _LAST_WORDS = 1.0
 """How long a stopping worker waits for its hints to leave."""
 
@@ -63,13 +75,18 @@ class Outbox:
         self._deployment = deployment
         self._clock = clock
         self._messages = _Batches(self._tell)
+        self._asks = _Batches(self._exchange)
         self._renewals = _Batches(self._renew)
-        self._clock_due = 0.0
+        self._clock_asked = -math.inf
 
     @activity.defn(name="sluicegate.post")
     async def post(self, provider: str, messages: list[Message]) -> None:
         """Returns when Temporal has the messages."""
         await asyncio.shield(self._messages.add(provider, messages))
+
+    async def ask(self, provider: str, ask: Ask) -> Grant | None:
+        """Join the line. Returns the grant if there is room now; otherwise a signal brings it."""
+        return (await asyncio.shield(self._asks.add(provider, [ask]))).get(ask.entry)
 
     def hint(self, provider: str, message: Message) -> None:
         """Send a message that only speeds things up, and is lost if the worker dies."""
@@ -80,25 +97,39 @@ class Outbox:
 
     def tighten_clock(self, provider: str) -> None:
         """Ask the time now and then while submitting: all doubt about it is rate unused."""
-        if time.monotonic() > self._clock_due:
-            self._clock_due = time.monotonic() + _CLOCK_INTERVAL
+        if time.monotonic() > max(self._clock_asked, self._clock.asked_at) + _CLOCK_INTERVAL:
+            self._clock_asked = time.monotonic()
             self._renewals.add(provider, [])
 
     async def close(self) -> None:
         await self._messages.close(_LAST_WORDS)
+        await self._asks.close(0)
         await self._renewals.close(0)
 
-    async def _tell(self, provider: str, messages: list[Message]) -> None:
+    async def _tell(self, provider: str, messages: Sequence[Message]) -> None:
         # An admission workflow that is not found was terminated, and will be back.
         tell = partial(self._deployment.tell_once, provider, messages)
         await persistently("signal admission", tell, until_found=True)
 
-    async def _renew(self, provider: str, grants: list[str]) -> Renewed:
-        async def ask() -> Renewed:
-            asked_at = time.monotonic()
-            admission = self._deployment.admission(provider)
-            reply: Renewed = await admission.execute_update("renew", grants, result_type=Renewed)
-            self._clock.stamped(reply.now, asked_at)
-            return reply
+    async def _exchange(self, provider: str, asks: list[Ask]) -> dict[Entry, Grant]:
+        try:
+            async with asyncio.timeout(_REPLY_PATIENCE):
+                reply = await self._update(provider, "exchange", asks, Exchanged)
+        except _NO_REPLY as error:
+            # An update needs admission to be running at this moment, and a signal does not.
+            log.debug("asking admission by signal, after: %s", cause(error))
+            await self._tell(provider, asks)
+            return {}
+        return {grant.entry: grant for grant in reply.grants}
 
-        return await persistently("send admission an update", ask, until_found=True)
+    async def _renew(self, provider: str, grants: list[str]) -> Renewed:
+        update = partial(self._update, provider, "renew", grants, Renewed)
+        return await persistently("send admission an update", update, until_found=True)
+
+    async def _update(self, provider: str, name: str, argument: object, kind: type[U]) -> U:
+        """Each reply also tells the server's time."""
+        asked_at = time.monotonic()
+        admission = self._deployment.admission(provider)
+        reply: U = await admission.execute_update(name, argument, result_type=kind)
+        self._clock.stamped(reply.now, asked_at)
+        return reply

@@ -58,7 +58,7 @@ class Submits:
                     await asyncio.shield(work)
                 guard.withdrawn.set()
         work.result()
-        activity.raise_complete_async()
+        return activity.raise_complete_async()
 
     async def _carry_out(
         self, order: SubmitOrder, guard: Guard, route: Route, checkpoints: Checkpoints

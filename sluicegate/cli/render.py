@@ -41,12 +41,14 @@ def from_now(moment: datetime) -> str:
 def record_lines(record: Record) -> Iterator[str]:
     """Yield a line for each field that has a value."""
     for name, value in record:
-        if value is None or value == {}:
+        if value is None or value == {} or (name in ("jobs", "polls") and not value):
             continue
         if name in ("params", "metadata", "result"):
             value = json.dumps(value, ensure_ascii=False)
         elif isinstance(value, datetime):
             value = timestamp(value)
+        elif name == "jobs":
+            value = ", ".join(job.id for job in value)
         elif name == "error":
             value = f"{value.code}: {value.message}"
         yield f"{name:<16} {value}"

@@ -17,18 +17,18 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.activities.track import Tracker
 from sluicegate.admission.ledger import LEDGER, LedgerState, TenantTerms
-from sluicegate.admission.messages import Configure, Entry
-from sluicegate.admission.state import STATE, AdmissionState
+from sluicegate.admission.messages import Configure
+from sluicegate.admission.state import STATE, AdmissionState, Holder
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.recovery.gauges import Gauges
 from sluicegate.recovery.restart import ensure_running
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.jobs import reclaim, settle_answered
 from sluicegate.store.names import PROVIDER, STATUS, keyword, quoted
 from sluicegate.store.retries import persistently
 from sluicegate.store.singletons import LedgerSettings
+from sluicegate.store.slots import reconcile
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
 
@@ -117,8 +117,8 @@ class Supervisor:
             return
         if run.raw_description.pending_workflow_task.attempt > 1:
             return  # it is struggling to replay, and a query would be one more replay
-        holders: dict[str, Entry] = await admission.query(
-            "holders", result_type=dict[str, Entry], rpc_timeout=_QUERY_TIMEOUT
+        holders: dict[str, Holder] = await admission.query(
+            "grants", result_type=dict[str, Holder], rpc_timeout=_QUERY_TIMEOUT
         )
         if not holders:
             self._idle_at[provider] = run.run_id, run.history_length
@@ -127,15 +127,13 @@ class Supervisor:
         if not old:
             return
         alive = await self._active_tasks(provider)
-        unsettled = set(await admission.query("unsettled", rpc_timeout=_QUERY_TIMEOUT))
         for grant in old:
-            entry, messages = holders[grant], []
-            if grant in unsettled:
-                messages += await settle_answered(self._deployment, grant, entry)
+            holder, ticket = holders[grant], holders[grant].entry.ticket
             # A run that began later may be a retry, which knows nothing of this grant.
-            if alive.get(entry.ticket.task) != entry.ticket.created:
-                messages += await reclaim(self._deployment, grant, entry)
-            if messages:
+            doubtful = holder.attempt or alive.get(ticket.task) != ticket.created
+            if doubtful and (
+                messages := await reconcile(self._deployment, provider, grant, holder)
+            ):
                 await self._deployment.tell(provider, messages)
 
     async def _active_tasks(self, provider: str) -> dict[str, int]:

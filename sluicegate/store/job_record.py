@@ -11,9 +11,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel
 
 from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.model.errors import BadInput
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
-from sluicegate.model.errors import BadInput
 
 _LONGEST_JOB_ID = 8192
 """Enough for an id that is a whole signed URL."""

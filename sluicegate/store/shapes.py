@@ -151,7 +151,7 @@ class TaskOutcome(TaskSummary):
 
     deadline: datetime | None = None
     polls: int = 0
-    jobs: list[JobSummary] = []
+    jobs: list[JobSummary] = Field(default_factory=list)
     result: Any = None
     result_pages: list[str] = Field(default_factory=list)
 

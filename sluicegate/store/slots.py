@@ -9,7 +9,6 @@ from temporalio.client import WorkflowExecutionStatus
 from sluicegate.admission.messages import Grant, Message, Outcome, Release, Settle
 from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
-from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
 from sluicegate.store.jobs import read_hand_over, trace_job

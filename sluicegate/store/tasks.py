@@ -90,11 +90,11 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
         outcome = TaskOutcome.model_validate(await deployment.task(summary.id, run.run_id).result())
         pages = outcome.result_pages
         result = await read_result(deployment, pages) if pages else outcome.result
-    elif summary.status in (Status.CANCELED, Status.SUBMIT_UNKNOWN) and not summary.job_id:
-        # The job's id may have turned up after the task had ended.
-        if (job := await find_job(deployment, run)) and job.tracking:
-            summary.job_id = job.tracking.job_id
-            summary.submitted_at = summary.submitted_at or job.submitted_at
+    # The job's id may have turned up after the task had ended.
+    doubtful = summary.status in (Status.CANCELED, Status.SUBMIT_UNKNOWN) and not summary.job_id
+    if doubtful and (job := await find_job(deployment, run)) and job.tracking:
+        summary.job_id = job.tracking.job_id
+        summary.submitted_at = summary.submitted_at or job.submitted_at
     if summary.job_id:
         details.note(summary.job_id, summary.submitted_at)
     fields = dict(summary) | details.for_record()

@@ -9,11 +9,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from sluicegate.activities.outbox import Outbox
-from sluicegate.activities.track import Tracker
-from sluicegate.admission.messages import Message
 from sluicegate.store.names import Names
-from sluicegate.store.shapes import Tracked, TrackOrder
 
 T = TypeVar("T")
 

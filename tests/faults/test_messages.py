@@ -6,7 +6,6 @@ from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
 from sluicegate.recovery import supervisor
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.jobs import created_ms
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, nothing_is_held, settles, submit, waits_for
 
@@ -68,7 +67,7 @@ async def test_a_paused_task_returns_a_grant_that_it_does_not_remember_asking_fo
     await held.pause()
     await deploy(config)
     await waits_for(client, held, "task_paused")
-    created = created_ms(await held.get())
+    created = round((await held.get()).created_at.timestamp() * 1000)
     entry = Entry(Lane("", "", "ocr"), Ticket(0, created, created, "held"))
 
     await client.deployment.tell("acme", [Ask(entry)])

@@ -3,7 +3,7 @@
 import pytest
 
 from sluicegate import BadInput, Status
-from sluicegate.store.tasks import read_custody
+from sluicegate.store.jobs import find_job
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -103,5 +103,5 @@ async def test_a_job_that_we_cancelled_does_not_shorten_the_hold(deploy, make_pr
     unknown = await submit(client, "unknown")
 
     assert (await unknown.wait()).status == Status.SUBMIT_UNKNOWN
-    custody = await read_custody(await client.deployment.task("unknown").describe())
-    assert custody.unknown_hold == 60
+    job = await find_job(client.deployment, await client.deployment.task("unknown").describe())
+    assert job.unknown_hold == 60

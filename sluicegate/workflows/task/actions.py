@@ -19,10 +19,10 @@ from sluicegate.store.job_record import (
     Checkpoint,
     Ending,
     JobRecord,
+    NoReport,
     PollReport,
     SubmitReport,
     Tracking,
-    NoReport,
     job_is_unwanted,
 )
 from sluicegate.store.shapes import (
@@ -161,7 +161,7 @@ def _entry(m: Machine) -> Entry:
     else:
         need = Need.RETRY if m.carried.setbacks >= _SUSPECT_AFTER else Need.SUBMIT
     ticket = m.place.ticket
-    if m.lean and need is Need.RETRY:
+    if not m.legacy and need is Need.RETRY:
         # At the back, or tasks that can never be sent would always stand before the others.
         ticket = m.place.ticket = ticket._replace(due=round(max(m.due, m.ask_after) * 1000))
     return Entry(Lane(m.spec.tenant or "", m.spec.account or "", m.spec.handler, need), ticket)
@@ -197,7 +197,7 @@ def submit(m: Machine) -> None:
     new = _take_grant(m)
     job = m.job = m.job or new
     job.attempt, m.summary.status = m.grant.id, Status.SUBMITTING
-    if not m.lean:
+    if m.legacy:
         m.do(Do.PUBLISH)
     order = SubmitOrder(
         custody=job,
@@ -206,7 +206,7 @@ def submit(m: Machine) -> None:
         submit_timeout=m.plan.submit_timeout,
         deadline=m.deadline,
         run=m.run.id,
-        lean=m.lean,
+        lean=not m.legacy,
     )
     m.do(order)
 
@@ -310,7 +310,7 @@ def poll(m: Machine) -> None:
         tracking=job.tracking,
         deadline=m.polls_end,
         report_news=m.polling_rounds <= _NEWS,
-        lean=m.lean,
+        lean=not m.legacy,
     )
     m.do(Do.PUBLISH, order)
 

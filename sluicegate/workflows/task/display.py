@@ -80,7 +80,9 @@ class Display:
             self._add("sluicegate_submits", "By outcome", outcome=step.outcome.value)
             return
         self._add("sluicegate_grants", "Grants that tasks took")
-        waits = workflow.metric_meter().create_histogram_float(ADMISSION_WAIT, "From due to granted")
+        waits = workflow.metric_meter().create_histogram_float(
+            ADMISSION_WAIT, "From due to granted"
+        )
         waits.record(max(0, step.waited), self._labels())
 
     def outcome(self) -> TaskOutcome:

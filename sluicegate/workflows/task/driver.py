@@ -25,6 +25,7 @@ from sluicegate.store.shapes import (
     TrackOrder,
     Waiting,
 )
+from sluicegate.workflows.calls import post, result_of, start_polling
 from sluicegate.workflows.common import (
     UNTIL_DONE,
     cancel_requested,
@@ -34,7 +35,6 @@ from sluicegate.workflows.common import (
     wait_until,
 )
 from sluicegate.workflows.on_final import start_on_final
-from sluicegate.workflows.calls import post, result_of, start_polling
 from sluicegate.workflows.task.display import Display
 from sluicegate.workflows.task.machine import Machine, Run, State
 from sluicegate.workflows.task.steps import (
@@ -187,7 +187,7 @@ class TaskWorkflow:
         if isinstance(answer, Opening):
             if answer.grant:
                 self._place.receive(answer.grant)
-            self._machine.lean, answer = True, answer.verdict
+            self._machine.legacy, answer = False, answer.verdict
         if answer.on_final:
             await start_on_final(self._machine.summary.id)
         self._inbox.result = answer

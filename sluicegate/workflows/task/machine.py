@@ -98,8 +98,8 @@ class Machine:
         self.steps: list[Step] = []
         self.spec, self.carried, self.problem = _parse(*run.inputs)
         self.inbox = Inbox(run.started, paused=self.carried.paused)
-        self.lean = False
-        """False in a run that 0.1.0 began, which must go on taking the steps that 0.1.0 took."""
+        self.legacy = True
+        """Release 0.1 began this run, which must therefore go on taking the steps of 0.1."""
 
         spec, created = self.spec, self.carried.created or run.started
         self.due = max(created + (spec.delay or 0), spec.at.timestamp() if spec.at else 0)
