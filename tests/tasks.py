@@ -1,6 +1,10 @@
 """Shorthand for running tasks against a simulated provider."""
 
 import asyncio
+import uuid
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from sluicegate import Status
 from sluicegate.testing import until
@@ -97,3 +101,27 @@ async def nothing_is_held(client):
         )
 
     await until(free)
+
+
+async def reset(client, id, event=None, run_id=None):
+    """Reset a task as the web UI does, to a completed workflow task: by default its first."""
+    history = await client.deployment.task(id, run_id).fetch_history()
+    points = [
+        each.event_id
+        for each in history.events
+        if each.HasField("workflow_task_completed_event_attributes")
+    ]
+    request = ResetWorkflowExecutionRequest(
+        namespace=client.temporal.namespace,
+        workflow_execution=WorkflowExecution(workflow_id=history.workflow_id, run_id=run_id),
+        workflow_task_finish_event_id=points[event or 0],
+        request_id=uuid.uuid4().hex,
+    )
+    await client.temporal.workflow_service.reset_workflow_execution(request)
+
+
+async def events_of(handle, kind):
+    """The attributes of a history's events of one kind, such as "activity_task_scheduled"."""
+    field = f"{kind}_event_attributes"
+    history = await handle.fetch_history()
+    return [getattr(event, field) for event in history.events if event.HasField(field)]

@@ -58,9 +58,10 @@ def _searching() -> Iterator[None]:
 
 async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[TaskSummary]:
     with _searching():
+        reset = await _reset_tasks(deployment)
         async for run in deployment.temporal.list_workflows(_query(deployment, filters)):
             summary = await read_summary(deployment, run)
-            if summary.status in _POLLED or run.status not in _NEVER_RETRIED:
+            if summary.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in reset:
                 # The index hears of a job's status, but not of its progress.
                 if (latest := await _if_latest(deployment, run)) is None:
                     continue
@@ -71,12 +72,26 @@ async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[
 
 async def count_tasks(deployment: Deployment, filters: Filters) -> int:
     query, temporal = _query(deployment, filters), deployment.temporal
-    sure = "('Running', 'Completed')"
     with _searching():
-        count = (await temporal.count_workflows(f"{query} AND ExecutionStatus IN {sure}")).count
-        async for run in temporal.list_workflows(f"{query} AND ExecutionStatus NOT IN {sure}"):
+        sure = "ExecutionStatus IN ('Running', 'Completed')"
+        doubtful = "ExecutionStatus NOT IN ('Running', 'Completed')"
+        if reset := ", ".join(map(quoted, await _reset_tasks(deployment))):
+            sure += f" AND WorkflowId NOT IN ({reset})"
+            doubtful += f" OR WorkflowId IN ({reset})"
+        count = (await temporal.count_workflows(f"{query} AND {sure}")).count
+        async for run in temporal.list_workflows(f"{query} AND ({doubtful})"):
             count += await _if_latest(deployment, run) is not None
     return count
+
+
+async def _reset_tasks(deployment: Deployment) -> set[str]:
+    """The workflow ids of tasks that were reset, which may have more than one completed run.
+
+    Only the run that a reset makes records a patch, before it continues as new.
+    """
+    terms = "ExecutionStatus = 'ContinuedAsNew' AND TemporalChangeVersion IS NOT NULL"
+    query = f"{_all_tasks(deployment)} AND {terms}"
+    return {run.id async for run in deployment.temporal.list_workflows(query)}
 
 
 async def _if_latest(deployment: Deployment, run: WorkflowExecution) -> WorkflowExecution | None:
@@ -85,14 +100,15 @@ async def _if_latest(deployment: Deployment, run: WorkflowExecution) -> Workflow
     return latest if latest and latest.run_id == run.run_id else None
 
 
+def _all_tasks(deployment: Deployment) -> str:
+    queue = quoted(deployment.names.task_queue)
+    return f"WorkflowType = {quoted(TASK_WORKFLOW)} AND TaskQueue = {queue}"
+
+
 def _query(deployment: Deployment, filters: Filters) -> str:
     if unknown := filters.keys() - Filters.__optional_keys__:
         raise BadInput(unknown_name("filter", min(unknown), Filters.__optional_keys__))
-    terms = [
-        f"WorkflowType = {quoted(TASK_WORKFLOW)}",
-        f"TaskQueue = {quoted(deployment.names.task_queue)}",
-        "ExecutionStatus != 'ContinuedAsNew'",
-    ]
+    terms = [_all_tasks(deployment), "ExecutionStatus != 'ContinuedAsNew'"]
     values = filters.get("tenant"), filters.get("provider"), filters.get("handler")
     for key, value in zip((TENANT, PROVIDER, HANDLER), values, strict=True):
         if value is not None:

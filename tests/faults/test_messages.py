@@ -2,6 +2,8 @@
 
 import asyncio
 
+from temporalio.service import RPCError, RPCStatusCode, WorkflowService
+
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
 from sluicegate.recovery import supervisor
@@ -77,3 +79,31 @@ async def test_a_paused_task_returns_a_grant_that_it_does_not_remember_asking_fo
     await all_succeed([held])
     await settles(client, waiting=0, running=0)
     assert provider.log.names == ["other", "held"]
+
+
+async def test_a_grant_whose_reply_was_lost_reaches_its_task(deploy, provider, monkeypatch):
+    ask = Outbox.ask
+
+    async def ask_and_forget(self, name, message):
+        assert await ask(self, name, message)
+
+    monkeypatch.setattr(Outbox, "ask", ask_and_forget)
+    client = await deploy(acme(provider))
+
+    await all_succeed([await submit(client, "a")])
+
+    assert provider.log.names == ["a"]
+
+
+async def test_denied_updates_are_logged_with_their_cause(deploy, provider, monkeypatch, caplog):
+    async def denied(*_, **__):
+        raise RPCError("Request unauthorized.", RPCStatusCode.PERMISSION_DENIED, b"")
+
+    client = await deploy(acme(provider))
+    with monkeypatch.context() as patch:
+        patch.setattr(WorkflowService, "update_workflow_execution", denied)
+        patch.setattr("sluicegate.store.retries._warned_at", {})
+        task = await submit(client, "a")
+        await until(lambda: "Request unauthorized. (permission denied)" in caplog.text)
+
+    await all_succeed([task])

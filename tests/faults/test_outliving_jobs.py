@@ -3,9 +3,13 @@
 import asyncio
 
 import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from sluicegate import BadInput, Status
+from sluicegate.admission.state import Holder
 from sluicegate.store.deployment import describe
+from sluicegate.store.slots import reconcile
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     all_succeed,
@@ -172,3 +176,81 @@ async def test_retry_takes_the_result_of_a_job_that_ended_unwatched(deploy, make
     assert provider.log.names == ["first", "next"]
     with pytest.raises(BadInput, match="is SUCCEEDED"):
         await client.retry("first")
+
+
+async def test_a_retry_that_no_worker_ever_saw_does_not_forget_the_job(deploy, make_provider):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(one_at_a_time(provider))
+    first = await submit(client, "first", account="main")
+    await reaches(first, Status.RUNNING)
+    await first.cancel()
+    await first.wait()
+    await deploy.workers.aclose()
+
+    await terminate(client, await client.retry("first"))
+    await client.retry("first")
+    provider.finish()
+    await deploy(one_at_a_time(provider))
+
+    await all_succeed([first])
+    assert provider.log.names == ["first"]
+
+
+async def test_retry_does_not_cancel_the_job_of_a_terminated_task(deploy, make_provider):
+    provider = make_provider(job_seconds=None, cancellable=True)
+    config = one_at_a_time(provider)
+    client = await deploy(config)
+    first = await submit(client, "first", account="main")
+    await reaches(first, Status.RUNNING)
+    await deploy.workers.aclose()
+
+    await terminate(client, first)
+    await client.retry("first")
+    await deploy(config)
+    await polled_again(provider)
+    provider.finish()
+
+    await all_succeed([first])
+    assert (provider.log.names, provider.log.cancels) == (["first"], [])
+
+
+async def test_a_watched_job_needs_no_word_to_admission(deploy, make_provider):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(one_at_a_time(provider))
+    first = await submit(client, "first", account="main", tenant="t")
+    await reaches(first, Status.RUNNING)
+    await first.cancel()
+    await first.wait()
+    admission = client.deployment.admission("acme")
+
+    [(grant, holder)] = (await admission.query("grants", result_type=dict[str, Holder])).items()
+
+    assert (holder.job, holder.tenant) == (True, False)
+    assert await reconcile(client.deployment, "acme", grant, holder) == []
+
+
+@pytest.mark.parametrize("deleted", ["task", "job workflow"])
+async def test_a_job_keeps_its_slot_when_its_workflow_is_deleted(deploy, make_provider, deleted):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(one_at_a_time(provider))
+    first, following = await first_and_next(client)
+    await until(lambda: client.count(status=Status.RUNNING))
+    handle = client.deployment.task("first")
+    if deleted == "job workflow":
+        await first.cancel()
+        handle = await job_workflow(client)
+
+    execution = WorkflowExecution(workflow_id=handle.id)
+    request = DeleteWorkflowExecutionRequest(namespace="default", workflow_execution=execution)
+    await client.temporal.workflow_service.delete_workflow_execution(request)
+
+    async def watched_anew():
+        watcher = await job_workflow(client)
+        polling = (await watcher.describe()).raw_description.pending_activities
+        return polling and watcher.run_id != handle.run_id
+
+    await until(watched_anew)
+    await waits_for(client, following, "account_concurrency")
+    provider.finish("first")
+    await all_succeed([following])
+    assert provider.log.peak_running() == 1

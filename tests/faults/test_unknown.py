@@ -105,3 +105,34 @@ async def test_a_job_that_we_cancelled_does_not_shorten_the_hold(deploy, make_pr
     assert (await unknown.wait()).status == Status.SUBMIT_UNKNOWN
     job = await find_job(client.deployment, await client.deployment.task("unknown").describe())
     assert job.unknown_hold == 60
+
+
+async def test_resolve_keeps_the_job_of_a_task_that_was_terminated_while_submitting(
+    deploy, spawn_worker, make_provider
+):
+    provider = make_provider(job_seconds=None, cancellable=True)
+    config = acme(provider, tenants={"t": {"quota": 1}})
+    worker = await spawn_worker(config)
+    client = await deploy(config, worker=False)
+    with provider.on_submit.hold():
+        task = await submit(client, "x", tenant="t")
+        await until(lambda: provider.log.running)
+        worker.kill()
+    await client.deployment.task("x").terminate()
+    await deploy(config)
+    query = f"WorkflowType = 'SluicegateJob' AND TaskQueue = '{client.config.task_queue}'"
+
+    async def audited():
+        return (await client.temporal.count_workflows(query)).count
+
+    await until(audited)
+    await client.limit_tenant("t", 0)  # so that the job workflow has the job for a while
+
+    await client.resolve("x", job_id="j1")
+    await polled_again(provider)
+    await client.limit_tenant("t", None)
+    await reaches(task, Status.RUNNING)
+    provider.finish()
+
+    await all_succeed([task])
+    assert provider.log.cancels == []

@@ -1,0 +1,118 @@
+"""A reset, to whatever point, never buys a second job: the new run takes the first one over."""
+
+import pytest
+
+from sluicegate import Status
+from sluicegate.testing import Fault, until
+from tests.tasks import (
+    acme,
+    all_succeed,
+    nothing_is_held,
+    one_at_a_time,
+    polled_again,
+    reaches,
+    reset,
+    submit,
+    waits_for,
+)
+
+POINTS = pytest.mark.parametrize("point", [0, 1, -1], ids=["first", "second", "last"])
+
+
+async def restarted(client, id):
+    """Wait until the run that the reset made has given way to a new life."""
+
+    async def continued():
+        first = await anext(client.deployment.task(id).fetch_history_events())
+        return first.workflow_execution_started_event_attributes.continued_execution_run_id
+
+    await until(continued)
+
+
+@POINTS
+async def test_a_running_job_is_taken_over_and_keeps_its_slot(deploy, make_provider, point):
+    provider = make_provider(job_seconds=None, cancellable=True)
+    client = await deploy(one_at_a_time(provider))
+    task = await submit(client, "x", account="main", delay="1ms")
+    await until(lambda: client.count(status=Status.RUNNING))
+    following = await submit(client, "next", account="main", params={"seconds": 0})
+    before = await task.get()
+
+    await reset(client, "x", point)
+    await restarted(client, "x")
+    await reaches(task, Status.RUNNING)
+    await polled_again(provider)
+    provider.finish("x")
+
+    await all_succeed([task, following])
+    assert provider.log.names == ["x", "next"]
+    assert (provider.log.peak_running(), provider.log.cancels) == (1, [])
+    assert (await task.get()).created_at == before.created_at
+    await nothing_is_held(client)
+
+
+@POINTS
+async def test_a_finished_task_keeps_its_result(deploy, provider, point):
+    client = await deploy(acme(provider))
+    task = await submit(client, "x", tenant="t", params={"result_bytes": 1_500_000})
+    before = await task.wait()
+    first_run = (await client.deployment.task("x").describe()).run_id
+
+    for _ in range(2):
+        await reset(client, "x", point, first_run)
+        await restarted(client, "x")
+        after = await task.wait()
+        assert (after.result, after.jobs) == (before.result, before.jobs)
+
+    assert len(provider.log.submits) == 1
+    await nothing_is_held(client)
+
+    async def listed_once():
+        return [task.id async for task in client.list()] == ["x"] and await client.count() == 1
+
+    await until(listed_once)
+
+
+async def test_the_answer_to_a_submit_in_flight_goes_to_the_new_run(deploy, provider):
+    client = await deploy(acme(provider))
+    with provider.on_submit.hold():
+        task = await submit(client, "x")
+        await until(lambda: client.count(status=Status.SUBMITTING))
+        await reset(client, "x", -1)
+
+        async def looking():
+            return "was reset" in (await client.why("x")).message
+
+        await until(looking)
+
+    await all_succeed([task])
+    assert len(provider.log.submits) == 1
+
+
+async def test_an_unknown_outcome_stays_unknown(deploy, provider):
+    client = await deploy(acme(provider))
+    provider.on_submit.inject(Fault.dropped())
+    task = await submit(client, "x")
+    await task.wait()
+
+    await reset(client, "x")
+    await restarted(client, "x")
+
+    assert (await task.wait()).status == Status.SUBMIT_UNKNOWN
+    await all_succeed([await client.resolve("x", job_id="j1")])
+    assert len(provider.log.submits) == 1
+
+
+async def test_a_waiting_task_is_sent_once(deploy, provider):
+    client = await deploy(acme(provider))
+    await client.pause("acme")
+    task = await submit(client, "x")
+    await waits_for(client, task, "provider_paused")
+
+    await reset(client, "x")
+    await restarted(client, "x")
+    await client.resume("acme")
+
+    await all_succeed([task])
+    assert len(provider.log.submits) == 1
+    await nothing_is_held(client)
