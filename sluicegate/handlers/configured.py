@@ -12,6 +12,7 @@ from sluicegate.handlers.contract import (
     Failed,
     Handler,
     Job,
+    NoResult,
     Running,
     Submitted,
     Succeeded,
@@ -22,7 +23,7 @@ from sluicegate.model.errors import ConfigError, describe_invalid
 
 Hook = Callable[[Any, Context], Any]
 
-ATTRIBUTES = Settings.model_fields.keys() - {"prepare"}
+ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential"}
 
 
 class Configured(Handler[Any]):
@@ -39,6 +40,10 @@ class Configured(Handler[Any]):
     def params_model(self) -> type[BaseModel]:
         return self._handler.params_model
 
+    @property
+    def can_find(self) -> bool:
+        return self._handler.can_find
+
     def check(self, params: BaseModel) -> None:
         self._handler.check(params)
 
@@ -50,8 +55,14 @@ class Configured(Handler[Any]):
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
         return await self._handler.submit(params, ctx)
 
-    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed:
+    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         return await self._handler.poll(job, ctx)
+
+    async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
+        return await self._handler.find(params, ctx)
+
+    async def probe(self, ctx: Context) -> None:
+        await self._handler.probe(ctx)
 
     async def cancel(self, job: Job, ctx: Context) -> None:
         await self._handler.cancel(job, ctx)

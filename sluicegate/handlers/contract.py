@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 import httpx
 from pydantic import BaseModel
@@ -26,6 +26,8 @@ class Context:
     api_key: str | None = field(default=None, repr=False)
     tenant: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    callback_url: str | None = None
+    """Where the provider may announce that the job has ended, if the deployment has an address."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Running:
     progress: float | None = None
     retry_after: float | None = None
     provider_status: str | None = None
+    warning: str | None = None
+    """Words for `why`, `run` and the log, such as that the handler does not know the status."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,21 @@ class Failed:
     """Defaults to `rejected` from a submit and to `job_failed` from a poll."""
     provider_status: str | None = None
     job_id: str | None = None
+    misconfigured: bool = False
+    """A submit was rejected as "no such path or model". Three in a row stop the handler."""
+
+
+@dataclass(frozen=True)
+class NoResult:
+    """The job has ended well, but its result is not to be had now. Its slot is freed."""
+
+    message: str
+    provider_status: str | None = None
+    cause: Exception | None = None
+    """A passing error, such as a 5xx, after which polling simply goes on.
+
+    Without one, the job is polled for `result_wait`, and then its task fails with `message`.
+    """
 
 
 class NotSent(Exception):
@@ -92,7 +111,7 @@ class Throttled(NotSent):
 
 
 class AccountRejected(NotSent):
-    """The provider refused the key, or the account's balance is spent."""
+    """The provider refused the key, or the account's balance is spent. Any call may raise this."""
 
 
 class Handler(ABC, Generic[P]):
@@ -106,6 +125,14 @@ class Handler(ABC, Generic[P]):
     """Unset, it starts at 1 s and grows with the job's age, up to 30 s."""
     submit_timeout: DurationLike = 60
     job_timeout: DurationLike = "24h"
+    lost_after: DurationLike = 60
+    """How long the provider must keep saying that it does not know a job to be believed."""
+    result_wait: DurationLike = 30
+    """How long an empty or missing result is asked for again."""
+    find_wait: DurationLike = 30
+    """How long after a submit its job may still be missing from the answers of `find`."""
+    on_unknown: Literal["wait", "resend"] = "wait"
+    """What follows an unknown outcome that nothing can settle. "resend" may pay twice."""
     default_rate: str | Sequence[str] = ()
     """The provider's rate, unless the configuration gives one."""
     idempotent: bool = False
@@ -127,6 +154,11 @@ class Handler(ABC, Generic[P]):
                         return argument  # type: ignore[return-value]
         raise ConfigError(f"{type(self).__name__} must subclass Handler[YourPydanticModel]")
 
+    @property
+    def can_find(self) -> bool:
+        """Whether `find` can settle an unknown outcome."""
+        return type(self).find is not Handler.find
+
     def check(self, params: P) -> None:
         """Raise `InvalidTask` for parameters that fit the model but not this provider."""
 
@@ -142,8 +174,23 @@ class Handler(ABC, Generic[P]):
         """Create the job. Any exception but a `NotSent` leaves the outcome unknown."""
 
     @abstractmethod
-    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed:
+    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         """Ask once how the job is doing. An exception never ends it: polling backs off."""
+
+    async def find(self, params: P, ctx: Context) -> Submitted | None:
+        """Look for the job of a submit whose outcome is unknown. `params` are the stored ones.
+
+        Return None only if the provider clearly says that there is none, since the task is then
+        submitted again. Raise in any doubt, to be asked again.
+        """
+        raise NotImplementedError(f"handler {self.key!r} cannot look a job up")
+
+    async def probe(self, ctx: Context) -> None:
+        """Make a request that costs nothing, and raise if the provider is plainly still down.
+
+        It is called before a task is spent on trying a stopped handler. Raise `AccountRejected`
+        if the key is refused.
+        """
 
     async def cancel(self, job: Job, ctx: Context) -> None:
         """Ask the provider to stop a job whose task has ended. Raise to be asked again.

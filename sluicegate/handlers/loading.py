@@ -71,7 +71,7 @@ def _validate(handler: Handler[Any]) -> None:
     model: object = handler.params_model
     if not (isinstance(model, type) and issubclass(model, BaseModel)):
         raise ConfigError(f"{name}.params_model must be a pydantic model")
-    for method in ("prepare", "submit", "poll", "cancel"):
+    for method in ("prepare", "submit", "poll", "find", "probe", "cancel"):
         if not inspect.iscoroutinefunction(getattr(handler, method)):
             raise ConfigError(f"{name}.{method} must be defined with `async def`")
 

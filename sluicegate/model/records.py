@@ -50,6 +50,7 @@ class ErrorCode(StrEnum):
     REJECTED = "rejected"
     JOB_FAILED = "job_failed"
     JOB_LOST = "job_lost"
+    NO_RESULT = "no_result"
     RESULT_TOO_LARGE = "result_too_large"
     CANCELED = "canceled"
     TERMINATED = "terminated"

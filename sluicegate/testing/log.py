@@ -29,11 +29,13 @@ class _Labelled:
 
 @dataclass
 class RequestEntry(_Labelled):
-    """A submit, poll or cancel, with its answer."""
+    """A submit, poll, look-up or cancel, with its answer."""
 
     at: float
     api_key: str | None = None
     idempotency_key: str | None = None
+    reference: str | None = None
+    """What a submit called its job, or what a look-up asked for."""
     job_id: str | None = None
     status: int | None = None
     """None if the connection was dropped instead."""
@@ -48,6 +50,7 @@ class JobEntry(_Labelled):
     end: float = math.inf
     """In the future while the job runs; infinite if it runs until it is finished."""
     error: str | None = None
+    reference: str | None = None
 
     @property
     def running(self) -> bool:
@@ -62,6 +65,7 @@ class Log:
     polls: list[RequestEntry] = field(default_factory=list)
     cancels: list[RequestEntry] = field(default_factory=list)
     jobs: list[JobEntry] = field(default_factory=list)
+    finds: list[RequestEntry] = field(default_factory=list)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -69,6 +73,7 @@ class Log:
             sorted(self.polls + other.polls, key=lambda entry: entry.at),
             sorted(self.cancels + other.cancels, key=lambda entry: entry.at),
             sorted(self.jobs + other.jobs, key=lambda job: job.start),
+            sorted(self.finds + other.finds, key=lambda entry: entry.at),
         )
 
     @property

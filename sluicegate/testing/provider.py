@@ -9,6 +9,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, Self
+from urllib.parse import parse_qs
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -63,6 +64,7 @@ class SimulatedProvider:
         api_keys: Collection[str] | None = None,
         cancellable: bool = False,
         idempotent: bool = False,
+        findable: bool = False,
         port: int = 0,
     ) -> None:
         self.concurrency = concurrency
@@ -72,12 +74,15 @@ class SimulatedProvider:
         self.api_keys = api_keys
         self.cancellable = cancellable
         self.idempotent = idempotent
+        self.findable = findable
         self.log = Log()
         self._port = port
         self.on_submit, self.on_poll, self.on_cancel = Faults(), Faults(), Faults()
+        self.on_find = Faults()
         self._rate, self._poll_rate = _RateLimit(rate), _RateLimit(poll_rate)
         self._jobs: dict[str, JobEntry] = {}
         self._jobs_by_key: dict[str | None, JobEntry] = {}
+        self._jobs_by_reference: dict[str | None, list[JobEntry]] = {}
         self._running: list[JobEntry] = []
         self._lock = threading.RLock()
 
@@ -113,6 +118,13 @@ class SimulatedProvider:
             table["cancel"] = {"method": "DELETE", "path": "/jobs/{job_id}"}
         if self.idempotent:
             table["idempotency_header"] = "Idempotency-Key"
+        if self.findable:
+            table["submit"]["headers"] = {"X-Reference": "{idempotency_key}"}
+            table["find"] = {
+                "path": "/jobs",
+                "query": {"reference": "{idempotency_key}"},
+                "job_id": "body.jobs[0].id",
+            }
         return table | overrides
 
     def finish(self, name: str | None = None, *, error: str | None = None) -> None:
@@ -137,11 +149,17 @@ class SimulatedProvider:
             request.at,
             api_key=request.headers.get("Authorization", "").removeprefix("Bearer ") or None,
             idempotency_key=request.headers.get("Idempotency-Key"),
+            reference=request.headers.get("X-Reference"),
         )
         match request.method, request.path.partition("?")[0].split("/"):
             case "POST", ["", "jobs"]:
                 entry.params = _read_params(request.body)
                 return self._serve(entry, self.log.submits, self.on_submit, self._submit)
+            case "GET", ["", "jobs"] if self.findable:
+                entry.reference = parse_qs(request.path.partition("?")[2]).get("reference", [""])[0]
+                if jobs := self._jobs_by_reference.get(entry.reference):
+                    entry.params = jobs[0].params
+                return self._serve(entry, self.log.finds, self.on_find, self._find)
             case "GET", ["", "jobs", job_id]:
                 route = self.log.polls, self.on_poll, self._poll
             case "DELETE", ["", "jobs", job_id]:
@@ -207,7 +225,9 @@ class SimulatedProvider:
             end=math.inf if wanted.seconds is None else now + wanted.seconds,
             error="the job failed, as asked" if wanted.fail else None,
             params=entry.params,
+            reference=entry.reference,
         )
+        self._jobs_by_reference.setdefault(job.reference, []).append(job)
         self._jobs[job.id] = job
         self._running.append(job)
         self.log.jobs.append(job)
@@ -225,6 +245,11 @@ class SimulatedProvider:
         if job.error:
             return Reply(200, {"state": "error", "message": job.error})
         return Reply(200, {"state": "done", "output": self.result_of(job)})
+
+    def _find(self, entry: RequestEntry) -> Reply:
+        jobs = self._jobs_by_reference.get(entry.reference, [])
+        entry.job_id = jobs[0].id if jobs else None
+        return Reply(200, {"jobs": [{"id": job.id} for job in jobs]})
 
     def _cancel(self, entry: RequestEntry) -> Reply:
         if not self.cancellable:

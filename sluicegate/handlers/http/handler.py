@@ -24,7 +24,7 @@ from sluicegate.handlers.contract import (
 from sluicegate.handlers.fetch import FetchRefused, TooLarge, download
 from sluicegate.handlers.http.endpoint import Endpoint, Files
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
-from sluicegate.handlers.http.tables import Call, HttpTable, Submit
+from sluicegate.handlers.http.tables import BUILT_IN, Call, HttpTable, Submit
 from sluicegate.handlers.http.templates import Values, fill
 from sluicegate.handlers.media import MediaRequest, OcrRequest, VideoRequest
 from sluicegate.model.errors import InvalidTask, describe_invalid
@@ -61,6 +61,10 @@ class HttpHandler(Handler[Any]):
     @property
     def params_model(self) -> type[BaseModel]:
         return _MODELS[self.table.request]
+
+    @property
+    def can_find(self) -> bool:
+        return self.table.find is not None
 
     def adapt(self, values: dict[str, Any]) -> Submit:
         """Return the submit call for these values. A preset may rewrite either, or refuse."""
@@ -110,7 +114,7 @@ class HttpHandler(Handler[Any]):
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
         prepared = params if isinstance(params, Prepared) else Prepared(params, {})
         try:
-            request = self._submit_request(prepared.params, prepared.files)
+            request = self._submit_request(prepared.params, prepared.files, ctx)
         except InvalidTask as error:
             raise NotSent(str(error)) from None
         if header := self.table.idempotency_header:
@@ -137,14 +141,16 @@ class HttpHandler(Handler[Any]):
             if reply.refusal(self.table.errors) == "lost":
                 return Failed(f"the provider does not know the job: {reply}", ErrorCode.JOB_LOST)
             raise self._unexpected("the reply to the poll holds no status", reply)
-        if status in poll.succeeded:
+        if status.casefold() in poll.succeeded:
             try:
                 return Succeeded(await self._collect(job, reply, ctx), status)
             except TooLarge as error:
                 return Failed(str(error), ErrorCode.RESULT_TOO_LARGE, status)
-        if status in poll.failed + poll.lost:
+        if status.casefold() in poll.failed + poll.lost:
             message = reply.excerpt(reply.pick(poll.error) or f"the provider reports {status!r}")
-            return Failed(message, ErrorCode.JOB_LOST if status in poll.lost else None, status)
+            return Failed(
+                message, ErrorCode.JOB_LOST if status.casefold() in poll.lost else None, status
+            )
         progress = reply.pick(poll.progress)
         return Running(
             progress=progress if isinstance(progress, int | float) else None,
@@ -152,12 +158,21 @@ class HttpHandler(Handler[Any]):
             provider_status=reply.excerpt(status),
         )
 
+    async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
+        assert self.table.find
+        values = {name: getattr(ctx, name) for name in BUILT_IN} | self._given(params)
+        reply = await self._endpoint.follow(self._endpoint.build(self.table.find, values), ctx)
+        if not (reply.response.is_success and "body" in reply.document):
+            raise self._unexpected("the look-up failed", reply)
+        job_id = reply.word(self.table.find.job_id)
+        return Submitted(job_id) if job_id else None
+
     async def cancel(self, job: Job, ctx: Context) -> None:
         if not (cancel := self.table.cancel):
             return
         if cancel.when:
             now = await self.poll(job, ctx)
-            if now.provider_status not in cancel.when:
+            if str(now.provider_status).casefold() not in cancel.when:
                 return
         reply = await self._endpoint.follow(self._endpoint.build(cancel, self._about(job)), ctx)
         too_late = reply.refusal(self.table.errors) in ("rejected", "lost")
@@ -175,7 +190,9 @@ class HttpHandler(Handler[Any]):
         fields = params.model_dump(exclude_none=True, exclude={"options", *params.key_fields})
         return params.options | fields
 
-    def _submit_request(self, params: BaseModel, files: Files) -> httpx.Request:
+    def _submit_request(
+        self, params: BaseModel, files: Files, ctx: Context | None = None
+    ) -> httpx.Request:
         given = self._given(params)
         values = self.table.defaults | given
         try:
@@ -189,6 +206,7 @@ class HttpHandler(Handler[Any]):
             if missing := call.upload.keys() - fill(call.upload, values).keys():
                 raise ValueError(f"the upload {min(missing)!r} needs {call.upload[min(missing)]}")
             body = {name: value for name, value in values.items() if name not in call.upload}
+            values = {name: getattr(ctx, name, name) for name in BUILT_IN} | values
             return self._endpoint.build(call, values, body=body, files=files)
         except (ValueError, httpx.InvalidURL) as error:
             raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None
@@ -204,7 +222,11 @@ class HttpHandler(Handler[Any]):
         if job_id and (poll.path or url):
             return Submitted(job_id, state, status and reply.excerpt(status), reply.retry_after)
         inline = not (poll.result_path or poll.result_url) and "result" in poll.model_fields_set
-        if inline and status in poll.succeeded and reply.pick(poll.result) is not None:
+        if (
+            inline
+            and str(status).casefold() in poll.succeeded
+            and reply.pick(poll.result) is not None
+        ):
             return Succeeded(self._result(reply, reply), status)
         return None
 

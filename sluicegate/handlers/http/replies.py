@@ -72,7 +72,7 @@ class Reply:
         if self.response.is_success or self.response.is_client_error:
             code = self.word(errors.code)
             for kind in _REFUSALS:
-                if code in getattr(errors, kind):
+                if code in map(str, getattr(errors, kind)):
                     return kind
         otherwise: Refusal | None = "rejected" if self.response.is_client_error else None
         return _BY_STATUS.get(self.response.status_code, otherwise)

@@ -16,6 +16,7 @@ from pydantic import (
     JsonValue,
     PlainValidator,
     StrictBool,
+    StrictInt,
     StringConstraints,
     model_validator,
 )
@@ -24,6 +25,9 @@ from sluicegate.handlers.http.templates import as_text, header_value, placeholde
 from sluicegate.model.config import Table
 from sluicegate.model.records import Name
 from sluicegate.model.units import Duration, Rate
+
+BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
+"""The placeholders that any call may use. Each is the field of `Context` with that name."""
 
 
 def _compile(source: object) -> ParsedResult:
@@ -60,6 +64,22 @@ def _base_url(text: str) -> str:
     return text.rstrip("/")
 
 
+def _origin(text: str) -> str:
+    url = httpx.URL(_base_url(text))
+    if url.path != "/" or "*" in text:
+        raise ValueError('must be one origin, with no path or *, such as "https://eu.acme.example"')
+    return origin_of(url)
+
+
+def origin_of(url: httpx.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def _code(value: object) -> object:
+    """Keep a number that could be an HTTP status apart from the codes, which are text."""
+    return value if type(value) is int and 400 <= value < 600 else as_text(value)
+
+
 def _path(text: str) -> str:
     if text.startswith(("http://", "https://")) or not text.isprintable():
         raise ValueError('must be a path below base_url, such as "/jobs"')
@@ -78,7 +98,8 @@ Method = Annotated[
 ]
 Period = Annotated[Duration, Field(gt=0)]
 # Statuses and codes are compared as text, since providers send 18 one day and "18" the next.
-Words = list[Annotated[str, BeforeValidator(as_text)]]
+Statuses = list[Annotated[str, BeforeValidator(lambda value: as_text(value).casefold())]]
+Codes = list[Annotated[StrictInt | str, BeforeValidator(_code)]]
 
 
 class Settings(Table):
@@ -89,9 +110,14 @@ class Settings(Table):
     poll_interval: Period | None = None
     submit_timeout: Period | None = None
     job_timeout: Period | None = None
+    lost_after: Duration = 60
+    result_wait: Duration = 30
+    find_wait: Duration = 30
+    on_unknown: Literal["wait", "resend"] = "wait"
     default_rate: Rate = ()
     idempotent: StrictBool = False
     prepare: str | None = None
+    credential: str | None = None
 
 
 class Call(Table):
@@ -107,17 +133,30 @@ class Call(Table):
         return placeholders(list(dict(self).values()))
 
 
-class Submit(Call):
+class JobCall(Call):
+    """A call whose reply names a job."""
+
     path: UrlPath
     job_id: Expression | None = None
     poll_url: Expression | None = None
+
+    @model_validator(mode="after")
+    def _names_a_job(self) -> Self:
+        if not (self.job_id or self.poll_url):
+            raise ValueError("needs job_id or poll_url")
+        return self
+
+
+class Find(JobCall):
+    method: Method = "GET"
+
+
+class Submit(JobCall):
     upload: dict[str, str] = {}
     max_upload_bytes: Annotated[int, Field(gt=0)] = 100 * 2**20
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if not (self.job_id or self.poll_url):
-            raise ValueError("needs job_id or poll_url")
         if self.upload and self.encoding != "multipart":
             raise ValueError('upload needs encoding = "multipart"')
         return self
@@ -126,20 +165,29 @@ class Submit(Call):
 class Poll(Call):
     method: Method = "GET"
     status: Expression
-    succeeded: Annotated[Words, Field(min_length=1)]
-    failed: Words = []
-    lost: Words = []
+    succeeded: Annotated[Statuses, Field(min_length=1)]
+    failed: Statuses = []
+    lost: Statuses = []
+    running: Statuses = []
     progress: Expression | None = None
     error: Expression | None = None
     result: Expression = jmespath.compile("body")
     result_path: UrlPath | None = None
     result_url: Expression | None = None
     result_format: Literal["json", "text"] = "json"
+    allow_empty: StrictBool = False
+    next_page: Expression | None = None
+    """Picks the next page's URL, or else the token that `page_param` sends."""
+    page_param: str | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if both := set(self.succeeded) & {*self.failed, *self.lost}:
             raise ValueError(f"the status {min(both)!r} cannot mean both success and failure")
+        if both := set(self.running) & {*self.succeeded, *self.failed, *self.lost}:
+            raise ValueError(f"the status {min(both)!r} cannot mean both running and ended")
+        if self.page_param and not self.next_page:
+            raise ValueError("page_param needs next_page, the expression that finds its value")
         if self.result_path and self.result_url:
             raise ValueError("give result_path or result_url, not both")
         return self
@@ -147,27 +195,29 @@ class Poll(Call):
 
 class Cancel(Call):
     path: UrlPath
-    when: Words = []
+    when: Statuses = []
 
 
 class Errors(Table):
-    """The provider's own error codes, which say more than its HTTP statuses."""
+    """The provider's own error codes, and the HTTP statuses that it gives a meaning of its own."""
 
     code: Expression | None = None
-    throttled: Words = []
-    account_rejected: Words = []
-    rejected: Words = []
-    lost: Words = []
+    throttled: Codes = []
+    account_rejected: Codes = []
+    rejected: Codes = []
+    lost: Codes = []
 
     @model_validator(mode="after")
     def _has_a_code(self) -> Self:
-        if self.model_fields_set and not self.code:
+        listed = [*self.throttled, *self.account_rejected, *self.rejected, *self.lost]
+        if not self.code and any(isinstance(entry, str) for entry in listed):
             raise ValueError("needs code, the expression that finds the code in a reply")
         return self
 
 
 class HttpTable(Settings):
     base_url: Annotated[str, AfterValidator(_base_url)]
+    trusted_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     auth_header: HeaderName = "Authorization"
     auth_prefix: Annotated[str, StringConstraints(pattern=r"^[ -~]*$")] | None = None
     idempotency_header: HeaderName | None = None
@@ -177,6 +227,7 @@ class HttpTable(Settings):
     poll: Poll
     # TOML has no null, so `cancel = false` takes a preset's cancel call away.
     cancel: Annotated[Cancel | None, BeforeValidator(lambda v: None if v is False else v)] = None
+    find: Annotated[Find | None, BeforeValidator(lambda v: None if v is False else v)] = None
     errors: Errors = Errors()
 
     @model_validator(mode="after")
@@ -186,6 +237,27 @@ class HttpTable(Settings):
         if not self.submit.poll_url and "job_id" not in self.poll.placeholders:
             raise ValueError("poll must use {job_id} in its path, query, headers or body")
         for name, call in (("poll", self.poll), ("cancel", self.cancel)):
-            if call and (unknown := call.placeholders - {"job_id"}):
-                raise ValueError(f"{name} can use only {{job_id}}, not {{{min(unknown)}}}")
+            if call and (unknown := call.placeholders - {"job_id", *BUILT_IN}):
+                raise ValueError(
+                    f"{name} can use only {{job_id}}, {{task_id}}, {{idempotency_key}} and "
+                    f"{{callback_url}}, not {{{min(unknown)}}}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _can_find_a_job(self) -> Self:
+        """A look-up that never matches pays twice, and one that matches any job takes another's."""
+        if not self.find:
+            return self
+        used = self.find.placeholders
+        if not used or "job_id" in used:
+            raise ValueError("find must name the job by our reference, such as {idempotency_key}")
+        sent = self.submit.placeholders | (
+            {"idempotency_key"} if self.idempotency_header else set()
+        )
+        # Without a body of its own, the submit sends the parameters that a hook may have added.
+        if (unsent := used & BUILT_IN - sent) and not (self.prepare and self.submit.body is None):
+            raise ValueError(f"find looks for {{{min(unsent)}}}, which submit does not send")
+        if not (self.poll.path or self.find.poll_url):
+            raise ValueError("find needs poll_url, since there is no poll.path")
         return self

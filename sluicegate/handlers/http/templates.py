@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 Values = Mapping[str, Any]
 
-_PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w-]*)\}")
+_PLACEHOLDER = re.compile(r"\{\+?([A-Za-z_][\w-]*)\}")
 
 
 def as_text(value: object) -> str:
@@ -40,12 +40,12 @@ def fill(template: Any, values: Values) -> Any:
         return template
     if alone := _PLACEHOLDER.fullmatch(template):
         return values.get(alone[1])
-    return _substitute(template, values, str)
+    return _substitute(template, values, lambda text, _: text)
 
 
 def fill_path(template: str, values: Values) -> str:
-    """Fill a URL's path. No value can add, remove or climb out of a segment."""
-    return _substitute(template, values, _segment)
+    """Fill a URL's path. Only `{+name}` can add segments, and no value can climb out of one."""
+    return _substitute(template, values, _segments)
 
 
 def fill_headers(templates: Mapping[str, str], values: Values) -> dict[str, bytes]:
@@ -60,14 +60,24 @@ def header_value(name: str, value: object) -> bytes:
     return text.encode()
 
 
+def _segments(text: str, keep_slashes: bool) -> str:
+    if not keep_slashes:
+        return _segment(text)
+    parts = text.removeprefix("/").split("/")
+    # Some servers decode a path before they resolve it, so encoding the dots would not be enough.
+    if {".", ".."} & set(re.split(r"[/\\]", text)):
+        raise ValueError(f"{text[:100]!r} cannot be part of a path, since it has a . or .. segment")
+    return "/".join(quote(part, safe=":@") for part in parts)
+
+
 def _segment(text: str) -> str:
     return quote(text, safe="") if text.strip(".") else "%2E" * len(text)
 
 
-def _substitute(template: str, values: Values, escape: Callable[[str], str]) -> str:
+def _substitute(template: str, values: Values, escape: Callable[[str, bool], str]) -> str:
     def replace(match: re.Match[str]) -> str:
         if values.get(match[1]) in (None, ""):
             raise ValueError(f"the parameter {match[1]!r} is required")
-        return escape(as_text(values[match[1]]))
+        return escape(as_text(values[match[1]]), match[0].startswith("{+"))
 
     return _PLACEHOLDER.sub(replace, template)
