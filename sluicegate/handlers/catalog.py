@@ -10,8 +10,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from sluicegate.admission.messages import Limits
+from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.credentials import Credentials
+from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
 from sluicegate.model.config import Config, ProviderConfig
 from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, unknown_name
@@ -24,12 +26,16 @@ from sluicegate.store.shapes import Call, Plan
 class Catalog:
     def __init__(self, config: Config, handlers: Iterable[Handler[Any]] = ()) -> None:
         self.config = config
-        self.handlers = load_handlers(config, handlers)
+        self.credentials = Credentials()
+        self.handlers = {
+            key: handler if isinstance(handler, Configured) else Configured(handler, Settings())
+            for key, handler in load_handlers(config, handlers, self.credentials).items()
+        }
         self.providers = {provider_of(h): ProviderConfig() for h in self.handlers.values()}
         _check_spelling(set(self.providers), set(config.providers))
         self.providers |= config.providers
         accounts = [a for provider in self.providers.values() for a in provider.accounts.values()]
-        self.credentials = Credentials(
+        self.credentials.add(
             [*(h.api_key_env for h in self.handlers.values()), *(a.api_key_env for a in accounts)]
         )
 

@@ -1,35 +1,55 @@
 """Applies the settings in a handler's table without changing the handler, which may be shared."""
 
-import asyncio
-import inspect
-from collections.abc import Callable
-from typing import Any
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import IO, Any, TypeVar
 
+import httpx
 from pydantic import BaseModel, ValidationError
 
+from sluicegate.handlers.bodies import Unusable
 from sluicegate.handlers.contract import (
+    AccountRejected,
     Context,
     Failed,
     Handler,
     Job,
     NoResult,
+    NotSent,
     Running,
     Submitted,
     Succeeded,
 )
+from sluicegate.handlers.credentials import mask, unmask
+from sluicegate.handlers.documents import check_result
+from sluicegate.handlers.fetch import Download, FileMissing, download
 from sluicegate.handlers.http.handler import JsonParams
 from sluicegate.handlers.http.tables import Settings
+from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.model.errors import ConfigError, describe_invalid
 
+T = TypeVar("T")
 Hook = Callable[[Any, Context], Any]
 
 ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential"}
 
+_ISSUED = "issued key"
+
 
 class Configured(Handler[Any]):
-    def __init__(self, handler: Handler[Any], settings: Settings, hook: Hook | None):
+    """Also ends a job whose reply or result can never be used, whichever handler polled it."""
+
+    def __init__(
+        self,
+        handler: Handler[Any],
+        settings: Settings,
+        hook: Hook | None = None,
+        keys: KeySource | None = None,
+    ):
         self._handler = handler
         self._hook = hook
+        self._keys = keys
         self.key = handler.key
         self.single_request = handler.single_request
         for name in ATTRIBUTES:
@@ -48,36 +68,117 @@ class Configured(Handler[Any]):
         self._handler.check(params)
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
+        if self._keys:  # Asked for here, a slow key takes nothing from the submit's time.
+            ctx = replace(ctx, api_key=(await self._keys.get(ctx)).text)
         if self._hook:
             params = await self._run(self._hook, params, ctx)
         return await self._handler.prepare(params, ctx)
 
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
-        return await self._handler.submit(params, ctx)
+        # A second request would pass the rate, so the task goes back in line with the new key.
+        answer = await self._keyed(lambda ctx: self._handler.submit(params, ctx), ctx, repeat=False)
+        return _storable(answer)
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
-        return await self._handler.poll(job, ctx)
+        try:
+            answer = await self._keyed(lambda ctx: self._handler.poll(_shown(job, ctx), ctx), ctx)
+        except Unusable as error:
+            return Failed(str(error), error.code)
+        return _storable(answer)
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
-        return await self._handler.find(params, ctx)
+        return await self._keyed(lambda ctx: self._handler.find(params, ctx), ctx)
 
     async def probe(self, ctx: Context) -> None:
-        await self._handler.probe(ctx)
+        await self._keyed(self._handler.probe, ctx)
 
     async def cancel(self, job: Job, ctx: Context) -> None:
-        await self._handler.cancel(job, ctx)
+        await self._keyed(lambda ctx: self._handler.cancel(_shown(job, ctx), ctx), ctx)
+
+    async def download(self, url: str, file: IO[bytes], ctx: Context, **options: Any) -> Download:
+        """Fetch a file that a result links to, with the key wherever the handler sends it."""
+
+        async def attempt(ctx: Context) -> Download:
+            return await download(
+                url, file, trusted=lambda url: self._handler.file_headers(url, ctx), **options
+            )
+
+        return await self._keyed(attempt, ctx)
+
+    async def _keyed(
+        self, call: Callable[[Context], Awaitable[T]], ctx: Context, *, repeat: bool = True
+    ) -> T:
+        """Make a call with the key from `credential`, if there is one, and renew a refused key."""
+        if not self._keys:
+            return await call(ctx)
+        key = await self._keys.get(ctx)
+        try:
+            answer = await call(replace(ctx, api_key=key.text))
+        except Exception as error:
+            if not _refuses_key(error):
+                raise
+            self._keys.refused(ctx, key)
+            if repeat:
+                return await self._keyed(call, ctx, repeat=False)
+            if key.has_worked and isinstance(error, AccountRejected):
+                raise NotSent(f"the key has expired, and is being renewed: {error}") from error
+            raise
+        if isinstance(answer, NoResult) and _refuses_key(answer.cause):
+            self._keys.refused(ctx, key)
+            return await self._keyed(call, ctx, repeat=False) if repeat else answer
+        key.has_worked = True
+        return _hidden(answer, key.text)
 
     async def _run(self, hook: Hook, params: BaseModel, ctx: Context) -> BaseModel:
         # A copy, so that a hook that edits in place cannot put a signed URL into the record.
         plain = isinstance(params, JsonParams)
         copy = params.model_dump() if plain else params.model_copy(deep=True)
-        # A plain function may block, as signing with a cloud SDK does.
-        result = await asyncio.to_thread(hook, copy, ctx)
-        if inspect.isawaitable(result):
-            result = await result
+        result = await call_hook(hook, copy, ctx)
         try:
             return self.params_model.model_validate(result)
         except ValidationError as error:
             # The deployment's fault and not the task's, which therefore waits for a fix.
             problem = describe_invalid(error)
             raise ConfigError(f"the prepare hook must return the parameters: {problem}") from None
+
+
+def _refuses_key(error: Exception | None) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code == 401
+    if isinstance(error, FileMissing):
+        return error.status == 401
+    return isinstance(error, AccountRejected)
+
+
+def _storable(answer: T) -> T | Failed:
+    if isinstance(answer, Succeeded):
+        try:
+            check_result(answer.result)
+        except Unusable as error:
+            return Failed(str(error), error.code, answer.provider_status, answer.job_id)
+    return answer
+
+
+def _hidden(answer: T, key: str) -> T:
+    """Mark the place of an issued key in a job's id and state, for the next key to fill."""
+    changes: dict[str, Any] = {}
+    if isinstance(answer, Submitted) and isinstance(answer.job_id, str):
+        changes["job_id"] = mask(answer.job_id, key, _ISSUED)
+    if isinstance(answer, Submitted | Running) and answer.state:
+        changes["state"] = _rewritten(answer.state, lambda text: mask(text, key, _ISSUED))
+    return replace(answer, **changes) if changes else answer  # type: ignore[type-var]
+
+
+def _shown(job: Job, ctx: Context) -> Job:
+    def show(text: str) -> str:
+        return unmask(text, ctx.api_key, _ISSUED)
+
+    return Job(show(job.id), _rewritten(job.state, show))
+
+
+def _rewritten(state: Mapping[str, Any], change: Callable[[str], str]) -> Mapping[str, Any]:
+    try:
+        text = json.dumps(dict(state), default=str)
+    except (ValueError, TypeError):
+        return state  # A job must not be lost over its handler's notes.
+    return state if change(text) == text else json.loads(change(text))

@@ -192,6 +192,10 @@ class Handler(ABC, Generic[P]):
         if the key is refused.
         """
 
+    def file_headers(self, url: httpx.URL, ctx: Context) -> Mapping[str, str] | None:
+        """Return the headers for a result's file, if `url` is the provider's own. Else None."""
+        return None
+
     async def cancel(self, job: Job, ctx: Context) -> None:
         """Ask the provider to stop a job whose task has ended. Raise to be asked again.
 

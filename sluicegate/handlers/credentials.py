@@ -3,7 +3,9 @@
 import json
 import os
 import re
+from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 from urllib.parse import quote, quote_plus
 
 from sluicegate.model.errors import ConfigError
@@ -12,18 +14,27 @@ _SHORTEST = 8
 """Replacing anything shorter would damage ordinary text."""
 _URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")
 _LONGEST_MESSAGE = 2000
+_ISSUED_KEYS_KEPT = 16
 
 
 class Credentials:
-    def __init__(self, variables: Iterable[str | None]) -> None:
-        self._keys = {name: os.environ.get(name, "").strip() for name in variables if name}
-        forms = {
-            form
-            for key in self._keys.values()
-            if len(key) >= _SHORTEST
-            for form in (key, quote(key, safe=""), quote_plus(key), json.dumps(key)[1:-1])
-        }
-        self._forms = [form.encode() for form in sorted(forms, key=len, reverse=True)]
+    def __init__(self, variables: Iterable[str | None] = ()) -> None:
+        self._keys: dict[str, str] = {}
+        self._issued: dict[object, deque[str]] = {}
+        self._forms: list[bytes] = []
+        self.add(variables)
+
+    def learn(self, source: object, key: str) -> None:
+        """Scrub a key that was issued at run time, as well as the last few from its source."""
+        issued = self._issued.setdefault(source, deque(maxlen=_ISSUED_KEYS_KEPT))
+        if key not in issued:
+            issued.append(key)
+            self._forms = _encoded_forms(chain(self._keys.values(), *self._issued.values()))
+
+    def add(self, variables: Iterable[str | None]) -> None:
+        """Read keys from these variables of the environment."""
+        self._keys |= {name: os.environ.get(name, "").strip() for name in variables if name}
+        self._forms = _encoded_forms(chain(self._keys.values(), *self._issued.values()))
 
     def check(self) -> None:
         if missing := sorted(name for name, key in self._keys.items() if not key):
@@ -46,20 +57,36 @@ class Credentials:
         return _URL_QUERY.sub(r"\1?[redacted]", text[:_LONGEST_MESSAGE])
 
 
-def mask(text: str, key: str | None) -> str:
+def _forms(key: str) -> set[str]:
+    return {key, quote(key, safe=""), quote_plus(key), json.dumps(key)[1:-1]}
+
+
+def _encoded_forms(keys: Iterable[str]) -> list[bytes]:
+    forms = {form for key in keys if len(key) >= _SHORTEST for form in _forms(key)}
+    return [form.encode() for form in sorted(forms, key=len, reverse=True)]
+
+
+def redact(text: str, key: str | None) -> str:
+    """Take one key out of a text that is about to be shortened."""
+    for form in _forms(key) if key and len(key) >= _SHORTEST else ():
+        text = text.replace(form, "[redacted]")
+    return text
+
+
+def mask(text: str, key: str | None, label: str = "api key") -> str:
     """Put a marker in place of the key, in something that later calls need, such as a poll URL."""
-    for marker, form in _markers(key):
+    for marker, form in _markers(key, label):
         text = text.replace(form, marker)
     return text
 
 
-def unmask(text: str, key: str | None) -> str:
-    for marker, form in _markers(key):
+def unmask(text: str, key: str | None, label: str = "api key") -> str:
+    for marker, form in _markers(key, label):
         text = text.replace(marker, form)
     return text
 
 
-def _markers(key: str | None) -> list[tuple[str, str]]:
+def _markers(key: str | None, label: str) -> list[tuple[str, str]]:
     if key is None or len(key) < _SHORTEST:
         return []
-    return [("[api key]", key), ("[quoted api key]", quote(key, safe=""))]
+    return [(f"[{label}]", key), (f"[quoted {label}]", quote(key, safe=""))]

@@ -1,29 +1,41 @@
-"""Downloads from URLs that somebody else chose: no credential, no private address, a size cap."""
+"""Downloads from URLs that somebody else chose: no stray credential, no private address, caps."""
 
 import asyncio
+import re
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import httpx
 
+from sluicegate.handlers.bodies import TooLarge as TooLarge
+from sluicegate.handlers.connections import Proxies, http_client
 from sluicegate.model.errors import SluicegateError
 
+Trusted = Callable[[httpx.URL], Mapping[str, str] | None]
+"""Gives the headers for a URL that is the provider's own, and None for any other."""
+
 MAX_REDIRECTS = 5
+MAX_FILE_SECONDS = 3600.0
 _TIMEOUT = httpx.Timeout(30, connect=10)
 _NAT64 = IPv6Network("64:ff9b::/96")
+_INTERNAL_NAME = re.compile(r"[^.]*|.*\.(internal|local|localhost|localdomain|lan|arpa|svc|\d\w*)")
 _tls = cache(httpx.create_ssl_context)
 
 
 class FetchRefused(SluicegateError):
-    """Trying again will not help."""
+    """Trying this URL again is unlikely to help."""
 
 
-class TooLarge(FetchRefused):
-    """The file is over the size cap."""
+class FileMissing(FetchRefused):
+    """The server answered with a 4xx: the file is late or gone, or its link has expired."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class FetchFailed(SluicegateError):
@@ -35,41 +47,65 @@ class Download(NamedTuple):
     size: int
 
 
-async def download(url: str, file: IO[bytes], *, max_bytes: int, allow_private: bool) -> Download:
+def _trust_none(url: httpx.URL) -> None:
+    return None
+
+
+async def download(
+    url: str,
+    file: IO[bytes],
+    *,
+    max_bytes: int,
+    allow_private: bool,
+    trusted: Trusted | None = None,
+) -> Download:
     """Write what `url` holds to `file`. Errors name only the host, since a URL may be signed."""
-    async with open_url(url, allow_private=allow_private) as response:
-        host, status = response.request.headers["host"], response.status_code
+    caps = {"max_bytes": max_bytes, "max_seconds": MAX_FILE_SECONDS}
+    async with open_url(url, caps, allow_private, trusted or _trust_none) as response:
+        status = response.status_code
         if not response.is_success:
-            transient = response.is_server_error or status in (408, 429)
-            raise (FetchFailed if transient else FetchRefused)(f"{host} answered HTTP {status}")
-        size = await copy_body(response, file, max_bytes)
+            message = f"{response.url.netloc.decode()} answered HTTP {status}"
+            if response.is_server_error or status in (408, 429):
+                raise FetchFailed(message)
+            if trusted and status in (401, 403):
+                message += _about_the_key(response.url, trusted)
+            raise FileMissing(message, status)
+        size = 0
+        async for piece in response.aiter_bytes():
+            size += file.write(piece)
+        file.flush()
         return Download(response.headers.get("content-type", "application/octet-stream"), size)
 
 
-async def copy_body(response: httpx.Response, file: IO[bytes], max_bytes: int) -> int:
-    """Stream a reply into `file` and return its size."""
-    too_large = TooLarge(f"the file is larger than the limit of {max_bytes:,} bytes")
-    if int(response.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
-    size = 0
-    async for chunk in response.aiter_bytes():
-        size += len(chunk)
-        if size > max_bytes:
-            raise too_large
-        file.write(chunk)
-    file.flush()
-    return size
+def _about_the_key(url: httpx.URL, trusted: Trusted) -> str:
+    if (headers := trusted(url)) is None:
+        return (
+            f"; the link has expired, or {url.scheme}://{url.netloc.decode()} wants the key, "
+            "which it gets only if the handler lists it in trusted_origins"
+        )
+    return "" if headers else "; no key was sent, since none is set in this process"
 
 
 @asynccontextmanager
-async def open_url(url: str, *, allow_private: bool) -> AsyncIterator[httpx.Response]:
+async def open_url(
+    url: str,
+    caps: dict[str, Any],
+    allow_private: bool | Callable[[httpx.URL], bool],
+    trusted: Trusted = _trust_none,
+) -> AsyncIterator[httpx.Response]:
     """GET `url`, checking the address of every redirect, and yield the unread reply."""
     try:
-        target = httpx.URL(url)
+        target, led_astray = httpx.URL(url), False
         for _ in range(MAX_REDIRECTS + 1):
+            # Another origin must not be able to aim a request that has the key.
+            headers = None if led_astray else trusted(target)
+            led_astray = headers is None
+            allowed = allow_private(target) if callable(allow_private) else allow_private
+            addresses = await _addresses(target, allowed or not led_astray)
             async with AsyncExitStack() as stack:
-                response = await _get(target, await _addresses(target, allow_private), stack)
+                response = await _get(target, addresses, headers or {}, caps, stack)
                 if not response.has_redirect_location:
+                    response.request = httpx.Request("GET", target)
                     yield response
                     return
             target = target.join(response.headers["location"])
@@ -92,33 +128,49 @@ def is_public(address: str) -> bool:
 
 
 async def _addresses(url: httpx.URL, allow_private: bool) -> list[str]:
+    """Return the addresses to connect to, or none if the request goes through a proxy."""
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
         raise FetchRefused("only a valid http or https URL can be fetched")
+    proxied = Proxies().for_url(url) is not None
     loop = asyncio.get_running_loop()
-    found = await loop.getaddrinfo(url.raw_host, None, type=socket.SOCK_STREAM)
-    addresses = [str(entry[4][0]) for entry in found]
-    if not (allow_private or all(map(is_public, addresses))):
+    try:
+        found = await loop.getaddrinfo(url.raw_host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        if not proxied:
+            raise
+        # Behind a proxy, often only the proxy can resolve names, so the name must tell.
+        addresses, public = [], not _INTERNAL_NAME.fullmatch(url.host.rstrip("."))
+    else:
+        addresses = [str(entry[4][0]) for entry in found]
+        public = all(map(is_public, addresses))
+    if not (allow_private or public):
         raise FetchRefused(
             f"{url.host} is a private or loopback address; "
             "set allow_private_urls = true in the configuration to fetch from it"
         )
-    return addresses
+    return [] if proxied and public else addresses
 
 
-async def _get(url: httpx.URL, addresses: list[str], stack: AsyncExitStack) -> httpx.Response:
-    # Connect to the very address that was checked, and through no proxy: a second look-up of
-    # the name could give another answer.
-    client = httpx.AsyncClient(verify=_tls(), trust_env=False, timeout=_TIMEOUT)
+async def _get(
+    url: httpx.URL,
+    addresses: list[str],
+    headers: Mapping[str, str],
+    caps: dict[str, Any],
+    stack: AsyncExitStack,
+) -> httpx.Response:
+    # Connect to the very address that was checked: a second look-up of the name could give
+    # another answer. A proxy is given the name, since its rules and the certificate need it.
+    client = http_client(verify=_tls(), trust_env=not addresses, timeout=_TIMEOUT)
     await stack.enter_async_context(client)
     request = client.stream(
         "GET",
-        url.copy_with(host=addresses[0]),
-        headers={"Host": url.netloc.decode(), "Accept-Encoding": "identity"},
-        extensions={"sni_hostname": url.raw_host.decode()},
+        url.copy_with(host=addresses[0]) if addresses else url,
+        headers={**headers, "Host": url.netloc.decode(), "Accept-Encoding": "identity"},
+        extensions=caps | ({"sni_hostname": url.raw_host.decode()} if addresses else {}),
     )
     try:
         return await stack.enter_async_context(request)
     except (httpx.ConnectError, httpx.ConnectTimeout):
-        if len(addresses) == 1:
+        if len(addresses) <= 1:
             raise
-        return await _get(url, addresses[1:], stack)
+        return await _get(url, addresses[1:], headers, caps, stack)

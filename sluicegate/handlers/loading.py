@@ -3,15 +3,17 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from sluicegate.handlers.configured import ATTRIBUTES, Configured
 from sluicegate.handlers.contract import Handler
+from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.http.tables import HttpTable, Settings
 from sluicegate.handlers.presets import apply_preset
+from sluicegate.handlers.renewal import KeySource
 from sluicegate.model.config import Config
 from sluicegate.model.errors import ConfigError, describe_invalid
 from sluicegate.model.records import Name
@@ -21,8 +23,13 @@ T = TypeVar("T", bound=Settings)
 _DESCRIBING = HttpTable.model_fields.keys() - Settings.model_fields.keys() | {"preset"}
 
 
-def load_handlers(config: Config, extra: Iterable[Handler[Any]] = ()) -> dict[str, Handler[Any]]:
-    """Return every handler by its key: those in `imports`, in `extra` and in the file's tables."""
+def load_handlers(
+    config: Config, extra: Iterable[Handler[Any]] = (), credentials: Credentials | None = None
+) -> dict[str, Handler[Any]]:
+    """Return every handler by its key: those in `imports`, in `extra` and in the file's tables.
+
+    `credentials` is told of each key that a `credential` function issues.
+    """
     sources = [(f"imports: {name}", load_object(name, config)) for name in config.imports]
     handlers: dict[str, Handler[Any]] = {}
     for origin, source in [*sources, ("handlers", extra)]:
@@ -31,7 +38,9 @@ def load_handlers(config: Config, extra: Iterable[Handler[Any]] = ()) -> dict[st
             if handlers.setdefault(handler.key, handler) is not handler:
                 raise ConfigError(f"{origin}: two handlers have the key {handler.key!r}")
     for key, table in config.handlers.items():
-        handlers[key] = _from_table(key, table, handlers.get(key), config)
+        handlers[key] = _from_table(
+            key, table, handlers.get(key), config, credentials or Credentials()
+        )
     return handlers
 
 
@@ -77,7 +86,11 @@ def _validate(handler: Handler[Any]) -> None:
 
 
 def _from_table(
-    key: str, table: Mapping[str, Any], handler: Handler[Any] | None, config: Config
+    key: str,
+    table: Mapping[str, Any],
+    handler: Handler[Any] | None,
+    config: Config,
+    credentials: Credentials,
 ) -> Handler[Any]:
     where = f"handlers.{key}"
     describing = table.keys() & _DESCRIBING
@@ -96,11 +109,17 @@ def _from_table(
             f"{where}: no Python handler has this key; name one in `imports`, "
             "or give the table a preset, or base_url, submit and poll"
         )
-    if not settings.prepare:
-        return Configured(handler, settings, None)
-    if not callable(hook := load_object(settings.prepare, config)):
-        raise ConfigError(f"{where}.prepare: {settings.prepare!r} is not a function")
-    return Configured(handler, settings, hook)
+    hook = _function(settings.prepare, f"{where}.prepare", config)
+    issuer = _function(settings.credential, f"{where}.credential", config)
+    return Configured(handler, settings, hook, KeySource(issuer, credentials) if issuer else None)
+
+
+def _function(name: str | None, where: str, config: Config) -> Callable[..., Any] | None:
+    if not name:
+        return None
+    if not callable(function := load_object(name, config)):
+        raise ConfigError(f"{where}: {name!r} is not a function")
+    return function
 
 
 def _parse(model: type[T], table: Mapping[str, Any], where: str) -> T:

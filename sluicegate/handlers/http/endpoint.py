@@ -1,15 +1,16 @@
-"""Builds and sends a table's requests. Only the origin of `base_url` ever sees the credential."""
+"""Builds and sends a table's requests. Only the origins that it trusts ever see the key."""
 
 from collections.abc import Mapping
-from io import BytesIO
 from typing import IO, Any
 
 import httpx
 
+from sluicegate.handlers.bodies import MAX_REPLY_BYTES, TooLarge, read_whole
 from sluicegate.handlers.contract import AccountRejected, Context
-from sluicegate.handlers.fetch import MAX_REDIRECTS, copy_body, open_url
-from sluicegate.handlers.http.replies import Reply, UnexpectedReply
-from sluicegate.handlers.http.tables import Call, HttpTable
+from sluicegate.handlers.credentials import redact
+from sluicegate.handlers.fetch import MAX_REDIRECTS, open_url
+from sluicegate.handlers.http.replies import Reply, UnexpectedReply, describe
+from sluicegate.handlers.http.tables import Call, HttpTable, origin_of
 from sluicegate.handlers.http.templates import (
     Values,
     as_text,
@@ -17,16 +18,18 @@ from sluicegate.handlers.http.templates import (
     fill_headers,
     fill_path,
 )
+from sluicegate.handlers.watching import watcher
 
 Files = Mapping[str, tuple[str, IO[bytes], str]]
 
-MAX_DOWNLOAD_BYTES = 256 * 2**20
+MAX_DOWNLOAD_BYTES = MAX_REPLY_BYTES // 2
 
 
 class Endpoint:
     def __init__(self, table: HttpTable, allow_private: bool):
         self._table = table
         self._base = httpx.URL(table.base_url)
+        self._origins = {origin_of(self._base), *table.trusted_origins}
         self._allow_private = allow_private
 
     def build(
@@ -40,7 +43,7 @@ class Endpoint:
     ) -> httpx.Request:
         """Fill in a call. `url` replaces its path, and `body` serves if it has none of its own."""
         target = httpx.URL(url or self._table.base_url + fill_path(call.path or "", values))
-        if self._is_foreign(target):
+        if not self.trusts(target):
             return httpx.Request("GET", target)
         # What a reply's URL has in its query stays byte for byte, since it may be signed.
         query = _fields(fill(call.query, values))
@@ -53,19 +56,36 @@ class Endpoint:
             call.method, target, headers=headers, **_encode(call, content, files or {})
         )
 
+    def trusts(self, url: httpx.URL) -> bool:
+        return origin_of(url) in self._origins
+
+    def key_header(self, ctx: Context) -> dict[str, str]:
+        if not ctx.api_key:
+            return {}
+        if not (ctx.api_key.isascii() and ctx.api_key.strip().isprintable()):
+            raise AccountRejected("the API key holds characters that a header cannot carry")
+        name, prefix = self._table.auth_header, self._table.auth_prefix
+        if prefix is None:
+            prefix = "Bearer" if name.lower() == "authorization" else ""
+        return {name: f"{prefix.strip()} {ctx.api_key.strip()}".strip()}
+
     async def send(self, request: httpx.Request, ctx: Context) -> Reply:
-        """Send exactly one request."""
-        if self._is_foreign(request.url):
-            return Reply(await self._fetch(request.url), ctx.api_key)
-        if ctx.api_key:
-            if not (ctx.api_key.isascii() and ctx.api_key.strip().isprintable()):
-                raise AccountRejected("the API key holds characters that a header cannot carry")
-            name, prefix = self._table.auth_header, self._table.auth_prefix
-            if prefix is None:
-                prefix = "Bearer" if name.lower() == "authorization" else ""
-            value = f"{prefix.strip()} {ctx.api_key.strip()}"
-            request.headers[name] = value.strip()
-        return Reply(await ctx.http.send(request, follow_redirects=False), ctx.api_key)
+        """Send exactly one request to a trusted origin, or fetch a URL from any other."""
+        trusted, cap = self.trusts(request.url), self._table.max_reply_bytes
+        try:
+            if trusted:
+                request.headers.update(self.key_header(ctx))
+                request.extensions["max_bytes"] = cap
+                response = await ctx.http.send(request, follow_redirects=False)
+            else:
+                response = await self._fetch(request.url)
+        except (httpx.HTTPError, TooLarge) as error:
+            # The error keeps its type, which tells whether the request can have left.
+            cause = str(error) or type(error).__name__
+            cause += ", which max_reply_bytes sets" * isinstance(error, TooLarge)
+            error.args = (f"{cause} ({redact(describe(request), ctx.api_key)})",)
+            raise
+        return Reply(response, ctx.api_key, trusted, cap)
 
     async def follow(self, request: httpx.Request, ctx: Context) -> Reply:
         """Send a request that creates nothing, and follow its redirects."""
@@ -74,24 +94,18 @@ class Endpoint:
             if not reply.response.next_request:
                 return reply
             request = reply.response.next_request
-        raise UnexpectedReply(f"more than {MAX_REDIRECTS} redirects")
-
-    def _is_foreign(self, url: httpx.URL) -> bool:
-        return (url.scheme, url.netloc) != (self._base.scheme, self._base.netloc)
+        raise UnexpectedReply(f"more than {MAX_REDIRECTS} redirects: {reply}")
 
     async def _fetch(self, url: httpx.URL) -> httpx.Response:
         """GET from another origin, with nothing from the table, which may hold secrets too."""
-        allow_private = self._allow_private or url.host == self._base.host
-        content = BytesIO()
-        async with open_url(str(url), allow_private=allow_private) as response:
-            await copy_body(response, content, MAX_DOWNLOAD_BYTES)
-        response.headers.pop("content-encoding", None)
-        return httpx.Response(
-            response.status_code,
-            headers=response.headers,
-            content=content.getvalue(),
-            request=httpx.Request("GET", url),
-        )
+        caps = {"max_bytes": self._table.max_reply_bytes}
+        async with open_url(str(url), caps, self._may_be_private) as response:
+            await read_whole(response)
+        watcher.get().reply(response)
+        return response
+
+    def _may_be_private(self, url: httpx.URL) -> bool:
+        return self._allow_private or url.host == self._base.host
 
 
 def _fields(values: Values) -> dict[str, list[str]]:

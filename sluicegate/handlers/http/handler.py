@@ -1,34 +1,58 @@
 """The handler that a `[handlers.x]` table describes."""
 
+import re
 import weakref
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from tempfile import TemporaryFile
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote
 
 import httpx
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
+from sluicegate.handlers.bodies import TooLarge
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
     Failed,
     Handler,
     Job,
+    NoResult,
     NotSent,
     Running,
     Submitted,
     Succeeded,
     Throttled,
 )
-from sluicegate.handlers.fetch import FetchRefused, TooLarge, download
+from sluicegate.handlers.fetch import FetchRefused, download
+from sluicegate.handlers.http import lookups
 from sluicegate.handlers.http.endpoint import Endpoint, Files
+from sluicegate.handlers.http.expressions import mismatch
+from sluicegate.handlers.http.jobs import (
+    job_values,
+    named_job,
+    poll_url,
+    why_no_job,
+    with_built_ins,
+)
+from sluicegate.handlers.http.jobs import last_segment as last_segment
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
-from sluicegate.handlers.http.tables import BUILT_IN, Call, HttpTable, Submit
+from sluicegate.handlers.http.results import Collector
+from sluicegate.handlers.http.statuses import Meaning, meaning
+from sluicegate.handlers.http.tables import HttpTable, Submit
 from sluicegate.handlers.http.templates import Values, fill
 from sluicegate.handlers.media import MediaRequest, OcrRequest, VideoRequest
-from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.errors import InvalidTask
 from sluicegate.model.records import ErrorCode
+
+_NO_SUCH_MODEL = re.compile(
+    r"(unknown|no such|invalid|unsupported)[ _]model\b"
+    r"|model.{0,80}?(not[ _]?(found|exist)|retired)",
+    re.IGNORECASE,
+)
+_BEFORE_THE_TASK = {"task_id": "id", "idempotency_key": "key"}
+"""Stand-ins for checking a request whose task does not exist yet."""
 
 
 class JsonParams(BaseModel):
@@ -75,6 +99,11 @@ class HttpHandler(Handler[Any]):
         return response.text
 
     def check(self, params: BaseModel) -> None:
+        if self.table.find:
+            try:
+                lookups.check_reference(self.table.find, _BEFORE_THE_TASK | self._stored(params))
+            except ValueError as error:
+                raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None
         if not self.table.prepare:
             self._submit_request(params, {})
         elif isinstance(params, MediaRequest):
@@ -87,13 +116,13 @@ class HttpHandler(Handler[Any]):
             self._submit_request(params.model_copy(update=urls), {})
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
-        self._submit_request(params, {})
+        self._submit_request(params, {}, ctx)
         submit = self.table.submit
         if not submit.upload:
             return params
         files: dict[str, Any] = {}
         prepared = Prepared(params, files)
-        values = self.table.defaults | self._given(params)
+        values = with_built_ins(self.table.defaults | self._given(params), ctx)
         for field, url in fill(submit.upload, values).items():
             # No call marks the end of an attempt, so the file lives as long as its holder.
             file = TemporaryFile()  # noqa: SIM115
@@ -105,7 +134,7 @@ class HttpHandler(Handler[Any]):
                     max_bytes=submit.max_upload_bytes,
                     allow_private=self._allow_private,
                 )
-            except FetchRefused as error:
+            except (FetchRefused, TooLarge) as error:
                 raise InvalidTask(f"cannot fetch the upload {field!r}: {error}") from None
             name = values.get("file_name") or last_segment(url) or field
             files[field] = (str(name), file, fetched.content_type)
@@ -120,64 +149,73 @@ class HttpHandler(Handler[Any]):
         if header := self.table.idempotency_header:
             request.headers[header] = quote(ctx.idempotency_key, safe="/:")
         reply = await self._endpoint.send(request, ctx)
-        if reply.response.is_success and (outcome := self._accepted(reply)):
-            return outcome
-        # To a repeated idempotency key, 409 says that the first request is still at work.
-        repeated = reply.response.status_code == 409 and (header or self.table.idempotent)
-        match reply.refusal(self.table.errors):
-            case "throttled":
-                raise Throttled(str(reply), retry_after=reply.retry_after)
-            case "account_rejected":
-                raise AccountRejected(str(reply))
-            case "rejected" | "lost" if not repeated:
-                return Failed(str(reply))
-        raise UnexpectedReply(f"the reply to the submit holds no job id: {reply}")
+        if reply.response.is_success and not reply.listed(self.table.errors):
+            return await self._accepted(reply, ctx)
+        return self._refused(reply)
 
-    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed:
+    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         poll = self.table.poll
-        reply = await self._ask(job, ctx)
-        status = reply.word(poll.status) if reply.response.is_success else None
+        reply, status = await self._ask(job, ctx)
         if status is None:
-            if reply.refusal(self.table.errors) == "lost":
-                return Failed(f"the provider does not know the job: {reply}", ErrorCode.JOB_LOST)
-            raise self._unexpected("the reply to the poll holds no status", reply)
-        if status.casefold() in poll.succeeded:
-            try:
-                return Succeeded(await self._collect(job, reply, ctx), status)
-            except TooLarge as error:
-                return Failed(str(error), ErrorCode.RESULT_TOO_LARGE, status)
-        if status.casefold() in poll.failed + poll.lost:
-            message = reply.excerpt(reply.pick(poll.error) or f"the provider reports {status!r}")
-            return Failed(
-                message, ErrorCode.JOB_LOST if status.casefold() in poll.lost else None, status
-            )
+            return Failed(f"the provider does not know the job: {reply}", ErrorCode.JOB_LOST)
+        label, warning = reply.excerpt(status), None
+        unlisted = f"the status {label!r} is not in poll.succeeded, poll.failed or poll.running"
+        match its_meaning := meaning(status, poll):
+            case Meaning.SUCCEEDED:
+                return await self._collect(reply, label, job_values(job, poll, ctx), ctx)
+            case Meaning.FAILED | Meaning.LOST:
+                message = reply.words(poll.error) or f"the provider reports {label!r}: {reply}"
+                code = ErrorCode.JOB_LOST if its_meaning is Meaning.LOST else None
+                return Failed(message, code, label)
+            case Meaning.SEEMS_FAILED:
+                message = reply.words(poll.error) or f"the provider reports {label!r}"
+                return Failed(
+                    f"{message}; {unlisted}, and was taken for the end: {reply}", None, label
+                )
+            case Meaning.SEEMS_SUCCEEDED:
+                # The result is probably there, and `retry` fetches it once the table is corrected.
+                return NoResult(f"{unlisted}, and was taken for the end: {reply}", label)
+            case Meaning.UNKNOWN:
+                warning = f"{unlisted}, so the job is taken to be running"
         progress = reply.pick(poll.progress)
         return Running(
             progress=progress if isinstance(progress, int | float) else None,
             retry_after=reply.retry_after,
-            provider_status=reply.excerpt(status),
+            provider_status=label,
+            warning=warning,
         )
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
-        assert self.table.find
-        values = {name: getattr(ctx, name) for name in BUILT_IN} | self._given(params)
-        reply = await self._endpoint.follow(self._endpoint.build(self.table.find, values), ctx)
-        if not (reply.response.is_success and "body" in reply.document):
-            raise self._unexpected("the look-up failed", reply)
-        job_id = reply.word(self.table.find.job_id)
-        return Submitted(job_id) if job_id else None
+        values = with_built_ins(self._stored(params), ctx)
+        return await lookups.find(self.table, self._endpoint, values, ctx)
+
+    async def probe(self, ctx: Context) -> None:
+        await lookups.probe(self.table, self._endpoint, ctx)
+
+    def file_headers(self, url: httpx.URL, ctx: Context) -> Mapping[str, str] | None:
+        return self._endpoint.key_header(ctx) if self._endpoint.trusts(url) else None
 
     async def cancel(self, job: Job, ctx: Context) -> None:
         if not (cancel := self.table.cancel):
             return
         if cancel.when:
-            now = await self.poll(job, ctx)
-            if str(now.provider_status).casefold() not in cancel.when:
+            reply, status = await self._ask(job, ctx)
+            if status is None:
+                raise UnexpectedReply(f"the provider does not know the job to cancel: {reply}")
+            if status.casefold() not in cancel.when:
                 return
-        reply = await self._endpoint.follow(self._endpoint.build(cancel, self._about(job)), ctx)
-        too_late = reply.refusal(self.table.errors) in ("rejected", "lost")
-        if not (reply.response.is_success or too_late):
-            raise self._unexpected("the cancel failed", reply)
+        request = self._endpoint.build(cancel, job_values(job, self.table.poll, ctx))
+        reply = await self._endpoint.follow(request, ctx)
+        # A job that the provider does not know may only be late, so that cancel is repeated.
+        refusal = reply.refusal(self.table.errors)
+        if refusal != "rejected" and (refusal or not reply.response.is_success):
+            raise reply.error("the cancel failed", self.table.errors)
+
+    def _stored(self, params: BaseModel) -> dict[str, Any]:
+        """The parameters as they are before any hook has run."""
+        given = params.model_dump(mode="json", exclude_none=True)
+        options = params.options if isinstance(params, MediaRequest) else {}
+        return self.table.defaults | options | given
 
     def _given(self, params: BaseModel) -> dict[str, Any]:
         if not isinstance(params, MediaRequest):
@@ -203,83 +241,82 @@ class HttpHandler(Handler[Any]):
                     f"it cannot honour {', '.join(sorted(unused))}; "
                     f"it takes {', '.join(sorted(call.placeholders))}"
                 )
+            body = {name: value for name, value in values.items() if name not in call.upload}
+            values = with_built_ins(values, ctx) if ctx else _BEFORE_THE_TASK | values
             if missing := call.upload.keys() - fill(call.upload, values).keys():
                 raise ValueError(f"the upload {min(missing)!r} needs {call.upload[min(missing)]}")
-            body = {name: value for name, value in values.items() if name not in call.upload}
-            values = {name: getattr(ctx, name, name) for name in BUILT_IN} | values
             return self._endpoint.build(call, values, body=body, files=files)
         except (ValueError, httpx.InvalidURL) as error:
             raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None
 
-    def _accepted(self, reply: Reply) -> Submitted | Succeeded | None:
+    async def _accepted(self, reply: Reply, ctx: Context) -> Submitted | Succeeded | Failed:
         submit, poll = self.table.submit, self.table.poll
-        job_id, status = reply.word(submit.job_id), reply.word(poll.status)
-        state = {}
-        if url := reply.link(submit.poll_url):
-            state = {"poll_url": url}
-            # The id alone must be enough to poll by, so without a path it is the whole URL.
-            job_id = job_id or (last_segment(url) if poll.path else url)
-        if job_id and (poll.path or url):
-            return Submitted(job_id, state, status and reply.excerpt(status), reply.retry_after)
+        job, status = named_job(reply, submit, poll), reply.word(poll.status)
+        label = status and reply.excerpt(status)
+        if job:
+            return replace(job, provider_status=label, retry_after=reply.retry_after)
         inline = not (poll.result_path or poll.result_url) and "result" in poll.model_fields_set
-        if (
-            inline
-            and str(status).casefold() in poll.succeeded
-            and reply.pick(poll.result) is not None
-        ):
-            return Succeeded(self._result(reply, reply), status)
-        return None
+        if inline and label and meaning(label, poll) is Meaning.SUCCEEDED:
+            answer = await self._collect(reply, label, with_built_ins({}, ctx), ctx)
+            # Without a place for a result, "success" may only mean that a job was created.
+            fits = not mismatch(poll.result, reply.document | {"poll": reply.document})
+            if isinstance(answer, NoResult):
+                if fits:
+                    return Failed(answer.message, ErrorCode.NO_RESULT, label)
+            elif fits or not poll.allow_empty:
+                return answer
+        reason = why_no_job(reply, "submit", submit, poll)
+        raise UnexpectedReply(f"the reply to the submit holds no job id, since {reason}: {reply}")
 
-    def _about(self, job: Job) -> Values:
-        return {"job_id": last_segment(job.id) if self._id_is_url(job) else job.id}
+    def _refused(self, reply: Reply) -> Failed:
+        table, response = self.table, reply.response
+        # To a repeated idempotency key, 409 says that the first request is still at work.
+        repeated = response.status_code == 409 and (table.idempotency_header or table.idempotent)
+        match refusal := reply.refusal(table.errors):
+            case "throttled":
+                raise Throttled(str(reply), retry_after=reply.retry_after)
+            case "account_rejected":
+                raise AccountRejected(
+                    str(reply) if reply.key_sent else f"{reply.why_no_key}: {reply}"
+                )
+            case "lost" if response.is_server_error:
+                pass  # That says how the provider answers about jobs, not that it created none.
+            case "rejected" | "lost" if not repeated:
+                no_path = response.status_code in (404, 405, 410) and not (
+                    refusal == "rejected" and reply.listed(table.errors)
+                )
+                no_model = _NO_SUCH_MODEL.search(str(reply).rpartition(" (")[0])
+                advice = "; check base_url, submit.path and the model's name" * no_path
+                return Failed(f"{reply}{advice}", misconfigured=no_path or bool(no_model))
+        if response.is_redirect:
+            raise UnexpectedReply(
+                f"the submit was redirected, and is never sent twice; check base_url and "
+                f"submit.path: {reply}"
+            )
+        raise UnexpectedReply(f"the reply does not say whether a job was created: {reply}")
 
-    def _id_is_url(self, job: Job) -> bool:
-        return not self.table.poll.path and job.id.startswith(("http://", "https://"))
+    async def _ask(self, job: Job, ctx: Context) -> tuple[Reply, str | None]:
+        """Poll once. The status is None if the provider does not know the job."""
+        poll, errors = self.table.poll, self.table.errors
+        request = self._endpoint.build(poll, job_values(job, poll, ctx), url=poll_url(job, poll))
+        reply = await self._endpoint.follow(request, ctx)
+        status = reply.word(poll.status) if reply.response.is_success else None
+        refusal = reply.refusal(errors)
+        # Beside a listed status, a code is about the job and not about this poll.
+        if status is not None and (not refusal or poll.lists(status)):
+            return reply, status
+        if refusal == "lost":
+            return reply, None
+        if refusal or not reply.response.is_success:
+            raise reply.error("the poll failed", errors)
+        raise UnexpectedReply(f"{reply.lacks('poll.status', poll.status)}: {reply}")
 
-    async def _ask(self, job: Job, ctx: Context) -> Reply:
-        poll = self.table.poll
-        url = job.id if self._id_is_url(job) else job.state.get("poll_url")
-        if not (url or poll.path):
-            raise ValueError("without poll.path, the job id must be the job's whole poll URL")
-        request = self._endpoint.build(poll, self._about(job), url=url)
-        return await self._endpoint.follow(request, ctx)
-
-    async def _collect(self, job: Job, polled: Reply, ctx: Context) -> Any:
-        poll, url = self.table.poll, None
-        if poll.result_url:
-            if not (url := polled.link(poll.result_url)):
-                raise UnexpectedReply(f"the reply to the poll holds no result URL: {polled}")
-        elif not poll.result_path:
-            return self._result(polled, polled)
-        call = Call(method="GET", path=poll.result_path, headers=poll.headers, query=poll.query)
-        request = self._endpoint.build(call, self._about(job), url=url)
-        return self._result(await self._endpoint.follow(request, ctx), polled)
-
-    def _result(self, reply: Reply, polled: Reply) -> Any:
-        poll, response = self.table.poll, reply.response
-        if not response.is_success:
-            raise self._unexpected("cannot fetch the result", reply)
-        raw = polled.document.get("body")
-        if poll.result_format == "text":
-            reply.document["body"] = self.read_text(response)
-        elif "body" in reply.document:
-            raw = reply.document["body"]
-        elif response.content:
-            raise UnexpectedReply(f"the result is not JSON: {reply}")
-        result = poll.result.search(reply.document | {"poll": polled.document})
-        if not issubclass(self.params_model, MediaRequest):
-            return result
-        try:
-            common = self.params_model.result_model.model_validate(result)
-        except ValidationError as error:
-            raise UnexpectedReply(describe_invalid(error, "poll.result")) from None
-        return common.model_copy(update={"raw": raw})
-
-    def _unexpected(self, what: str, reply: Reply) -> Exception:
-        if reply.refusal(self.table.errors) == "throttled":
-            return Throttled(str(reply), retry_after=reply.retry_after)
-        return UnexpectedReply(f"{what}: {reply}")
-
-
-def last_segment(url: str) -> str:
-    return unquote(urlsplit(url).path.rstrip("/").rpartition("/")[2])
+    async def _collect(
+        self, polled: Reply, status: str, values: Values, ctx: Context
+    ) -> Succeeded | Failed | NoResult:
+        request = self.params_model
+        model = request.result_model if issubclass(request, MediaRequest) else None
+        collector = Collector(
+            self.table, self._endpoint, self.read_text, model, polled, values, ctx
+        )
+        return await collector.collect(status)

@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from sluicegate.handlers.bodies import MAX_REPLY_BYTES
 from sluicegate.handlers.http.templates import as_text, header_value, placeholders
 from sluicegate.model.config import Table
 from sluicegate.model.records import Name
@@ -41,7 +42,13 @@ def _compile(source: object) -> ParsedResult:
     node: Any = expression.parsed
     while node["type"] in ("subexpression", "index_expression"):
         node = node["children"][0]
-    if node["type"] == "field" and node["value"] not in ("status", "headers", "body", "poll"):
+    if node["type"] == "field" and node["value"] not in (
+        "status",
+        "headers",
+        "body",
+        "links",
+        "poll",
+    ):
         raise ValueError(f'{source!r} must start at status, headers or body, as in "body.id"')
     try:
         expression.search({})
@@ -180,6 +187,9 @@ class Poll(Call):
     """Picks the next page's URL, or else the token that `page_param` sends."""
     page_param: str | None = None
 
+    def lists(self, status: str) -> bool:
+        return status.casefold() in (*self.succeeded, *self.failed, *self.lost, *self.running)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if both := set(self.succeeded) & {*self.failed, *self.lost}:
@@ -222,6 +232,7 @@ class HttpTable(Settings):
     auth_prefix: Annotated[str, StringConstraints(pattern=r"^[ -~]*$")] | None = None
     idempotency_header: HeaderName | None = None
     request: Literal["json", "ocr", "video"] = "json"
+    max_reply_bytes: Annotated[int, Field(gt=0)] = MAX_REPLY_BYTES
     defaults: dict[str, JsonValue] = {}
     submit: Submit
     poll: Poll
