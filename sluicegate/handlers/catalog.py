@@ -99,9 +99,12 @@ class Catalog:
         handlers = [h for h in self.handlers.values() if provider_of(h) == provider]
         defaults = sorted({window for h in handlers for window in parse_rate(h.default_rate)})
         accounts = config.accounts.items()
+        concurrency = config.concurrency
+        if concurrency is None and not accounts:  # Each account may have that many jobs.
+            concurrency = min(filter(None, (h.default_concurrency for h in handlers)), default=None)
         return Limits(
             rate=tuple(defaults) if config.rate is None else config.rate,
-            concurrency=config.concurrency,
+            concurrency=concurrency,
             accounts={name: a.concurrency for name, a in accounts if a.concurrency is not None},
             unknown_hold=config.unknown_hold,
             max_waiting=config.max_waiting,

@@ -135,6 +135,8 @@ class Handler(ABC, Generic[P]):
     """What follows an unknown outcome that nothing can settle. "resend" may pay twice."""
     default_rate: str | Sequence[str] = ()
     """The provider's rate, unless the configuration gives one."""
+    default_concurrency: int | None = None
+    """The provider's concurrency, unless the configuration gives one or lists accounts."""
     idempotent: bool = False
     """The provider honours `ctx.idempotency_key`, so an unknown outcome may be sent again."""
     single_request: bool = False

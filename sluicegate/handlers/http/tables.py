@@ -122,6 +122,7 @@ class Settings(Table):
     find_wait: Duration = 30
     on_unknown: Literal["wait", "resend"] = "wait"
     default_rate: Rate = ()
+    default_concurrency: Annotated[StrictInt, Field(gt=0)] | None = None
     idempotent: StrictBool = False
     prepare: str | None = None
     credential: str | None = None
