@@ -6,10 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from sluicegate.handlers.http.handler import HttpHandler
-from sluicegate.handlers.presets.adapters import ADAPTERS
+from sluicegate.handlers.presets import fal, gitee, llamaparse, ocr, video
 from sluicegate.model.errors import ConfigError, unknown_name
 
 PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
+
+ADAPTERS: dict[str, type[HttpHandler]] = {
+    "ark-video": video.Ark,
+    "azure-ocr": ocr.Azure,
+    "baidu-ocr": ocr.Baidu,
+    "dashscope-video": video.DashScope,
+    "datalab": ocr.Datalab,
+    "docling": ocr.Docling,
+    "fal": fal.Fal,
+    "gitee-ocr": gitee.Gitee,
+    "gitee-video": gitee.GiteeVideo,
+    "llamaparse": llamaparse.LlamaParse,
+    "mineru": ocr.MinerU,
+    "runway": video.Runway,
+}
+"""The presets that need code for what a table cannot say."""
 
 
 def apply_preset(

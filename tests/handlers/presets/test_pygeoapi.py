@@ -5,7 +5,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-PYTHON = Path(__file__).parents[2] / ".venv-pygeoapi/bin/python"
+PYTHON = Path(__file__).parents[3] / ".venv-pygeoapi/bin/python"
 SERVE = """
 import sys
 from pygeoapi.flask_app import APP
@@ -69,7 +69,9 @@ async def test_tasks_end_as_they_should_with_one_job_each(config, count, pygeoap
     *echoed, failed = records = [await task.wait() for task in tasks]
 
     assert [record.status for record in echoed] == ["SUCCEEDED"] * count
-    assert [record.result["value"] for record in echoed] == [each["echoInput"] for each in inputs]
+    # The preset asks for a document, in which pygeoapi lists the outputs.
+    outputs = [r.result["outputs"][0] if config == PRESET else r.result for r in echoed]
+    assert [output["value"] for output in outputs] == [each["echoInput"] for each in inputs]
     assert (failed.status, failed.error.code) == ("FAILED", "job_failed")
     assert "without echo value" in failed.error.message
     ours = sorted(record.job_id.rpartition("/")[2] for record in records)

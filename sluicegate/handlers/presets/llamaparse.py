@@ -1,0 +1,50 @@
+"""What the table of the LlamaParse preset cannot say."""
+
+from typing import Any
+
+import jmespath
+from pydantic import BaseModel
+
+from sluicegate.handlers.contract import Context, Submitted
+from sluicegate.handlers.http.handler import HttpHandler
+from sluicegate.handlers.http.replies import UnexpectedReply
+from sluicegate.handlers.http.tables import Call, Submit
+from sluicegate.handlers.presets.parameters import make_list, require_model
+
+_MAX_PAGES = 50
+_LIST = Call(method="GET", path="/parse", query={"page_size": 100, "page_token": "{token}"})
+_JOBS = jmespath.compile("body.items[].[user_metadata.sluicegate_key, id]")
+_NEXT_PAGE = jmespath.compile("body.next_page_token")
+
+
+class LlamaParse(HttpHandler):
+    """Lists each job with the tags that it was submitted with, but cannot search by them."""
+
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        require_model(values, "cost_effective")
+        make_list(values, "language")
+        return self.table.submit
+
+    @property
+    def can_find(self) -> bool:
+        turned_off = "find" in self.table.model_fields_set and not self.table.find
+        return not turned_off
+
+    async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
+        """Read the project's jobs. Only the end of the list shows that ours is not among them."""
+        if self.table.find:
+            return await super().find(params, ctx)
+        token = None
+        for _ in range(_MAX_PAGES):
+            reply = await self._endpoint.follow(self._endpoint.build(_LIST, {"token": token}), ctx)
+            jobs = reply.pick(_JOBS)
+            if jobs is None or not reply.response.is_success:
+                raise reply.error("the look-up failed", self.table.errors)
+            for key, job_id in jobs:
+                if key == ctx.idempotency_key:
+                    return Submitted(job_id)
+            if not (token := reply.word(_NEXT_PAGE)):
+                return None
+        raise UnexpectedReply(
+            f"the project's jobs go on past {_MAX_PAGES} pages, and ours is not among those"
+        )

@@ -1,0 +1,107 @@
+"""What the tables of the OCR presets cannot say."""
+
+import re
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Any
+
+import httpx
+import jmespath
+
+from sluicegate.handlers.bodies import unzip
+from sluicegate.handlers.contract import (
+    Context,
+    Failed,
+    Job,
+    NoResult,
+    Running,
+    Succeeded,
+    Throttled,
+)
+from sluicegate.handlers.http.handler import HttpHandler
+from sluicegate.handlers.http.jobs import last_segment
+from sluicegate.handlers.http.replies import Reply
+from sluicegate.handlers.http.tables import Submit
+from sluicegate.handlers.http.templates import Values
+from sluicegate.handlers.presets.parameters import make_list
+
+_RESULT_URL = jmespath.compile("body.result_url")
+
+
+class Azure(HttpHandler):
+    """Takes a list of features as one value with commas, not as a repeated field."""
+
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        if isinstance(features := values.get("features"), list):
+            values["features"] = ",".join(map(str, features)) or None
+        return self.table.submit
+
+
+class Baidu(HttpHandler):
+    """Tells a document's format by its name."""
+
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        name = values.setdefault("file_name", last_segment(values["url"]))
+        if not PurePosixPath(name).suffix:
+            raise ValueError('Baidu needs a file_name with the true suffix, such as "scan.pdf"')
+        if len(values["url"].encode()) > 1024:
+            raise ValueError("Baidu takes a url of at most 1,024 bytes")
+        return self.table.submit
+
+
+class Datalab(HttpHandler):
+    """Counts pages from 0, reports one failure as a throttle, and links to some results."""
+
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        if "pages" in values:
+            values["pages"] = re.sub(r"\d+", _from_zero, str(values["pages"]))
+        return self.table.submit
+
+    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
+        try:
+            return await super().poll(job, ctx)
+        except Throttled as error:
+            if "Page rate limit exceeded" in str(error):
+                return Failed(str(error))
+            raise
+
+    async def _collect(
+        self, polled: Reply, status: str, values: Values, ctx: Context
+    ) -> Succeeded | Failed | NoResult:
+        if polled.word(_RESULT_URL):
+            return await self._linked._collect(polled, status, values, ctx)
+        return await super()._collect(polled, status, values, ctx)
+
+    @cached_property
+    def _linked(self) -> HttpHandler:
+        """The same table, for a result that is behind a link and not in the poll's reply."""
+        poll = self.table.poll.model_copy(update={"result_url": _RESULT_URL})
+        table = self.table.model_copy(update={"poll": poll})
+        return HttpHandler(self.key, table, allow_private=self._allow_private)
+
+
+def _from_zero(page: re.Match[str]) -> str:
+    if int(page[0]) < 1:
+        raise ValueError("pages are counted from 1")
+    return str(int(page[0]) - 1)
+
+
+class Docling(HttpHandler):
+    """Takes one range of pages, as its first and last numbers."""
+
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        make_list(values, "language")
+        if isinstance(pages := values.get("pages"), str):
+            if "," in pages:
+                raise ValueError('docling takes one range of pages, such as "2-5"')
+            first, _, last = pages.partition("-")
+            values["pages"] = [int(first), int(last or first)]
+        return self.table.submit
+
+
+class MinerU(HttpHandler):
+    """Delivers the Markdown inside a zip file."""
+
+    def read_text(self, response: httpx.Response) -> str | None:
+        markdown = unzip(response.content, "full.md")
+        return None if markdown is None else markdown.decode(errors="replace")

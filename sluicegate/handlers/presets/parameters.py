@@ -1,0 +1,23 @@
+"""Changes to a task's parameters that several presets make before a submit."""
+
+from typing import Any
+
+from sluicegate.handlers.http.tables import Submit
+
+
+def require_model(values: dict[str, Any], example: str) -> None:
+    """Vendors retire models, so a default would one day fail every task."""
+    if not values.get("model"):
+        raise ValueError(
+            f"it needs a model, such as {example!r}; give each task one, or set defaults.model"
+        )
+
+
+def make_list(values: dict[str, Any], name: str) -> None:
+    """A list in the table itself would be sent empty where the parameter is missing."""
+    if isinstance(values.get(name), str):
+        values[name] = [values[name]]
+
+
+def moved(submit: Submit, old: str, new: str) -> Submit:
+    return submit.model_copy(update={"path": submit.path.replace(old, new)})

@@ -1,0 +1,78 @@
+"""What the tables of the video presets cannot say."""
+
+from typing import Any
+
+from sluicegate.handlers.http.handler import HttpHandler
+from sluicegate.handlers.http.tables import Submit
+from sluicegate.handlers.presets.parameters import moved, require_model
+
+_WAN_SIZES = {
+    "480p": {"16:9": "832*480", "9:16": "480*832", "1:1": "624*624"},
+    "720p": {"16:9": "1280*720", "9:16": "720*1280", "1:1": "960*960"},
+    "1080p": {"16:9": "1920*1080", "9:16": "1080*1920", "1:1": "1440*1440"},
+}
+_RUNWAY_SIZES = {
+    "720p": {"16:9": "1280:720", "9:16": "720:1280", "1:1": "960:960"},
+    "1080p": {"16:9": "1920:1080", "9:16": "1080:1920"},
+}
+
+
+class Ark(HttpHandler):
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        require_model(values, "doubao-seedance-2-0-260128")
+        return self.table.submit
+
+
+class DashScope(HttpHandler):
+    """Each family of Wan models has its own names for the frames and the picture's size."""
+
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        families = {"t2v": "wan2.6-t2v", "i2v": "wan2.6-i2v-flash", "kf2v": "wan2.2-kf2v-flash"}
+        family = "kf2v" if "last_frame_url" in values else "i2v" if "image_url" in values else "t2v"
+        model = str(values.setdefault("model", families[family]))
+        if family not in model and any(other in model for other in families):
+            raise ValueError(f"the frames given need a {family} model, and {model} is not one")
+        if family == "t2v":
+            if values.keys() & {"resolution", "aspect_ratio"}:
+                values["size"] = _wan_size(values)
+        elif "resolution" in values:
+            values["resolution"] = str(values["resolution"]).upper()
+        if family != "kf2v":
+            return self.table.submit
+        values["first_frame_url"] = values.pop("image_url", None)
+        return moved(self.table.submit, "/video-generation/", "/image2video/")
+
+
+def _wan_size(values: dict[str, Any]) -> str:
+    resolution, ratio = values.pop("resolution", "720p"), values.pop("aspect_ratio", "16:9")
+    if "size" in values:
+        raise ValueError("give size, or resolution and aspect_ratio, not both")
+    if not (size := _WAN_SIZES.get(resolution, {}).get(ratio)):
+        raise ValueError(f"no size is known for {resolution} at {ratio}; use the option size")
+    return size
+
+
+class Runway(HttpHandler):
+    """Takes a picture's size in pixels, and has another path for a video from frames."""
+
+    def adapt(self, values: dict[str, Any]) -> Submit:
+        require_model(values, "gen4.5")
+        if "ratio" not in values:
+            values["ratio"] = _runway_ratio(values)
+        frames = [
+            {"uri": values.pop(field), "position": position}
+            for field, position in (("image_url", "first"), ("last_frame_url", "last"))
+            if field in values
+        ]
+        if frames:
+            values["promptImage"] = frames
+        if "promptImage" in values:
+            return moved(self.table.submit, "/text_to_video", "/image_to_video")
+        return self.table.submit
+
+
+def _runway_ratio(values: dict[str, Any]) -> str:
+    resolution, ratio = values.pop("resolution", "720p"), values.pop("aspect_ratio", "16:9")
+    if not (size := _RUNWAY_SIZES.get(resolution, {}).get(ratio)):
+        raise ValueError(f"no size is known for {resolution} at {ratio}; use the option ratio")
+    return size
