@@ -202,7 +202,7 @@ def mineru_server(api, store):
         params={"url": f"{store}/scan.pdf", "model": "flash"},
         submit="POST /v1/parse/jobs",
         sent={
-            "files": [{"source": {"type": "url", "url": f"{store}/scan.pdf"}, "page_range": "all"}],
+            "files": [{"source": {"type": "url", "url": f"{store}/scan.pdf"}, "page_range": ""}],
             "tier": "flash",
             "output_formats": ["markdown"],
         },
