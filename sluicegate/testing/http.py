@@ -32,6 +32,8 @@ class Reply:
     status: int
     body: bytes | Mapping[str, Any]
     headers: Mapping[str, str] = field(default_factory=dict)
+    endless: bool = False
+    """The body is repeated until the client hangs up."""
 
 
 Answer = Callable[[Request], Reply | None]
@@ -104,11 +106,14 @@ class _Connection(BaseHTTPRequestHandler):
             return
         content = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
         self.send_response_only(reply.status)
-        headers = {"Content-Type": "application/json", "Content-Length": str(len(content))}
+        length = {"Connection": "close"} if reply.endless else {"Content-Length": str(len(content))}
+        headers = {"Content-Type": "application/json", **length}
         for name, value in {**headers, **reply.headers}.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
+        while reply.endless:
+            self.wfile.write(content)
 
     do_GET = do_POST = do_DELETE = _respond
 

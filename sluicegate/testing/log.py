@@ -29,7 +29,7 @@ class _Labelled:
 
 @dataclass
 class RequestEntry(_Labelled):
-    """A submit, poll, look-up or cancel, with its answer."""
+    """A request, with its answer."""
 
     at: float
     api_key: str | None = None
@@ -51,6 +51,8 @@ class JobEntry(_Labelled):
     """In the future while the job runs; infinite if it runs until it is finished."""
     error: str | None = None
     reference: str | None = None
+    failed_as: str = "error"
+    """The status that polls report if the job fails."""
 
     @property
     def running(self) -> bool:
@@ -66,6 +68,7 @@ class Log:
     cancels: list[RequestEntry] = field(default_factory=list)
     jobs: list[JobEntry] = field(default_factory=list)
     finds: list[RequestEntry] = field(default_factory=list)
+    results: list[RequestEntry] = field(default_factory=list)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -74,6 +77,7 @@ class Log:
             sorted(self.cancels + other.cancels, key=lambda entry: entry.at),
             sorted(self.jobs + other.jobs, key=lambda job: job.start),
             sorted(self.finds + other.finds, key=lambda entry: entry.at),
+            sorted(self.results + other.results, key=lambda entry: entry.at),
         )
 
     @property

@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import random
+import secrets
 import threading
 import time
 from bisect import bisect_right
@@ -65,6 +66,7 @@ class SimulatedProvider:
         cancellable: bool = False,
         idempotent: bool = False,
         findable: bool = False,
+        separate_result: bool = False,
         port: int = 0,
     ) -> None:
         self.concurrency = concurrency
@@ -75,10 +77,12 @@ class SimulatedProvider:
         self.cancellable = cancellable
         self.idempotent = idempotent
         self.findable = findable
+        self.separate_result = separate_result
         self.log = Log()
         self._port = port
         self.on_submit, self.on_poll, self.on_cancel = Faults(), Faults(), Faults()
-        self.on_find = Faults()
+        self.on_find, self.on_result = Faults(), Faults()
+        self._key_expiries: dict[str | None, float] = {}
         self._rate, self._poll_rate = _RateLimit(rate), _RateLimit(poll_rate)
         self._jobs: dict[str, JobEntry] = {}
         self._jobs_by_key: dict[str | None, JobEntry] = {}
@@ -118,6 +122,8 @@ class SimulatedProvider:
             table["cancel"] = {"method": "DELETE", "path": "/jobs/{job_id}"}
         if self.idempotent:
             table["idempotency_header"] = "Idempotency-Key"
+        if self.separate_result:
+            table["poll"]["result_path"] = "/jobs/{job_id}/result"
         if self.findable:
             table["submit"]["headers"] = {"X-Reference": "{idempotency_key}"}
             table["find"] = {
@@ -135,6 +141,23 @@ class SimulatedProvider:
                 raise LookupError(f"no job named {name!r} is running, only {self.log.running}")
             for job in jobs:
                 _end(job, error)
+
+    def issue_key(self, seconds: float = math.inf) -> str:
+        """Return a new key that works for `seconds`. From now on, a request needs a valid key."""
+        key = f"key-{secrets.token_hex(8)}"
+        with self._lock:
+            self._key_expiries[key] = time.monotonic() + seconds
+        return key
+
+    def expire_keys(self) -> None:
+        """Refuse every key that has been issued so far."""
+        with self._lock:
+            self._key_expiries = dict.fromkeys(self._key_expiries, 0)
+
+    def calm(self) -> None:
+        """Forget the faults of every kind of request."""
+        for faults in (self.on_submit, self.on_poll, self.on_result, self.on_find, self.on_cancel):
+            faults.clear()
 
     def down(self) -> None:
         """Cut all connections and refuse new ones. Jobs go on."""
@@ -155,13 +178,20 @@ class SimulatedProvider:
             case "POST", ["", "jobs"]:
                 entry.params = _read_params(request.body)
                 return self._serve(entry, self.log.submits, self.on_submit, self._submit)
+            case "POST", ["", "keys"]:
+                seconds = _read_params(request.body).get("seconds", math.inf)
+                if not isinstance(seconds, int | float):
+                    return Reply(400, {"message": "seconds must be a number"})
+                return Reply(200, {"key": self.issue_key(seconds)})
             case "GET", ["", "jobs"] if self.findable:
                 entry.reference = parse_qs(request.path.partition("?")[2]).get("reference", [""])[0]
                 if jobs := self._jobs_by_reference.get(entry.reference):
-                    entry.params = jobs[0].params
+                    entry.params, entry.job_id = jobs[0].params, jobs[0].id
                 return self._serve(entry, self.log.finds, self.on_find, self._find)
             case "GET", ["", "jobs", job_id]:
                 route = self.log.polls, self.on_poll, self._poll
+            case "GET", ["", "jobs", job_id, "result"] if self.separate_result:
+                route = self.log.results, self.on_result, self._result
             case "DELETE", ["", "jobs", job_id]:
                 route = self.log.cancels, self.on_cancel, self._cancel
             case _:
@@ -180,10 +210,13 @@ class SimulatedProvider:
     ) -> Reply | None:
         with self._lock:
             reply: Reply | None = Reply(401, {"message": "bad API key"})
-            fault = faults.take(entry)
-            known = self.api_keys is None or entry.api_key in self.api_keys
-            if known and (fault is None or fault.takes_effect):
+            job = self._jobs.get(entry.job_id or "")
+            fault = faults.take(entry, job)
+            if self._accepts(entry.api_key) and (fault is None or fault.takes_effect):
                 reply = carry_out(entry)
+            if fault and fault.ends_job_as and job:
+                job.error, job.failed_as = f"the job is {fault.ends_job_as}", fault.ends_job_as
+                job.end = min(job.end, time.monotonic())
             if fault:
                 reply = fault.reply
             entry.status = reply.status if reply else None
@@ -192,6 +225,11 @@ class SimulatedProvider:
         if self.reply_seconds:
             time.sleep(self.reply_seconds)
         return reply
+
+    def _accepts(self, key: str | None) -> bool:
+        if self.api_keys is None and not self._key_expiries:
+            return True
+        return key in (self.api_keys or ()) or time.monotonic() < self._key_expiries.get(key, 0)
 
     def _submit(self, entry: RequestEntry) -> Reply:
         if not self._rate.admit(entry.at):
@@ -243,12 +281,19 @@ class SimulatedProvider:
         if job.running:
             return Reply(200, {"state": "running"})
         if job.error:
-            return Reply(200, {"state": "error", "message": job.error})
+            return Reply(200, {"state": job.failed_as, "message": job.error})
+        if self.separate_result:
+            return Reply(200, {"state": "done"})
         return Reply(200, {"state": "done", "output": self.result_of(job)})
+
+    def _result(self, entry: RequestEntry) -> Reply:
+        job = self._jobs.get(entry.job_id or "")
+        if job is None or job.running or job.error:
+            return Reply(404, {"message": "no such result"})
+        return Reply(200, {"output": self.result_of(job)})
 
     def _find(self, entry: RequestEntry) -> Reply:
         jobs = self._jobs_by_reference.get(entry.reference, [])
-        entry.job_id = jobs[0].id if jobs else None
         return Reply(200, {"jobs": [{"id": job.id} for job in jobs]})
 
     def _cancel(self, entry: RequestEntry) -> Reply:
@@ -264,7 +309,7 @@ class SimulatedProvider:
     def result_of(job: JobEntry) -> dict[str, Any]:
         """A job's output: its parameters, plus `result_bytes` random characters as `data`."""
         if not (size := _JobParams.model_validate(job.params).result_bytes):
-            return job.params
+            return job.params or {"job": job.id}  # An empty output would count as none.
         noise = base64.b64encode(random.Random(job.id).randbytes(size * 3 // 4 + 1))
         return job.params | {"data": noise[:size].decode()}
 
