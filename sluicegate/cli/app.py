@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sluicegate.cli import batch, changes, controls, demo, monitor, serve, setup, tasks
+from sluicegate.cli import batch, changes, controls, demo, monitor, serve, setup, tasks, trial
 from sluicegate.cli.common import ConfigFile, say
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "demo": demo.demo,
         "init": setup.init,
         "check": setup.check,
+        "try": trial.try_handler,
         "dev": serve.dev,
         "worker": serve.worker,
     },

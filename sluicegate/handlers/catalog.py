@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any
 
+import httpx
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from sluicegate.admission.messages import Limits
 from sluicegate.handlers.configured import Configured
-from sluicegate.handlers.contract import Handler
+from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
@@ -117,6 +118,26 @@ class Catalog:
             for name in ("*", call.account):
                 variable = (name in accounts and accounts[name].api_key_env) or variable
         return self.credentials.key(variable)
+
+    def direct_context(self, task_id: str, spec: TaskSpec, http: httpx.AsyncClient) -> Context:
+        """The context for a call that a command makes itself, outside any worker."""
+        call = Call(
+            task_id=task_id,
+            handler=spec.handler,
+            provider=spec.provider or provider_of(self.handlers[spec.handler]),
+            account=spec.account,
+            tenant=spec.tenant,
+            idempotency_key=task_id,
+        )
+        return Context(
+            task_id=task_id,
+            idempotency_key=task_id,
+            http=http,
+            account=spec.account,
+            api_key=self.api_key(call),
+            tenant=spec.tenant,
+            metadata=spec.metadata,
+        )
 
     def _has_keys_of_others(self, provider: str) -> bool:
         has_keys = any(a.api_key_env for a in self.providers[provider].accounts.values())

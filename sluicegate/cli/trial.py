@@ -1,0 +1,228 @@
+"""`try`: one job with no server, and every request and reply on the way to its result."""
+
+import asyncio
+import json
+import shlex
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, TypeVar
+from uuid import uuid4
+
+import httpx
+import typer
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from sluicegate.cli.arguments import parse_json
+from sluicegate.cli.common import AsJson, ConfigFile, command, note
+from sluicegate.cli.transcript import Transcript
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.connections import http_client
+from sluicegate.handlers.contract import (
+    AccountRejected,
+    Context,
+    Failed,
+    Handler,
+    Job,
+    NoResult,
+    NotSent,
+    Running,
+    Submitted,
+    Succeeded,
+    Throttled,
+)
+from sluicegate.handlers.watching import watcher
+from sluicegate.model.config import Config
+from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, SluicegateError
+from sluicegate.model.records import ErrorCode, TaskSpec
+from sluicegate.model.units import parse_duration
+
+T = TypeVar("T")
+
+_CALL_TIMEOUT = 600.0
+_ERRORS_IN_A_ROW = 3
+_NEVER_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+
+
+@command
+async def try_handler(
+    handler: Annotated[str, typer.Argument(metavar="HANDLER", help="The handler's key.")],
+    params: Annotated[
+        str, typer.Argument(metavar="PARAMS_JSON", help="A JSON object, or - for standard input.")
+    ] = "{}",
+    account: Annotated[str | None, typer.Option(help="The account whose key is used.")] = None,
+    job_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="Poll this job, and pay for no new one.")
+    ] = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Stop polling after this long.")
+    ] = None,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> int:
+    """Pay for one job, with no server, and show each request, reply and expression."""
+    catalog = Catalog(Config.load(config))
+    spec = TaskSpec.parse(
+        handler=handler, params=parse_json("PARAMS_JSON", params), account=account
+    )
+    if job_id == "":
+        raise BadInput("--job-id is empty")
+    if job_id is None or handler not in catalog.handlers:
+        # No quota applies here, so a deployment that requires a tenant can do with any.
+        tenant = "try" if catalog.config.require_tenant else None
+        spec = catalog.check(spec.model_copy(update={"tenant": tenant}))
+    chosen = catalog.handlers[handler]
+    patience = parse_duration(timeout or chosen.job_timeout)
+    async with http_client(timeout=httpx.Timeout(None, connect=10)) as http:
+        ctx = catalog.direct_context(f"try-{uuid4()}", spec, http)
+        if ctx.api_key == "":
+            catalog.check_credentials()
+        transcript = Transcript(catalog.credentials, as_json)
+        watcher.set(transcript)
+        trial = _Trial(chosen, ctx, transcript, Job(job_id) if job_id else None)
+        try:
+            answer = await trial.run(spec.params, patience)
+        except asyncio.CancelledError:
+            trial.offer_to_go_on()
+            raise
+    if isinstance(answer, Succeeded):
+        result = to_jsonable_python(answer.result, bytes_mode="base64", inf_nan_mode="null")
+        transcript.result(result)
+        return 0
+    transcript.event("failed", f"{answer.code}: {answer.message}", code=answer.code)
+    if answer.code not in (None, ErrorCode.JOB_FAILED):
+        trial.offer_to_go_on()
+    return 1
+
+
+@dataclass
+class _Trial:
+    """A task's life without the engine: nothing is stored, limited or sent twice."""
+
+    handler: Handler[Any]
+    ctx: Context
+    transcript: Transcript
+    job: Job | None
+
+    async def run(self, stored: object, patience: float) -> Succeeded | Failed:
+        if self.job:
+            return await self._follow(self.job, 0, patience)
+        params = self.handler.params_model.model_validate_json(json.dumps(stored), by_name=True)
+        answer = await self._submit(params)
+        if not isinstance(answer, Submitted):
+            return answer
+        self.job = Job(str(answer.job_id), answer.state)
+        self.transcript.event("job", self.job.id)
+        ending = await self._follow(self.job, answer.retry_after or 0, patience)
+        if self.handler.can_find:
+            await self._check_find(params, self.job)
+        return ending
+
+    def offer_to_go_on(self) -> None:
+        if self.job:
+            job_id = self.transcript.clean(self.job.id)
+            note(f"To poll the same job again, at no cost, add: --job-id {shlex.quote(job_id)}")
+
+    async def _submit(self, params: BaseModel) -> Submitted | Succeeded | Failed:
+        try:
+            prepared = await _bounded(self.handler.prepare(params, self.ctx))
+        except (InvalidTask, ConfigError) as error:
+            raise BadInput(self.transcript.clean(str(error))) from None
+        except Exception as error:
+            return Failed(_cause(error), ErrorCode.NOT_SENT)
+        try:
+            seconds = parse_duration(self.handler.submit_timeout)
+            answer = await _bounded(self.handler.submit(prepared, self.ctx), seconds)
+        except Throttled as error:
+            return Failed(str(error), ErrorCode.THROTTLED)
+        except AccountRejected as error:
+            return Failed(str(error), ErrorCode.ACCOUNT_REJECTED)
+        except Exception as error:
+            unconnected = self.handler.single_request and isinstance(error, _NEVER_CONNECTED)
+            if unconnected or isinstance(error, NotSent):
+                return Failed(_cause(error), ErrorCode.NOT_SENT)
+            return Failed(f"{_cause(error)}; a job may exist", ErrorCode.SUBMIT_UNKNOWN)
+        if isinstance(answer, Failed):
+            return replace(answer, code=answer.code or ErrorCode.REJECTED)
+        if not isinstance(answer, Submitted | Succeeded):
+            return Failed(
+                "submit must return Submitted, Succeeded or Failed", ErrorCode.SUBMIT_UNKNOWN
+            )
+        return answer
+
+    async def _follow(self, job: Job, wait: float, patience: float) -> Succeeded | Failed:
+        handler, began = self.handler, time.monotonic()
+        errors, missing_since = 0, None
+        while True:
+            await asyncio.sleep(min(wait, began + patience - time.monotonic()))
+            answer = await self._poll(job)
+            now = time.monotonic()
+            usual = min(max(1, (now - began) / 10), 30)
+            wait = usual if handler.poll_interval is None else parse_duration(handler.poll_interval)
+            errors = errors + 1 if isinstance(answer, Exception) else 0
+            match answer:
+                case Exception():
+                    # Here an error is more likely a mistake in the handler than an outage.
+                    if errors >= _ERRORS_IN_A_ROW:
+                        return Failed(_cause(answer), ErrorCode.POLL_ERROR)
+                    self.transcript.event("poll failed", _cause(answer))
+                    wait = max(wait, getattr(answer, "retry_after", None) or 0)
+                case Running():
+                    job = job if answer.state is None else Job(job.id, answer.state)
+                    missing_since, wait = None, max(wait, answer.retry_after or 0)
+                    self.transcript.event("running", answer.warning or answer.provider_status or "")
+                case NoResult() | Failed(code=ErrorCode.JOB_LOST):
+                    lost, missing_since = isinstance(answer, Failed), missing_since or now
+                    grace = parse_duration(handler.lost_after if lost else handler.result_wait)
+                    if now - missing_since >= grace:
+                        code = ErrorCode.JOB_LOST if lost else ErrorCode.NO_RESULT
+                        return Failed(answer.message, code)
+                    self.transcript.event("missing", answer.message)
+                case Failed():
+                    return replace(answer, code=answer.code or ErrorCode.JOB_FAILED)
+                case Succeeded():
+                    return answer
+            if now - began >= patience:
+                return Failed("the job has not ended in time, and goes on", ErrorCode.DEADLINE)
+
+    async def _poll(self, job: Job) -> Running | Succeeded | Failed | NoResult | Exception:
+        try:
+            answer = await _bounded(self.handler.poll(job, self.ctx))
+            if not isinstance(answer, Running | Succeeded | Failed | NoResult):
+                raise TypeError("poll must return Running, Succeeded, Failed or NoResult")
+        except Exception as error:
+            return error
+        return answer.cause if isinstance(answer, NoResult) and answer.cause else answer
+
+    async def _check_find(self, params: BaseModel, job: Job) -> None:
+        """A wrong `find` would otherwise show only in an outage, by paying twice."""
+        other = f"try-{uuid4()}"
+        stranger = replace(self.ctx, task_id=other, idempotency_key=other)
+        try:
+            own = await _bounded(self.handler.find(params, self.ctx))
+            if own is None or str(own.job_id) != job.id:
+                got = f"the job {own.job_id}" if own else "no job"
+                verdict = f"gives {got} for this task, so do not rely on it yet"
+            elif await _bounded(self.handler.find(params, stranger)):
+                verdict = (
+                    "gives a job for another task too, which is right only if it looks jobs up "
+                    "by a parameter"
+                )
+            else:
+                verdict = "finds this task's job, and none for another task"
+        except Exception as error:
+            verdict = f"failed: {_cause(error)}"
+        self.transcript.event("find", verdict)
+
+
+async def _bounded(call: Awaitable[T], seconds: float = _CALL_TIMEOUT) -> T:
+    try:
+        return await asyncio.wait_for(call, seconds)
+    except TimeoutError:
+        raise TimeoutError(f"no answer within {seconds:g} s") from None
+
+
+def _cause(error: Exception) -> str:
+    spoken = isinstance(error, NotSent | SluicegateError) and str(error)
+    return spoken or f"{type(error).__name__}: {error}".removesuffix(": ")
