@@ -4,17 +4,28 @@ import asyncio
 import mimetypes
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from sluicegate.handlers.fetch import FetchFailed, download
+from pydantic_core import to_jsonable_python
+
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.configured import Configured
+from sluicegate.handlers.connections import http_client
+from sluicegate.handlers.contract import Context, Job, NotSent, Succeeded
+from sluicegate.handlers.credentials import unmask
+from sluicegate.handlers.fetch import FetchFailed, FileMissing
 from sluicegate.model.errors import SluicegateError
+from sluicegate.model.logs import log
+from sluicegate.model.records import TaskSpec
+from sluicegate.model.units import parse_duration
 
 MAX_FILE_BYTES = 4 * 2**30
 
 _AT_ONCE = 4
-_RETRY_SECONDS = (1, 3)
+_POLL_TIMEOUT = 600.0
 _URL = re.compile(r"https?://\S+", re.IGNORECASE)
 
 
@@ -35,44 +46,87 @@ def _urls(value: Any) -> Iterator[str]:
 
 
 class Downloads:
-    def __init__(self, directory: Path, *, allow_private: bool) -> None:
+    """Use it with `async with`."""
+
+    def __init__(self, directory: Path, catalog: Catalog) -> None:
         self._directory = directory
-        self._allow_private = allow_private
+        self._catalog = catalog
         self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._http = http_client(timeout=30)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.aclose()
 
     async def save(
-        self, key: str, urls: list[str], saved: list[str | None]
+        self, key: str, task_id: str, spec: TaskSpec, outcome: dict[str, Any]
     ) -> tuple[list[str | None], str | None]:
-        """Fetch those not yet `saved`. Return a path or None for each, and the last error."""
-        paths = saved or [None] * len(urls)
-        problem = None
-        for index, url in enumerate(urls):
-            try:
-                paths[index] = paths[index] or await self._persist(url, f"{key}-{index + 1}")
-            except SluicegateError as error:
-                problem = str(error)
-            except OSError as error:
-                problem = f"cannot write to {self._directory}: {error.strerror}"
-        return paths, problem
+        """Fetch the files that `outcome` lacks. Return a path or None for each, and the last error.
 
-    async def _persist(self, url: str, name: str) -> str:
-        for seconds in _RETRY_SECONDS:
-            try:
-                return await self._fetch(url, name)
-            except FetchFailed:
-                await asyncio.sleep(seconds)
-        return await self._fetch(url, name)
+        A file may be late and a link may have expired, so for the handler's `result_wait` a missing
+        one is asked for again, by the link that a new poll of its job gives.
+        """
+        handler = self._catalog.handlers[spec.handler]
+        ctx = self._catalog.direct_context(task_id, spec, self._http)
+        urls = result_urls(outcome["result"], spec.params)
+        paths: list[str | None] = outcome["files"] or [None] * len(urls)
+        wanted = [index for index, path in enumerate(paths) if not path]
+        problems: dict[int, str] = {}
+        deadline, pause = None, 0.0
+        while True:
+            for index in wanted.copy():
+                try:
+                    paths[index] = await self._fetch(
+                        handler, ctx, urls[index], f"{key}-{index + 1}"
+                    )
+                    problems.pop(index, None)
+                except (FileMissing, FetchFailed, NotSent) as error:
+                    problems[index] = str(error)
+                    continue
+                except SluicegateError as error:
+                    problems[index] = str(error)
+                except OSError as error:
+                    problems[index] = f"cannot write to {self._directory}: {error.strerror}"
+                wanted.remove(index)
+            if not wanted or (deadline is not None and time.monotonic() >= deadline):
+                break
+            deadline = deadline or time.monotonic() + parse_duration(handler.result_wait)
+            await asyncio.sleep(min(pause, deadline - time.monotonic()))
+            pause = pause * 2 or 1
+            fresh = await self._new_links(handler, ctx, outcome["job_id"], spec)
+            # A file is known by its place in the result, which only an equally long list keeps.
+            urls = fresh if len(fresh) == len(urls) else urls
+        if not problems:
+            return paths, None
+        return paths, self._catalog.credentials.scrub_message(problems[max(problems)])
 
-    async def _fetch(self, url: str, name: str) -> str:
+    async def _new_links(
+        self, handler: Configured, ctx: Context, job_id: str | None, spec: TaskSpec
+    ) -> list[str]:
+        if job_id is None:
+            return []
+        try:
+            async with self._slots, asyncio.timeout(_POLL_TIMEOUT):
+                answer = await handler.poll(Job(unmask(job_id, ctx.api_key)), ctx)
+            if isinstance(answer, Succeeded):
+                return result_urls(to_jsonable_python(answer.result), spec.params)
+        except Exception as error:  # A handler may raise anything, and the old links may yet work.
+            cause = self._catalog.credentials.scrub_message(error)
+            log.debug("task %s: no new links to its files: %r", ctx.task_id, cause)
+        return []
+
+    async def _fetch(self, handler: Configured, ctx: Context, url: str, name: str) -> str:
+        allow_private = self._catalog.config.allow_private_urls
         async with self._slots:
             self._directory.mkdir(exist_ok=True)
             draft = self._directory / f"{name}.part"
             try:
                 with draft.open("wb") as file:
-                    reply = await download(
-                        url, file, max_bytes=MAX_FILE_BYTES, allow_private=self._allow_private
+                    reply = await handler.download(
+                        url, file, ctx, max_bytes=MAX_FILE_BYTES, allow_private=allow_private
                     )
-                    file.flush()
                     await asyncio.to_thread(os.fsync, file.fileno())
                 name += _extension(reply.content_type, url)
                 draft.replace(self._directory / name)

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from sluicegate.batch.downloads import Downloads, result_urls
+from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.feed import feed
 from sluicegate.batch.plan import Need, Plan, Step
 from sluicegate.batch.server import Server
@@ -167,9 +167,9 @@ class Runner:
 
     async def _download(self, step: Step) -> None:
         if self._downloads:
-            outcome = self._state.outcome(step.key)
-            urls = result_urls(outcome["result"], self._rows[step.index].spec.params)
-            paths, error = await self._downloads.save(step.key, urls, outcome["files"])
+            task_id, outcome = self._state.task_id(step.key), self._state.outcome(step.key)
+            spec = self._rows[step.index].spec
+            paths, error = await self._downloads.save(step.key, task_id, spec, outcome)
             self._state.set_files(step.key, paths, error)
 
     async def _start(self, step: Step, began: float) -> None:

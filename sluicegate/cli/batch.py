@@ -96,10 +96,11 @@ async def run(
     settings = Config.load(config)
     output = Output(out)
     output.check(file)
+    catalog = Catalog(settings)
     source = TaskFile(
         _source(file),
         handler,
-        Catalog(settings),
+        catalog,
         note,
         encoding,
         defaults={"tenant": tenant, "account": account, "priority": priority, "timeout": timeout},
@@ -115,8 +116,7 @@ async def run(
         note(_describe(plan))
         _ask(plan, limit, yes)
         state = state or stack.enter_context(open_state(output.state))
-        downloads = Downloads(output.files, allow_private=settings.allow_private_urls)
-        async with batch_server(settings) as server:
+        async with Downloads(output.files, catalog) as downloads, batch_server(settings) as server:
             runner = Runner(server, state, rows, downloads if download else None)
             try:
                 await _carry_out(server, runner, plan, limit, window)

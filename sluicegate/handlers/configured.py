@@ -103,7 +103,11 @@ class Configured(Handler[Any]):
                 url, file, trusted=lambda url: self._handler.file_headers(url, ctx), **options
             )
 
-        return await self._keyed(attempt, ctx)
+        try:
+            wants_key = self._handler.file_headers(httpx.URL(url), ctx) is not None
+        except (httpx.InvalidURL, UnicodeError):
+            wants_key = False
+        return await (self._keyed(attempt, ctx) if wants_key else attempt(ctx))
 
     async def _keyed(
         self, call: Callable[[Context], Awaitable[T]], ctx: Context, *, repeat: bool = True

@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from sluicegate.batch.downloads import result_urls
+from sluicegate import Config, TaskSpec
+from sluicegate.batch.downloads import Downloads, result_urls
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.testing import until
+from tests.handlers.stub import KEY, Answer, Stub, acme, in_turn, redirect
 
 
 @pytest.fixture
@@ -39,7 +42,9 @@ def test_which_urls_of_a_result_are_files():
 async def test_files_are_saved_as_each_row_ends_and_missing_ones_later(
     batch, serve, provider, storage
 ):
-    await serve(provider, allow_private_urls=True)
+    await serve(
+        provider, allow_private_urls=True, handlers={"ocr": provider.handler(result_wait=0)}
+    )
     provider.result_of = lambda job: {"files": [f"{storage.url}/{job.name}/{n}" for n in (1, 2)]}
     storage.missing.add("/slow/2")
     batch.write("id,name,seconds", "../up,quick,", "2,slow,3600")
@@ -50,11 +55,12 @@ async def test_files_are_saved_as_each_row_ends_and_missing_ones_later(
     assert batch.lines()[1]["download_error"].endswith("HTTP 404")
 
     storage.missing.clear()
+    storage.requests.clear()
     await batch.run()
     paths = [Path(path) for line in batch.lines() for path in line["files"]]
     assert [path.read_text() for path in paths] == ["/quick/1", "/quick/2", "/slow/1", "/slow/2"]
     assert set(paths) == set(Path().rglob("*.pdf")) == set(Path("out.files").iterdir())
-    assert storage.requests[4:] == ["/slow/2"]
+    assert storage.requests == ["/slow/2"]
     assert len(provider.log.jobs) == 2
 
 
@@ -66,3 +72,46 @@ async def test_a_private_address_is_not_fetched(batch, serve, provider, storage)
     assert "allow_private_urls" in (await batch.run(status=1)).stdout
     assert batch.statuses() == ["SUCCEEDED"]
     assert not storage.requests
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    """Saves one file of the job "j", without a server, and gives its content and the error."""
+    monkeypatch.setenv("ACME_KEY", KEY)
+
+    async def save(api, url, **keys):
+        table = acme(api.url, api_key_env="ACME_KEY", **keys)
+        catalog = Catalog(Config.parse({"handlers": {"x": table}, "allow_private_urls": True}))
+        outcome = {"job_id": "j", "result": {"files": [url]}, "files": []}
+        async with Downloads(tmp_path / "files", catalog) as downloads:
+            [path], error = await downloads.save("row", "t1", TaskSpec(handler="x"), outcome)
+        return path and (tmp_path / path).read_bytes(), error
+
+    return save
+
+
+def guarded(request):
+    return Answer(b"file", 200 if request.headers["Authorization"] == f"Bearer {KEY}" else 401)
+
+
+async def test_only_a_trusted_origin_gets_the_key_for_a_file(save):
+    with Stub({"GET /f": guarded}) as other, Stub({"GET /f": guarded}) as api:
+        api.routes["GET /away"] = redirect(f"{other.url}/f")
+        other.routes["GET /back"] = redirect(f"{api.url}/f")
+        assert await save(api, f"{api.url}/f") == (b"file", None)
+        assert await save(api, f"{api.url}/away", trusted_origins=[other.url]) == (b"file", None)
+        assert "trusted_origins" in (await save(api, f"{api.url}/away", result_wait=0))[1]
+        assert (await save(api, f"{other.url}/back", result_wait=0))[0] is None
+
+
+async def test_an_expired_link_is_replaced_by_a_new_poll(save):
+    with Stub({"GET /old": Answer(status=403), "GET /new": Answer(b"file")}) as api:
+        api.routes["GET /jobs/j"] = {"state": "done", "output": {"files": [f"{api.url}/new"]}}
+        assert await save(api, f"{api.url}/old") == (b"file", None)
+        assert [r.route for r in api.requests] == ["GET /old", "GET /jobs/j", "GET /new"]
+
+
+async def test_a_late_file_is_waited_for(save):
+    missing = Answer(status=404)
+    with Stub({"GET /f": in_turn(missing, missing, Answer(b"file"))}) as api:
+        assert await save(api, f"{api.url}/f") == (b"file", None)

@@ -27,7 +27,7 @@ from sluicegate.model.errors import SluicegateError
 
 Refusal = Literal["throttled", "account_rejected", "rejected", "lost"]
 
-MEMORY_PER_BYTE = 2.25
+_MEMORY_PER_BYTE = 2.25
 """A parsed reply may take this many times `max_reply_bytes` of memory."""
 
 _REFUSALS: tuple[Refusal, ...] = get_args(Refusal)
@@ -66,6 +66,10 @@ class Reply:
     def key_sent(self) -> bool:
         return self.trusted and bool(self.api_key)
 
+    @property
+    def max_memory(self) -> float:
+        return max(self.max_bytes, MAX_REPLY_BYTES) * _MEMORY_PER_BYTE
+
     @cached_property
     def memory(self) -> int:
         """Roughly the bytes that the reply takes once it is parsed."""
@@ -80,7 +84,7 @@ class Reply:
         document = {"status": response.status_code, "headers": dict(response.headers)}
         if response.links:
             document["links"] = {name: link["url"] for name, link in response.links.items()}
-        if len(response.content) > _SHORT_BODY and self.memory > self.max_bytes * MEMORY_PER_BYTE:
+        if len(response.content) > _SHORT_BODY and self.memory > self.max_memory:
             raise TooLarge(
                 f"the reply holds so many values that they would take {self.memory >> 20} MiB of "
                 f"memory; raise max_reply_bytes to read it ({describe(response.request)})"

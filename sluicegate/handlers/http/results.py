@@ -14,7 +14,7 @@ from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.fetch import FetchFailed, FetchRefused
 from sluicegate.handlers.http.endpoint import Endpoint
 from sluicegate.handlers.http.expressions import builds_its_value, mismatch
-from sluicegate.handlers.http.replies import MEMORY_PER_BYTE, Reply
+from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import Call, HttpTable
 from sluicegate.handlers.http.templates import Values
 from sluicegate.handlers.media import MediaResult
@@ -89,7 +89,7 @@ class Collector:
             seen.add(marker)
             page = await self._next_page(first, page, marker, len(seen) + 1)
             size, memory = size + len(page.response.content), memory + page.memory
-            if size > page.max_bytes or memory > page.max_bytes * MEMORY_PER_BYTE:
+            if size > page.max_bytes or memory > page.max_memory:
                 raise TooLarge(
                     f"the result's pages are over max_reply_bytes, which is {page.max_bytes:,}"
                 )
