@@ -3,9 +3,9 @@ import socket
 import subprocess
 from contextlib import ExitStack
 
-import httpx
 import pytest
 
+from sluicegate.handlers.connections import http_client
 from sluicegate.handlers.contract import Context
 from tests.handlers.stub import KEY, Stub
 
@@ -19,7 +19,7 @@ def serve():
 @pytest.fixture
 async def ctx():
     # These tests speak plain HTTP, and loading the certificates would be most of their time.
-    async with httpx.AsyncClient(verify=False, trust_env=False) as http:
+    async with http_client(verify=False, trust_env=False) as http:
         yield Context(task_id="t1", idempotency_key="once-1", http=http, api_key=KEY)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from email import message_from_bytes, policy
 from email.message import Message
@@ -79,9 +80,10 @@ class _Connection(BaseHTTPRequestHandler):
         for name, value in (length | answer.headers).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        with suppress(ConnectionError):  # A client hangs up on a reply that is over its cap.
+            self.wfile.write(body)
 
-    do_GET = do_POST = do_PUT = do_DELETE = answer
+    do_CONNECT = do_GET = do_POST = do_PUT = do_DELETE = answer
 
     def log_message(self, *_):
         pass
@@ -89,6 +91,12 @@ class _Connection(BaseHTTPRequestHandler):
 
 def redirect(url, status=302):
     return Answer(status=status, headers={"Location": url})
+
+
+def in_turn(*answers):
+    """A route that gives these answers one after another, and then stays with the last."""
+    left = list(answers)
+    return lambda request: left.pop(0) if len(left) > 1 else left[0]
 
 
 def load(table, **config):

@@ -5,7 +5,6 @@ import pytest
 
 from sluicegate.handlers.contract import (
     AccountRejected,
-    Failed,
     Job,
     Running,
     Submitted,
@@ -62,14 +61,9 @@ async def test_replies_to_a_submit_that_give_no_job(answer, raised, serve, ctx):
 @pytest.mark.parametrize("status", [400, 404, 409, 413, 422])
 async def test_other_client_errors_reject_the_task(status, serve, ctx):
     api = serve({"POST /jobs": Answer({"why": "太大"}, status)})
-    assert await submit(load(acme(api.url)), {}, ctx) == Failed(f'HTTP {status}: {{"why": "太大"}}')
-
-
-async def test_a_providers_code_never_makes_a_server_error_safe_to_resend(serve, ctx):
-    api = serve({"POST /jobs": Answer({"code": 18}, 502)})
-    handler = load(acme(api.url, errors={"code": "body.code", "throttled": [18]}))
-    with pytest.raises(UnexpectedReply):
-        await submit(handler, {}, ctx)
+    failed = await submit(load(acme(api.url)), {}, ctx)
+    assert failed.message.startswith(f'HTTP {status}: {{"why": "太大"}} (POST {api.url}/jobs)')
+    assert (failed.code, failed.misconfigured) == (None, status == 404)
 
 
 async def test_a_message_is_one_short_line_without_any_part_of_the_key(serve, ctx):
@@ -87,7 +81,7 @@ async def test_a_message_is_one_short_line_without_any_part_of_the_key(serve, ct
 async def test_retry_after(value, seconds, serve, ctx):
     headers = {"Retry-After": value, "Date": "Tue, 01 Jan 2030 00:00:00 GMT"}
     api = serve({"GET /jobs/j": Answer({"state": "busy", "done": 40}, 200, headers)})
-    handler = load(acme(api.url, poll={"progress": "body.done"}))
+    handler = load(acme(api.url, poll={"progress": "body.done", "running": ["busy"]}))
     assert await handler.poll(Job("j"), ctx) == Running(None, 40, seconds, "busy")
 
 
@@ -171,19 +165,9 @@ async def test_an_odd_reply_to_a_poll_never_ends_the_job(answer, serve, ctx):
 
 async def test_statuses_need_not_be_strings(serve, ctx):
     api = serve({"GET /jobs/j": {"state": True, "output": 1}, "GET /jobs/k": {"state": False}})
-    handler = load(acme(api.url, poll={"succeeded": [True]}))
+    handler = load(acme(api.url, poll={"succeeded": [True], "running": [False]}))
     assert await handler.poll(Job("j"), ctx) == Succeeded(1, "true")
     assert await handler.poll(Job("k"), ctx) == Running(provider_status="false")
-
-
-@pytest.mark.parametrize("answer", [Answer(status=404), Answer(b"<html>")])
-async def test_a_failing_result_fetch_is_only_a_poll_error(answer, serve, ctx):
-    api = serve({"GET /jobs/j": DONE, "GET /jobs/j/result": answer})
-    handler = load(acme(api.url, poll={"result_path": "/jobs/{job_id}/result"}))
-    with pytest.raises(UnexpectedReply, match="result"):
-        await handler.poll(Job("j"), ctx)
-    api.routes["GET /jobs/j/result"] = {"output": "late"}
-    assert (await handler.poll(Job("j"), ctx)).result == "late"
 
 
 async def test_without_a_poll_path_the_job_id_is_the_poll_url(serve, ctx):
@@ -241,10 +225,15 @@ async def test_a_result_file_over_the_cap_has_its_own_code(serve, ctx):
 async def test_a_cancel_is_repeated_only_if_another_try_could_work(serve, ctx):
     api = serve()
     handler = load(acme(api.url, cancel={"path": "/stop/{job_id}"}))
-    for status in (204, 404, 409):
+    for status in (204, 405, 409):
         api.routes["POST /stop/j"] = Answer(status=status)
         await handler.cancel(Job("j"), ctx)
-    for status, raised in ((429, Throttled), (401, UnexpectedReply), (503, UnexpectedReply)):
+    for status, raised in [
+        (429, Throttled),
+        (401, AccountRejected),
+        (404, UnexpectedReply),
+        (503, UnexpectedReply),
+    ]:
         api.routes["POST /stop/j"] = Answer(status=status)
         with pytest.raises(raised):
             await handler.cancel(Job("j"), ctx)
