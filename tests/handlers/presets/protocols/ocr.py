@@ -172,6 +172,7 @@ def docling(api, store):
             "target": {"kind": "inbody"},
             "options": {
                 "to_formats": ["md"],
+                "pipeline": "standard",
                 "page_range": [2, 5],
                 "ocr_lang": ["de"],
                 "image_export_mode": "placeholder",

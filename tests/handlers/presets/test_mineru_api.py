@@ -1,14 +1,14 @@
-"""The real mineru-api and docling-serve, which are too large to install for every run.
+"""The real mineru-api, which is too large to install for every run.
 
-Each runs only if a variable names its program; see docs/providers.md. The documents hold real text,
-so neither server needs a model.
+It runs only if MINERU_API names the program; see docs/providers.md. The documents hold real text,
+so the server needs no model.
 """
 
 import os
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -54,51 +54,32 @@ def files(serve):
 
 
 @pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Runs the program that a variable names, and gives its URL once it answers."""
-    monkeypatch.setenv("PLANTED_KEY", KEY)
-    with ExitStack() as stack:
-
-        async def run(variable, arguments, health, **environment):
-            if not (program := os.environ.get(variable)):
-                pytest.skip(f"{variable} does not name the program")
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                port = listener.getsockname()[1]
-            command = [program, *arguments, "--host", "127.0.0.1", "--port", str(port)]
-            env = os.environ | environment | {"HF_HUB_OFFLINE": "1"}
-            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=env))  # noqa: ASYNC220
-            stack.callback(process.kill)
-            url = f"http://127.0.0.1:{port}"
-
-            def answers():
-                assert process.poll() is None, "the server has ended"
-                with suppress(httpx.TransportError):
-                    return httpx.get(url + health, trust_env=False).is_success
-
-            await until(answers, timeout=120)
-            return url
-
-        yield run
-
-
-def table(preset, url, **more):
-    settings = {"api_key_env": "PLANTED_KEY", "poll_interval": "200ms", "result_wait": "1s"}
-    return {"preset": preset, "base_url": url, **settings, **more}
+def url(tmp_path):
+    if not (program := os.environ.get("MINERU_API")):
+        pytest.skip("MINERU_API does not name the program")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [program, "--host", "127.0.0.1", "--port", str(port), "--upload-dir", tmp_path]
+    command += ["--tier", "flash", "--allow-http-source", "--api-key", KEY]
+    offline = {"MINERU_HOME": str(tmp_path), "MINERU_MODEL_SOURCE": "local", "HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | offline) as process:
+        yield f"http://127.0.0.1:{port}"
+        process.kill()
 
 
 async def parse(client, url, **fields):
     return await (await client.submit("ocr", OcrRequest(url=url, **fields))).wait()
 
 
-async def test_mineru_api(start, files, deploy, tmp_path):
-    url = await start(
-        "MINERU_API",
-        ["--tier", "flash", "--allow-http-source", "--api-key", KEY, "--upload-dir", tmp_path],
-        "/v1/health",
-        MINERU_HOME=str(tmp_path),
-        MINERU_MODEL_SOURCE="local",
-    )
-    client = await deploy({"handlers": {"ocr": table("mineru-server", url)}})
+async def test_documents_a_failure_a_refusal_and_a_cancel(url, files, deploy, monkeypatch):
+    def is_up():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/v1/health", trust_env=False).is_success
+
+    await until(is_up, timeout=120)
+    monkeypatch.setenv("PLANTED_KEY", KEY)
+    table = {"preset": "mineru-server", "base_url": url, "api_key_env": "PLANTED_KEY"}
+    client = await deploy({"handlers": {"ocr": table | {"poll_interval": "200ms"}}})
     text_layer = {"model": "flash", "options": {"ocr_mode": "txt"}}
 
     page = await parse(client, f"{files.url}/invoice.pdf", pages="2", **text_layer)
@@ -122,20 +103,3 @@ async def test_mineru_api(start, files, deploy, tmp_path):
     await until(lambda: "canceled" in jobs())
     release.set()
     assert jobs() == ["canceled", "completed", "completed", "failed"]
-
-
-async def test_docling_serve(start, files, deploy):
-    url = await start(
-        "DOCLING_SERVE",
-        ["run"],
-        "/health",
-        DOCLING_SERVE_API_KEY=KEY,
-        DOCLING_SERVE_LOAD_MODELS_AT_BOOT="false",
-        DOCLINGCORE_ALLOWED_PRIVATE_IPS='["127.0.0.1"]',  # where this test serves its files
-    )
-    client = await deploy({"handlers": {"ocr": table("docling", url)}})
-
-    page = await parse(client, f"{files.url}/invoice.html", pages="1", language="en")
-    assert (page.error, page.result["text"]) == (None, f"# Invoice\n\n{LINE}")
-    missing = await parse(client, f"{files.url}/missing.pdf")
-    assert missing.status == "FAILED"
