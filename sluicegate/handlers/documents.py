@@ -1,6 +1,7 @@
 """Parses a provider's JSON within a bound on memory, and checks that a result can be stored."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,8 @@ _MAX_DIGITS = 4300
 """Python refuses to convert a longer whole number to or from text."""
 _BYTES_IN_MEMORY = {b"{": 190, b"[": 80, b",": 36, b'"': 8}
 """Roughly what Python needs for the value that each mark stands for."""
+_WIDE = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
+"""One such character, an emoji for example, makes every character of its text take four bytes."""
 
 
 class LongNumber(str):
@@ -39,6 +42,7 @@ def _whole_number(digits: str) -> int | LongNumber:
 def memory_needed(content: bytes) -> int:
     """Estimate the bytes that JSON and its values take. `[{},{},...]` grows more than 20 times."""
     needed, in_text, start = 2 * len(content), False, 0
+    text, wide = 0, False
     while start < len(content):
         piece = content[start : start + PIECE].replace(b"\\\\", b"")
         # A backslash at the end escapes the first byte of the next piece.
@@ -47,6 +51,12 @@ def memory_needed(content: bytes) -> int:
         marks = b'"'.join(parts[in_text::2])
         needed += sum(marks.count(mark) * size for mark, size in _BYTES_IN_MEMORY.items())
         needed -= len(marks)
+        text += len(piece) - len(marks)
+        wide |= (not piece.isascii() or b"\\u" in piece) and bool(_WIDE.search(piece))
+        if len(parts) > 1 or start >= len(content):
+            needed += 3 * text * wide
+            # Only the last text of this piece can go on in the next.
+            text, wide = 0, wide and bool(_WIDE.search(parts[-1]))
         in_text ^= len(parts) % 2 == 0
     return needed
 

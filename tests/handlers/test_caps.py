@@ -73,6 +73,12 @@ def test_marks_within_text_are_not_counted_as_values(padding):
     assert memory_needed(content) < 2.01 * len(content)
 
 
+@pytest.mark.parametrize("escaped", [True, False])
+def test_one_emoji_makes_a_long_text_four_times_as_large(escaped):
+    content = json.dumps(["\N{GRINNING FACE}" + "x" * 5 * MIB], ensure_ascii=escaped).encode()
+    assert memory_needed(content) > 4.9 * len(content)
+
+
 async def test_a_huge_error_page_keeps_its_status(serve, ctx):
     api = serve({"POST /jobs": Answer(b"[" * 3 * MIB, 429)})
     with pytest.raises(Throttled):
