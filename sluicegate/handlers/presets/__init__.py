@@ -39,7 +39,17 @@ def apply_preset(
     if name not in PRESETS:
         raise ConfigError(f"{where}.preset: {unknown_name('preset', name, PRESETS)}")
     preset = tomllib.loads(PRESETS[name].read_text(encoding="utf-8"))
+    _yield_statuses(preset["poll"], own.get("poll"))
     return ADAPTERS.get(name, HttpHandler), _overlay(preset, own)
+
+
+def _yield_statuses(preset: dict[str, Any], own: object) -> None:
+    """A status that the user's table calls an end no longer means running."""
+    if not isinstance(own, dict):
+        return
+    lists = [own.get(key) for key in ("succeeded", "failed", "lost")]
+    ended = {str(status).casefold() for each in lists if isinstance(each, list) for status in each}
+    preset["running"] = [status for status in preset["running"] if status.casefold() not in ended]
 
 
 def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

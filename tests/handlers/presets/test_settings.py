@@ -105,3 +105,9 @@ def test_compose_lets_every_presets_submit_finish():
     for preset in PRESETS:
         handler = load({"preset": preset, "base_url": "http://127.0.0.1"})
         assert parse_duration(handler.submit_timeout) < grace, preset
+
+
+async def test_a_table_may_end_jobs_on_a_status_that_its_preset_calls_running(serve, ctx):
+    api = serve({"GET /tasks/j1": {"output": {"task_status": "SUSPENDED", "message": "held"}}})
+    table = {"preset": "dashscope-video", "base_url": api.url, "poll": {"failed": ["SUSPENDED"]}}
+    assert (await load(table).poll(Job("j1"), ctx)).message == "held"
