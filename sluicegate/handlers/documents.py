@@ -11,7 +11,8 @@ from pydantic_core import from_json
 from sluicegate.handlers.bodies import TooLarge, Unusable
 from sluicegate.store.blobs import MAX_RESULT, PIECE
 
-MAX_DEPTH = 200
+MAX_DEPTH = 250
+"""pydantic serialises 255 levels, and a record around the result takes a few."""
 _MAX_DIGITS = 4300
 """Python refuses to convert a longer whole number to or from text."""
 _BYTES_IN_MEMORY = {b"{": 190, b"[": 80, b",": 36, b'"': 8}

@@ -34,13 +34,13 @@ class RequestEntry(_Labelled):
     at: float
     api_key: str | None = None
     idempotency_key: str | None = None
-    reference: str | None = None
-    """What a submit called its job, or what a look-up asked for."""
     job_id: str | None = None
     status: int | None = None
     """None if the connection was dropped instead."""
     over_limit: str | None = None
     """The provider's own limit that refused it, if any. An injected 429 names none."""
+    reference: str | None = None
+    """What a submit called its job, or what a look-up asked for."""
 
 
 @dataclass
