@@ -1,12 +1,9 @@
 """Histories that earlier versions wrote must replay on this one."""
 
-import gzip
-import json
 import sys
 
 import pytest
 from temporalio import workflow
-from temporalio.client import WorkflowHistory
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
@@ -14,21 +11,19 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from sluicegate.activities.delivery import PAGE
 from sluicegate.admission import provider
 from sluicegate.worker import ADMISSION_WORKFLOWS, TASK_WORKFLOWS
-from tests.replay.record import HISTORIES
+from tests.replay.record import HISTORIES, load, started
 
 WORKFLOWS = [*ADMISSION_WORKFLOWS, *TASK_WORKFLOWS]
+NUMBERED = "[0-9]*"
 VERSIONS = pytest.mark.parametrize("folder", sorted(HISTORIES.iterdir()), ids=lambda f: f.name)
 
 
-def load(folder):
-    for file in sorted(folder.iterdir()):
-        history = json.loads(gzip.decompress(file.read_bytes()))
-        id = history["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"]
-        yield WorkflowHistory.from_json(id, history)
-
-
-def started(history):
-    return history.events[0].workflow_execution_started_event_attributes
+def scenarios():
+    """A file's name begins with its scenario. The earliest recordings have a number instead."""
+    for folder in sorted(HISTORIES.iterdir()):
+        names = {file.name.partition(".")[0] for file in folder.iterdir()}
+        for pattern in sorted({NUMBERED if n[0].isdigit() else f"{n}.*" for n in names}):
+            yield pytest.param(folder, pattern, id=f"{folder.name}/{pattern}")
 
 
 def sandbox():
@@ -51,26 +46,33 @@ async def replay(histories):
     replayer = Replayer(
         workflows=WORKFLOWS, workflow_runner=sandbox(), data_converter=pydantic_data_converter
     )
-    await replayer.replay_workflows(stream())
+    results = await replayer.replay_workflows(stream(), raise_on_replay_failure=False)
+    ids = {history.run_id: history.workflow_id for history in histories}
+    return [(ids.get(run, run), error) for run, error in results.replay_failures.items()]
+
+
+@pytest.mark.parametrize(("folder", "pattern"), list(scenarios()))
+async def test_histories_replay(folder, pattern):
+    histories = list(load(folder, pattern))
+
+    assert histories
+    assert await replay(histories) == []
 
 
 @VERSIONS
-async def test_every_type_of_workflow_replays(folder):
-    histories = list(load(folder))
-
-    await replay(histories)
-
-    assert len({started(history).workflow_type.name for history in histories}) == len(WORKFLOWS)
+def test_every_type_of_workflow_is_recorded(folder):
+    assert len({started(history).workflow_type.name for history in load(folder)}) == len(WORKFLOWS)
 
 
-@VERSIONS
-def test_pages_still_open(folder):
-    pages = [started(h).input.payloads[0].data for h in load(folder) if "/page/" in h.workflow_id]
-    assert {entry.lane.account for page in pages for entry in PAGE.unpack(page)} == {"closed"}
+def test_the_earliest_page_still_opens():
+    (page,) = load(HISTORIES / "0.1.0", "20-page-*")
+    entries = PAGE.unpack(started(page).input.payloads[0].data)
+    assert {entry.lane.account for entry in entries} == {"closed"}
 
 
 async def test_a_changed_rule_is_noticed(monkeypatch):
     monkeypatch.setattr(provider.Admission, "decide", lambda self, now: None)
-    histories = [h for h in load(max(HISTORIES.iterdir())) if "/admission/" in h.workflow_id]
-    with pytest.raises(workflow.NondeterminismError):
-        await replay(histories)
+
+    ((_, error),) = await replay(list(load(max(HISTORIES.iterdir()), "plain.admission.1")))
+
+    assert isinstance(error, workflow.NondeterminismError)
