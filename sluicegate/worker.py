@@ -13,6 +13,7 @@ from temporalio.worker import Worker as TemporalWorker
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.outbox import Outbox
+from sluicegate.activities.recall import Recaller
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.activities.track import Tracker
@@ -104,9 +105,21 @@ class Worker:
         await serve(
             names.admission_queue,
             workflows=ADMISSION_WORKFLOWS,
-            activities=[delivery.notify, delivery.borrow, delivery.offer, delivery.rewrite],
+            activities=[
+                delivery.notify,
+                delivery.borrow,
+                delivery.offer,
+                delivery.rewrite,
+                Recaller(deployment).recall,
+            ],
         )
         supervisor = Supervisor(deployment, catalog, tracker, identity)
+        await serve(
+            names.beacon(supervisor.digest),
+            workflows=[PageWorkflow],
+            max_cached_workflows=0,  # so that any worker with this file answers at once
+        )
+        stack.push_async_callback(supervisor.stop)
         await supervisor.start()
         await serve(
             names.task_queue,
@@ -124,4 +137,4 @@ class Worker:
         # All at once. One that stopped later would be handed the work that draining causes just
         # as it stopped, and that work would be lost until it timed out.
         stack.push_async_callback(lambda: asyncio.gather(*(each.shutdown() for each in workers)))
-        stack.callback(asyncio.create_task(supervisor.run()).cancel)
+        stack.push_async_callback(supervisor.stop)

@@ -5,6 +5,7 @@ acts on it. Each may run twice.
 """
 
 import asyncio
+from dataclasses import replace
 
 from temporalio import activity
 
@@ -52,10 +53,11 @@ class Delivery:
 
     @activity.defn(name="sluicegate.rewrite")
     async def rewrite(self, order: Rewrite) -> Rewritten:
-        result, pages = rewrite(order, await self._read(order.page) if order.page else [])
+        old = await self._read(order.page) if order.page else []
+        result, pages = rewrite(order, old or [])
         for name, entries in pages.items():
             await write_page(self._deployment, name, PAGE.pack(entries), keep=True)
-        return result
+        return replace(result, lost=old is None)
 
     async def _notify(self, notice: Notice) -> list[Message]:
         deployment = self._deployment
@@ -75,8 +77,8 @@ class Delivery:
             await reclaim(deployment, notice.id, notice.entry) if isinstance(notice, Grant) else []
         )
 
-    async def _read(self, page: str) -> list[Entry]:
+    async def _read(self, page: str) -> list[Entry] | None:
         with unless_missing():
             return PAGE.unpack(await read_page(self._deployment, page))
-        log.error("page %s was deleted; its tasks ask again when paused and resumed", page)
-        return []
+        log.warning("page %s of the backlog was deleted; finding its tasks again", page)
+        return None

@@ -35,11 +35,11 @@ class LaneQueue:
     tickets: list[Ticket] = field(default_factory=list)
     stubs: list[Stub] = field(default_factory=list)
     dead: list[Ticket] = field(default_factory=list)
-    """Withdrawn, but still on a page."""
+    """Tickets that were withdrawn, but are still on a page."""
     width: int = 0
-    """The bulk of the largest ticket that it has had."""
+    """The bytes of the largest ticket that the lane has had."""
     bulk: int = 0
-    """With room for the tickets that a refill will bring, since a refill cannot be refused."""
+    """The lane's bytes, with room for a refill's tickets, since a refill cannot be refused."""
 
     def __len__(self) -> int:
         return max(0, len(self.tickets) + sum(s.tickets for s in self.stubs) - len(self.dead))
@@ -62,7 +62,7 @@ class BacklogState:
 
 
 def size_of(item: Lane | Ticket) -> int:
-    """The most that an item adds to the compressed state."""
+    """The most bytes that an item adds to the compressed state."""
     if isinstance(item, Ticket):
         return len(item.task.encode()) + 18
     return len((item.tenant + item.account).encode()) + 14
@@ -102,6 +102,12 @@ class Backlog:
     @property
     def overflows(self) -> bool:
         return self.size > self._sizes.max_bytes
+
+    def may_hold(self, entry: Entry) -> bool:
+        """Whether the ticket is in memory, or falls where a page may have it."""
+        queue = self.queues.get(entry.lane)
+        paged = queue is not None and queue.stubs and queue.stubs[0].first <= entry.ticket
+        return bool(paged) or entry in self
 
     def __contains__(self, entry: Entry) -> bool:
         """Whether the ticket is in memory."""
@@ -271,9 +277,9 @@ class Backlog:
         kept = len(queue.tickets)
         if queue.stubs and kept < _LEAST_KEPT:
             kept = _LEAST_KEPT
-        bulk = (kept + len(queue.stubs) + len(queue.dead)) * queue.width
-        self.size += bulk - queue.bulk
-        queue.bulk = bulk
+        size = (kept + len(queue.stubs) + len(queue.dead)) * queue.width
+        self.size += size - queue.bulk
+        queue.bulk = size
         self._loose += loose
         self.total += waiting
         self.by_tenant[queue.lane.tenant] += waiting

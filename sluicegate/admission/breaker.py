@@ -11,7 +11,7 @@ Scope = Literal["provider", "account", "handler"]
 
 TRIP_AFTER = 3
 MOST_STOPS = 250
-"""Past this, the account whose stop ends first is tried again early."""
+"""With more stops than this, the account whose stop ends first is tried again early."""
 _FIRST_WAIT = 1.0
 _LONGEST_WAIT = 60.0
 _LONGEST_WAIT_AFTER_UNKNOWN = 600.0
@@ -33,7 +33,7 @@ class Stop:
     until: float = 0
     suspects_until: float = 0
     last_grant: int = -1
-    """The answers to grants up to this one were on their way already, and are no news."""
+    """The last grant made before the latest failure. Answers up to it do not test a recovery."""
     probe: int | None = None
 
     def opens(self, need: Need) -> float:
@@ -46,7 +46,7 @@ class Stop:
 class CircuitBreaker:
     active: dict[str, Stop] = field(default_factory=dict)
     failures: dict[str, int] = field(default_factory=dict)
-    """Unknown or unsent submits in a row, by handler."""
+    """Submits in a row that found no provider or got no clear answer, by handler."""
 
     def blocking(self, gate: Gate | Lane, now: float) -> Stop | None:
         for stop in self._covering(gate):
@@ -129,8 +129,12 @@ class CircuitBreaker:
                     yield self.active[key]
 
 
+def clipped(reason: str) -> str:
+    return reason.encode()[:200].decode(errors="ignore")
+
+
 def _extend(stop: Stop, lane: Lane, grant: int, settle: Settle, now: float) -> None:
-    stop.reason = settle.reason.encode()[:200].decode(errors="ignore")
+    stop.reason = clipped(settle.reason)
     wait = min(settle.retry_after or 0, _LONGEST_RETRY_AFTER)
     if grant > stop.last_grant:
         unknown = settle.outcome is Outcome.UNKNOWN

@@ -11,6 +11,7 @@ from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Stop
 from sluicegate.admission.messages import Entry, Lane, Need, Ticket
 from sluicegate.admission.provider import Admission
+from sluicegate.admission.strictest import differ
 from sluicegate.model.reports import (
     AccountStatus,
     PauseStatus,
@@ -19,6 +20,8 @@ from sluicegate.model.reports import (
     StopStatus,
     WindowUse,
 )
+
+NO_LEDGER = "the tenant ledger does not answer, so tasks that have a tenant wait for it"
 
 _THROUGHPUT_PERIOD = 300.0
 
@@ -29,6 +32,7 @@ class Standing(BaseModel):
     reason: Reason
     message: str
     place: int
+    """1 is next, and 0 is no place."""
     wait: float | None
     """An estimate, in seconds."""
 
@@ -72,6 +76,15 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
             )
             for stop in state.stops.active.values()
             if stop.breaker or now < stop.until
+        ]
+        + [
+            StopStatus(
+                scope="handler",
+                name=handler,
+                reason=f"only its tasks that failed before sending: {failures.reason}",
+                next_try=_utc(max(now, failures.next_retry)),
+            )
+            for handler, failures in state.retry_pace.slowed(now).items()
         ],
         accounts=[
             AccountStatus(
@@ -84,10 +97,20 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
             for account in sorted(accounts - {""})
         ],
         waiting_by_tenant={t: n for t, n in backlog.by_tenant.items() if t and n > 0},
+        files_differ=differ(state.files),
     )
 
 
 def standing(admission: Admission, entry: Entry, now: float) -> Standing:
+    if not (admission.backlog.may_hold(entry) or admission.holder(entry)):
+        cause = (
+            "admission is finding the tasks that it lost"
+            if admission.state.recall
+            else "its request has not reached admission"
+        )
+        return Standing(
+            reason="not_in_line", message=f"the task is not in line: {cause}", place=0, wait=None
+        )
     reason, message, blocked_until = _obstacle(admission, entry.lane, now)
     place = _place(admission, entry)
     wait = max(0, blocked_until - now) + _seconds_for(admission, place, now)
@@ -107,6 +130,11 @@ def _obstacle(admission: Admission, lane: Lane, now: float) -> tuple[Reason, str
         return "provider_paused", message, paused.until or math.inf
     if stop := state.stops.blocking(lane, now):
         return "stopped", _stopped(stop, name), math.inf if stop.breaker else stop.until
+    if failures := state.retry_pace.slowing(lane, now):
+        message = f"handler {lane.handler} retries slowly the tasks that failed before sending"
+        return "stopped", f"{message} ({failures.reason})", math.inf
+    if lane.borrows and admission.loans.silent:
+        return "no_ledger", NO_LEDGER, math.inf
     if lane.borrows and admission.loans.is_full(lane.tenant):
         return "tenant_quota", f"tenant {lane.tenant} uses all of its quota", 0
     slots: tuple[tuple[Reason, str, int, int | None], ...] = (
@@ -121,6 +149,9 @@ def _obstacle(admission: Admission, lane: Lane, now: float) -> tuple[Reason, str
     for reason, holder, used, limit in slots:
         if limit is not None and used >= limit and lane.need is not Need.RESEND:
             return reason, f"{holder} runs {used} of {limit} jobs", 0 if limit else math.inf
+    if (unanswered := len(admission.unsettled)) >= admission.unsettled_limit(now):
+        message = f"{name} has {unanswered} submits unanswered, the most at once for now"
+        return "unanswered_submits", f"{message}; a larger `concurrency` for it allows more", 0
     if admission.rate:
         out = admission.tokens_out
         window = max(admission.rate, key=lambda w: state.sends.earliest([w], out))
@@ -160,13 +191,13 @@ def _place(admission: Admission, entry: Entry) -> int:
 
 
 def _before(queue: LaneQueue, ticket: Ticket) -> int:
-    """A page that the ticket falls within counts whole."""
+    """How many tickets go before this one. A page that it falls within counts whole."""
     paged = sum(stub.tickets for stub in queue.stubs if stub.first < ticket)
     return max(0, bisect_left(queue.tickets, ticket) + paged - bisect_left(queue.dead, ticket))
 
 
 def _seconds_for(admission: Admission, grants: int, now: float) -> float:
-    """At the recent pace, but no sooner than each window makes room for them."""
+    """How long these grants take at the recent pace, or at the rate if that is slower."""
     sends = admission.state.sends
     bounds = [
         (grants - max(0, limit - sends.since(now - seconds))) * seconds / limit

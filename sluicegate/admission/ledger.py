@@ -1,11 +1,12 @@
 """The tenant ledger: lends the slots of each tenant's quota to the providers that ask."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from sluicegate.admission.messages import Borrow, Loan, Want
+from sluicegate.admission.messages import UNKNOWN_FILE, Borrow, Loan, Want
 from sluicegate.admission.packing import Packer
+from sluicegate.admission.strictest import least_by_name
 from sluicegate.model.reports import TenantStatus
 
 
@@ -37,6 +38,7 @@ class LastAnswer(NamedTuple):
 class LedgerState:
     version: Literal[1] = 1
     file: dict[str, TenantTerms] = field(default_factory=dict)
+    """The strictest of `files`."""
     overrides: dict[str, TenantTerms] = field(default_factory=dict)
     tenants: dict[str, Use] = field(default_factory=dict)
     exchanges: dict[str, LastAnswer] = field(default_factory=dict)
@@ -46,6 +48,8 @@ class LedgerState:
     providers: list[str] = field(default_factory=list)
     handlers: list[str] = field(default_factory=list)
     """Every name that a worker has served, which tells a typo from a missing worker."""
+    files: dict[str, dict[str, TenantTerms]] = field(default_factory=dict)
+    """The terms that live workers' files give, by digest. Release 0.1 drops this field."""
 
 
 LEDGER = Packer(LedgerState)
@@ -53,8 +57,10 @@ _UNSET = TenantTerms()
 
 
 class Ledger:
-    def __init__(self, state: LedgerState) -> None:
+    def __init__(self, state: LedgerState, *, legacy: bool = False) -> None:
         self.state = state
+        self._legacy = legacy
+        state.files = {} if legacy else state.files or {UNKNOWN_FILE: state.file}
 
     def terms(self, tenant: str) -> tuple[int | None, float]:
         state = self.state
@@ -67,12 +73,27 @@ class Ledger:
         return quota, weight
 
     def configure(
-        self, file: Mapping[str, TenantTerms], providers: Iterable[str], handlers: Iterable[str]
+        self,
+        file: Mapping[str, TenantTerms],
+        providers: Iterable[str],
+        handlers: Iterable[str],
+        digest: str = UNKNOWN_FILE,
     ) -> None:
-        self.state.file = dict(file)
+        if self._legacy:
+            self.state.file = dict(file)
+        else:
+            self.state.files[digest] = dict(file)
+            self.state.file = _strictest_terms(self.state.files.values())
         self.state.providers = sorted({*self.state.providers, *providers})
         self.state.handlers = sorted({*self.state.handlers, *handlers})
         self._offer_to_all()
+
+    def lapse(self, digest: str) -> None:
+        """Forget a file that no live worker has, unless it is the last."""
+        files = self.state.files
+        if len(files) > 1 and files.pop(digest, None) is not None:
+            self.state.file = _strictest_terms(files.values())
+            self._offer_to_all()
 
     def override(self, overrides: Mapping[str, TenantTerms]) -> None:
         self.state.overrides = {t: terms for t, terms in overrides.items() if terms != _UNSET}
@@ -84,7 +105,7 @@ class Ledger:
         if last and last.epoch == borrow.epoch and borrow.version <= last.version:
             return last.loans if borrow.version == last.version else {}
         wants = borrow.tenants
-        if last and last.epoch != borrow.epoch:  # a successor that holds nothing
+        if last and last.epoch != borrow.epoch:  # admission was rebuilt, and reports anew
             wants = dict.fromkeys(self.state.tenants, Want(0, 0)) | wants
         loans = {}
         for tenant, want in wants.items():
@@ -119,7 +140,7 @@ class Ledger:
         elif provider not in use.line:
             use.line.append(provider)
 
-        # Those ahead go first, or a provider would always reclaim the slot that it has freed.
+        # Providers ahead in line go first, or one would always retake the slot that it freed.
         if ahead := use.line.index(provider):
             self._offer(tenant, use, quota, ahead)
         slots = want.more if quota is None else min(want.more, _room(use, quota))
@@ -148,6 +169,14 @@ class Ledger:
             use.offered.append(provider := use.line.pop(0))
             self.state.offers += 1
             self.state.unacknowledged[self.state.offers] = provider, tenant
+
+
+def _strictest_terms(files: Collection[Mapping[str, TenantTerms]]) -> dict[str, TenantTerms]:
+    quotas = least_by_name(
+        [{n: t.quota for n, t in f.items() if t.quota is not None} for f in files]
+    )
+    weights = least_by_name([{n: t.weight for n, t in f.items() if t.weight} for f in files])
+    return {n: TenantTerms(quotas.get(n), weights.get(n)) for file in files for n in file}
 
 
 def _room(use: Use, quota: int) -> int:

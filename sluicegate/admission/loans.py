@@ -18,7 +18,7 @@ _CHANGES_AT_ONCE = 1000
 class LoansState:
     version: int = 0
     borrow: Borrow | None = None
-    """Sent, and not yet answered."""
+    """The request that the ledger has not answered yet."""
     changed: dict[str, None] = field(default_factory=dict)
     """Tenants that the ledger must hear about."""
     credit: dict[str, int] = field(default_factory=dict)
@@ -41,6 +41,13 @@ class Loans:
 
     def blocks(self, tenant: str) -> bool:
         return self.silent or self.is_full(tenant)
+
+    def upper_bound(self) -> dict[str, int]:
+        """The most slots that each tenant may hold here. It names those that wait for room too."""
+        state = self.state
+        asked = {t: want.more for t, want in state.borrow.tenants.items()} if state.borrow else {}
+        slots = self.using + Counter(state.credit) + Counter(asked)
+        return dict.fromkeys(sorted(self.full), 0) | slots
 
     def reconsider(self, tenant: str) -> None:
         """Something may have made room for the tenant."""

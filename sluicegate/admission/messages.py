@@ -16,13 +16,17 @@ Seconds = Annotated[float, Field(ge=0, le=1e10)]
 """A duration, or a time on the Temporal server's clock since 1970."""
 
 
+UNKNOWN_FILE = "unknown"
+"""Stands for the digest of a worker's file where release 0.1, which sent none, set the limits."""
+
+
 class Need(StrEnum):
     """What a task waits for."""
 
     SUBMIT = "submit"
     """A rate token and slots."""
     RETRY = "retry"
-    """The same, for a task that has failed to be sent so often that it may be the cause."""
+    """A rate token and slots, for a task that may itself be why its submits have failed."""
     RESEND = "resend"
     """A rate token alone: the task kept its slots through an unknown outcome."""
     TRACK = "track"
@@ -154,8 +158,19 @@ class Room:
 
 @dataclass(frozen=True, slots=True)
 class Configure:
+    """A worker's file gives these limits. They hold until that file lapses."""
+
     limits: Limits
+    digest: str = UNKNOWN_FILE
     kind: Literal["configure"] = "configure"
+
+
+@dataclass(frozen=True, slots=True)
+class Lapse:
+    """No live worker has the file with this digest any more."""
+
+    digest: str
+    kind: Literal["lapse"] = "lapse"
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +207,7 @@ Message = Annotated[
     | Release
     | Room
     | Configure
+    | Lapse
     | SetRate
     | SetAccount
     | Pause
@@ -238,6 +254,19 @@ class Discard:
 
 
 Notice = Annotated[Grant | Refusal | Discard, Field(discriminator="kind")]
+
+
+@dataclass(frozen=True, slots=True)
+class Recall:
+    """An order to find the next batch of waiting tasks, after the line has lost some."""
+
+    cursor: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    entries: list[Entry]
+    next: Recall | None
 
 
 # Between admission and the ledger.

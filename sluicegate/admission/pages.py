@@ -35,6 +35,8 @@ class Rewritten:
     name: str
     pulled: list[Entry]
     stubs: list[tuple[Lane, Stub]]
+    lost: bool = False
+    """The old page had been deleted, so its tickets are in no line."""
 
 
 def rewrite(order: Rewrite, old: Iterable[Entry]) -> tuple[Rewritten, dict[str, list[Entry]]]:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import compress
 from typing import assert_never
 
@@ -10,18 +11,23 @@ from sluicegate.admission.backlog import Backlog, Sizes, size_of
 from sluicegate.admission.fair_queue import FairQueue, Gate
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
+    UNKNOWN_FILE,
     Ask,
     Configure,
     Discard,
     Entry,
     Grant,
     Lane,
+    Lapse,
+    Limits,
     Loan,
     Message,
     Need,
     Notice,
     Outcome,
     Pause,
+    Recall,
+    Recalled,
     Refusal,
     Release,
     Resume,
@@ -36,6 +42,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.rate import spacing
 from sluicegate.admission.state import AdmissionState, Holder, Paused
+from sluicegate.admission.strictest import strictest_limits
 from sluicegate.model.units import Window
 
 LOOKAHEAD = 1.1
@@ -50,8 +57,8 @@ _RECENT_JOBS = 50
 _SPARE_UNSETTLED = 50
 _ANSWERING_PERIOD = 10.0
 _HOLDERS_BYTES = 500_000
-_MAIL_BYTES = 100_000
-"""These two, the backlog's bulk and the stops share Temporal's 2 MiB payload."""
+_NOTICES_BYTES = 100_000
+"""Holders, undelivered notices, the backlog and the stops share Temporal's 2 MiB payload."""
 _ALL_NEEDS = tuple(Need)
 
 
@@ -66,6 +73,10 @@ class Admission:
         self.state = state
         self.legacy = legacy
         """Decide exactly as release 0.1 did, since one of its workers began this run."""
+        if legacy:
+            state.drop_unknown_to_0_1()
+        elif not state.files:
+            state.files = {UNKNOWN_FILE: state.limits}
         self.backlog = Backlog(state.backlog, state.epoch, sizes)
         full = (lane.tenant for lane in compress(self.backlog.queues, state.full))
         self.loans = Loans(state.loans, state.provider, state.epoch, full)
@@ -91,14 +102,14 @@ class Admission:
 
     @property
     def fits_payload(self) -> bool:
-        """Whether the state is sure to fit a payload. If not, it will once its mail has left.
+        """Whether the state is sure to fit a payload. If not, it will once its notices have left.
 
-        Mail cannot be bounded instead: a task whose refusal was dropped would wait for ever.
+        Notices cannot be dropped instead: a task whose refusal was lost would wait for ever.
         """
         loans = self.state.loans
         tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
         notices = sum(map(_notice_size, self.state.unacknowledged.values()))
-        return notices + sum(len(tenant.encode()) + 4 for tenant in tenants) <= _MAIL_BYTES
+        return notices + sum(len(tenant.encode()) + 4 for tenant in tenants) <= _NOTICES_BYTES
 
     @property
     def rate(self) -> tuple[Window, ...]:
@@ -144,9 +155,14 @@ class Admission:
             case Room(tenants):
                 for tenant in tenants:
                     self._reconsider(tenant)
-            case Configure(limits):
-                state.limits = limits
-                self._queue.offer_all_gates()
+            case Configure(limits) if self.legacy:
+                self._set_limits(limits)
+            case Configure(limits, digest):
+                state.files[digest] = limits
+                self._set_limits(strictest_limits(state.files.values()))
+            case Lapse(digest):
+                if len(state.files) > 1 and state.files.pop(digest, None):
+                    self._set_limits(strictest_limits(state.files.values()))
             case SetRate(rate):
                 state.rate_override = rate
             case SetAccount(account, concurrency):
@@ -160,6 +176,7 @@ class Admission:
             case Resume():
                 state.paused = None
                 state.stops.clear()
+                state.retry_pace.handlers.clear()
                 self._queue.offer_all_gates()
             case _:
                 assert_never(message)
@@ -184,6 +201,16 @@ class Admission:
             self._queue.offer(*self.backlog.apply(result))
             if order.page:
                 self._notify(Discard(order.page))
+            if result.lost and not self.legacy:
+                self.state.recall = Recall()
+
+    def recalled(self, order: Recall, result: Recalled) -> None:
+        """Put waiting tasks back in line. They were accepted once, so `max_waiting` spares them."""
+        for entry in result.entries:
+            if entry not in self._grant_of and entry not in self.backlog:
+                self._enqueue(entry)
+        if self.state.recall is order:  # or else a further loss has begun the recall again
+            self.state.recall = result.next
 
     def acknowledge(self, notices: Iterable[int]) -> None:
         for number in notices:
@@ -204,7 +231,7 @@ class Admission:
             return None
         free = self.state.sends.earliest(self.rate, self.tokens_out - 1)
         if free <= holder.term.not_before and now < holder.term.not_after - LIFETIME / 2:
-            return holder.term  # it was the worker's clock that needed renewing
+            return holder.term  # the term is still good, and only the worker's clock was off
         start = max(now, free, self._last_start(but=holder) + spacing(self.rate))
         if start > now + 2 * LOOKAHEAD:
             return None
@@ -213,7 +240,10 @@ class Admission:
 
     def decide(self, now: float) -> None:
         """Grant in order until nothing fits, or the next in line needs a loan or a page."""
-        opening = self.state.stops.next_opening(self._now)
+        for _ in range(self.state.untimed_sends):
+            self.state.sends.add(now)
+        self.state.untimed_sends = 0
+        opening = self._next_opening(self._now)
         self._now = now
         if opening is not None and opening <= now:
             self._queue.offer_all_gates()
@@ -231,19 +261,23 @@ class Admission:
             self.loans.ask(Counter(lane.tenant for lane in lanes if lane.borrows))
 
         if self.wake_at and not self._queue.first(_ALL_NEEDS):
-            self.wake_at = None  # the rate is not what they wait for
+            self.wake_at = None  # no waiting task is held back by the rate alone
         self.backlog.plan()
         self.state.sends.compact(self.rate, now)
         if self.backlog.queues:
             paused = self.pause(now)
-            times = (self.wake_at, paused and paused.until, self.state.stops.next_opening(now))
+            times = (self.wake_at, paused and paused.until, self._next_opening(now))
             self.wake_at = min((time for time in times if time), default=None)
+
+    def _next_opening(self, after: float) -> float | None:
+        times = self.state.stops.next_opening(after), self.state.retry_pace.next_opening(after)
+        return min((time for time in times if time), default=None)
 
     def _fitting(self, now: float) -> Iterator[tuple[Lane, float]]:
         """Yield the next lane and its start time. The caller takes its head and its slots."""
         rate, gap = self.rate, spacing(self.rate)
         out, last = self.tokens_out, self._last_start()
-        attempts = 0 if self.pause(now) else self._unsettled_limit(now) - len(self.unsettled)
+        attempts = 0 if self.pause(now) else self.unsettled_limit(now) - len(self.unsettled)
         cap = self.state.limits.concurrency
         while self._holders_size < _HOLDERS_BYTES:
             start = max(now, last + gap, self.state.sends.earliest(rate, out))
@@ -288,20 +322,22 @@ class Admission:
     def _take(self, lane: Lane) -> Entry:
         return Entry(lane, self._queue.take(lane, self.loans.weights.get(lane.tenant, 1)))
 
-    def _unsettled_limit(self, now: float) -> int:
+    def unsettled_limit(self, now: float) -> int:
         """Bound the submits of unknown outcome, or a breaker would trip too late to save any.
 
         Twice what the provider has lately been answering at once never holds a healthy one back.
+        An explicit concurrency is the operator's own bound, and is used in full.
         """
         per_second = min((w.limit / max(w.seconds, 1) for w in self.rate), default=0)
-        return _SPARE_UNSETTLED + int(min(per_second, 100) + 2 * self._answering(now))
+        limit = _SPARE_UNSETTLED + int(min(per_second, 100) + 2 * self._answering(now))
+        return limit if self.legacy else max(limit, self.state.limits.concurrency or 0)
 
     def _answering(self, now: float) -> float:
         average, at = self.state.answering
         return average * math.exp(min(0, at - now) / _ANSWERING_PERIOD)
 
     def _last_start(self, but: Holder | None = None) -> float:
-        """Derived, so that a grant which comes back unused gives up its moment too."""
+        """The latest start of a used or open grant. One that came back unused does not count."""
         waiting = (h.term.not_before for h in self.unsettled.values() if h.token and h is not but)
         return max(self.state.last_start, max(waiting, default=0))
 
@@ -309,6 +345,8 @@ class Admission:
         if gate.need is Need.TRACK:
             return True
         if self.state.stops.active and self.state.stops.blocking(gate, self._now):
+            return False
+        if self.state.retry_pace.handlers and self.state.retry_pace.blocks(gate, self._now):
             return False
         limit = self.account_limit(gate.account)
         return limit is None or gate.need is Need.RESEND or self.running[gate.account] < limit
@@ -330,11 +368,19 @@ class Admission:
         elif newcomer and _exceeds(waiting + 1, ask.max_waiting):
             reason = f"tenant {lane.tenant} allows {ask.max_waiting} waiting tasks"
             self._notify(Refusal(ticket, reason, ask_again=False))
-        elif self.backlog.overflows:
-            self._notify(Refusal(ticket, "the line has no room", ask_again=True))
         else:
-            self.backlog.add(lane, ticket)
-            self._queue.offer(lane)
+            self._enqueue(entry)
+
+    def _enqueue(self, entry: Entry) -> None:
+        if self.backlog.overflows:
+            self._notify(Refusal(entry.ticket, "the line has no room", ask_again=True))
+        else:
+            self.backlog.add(*entry)
+            self._queue.offer(entry.lane)
+
+    def _set_limits(self, limits: Limits) -> None:
+        self.state.limits = limits
+        self._queue.offer_all_gates()
 
     def _withdraw(self, entry: Entry) -> None:
         if holder := self.holder(entry):
@@ -343,7 +389,7 @@ class Admission:
         self.backlog.withdraw(*entry)
         tenant = entry.lane.tenant
         if self.loans.is_full(tenant) and self.backlog.by_tenant[tenant] <= 0:
-            self._reconsider(tenant)  # or the ledger would keep its place for ever
+            self._reconsider(tenant)  # so that the ledger stops keeping room for the tenant
 
     def _grant(self, lane: Lane, start: float) -> None:
         state = self.state
@@ -356,6 +402,7 @@ class Admission:
         )
         self._hold(grant, holder)
         state.stops.granted(lane, holder.number)
+        state.retry_pace.granted(lane, self._now)
         self._announce(grant, holder)
 
     def _announce(self, grant: str, holder: Holder) -> None:
@@ -396,6 +443,11 @@ class Admission:
         if settle.outcome is Outcome.ANSWERED:
             state.answering = self._answering(now) + settle.seconds / _ANSWERING_PERIOD, now
         lane = holder.entry.lane
+        if not self.legacy:
+            if state.retry_pace.settled(lane, settle, now):
+                self._queue.offer_all_gates()
+            if settle.outcome is Outcome.NOT_SENT:
+                settle = replace(settle, outcome=Outcome.UNUSED)  # the provider had no part in it
         for stop in state.stops.settled(lane, holder.number, settle, state.grants, now):
             if stop.scope == "account":
                 self._queue.offer_account(stop.name)

@@ -7,9 +7,10 @@ from sluicegate.admission.backlog import BacklogState
 from sluicegate.admission.breaker import CircuitBreaker
 from sluicegate.admission.fair_queue import Turn
 from sluicegate.admission.loans import LoansState
-from sluicegate.admission.messages import Entry, Limits, Notice, Term
+from sluicegate.admission.messages import Entry, Limits, Notice, Recall, Term
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.rate import Sends
+from sluicegate.admission.retry_pace import RetryPace
 from sluicegate.model.units import Window
 
 
@@ -44,6 +45,7 @@ class AdmissionState:
     """Random, so that grants and pages of a deleted predecessor are never taken for ours."""
     version: Literal[1] = 1
     limits: Limits = field(default_factory=Limits)
+    """The strictest of `files`."""
     rate_override: tuple[Window, ...] | None = None
     account_overrides: dict[str, int] = field(default_factory=dict)
     paused: Paused | None = None
@@ -52,7 +54,7 @@ class AdmissionState:
     backlog: BacklogState = field(default_factory=BacklogState)
     turns: list[Turn] = field(default_factory=list)
     full: list[bool] = field(default_factory=list)
-    """Like `turns`, one for each of the backlog's queues, so that no name is carried twice."""
+    """Whether each queue's tenant is full. This and `turns` follow the order of the queues."""
     loans: LoansState = field(default_factory=LoansState)
     grants: int = 0
     holders: dict[str, Holder] = field(default_factory=dict)
@@ -66,6 +68,17 @@ class AdmissionState:
 
     notices: int = 0
     unacknowledged: dict[int, Notice] = field(default_factory=dict)
+
+    # Release 0.1 does not know the fields below, and drops them.
+    files: dict[str, Limits] = field(default_factory=dict)
+    """The limits that live workers' files give, by the digest of the file."""
+    retry_pace: RetryPace = field(default_factory=RetryPace)
+    recall: Recall | None = None
+    untimed_sends: int = 0
+    """Requests that were under way during a rebuild. They count as sent at the next decision."""
+
+    def drop_unknown_to_0_1(self) -> None:
+        self.files, self.retry_pace, self.recall, self.untimed_sends = {}, RetryPace(), None, 0
 
 
 STATE = Packer(AdmissionState)

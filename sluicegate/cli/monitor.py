@@ -75,5 +75,5 @@ def _screen(body: RenderableType) -> Group:
 def _fitted(reading: Reading) -> RenderableType:
     if not isinstance(reading, DeploymentStatus):
         return Text(safe(reading), "red")
-    taken = _FRAME + sum(1 + bool(each.pause) + len(each.stops) for each in reading.providers)
+    taken = _FRAME + len(reading.providers) + len(list(render.notes(reading)))
     return render.deployment(reading, rows=max(1, (out.height - taken) // 2))

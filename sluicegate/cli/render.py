@@ -100,7 +100,7 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
     ]
     return Group(
         table(("PROVIDER", "STATE", "RATE", "RUNNING", "WAITING", "OLDEST"), providers),
-        *(Text(safe(line), "yellow") for each in status.providers for line in _holds(each)),
+        *(Text(safe(line), "yellow") for line in notes(status)),
         *_busiest(("ACCOUNT", "PROVIDER", "RUNNING", "WAITING"), account_rows, rows),
         *_busiest(("TENANT", "WEIGHT", "ACTIVE", "WAITING"), tenant_rows, rows),
     )
@@ -138,6 +138,22 @@ def _use(used: int, limit: int | None, overridden: bool = False) -> Text:
 
 def _origin(overridden: bool) -> str:
     return " (set at run time)" if overridden else ""
+
+
+def notes(status: DeploymentStatus) -> Iterator[str]:
+    """Yield a line for each thing that an operator should know of."""
+    for provider in status.providers:
+        yield from _holds(provider)
+    if note := differing_files(status):
+        yield note
+
+
+def differing_files(status: DeploymentStatus) -> str | None:
+    subjects = [f"provider {each.name}" for each in status.providers if each.files_differ]
+    subjects += ["tenants"] * status.tenant_files_differ
+    if not subjects:
+        return None
+    return f"workers' files differ on {', '.join(subjects)}; the strictest of each limit holds"
 
 
 def _holds(provider: ProviderStatus) -> Iterator[str]:

@@ -1,16 +1,25 @@
 """`init` and `check`: writing a configuration and validating it."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
+from temporalio.client import WorkflowUpdateFailedError
+from temporalio.service import RPCError
+
 from sluicegate.batch.server import server_configured
 from sluicegate.cli.common import AsJson, ConfigFile, command, complain, print_json, say
+from sluicegate.cli.render import differing_files
 from sluicegate.client import Client
+from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, reaching_temporal
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import DEFAULT_FILE, Config
 from sluicegate.model.errors import BadInput, ConfigError, SluicegateError, Unavailable
+from sluicegate.model.reports import ProviderStatus
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.retries import cause
 
 
 @command
@@ -54,7 +63,10 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
     catalog = Catalog(config)
     yield "file", str(config.path)
     yield "handlers", ", ".join(catalog.handlers) or "none"
-    yield "providers", ", ".join(_limits(name, catalog) for name in catalog.providers) or "none"
+    yield (
+        "providers",
+        ", ".join(_file_limits(name, catalog) for name in catalog.providers) or "none",
+    )
     catalog.check_credentials()
     yield "credentials", "every key variable is set; no provider was called"
     try:
@@ -67,16 +79,39 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
     address = client.temporal.service_client.config.target_host
     yield "temporal", f"connected to {address}, namespace {client.temporal.namespace}"
     try:
-        await client.status()
-    except Unavailable:
+        status = await client.status()
+    except NoWorker:
         yield "worker", "none answers, so tasks will wait; start `sluicegate worker`"
-    else:
-        yield "worker", "running"
+        return
+    yield "worker", "running"
+    yield "limits", "in force: " + ", ".join(map(_limits_in_force, status.providers))
+    if note := differing_files(status):
+        yield "files", note
+    await _try_an_update(client.deployment)
 
 
-def _limits(name: str, catalog: Catalog) -> str:
-    provider = catalog.limits(name)
-    limits = [str(window) for window in provider.rate] or ["no rate limit"]
-    if provider.concurrency is not None:
-        limits.append(f"{provider.concurrency} at once")
+async def _try_an_update(deployment: Deployment) -> None:
+    """The ledger has no update of this name, so a worker rejects it and nothing is written."""
+    with reaching_temporal(), suppress(WorkflowUpdateFailedError):
+        try:
+            await deployment.ledger.execute_update("check", rpc_timeout=WORKER_TIMEOUT)
+        except RPCError as error:
+            raise Unavailable(
+                f"Temporal refuses workflow updates, which Sluicegate needs: {cause(error)}"
+            ) from error
+
+
+def _file_limits(name: str, catalog: Catalog) -> str:
+    limits = catalog.limits(name)
+    return _limits(name, map(str, limits.rate), limits.concurrency)
+
+
+def _limits_in_force(provider: ProviderStatus) -> str:
+    return _limits(provider.name, (window.rate for window in provider.rate), provider.concurrency)
+
+
+def _limits(name: str, rate: Iterable[str], concurrency: int | None) -> str:
+    limits = list(rate) or ["no rate limit"]
+    if concurrency is not None:
+        limits.append(f"{concurrency} at once")
     return f"{name} ({', '.join(limits)})"

@@ -5,14 +5,18 @@ import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
-from sluicegate.admission.explain import Standing
+from sluicegate.admission.explain import NO_LEDGER, Standing
 from sluicegate.admission.messages import Entry
 from sluicegate.client.connection import NoWorker, ask, reaching_temporal
+from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Record
 from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.shapes import Waiting
-from sluicegate.store.singletons import Directory
+from sluicegate.store.singletons import Directory, files_in_force
+
+_BEFORE_QUOTA = ("not_in_line", "provider_paused", "stopped", "no_ledger")
+"""Reasons that matter more than a full tenant."""
 
 
 async def directory(deployment: Deployment) -> Directory:
@@ -26,7 +30,7 @@ async def directory(deployment: Deployment) -> Directory:
     return known
 
 
-async def provider_status(deployment: Deployment, provider: str) -> ProviderStatus:
+async def ask_provider_status(deployment: Deployment, provider: str) -> ProviderStatus:
     return await ask(deployment.admission(provider), "status", time.time(), kind=ProviderStatus)
 
 
@@ -34,12 +38,17 @@ async def status(deployment: Deployment, configured: set[str]) -> DeploymentStat
     with reaching_temporal():
         names = {*(await directory(deployment)).providers, *configured}
         started = [name for name in sorted(names) if await describe(deployment.admission(name))]
-        providers = await asyncio.gather(*(provider_status(deployment, name) for name in started))
+        providers = await asyncio.gather(
+            *(ask_provider_status(deployment, name) for name in started)
+        )
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
         tenants = await ask(deployment.ledger, "tenants", list(waiting), kind=list[TenantStatus])
+        files = await files_in_force(await deployment.ledger.describe())
     for tenant in tenants:
         tenant.waiting = waiting[tenant.name]
-    return DeploymentStatus(providers=providers, tenants=tenants)
+    return DeploymentStatus(
+        providers=providers, tenants=tenants, tenant_files_differ=bool(files and files.differ)
+    )
 
 
 async def why(deployment: Deployment, record: Record, id: str) -> Explanation:
@@ -66,14 +75,25 @@ async def _add_standing(
     deployment: Deployment, explanation: Explanation, provider: str, entry: Entry
 ) -> None:
     admission = deployment.admission(provider)
+    if (run := await describe(admission)) is None or run.close_time:
+        explanation.reason = "not_in_line"
+        explanation.message = f"the admission of provider {provider} is being rebuilt"
+        return
     standing = await ask(admission, "standing", entry, time.time(), kind=Standing)
     explanation.reason, explanation.message = standing.reason, standing.message
-    explanation.place = standing.place
+    explanation.place = standing.place or None
     if standing.wait is not None:
         explanation.estimated_start = datetime.now(UTC) + timedelta(seconds=min(standing.wait, 1e9))
     # Admission only asks the ledger about the task whose turn it is.
-    if entry.lane.borrows and standing.reason not in ("provider_paused", "stopped"):
-        tenant = await ask(deployment.ledger, "tenant", entry.lane.tenant, kind=TenantStatus)
+    if entry.lane.borrows and standing.reason not in _BEFORE_QUOTA:
+        try:
+            with reaching_temporal():
+                name = entry.lane.tenant
+                tenant = await ask(deployment.ledger, "tenant", name, kind=TenantStatus)
+        except Unavailable:
+            explanation.reason, explanation.message = "no_ledger", NO_LEDGER
+            explanation.estimated_start = None
+            return
         if tenant.quota is not None and tenant.active >= tenant.quota:
             explanation.reason = "tenant_quota"
             explanation.message = f"tenant {tenant.name} uses {tenant.active} of {tenant.quota}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.client.explaining import provider_status
+from sluicegate.client.explaining import ask_provider_status
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.errors import InvalidTask, Unavailable, unknown_name
 from sluicegate.model.records import TaskSpec
@@ -93,7 +93,7 @@ class Chooser:
         if time.monotonic() > expires:
             status, lifetime = None, 60.0  # without a worker, every question takes seconds
             with suppress(Unavailable), reaching_temporal():
-                status = await provider_status(self._deployment, spec.provider)
+                status = await ask_provider_status(self._deployment, spec.provider)
                 lifetime = _STATUS_LIFETIME
             self._statuses[spec.provider] = time.monotonic() + lifetime, status
         mine = {("provider", spec.provider), ("handler", spec.handler), ("account", spec.account)}

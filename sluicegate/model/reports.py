@@ -52,6 +52,8 @@ class ProviderStatus(BaseModel):
     stops: list[StopStatus]
     accounts: list[AccountStatus]
     waiting_by_tenant: dict[str, int]
+    files_differ: bool = False
+    """Live workers' files give it different limits. The strictest of each is shown and holds."""
 
 
 class TenantStatus(BaseModel):
@@ -66,6 +68,8 @@ class TenantStatus(BaseModel):
 class DeploymentStatus(BaseModel):
     providers: list[ProviderStatus]
     tenants: list[TenantStatus]
+    tenant_files_differ: bool = False
+    """Live workers' files give tenants different terms. The strictest of each holds."""
 
 
 Reason = Literal[
@@ -78,11 +82,14 @@ Reason = Literal[
     "backing_off",
     "provider_paused",
     "stopped",
+    "no_ledger",
     "tenant_quota",
     "account_concurrency",
     "provider_concurrency",
+    "unanswered_submits",
     "rate",
     "in_line",
+    "not_in_line",
 ]
 
 

@@ -77,5 +77,9 @@ class Names:
     def page(self, name: str) -> str:
         return f"{self.task_queue}/page/{name}"
 
+    def beacon(self, digest: str) -> str:
+        """A workflow, and its task queue, that only the workers with this file serve."""
+        return f"{self.task_queue}/file/{digest}"
+
     def on_final(self, run_id: str) -> str:
         return f"{self.task_queue}/on-final/{run_id}"

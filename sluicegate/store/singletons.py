@@ -3,11 +3,13 @@
 from typing import Any, Literal
 
 from pydantic import BaseModel
+from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import Grant, Term
+from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Term
 
 DIRECTORY_MEMO = "sluicegate.directory"
+FILES_MEMO = "sluicegate.files"
 
 
 class Renewed(BaseModel):
@@ -30,6 +32,22 @@ class Directory(BaseModel):
 
 class LedgerSettings(Directory):
     tenants: dict[str, TenantTerms]
+    digest: str = UNKNOWN_FILE
+
+
+class FilesInForce(BaseModel):
+    """The workers' files that a run of admission or the ledger applies."""
+
+    run: str
+    """The run that wrote this. A memo passes to the next run, even one that release 0.1 begins."""
+    digests: list[str]
+    differ: bool
+
+
+async def files_in_force(run: WorkflowExecution) -> FilesInForce | None:
+    """None if the run has not begun yet, or follows the rules of release 0.1."""
+    files = await run.memo_value(FILES_MEMO, None, type_hint=FilesInForce)
+    return files if files and files.run == run.run_id else None
 
 
 class TenantChanges(BaseModel):

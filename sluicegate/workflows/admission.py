@@ -13,8 +13,19 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from sluicegate.activities.delivery import Delivery
+from sluicegate.activities.recall import Recaller
 from sluicegate.admission.explain import Standing, provider_status, standing
-from sluicegate.admission.messages import Ask, Borrow, Entry, Grant, Message, Notice, Pause, Resume
+from sluicegate.admission.messages import (
+    Ask,
+    Borrow,
+    Entry,
+    Grant,
+    Message,
+    Notice,
+    Pause,
+    Recall,
+    Resume,
+)
 from sluicegate.admission.pages import Rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE, Holder
@@ -24,7 +35,7 @@ from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.names import ADMISSION_WORKFLOW
 from sluicegate.store.singletons import Exchanged, Renewed
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
-from sluicegate.workflows.rules import begun_by_0_1
+from sluicegate.workflows.singleton import SingletonRun, fail_if_reset
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
 _NOTICES_AT_ONCE = 200
@@ -47,24 +58,27 @@ class _Reply:
 class AdmissionWorkflow:
     @workflow.init
     def __init__(self, state: bytes) -> None:
-        self._admission = Admission(STATE.unpack(state), legacy=begun_by_0_1())
+        self._run = SingletonRun()
+        self._admission = Admission(STATE.unpack(state), legacy=self._run.legacy)
         self._replies: list[_Reply] = []
-        self._news = self._roll_over = False
         # What this run has set off. The next one sends again whatever is still unanswered.
         self._notified = 0
         self._borrow: Borrow | None = None
         self._rewrite: Rewrite | None = None
+        self._recall: Recall | None = None
         self._alarms: list[float] = []
 
     @workflow.run
     async def run(self, state: bytes) -> None:
+        fail_if_reset()
         while not self._run_is_over(state):
-            self._news = False
+            self._run.begin_pass(self._admission.state.files)
             self._admission.decide(workflow.time())
             self._fill_replies()
             self._act()
             workflow.set_current_details(self._details())
-            await workflow.wait_condition(lambda: self._news)
+            await self._run.wait()
+            fail_if_reset()
         # All in this workflow task: a signal that came meanwhile would make Temporal refuse it.
         if self._replies:
             for reply in self._replies:
@@ -88,7 +102,8 @@ class AdmissionWorkflow:
 
     @workflow.signal(description="Continue as new now.")
     def roll_over(self, *_: Any) -> None:
-        self._news = self._roll_over = True
+        self._run.roll_over = True
+        self._run.wake()
 
     @workflow.update
     async def exchange(self, batch: list[Any]) -> Exchanged:
@@ -107,8 +122,12 @@ class AdmissionWorkflow:
     @workflow.update
     def renew(self, grants: list[str]) -> Renewed:
         now = workflow.time()
-        self._news = True
+        self._run.wake()
         return Renewed(now=now, terms={g: self._admission.renew(g, now) for g in grants})
+
+    @renew.validator
+    def _check_renewal(self, grants: list[str]) -> None:
+        fail_if_reset()
 
     @workflow.query(description="Limits, use, backlog and pause.")
     def status(self, now: float | None = None) -> ProviderStatus:
@@ -131,6 +150,10 @@ class AdmissionWorkflow:
         return {grant: holder.entry for grant, holder in self._admission.state.holders.items()}
 
     @workflow.query
+    def borrowed(self) -> dict[str, int]:
+        return self._admission.loans.upper_bound()
+
+    @workflow.query
     def unsettled(self) -> list[str]:
         return [grant for grant, holder in self._admission.state.holders.items() if holder.attempt]
 
@@ -147,17 +170,19 @@ class AdmissionWorkflow:
         return STATE.pack(admission.dump())
 
     def _run_is_over(self, carried: bytes) -> bool:
-        # Best between activities: a result that arrived meanwhile would spoil the attempt.
+        # A run ends best between activities: a result that came meanwhile would spoil the attempt.
         admission, state = self._admission, self._admission.state
-        busy = state.unacknowledged or state.loans.borrow or admission.backlog.rewrite
-        due = self._roll_over or history_is_long(carried, times=1.5 if busy else 1)
+        busy = (
+            state.unacknowledged or state.loans.borrow or admission.backlog.rewrite or state.recall
+        )
+        due = self._run.roll_over or history_is_long(carried, times=1.5 if busy else 1)
         return due and admission.fits_payload
 
     def _hear(self, signal: str, args: Sequence[Any]) -> list[Message]:
         messages = list(_messages(signal, args))
         for message in messages:
             self._admission.receive(message, workflow.time())
-        self._news = True
+        self._run.wake()
         return messages
 
     def _fill_replies(self) -> None:
@@ -195,13 +220,16 @@ class AdmissionWorkflow:
         if (rewrite := admission.backlog.rewrite) and rewrite is not self._rewrite:
             self._rewrite = rewrite
             self._spawn(self._rewrite_page(rewrite))
+        if (recall := state.recall) and recall is not self._recall:
+            self._recall = recall
+            self._spawn(self._recall_tasks(recall))
         if (wake := admission.wake_at) and all(wake < alarm - 0.05 for alarm in self._alarms):
             self._alarms.append(wake)
             self._spawn(self._sleep_until(wake))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         def done(task: asyncio.Task[None]) -> None:
-            self._news = True
+            self._run.wake()
             if not task.cancelled():
                 task.result()  # a bug here must fail the workflow task, not pass unseen
 
@@ -231,7 +259,7 @@ class AdmissionWorkflow:
             loans = await ask(schedule_to_close_timeout=patience)
         except ActivityError:
             self._admission.ledger_is_late()
-            self._news = True
+            self._run.wake()
             loans = await ask()
         self._admission.lent(borrow.version, loans)
 
@@ -240,6 +268,16 @@ class AdmissionWorkflow:
             Delivery.rewrite, order, summary="Rewrite a page of the backlog", **UNTIL_DONE
         )
         self._admission.rewritten(result)
+
+    async def _recall_tasks(self, order: Recall) -> None:
+        result = await workflow.execute_activity_method(
+            Recaller.recall,
+            order,
+            summary="Find waiting tasks that are in no line",
+            start_to_close_timeout=timedelta(minutes=2),
+            retry_policy=UNTIL_DONE["retry_policy"],
+        )
+        self._admission.recalled(order, result)
 
     async def _sleep_until(self, wake: float) -> None:
         await workflow.sleep(max(wake - workflow.time(), 0.001), summary="Until more may fit")

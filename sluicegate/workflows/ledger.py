@@ -18,6 +18,7 @@ from sluicegate.model.reports import TenantStatus
 from sluicegate.store.names import LEDGER_WORKFLOW
 from sluicegate.store.singletons import DIRECTORY_MEMO, Directory, LedgerSettings, TenantChanges
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
+from sluicegate.workflows.singleton import SingletonRun, fail_if_reset
 
 _OVERRIDES_BYTES = 900_000
 """Bytes of the carried state, and of a status, that run-time values may take."""
@@ -27,42 +28,57 @@ _OVERRIDES_BYTES = 900_000
 class LedgerWorkflow:
     @workflow.init
     def __init__(self, state: bytes) -> None:
-        self._ledger = Ledger(LEDGER.unpack(state))
-        self._news = self._roll_over = False
+        self._run = SingletonRun()
+        self._ledger = Ledger(LEDGER.unpack(state), legacy=self._run.legacy)
         self._offered = 0
         self._directory: Directory | None = None
 
     @workflow.run
     async def run(self, state: bytes) -> None:
-        while not (self._roll_over or history_is_long(state)):
-            self._news = False
+        fail_if_reset()
+        while not (self._run.roll_over or history_is_long(state)):
+            self._run.begin_pass(self._ledger.state.files)
             self._send_offers()
             self._publish()
-            await workflow.wait_condition(lambda: self._news)
+            await self._run.wait()
+            fail_if_reset()
         workflow.continue_as_new(self.snapshot())
 
     @workflow.signal
     def configure(self, *args: Any) -> None:
         _configure(self._ledger, args)
-        self._news = True
+        self._run.wake()
+
+    @workflow.signal
+    def lapse(self, *args: Any) -> None:
+        if args and not self._run.legacy:
+            self._ledger.lapse(str(args[0]))
+            self._run.wake()
 
     @workflow.signal(description="Continue as new now.")
     def roll_over(self, *_: Any) -> None:
-        self._news = self._roll_over = True
+        self._run.roll_over = True
+        self._run.wake()
 
     @workflow.update
     def lend(self, borrow: Borrow) -> dict[str, Loan]:
-        self._news = True
+        self._run.wake()
         return self._ledger.lend(borrow)
+
+    @lend.validator
+    def _check_borrow(self, borrow: Borrow) -> None:
+        fail_if_reset()
 
     @workflow.update
     def set_tenants(self, changes: TenantChanges) -> None:
-        self._ledger.override(self._changed(changes))
-        self._news = True
+        self._ledger.override(_changed(self._ledger, changes))
+        self._run.wake()
 
     @set_tenants.validator
     def _check_changes(self, changes: TenantChanges) -> None:
-        if sum(len(tenant.encode()) + 14 for tenant in self._changed(changes)) > _OVERRIDES_BYTES:
+        fail_if_reset()
+        tenants = _changed(self._ledger, changes)
+        if sum(len(tenant.encode()) + 14 for tenant in tenants) > _OVERRIDES_BYTES:
             raise ApplicationError('too many tenants have run-time values; let "*" cover more')
 
     @workflow.query(description="Each tenant's quota and use.")
@@ -80,21 +96,14 @@ class LedgerWorkflow:
 
     @staticmethod
     def catch_up(state: bytes, unread: Iterable[Signal]) -> bytes:
-        """The state after signals that a terminated run never got to."""
+        """The state after signals and updates that it does not reflect yet."""
         ledger = Ledger(LEDGER.unpack(state))
         for signal in unread:
             if signal.name == "configure":
                 _configure(ledger, signal.args)
+            elif signal.name == "set_tenants":
+                ledger.override(_changed(ledger, TenantChanges.model_validate(signal.args[0])))
         return LEDGER.pack(ledger.state)
-
-    def _changed(self, changes: TenantChanges) -> dict[str, TenantTerms]:
-        overrides = {} if changes.replace else dict(self._ledger.state.overrides)
-        for tenant, values in changes.tenants.items():
-            merged = TenantConfig.model_validate(
-                overrides.get(tenant, TenantTerms())._asdict() | values
-            )
-            overrides[tenant] = TenantTerms(merged.quota, merged.weight)
-        return overrides
 
     def _send_offers(self) -> None:
         state = self._ledger.state
@@ -132,4 +141,14 @@ def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
     except ValidationError:
         log.warning("the ledger dropped malformed settings: %.200r", args)
     else:
-        ledger.configure(settings.tenants, settings.providers, settings.handlers)
+        ledger.configure(settings.tenants, settings.providers, settings.handlers, settings.digest)
+
+
+def _changed(ledger: Ledger, changes: TenantChanges) -> dict[str, TenantTerms]:
+    overrides = {} if changes.replace else dict(ledger.state.overrides)
+    for tenant, values in changes.tenants.items():
+        merged = TenantConfig.model_validate(
+            overrides.get(tenant, TenantTerms())._asdict() | values
+        )
+        overrides[tenant] = TenantTerms(merged.quota, merged.weight)
+    return overrides

@@ -1,0 +1,71 @@
+"""Finding the tasks that wait for a provider, after its admission has lost their places."""
+
+import asyncio
+from datetime import timedelta
+
+from temporalio import activity
+from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
+from temporalio.client import WorkflowQueryFailedError
+from temporalio.service import RPCError
+
+from sluicegate.admission.messages import Entry, Recall, Recalled
+from sluicegate.model.backoff import backoff
+from sluicegate.model.logs import log
+from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.names import PROVIDER, STATUS, keyword, quoted
+from sluicegate.store.retries import cause, persistently
+from sluicegate.store.shapes import Waiting
+
+_BATCH = 100
+_AT_ONCE = 20
+"""Each query may make a worker replay its task."""
+_TRIES = 4
+_QUERY_TIMEOUT = timedelta(seconds=15)
+
+
+class Recaller:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._querying = asyncio.Semaphore(_AT_ONCE)
+
+    @activity.defn(name="sluicegate.recall")
+    async def recall(self, order: Recall) -> Recalled:
+        names, temporal = self._deployment.names, self._deployment.temporal
+        provider = names.provider(activity.info().workflow_id or "")
+        request = ListWorkflowExecutionsRequest(
+            namespace=temporal.namespace,
+            query=f"TaskQueue = {quoted(names.task_queue)} AND ExecutionStatus = 'Running' AND "
+            f"{PROVIDER.name} = {quoted(keyword(provider))} AND {STATUS.name} != 'RUNNING'",
+            page_size=_BATCH,
+            next_page_token=bytes.fromhex(order.cursor),
+        )
+        page = await persistently(
+            "list waiting tasks",
+            lambda: temporal.workflow_service.list_workflow_executions(request),
+        )
+        tasks = (names.task_id(run.execution.workflow_id) for run in page.executions)
+        entries = await asyncio.gather(*map(self._entry, tasks))
+        more = Recall(page.next_page_token.hex()) if page.next_page_token else None
+        return Recalled([entry for entry in entries if entry], more)
+
+    async def _entry(self, task: str) -> Entry | None:
+        """The place that a task believes it has. One broken task must not hold up the rest."""
+        for failures in range(_TRIES):
+            try:
+                async with self._querying:
+                    with unless_missing():
+                        waiting: Waiting = await self._deployment.task(task).query(
+                            "waiting", result_type=Waiting, rpc_timeout=_QUERY_TIMEOUT
+                        )
+                        return waiting.entry
+                    return None
+            except (RPCError, WorkflowQueryFailedError) as error:
+                problem = cause(error)
+                await asyncio.sleep(backoff(failures))
+        log.error(
+            "task %s does not answer, and may be in no line; its signals `pause` and `resume` "
+            "put it back: %s",
+            task,
+            problem,
+        )
+        return None

@@ -1,0 +1,50 @@
+"""What the runs of admission and the ledger have in common."""
+
+from collections.abc import Mapping
+
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from sluicegate.admission.strictest import differ
+from sluicegate.store.singletons import FILES_MEMO, FilesInForce
+
+
+class SingletonRun:
+    """Create it as the run starts, before any message is handled."""
+
+    def __init__(self) -> None:
+        self.legacy = not workflow.patched("rules-0.2")
+        """A worker of release 0.1 began this run. It must behave the same on every worker, so it
+        ignores all that 0.1 would drop. The marker keeps such workers from advancing other runs."""
+        self.roll_over = False
+        self._news = False
+        self._files: FilesInForce | None = None
+
+    def wake(self) -> None:
+        self._news = True
+
+    async def wait(self) -> None:
+        await workflow.wait_condition(lambda: self._news or _was_reset())
+
+    def begin_pass(self, files: Mapping[str, object]) -> None:
+        """Show the workers whose files are in force, where they can read it without a query."""
+        self._news = False
+        shown = FilesInForce(run=_original_run_id(), digests=sorted(files), differ=differ(files))
+        if not self.legacy and shown != self._files:
+            self._files = shown
+            workflow.upsert_memo({FILES_MEMO: shown})
+
+
+def fail_if_reset() -> None:
+    """A run that was reset has forgotten slots that are in use, so it must decide nothing."""
+    if _was_reset():
+        raise ApplicationError("this workflow was reset; a worker rebuilds it", non_retryable=True)
+
+
+def _was_reset() -> bool:
+    # The part of the history that the reset kept has to replay as it first ran.
+    return _original_run_id() != workflow.info().run_id and not workflow.unsafe.is_replaying()
+
+
+def _original_run_id() -> str:
+    return workflow.info().original_execution_run_id or workflow.info().run_id
