@@ -115,7 +115,7 @@ class Worker:
         )
         supervisor = Supervisor(deployment, catalog, tracker, identity)
         await serve(
-            names.beacon(supervisor.digest),
+            names.beacon(supervisor.file.digest),
             workflows=[PageWorkflow],
             max_cached_workflows=0,  # so that any worker with this file answers at once
         )

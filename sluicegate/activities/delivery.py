@@ -22,10 +22,11 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.pages import Rewrite, Rewritten, rewrite
+from sluicegate.admission.state import Holder
 from sluicegate.model.logs import log
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.deployment import Deployment, unless_missing
-from sluicegate.store.jobs import reclaim
+from sluicegate.store.slots import reconcile
 
 PAGE = Packer(list[Entry])
 
@@ -61,10 +62,10 @@ class Delivery:
 
     async def _notify(self, notice: Notice) -> list[Message]:
         deployment = self._deployment
+        provider = deployment.names.provider(activity.info().workflow_id or "")
         with unless_missing():
             match notice:
                 case Grant():
-                    provider = deployment.names.provider(activity.info().workflow_id or "")
                     task = deployment.task(notice.entry.ticket.task)
                     await task.signal("grant", args=[notice, provider])
                 case Refusal():
@@ -72,10 +73,11 @@ class Delivery:
                 case Discard():
                     await deployment.page(notice.page).signal("discard")
             return []
+        if not isinstance(notice, Grant):
+            return []
         # This may be a repeat, of a grant that the task used before it closed.
-        return (
-            await reclaim(deployment, notice.id, notice.entry) if isinstance(notice, Grant) else []
-        )
+        holder = Holder.new(0, notice.entry, notice.term)
+        return await reconcile(deployment, provider, notice.id, holder)
 
     async def _read(self, page: str) -> list[Entry] | None:
         with unless_missing():

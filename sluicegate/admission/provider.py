@@ -394,12 +394,9 @@ class Admission:
     def _grant(self, lane: Lane, start: float) -> None:
         state = self.state
         entry = self._take(lane)
-        sends = lane.need is not Need.TRACK
         state.grants += 1
         grant, term = f"{state.epoch}-{state.grants}", Term(start, start + LIFETIME)
-        holder = state.holders[grant] = Holder(
-            state.grants, entry, term, sends, sends, lane.need is not Need.RESEND, lane.borrows
-        )
+        holder = state.holders[grant] = Holder.new(state.grants, entry, term)
         self._hold(grant, holder)
         state.stops.granted(lane, holder.number)
         state.retry_pace.granted(lane, self._now)

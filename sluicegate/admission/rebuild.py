@@ -18,16 +18,17 @@ class Census:
     sends: list[float] = field(default_factory=list)
     untimed_sends: int = 0
 
-    def hold(self, grant: str, entry: Entry, *, job: bool, tenant: bool) -> None:
-        """Count a grant's slots. It cannot be renewed, since its token is counted as spent."""
+    def hold(self, grant: str, entry: Entry, began: float, *, job: bool, tenant: bool) -> None:
+        """Count a grant's slots. It is settled, so it cannot be renewed. `began` is its run's start."""
         tenant = tenant and bool(entry.lane.tenant)
         if job or tenant:
-            self.holders[grant] = Holder(0, entry, Term(0, 0), False, False, job, tenant)
+            self.holders[grant] = Holder(0, entry, Term(began, began), False, False, job, tenant)
 
 
 def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> AdmissionState:
     """Keep the settings and rate windows of `old`. Tasks tell who holds slots and who waits."""
-    for at in sorted(census.sends):
+    unreported = (holder.term.not_after for holder in old.holders.values() if holder.token)
+    for at in sorted([*census.sends, *unreported]):
         old.sends.add(at)
     using = Counter(h.entry.lane.tenant for h in census.holders.values() if h.tenant)
     # A borrow from a new epoch replaces all that the ledger has counted for the provider.

@@ -1,13 +1,13 @@
 """What a provider's admission carries from one run of its workflow to the next."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from sluicegate.admission.backlog import BacklogState
 from sluicegate.admission.breaker import CircuitBreaker
 from sluicegate.admission.fair_queue import Turn
 from sluicegate.admission.loans import LoansState
-from sluicegate.admission.messages import Entry, Limits, Notice, Recall, Term
+from sluicegate.admission.messages import Entry, Limits, Need, Notice, Recall, Term
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.retry_pace import RetryPace
@@ -28,6 +28,13 @@ class Holder:
     job: bool
     tenant: bool
     withdrawn: bool = False
+
+    @classmethod
+    def new(cls, number: int, entry: Entry, term: Term) -> Self:
+        """A grant that has just been made, and holds all that its lane needs."""
+        lane = entry.lane
+        sends = lane.need is not Need.TRACK
+        return cls(number, entry, term, sends, sends, lane.need is not Need.RESEND, lane.borrows)
 
 
 @dataclass(frozen=True)

@@ -1,104 +1,151 @@
-"""Starting admission and the ledger, and bringing them back whole after a termination."""
+"""Starting admission and the ledger, and bringing them back when they have closed or vanished.
 
-from collections.abc import Callable
+Signal-with-start would bring one back empty, to admit on top of the jobs that are running.
+"""
+
+import asyncio
+import time
+import uuid
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
-from temporalio import workflow as current
-from temporalio.api.enums.v1 import EventType
-from temporalio.client import WorkflowExecutionDescription, WorkflowHistory
+from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.worker import (
-    ExecuteWorkflowInput,
-    Interceptor,
-    Replayer,
-    UnsandboxedWorkflowRunner,
-    WorkflowInboundInterceptor,
-)
 
+from sluicegate.admission.ledger import LEDGER, LedgerState
+from sluicegate.admission.messages import Pause
+from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.admission.rebuild import rebuilt_admission, rebuilt_ledger
+from sluicegate.admission.state import STATE, AdmissionState, Paused
 from sluicegate.model.logs import log
-from sluicegate.store.deployment import Deployment, Handle, describe
+from sluicegate.model.markdown import code
+from sluicegate.recovery.census import take_census
+from sluicegate.recovery.files import WorkerFile
+from sluicegate.recovery.listing import first_page
+from sluicegate.recovery.remains import Singleton, read_remains
+from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
+from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword, quoted
 from sluicegate.workflows.admission import AdmissionWorkflow
-from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
-
-Singleton = type[AdmissionWorkflow] | type[LedgerWorkflow]
 
 _TASK_TIMEOUT = timedelta(seconds=20)
 """A replay that takes longer starts over, but a worker that dies in mid-task stalls us as long."""
+_QUERY_TIMEOUT = timedelta(seconds=20)
+_CLOCK_DOUBT = 3600.0
+"""How far this worker's clock may be ahead, without a rebuild forgetting part of a rate window."""
+_BY = "Sluicegate"
+_ADMISSION_DELETED = (
+    "its admission workflow was deleted, so a pause or run-time limits may be lost; "
+    "set them again, then resume"
+)
+_LEDGER_DELETED = (
+    "the tenant ledger was deleted, so quotas and weights set at run time may be lost; "
+    "set them again, then resume"
+)
+
+Run = WorkflowExecutionDescription | None
 
 
-async def ensure_running(
-    deployment: Deployment,
-    handle: Handle,
-    workflow: Singleton,
-    blank: Callable[[], bytes],
-    summary: str,
-) -> None:
-    """Only a workflow that has never existed starts from `blank`.
+class Restarter:
+    """`last` is the closed run that a worker has found, or None if it found none."""
 
-    Signal-with-start would bring a terminated one back empty, to admit on top of running jobs.
-    """
-    run = await describe(handle)
-    if run and run.close_time is None:
-        return
-    state = workflow.catch_up(*await _remains(deployment, run)) if run else blank()
-    latest = await describe(handle)
-    if (latest and latest.run_id) != (run and run.run_id):
-        return  # another worker was quicker, and what we read may be out of date
-    with suppress(WorkflowAlreadyStartedError):
-        await deployment.temporal.start_workflow(
-            workflow.run,
-            args=[state],
-            id=handle.id,
-            task_queue=deployment.names.admission_queue,
-            task_timeout=_TASK_TIMEOUT,
-            static_summary=summary,
+    def __init__(self, deployment: Deployment, file: WorkerFile) -> None:
+        self._deployment = deployment
+        self._file = file
+
+    async def start_admission(self, provider: str, last: Run) -> None:
+        handle = self._deployment.admission(provider)
+        if state := await self._admission_state(handle, provider, last):
+            summary = f"Admits tasks to provider {code(provider)}, within its limits"
+            await self._start(handle, AdmissionWorkflow, state, last, summary)
+
+    async def start_ledger(self, last: Run) -> None:
+        handle = self._deployment.ledger
+        if state := await self._ledger_state(handle, last):
+            summary = "Keeps each tenant within its quota, across all providers"
+            await self._start(handle, LedgerWorkflow, state, last, summary)
+
+    async def _admission_state(self, handle: Handle, provider: str, last: Run) -> bytes | None:
+        remains = await read_remains(self._deployment, AdmissionWorkflow, handle.id, last)
+        if remains and remains.whole:
+            return remains.state
+        epoch, limits = uuid.uuid4().hex[:12], self._file.limits[provider]
+        blank = AdmissionState(provider, epoch, limits=limits, files={self._file.digest: limits})
+        if not (last or remains or await self._has_admitted(provider)):
+            return STATE.pack(blank)
+        if await _overtaken(handle, last):
+            return None
+
+        log.warning("rebuilding %s from the records of its tasks", handle.id)
+        await asyncio.sleep(LONGEST_TERM)  # by then each old grant has been used or has lapsed
+        old = STATE.unpack(remains.state) if remains else blank
+        windows = (*old.limits.rate, *(old.rate_override or ()))
+        longest = max((window.seconds for window in windows), default=0)
+        since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
+        state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
+        if not (remains and remains.controls_known):
+            log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
+            state.paused = Paused(_BY, _ADMISSION_DELETED, time.time(), None)
+        return STATE.pack(state)
+
+    async def _has_admitted(self, provider: str) -> bool:
+        """Tells a first start from the deletion of every run."""
+        if provider in (await self._deployment.directory()).providers:
+            return True
+        query = (
+            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
+            f"{PROVIDER.name} = {quoted(keyword(provider))} AND "
+            f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING')"
         )
-        if run:
-            log.warning("%s had closed, and goes on from where it was", handle.id)
+        return bool(await first_page(self._deployment, query))
+
+    async def _ledger_state(self, handle: Handle, last: Run) -> bytes | None:
+        deployment, names = self._deployment, self._deployment.names
+        remains = await read_remains(deployment, LedgerWorkflow, handle.id, last)
+        if remains and remains.whole:
+            return remains.state
+        tenants = self._file.tenants
+        blank = LedgerState(file=tenants, files={self._file.digest: tenants})
+        old = LEDGER.unpack(remains.state) if remains else blank
+        admissions = await first_page(
+            deployment,
+            f"TaskQueue = {quoted(names.admission_queue)} AND "
+            f"WorkflowType = '{ADMISSION_WORKFLOW}' AND ExecutionStatus = 'Running'",
+        )
+        listed = (names.provider(run.execution.workflow_id) for run in admissions)
+        borrowed = {}
+        # While there is no ledger, no provider can borrow more than it reports here.
+        for provider in sorted({*listed, *old.providers, *self._file.limits}):
+            with unless_missing():
+                admission = deployment.admission(provider)
+                borrowed[provider] = await admission.query("borrowed", rpc_timeout=_QUERY_TIMEOUT)
+        if await _overtaken(handle, last):
+            return None
+        if not (remains and remains.controls_known):
+            for provider in borrowed:
+                log.warning("provider %s is paused: %s", provider, _LEDGER_DELETED)
+                await deployment.tell(provider, [Pause(_BY, _LEDGER_DELETED)])
+        return LEDGER.pack(rebuilt_ledger(old, borrowed))
+
+    async def _start(
+        self, handle: Handle, kind: Singleton, state: bytes, last: Run, summary: str
+    ) -> None:
+        if await _overtaken(handle, last):
+            return
+        with suppress(WorkflowAlreadyStartedError):
+            await self._deployment.temporal.start_workflow(
+                kind.run,
+                args=[state],
+                id=handle.id,
+                task_queue=self._deployment.names.admission_queue,
+                task_timeout=_TASK_TIMEOUT,
+                static_summary=summary,
+            )
+            if last:
+                log.warning("%s had closed, and goes on from where it was", handle.id)
 
 
-async def _remains(
-    deployment: Deployment, run: WorkflowExecutionDescription
-) -> tuple[bytes, list[Signal]]:
-    """The state that a closed run had reached, and the signals that it never got to."""
-    handle = deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
-    history = await handle.fetch_history()
-    events = history.events
-    read_up_to = max(e.workflow_task_completed_event_attributes.started_event_id for e in events)
-    state = (
-        await _replay(deployment, history) if read_up_to else (await deployment.input(handle))[0]
-    )
-    unread = []
-    for event in events[read_up_to:]:
-        if event.event_type == EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED:
-            signal = event.workflow_execution_signaled_event_attributes
-            args = await deployment.decode(handle, signal.input.payloads)
-            unread.append(Signal(signal.signal_name, args, event.event_time.ToNanoseconds() / 1e9))
-    return state, unread
-
-
-async def _replay(deployment: Deployment, history: WorkflowHistory) -> bytes:
-    """Not a query: Temporal refuses those for good if the run's last workflow task kept failing."""
-    instances: list[AdmissionWorkflow | LedgerWorkflow] = []
-
-    class Keeping(WorkflowInboundInterceptor):
-        async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
-            instances.append(current.instance())
-            return await super().execute_workflow(input)
-
-    class Keeper(Interceptor):
-        def workflow_interceptor_class(self, _: object) -> type[Keeping]:
-            return Keeping
-
-    await Replayer(
-        workflows=[AdmissionWorkflow, LedgerWorkflow],
-        workflow_runner=UnsandboxedWorkflowRunner(),
-        namespace=deployment.temporal.namespace,
-        data_converter=deployment.temporal.data_converter,
-        interceptors=[Keeper()],
-        build_id="sluicegate",
-    ).replay_workflow(history)
-    return instances[-1].snapshot()
+async def _overtaken(handle: Handle, last: Run) -> bool:
+    """Whether another worker was quicker, so that what this one has read may be out of date."""
+    latest = await describe(handle)
+    return (latest and latest.run_id) != (last and last.run_id)

@@ -1,44 +1,31 @@
-"""What every worker checks every few seconds. While all is well, none of it writes anything."""
+"""When each of a worker's checks runs. While all is well, none of them writes anything."""
 
 import asyncio
-import time
-import uuid
-from collections.abc import Awaitable, Callable
-from datetime import UTC, timedelta
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import (
-    DescribeTaskQueueRequest,
-    ListWorkflowExecutionsRequest,
-)
-from temporalio.service import RPCError, RPCStatusCode
+from typing import Any
 
 from sluicegate.activities.track import Tracker
-from sluicegate.admission.ledger import LEDGER, LedgerState, TenantTerms
-from sluicegate.admission.messages import Configure, Entry
-from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.model.logs import log
-from sluicegate.model.markdown import code
+from sluicegate.recovery.audit import Audit
+from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.gauges import Gauges
-from sluicegate.recovery.restart import ensure_running
-from sluicegate.store.deployment import Deployment
-from sluicegate.store.jobs import reclaim, settle_answered
-from sluicegate.store.names import PROVIDER, STATUS, keyword, quoted
-from sluicegate.store.retries import persistently
-from sluicegate.store.singletons import LedgerSettings
-from sluicegate.workflows.admission import AdmissionWorkflow
-from sluicegate.workflows.ledger import LedgerWorkflow
+from sluicegate.recovery.peers import count_workers
+from sluicegate.recovery.restart import Restarter
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.retries import warning_on_failure
 
 _CHECK_INTERVAL = 2.0
-_AUDIT_INTERVAL = 5.0
-"""A holder is looked into when two audits in a row have seen it."""
-_QUERY_TIMEOUT = timedelta(seconds=20)
+_GAUGE_INTERVAL = 5.0
+_START_PATIENCE = 10.0
+"""A first check that takes longer, such as a rebuild, goes on while the worker serves."""
+_STUCK_AFTER = 5
+"""Failures in a row of one workflow task. A few are routine while two releases run at once."""
 
 
 class Supervisor:
+    """In its methods, a `provider` of None stands for the ledger."""
+
     def __init__(
         self, deployment: Deployment, catalog: Catalog, tracker: Tracker, identity: str
     ) -> None:
@@ -46,147 +33,80 @@ class Supervisor:
         self._catalog = catalog
         self._tracker = tracker
         self._identity = identity
-        self._tenants = {
-            name: TenantTerms(t.quota, t.weight) for name, t in catalog.config.tenants.items()
-        }
-        self._holders: dict[str, set[str]] = {}
-        self._idle_at: dict[str, tuple[str, int]] = {}
+        self.file = WorkerFile(deployment, catalog)
+        self._restarter = Restarter(deployment, self.file)
+        self._announced: set[str | None] = set()
+        self._duties: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        """Put this worker's file into force."""
-        catalog, deployment = self._catalog, self._deployment
-        settings = LedgerSettings(
-            providers=list(catalog.providers),
-            handlers=list(catalog.handlers),
-            tenants=self._tenants,
-        )
+        """Put this worker's file into force, and begin the checks."""
+        providers = self._catalog.providers
+        # The order tells a first start from a deletion: the ledger exists before any admission,
+        # and hears of a provider only once that provider's admission exists.
+        with warning_on_failure("start the ledger"):
+            if await describe(self._deployment.ledger) is None:
+                await self._restarter.start_ledger(None)
+        await self._watch(providers)
+        await self._watch([None])
 
-        async def configure_ledger() -> None:
-            await self._ensure_ledger()
-            await deployment.ledger.signal("configure", settings)
-
-        async def configure(provider: str) -> None:
-            await self._ensure_admission(provider)
-            await deployment.tell(provider, [Configure(catalog.limits(provider))])
-            await self._share_poll_rate(provider)
-
-        await persistently("configure the ledger", configure_ledger, until_found=True)
-        await asyncio.gather(
-            *(
-                persistently("configure admission", partial(configure, p), until_found=True)
-                for p in catalog.providers
-            )
-        )
-
-    async def run(self) -> None:
         gauges = Gauges(self._deployment)
-        duties = [_every(_CHECK_INTERVAL, self._ensure_ledger)]
-        for provider in self._catalog.providers:
-            duties += [
-                _every(_CHECK_INTERVAL, partial(self._ensure_admission, provider)),
-                _every(_CHECK_INTERVAL, partial(self._share_poll_rate, provider)),
-                _every(_AUDIT_INTERVAL, partial(self._audit, provider)),
-                _every(_AUDIT_INTERVAL, partial(gauges.update, provider)),
-            ]
-        await asyncio.gather(*duties)
+        for provider in providers:
+            self._spawn(_every(_GAUGE_INTERVAL, "read the gauges", partial(gauges.update, provider)))
+        self._spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
+        self._spawn(Audit(self._deployment, self._identity).run())
+        if any(provider.poll_rate for provider in providers.values()):
+            await self._share_poll_rates()
+            self._spawn(_every(_CHECK_INTERVAL, "count the workers", self._share_poll_rates))
 
-    async def _ensure_ledger(self) -> None:
-        blank = partial(LEDGER.pack, LedgerState(file=self._tenants))
-        summary = "Keeps each tenant within its quota, across all providers"
+    async def stop(self) -> None:
+        for duty in self._duties:
+            duty.cancel()
+        await asyncio.gather(*self._duties, return_exceptions=True)
+
+    async def _watch(self, providers: Iterable[str | None]) -> None:
+        """Check each from now on, and wait for the first checks. A failure affects no other."""
+
+        async def watch(provider: str | None, checked: asyncio.Future[None]) -> None:
+            what = "check the ledger" if provider is None else f"check provider {provider}"
+            with warning_on_failure(what):
+                await self._check(provider)
+            checked.set_result(None)
+            await _every(_CHECK_INTERVAL, what, partial(self._check, provider))
+
+        first = {provider: asyncio.get_running_loop().create_future() for provider in providers}
+        for provider, checked in first.items():
+            self._spawn(watch(provider, checked))
+        await asyncio.wait(first.values(), timeout=_START_PATIENCE)
+
+    async def _check(self, provider: str | None) -> None:
         deployment = self._deployment
-        await ensure_running(deployment, deployment.ledger, LedgerWorkflow, blank, summary)
+        run = await describe(deployment.ledger if provider is None else deployment.admission(provider))
+        if run is None or run.close_time:
+            if provider is None:
+                await self._restarter.start_ledger(run)
+            else:
+                await self._restarter.start_admission(provider, run)
+            run = None
+        if provider not in self._announced:
+            await self.file.announce(provider)
+            self._announced.add(provider)
+        elif run and run.raw_description.pending_workflow_task.attempt > _STUCK_AFTER:
+            raise RuntimeError(f"{run.id} keeps failing; terminate it, and a worker rebuilds it")
+        elif run:
+            await self.file.keep_in_force(provider, run)
 
-    async def _ensure_admission(self, provider: str) -> None:
-        def blank() -> bytes:
-            epoch = uuid.uuid4().hex[:12]
-            return STATE.pack(
-                AdmissionState(provider, epoch, limits=self._catalog.limits(provider))
-            )
+    async def _share_poll_rates(self) -> None:
+        workers = await count_workers(self._deployment, self._identity)
+        for provider, config in self._catalog.providers.items():
+            if config.poll_rate:
+                self._tracker.share_poll_rate(provider, workers)
 
-        summary = f"Admits tasks to provider {code(provider)}, within its limits"
-        deployment = self._deployment
-        await ensure_running(
-            deployment, deployment.admission(provider), AdmissionWorkflow, blank, summary
-        )
-
-    async def _audit(self, provider: str) -> None:
-        """Find the slots of terminated tasks, and the rate tokens that a dying worker left out."""
-        admission = self._deployment.admission(provider)
-        run = await admission.describe()
-        if self._idle_at.get(provider) == (run.run_id, run.history_length):
-            return
-        if run.raw_description.pending_workflow_task.attempt > 1:
-            return  # it is struggling to replay, and a query would be one more replay
-        holders: dict[str, Entry] = await admission.query(
-            "holders", result_type=dict[str, Entry], rpc_timeout=_QUERY_TIMEOUT
-        )
-        if not holders:
-            self._idle_at[provider] = run.run_id, run.history_length
-        old = self._holders.get(provider, set()) & holders.keys()
-        self._holders[provider] = set(holders)
-        if not old:
-            return
-        alive = await self._active_tasks(provider)
-        unsettled = set(await admission.query("unsettled", rpc_timeout=_QUERY_TIMEOUT))
-        for grant in old:
-            entry, messages = holders[grant], []
-            if grant in unsettled:
-                messages += await settle_answered(self._deployment, grant, entry)
-            # A run that began later may be a retry, which knows nothing of this grant.
-            if alive.get(entry.ticket.task) != entry.ticket.created:
-                messages += await reclaim(self._deployment, grant, entry)
-            if messages:
-                await self._deployment.tell(provider, messages)
-
-    async def _active_tasks(self, provider: str) -> dict[str, int]:
-        """When each began. One list spares asking about thousands of healthy holders."""
-        names = self._deployment.names
-        query = (
-            f"TaskQueue = {quoted(names.task_queue)} AND ExecutionStatus = 'Running' AND "
-            f"{PROVIDER.name} = {quoted(keyword(provider))} AND "
-            f"{STATUS.name} IN ('SUBMITTED', 'RUNNING')"
-        )
-        # Not `list_workflows`, which would stall the worker while it decodes thousands of runs.
-        temporal, began = self._deployment.temporal, {}
-        request = ListWorkflowExecutionsRequest(namespace=temporal.namespace, query=query)
-        try:
-            while True:
-                page = await temporal.workflow_service.list_workflow_executions(request)
-                for run in page.executions:
-                    seconds = run.start_time.ToDatetime(UTC).timestamp()
-                    began[names.task_id(run.execution.workflow_id)] = round(seconds * 1000)
-                request.next_page_token = page.next_page_token
-                if not page.next_page_token:
-                    return began
-        except RPCError as error:
-            log.debug("cannot list tasks, so asking about each: %s", error)
-            return began
-
-    async def _share_poll_rate(self, provider: str) -> None:
-        if not self._catalog.providers[provider].poll_rate:
-            return
-        temporal, workers = self._deployment.temporal, set()
-        request = DescribeTaskQueueRequest(
-            namespace=temporal.namespace,
-            task_queue=TaskQueue(name=self._deployment.names.task_queue),
-            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-        )
-        try:
-            for poller in (await temporal.workflow_service.describe_task_queue(request)).pollers:
-                workers.add(poller.identity)
-        except RPCError as error:
-            if error.status != RPCStatusCode.UNIMPLEMENTED:
-                raise
-        self._tracker.share_poll_rate(provider, len(workers | {self._identity}))
+    def _spawn(self, duty: Coroutine[Any, Any, None]) -> None:
+        self._duties.append(asyncio.create_task(duty))
 
 
-async def _every(seconds: float, duty: Callable[[], Awaitable[None]]) -> None:
-    complained = -60.0
+async def _every(seconds: float, what: str, duty: Callable[[], Awaitable[None]]) -> None:
     while True:
         await asyncio.sleep(seconds)
-        try:
+        with warning_on_failure(what):
             await duty()
-        except Exception as error:
-            if time.monotonic() > complained + 60:
-                complained = time.monotonic()
-                log.warning("a routine check failed, and will be repeated: %r", error)

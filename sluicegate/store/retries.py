@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
@@ -54,6 +55,15 @@ async def persistently(
         with attempt:
             result = await call()
     return result
+
+
+@contextmanager
+def warning_on_failure(what: str) -> Iterator[None]:
+    """Skip the rest of a block that fails, for a caller that will come back to it."""
+    try:
+        yield
+    except Exception as error:
+        warn_retrying(what, error)
 
 
 def warn_retrying(what: str, error: BaseException) -> None:

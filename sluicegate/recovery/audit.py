@@ -1,0 +1,123 @@
+"""Finding the grants that may hold something for nobody, and having them reconciled.
+
+One list of the open tasks and job workflows, for all providers, clears the healthy holders. Only
+the others are looked into, one by one.
+"""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+from sluicegate.admission.state import Holder
+from sluicegate.recovery.listing import list_pages
+from sluicegate.recovery.peers import count_workers
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.names import JOB_WORKFLOW, STATUS, quoted
+from sluicegate.store.retries import warning_on_failure
+from sluicegate.store.slots import reconcile
+
+_INTERVAL = 5.0
+"""The least time between a worker's rounds. A holder is checked once two rounds have seen it."""
+_LISTS_PER_SECOND = 1.0
+"""For all workers together: the more there are, the rarer are the rounds of each."""
+_MOST_HEALTHY = 50
+"""A round ends after looking into this many holders in vain. The next begins with the others."""
+_AT_ONCE = 10
+_QUERY_TIMEOUT = timedelta(seconds=5)
+
+
+@dataclass
+class _Held:
+    provider: str
+    grant: str
+    holder: Holder
+
+
+class Audit:
+    def __init__(self, deployment: Deployment, identity: str) -> None:
+        self._deployment = deployment
+        self._identity = identity
+        self._checked_at: dict[str, float] = {}
+        """When this worker last looked into each grant of its last round, or 0."""
+        self._idle_at: dict[str, tuple[str, int]] = {}
+        self._pages = 1
+
+    async def run(self) -> None:
+        """Audit every provider, since that takes none of its handlers."""
+        workers = 1
+        while True:
+            shared = workers * self._pages / _LISTS_PER_SECOND
+            # At random, so that workers which started together come to take turns.
+            await asyncio.sleep(max(_INTERVAL, shared) * random.uniform(0.8, 1))
+            with warning_on_failure("audit the slots"):
+                workers = await count_workers(self._deployment, self._identity)
+                await self._round()
+
+    async def _round(self) -> None:
+        providers = (await self._deployment.directory()).providers
+        held = [each for found in await asyncio.gather(*map(self._held, providers)) for each in found]
+        old = [each for each in held if each.grant in self._checked_at]
+        self._checked_at = {each.grant: self._checked_at.get(each.grant, 0) for each in held}
+        if not old:
+            return
+        started = await self._open_workflows()
+        suspects = [e for e in old if e.holder.attempt or not self._has_owner(e, started)]
+        suspects.sort(key=lambda e: (self._checked_at[e.grant], self._has_owner(e, started)))
+        healthy = 0
+        while suspects and healthy < _MOST_HEALTHY:
+            batch, suspects = suspects[:_AT_ONCE], suspects[_AT_ONCE:]
+            healthy += (await asyncio.gather(*map(self._correct, batch))).count(False)
+
+    async def _held(self, provider: str) -> list[_Held]:
+        admission = self._deployment.admission(provider)
+        with warning_on_failure(f"audit provider {provider}"):
+            run = await describe(admission)
+            if run is None or run.close_time:
+                return []
+            if self._idle_at.get(provider) == (run.run_id, run.history_length):
+                return []
+            if run.raw_description.pending_workflow_task.attempt > 1:
+                return []  # admission is struggling to replay, and a query would be one more replay
+            holders: dict[str, Holder] = await admission.query(
+                "grants", result_type=dict[str, Holder], rpc_timeout=_QUERY_TIMEOUT
+            )
+            if not holders:
+                self._idle_at[provider] = run.run_id, run.history_length
+            return [_Held(provider, grant, holder) for grant, holder in holders.items()]
+        return []
+
+    async def _open_workflows(self) -> dict[str, float]:
+        """When each job workflow, and each task that shows a job, began its current run."""
+        query = (
+            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
+            f"ExecutionStatus = 'Running' AND (WorkflowType = '{JOB_WORKFLOW}' OR "
+            f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING'))"
+        )
+        pages = []
+        with warning_on_failure("list running tasks"):  # every holder is then a suspect
+            pages = [page async for page in list_pages(self._deployment, query)]
+        self._pages = max(1, len(pages))
+        return {
+            run.execution.workflow_id: run.start_time.ToMilliseconds() / 1000
+            for page in pages
+            for run in page
+        }
+
+    def _has_owner(self, held: _Held, started: dict[str, float]) -> bool:
+        names, holder = self._deployment.names, held.holder
+        if names.job(held.grant) in started:
+            return not holder.tenant
+        # A run that began after the grant is a retry or a reset, which knows nothing of it.
+        began = started.get(names.task(holder.entry.ticket.task))
+        return began is not None and began <= holder.term.not_after
+
+    async def _correct(self, held: _Held) -> bool:
+        """Whether admission's count was wrong."""
+        self._checked_at[held.grant] = time.monotonic()
+        with warning_on_failure(f"reconcile a slot of provider {held.provider}"):
+            if messages := await reconcile(self._deployment, held.provider, held.grant, held.holder):
+                await self._deployment.tell(held.provider, messages)
+                return True
+        return False

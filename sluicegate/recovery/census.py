@@ -1,0 +1,80 @@
+"""Counting a provider's jobs and recent submits from the records of its tasks."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+
+from sluicegate.admission.messages import Entry, Lane, Ticket
+from sluicegate.admission.rebuild import Census
+from sluicegate.recovery.listing import list_pages
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.job_record import JobRecord
+from sluicegate.store.jobs import find_job, read_hand_over
+from sluicegate.store.names import JOB_WORKFLOW, PROVIDER, TASK_WORKFLOW, keyword, quoted
+from sluicegate.store.tasks import read_life
+
+_AT_ONCE = 20
+
+
+async def take_census(deployment: Deployment, provider: str, sends_since: float) -> Census:
+    """Read every task that may have a job: one that shows as waiting may have just got a grant."""
+    counter = _Counter(deployment, provider, sends_since)
+    ours = f"TaskQueue = {quoted(deployment.names.task_queue)}"
+    since = datetime.fromtimestamp(sends_since, UTC).isoformat()
+    tasks = (
+        f"{ours} AND WorkflowType = '{TASK_WORKFLOW}' AND "
+        f"({PROVIDER.name} = {quoted(keyword(provider))} OR {PROVIDER.name} IS NULL) AND "
+        f"(ExecutionStatus IN ('Running', 'Terminated', 'TimedOut') OR CloseTime > '{since}')"
+    )
+    jobs = f"{ours} AND WorkflowType = '{JOB_WORKFLOW}' AND ExecutionStatus != 'Completed'"
+    # Tasks first, since a slot only ever passes from a task to a job workflow unannounced.
+    for query, count in ((tasks, counter.count_task), (jobs, counter.count_job_workflow)):
+        # Ids first: a task that closes moves in the list, and could be missed while we read.
+        ids = [r.execution.workflow_id async for p in list_pages(deployment, query) for r in p]
+        handles = list(map(deployment.temporal.get_workflow_handle, dict.fromkeys(ids)))
+        for start in range(0, len(handles), _AT_ONCE):
+            runs = await asyncio.gather(*map(describe, handles[start : start + _AT_ONCE]))
+            await asyncio.gather(*(count(run) for run in runs if run))
+    return counter.census
+
+
+class _Counter:
+    def __init__(self, deployment: Deployment, provider: str, sends_since: float) -> None:
+        self.census = Census()
+        self._deployment = deployment
+        self._provider = provider
+        self._sends_since = sends_since
+
+    async def count_task(self, run: WorkflowExecutionDescription) -> None:
+        job = await find_job(self._deployment, run)
+        if job is None or job.call.provider != self._provider:
+            return
+        life, is_open = await read_life(self._deployment, run), run.close_time is None
+        sent = job.tracking.submitted if job.tracking else None
+        if sent is None and run.close_time:
+            sent = run.close_time.timestamp()
+        if sent is None:
+            self.census.untimed_sends += 1
+        elif sent > self._sends_since:
+            self.census.sends.append(sent)
+
+        if watcher := await describe(self._deployment.job(job.grant)):
+            await self.count_job_workflow(watcher)
+        else:
+            entry = _entry(job, created=round(life.created_at.timestamp() * 1000))
+            began = run.start_time.timestamp()
+            self.census.hold(job.grant, entry, began, job=not job.ending, tenant=is_open)
+
+    async def count_job_workflow(self, run: WorkflowExecutionDescription) -> None:
+        if run.status != WorkflowExecutionStatus.COMPLETED:
+            job = (await read_hand_over(self._deployment, run)).custody
+            if job.call.provider == self._provider:
+                self.census.hold(job.grant, _entry(job, created=0), 0, job=True, tenant=False)
+
+
+def _entry(job: JobRecord, created: int) -> Entry:
+    """No task asks with the attempt -1, so this entry is never taken for one that waits."""
+    call = job.call
+    lane = Lane(call.tenant or "", call.account or "", call.handler)
+    return Entry(lane, Ticket(0, created, created, call.task_id, attempt=-1))

@@ -1,0 +1,37 @@
+"""List calls. A cluster allows only ten a second, for all of its clients together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
+from temporalio.service import RPCError, RPCStatusCode
+
+from sluicegate.store.deployment import Deployment
+
+_BETWEEN_PAGES = 0.25
+
+
+async def list_pages(
+    deployment: Deployment, query: str
+) -> AsyncIterator[Sequence[WorkflowExecutionInfo]]:
+    """Raw runs, since decoding thousands would stall the worker. None if the server cannot list."""
+    temporal = deployment.temporal
+    request = ListWorkflowExecutionsRequest(namespace=temporal.namespace, query=query)
+    while True:
+        try:
+            page = await temporal.workflow_service.list_workflow_executions(request)
+        except RPCError as error:
+            if error.status == RPCStatusCode.UNIMPLEMENTED:  # the time-skipping server
+                return
+            raise
+        yield page.executions
+        if not page.next_page_token:
+            return
+        request.next_page_token = page.next_page_token
+        await asyncio.sleep(_BETWEEN_PAGES)
+
+
+async def first_page(deployment: Deployment, query: str) -> Sequence[WorkflowExecutionInfo]:
+    """Open runs come first, and then those that closed last."""
+    return await anext(list_pages(deployment, query), ())
