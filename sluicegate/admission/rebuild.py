@@ -19,7 +19,7 @@ class Census:
     untimed_sends: int = 0
 
     def hold(self, grant: str, entry: Entry, began: float, *, job: bool, tenant: bool) -> None:
-        """Count a grant's slots. It is settled, so it cannot be renewed. `began` is its run's start."""
+        """Count the slots of a grant, as a settled one. `began` is when its task's run began."""
         tenant = tenant and bool(entry.lane.tenant)
         if job or tenant:
             self.holders[grant] = Holder(0, entry, Term(began, began), False, False, job, tenant)

@@ -57,7 +57,9 @@ class Audit:
 
     async def _round(self) -> None:
         providers = (await self._deployment.directory()).providers
-        held = [each for found in await asyncio.gather(*map(self._held, providers)) for each in found]
+        held = [
+            each for found in await asyncio.gather(*map(self._held, providers)) for each in found
+        ]
         old = [each for each in held if each.grant in self._checked_at]
         self._checked_at = {each.grant: self._checked_at.get(each.grant, 0) for each in held}
         if not old:
@@ -117,7 +119,9 @@ class Audit:
         """Whether admission's count was wrong."""
         self._checked_at[held.grant] = time.monotonic()
         with warning_on_failure(f"reconcile a slot of provider {held.provider}"):
-            if messages := await reconcile(self._deployment, held.provider, held.grant, held.holder):
+            if messages := await reconcile(
+                self._deployment, held.provider, held.grant, held.holder
+            ):
                 await self._deployment.tell(held.provider, messages)
                 return True
         return False

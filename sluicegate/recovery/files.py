@@ -41,7 +41,9 @@ class WorkerFile:
     def __init__(self, deployment: Deployment, catalog: Catalog) -> None:
         self._deployment = deployment
         self.limits = {provider: catalog.limits(provider) for provider in catalog.providers}
-        self.tenants = {n: TenantTerms(t.quota, t.weight) for n, t in catalog.config.tenants.items()}
+        self.tenants = {
+            n: TenantTerms(t.quota, t.weight) for n, t in catalog.config.tenants.items()
+        }
         self._handlers = sorted(catalog.handlers)
         content = to_json([self.limits, self.tenants, self._handlers])
         self.digest = hashlib.sha256(content).hexdigest()[:16]
@@ -69,7 +71,9 @@ class WorkerFile:
         if files.differ != bool(before and before.differ):
             subject = "tenants" if provider is None else f"provider {provider}"
             if files.differ:
-                log.warning("workers' files differ on %s; the strictest of each limit holds", subject)
+                log.warning(
+                    "workers' files differ on %s; the strictest of each limit holds", subject
+                )
             else:
                 log.info("workers' files agree on %s again", subject)
         if self.digest not in files.digests:

@@ -51,7 +51,9 @@ class Supervisor:
 
         gauges = Gauges(self._deployment)
         for provider in providers:
-            self._spawn(_every(_GAUGE_INTERVAL, "read the gauges", partial(gauges.update, provider)))
+            self._spawn(
+                _every(_GAUGE_INTERVAL, "read the gauges", partial(gauges.update, provider))
+            )
         self._spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
         self._spawn(Audit(self._deployment, self._identity).run())
         if any(provider.poll_rate for provider in providers.values()):
@@ -80,7 +82,9 @@ class Supervisor:
 
     async def _check(self, provider: str | None) -> None:
         deployment = self._deployment
-        run = await describe(deployment.ledger if provider is None else deployment.admission(provider))
+        run = await describe(
+            deployment.ledger if provider is None else deployment.admission(provider)
+        )
         if run is None or run.close_time:
             if provider is None:
                 await self._restarter.start_ledger(run)
