@@ -120,7 +120,7 @@ class Worker:
             workflows=[PageWorkflow],
             max_cached_workflows=0,  # so that any worker with this file answers at once
         )
-        stack.push_async_callback(supervisor.stop)
+        stack.push_async_callback(supervisor.stop)  # in case the rest of the start fails
         await supervisor.start()
         await serve(
             names.task_queue,

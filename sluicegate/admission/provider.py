@@ -161,7 +161,7 @@ class Admission:
                 state.files[digest] = limits
                 self._set_limits(strictest_limits(state.files.values()))
             case Lapse(digest):
-                if len(state.files) > 1 and state.files.pop(digest, None):
+                if len(state.files) > 1 and state.files.pop(digest, None) is not None:
                     self._set_limits(strictest_limits(state.files.values()))
             case SetRate(rate):
                 state.rate_override = rate

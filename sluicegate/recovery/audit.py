@@ -28,6 +28,11 @@ _AT_ONCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=5)
 
 
+def interval(workers: int, pages: int) -> float:
+    """Seconds until the next round. It varies, so that workers come to take turns."""
+    return max(_INTERVAL, workers * pages / _LISTS_PER_SECOND) * random.uniform(0.8, 1)
+
+
 @dataclass
 class _Held:
     provider: str
@@ -48,9 +53,7 @@ class Audit:
         """Audit every provider, since that takes none of its handlers."""
         workers = 1
         while True:
-            shared = workers * self._pages / _LISTS_PER_SECOND
-            # At random, so that workers which started together come to take turns.
-            await asyncio.sleep(max(_INTERVAL, shared) * random.uniform(0.8, 1))
+            await asyncio.sleep(interval(workers, self._pages))
             with warning_on_failure("audit the slots"):
                 workers = await count_workers(self._deployment, self._identity)
                 await self._round()

@@ -1,0 +1,53 @@
+"""Workers' files that differ, and runs that must decide as release 0.1 did."""
+
+from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
+from sluicegate.admission.messages import UNKNOWN_FILE, Configure, Lapse, Limits, Recall
+from sluicegate.admission.provider import Admission
+from sluicegate.admission.strictest import strictest_limits
+from sluicegate.model.units import parse_rate
+from tests.admission.rig import Rig
+
+
+def test_each_limit_takes_its_strictest_value():
+    one = Limits(parse_rate(["5/s", "9/h"]), None, {"big": 9, "own": 1}, 5, 7)
+    other = Limits(parse_rate("3/s"), 4, {"*": 2}, 30, None)
+
+    merged = strictest_limits([one, other, Limits()])
+
+    assert merged == Limits(parse_rate(["9/h", "3/s"]), 4, {"big": 2, "own": 1, "*": 2}, 30, 7)
+
+
+def test_a_file_holds_until_it_lapses_and_the_last_one_stays():
+    rig = Rig(concurrency=1)
+    rig.tell(Configure(Limits(concurrency=3), "new"))
+    rig.ask_many("t", 5)
+    rig.carry_over()
+    assert len(rig.grants()) == 1
+
+    rig.tell(Lapse(UNKNOWN_FILE), Lapse("new"))
+
+    assert len(rig.grants()) == 2
+
+
+def test_tenants_get_the_strictest_terms_until_a_file_lapses():
+    ledger = Ledger(LedgerState(file={"*": TenantTerms(5)}))
+    ledger.configure({"big": TenantTerms(20, 2), "light": TenantTerms(None, 0.5)}, [], [], "new")
+    assert (ledger.terms("big"), ledger.terms("light")) == ((5, 2), (5, 0.5))
+
+    ledger.lapse(UNKNOWN_FILE)
+    ledger.lapse("new")
+
+    assert (ledger.terms("big"), ledger.terms("other")) == ((20, 2), (None, 1))
+
+
+def test_a_legacy_run_ignores_what_the_last_release_would_drop():
+    rig = Rig(concurrency=1)
+    rig.tell(Configure(Limits(concurrency=2), "a"))
+    rig.core.state.recall = Recall()
+    rig.core = Admission(rig.core.dump(), legacy=True)
+
+    rig.tell(Configure(Limits(concurrency=3), "b"), Lapse("b"))
+    entries = rig.ask_many("t", 5)
+
+    assert [grant.entry for grant in rig.grants()] == entries[:3]
+    assert (rig.core.state.files, rig.core.state.recall) == ({}, None)

@@ -1,0 +1,66 @@
+"""Going on after admission or the ledger has lost what it knew."""
+
+from dataclasses import replace
+
+from sluicegate.admission.explain import standing
+from sluicegate.admission.ledger import Ledger, TenantTerms
+from sluicegate.admission.messages import Recalled, Release
+from sluicegate.admission.pages import rewrite
+from sluicegate.admission.provider import Admission
+from sluicegate.admission.rebuild import Census, rebuilt_admission, rebuilt_ledger
+from tests.admission.rig import SMALL, Rig, names
+
+
+def test_a_rebuilt_admission_counts_the_census_and_drops_its_old_pages():
+    rig = Rig(rate="3/h", concurrency=1, sizes=SMALL, tenants={"t": TenantTerms(quota=5)})
+    entries = rig.ask_many("t", 20, tenant="t")
+    [running] = rig.grants()
+    rig.settle(running)
+    census = Census(untimed_sends=1)
+    census.hold(running.id, running.entry, rig.now, job=True, tenant=True)
+
+    rig.core = Admission(rebuilt_admission(rig.core.dump(), "another", census), SMALL)
+
+    assert (rig.grants(), rig.pages, rig.ledger.status("t").active) == ([], {}, 1)
+    assert standing(rig.core, entries[1], rig.now).reason == "not_in_line"
+    rig.core.recalled(rig.core.state.recall, Recalled(entries[1:], None))
+    assert rig.grants() == []
+    rig.tell(Release(running.id))
+    [grant] = rig.grants()
+    rig.finish(grant)
+    assert (names([grant]), rig.grants()) == (["t1"], [])
+
+
+def test_a_recall_after_a_lost_page_refuses_nobody_and_grants_each_task_once():
+    rig = Rig(concurrency=0, sizes=SMALL, max_waiting=20)
+    entries = rig.ask_many("t", 20)
+    rig.grants()
+    rig.core.backlog.fetch(entries[0].lane)
+    rig.core.state.limits = replace(rig.core.state.limits, concurrency=1)
+    served = []
+    while not rig.core.backlog.rewrite:
+        rig.core.decide(rig.now)
+        for grant in list(rig.core.state.unacknowledged.values()):
+            rig.finish(grant)
+            served.append(grant)
+        rig.core.state.unacknowledged.clear()
+
+    rig.core.rewritten(replace(rewrite(rig.core.backlog.rewrite, [])[0], lost=True))
+    rig.core.recalled(rig.core.state.recall, Recalled(entries[len(served) :], None))
+
+    assert [grant.entry for grant in served + rig.serve()] == entries
+    assert (rig.refusals, rig.core.state.recall) == ([], None)
+
+
+def test_a_rebuilt_ledger_counts_a_loan_on_its_way_and_then_learns_the_exact_use():
+    rig = Rig(tenants={"t": TenantTerms(quota=2)})
+    rig.ask("a", tenant="t")
+    rig.grants()
+    rig.ask_many("b", 3, tenant="t")
+    rig.core.decide(rig.now)
+
+    rig.ledger = Ledger(rebuilt_ledger(rig.ledger.state, {"acme": rig.core.loans.upper_bound()}))
+
+    assert rig.ledger.status("t").active == 4
+    assert names(rig.grants()) == ["b0"]
+    assert rig.ledger.status("t").active == 2

@@ -1,0 +1,50 @@
+"""What `check` and `status` say of a deployment that is running."""
+
+from temporalio.bridge.services_generated import WorkflowService
+from temporalio.service import RPCError, RPCStatusCode
+
+from sluicegate import embedded
+from tests.support import PrivateServer
+from tests.tasks import acme
+
+
+async def test_check_and_status_show_the_limits_in_force_when_files_differ(cli, serve, provider):
+    await serve(acme(provider, rate="3/s", concurrency=4))
+    await serve(acme(provider))
+
+    [report] = (await cli("check", "--json")).lines
+
+    assert report["providers"] == "acme (no rate limit)"
+    assert report["limits"] == "in force: acme (3/s, 4 at once)"
+    assert "files differ on provider acme" in report["files"]
+    assert "files differ on provider acme" in (await cli("status")).out
+
+
+async def test_check_says_when_temporal_denies_updates(
+    cli, config_file, provider, tmp_path, task_queue, monkeypatch
+):
+    setting = "--dynamic-config-value=frontend.enableUpdateWorkflowExecution=false"
+    monkeypatch.setattr(embedded, "_SETTINGS", (*embedded._SETTINGS, setting))
+    async with PrivateServer(tmp_path / "server", task_queue) as server:
+        monkeypatch.setenv("TEMPORAL_ADDRESS", server.address)
+        config_file(acme(provider))
+        await server.deploy(acme(provider))
+
+        outcome = await cli("check", "--json")
+
+    assert outcome.status == 1
+    assert "refuses workflow updates" in outcome.json["error"]
+    assert "disabled" in outcome.json["error"]
+
+
+async def test_check_says_when_temporal_denies_the_key(cli, serve, provider, monkeypatch):
+    async def denied(*_, **__):
+        raise RPCError("Request unauthorized.", RPCStatusCode.PERMISSION_DENIED, b"")
+
+    await serve(acme(provider), worker=False)
+    monkeypatch.setattr(WorkflowService, "describe_workflow_execution", denied)
+
+    outcome = await cli("check", "--json")
+
+    assert outcome.status == 1
+    assert "Request unauthorized" in outcome.json["error"]

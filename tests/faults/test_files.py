@@ -1,0 +1,92 @@
+"""Workers whose files differ."""
+
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from temporalio import workflow
+
+from sluicegate.store.singletons import files_in_force
+from sluicegate.testing import until
+from tests.tasks import acme, all_succeed, settles, status_of, submit
+
+
+async def quota_of(client, tenant="*"):
+    return {t.name: t.quota for t in (await client.status()).tenants}.get(tenant)
+
+
+async def test_a_stale_file_lifts_no_limit_and_lapses_with_its_worker(
+    deploy, make_provider, caplog
+):
+    provider = make_provider(job_seconds=0.5)
+    client = await deploy(acme(provider, rate="3/s", concurrency=4, tenants={"*": {"quota": 1}}))
+
+    async with AsyncExitStack() as stale:
+        await replace(deploy, workers=stale)(acme(provider))
+        tasks = [await submit(client, str(n), tenant="t" if n % 3 else None) for n in range(12)]
+        await all_succeed(tasks)
+        status = await client.status()
+        assert status.providers[0].files_differ
+        assert status.tenant_files_differ
+        await until(lambda: "files differ on provider acme" in caplog.text)
+
+    assert (await settles(client, files_differ=False)).concurrency == 4
+    assert provider.log.peak_rate() <= 3
+    assert provider.log.peak_running(tenant="t") == 1
+
+
+async def test_a_restart_with_a_looser_file_takes_effect(deploy, provider):
+    client = await deploy(acme(provider, concurrency=1, tenants={"*": {"quota": 1}}))
+    assert await quota_of(client) == 1
+    await deploy.workers.aclose()
+
+    client = await deploy(acme(provider, concurrency=5, tenants={"*": {"quota": 7}}))
+
+    async def raised():
+        return await quota_of(client) == 7
+
+    await settles(client, concurrency=5, files_differ=False)
+    await until(raised)
+
+
+async def test_live_files_that_differ_write_nothing(deploy, provider, monkeypatch):
+    client = await deploy(acme(provider, concurrency=1))
+    await deploy(acme(provider, concurrency=2))
+    singletons = client.deployment.admission("acme"), client.deployment.ledger
+    await client.status()
+    before = [(await each.describe()).history_length for each in singletons]
+    probes, query = [], type(singletons[0]).query
+
+    async def counting(handle, name, *args, **options):
+        answer = await query(handle, name, *args, **options)
+        probes.append(name)
+        return answer
+
+    monkeypatch.setattr(type(singletons[0]), "query", counting)
+    await until(lambda: probes.count("__temporal_workflow_metadata") >= 12)
+
+    assert [(await each.describe()).history_length for each in singletons] == before
+    assert (await status_of(client)).concurrency == 1
+
+
+async def test_runs_that_the_last_release_began_are_replaced(deploy, provider, monkeypatch):
+    patched, old_runs = workflow.patched, set()
+
+    def as_the_last_release(name):
+        info = workflow.info()
+        first = info.continued_run_id is None and "/task/" not in info.workflow_id
+        if first:
+            old_runs.add(info.run_id)
+        return not first and patched(name)
+
+    monkeypatch.setattr(workflow, "patched", as_the_last_release)
+    client = await deploy(acme(provider, concurrency=1))
+    await all_succeed([await submit(client, "a", tenant="t")])
+
+    async def replaced():
+        singletons = client.deployment.admission("acme"), client.deployment.ledger
+        shown = [await files_in_force(await each.describe()) for each in singletons]
+        return all(files and "unknown" not in files.digests for files in shown)
+
+    await until(replaced)
+    assert len(old_runs) == 2
+    assert (await status_of(client)).concurrency == 1

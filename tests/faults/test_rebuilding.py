@@ -1,0 +1,221 @@
+"""Admission, the ledger and pages that are deleted, reset, or cannot be replayed."""
+
+import uuid
+from functools import partial
+
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType
+from temporalio.api.workflowservice.v1 import (
+    DeleteWorkflowExecutionRequest,
+    ResetWorkflowExecutionRequest,
+)
+from temporalio.worker import Replayer
+
+from sluicegate.admission.backlog import Sizes
+from sluicegate.admission.messages import Withdraw
+from sluicegate.admission.provider import Admission
+from sluicegate.store.deployment import describe
+from sluicegate.store.shapes import Waiting
+from sluicegate.testing import until
+from sluicegate.workflows import admission as admission_workflow
+from tests.tasks import (
+    acme,
+    all_succeed,
+    nothing_is_held,
+    polled_again,
+    settles,
+    status_of,
+    submit,
+    waits_for,
+)
+
+
+async def delete(client, handle):
+    await client.temporal.workflow_service.delete_workflow_execution(
+        DeleteWorkflowExecutionRequest(
+            namespace=client.temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=handle.id),
+        )
+    )
+
+    async def gone():
+        return await describe(handle) is None
+
+    await until(gone, timeout=120)
+
+
+async def reset(client, handle):
+    events = (await handle.fetch_history()).events
+    first = next(e for e in events if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED)
+    await client.temporal.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace=client.temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=handle.id),
+            workflow_task_finish_event_id=first.event_id,
+            request_id=str(uuid.uuid4()),
+            reason="a test",
+        )
+    )
+
+
+@pytest.fixture
+def damage(request, monkeypatch):
+    """Does to a workflow what the test's parameter says, and waits until it is back."""
+
+    async def does_not_replay(*_):
+        raise RuntimeError("nondeterminism")
+
+    async def do(client, handle):
+        before = (await handle.describe()).run_id
+        if request.param == "deleted":
+            await delete(client, handle)
+        elif request.param == "reset":
+            await reset(client, handle)
+        else:
+            monkeypatch.setattr(Replayer, "replay_workflow", does_not_replay)
+            await handle.terminate()
+
+        async def started_anew():
+            run = await describe(handle)
+            return run and run.raw_info.first_run_id == run.run_id != before
+
+        await until(started_anew)
+        return request.param
+
+    return do
+
+
+each_damage = pytest.mark.parametrize("damage", ["deleted", "reset", "no replay"], indirect=True)
+
+
+async def let_finish(provider, tasks):
+    await polled_again(provider)
+    provider.job_seconds = 0
+    provider.finish()
+    await all_succeed(tasks)
+
+
+@each_damage
+async def test_admission_counts_its_jobs_and_gets_its_line_back(deploy, make_provider, damage):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(acme(provider, concurrency=3, tenants={"t": {"quota": 2}}))
+    await client.limit_rate("acme", "50/h")
+    tasks = [await submit(client, str(n), tenant="t" if n % 2 else None) for n in range(11)]
+    await settles(client, running=3, waiting=8)
+    await until(lambda: len(provider.log.running) == 3)
+
+    how = await damage(client, client.deployment.admission("acme"))
+
+    status = await settles(client, running=3, waiting=8)
+    if how == "deleted":
+        assert "was deleted" in status.pause.reason
+        await client.limit_rate("acme", "50/h")
+        await client.resume("acme")
+    status = await status_of(client)
+    assert (status.pause, status.rate[0].limit) == (None, 50)
+    assert status.rate[0].used >= 3
+    await let_finish(provider, tasks)
+    assert len(provider.log.submits) == 11
+    assert provider.log.peak_running() == 3
+    assert provider.log.peak_running(tenant="t") <= 2
+    await nothing_is_held(client)
+
+
+async def test_earlier_runs_and_ended_tasks_tell_a_deleted_admission_its_limits_and_their_use(
+    deploy, make_provider
+):
+    provider = make_provider(job_seconds=0)
+    client = await deploy(acme(provider))
+    admission = client.deployment.admission("acme")
+    await client.limit_rate("acme", "3/h")
+    await all_succeed([await submit(client, "before")])
+    await admission.signal("roll_over")
+    await all_succeed([await submit(client, "after")])
+    provider.job_seconds = None
+    orphaning = await submit(client, "orphaning")
+    await until(lambda: provider.log.running)
+    await client.deployment.task(orphaning.id).terminate()
+
+    await delete(client, admission)
+    await until(partial(describe, admission))
+
+    status = await status_of(client)
+    assert (status.rate[0].rate, status.rate[0].used) == ("3/h", 3)
+    assert status.running >= len(provider.log.running)
+
+
+@each_damage
+async def test_the_ledger_counts_tenants_slots_before_it_lends(deploy, make_provider, damage):
+    provider = make_provider(job_seconds=None)
+    config = acme(provider, tenants={"t": {"quota": 2}})
+    config["handlers"]["other"] = provider.handler(provider="other")
+    client = await deploy(config)
+    await client.set_tenants({"vip": {"quota": 9}})
+    tasks = [await submit(client, str(n), tenant="t") for n in range(3)]
+    await settles(client, running=2, waiting=1)
+
+    how = await damage(client, client.deployment.ledger)
+
+    if how == "deleted":
+        for name in ("acme", "other"):
+            assert "ledger was deleted" in (await status_of(client, name)).pause.reason
+            await client.resume(name)
+    else:
+        assert {t.name: t.quota for t in (await client.status()).tenants}["vip"] == 9
+    tasks.append(await submit(client, "elsewhere", "other", tenant="t"))
+    await waits_for(client, tasks[-1], "tenant_quota")
+    await let_finish(provider, tasks)
+    assert provider.log.peak_running(tenant="t") == 2
+    await nothing_is_held(client)
+
+
+async def test_the_tasks_of_a_deleted_page_come_back(deploy, provider, monkeypatch):
+    small = partial(Admission, sizes=Sizes(front=2, slack=2, page=4))
+    monkeypatch.setattr(admission_workflow, "Admission", small)
+    client = await deploy(acme(provider, concurrency=1, max_waiting=12))
+    await client.pause("acme")
+    tasks = [await submit(client, str(n)) for n in range(12)]
+    await settles(client, waiting=12)
+    queue = client.deployment.names.task_queue
+    query = f"TaskQueue = '{queue}' AND WorkflowType = 'SluicegatePage' AND CloseTime IS NULL"
+
+    async def pages():
+        return [run.id async for run in client.temporal.list_workflows(query)]
+
+    for page in await until(pages):
+        await delete(client, client.temporal.get_workflow_handle(page))
+    await client.resume("acme")
+
+    await all_succeed(tasks)
+    assert len(provider.log.submits) == 12
+    await settles(client, waiting=0, running=0)
+
+
+async def test_why_promises_no_start_to_a_task_that_is_in_no_line(deploy, provider):
+    client = await deploy(acme(provider, rate="1/h"))
+    await all_succeed([await submit(client, "first")])
+    task = await submit(client, "lost")
+    assert (await waits_for(client, task, "rate")).estimated_start
+    waiting = await client.deployment.task("lost").query("waiting", result_type=Waiting)
+
+    await client.deployment.tell("acme", [Withdraw(waiting.entry)])
+
+    why = await waits_for(client, task, "not_in_line")
+    assert (why.place, why.estimated_start) == (None, None)
+
+
+async def test_a_provider_that_cannot_be_restarted_stops_no_other(deploy, provider, caplog):
+    config = acme(provider)
+    config["handlers"]["other"] = provider.handler(provider="other")
+    client = await deploy(config, worker=False)
+    names = client.deployment.names
+    broken = await client.temporal.start_workflow(
+        "SluicegateAdmission", b"no state", id=names.admission("other"), task_queue="nobody"
+    )
+    await broken.terminate()
+
+    await deploy(config)
+
+    await all_succeed([await submit(client, "a")])
+    assert "cannot check provider other" in caplog.text
