@@ -8,6 +8,7 @@ import asyncio
 from dataclasses import replace
 
 from temporalio import activity
+from temporalio.service import RPCError
 
 from sluicegate.admission.messages import (
     Borrow,
@@ -26,6 +27,7 @@ from sluicegate.admission.state import Holder
 from sluicegate.model.logs import log
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.retries import warn_retrying
 from sluicegate.store.slots import reconcile
 
 PAGE = Packer(list[Entry])
@@ -43,9 +45,13 @@ class Delivery:
 
     @activity.defn(name="sluicegate.borrow")
     async def borrow(self, borrow: Borrow) -> dict[str, Loan]:
-        loans: dict[str, Loan] = await self._deployment.ledger.execute_update(
-            "lend", borrow, result_type=dict[str, Loan]
-        )
+        try:
+            loans: dict[str, Loan] = await self._deployment.ledger.execute_update(
+                "lend", borrow, result_type=dict[str, Loan]
+            )
+        except RPCError as error:
+            warn_retrying("borrow tenants' slots from the ledger", error)
+            raise
         return loans
 
     @activity.defn(name="sluicegate.offer")

@@ -13,7 +13,7 @@ from sluicegate.model.backoff import backoff
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.names import PROVIDER, STATUS, keyword, quoted
-from sluicegate.store.retries import cause, persistently
+from sluicegate.store.retries import cause, persistently, warn_retrying
 from sluicegate.store.shapes import Waiting
 
 _BATCH = 100
@@ -49,23 +49,26 @@ class Recaller:
         return Recalled([entry for entry in entries if entry], more)
 
     async def _entry(self, task: str) -> Entry | None:
-        """The place that a task believes it has. One broken task must not hold up the rest."""
+        """The place that a task believes it has. Only a task that is broken is passed over."""
+        handle = self._deployment.task(task)
         for failures in range(_TRIES):
             try:
                 async with self._querying:
                     with unless_missing():
-                        waiting: Waiting = await self._deployment.task(task).query(
+                        waiting: Waiting = await handle.query(
                             "waiting", result_type=Waiting, rpc_timeout=_QUERY_TIMEOUT
                         )
                         return waiting.entry
                     return None
             except (RPCError, WorkflowQueryFailedError) as error:
-                problem = cause(error)
+                if activity.is_worker_shutdown():
+                    raise
+                problem = error
                 await asyncio.sleep(backoff(failures))
-        log.error(
-            "task %s does not answer, and may be in no line; its signals `pause` and `resume` "
-            "put it back: %s",
-            task,
-            problem,
-        )
+        failing = (await handle.describe()).raw_description.pending_workflow_task.attempt > 1
+        if isinstance(problem, RPCError) and not failing:
+            warn_retrying("find the waiting tasks", problem)
+            raise problem
+        advice = "once it is fixed, its signals `pause` and `resume` put it back in line"
+        log.error("task %s does not answer (%s); %s", task, cause(problem), advice)
         return None

@@ -105,7 +105,8 @@ class AdmissionWorkflow:
         self._run.roll_over = True
         self._run.wake()
 
-    @workflow.update
+    # Only a run that was reset ends without replying, and the sender then tries again.
+    @workflow.update(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
     async def exchange(self, batch: list[Any]) -> Exchanged:
         """Take a batch as `receive` does, and reply with the grants that its asks get at once."""
         messages = self._hear("receive", [batch])

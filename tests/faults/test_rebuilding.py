@@ -2,6 +2,7 @@
 
 import uuid
 from functools import partial
+from unittest.mock import AsyncMock, patch
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
@@ -15,6 +16,7 @@ from temporalio.worker import Replayer
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.messages import Withdraw
 from sluicegate.admission.provider import Admission
+from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.deployment import describe
 from sluicegate.store.shapes import Waiting
 from sluicegate.testing import until
@@ -32,17 +34,18 @@ from tests.tasks import (
 
 
 async def delete(client, handle):
-    await client.temporal.workflow_service.delete_workflow_execution(
-        DeleteWorkflowExecutionRequest(
-            namespace=client.temporal.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=handle.id),
-        )
+    request = DeleteWorkflowExecutionRequest(
+        namespace=client.temporal.namespace,
+        workflow_execution=WorkflowExecution(workflow_id=handle.id),
     )
 
     async def gone():
         return await describe(handle) is None
 
-    await until(gone, timeout=120)
+    # Temporal terminates the run first, and a worker that saw it then would simply restart it.
+    with patch.object(Supervisor, "_check", AsyncMock()):
+        await client.temporal.workflow_service.delete_workflow_execution(request)
+        await until(gone, timeout=120)
 
 
 async def reset(client, handle):
