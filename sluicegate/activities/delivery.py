@@ -5,8 +5,10 @@ acts on it. Each may run twice.
 """
 
 import asyncio
+from dataclasses import replace
 
 from temporalio import activity
+from temporalio.service import RPCError
 
 from sluicegate.admission.messages import (
     Borrow,
@@ -25,6 +27,7 @@ from sluicegate.admission.state import Holder
 from sluicegate.model.logs import log
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.retries import warn_retrying
 from sluicegate.store.slots import reconcile
 
 PAGE = Packer(list[Entry])
@@ -42,9 +45,13 @@ class Delivery:
 
     @activity.defn(name="sluicegate.borrow")
     async def borrow(self, borrow: Borrow) -> dict[str, Loan]:
-        loans: dict[str, Loan] = await self._deployment.ledger.execute_update(
-            "lend", borrow, result_type=dict[str, Loan]
-        )
+        try:
+            loans: dict[str, Loan] = await self._deployment.ledger.execute_update(
+                "lend", borrow, result_type=dict[str, Loan]
+            )
+        except RPCError as error:
+            warn_retrying("borrow tenants' slots from the ledger", error)
+            raise
         return loans
 
     @activity.defn(name="sluicegate.offer")
@@ -53,10 +60,11 @@ class Delivery:
 
     @activity.defn(name="sluicegate.rewrite")
     async def rewrite(self, order: Rewrite) -> Rewritten:
-        result, pages = rewrite(order, await self._read(order.page) if order.page else [])
+        old = await self._read(order.page) if order.page else []
+        result, pages = rewrite(order, old or [])
         for name, entries in pages.items():
             await write_page(self._deployment, name, PAGE.pack(entries), keep=True)
-        return result
+        return replace(result, lost=old is None)
 
     async def _notify(self, notice: Notice) -> list[Message]:
         deployment = self._deployment
@@ -74,13 +82,11 @@ class Delivery:
         if not isinstance(notice, Grant):
             return []
         # This may be a repeat, of a grant that the task used before it closed.
-        holder = Holder(
-            0, notice.entry, notice.term, token=True, attempt=True, job=True, tenant=True
-        )
+        holder = Holder.new(0, notice.entry, notice.term)
         return await reconcile(deployment, provider, notice.id, holder)
 
-    async def _read(self, page: str) -> list[Entry]:
+    async def _read(self, page: str) -> list[Entry] | None:
         with unless_missing():
             return PAGE.unpack(await read_page(self._deployment, page))
-        log.error("page %s was deleted; its tasks ask again when paused and resumed", page)
-        return []
+        log.warning("page %s of the backlog was deleted; finding its tasks again", page)
+        return None
