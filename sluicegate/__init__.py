@@ -20,12 +20,21 @@ from sluicegate.model.errors import (
     BadInput,
     ConfigError,
     InvalidTask,
+    MayPayTwice,
     SluicegateError,
     TaskConflict,
     TaskNotFound,
     Unavailable,
 )
-from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.model.records import (
+    ErrorCode,
+    JobSummary,
+    Record,
+    Status,
+    TaskError,
+    TaskSpec,
+    TaskSummary,
+)
 from sluicegate.model.reports import DeploymentStatus, Explanation
 from sluicegate.worker import Worker
 
@@ -45,6 +54,8 @@ __all__ = [
     "Handler",
     "InvalidTask",
     "Job",
+    "JobSummary",
+    "MayPayTwice",
     "NoResult",
     "NotSent",
     "OcrRequest",

@@ -12,6 +12,7 @@ from temporalio.worker import Worker as TemporalWorker
 
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.delivery import Delivery
+from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.recall import Recaller
 from sluicegate.activities.submit import Submits
@@ -23,6 +24,7 @@ from sluicegate.model.errors import ConfigError
 from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
+from sluicegate.workflows.confirm import ConfirmWorkflow
 from sluicegate.workflows.job import JobWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
 from sluicegate.workflows.on_final import OnFinalWorkflow
@@ -30,7 +32,7 @@ from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 
 ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow)
-TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow)
+TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow, ConfirmWorkflow)
 
 RUNNER = UnsandboxedWorkflowRunner()
 """No user's code runs in these workflows, so the sandbox checks them in our tests instead."""
@@ -76,7 +78,7 @@ class Worker:
         outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
         tasks = TaskActivities(calls, outbox)
         tracker = Tracker(calls, outbox)
-        submits = Submits(calls, outbox, tracker)
+        submits, lookups = Submits(calls, outbox, tracker), Lookups(calls, tracker.http)
         stack.push_async_callback(submits.http.aclose)
         stack.push_async_callback(tracker.http.aclose)
         stack.push_async_callback(outbox.close)
@@ -139,7 +141,13 @@ class Worker:
         for key in catalog.handlers:
             await serve(
                 names.handler_queue(key),
-                activities=[submits.submit, tracker.track, tasks.check],
+                activities=[
+                    submits.submit,
+                    tracker.track,
+                    tasks.check,
+                    lookups.find,
+                    lookups.confirm,
+                ],
                 max_concurrent_activities=_JOBS_PER_HANDLER,
             )
         # All at once. One that stopped later would be handed the work that draining causes just

@@ -29,11 +29,17 @@ from sluicegate.store.shapes import SubmitOrder
 
 PREPARE_TIMEOUT = 600.0
 
+_PROBE_TIMEOUT = 10.0
+_PROBES_TRUSTED = 600.0
+"""Some providers always fail a request about a made-up job, so now and then a task tries too."""
+
 
 class Attempt:
     def __init__(
         self, calls: Calls, http: httpx.AsyncClient, order: SubmitOrder, guard: Guard
     ) -> None:
+        self.misconfigured = False
+        """The provider does not know the submit's path or model."""
         self._calls = calls
         self._http = http
         self._order = order
@@ -46,6 +52,8 @@ class Attempt:
         calls, guard, unused = self._calls, self._guard, self._unused
         try:
             ctx = calls.context(self._call, self._http)
+            if self._order.grant.probe and (down := await self._probe(ctx)):
+                return SubmitReport(settle=down)
             preparing = await unless_stopped(self._prepare(ctx), guard.withdrawn)
             if not preparing.done():
                 raise GrantUnusable
@@ -62,6 +70,24 @@ class Attempt:
         report = await self._send(params, ctx)
         report.sent_at = sent_at if report.settle.sent else None
         return report
+
+    async def _probe(self, ctx: Context) -> Settle | None:
+        """The outcome of the attempt, if a request that costs nothing shows it to be hopeless."""
+        since, handler = self._guard.route.probes_failed_since, self._call.handler
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT):
+                await self._handler.probe(ctx)
+        except Exception as error:
+            if time.monotonic() < since.setdefault(handler, time.monotonic()) + _PROBES_TRUSTED:
+                refused = isinstance(error, AccountRejected)
+                return replace(
+                    self._unused,
+                    outcome=Outcome.ACCOUNT_REJECTED if refused else Outcome.UNREACHABLE,
+                    reason=self._calls.complain(self._call, "not sent", error),
+                    harmless=not refused,
+                )
+        since.pop(handler, None)
+        return None
 
     async def _prepare(self, ctx: Context) -> Any:
         """Return what to submit, or `Failed` if the task can never be sent."""
@@ -92,6 +118,7 @@ class Attempt:
     async def _answered(self, answer: object, ctx: Context, settle: Settle) -> SubmitReport:
         if isinstance(answer, Succeeded | Failed):
             ending = await self._calls.ending(answer, ErrorCode.REJECTED)
+            self.misconfigured = isinstance(answer, Failed) and answer.misconfigured
             return SubmitReport(settle=settle, ending=ending)
         if not isinstance(answer, Submitted):
             raise TypeError("submit must return Submitted, Succeeded or Failed")
@@ -102,8 +129,10 @@ class Attempt:
             return self._unused
         if isinstance(error, TimeoutError):
             error = TimeoutError(f"no answer within {self._order.submit_timeout:g} s")
+        findable = outcome is Outcome.UNKNOWN and self._order.custody.settled_by == "find"
         return replace(
             sent,
+            harmless=findable or outcome is Outcome.UNREACHABLE,
             outcome=outcome,
             sent=outcome is not Outcome.UNREACHABLE,
             reason=self._calls.complain(self._call, f"submit {outcome.replace('_', ' ')}", error),

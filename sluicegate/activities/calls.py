@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import traceback
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -36,6 +37,7 @@ class Calls:
         self.deployment = deployment
         self.catalog = catalog
         self.clock = ServerClock()
+        self._warned: deque[tuple[str, str]] = deque(maxlen=100)
 
     def context(self, call: Call, http: httpx.AsyncClient) -> Context:
         return Context(
@@ -73,11 +75,22 @@ class Calls:
         """Log an error from a handler, and return the words for the record."""
         spoken = isinstance(error, NotSent | SluicegateError) and str(error)
         message = self.text(spoken or f"{type(error).__name__}: {error}".removesuffix(": "))
+        self.warn(call, what, message)
         extra = {"task_id": call.task_id}
-        log.warning("task %s: %s: %r", call.task_id, what, message, extra=extra)
         frames = "".join(traceback.format_tb(error.__traceback__)[-5:])
         log.debug("task %s: raised in\n%s", call.task_id, self.text(frames), extra=extra)
         return message
+
+    def warn(self, call: Call, what: str, message: str) -> None:
+        log.warning("task %s: %s: %r", call.task_id, what, message, extra={"task_id": call.task_id})
+
+    def warn_once(self, call: Call, warning: str) -> str:
+        """Log a handler's warning for the first task that meets it, and return its words."""
+        text = self.text(warning)
+        if (call.handler, text) not in self._warned:
+            self._warned.append((call.handler, text))
+            self.warn(call, "polled", text)
+        return text
 
     def text(self, message: object) -> str:
         return self.catalog.credentials.scrub_message(message)

@@ -34,6 +34,8 @@ class Route:
     def __init__(self, margin: float) -> None:
         self.margin = margin
         self.replies: deque[float] = deque(maxlen=50)
+        self.probes_failed_since: dict[str, float] = {}
+        """By handler, since a task was last spent on trying it."""
         self._held_until: dict[str | None, float] = {}
 
     @property
@@ -77,13 +79,13 @@ class Guard:
         self._term = order.grant.term
         self._clock = clock
         self._outbox = outbox
-        self._route = route
+        self.route = route
         self._early_report: asyncio.TimerHandle | None = None
 
     async def wait(self) -> None:
         """Return while the grant is certainly valid, and Temporal knows that we may be sending."""
         deadline = self._order.deadline or math.inf
-        while not (self.withdrawn.is_set() or self._route.held(self._order.custody.call.account)):
+        while not (self.withdrawn.is_set() or self.route.held(self._order.custody.call.account)):
             if self._clock.latest() > self._term.not_after:
                 if not await self._renew():
                     break
@@ -108,7 +110,7 @@ class Guard:
         if self._early_report:
             self._early_report.cancel()
         if self._written_at is not None:
-            self._route.replies.append(time.monotonic() - self._written_at)
+            self.route.replies.append(time.monotonic() - self._written_at)
 
     def time(self, later: float = 0) -> float | None:
         latest = self._clock.latest() + later
@@ -121,9 +123,9 @@ class Guard:
                 self.began = True
         elif event.endswith("send_request_body.complete") and self.began and not self._written_at:
             self._written_at = time.monotonic()
-            sent = Sent(self._order.grant.id, self.time(self._route.margin))
+            sent = Sent(self._order.grant.id, self.time(self.route.margin))
             self._early_report = asyncio.get_running_loop().call_later(
-                self._route.patience, self._outbox.hint, self._provider, sent
+                self.route.patience, self._outbox.hint, self._provider, sent
             )
 
     async def _renew(self) -> bool:

@@ -12,9 +12,10 @@ from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeou
 from temporalio.service import RPCError
 
 from sluicegate.activities.clock import ServerClock
-from sluicegate.admission.messages import Ask, Entry, Grant, Message, Term
+from sluicegate.admission.messages import Ask, Entry, Grant, Message, Observed, Symptom, Term
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.job_record import Call
 from sluicegate.store.retries import cause, persistently
 from sluicegate.store.singletons import Exchanged, Renewed
 
@@ -26,6 +27,7 @@ _GATHER = 0.02
 """The least time between two batches. The first after a quiet spell leaves at once."""
 _CLOCK_INTERVAL = 3.0
 _REPLY_PATIENCE = 3.0
+_ROUTINE_INTERVAL = 5.0
 _NO_REPLY = (
     TimeoutError,
     RPCError,
@@ -78,6 +80,7 @@ class Outbox:
         self._asks = _Batches(self._exchange)
         self._renewals = _Batches(self._renew)
         self._clock_asked = -math.inf
+        self._routine_at: dict[tuple[str, str, str | None], float] = {}
 
     @activity.defn(name="sluicegate.post")
     async def post(self, provider: str, messages: list[Message]) -> None:
@@ -91,6 +94,16 @@ class Outbox:
     def hint(self, provider: str, message: Message) -> None:
         """Send a message that only speeds things up, and is lost if the worker dies."""
         self._messages.add(provider, [message])
+
+    def observe(
+        self, call: Call, grant: str, symptom: Symptom, reason: str = "", *, routine: bool = False
+    ) -> None:
+        """Tell admission of a symptom. Most jobs are simply shown, and a few of those will do."""
+        key, now = (call.provider, call.handler, call.account), time.monotonic()
+        if routine and now < self._routine_at.get(key, -math.inf) + _ROUTINE_INTERVAL:
+            return
+        self._routine_at[key] = now if routine else -math.inf
+        self.hint(call.provider, Observed(grant, call.handler, call.account or "", symptom, reason))
 
     async def renew(self, provider: str, grant: str) -> Term | None:
         return (await asyncio.shield(self._renewals.add(provider, [grant]))).terms[grant]

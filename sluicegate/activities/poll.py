@@ -1,4 +1,8 @@
-"""One poll of a job, and what its answer does to the job's tracking."""
+"""One poll of a job, and what its answer does to the job's tracking.
+
+A paid job is given up only on lasting evidence. Whatever is missing at a provider may only be
+late, or absent from one of its replicas.
+"""
 
 import asyncio
 import json
@@ -8,61 +12,121 @@ import httpx
 
 from sluicegate.activities.calls import Calls, number
 from sluicegate.activities.pace import poll_delay
-from sluicegate.handlers.contract import Context, Failed, Job, Running, Succeeded, Throttled
+from sluicegate.admission.messages import Symptom
+from sluicegate.handlers.contract import (
+    AccountRejected,
+    Context,
+    Failed,
+    Job,
+    NoResult,
+    Running,
+    Succeeded,
+    Throttled,
+)
 from sluicegate.handlers.credentials import unmask
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode
-from sluicegate.store.job_record import Call, Ending, Tracking
+from sluicegate.model.units import DurationLike, format_duration, parse_duration
+from sluicegate.store.job_record import Call, Doubt, Ending, Tracking
 
-_POLL_TIMEOUT = 600.0
+_CALL_TIMEOUT = 600.0
+_LASTING = 3
+"""So many polls must agree before anything is made of a failure."""
 
 
 class Poll:
     def __init__(
         self, calls: Calls, http: httpx.AsyncClient, call: Call, tracking: Tracking
     ) -> None:
+        self.symptom: Symptom | None = None
+        """What the poll says about the provider, if anything."""
         self._calls = calls
         self._http = http
         self._call = call
         self._tracking = tracking
         self._handler = calls.catalog.handlers[call.handler]
         self._least_wait: float | None = None
+        self._most_wait = float("inf")
 
     async def run(self) -> Ending | None:
         """Poll, and note the answer in the tracking. No error ends a paid job."""
         calls, tracking = self._calls, self._tracking
-        if tracking.cancel == "wanted":
+        if tracking.cancel == "wanted" and not tracking.finished:
             await self._cancel()
         tracking.polls += 1
         try:
-            async with asyncio.timeout(_POLL_TIMEOUT):
+            async with asyncio.timeout(_CALL_TIMEOUT):
                 ctx = calls.context(self._call, self._http)
                 answer = await self._handler.poll(self._job(ctx), ctx)
-            if ending := await self._note(answer, ctx):
-                return ending
+            if end := self._note(answer, ctx):
+                return await calls.ending(end, ErrorCode.JOB_FAILED)
         except Exception as error:
             self._note_error(error)
         now = calls.clock.earliest()
-        delay = poll_delay(self._handler, now - tracking.submitted, self._least_wait)
-        tracking.next_poll = now + delay
+        usual = min(poll_delay(self._handler, now - tracking.submitted), self._most_wait)
+        tracking.next_poll = now + max(usual, self._least_wait or 0)
         return None
 
-    async def _note(self, answer: object, ctx: Context) -> Ending | None:
+    def _note(self, answer: object, ctx: Context) -> Succeeded | Failed | None:
+        """Return the answer that ends the job, if there is one."""
+        tracking = self._tracking
+        if isinstance(answer, Failed) and answer.code == ErrorCode.JOB_LOST:
+            if not self._believed(ErrorCode.JOB_LOST, answer.message, self._handler.lost_after):
+                return None
+            # A job that was cancelled, or that an earlier life left, says nothing of the handler.
+            if not (tracking.running or tracking.cancel):
+                self.symptom = Symptom.NEVER_SHOWN
+            return answer
+        if not isinstance(answer, Running | NoResult | Succeeded | Failed):
+            raise TypeError("poll must return Running, Succeeded, Failed or NoResult")
+
+        self.symptom, tracking.running, tracking.warning = Symptom.SHOWN, True, None
+        tracking.provider_status = self._calls.label(answer.provider_status)
+        tracking.doubts.pop(ErrorCode.JOB_LOST, None)
+        if isinstance(answer, NoResult):
+            return self._note_no_result(answer)
+        tracking.error, tracking.errors = None, 0
+        return self._note_running(answer, ctx) if isinstance(answer, Running) else answer
+
+    def _note_running(self, answer: Running, ctx: Context) -> Failed | None:
         calls, tracking = self._calls, self._tracking
-        if isinstance(answer, Running) and self._was_cancelled(answer):
-            answer = Failed("the job was cancelled", provider_status=answer.provider_status)
-        if isinstance(answer, Succeeded | Failed):
-            return await calls.ending(answer, ErrorCode.JOB_FAILED)
-        if not isinstance(answer, Running):
-            raise TypeError("poll must return Running, Succeeded or Failed")
+        # Handlers often leave out the status that only our own cancel brings about.
+        if tracking.cancel and str(answer.provider_status).lower() in ("canceled", "cancelled"):
+            return Failed("the job was cancelled", provider_status=answer.provider_status)
         if answer.state is not None:
             tracking.state = calls.state(answer.state, ctx)
         if (progress := number(answer.progress)) is not None:
             tracking.progress = progress
-        tracking.running, tracking.error, tracking.errors = True, None, 0
-        tracking.provider_status = calls.label(answer.provider_status)
+        if answer.warning:
+            tracking.warning = calls.warn_once(self._call, answer.warning)
         self._least_wait = number(answer.retry_after)
         return None
+
+    def _note_no_result(self, answer: NoResult) -> Failed | None:
+        self._tracking.finished = True
+        if answer.cause:
+            self._note_error(answer.cause)
+        elif self._believed(ErrorCode.NO_RESULT, answer.message, self._handler.result_wait):
+            return Failed(answer.message, ErrorCode.NO_RESULT, answer.provider_status)
+        return None
+
+    def _believed(self, code: ErrorCode, message: str, patience: DurationLike) -> bool:
+        """Count one more poll that says this, and tell whether they are now enough."""
+        tracking, now, seconds = (
+            self._tracking,
+            self._calls.clock.earliest(),
+            parse_duration(patience),
+        )
+        doubt = tracking.doubts.setdefault(code, Doubt(since=now))
+        doubt.polls += 1
+        tracking.error, tracking.errors = self._calls.text(message), 0
+        if doubt.polls == 1:
+            waiting = f"asking again for {format_duration(seconds)}"
+            self._calls.warn(self._call, waiting, tracking.error)
+        if doubt.polls >= _LASTING:
+            self.symptom = self.symptom or Symptom.FAILING
+        self._most_wait = max(1, seconds / (_LASTING - 1))
+        return doubt.polls >= _LASTING and now >= doubt.since + seconds
 
     def _note_error(self, error: Exception) -> None:
         tracking = self._tracking
@@ -70,10 +134,14 @@ class Poll:
         asked = number(error.retry_after) if isinstance(error, Throttled) else None
         self._least_wait = max(backoff(tracking.errors) * random.uniform(0.9, 1), asked or 0)
         tracking.errors += 1
+        if isinstance(error, AccountRejected):
+            self.symptom = Symptom.KEY_REFUSED
+        elif tracking.errors >= _LASTING:
+            self.symptom = Symptom.FAILING
 
     async def _cancel(self) -> None:
         try:
-            async with asyncio.timeout(_POLL_TIMEOUT):
+            async with asyncio.timeout(_CALL_TIMEOUT):
                 ctx = self._calls.context(self._call, self._http)
                 await self._handler.cancel(self._job(ctx), ctx)
             self._tracking.cancel = "asked"
@@ -83,8 +151,3 @@ class Poll:
     def _job(self, ctx: Context) -> Job:
         state = json.loads(unmask(json.dumps(self._tracking.state), ctx.api_key))
         return Job(unmask(self._tracking.job_id, ctx.api_key), state)
-
-    def _was_cancelled(self, answer: Running) -> bool:
-        """Handlers often leave out the status that only our own cancel brings about."""
-        status = str(answer.provider_status).lower()
-        return self._tracking.cancel is not None and status in ("canceled", "cancelled")

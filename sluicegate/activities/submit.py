@@ -13,7 +13,7 @@ from sluicegate.activities.checkpoints import Checkpoints
 from sluicegate.activities.guard import Guard, Route, attach_guard
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.track import Tracker
-from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.admission.messages import Outcome, Settle, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.model.logs import log
 from sluicegate.store.job_record import Checkpoint, SubmitReport, Tracking
@@ -63,8 +63,13 @@ class Submits:
     async def _carry_out(
         self, order: SubmitOrder, guard: Guard, route: Route, checkpoints: Checkpoints
     ) -> None:
-        report = await Attempt(self._calls, self.http, order, guard).run()
-        call, settle = order.custody.call, report.settle
+        attempt = Attempt(self._calls, self.http, order, guard)
+        report = await attempt.run()
+        call, settle, ending = order.custody.call, report.settle, report.ending
+        if ending and ending.error and attempt.misconfigured:
+            self._outbox.observe(call, order.grant.id, Symptom.NEVER_SHOWN, ending.error.message)
+        elif ending and not ending.error:
+            self._outbox.observe(call, order.grant.id, Symptom.SHOWN, routine=True)
         if settle.outcome is Outcome.THROTTLED:
             route.hold(call.account, settle.retry_after or 1)
         if settle.outcome is Outcome.ANSWERED:  # ahead of the task, which may be slow to run

@@ -15,7 +15,7 @@ from sluicegate.admission.messages import Ask
 from sluicegate.handlers.loading import load_object
 from sluicegate.model.errors import ConfigError, InvalidTask, unknown_name
 from sluicegate.model.logs import log
-from sluicegate.model.records import Record
+from sluicegate.model.records import ErrorCode, Record
 from sluicegate.store.deployment import unless_missing
 from sluicegate.store.jobs import read_progress
 from sluicegate.store.lives import inherit
@@ -83,6 +83,8 @@ class TaskActivities:
         if job and job.unknown and info.started_time.timestamp() < job.answer_by:
             waiting = "The submit of the run before the reset has not yet been answered."
             raise ApplicationError(waiting, category=ApplicationErrorCategory.BENIGN)
+        if job and job.ending and job.ending.error and job.ending.error.code == ErrorCode.NO_JOB:
+            past.carried.earlier = None
         return past
 
     @activity.defn(name="sluicegate.take_back")

@@ -14,7 +14,7 @@ from sluicegate.activities.checkpoints import save_heartbeat
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.pace import Pace
 from sluicegate.activities.poll import Poll
-from sluicegate.admission.messages import Message, Release
+from sluicegate.admission.messages import Message, Release, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.store.deployment import describe
 from sluicegate.store.job_record import JobRecord, PollReport, Tracking
@@ -44,7 +44,9 @@ class Tracker:
     @activity.defn(name=TRACK_ACTIVITY)
     async def track(self, order: TrackOrder) -> PollReport:
         details = activity.info().heartbeat_details
-        tracking = Tracking.model_validate(details[0]) if details else order.tracking.model_copy()
+        tracking = (
+            Tracking.model_validate(details[0]) if details else order.tracking.model_copy(deep=True)
+        )
         try:
             with self._calls.running(lambda: (tracking,)):
                 return await self._follow(order, tracking)
@@ -96,14 +98,26 @@ class Tracker:
         if not (await unless_stopped(pace.turn(self.next_poll_in(order, tracking)), *stops)).done():
             return None
         overdue = self._calls.clock.earliest() >= order.deadline
+        poll = Poll(self._calls, self.http, order.call, tracking)
         try:
-            ending = await Poll(self._calls, self.http, order.call, tracking).run()
+            ending = await poll.run()
         finally:
             pace.at_once.release()
+        if poll.symptom:
+            self._observe(order, tracking, poll.symptom)
+        over = ending or tracking.finished
+        if over and tracking.freed != order.grant and await self._release(order, tracking):
+            tracking.freed = order.grant
         if ending is None:
             return PollReport(tracking=tracking, overdue=overdue)
-        released = await self._release(order, tracking)
-        return PollReport(tracking=tracking, ending=ending, released=released)
+        return PollReport(tracking=tracking, ending=ending, released=tracking.freed == order.grant)
+
+    def _observe(self, order: TrackOrder, tracking: Tracking, symptom: Symptom) -> None:
+        reason = tracking.error or tracking.warning or ""
+        if (news := f"{symptom} {bool(reason)}") != tracking.told:
+            routine = tracking.told is None and not reason
+            self._outbox.observe(order.call, order.grant, symptom, reason, routine=routine)
+            tracking.told = news
 
     async def _release(self, order: TrackOrder, tracking: Tracking) -> bool:
         """False leaves it to the workflow: a stopping worker must not wait for admission."""
@@ -135,4 +149,4 @@ def _status(tracking: Tracking) -> tuple[bool, bool]:
 
 
 def _details(tracking: Tracking) -> tuple[object, ...]:
-    return tracking.provider_status, tracking.state
+    return tracking.provider_status, tracking.warning, tracking.state

@@ -16,6 +16,7 @@ _FIRST_WAIT = 1.0
 _LONGEST_WAIT = 60.0
 _LONGEST_WAIT_AFTER_UNKNOWN = 600.0
 """A probe with an unknown outcome costs a task, so those are rarer."""
+_LONGEST_WAIT_IF_HARMLESS = 4.0
 _LONGEST_RETRY_AFTER = 86400.0
 _HEAD_START = 0.5
 """Fresh tasks probe first, so that tasks which can never be sent do not keep a breaker open."""
@@ -66,6 +67,9 @@ class CircuitBreaker:
         for stop in self._covering(lane):
             if stop.breaker:
                 stop.probe = grant
+
+    def is_probe(self, lane: Lane, grant: int) -> bool:
+        return any(stop.probe == grant for stop in self._covering(lane))
 
     def settled(
         self, lane: Lane, grant: int, settle: Settle, last_grant: int, now: float
@@ -139,6 +143,7 @@ def _extend(stop: Stop, lane: Lane, grant: int, settle: Settle, now: float) -> N
     if grant > stop.last_grant:
         unknown = settle.outcome is Outcome.UNKNOWN
         longest = _LONGEST_WAIT_AFTER_UNKNOWN if unknown else _LONGEST_WAIT
+        longest = _LONGEST_WAIT_IF_HARMLESS if settle.harmless else longest
         stop.wait = min(max(2 * stop.wait, _FIRST_WAIT), longest)
         wait = wait or stop.wait
     if stop.breaker and lane.need in _SUSPECT:

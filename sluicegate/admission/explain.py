@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from datetime import UTC, datetime
 
 from pydantic import BaseModel
 
@@ -20,6 +19,7 @@ from sluicegate.model.reports import (
     StopStatus,
     WindowUse,
 )
+from sluicegate.model.units import utc
 
 NO_LEDGER = "the tenant ledger does not answer, so tasks that have a tenant wait for it"
 
@@ -62,8 +62,8 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
         pause=PauseStatus(
             by=paused.by,
             reason=paused.reason,
-            since=_utc(paused.since),
-            until=_utc(paused.until) if paused.until else None,
+            since=utc(paused.since),
+            until=utc(paused.until) if paused.until else None,
         )
         if paused
         else None,
@@ -72,9 +72,9 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
                 scope=stop.scope,
                 name=stop.name or state.provider,
                 reason=stop.reason,
-                next_try=_utc(stop.until),
+                next_try=utc(stop.until),
             )
-            for stop in state.stops.active.values()
+            for stop in (*state.stops.active.values(), *state.symptoms.stops)
             if stop.breaker or now < stop.until
         ]
         + [
@@ -82,7 +82,7 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
                 scope="handler",
                 name=handler,
                 reason=f"only its tasks that failed before sending: {failures.reason}",
-                next_try=_utc(max(now, failures.next_retry)),
+                next_try=utc(max(now, failures.next_retry)),
             )
             for handler, failures in state.retry_pace.slowed(now).items()
         ],
@@ -97,6 +97,11 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
             for account in sorted(accounts - {""})
         ],
         waiting_by_tenant={t: n for t, n in backlog.by_tenant.items() if t and n > 0},
+        problems={
+            state.holders[grant].entry.ticket.task: reason
+            for grant, reason in state.symptoms.problems.items()
+            if grant in state.holders
+        },
         files_differ=differ(state.files),
     )
 
@@ -128,7 +133,7 @@ def _obstacle(admission: Admission, lane: Lane, now: float) -> tuple[Reason, str
         end = f"until {_stamp(paused.until)}" if paused.until else "until it is resumed"
         message = f"{name} was paused by {paused.by}{why}, {end}"
         return "provider_paused", message, paused.until or math.inf
-    if stop := state.stops.blocking(lane, now):
+    if stop := state.stops.blocking(lane, now) or state.symptoms.blocking(lane, now):
         return "stopped", _stopped(stop, name), math.inf if stop.breaker else stop.until
     if failures := state.retry_pace.slowing(lane, now):
         message = f"handler {lane.handler} retries slowly the tasks that failed before sending"
@@ -211,9 +216,5 @@ def _seconds_for(admission: Admission, grants: int, now: float) -> float:
     return max(0, max(bounds, default=math.inf))
 
 
-def _utc(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
-
-
 def _stamp(seconds: float) -> str:
-    return f"{_utc(seconds):%Y-%m-%dT%H:%M:%SZ}"
+    return f"{utc(seconds):%Y-%m-%dT%H:%M:%SZ}"

@@ -128,6 +128,8 @@ class Settle:
     """How long the provider took to answer."""
     retry_after: Seconds | None = None
     reason: str = ""
+    harmless: bool = False
+    """This failure cost no task, so the next try may come soon."""
     kind: Literal["settle"] = "settle"
 
 
@@ -140,6 +142,28 @@ class Release:
     tenant: bool = True
     job_seconds: Seconds | None = None
     kind: Literal["release"] = "release"
+
+
+class Symptom(StrEnum):
+    """What the calls about one job say about its provider."""
+
+    SHOWN = "shown"
+    """The provider knows the job and tells us about it."""
+    FAILING = "failing"
+    KEY_REFUSED = "key_refused"
+    NEVER_SHOWN = "never_shown"
+    """The job was lost before any poll showed it, or its path or model was not known."""
+
+
+@dataclass(frozen=True, slots=True)
+class Observed:
+    grant: str
+    handler: str
+    account: str
+    symptom: Symptom
+    reason: str = ""
+    """What the job's polls keep running into, if anything."""
+    kind: Literal["observed"] = "observed"
 
 
 # To admission, from the ledger.
@@ -205,6 +229,7 @@ Message = Annotated[
     | Sent
     | Settle
     | Release
+    | Observed
     | Room
     | Configure
     | Lapse
@@ -232,6 +257,8 @@ class Grant:
     entry: Entry
     term: Term
     unknown_hold: float
+    probe: bool = False
+    """It tries whether a provider that was down is back."""
     kind: Literal["grant"] = "grant"
 
 

@@ -24,6 +24,7 @@ from sluicegate.admission.messages import (
     Message,
     Need,
     Notice,
+    Observed,
     Outcome,
     Pause,
     Recall,
@@ -147,6 +148,10 @@ class Admission:
                 self._settle(message, now)
             case Release():
                 self._release(message)
+            case Observed(grant):
+                held = grant in state.holders
+                if not self.legacy and state.symptoms.observe(message, now, holds_slot=held):
+                    self._queue.offer_all_gates()
             case Sent(grant, at):
                 if holder := self.unsettled.get(grant):
                     self._spend_token(holder, at, now)
@@ -159,6 +164,7 @@ class Admission:
                 self._set_limits(limits)
             case Configure(limits, digest):
                 state.files[digest] = limits
+                state.symptoms.probe_now(now)
                 self._set_limits(strictest_limits(state.files.values()))
             case Lapse(digest):
                 if len(state.files) > 1 and state.files.pop(digest, None) is not None:
@@ -176,6 +182,7 @@ class Admission:
             case Resume():
                 state.paused = None
                 state.stops.clear()
+                state.symptoms.clear()
                 state.retry_pace.handlers.clear()
                 self._queue.offer_all_gates()
             case _:
@@ -270,7 +277,8 @@ class Admission:
             self.wake_at = min((time for time in times if time), default=None)
 
     def _next_opening(self, after: float) -> float | None:
-        times = self.state.stops.next_opening(after), self.state.retry_pace.next_opening(after)
+        holds = self.state.stops, self.state.retry_pace, self.state.symptoms
+        times = (hold.next_opening(after) for hold in holds)
         return min((time for time in times if time), default=None)
 
     def _fitting(self, now: float) -> Iterator[tuple[Lane, float]]:
@@ -346,6 +354,8 @@ class Admission:
             return True
         if self.state.stops.active and self.state.stops.blocking(gate, self._now):
             return False
+        if self.state.symptoms.held and self.state.symptoms.blocking(gate, self._now):
+            return False
         if self.state.retry_pace.handlers and self.state.retry_pace.blocks(gate, self._now):
             return False
         limit = self.account_limit(gate.account)
@@ -400,6 +410,7 @@ class Admission:
         self._hold(grant, holder)
         state.stops.granted(lane, holder.number)
         state.retry_pace.granted(lane, self._now)
+        state.symptoms.granted(lane, self._now)
         self._announce(grant, holder)
 
     def _announce(self, grant: str, holder: Holder) -> None:
@@ -407,7 +418,8 @@ class Admission:
         hold = state.limits.unknown_hold
         if hold is None:
             hold = max(state.job_seconds, default=_DEFAULT_UNKNOWN_HOLD)
-        self._notify(Grant(grant, holder.entry, holder.term, hold))
+        probe = state.stops.is_probe(holder.entry.lane, holder.number)
+        self._notify(Grant(grant, holder.entry, holder.term, hold, probe))
 
     def _hold(self, grant: str, holder: Holder) -> None:
         lane = holder.entry.lane
@@ -440,7 +452,9 @@ class Admission:
         if settle.outcome is Outcome.ANSWERED:
             state.answering = self._answering(now) + settle.seconds / _ANSWERING_PERIOD, now
         lane = holder.entry.lane
-        if not self.legacy:
+        if self.legacy:
+            settle = replace(settle, harmless=False)
+        else:
             if state.retry_pace.settled(lane, settle, now):
                 self._queue.offer_all_gates()
             if settle.outcome is Outcome.NOT_SENT:
@@ -479,6 +493,7 @@ class Admission:
     def _forget_if_done(self, grant: str, holder: Holder) -> None:
         if not (holder.attempt or holder.job or holder.tenant):
             del self.state.holders[grant]
+            self.state.symptoms.problems.pop(grant, None)
             self._grant_of.pop(holder.entry, None)
             self._holders_size -= _grant_size(holder.entry)
 

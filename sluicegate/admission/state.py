@@ -11,6 +11,7 @@ from sluicegate.admission.messages import Entry, Limits, Need, Notice, Recall, T
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.retry_pace import RetryPace
+from sluicegate.admission.symptoms import Symptoms
 from sluicegate.model.units import Window
 
 
@@ -80,12 +81,14 @@ class AdmissionState:
     files: dict[str, Limits] = field(default_factory=dict)
     """The limits that live workers' files give, by the digest of the file."""
     retry_pace: RetryPace = field(default_factory=RetryPace)
+    symptoms: Symptoms = field(default_factory=Symptoms)
     recall: Recall | None = None
     untimed_sends: int = 0
     """Requests that were under way during a rebuild. They count as sent at the next decision."""
 
     def drop_unknown_to_0_1(self) -> None:
         self.files, self.retry_pace, self.recall, self.untimed_sends = {}, RetryPace(), None, 0
+        self.symptoms = Symptoms()
 
 
 STATE = Packer(AdmissionState)

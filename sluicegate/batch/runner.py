@@ -17,7 +17,8 @@ from sluicegate.batch.server import Server
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import TASK_ID, Stage, State
 from sluicegate.client.pressure import BackPressure
-from sluicegate.model.errors import TaskNotFound
+from sluicegate.model.errors import MayPayTwice, TaskNotFound
+from sluicegate.model.logs import log
 from sluicegate.model.records import Record, Status
 
 T = TypeVar("T")
@@ -41,8 +42,15 @@ class Runner:
     """Call `catch_up`, then `run` while a worker serves, then `hold`."""
 
     def __init__(
-        self, server: Server, state: State, rows: Spool, downloads: Downloads | None
+        self,
+        server: Server,
+        state: State,
+        rows: Spool,
+        downloads: Downloads | None,
+        *,
+        may_pay_twice: bool,
     ) -> None:
+        self._may_pay_twice = may_pay_twice
         state.bind(server.identity)
         self._server = server
         self._client = server.client
@@ -199,7 +207,10 @@ class Runner:
             record, again = await self._client.task(record.id).wait(), Status.CANCELED
         self._state.mark(key, Stage.STARTED)
         if record.status is again:
-            await self._client.retry(record.id)
+            try:
+                await self._client.retry(record.id, may_pay_twice=self._may_pay_twice)
+            except MayPayTwice as error:
+                log.warning("left alone: %s", error)
 
     def _lacks_files(self, key: str) -> bool:
         task = self._tasks.get(key)

@@ -18,6 +18,13 @@ def _filter(name: str, help: str) -> Any:
 
 
 TaskArgument = Annotated[str, typer.Argument(metavar="ID", help="The task's id.")]
+MayPayTwiceFlag = Annotated[
+    bool,
+    typer.Option(
+        "--may-pay-twice",
+        help="Also replace a job that was lost, gave no result, or may or may not exist.",
+    ),
+]
 StatusFilter = Annotated[
     list[str] | None, _filter("status", "Such as FAILED. Repeat it, or separate with commas.")
 ]

@@ -21,6 +21,7 @@ from sluicegate.batch.runner import WINDOW, Runner
 from sluicegate.batch.server import DIRECTORY, Server, batch_server
 from sluicegate.batch.spool import Spool, spooled
 from sluicegate.batch.state import Stage, open_state
+from sluicegate.cli.arguments import MayPayTwiceFlag
 from sluicegate.cli.common import (
     AsJson,
     ConfigFile,
@@ -47,7 +48,7 @@ _PREVIEW_ROWS = 3
 _EXPLAIN_SECONDS = 5
 _UNREMARKABLE = ("ended", "running", "rate", "in_line")
 _ADVICE: dict[str, str] = {
-    Status.FAILED: "--retry-failed runs them again",
+    Status.FAILED: "--retry-failed asks about their jobs again, and replaces those that failed",
     Status.SUBMIT_UNKNOWN: "they may have been billed; see `sluicegate resolve`",
     Stage.UNKNOWN: "Temporal has forgotten them, and they may have been billed",
     UNFINISHED: "the next run carries on",
@@ -80,6 +81,7 @@ async def run(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Run the FAILED rows again.")
     ] = False,
+    may_pay_twice: MayPayTwiceFlag = False,
     download: Annotated[bool, typer.Option(help="Save the files that results link to.")] = True,
     window: Annotated[
         int, typer.Option(min=1, max=1000, metavar="N", help="The most rows under way at once.")
@@ -93,6 +95,8 @@ async def run(
     config: ConfigFile = None,
 ) -> int:
     """Run a file of rows to the end. The same command carries on after an interruption."""
+    if may_pay_twice and not retry_failed:
+        raise BadInput("--may-pay-twice goes with --retry-failed")
     settings = Config.load(config)
     output = Output(out)
     output.check(file)
@@ -117,7 +121,9 @@ async def run(
         _ask(plan, limit, yes)
         state = state or stack.enter_context(open_state(output.state))
         async with Downloads(output.files, catalog) as downloads, batch_server(settings) as server:
-            runner = Runner(server, state, rows, downloads if download else None)
+            runner = Runner(
+                server, state, rows, downloads if download else None, may_pay_twice=may_pay_twice
+            )
             try:
                 await _carry_out(server, runner, plan, limit, window)
             except asyncio.CancelledError:
@@ -272,7 +278,7 @@ async def _carry_out(
 
 async def _explain_waits(server: Server, runner: Runner) -> None:
     """Say what holds up the oldest row, once for each reason."""
-    client, told = server.client, set(_UNREMARKABLE)
+    client, told = server.client, set[str](_UNREMARKABLE)
     if server.own:
         told.add("no_worker")  # Ours is only busy.
     while True:
@@ -281,8 +287,8 @@ async def _explain_waits(server: Server, runner: Runner) -> None:
         with suppress(SluicegateError, RPCError):
             if id and id == runner.oldest_open():
                 why = await client.why(id)
-                if why.reason not in told:
-                    told.add(why.reason)
+                if (news := why.problem or why.reason) not in told:
+                    told.add(news)
                     note(f"The oldest row: {why.message}", style="yellow")
 
 

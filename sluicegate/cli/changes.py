@@ -1,16 +1,17 @@
 """`cancel`, `retry` and `resolve`: changing tasks that exist."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from sluicegate.cli.arguments import (
     HandlerFilter,
+    MayPayTwiceFlag,
     ProviderFilter,
     SinceFilter,
     StatusFilter,
-    TaskArgument,
     TenantFilter,
     parse_filters,
 )
@@ -69,43 +70,67 @@ async def retry(
     provider: ProviderFilter = None,
     handler: HandlerFilter = None,
     since: SinceFilter = None,
+    may_pay_twice: MayPayTwiceFlag = False,
     yes: Yes = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Run unsuccessful tasks again, by id or filter. A job that may be alive is only tracked."""
+    """Run unsuccessful tasks again, by id or filter. Each asks about its old job first."""
     filters = parse_filters(status, tenant, provider, handler, since)
     _ids_or_filters(ids, filters, example=Status.FAILED)
     wanted = set(filters.setdefault("status", Client.RETRIED))
-    if Status.SUBMIT_UNKNOWN in wanted:
-        raise BadInput("a SUBMIT_UNKNOWN task may have a job, so it must be named by its id")
-    if others := wanted.difference(Client.RETRIED):
+    if Status.SUBMIT_UNKNOWN in wanted and not may_pay_twice:
+        raise BadInput("a SUBMIT_UNKNOWN task may have a job; resolve it, or pass --may-pay-twice")
+    if others := wanted - {*Client.RETRIED, Status.SUBMIT_UNKNOWN}:
         raise BadInput(f"a {min(others)} task cannot be retried")
     client = await Client.connect(config=config)
     if ids:
-        return await _by_id("retried", client.retry, ids, as_json)
-    if total := await _agreed("Retry {}? Each may buy a new job.", client, filters, yes):
-        retried = (task.id async for task in client.retry_many(**filters))
-        await _by_filter("retried", retried, total, as_json)
+        again = partial(client.retry, may_pay_twice=may_pay_twice)
+        return await _by_id("retried", again, ids, as_json)
+    cost = "be paid for twice" if may_pay_twice else "buy a new job"
+    if total := await _agreed(f"Retry {{}}? Each may {cost}.", client, filters, yes):
+        retried = client.retry_many(may_pay_twice=may_pay_twice, **filters)
+        await _by_filter("retried", (task.id async for task in retried), total, as_json)
     return 0
 
 
 @command
 async def resolve(
-    id: TaskArgument,
+    id: Annotated[str | None, typer.Argument(help="The task, in place of filters.")] = None,
     job_id: Annotated[
-        str | None, typer.Option(help="The job that the submit created; it is tracked.")
+        str | None,
+        typer.Option(help="The job that the submit created; it is polled, then tracked."),
     ] = None,
     no_job: Annotated[
         bool, typer.Option("--no-job", help="The submit created no job; its slot is freed.")
     ] = False,
+    status: StatusFilter = None,
+    tenant: TenantFilter = None,
+    provider: ProviderFilter = None,
+    handler: HandlerFilter = None,
+    since: SinceFilter = None,
+    yes: Yes = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Settle a SUBMIT_UNKNOWN task with what the provider's own records show."""
+    """Settle SUBMIT_UNKNOWN tasks with what the provider's own records show."""
     if no_job == (job_id is not None) or job_id == "":
         raise BadInput("give either --job-id with the provider's id of the job, or --no-job")
-    await (await Client.connect(config=config)).resolve(id, job_id=job_id)
+    filters = parse_filters(status, tenant, provider, handler, since)
+    _ids_or_filters([id] if id else None, filters, example=Status.SUBMIT_UNKNOWN)
+    if job_id and not id:
+        raise BadInput("--job-id needs the id of one task, and filters go with --no-job")
+    if others := set(filters.setdefault("status", [Status.SUBMIT_UNKNOWN])) - {
+        Status.SUBMIT_UNKNOWN
+    }:
+        raise BadInput(f"a {min(others)} task cannot be resolved")
+    client = await Client.connect(config=config)
+    if not id:
+        if total := await _agreed("Declare that {} created no job?", client, filters, yes):
+            resolved = (task.id async for task in client.resolve_many(**filters))
+            await _by_filter("resolved", resolved, total, as_json)
+        return
+    await client.resolve(id, job_id=job_id)
     if as_json:
         print_json({"id": id, "resolved": True, "job_id": job_id})
     elif job_id:

@@ -1,6 +1,7 @@
 """How records and reports look to a person."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -14,6 +15,7 @@ from sluicegate.model.reports import DeploymentStatus, PauseStatus, ProviderStat
 from sluicegate.model.units import format_duration
 
 _GAUGE = 10
+_PROBLEMS = 3
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -165,6 +167,10 @@ def _holds(provider: ProviderStatus) -> Iterator[str]:
         part = "" if stop.scope == "provider" else f" ({stop.scope} {stop.name})"
         next_try = from_now(stop.next_try)
         yield f"{provider.name}{part} is held back, next try {next_try}: {stop.reason}"
+    for reason, count in Counter(provider.problems.values()).most_common(_PROBLEMS):
+        task = next(task for task, its in provider.problems.items() if its == reason)
+        others = " and others" if count > 1 else ""
+        yield f"Polls of {provider.name} for task {task}{others} keep running into: {reason}"
 
 
 def _pause(provider: str, pause: PauseStatus) -> str:

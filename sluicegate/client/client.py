@@ -1,9 +1,17 @@
 """The client: a method for each command."""
 
 import builtins
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
@@ -12,7 +20,15 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
 
 from sluicegate.admission.messages import Resume, SetAccount, SetRate
-from sluicegate.client import connection, controls, explaining, listing, restarting, starting
+from sluicegate.client import (
+    connection,
+    controls,
+    explaining,
+    listing,
+    resolving,
+    restarting,
+    starting,
+)
 from sluicegate.client.listing import Filters
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.selection import Chooser, Selector, matching
@@ -21,7 +37,13 @@ from sluicegate.client.tenant import TenantClient
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Handler
 from sluicegate.model.config import Config, Count
-from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid, unknown_name
+from sluicegate.model.errors import (
+    BadInput,
+    InvalidTask,
+    MayPayTwice,
+    describe_invalid,
+    unknown_name,
+)
 from sluicegate.model.logs import log
 from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
 from sluicegate.model.reports import DeploymentStatus, Explanation
@@ -129,13 +151,19 @@ class Client:
     async def why(self, id: str) -> Explanation:
         return await explaining.why(self.deployment, await self.get(id), id)
 
-    async def retry(self, id: str) -> Task:
-        """Run an unsuccessful task again. A job that may be alive is tracked, not bought again."""
-        return await restarting.retry(self.deployment, id, named=True)
+    async def retry(self, id: str, *, may_pay_twice: bool = False) -> Task:
+        """Run an unsuccessful task again. It buys a job only if its last has failed for good.
+
+        `may_pay_twice` also replaces a job that was lost, gave no result, or may or may not exist.
+        """
+        return await restarting.retry(self.deployment, id, may_pay_twice=may_pay_twice)
 
     async def resolve(self, id: str, *, job_id: str | None) -> Task:
-        """Settle a `SUBMIT_UNKNOWN`: track its job, or with None, fail it as having none."""
-        return await restarting.resolve(self.deployment, id, job_id)
+        """Settle a `SUBMIT_UNKNOWN`: track its job, or with None, fail it as having none.
+
+        The job is polled first. Resolving the task again corrects a mistake.
+        """
+        return await resolving.resolve(self.deployment, id, job_id)
 
     # Many tasks.
 
@@ -164,19 +192,30 @@ class Client:
                 yield id
                 await pressure.after(id)
 
-    async def retry_many(self, **filters: Unpack[Filters]) -> AsyncIterator[Task]:
-        """Retry by filter. Tasks that may have an unknown job are left alone."""
-        filters["status"] = listing.statuses(filters) or self.RETRIED
-        if others := set(listing.statuses(filters)) - set(self.RETRIED):
-            raise BadInput(f"{min(others)} tasks are not retried by filter")
-        pressure = BackPressure(self.deployment)
-        for id in reversed(await self._ids(filters)):
-            try:
-                yield await restarting.retry(self.deployment, id, named=False)
-            except BadInput as error:
-                log.warning("not retried: %s", error)
-            else:
-                await pressure.after(id)
+    async def retry_many(
+        self, *, may_pay_twice: bool = False, **filters: Unpack[Filters]
+    ) -> AsyncIterator[Task]:
+        """Retry by filter. A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`."""
+        wanted = filters["status"] = listing.statuses(filters) or self.RETRIED
+        if others := set(wanted) - {*self.RETRIED, Status.SUBMIT_UNKNOWN}:
+            raise BadInput(f"a {min(others)} task cannot be retried")
+        if Status.SUBMIT_UNKNOWN in wanted and not may_pay_twice:
+            raise MayPayTwice(
+                "SUBMIT_UNKNOWN tasks are not retried by filter without --may-pay-twice"
+            )
+        async for task in self._restart_each(
+            partial(self.retry, may_pay_twice=may_pay_twice), filters
+        ):
+            yield task
+
+    async def resolve_many(self, **filters: Unpack[Filters]) -> AsyncIterator[Task]:
+        """Fail every `SUBMIT_UNKNOWN` that the filters match as having no job."""
+        if others := set(listing.statuses(filters)) - {Status.SUBMIT_UNKNOWN}:
+            raise BadInput(f"a {min(others)} task cannot be resolved")
+        filters["status"] = Status.SUBMIT_UNKNOWN
+        fail = partial(resolving.resolve, self.deployment, job_id=None, correct=False)
+        async for task in self._restart_each(fail, filters):
+            yield task
 
     # Providers and limits.
 
@@ -223,6 +262,18 @@ class Client:
     ) -> None:
         """Set each tenant's `quota` and `weight` in one step. `replace` resets all others."""
         await controls.set_tenants(self.deployment, tenants, replace)
+
+    async def _restart_each(
+        self, restart: Callable[[str], Awaitable[Task]], filters: Filters
+    ) -> AsyncIterator[Task]:
+        pressure = BackPressure(self.deployment)
+        for id in reversed(await self._ids(filters)):
+            try:
+                yield await restart(id)
+            except BadInput as error:
+                log.warning("left alone: %s", error)
+            else:
+                await pressure.after(id)
 
     async def _ids(self, filters: Filters) -> builtins.list[str]:
         """All of them first, since changing tasks reorders the pages of a list."""

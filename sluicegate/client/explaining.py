@@ -67,7 +67,11 @@ async def why(deployment: Deployment, record: Record, id: str) -> Explanation:
         except NoWorker as error:
             explanation.reason, explanation.message = "no_worker", str(error)
     if record.error:
+        explanation.problem = record.error.message
         explanation.message += f" (last error: {record.error.message})"
+    elif record.warning:
+        explanation.problem = record.warning
+        explanation.message += f" ({record.warning})"
     return explanation
 
 

@@ -41,17 +41,24 @@ async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] =
 
 
 async def start_run(
-    deployment: Deployment, spec: TaskSpec, id: str, past: Inheritance | None = None
+    deployment: Deployment,
+    spec: TaskSpec,
+    id: str,
+    past: Inheritance | None = None,
+    *,
+    succeeded: bool = False,
 ) -> None:
+    """A run with a `past` replaces a failed one only, unless that is known to have `succeeded`."""
     summary = TaskSummary.of(spec, id, datetime.now(UTC))
     policy = WorkflowIDReusePolicy
+    again = policy.ALLOW_DUPLICATE if succeeded else policy.ALLOW_DUPLICATE_FAILED_ONLY
     call = partial(
         deployment.temporal.start_workflow,
         TASK_WORKFLOW,
         args=[spec.request(), past.carried] if past else [spec.request()],
         id=deployment.names.task(id),
         task_queue=deployment.names.task_queue,
-        id_reuse_policy=policy.ALLOW_DUPLICATE_FAILED_ONLY if past else policy.REJECT_DUPLICATE,
+        id_reuse_policy=again if past else policy.REJECT_DUPLICATE,
         memo=first_memo(summary, past.details if past else None),
         static_summary=spec.headline(),
     )

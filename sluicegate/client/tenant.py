@@ -51,9 +51,9 @@ class TenantClient:
     async def cancel(self, id: str) -> bool:
         return await self.task(id).cancel()
 
-    async def retry(self, id: str) -> Task:
+    async def retry(self, id: str, *, may_pay_twice: bool = False) -> Task:
         await self.get(id)
-        await self._client.retry(self._scope.prefix + id)
+        await self._client.retry(self._scope.prefix + id, may_pay_twice=may_pay_twice)
         return Task(self._client.deployment, id, created=True, scope=self._scope)
 
     async def why(self, id: str) -> Explanation:

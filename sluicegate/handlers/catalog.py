@@ -92,7 +92,8 @@ class Catalog:
             provider=provider,
             submit_timeout=parse_duration(handler.submit_timeout),
             job_timeout=parse_duration(handler.job_timeout),
-            idempotent=handler.idempotent,
+            idempotent=handler.idempotent or handler.on_unknown == "resend",
+            can_find=handler.can_find,
             max_waiting=next(most, None) if spec.tenant else None,
         )
 

@@ -26,6 +26,10 @@ class TaskConflict(BadInput):
     """The id belongs to a task with another handler, tenant or parameters."""
 
 
+class MayPayTwice(BadInput):
+    """Running the task again might buy a second job, and the caller has not allowed that."""
+
+
 class TaskNotFound(BadInput):
     """No task has this id, or Temporal's retention has removed it."""
 

@@ -148,6 +148,8 @@ class JobSummary(BaseModel):
 class Record(TaskSummary):
     """All that is known of a task."""
 
+    warning: str | None = None
+    """What is odd about a running job, such as a status that its handler does not list."""
     deadline: datetime | None = None
     polls: int = 0
     jobs: list[JobSummary] = []

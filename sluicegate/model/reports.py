@@ -52,6 +52,8 @@ class ProviderStatus(BaseModel):
     stops: list[StopStatus]
     accounts: list[AccountStatus]
     waiting_by_tenant: dict[str, int]
+    problems: dict[str, str] = {}
+    """By task, what the polls of its job keep running into. At most 20 are listed."""
     files_differ: bool = False
     """Live workers' files give it different limits. The strictest of each is shown and holds."""
 
@@ -100,6 +102,8 @@ class Explanation(BaseModel):
     status: Status
     reason: Reason
     message: str
+    problem: str | None = None
+    """What it last ran into. The message says this too."""
     place: int | None = None
     """1 is next. Other tenants' turns are forecast, so it is approximate."""
     estimated_start: datetime | None = None

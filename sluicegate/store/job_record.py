@@ -17,6 +17,7 @@ from sluicegate.model.units import utc
 
 _LONGEST_JOB_ID = 8192
 """Enough for an id that is a whole signed URL."""
+_OUT_OF_REACH = (ErrorCode.JOB_LOST, ErrorCode.NO_RESULT, ErrorCode.RESULT_TOO_LARGE)
 _IN_MEMO: Any = {
     **dict.fromkeys(("grant", "attempt", "unknown_hold", "job_timeout"), True),
     "call": {"task_id", "handler", "provider", "account", "tenant", "idempotency_key"},
@@ -42,6 +43,13 @@ class Call(BaseModel):
     metadata: dict[str, Any] = {}
 
 
+class Doubt(BaseModel):
+    """Polls that have missed a job or its result."""
+
+    since: float
+    polls: int = 0
+
+
 class Tracking(BaseModel):
     """A job whose id is known, and what its polls have shown."""
 
@@ -50,12 +58,22 @@ class Tracking(BaseModel):
     submitted: float
     next_poll: float = 0
     running: bool = False
+    """A poll has shown the job."""
     provider_status: str | None = None
     progress: float | None = None
     error: str | None = None
     errors: int = 0
     cancel: Literal["wanted", "asked"] | None = None
     polls: int = 0
+    warning: str | None = None
+    doubts: dict[str, Doubt] = {}
+    """By the error code that the task fails with if they last."""
+    finished: bool = False
+    """The provider has said that the job is done, though its result is still to be had."""
+    freed: str | None = None
+    """The grant whose slot was freed because of that."""
+    told: str | None = None
+    """What admission last heard from the job's polls, so that it hears only of changes."""
 
     def show(self, summary: TaskSummary) -> None:
         """Write what the polls have shown into a task's summary."""
@@ -76,6 +94,11 @@ class Ending(BaseModel):
     provider_status: str | None = None
     result: Any = None
     result_pages: list[str] = []
+
+    @property
+    def failed_for_good(self) -> bool:
+        """Whether another job is the only way to a result. One that is out of reach may return."""
+        return self.error is not None and self.error.code not in _OUT_OF_REACH
 
     @classmethod
     def because(cls, status: Status, code: str, message: str) -> Self:
@@ -115,6 +138,7 @@ class NoReport:
     heartbeat: list[Any] | None
     """Its last one, which is empty if there was none. None if Temporal does not say."""
     started: bool = True
+    failure: str | None = None
 
 
 class Checkpoint(BaseModel):
@@ -122,6 +146,10 @@ class Checkpoint(BaseModel):
 
     sent_at: float | None = None
     tracking: Tracking | None = None
+    nones: int = 0
+    """How many look-ups for the job have found none."""
+    error: str | None = None
+    """Why the last look-up failed."""
 
     @classmethod
     def of(cls, heartbeat: list[Any]) -> Self:
@@ -158,6 +186,10 @@ class JobRecord(BaseModel):
     sent_at: float | None = None
     answer_by: float = 0
     """Until this time the last submit may still be under way."""
+    settled_by: Literal["find", "resend"] | None = None
+    """How the submit was sent so that an unknown outcome can be settled without a person."""
+    resolved: bool = False
+    """A person named the job, or said that there is none, and may be wrong."""
 
     @property
     def unknown(self) -> bool:

@@ -16,8 +16,8 @@ from temporalio.client import (
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment, Handle, describe
 from sluicegate.store.job_record import Checkpoint, JobRecord, PollReport, SubmitReport, Tracking
-from sluicegate.store.names import SUBMIT_ACTIVITY, TRACK_ACTIVITY, quoted
-from sluicegate.store.shapes import JOB_MEMO, Carried, HandOver, SubmitOrder, TrackOrder
+from sluicegate.store.names import FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY, quoted
+from sluicegate.store.shapes import JOB_MEMO, Carried, FindOrder, HandOver, SubmitOrder, TrackOrder
 
 
 @dataclass
@@ -46,7 +46,9 @@ async def trace_job(deployment: Deployment, run: WorkflowExecutionDescription) -
     job = trace.job
     if job and not job.ending and (watcher := await describe(deployment.job(job.grant))):
         latest = (await read_hand_over(deployment, watcher)).custody
-        job.tracking, job.ending = latest.tracking or job.tracking, latest.ending
+        # Once a person has corrected the job's id, its job workflow has the wrong one.
+        if job.same_as(latest):
+            job.tracking, job.ending = latest.tracking or job.tracking, latest.ending
     return trace
 
 
@@ -69,9 +71,8 @@ async def read_progress(
     heartbeats = await _heartbeats(deployment, run)
     if polled := heartbeats.get(TRACK_ACTIVITY):
         return Checkpoint(tracking=Tracking.model_validate(polled[0]))
-    if SUBMIT_ACTIVITY in heartbeats:
-        return Checkpoint.of(heartbeats[SUBMIT_ACTIVITY])
-    return None
+    submitting = heartbeats.get(SUBMIT_ACTIVITY, heartbeats.get(FIND_ACTIVITY))
+    return None if submitting is None else Checkpoint.of(submitting)
 
 
 async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
@@ -103,7 +104,9 @@ class _Scan:
         self._trace = Trace(run)
         self._submits: dict[int, SubmitOrder] = {}
         """Those that have not reported, by the event that scheduled them."""
+        self._last_order: SubmitOrder | None = None
         self._polls: set[int] = set()
+        self._finds: set[int] = set()
         self._sending: set[str] = set()
 
     async def read(self, event: HistoryEvent) -> None:
@@ -117,13 +120,21 @@ class _Scan:
                 trace.job = trace.carried.earlier
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
                 [order] = await decode(handle, about.input.payloads, SubmitOrder)
-                self._submits[event.event_id], trace.job = order, order.custody
+                self._submits[event.event_id] = self._last_order = order
+                trace.job = order.custody
                 trace.received.add(order.grant.id)
                 trace.sent.add(order.grant.id)
             case "activity_task_scheduled" if about.activity_type.name == TRACK_ACTIVITY:
                 [polling] = await decode(handle, about.input.payloads, TrackOrder)
                 self._polls.add(event.event_id)
                 self._polled(PollReport(tracking=polling.tracking))
+            case "activity_task_scheduled" if about.activity_type.name == FIND_ACTIVITY:
+                self._finds.add(event.event_id)
+                trace.job = (await decode(handle, about.input.payloads, FindOrder))[0].job
+            case "activity_task_completed" if about.scheduled_event_id in self._finds:
+                [found] = await decode(handle, about.result.payloads, SubmitReport)
+                if trace.job and trace.job.unknown:
+                    trace.job = trace.job.after(found)
             case "activity_task_completed" if self._submits.pop(about.scheduled_event_id, None):
                 self._reported(*await decode(handle, about.result.payloads, SubmitReport))
             case "activity_task_completed" if about.scheduled_event_id in self._polls:
@@ -169,6 +180,9 @@ class _Scan:
             trace.sent.discard(report.settle.grant)
         if trace.job and trace.job.unknown:
             trace.job = trace.job.after(report)
+        elif trace.job is None and self._last_order and (report.tracking or report.ending):
+            # It came late, and outweighs a look-up that found nothing.
+            trace.job = self._last_order.custody.after(report)
 
     def _polled(self, report: PollReport) -> None:
         if job := self._trace.job:

@@ -2,7 +2,7 @@
 
 from temporalio.client import WorkflowExecutionDescription
 
-from sluicegate.model.records import ErrorCode, Status
+from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.jobs import trace_job
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
@@ -16,8 +16,6 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
     record = await read_record(deployment, trace.run)
     details = Details(created_at=record.created_at, jobs=record.jobs)
     job = trace.job
-    if job and job.ending and job.ending.error and job.ending.error.code == ErrorCode.NO_JOB:
-        job = None
     carried = Carried(earlier=job)
     if not (job and (job.tracking or job.attempt in trace.sent)):
         # The key of an unknown submit lasts until a life gets to send it.
@@ -27,6 +25,8 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
     if job and (tracking := job.tracking):
         # Its job workflow may have cancelled it already, but the new life must not.
         tracking.cancel = None if record.status is Status.SUBMIT_UNKNOWN else "asked"
-        tracking.next_poll = 0
+        tracking.next_poll = tracking.errors = 0
+        for doubt in tracking.doubts.values():
+            doubt.polls = 0  # their time has passed, but the provider is asked afresh
         details.note(tracking.job_id, job.submitted_at, tracking.polls)
     return Inheritance(carried=carried, details=details)

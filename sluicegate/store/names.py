@@ -12,9 +12,11 @@ ADMISSION_WORKFLOW = "SluicegateAdmission"
 LEDGER_WORKFLOW = "SluicegateLedger"
 JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
+CONFIRM_WORKFLOW = "SluicegateConfirm"
 FINAL_WORKFLOW = "SluicegateOnFinal"
 
 SUBMIT_ACTIVITY = "sluicegate.submit"
+FIND_ACTIVITY = "sluicegate.find"
 TRACK_ACTIVITY = "sluicegate.track"
 
 ADMISSION_WAIT = "sluicegate_admission_wait_seconds"
@@ -76,6 +78,9 @@ class Names:
 
     def job(self, grant: str) -> str:
         return f"{self.task_queue}/job/{grant}"
+
+    def confirmation(self, task_id: str) -> str:
+        return f"{self.task_queue}/confirm/{task_id}"
 
     def page(self, name: str) -> str:
         return f"{self.task_queue}/page/{name}"

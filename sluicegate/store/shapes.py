@@ -29,6 +29,7 @@ class Plan(BaseModel):
     job_timeout: float
     idempotent: bool
     max_waiting: int | None
+    can_find: bool = False
 
 
 class CheckOrder(BaseModel):
@@ -73,6 +74,12 @@ class SubmitOrder(BaseModel):
     """Go on to poll the job for a moment, and tell the task only if all this proves slow."""
 
 
+class FindOrder(BaseModel):
+    job: JobRecord
+    params: Any
+    earlier_jobs: list[str]
+
+
 class TrackOrder(BaseModel):
     call: Call
     grant: str
@@ -107,6 +114,8 @@ class Carried(BaseModel):
     idempotency_key: str | None = None
     earlier: JobRecord | None = None
     """A job to take back from its job workflow, instead of buying another."""
+    buy_after: Literal["nothing", "failure", "anything"] = "nothing"
+    """Which ends of that job, short of success, allow another to be bought."""
 
     @classmethod
     def of(cls, more: Sequence[Any]) -> Self:
@@ -125,6 +134,7 @@ class Details(BaseModel):
     created_at: datetime | None = None
     """Of the first life, if this is a later one."""
     deadline: datetime | None = None
+    warning: str | None = None
     jobs: list[JobSummary] = []
 
     def note(self, job_id: str, submitted_at: datetime | None, polls: int = 0) -> None:

@@ -10,7 +10,7 @@ from temporalio.client import (
 )
 
 from sluicegate.model.errors import TaskNotFound
-from sluicegate.model.records import ErrorCode, Record, Status, TaskSpec, TaskSummary
+from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment, describe
@@ -111,8 +111,11 @@ async def _read(deployment: Deployment, run: WorkflowExecution) -> tuple[TaskSum
         summary.status = Status.SUBMITTING
         if progress.sent_at:
             summary.submitted_at = utc(progress.sent_at)
+        if progress.error:
+            summary.error = TaskError(code=ErrorCode.SUBMIT_UNKNOWN, message=progress.error)
         if tracking := progress.tracking:
             tracking.show(summary)
+            details.warning = None if ended else tracking.warning
             details.note(tracking.job_id, summary.submitted_at, tracking.polls)
         if ended:
             summary.status, summary.error = ended.status, ended.error

@@ -57,4 +57,4 @@ def result_of(activity: workflow.ActivityHandle[Any]) -> Any:
                 return NoReport(list(timeout.last_heartbeat_details), started)
             case CancelledError():  # a submit that has started never reports as cancelled
                 return NoReport([])
-        return NoReport(None)
+        return NoReport(None, failure=getattr(error.cause, "message", None))

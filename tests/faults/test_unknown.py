@@ -1,8 +1,9 @@
 """`SUBMIT_UNKNOWN`: its slot, `resolve` and `retry`."""
 
+import httpx
 import pytest
 
-from sluicegate import BadInput, Status
+from sluicegate import BadInput, MayPayTwice, Status
 from sluicegate.store.jobs import find_job
 from sluicegate.testing import Fault, until
 from tests.tasks import (
@@ -69,12 +70,12 @@ async def test_resolve_without_a_job_frees_the_slot_and_buys_nothing(deploy, pro
     await all_succeed([following])
     assert (await lost.wait()).error.code == "no_job"
     assert provider.log.names == ["next"]
+    await all_succeed([await client.retry("lost")])
     with pytest.raises(BadInput, match="only a SUBMIT_UNKNOWN"):
         await client.resolve("lost", job_id="j1")
-    await all_succeed([await client.retry("lost")])
 
 
-async def test_an_unknown_task_is_retried_only_by_name(deploy, provider):
+async def test_an_unknown_task_is_retried_only_by_one_who_may_pay_twice(deploy, provider):
     client = await deploy(acme(provider))
     lost = await unknown(client, provider, Fault.error(500))
     provider.on_submit.inject(Fault.error(400))
@@ -85,10 +86,12 @@ async def test_an_unknown_task_is_retried_only_by_name(deploy, provider):
     await all_succeed(retried)
     with pytest.raises(BadInput, match="SUBMIT_UNKNOWN tasks are not retried by filter"):
         await anext(client.retry_many(status=Status.SUBMIT_UNKNOWN))
+    with pytest.raises(MayPayTwice, match="may have a job"):
+        await client.retry("lost")
     assert provider.log.names == ["failed"]
 
-    await client.retry("lost")
-    await all_succeed([lost])
+    [again] = [t async for t in client.retry_many(status="SUBMIT_UNKNOWN", may_pay_twice=True)]
+    await all_succeed([again, lost])
 
 
 async def test_a_job_that_we_cancelled_does_not_shorten_the_hold(deploy, make_provider):
@@ -136,3 +139,63 @@ async def test_resolve_keeps_the_job_of_a_task_that_was_terminated_while_submitt
 
     await all_succeed([task])
     assert provider.log.cancels == []
+
+
+async def test_resolve_refuses_a_typo_and_another_tasks_job(deploy, provider):
+    client = await deploy(acme(provider))
+    await all_succeed([await submit(client, "other")])
+    lost = await unknown(client, provider, Fault.dropped())
+    before = await lost.get()
+    await until(lambda: client.count(status=Status.SUCCEEDED))
+
+    with pytest.raises(BadInput, match=r"'j22' is refused.*404"):
+        await client.resolve("lost", job_id="j22")
+    with pytest.raises(BadInput, match="belongs to task 'other'"):
+        await client.resolve("lost", job_id="j1")
+
+    assert await lost.get() == before
+    assert (await (await client.resolve("lost", job_id="j2")).wait()).result["name"] == "lost"
+
+
+@pytest.mark.parametrize("wrong", ["running", "finished", "no job"])
+async def test_resolve_can_be_corrected(deploy, make_provider, wrong):
+    provider = make_provider(job_seconds=None, cancellable=True)
+    client = await deploy(acme(provider))
+    async with httpx.AsyncClient() as elsewhere:
+        await elsewhere.post(f"{provider.url}/jobs", json={"name": "stranger"})
+    lost = await unknown(client, provider, Fault.dropped())
+    if wrong == "finished":
+        provider.finish("stranger")
+    await client.resolve("lost", job_id=None if wrong == "no job" else "j1")
+    await reaches(lost, Status.RUNNING, Status.SUCCEEDED, Status.FAILED)
+
+    await client.resolve("lost", job_id="j2")
+    await reaches(lost, Status.RUNNING)
+    provider.finish("lost")
+
+    record = await lost.wait()
+    assert (record.result["name"], [job.id for job in record.jobs]) == ("lost", ["j2"])
+    assert provider.log.cancels == []
+    await nothing_is_held(client)
+
+    async def counted_once():
+        return await client.count() == 1
+
+    await until(counted_once)
+
+
+async def test_many_unknown_tasks_are_resolved_by_filter(deploy, provider):
+    client = await deploy(acme(provider))
+    provider.on_submit.inject(Fault.error(503), times=2)
+    for name in "ab":
+        await (await submit(client, name, tenant=name)).wait()
+
+    async def indexed():
+        return await client.count(status=Status.SUBMIT_UNKNOWN) == 2
+
+    await until(indexed)
+
+    [resolved] = [task async for task in client.resolve_many(tenant="a")]
+
+    assert (resolved.id, (await resolved.wait()).error.code) == ("a", "no_job")
+    assert (await client.get("b")).status == Status.SUBMIT_UNKNOWN

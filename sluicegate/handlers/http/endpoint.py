@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import httpx
 
-from sluicegate.handlers.bodies import MAX_REPLY_BYTES, TooLarge, read_whole
+from sluicegate.handlers.bodies import TooLarge, read_whole
 from sluicegate.handlers.contract import AccountRejected, Context
 from sluicegate.handlers.credentials import redact
 from sluicegate.handlers.fetch import MAX_REDIRECTS, open_url
@@ -21,8 +21,6 @@ from sluicegate.handlers.http.templates import (
 from sluicegate.handlers.watching import watcher
 
 Files = Mapping[str, tuple[str, IO[bytes], str]]
-
-MAX_DOWNLOAD_BYTES = MAX_REPLY_BYTES // 2
 
 
 class Endpoint:

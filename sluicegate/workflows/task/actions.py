@@ -27,6 +27,7 @@ from sluicegate.store.job_record import (
 )
 from sluicegate.store.shapes import (
     CheckOrder,
+    FindOrder,
     HandOver,
     Inheritance,
     SubmitOrder,
@@ -39,6 +40,7 @@ from sluicegate.workflows.task.steps import ContinueAsNew, CountGrant, CountSubm
 
 _SUSPECT_AFTER = 6
 """Setbacks after which a task may itself be the cause: it backs off and lets others by."""
+_TO_THE_BACK_AFTER = 3
 _LATE_REPORT_GRACE = 10
 _NEWS = 8
 """Changes of a job that reach history. Later ones are read from the heartbeat."""
@@ -161,7 +163,7 @@ def _entry(m: Machine) -> Entry:
     else:
         need = Need.RETRY if m.carried.setbacks >= _SUSPECT_AFTER else Need.SUBMIT
     ticket = m.place.ticket
-    if not m.legacy and need is Need.RETRY:
+    if not m.legacy and m.unsendable >= _TO_THE_BACK_AFTER:
         # At the back, or tasks that can never be sent would always stand before the others.
         ticket = m.place.ticket = ticket._replace(due=round(max(m.due, m.ask_after) * 1000))
     return Entry(Lane(m.spec.tenant or "", m.spec.account or "", m.spec.handler, need), ticket)
@@ -187,6 +189,7 @@ def _take_grant(m: Machine) -> JobRecord:
         # Should the task be terminated now, its request may still be under way.
         unknown_hold=grant.unknown_hold + m.plan.submit_timeout,
         job_timeout=m.plan.job_timeout,
+        settled_by="find" if m.plan.can_find else "resend" if m.plan.idempotent else None,
     )
 
 
@@ -220,7 +223,7 @@ def await_report(m: Machine) -> None:
     """The worker has died, or it lives and could not reach Temporal, and then it will report."""
     m.report = _take_report(m)
     m.place.mail.append(m.report.settle)
-    m.alarm = m.inbox.now + m.plan.submit_timeout + _LATE_REPORT_GRACE
+    m.alarm = _job(m).answer_by = m.inbox.now + m.plan.submit_timeout + _LATE_REPORT_GRACE
     m.do(Do.PUBLISH)
 
 
@@ -256,7 +259,7 @@ def _note(m: Machine) -> None:
         m.place.mail.append(settle)
     if settle.outcome is Outcome.ANSWERED or not report.certain:
         m.summary.submitted_at = utc(report.sent_at or settle.at or m.inbox.now)
-        job.unknown_hold = m.grant.unknown_hold
+        job.unknown_hold, job.answer_by = m.grant.unknown_hold, max(job.answer_by, m.inbox.now)
 
     m.job = job.after(report)
     if m.job and m.job.tracking:
@@ -266,8 +269,7 @@ def _note(m: Machine) -> None:
     else:
         _note_setback(m, settle)
     if m.job is None:
-        m.place.mail.append(Release(job.grant))
-        m.summary.status = Status.PENDING_SUBMIT
+        _drop(m, job)
     else:
         m.resends += settle.sent or settle.outcome is not Outcome.UNUSED
 
@@ -278,10 +280,42 @@ def _note_setback(m: Machine, settle: Settle) -> None:
         m.summary.error = TaskError(code=code, message=settle.reason)
     if settle.outcome is Outcome.UNUSED:
         return
-    own_fault = settle.outcome in (Outcome.NOT_SENT, Outcome.UNKNOWN)
+    m.unsendable = m.unsendable + 1 if settle.outcome is Outcome.NOT_SENT else 0
+    own_fault = m.unsendable or (settle.outcome is Outcome.UNKNOWN and not events.can_find(m))
     m.carried.setbacks = max(m.carried.setbacks + 1, _SUSPECT_AFTER if own_fault else 0)
     if (beyond := m.carried.setbacks - _SUSPECT_AFTER) >= 0:
         m.ask_after = m.inbox.now + backoff(beyond)
+
+
+def _drop(m: Machine, job: JobRecord) -> None:
+    """Give the job's slots back, and wait for a grant as a task that has none."""
+    m.place.mail.append(Release(job.grant))
+    m.job, m.summary.status, m.carried.buy_after = None, Status.PENDING_SUBMIT, "nothing"
+
+
+def find(m: Machine) -> None:
+    m.summary.status = Status.SUBMITTING
+    earlier = [job.id for job in m.details.jobs]
+    m.do(Do.PUBLISH, FindOrder(job=_job(m), params=m.spec.params, earlier_jobs=earlier))
+
+
+def note_lookups(m: Machine) -> None:
+    result, job = m.inbox.take_result(), _job(m)
+    # The submit's own word, if it has come meanwhile, outweighs a look-up's.
+    late = m.inbox.late_reports.pop(job.attempt, None)
+    report = late if late and late.certain else result
+    if isinstance(report, NoReport):
+        cause = (
+            report.failure or Checkpoint.of(report.heartbeat or []).error or "no worker made them"
+        )
+        message = f"look-ups failed for an hour: {cause}"
+        m.summary.error = TaskError(code=ErrorCode.SUBMIT_UNKNOWN, message=message)
+    elif (found := job.after(report)) is None:
+        _drop(m, job)
+    else:
+        m.job = found
+        if found.tracking:
+            _show(m, found, found.tracking)
 
 
 # The job.
@@ -291,8 +325,9 @@ def take_back(m: Machine) -> None:
     """Go on with the job of an earlier life, under a grant of this one."""
     job, earlier = _take_grant(m), m.earlier
     assert earlier is not None
-    job.tracking, job.sent_at, job.answer_by = earlier.tracking, earlier.sent_at, earlier.answer_by
-    m.job, m.earlier, m.summary.status = job, None, Status.SUBMITTED
+    ours = {name: getattr(job, name) for name in ("call", "grant", "attempt", "job_timeout")}
+    m.job = earlier.model_copy(update=ours | {"unknown_hold": job.unknown_hold}, deep=True)
+    m.earlier, m.summary.status = None, Status.SUBMITTED
     m.do(Do.PUBLISH, TakeBack(earlier.grant))
 
 
@@ -325,8 +360,20 @@ def note_polls(m: Machine) -> None:
     _show(m, job, job.tracking)
 
 
+def buy_again(m: Machine) -> None:
+    job = _job(m)
+    if job.tracking:
+        m.carried.idempotency_key = None  # or the provider would answer with the same job
+    _drop(m, job)
+    m.summary = TaskSummary.of(m.spec, m.summary.id, m.summary.created_at)
+    m.summary.provider, m.details.deadline = m.plan.provider, None
+    m.polls_end, m.polling_rounds, m.released = None, 0, False
+    m.do(Do.PUBLISH)
+
+
 def _show(m: Machine, job: JobRecord, tracking: Tracking) -> None:
     tracking.show(m.summary)
+    m.details.warning = tracking.warning
     m.summary.submitted_at = m.summary.submitted_at or job.submitted_at
     m.details.note(tracking.job_id, m.summary.submitted_at, tracking.polls)
 
@@ -402,7 +449,7 @@ def _finish(m: Machine) -> None:
     """Publish first, so that a task whose job goes on is final before its tenant's slot is free."""
     task, ending = m.summary, m.ending
     task.status, task.error, task.ended_at = ending.status, ending.error, utc(m.inbox.now)
-    task.job_id = task.job_id or ending.job_id
+    task.job_id, m.details.warning = task.job_id or ending.job_id, None
     task.provider_status = ending.provider_status or task.provider_status
     if task.job_id:
         m.details.note(task.job_id, task.submitted_at)

@@ -23,6 +23,7 @@ _WAITS: dict[State, tuple[Reason, str]] = {
     State.SUBMITTING: _SENDING,
     State.WITHDRAWING: _SENDING,
     State.CUT_OFF: ("submitting", "its worker was lost during the submit, and may yet report"),
+    State.FINDING: ("submitting", "the outcome of its submit is unknown, so its job is looked up"),
     State.POLLING: ("running", "its job is being polled"),
     State.RESTARTING: ("in_line", "it was reset, and is looking for the job that it had"),
 }

@@ -8,6 +8,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 from sluicegate.activities.attempt import PREPARE_TIMEOUT
+from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.admission.messages import Grant, Refusal
@@ -18,6 +19,7 @@ from sluicegate.store.shapes import (
     SUMMARY_MEMO,
     CheckOrder,
     Details,
+    FindOrder,
     HandOver,
     Opening,
     SubmitOrder,
@@ -152,6 +154,8 @@ class TaskWorkflow:
             case Do.STOP_SUBMIT:
                 assert self._activity is not None
                 self._activity.cancel()
+            case FindOrder():
+                self._activity = self._find(step)
             case TrackOrder():
                 self._activity = start_polling(step, bounded=step.lean)
             case TakeBack(grant):
@@ -203,6 +207,17 @@ class TaskWorkflow:
             heartbeat_timeout=timedelta(seconds=15),
             retry_policy=RetryPolicy(maximum_attempts=1),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+
+    def _find(self, order: FindOrder) -> workflow.ActivityHandle[SubmitReport]:
+        return workflow.start_activity_method(
+            Lookups.find,
+            order,
+            task_queue=self._handler_queue(),
+            summary="Look the job up",
+            schedule_to_close_timeout=timedelta(hours=1),
+            heartbeat_timeout=timedelta(seconds=15),
+            retry_policy=RetryPolicy(backoff_coefficient=1),
         )
 
     def _handler_queue(self) -> str:

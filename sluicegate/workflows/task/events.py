@@ -128,6 +128,16 @@ def job_known(m: Machine) -> bool:
     return m.job is not None and not m.job.unknown
 
 
+def can_find(m: Machine) -> bool:
+    """The submit carried a reference, and the handler can still look that up."""
+    return m.job is not None and m.job.settled_by == "find" and m.plan.can_find and not m.legacy
+
+
+def may_pay_twice(m: Machine) -> bool:
+    """Nobody can settle the unknown job of an earlier life, and `retry` allows a second."""
+    return m.carried.buy_after == "anything" and not m.legacy
+
+
 def may_resend(m: Machine) -> bool:
     return m.plan.idempotent and m.resends <= _MOST_RESENDS and m.report.ending is None
 
@@ -137,6 +147,14 @@ def may_resend(m: Machine) -> bool:
 
 def job_ended(m: Machine) -> bool:
     return m.job is not None and m.job.ending is not None
+
+
+def may_buy_again(m: Machine) -> bool:
+    """The job of an earlier life has ended in a way that lets `retry` buy another."""
+    if m.legacy or m.job is None or m.job.ending is None or m.job.ending.error is None:
+        return False
+    allowed = m.carried.buy_after
+    return allowed == "anything" or (allowed == "failure" and m.job.ending.failed_for_good)
 
 
 def polls_over(m: Machine) -> bool:

@@ -33,6 +33,8 @@ class State(Enum):
     WITHDRAWING = auto()
     CUT_OFF = auto()
     REPORTED = auto()  # passing
+    FINDING = auto()
+    LOOKED_UP = auto()  # passing
     TAKING_BACK = auto()  # passing
     HAS_JOB = auto()  # passing
     POLLING = auto()
@@ -121,6 +123,8 @@ class Machine:
         self.unconfirmed: Settle | None = None
         """Of the submit that made the job. It has told admission itself, unless its worker died."""
         self.released = False
+        self.unsendable = 0
+        """How many times in a row the task has failed by its own fault, before it could send."""
         self.resends = self.polling_rounds = 0
         self.polls_end: float | None = None
         self.last_round = False

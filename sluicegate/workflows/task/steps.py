@@ -5,7 +5,14 @@ from enum import Enum, auto
 from typing import Any
 
 from sluicegate.admission.messages import Outcome
-from sluicegate.store.shapes import Carried, CheckOrder, HandOver, SubmitOrder, TrackOrder
+from sluicegate.store.shapes import (
+    Carried,
+    CheckOrder,
+    FindOrder,
+    HandOver,
+    SubmitOrder,
+    TrackOrder,
+)
 
 
 class Do(Enum):
@@ -48,6 +55,7 @@ Step = (
     Do
     | CheckOrder
     | SubmitOrder
+    | FindOrder
     | TrackOrder
     | HandOver
     | TakeBack

@@ -31,6 +31,10 @@ _SUBMIT_ENDED = [
     Row(on.cut_off, do.await_report, S.CUT_OFF),
     Row(on.returned, do.note_report, S.REPORTED),
 ]
+_UNSETTLED = [
+    Row(on.may_pay_twice, do.buy_again, S.READY),
+    Row(on.otherwise, do.end_unknown, S.ENDING),
+]
 _WOKEN = [_INTERRUPTED, Row(on.paused, do.nothing, S.READY), Row(on.time_up, do.nothing, S.READY)]
 
 RESET = Row(on.reset, do.inherit, S.RESTARTING)
@@ -71,19 +75,29 @@ TABLE: dict[S, list[Row]] = {
     S.WITHDRAWING: [*_SUBMIT_ENDED, Row(on.slow, do.publish, S.WITHDRAWING)],
     S.CUT_OFF: [
         Row(on.late_report, do.note_late_report, S.REPORTED),
+        Row(on.can_find, do.note_late_report, S.REPORTED),
         Row(on.time_up, do.note_late_report, S.REPORTED),
     ],
     S.REPORTED: [
         Row(on.no_job, do.publish, S.READY),
         Row(on.job_known, do.nothing, S.HAS_JOB),
+        Row(on.can_find, do.find, S.FINDING),
         Row(on.may_resend, do.publish, S.READY),
         Row(on.otherwise, do.end_unknown, S.ENDING),
     ],
+    S.FINDING: [Row(on.returned, do.note_lookups, S.LOOKED_UP)],
+    S.LOOKED_UP: [
+        Row(on.no_job, do.publish, S.READY),
+        Row(on.job_known, do.nothing, S.HAS_JOB),
+        *_UNSETTLED,
+    ],
     S.TAKING_BACK: [
         Row(on.job_known, do.nothing, S.HAS_JOB),
-        Row(on.otherwise, do.end_unknown, S.ENDING),
+        Row(on.can_find, do.find, S.FINDING),
+        *_UNSETTLED,
     ],
     S.HAS_JOB: [
+        Row(on.may_buy_again, do.buy_again, S.READY),
         Row(on.job_ended, do.end_as_job, S.ENDING),
         Row(on.cancelled, do.interrupt, S.ENDING),
         Row(on.otherwise, do.poll, S.POLLING),

@@ -1,0 +1,98 @@
+"""Settling an unknown outcome: by our reference, or by a job id that a person gives."""
+
+import asyncio
+from datetime import timedelta
+
+import httpx
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from sluicegate.activities.attempt import stored_params
+from sluicegate.activities.calls import Calls, number
+from sluicegate.activities.poll import Poll
+from sluicegate.admission.messages import Settle
+from sluicegate.handlers.contract import Submitted, Throttled
+from sluicegate.model.backoff import backoff
+from sluicegate.model.errors import SluicegateError
+from sluicegate.model.logs import log
+from sluicegate.model.units import parse_duration
+from sluicegate.store.job_record import (
+    Call,
+    Checkpoint,
+    PollReport,
+    SubmitReport,
+    Tracking,
+)
+from sluicegate.store.names import FIND_ACTIVITY
+from sluicegate.store.shapes import FindOrder
+
+_FIND_TIMEOUT = 120.0
+_NONES = 2
+"""A look-up may reach a replica that lacks the job, so one "none" is never enough."""
+_LONGEST_WAIT = 30.0
+_CONFIRMING_POLLS = 3
+
+
+class Lookups:
+    def __init__(self, calls: Calls, http: httpx.AsyncClient) -> None:
+        self._calls = calls
+        self._http = http
+
+    @activity.defn(name=FIND_ACTIVITY)
+    async def find(self, order: FindOrder) -> SubmitReport:
+        """Each attempt asks once, and the answer stands in for the report that never came."""
+        info, job = activity.info(), order.job
+        handler = self._calls.catalog.handlers[job.call.handler]
+        point = Checkpoint.of(list(info.heartbeat_details))
+        wait = backoff(info.attempt - 1, longest=_LONGEST_WAIT)
+        early = job.answer_by + parse_duration(handler.find_wait) - info.started_time.timestamp()
+        try:
+            with self._calls.running(lambda: (point,)):
+                found = await self._ask(order)
+        except Exception as error:
+            point.error = self._calls.complain(job.call, "look-up failed", error)
+            if isinstance(error, Throttled):
+                wait = max(wait, number(error.retry_after) or 0)
+        else:
+            point.error, point.nones = None, point.nones + 1
+            if found or (point.nones >= _NONES and early <= 0):
+                return SubmitReport(settle=Settle(job.grant), tracking=found)
+            wait = min(wait, max(early, 1))
+        activity.heartbeat(point)
+        raise ApplicationError(
+            point.error or "The job has not been found. This is the wait before the next look-up.",
+            type="NextLookup",
+            next_retry_delay=timedelta(seconds=wait),
+            category=ApplicationErrorCategory.BENIGN,
+        )
+
+    @activity.defn(name="sluicegate.confirm")
+    async def confirm(self, call: Call, tracking: Tracking) -> PollReport:
+        """Poll a job until the provider shows it, a few times at most."""
+        with self._calls.running():
+            for polls in range(_CONFIRMING_POLLS):
+                await asyncio.sleep(polls)
+                ending = await Poll(self._calls, self._http, call, tracking).run()
+                if tracking.running:
+                    break
+        return PollReport(tracking=tracking, ending=ending)
+
+    async def _ask(self, order: FindOrder) -> Tracking | None:
+        calls, call = self._calls, order.job.call
+        handler, ctx = calls.catalog.handlers[call.handler], calls.context(call, self._http)
+        async with asyncio.timeout(_FIND_TIMEOUT):
+            answer: object = await handler.find(stored_params(handler, order.params), ctx)
+        if answer is None:
+            return None
+        if not isinstance(answer, Submitted):
+            raise TypeError("find must return Submitted or None")
+        found = calls.tracking(answer, call, ctx)
+        if found.job_id in order.earlier_jobs:
+            raise SluicegateError(
+                f"it gave job {found.job_id!r}, which the task had before it was retried; "
+                "look jobs up by {idempotency_key}, which is new for each"
+            )
+        log.info(
+            "task %s: found job %r", call.task_id, found.job_id, extra={"task_id": call.task_id}
+        )
+        return found

@@ -1,0 +1,101 @@
+"""`resolve`: a person says which job an unknown submit created, or that it created none."""
+
+import time
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
+from temporalio.common import WorkflowIDConflictPolicy
+
+from sluicegate.client.connection import ask, reaching_temporal
+from sluicegate.client.listing import owner_of_job
+from sluicegate.client.restarting import last_life, restart
+from sluicegate.client.task import Task
+from sluicegate.model.errors import BadInput, Unavailable
+from sluicegate.model.markdown import code
+from sluicegate.model.records import ErrorCode, Status
+from sluicegate.model.reports import TenantStatus
+from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking, checked_job_id
+from sluicegate.store.jobs import find_job
+from sluicegate.store.lives import inherit
+from sluicegate.store.names import CONFIRM_WORKFLOW
+from sluicegate.store.shapes import HandOver
+from sluicegate.store.slots import hand_over
+
+
+async def resolve(
+    deployment: Deployment, id: str, job_id: str | None, *, correct: bool = True
+) -> Task:
+    """Unless it may `correct`, this leaves a task alone that somebody has just resolved."""
+    if job_id is not None:
+        checked_job_id(job_id)
+    with reaching_temporal():
+        run, life = await last_life(deployment, id)
+        job = await find_job(deployment, run)
+        open_question = job and (life.status is Status.SUBMIT_UNKNOWN or job.unknown)
+        if not (job and ((job.resolved and correct) or (life.status.final and open_question))):
+            raise BadInput(f"task {id!r} is {life.status}; only a SUBMIT_UNKNOWN is resolved")
+        had = job.tracking and job.tracking.job_id
+        if job.resolved and job_id == had:
+            return Task(deployment, id)
+        if not (job.resolved or job.unknown or (job_id and job_id == had)):
+            raise BadInput(f"the answer to task {id!r} has come since; retry it to take that up")
+        report = None if job_id in (None, had) else await _confirmed(deployment, job, job_id or "")
+
+        # Nothing has changed up to here. From here on, the job that was named before is left alone.
+        past = await inherit(deployment, run)
+        job = past.carried.earlier or job
+        if job_id != had or job_id is None:
+            past.details.jobs = [each for each in past.details.jobs if each.id != had]
+            none = Ending.because(
+                Status.FAILED, ErrorCode.NO_JOB, "it was resolved as having no job"
+            )
+            job.tracking, job.ending = (report.tracking, report.ending) if report else (None, none)
+            job.resolved = True
+        if report and not report.ending:
+            # The task may have to wait for its tenant's quota, and the slot must not lapse.
+            await hand_over(deployment, HandOver(custody=job, cancel=False))
+        if run.close_time is None:
+            with unless_missing():
+                await deployment.task(id, run.run_id).terminate(reason="It was resolved again.")
+        task = await restart(deployment, life, past)
+        if life.status is Status.SUCCEEDED:
+            await _delete(deployment, run)
+        return task
+
+
+async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> PollReport:
+    """What a poll of the job shows. Raises unless the job exists and may be this task's."""
+    call, temporal, names = job.call, deployment.temporal, deployment.names
+    if owner := await owner_of_job(deployment, call.provider, job_id, but=call.task_id):
+        raise BadInput(f"job {job_id!r} belongs to task {owner!r}; nothing was changed")
+    await ask(deployment.ledger, "tenant", "*", kind=TenantStatus)  # raises if no worker answers
+    try:
+        report: PollReport = await temporal.execute_workflow(
+            CONFIRM_WORKFLOW,
+            args=[call, Tracking(job_id=job_id, submitted=job.sent_at or time.time())],
+            result_type=PollReport,
+            id=names.confirmation(call.task_id),
+            id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+            task_queue=names.task_queue,
+            static_summary=f"Polls the job that was named for task {code(call.task_id)}",
+        )
+    except WorkflowFailureError as error:
+        raise Unavailable(f"no worker with handler {call.handler!r} has polled the job") from error
+    if not report.tracking.running:
+        raise BadInput(
+            f"job {job_id!r} is refused, and nothing was changed: {report.tracking.error}"
+        )
+    return report
+
+
+async def _delete(deployment: Deployment, run: WorkflowExecutionDescription) -> None:
+    """A run that succeeded with the wrong job holds somebody else's result."""
+    execution = WorkflowExecution(workflow_id=run.id, run_id=run.run_id)
+    await deployment.temporal.workflow_service.delete_workflow_execution(
+        DeleteWorkflowExecutionRequest(
+            namespace=deployment.temporal.namespace, workflow_execution=execution
+        ),
+        retry=True,
+    )
