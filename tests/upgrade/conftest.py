@@ -1,0 +1,113 @@
+"""The last release, installed from this repository's history and run in processes of its own."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from sluicegate.testing import until
+from tests.support import WorkerProcess, write_config
+
+VERSION, COMMIT = "0.1.0", "2a1f1340a0f0db660c2afcfde510e8486667f01a"
+
+_LONGEST_ANSWER = 2**24
+
+
+@pytest.fixture(scope="session")
+def release_environment(tmp_path_factory):
+    """The variables under which Python imports the release. It shares our dependencies."""
+    folder = tmp_path_factory.mktemp("release")
+    source, target = folder / "source.tar.gz", folder / "installed"
+    archive = ["git", "archive", "--prefix=sluicegate/", "-o", source, COMMIT]
+    try:
+        subprocess.run(archive, cwd=Path(__file__).parents[2], check=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.fail(
+            f"The upgrade tests install release {VERSION} from commit {COMMIT[:7]}, which git"
+            " cannot find here. Run them in a full clone, or after `git fetch --unshallow`.",
+            pytrace=False,
+        )
+    offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
+    subprocess.run([*pip, *offline, "--target", target, source], check=True)
+
+    # Without the second variable, `python -m` would find today's code in the working directory.
+    variables = {"PYTHONPATH": str(target), "PYTHONSAFEPATH": "1"}
+    ask = [sys.executable, "-c", "import sluicegate; print(sluicegate.__file__)"]
+    imported = subprocess.check_output(ask, env=os.environ | variables, text=True)
+    assert Path(imported.strip()).is_relative_to(target)
+    return variables
+
+
+class ReleasedClient:
+    def __init__(self, process):
+        self._process = process
+        self._turn = asyncio.Lock()
+
+    async def call(self, method, *args, **options):
+        """Call a method of `Client`, or `task.pause` and the like with a task's id."""
+        async with self._turn:
+            self._process.stdin.write(json.dumps([method, args, options]).encode() + b"\n")
+            answer = await self._process.stdout.readline()
+        assert answer, f"the released client failed in {method}{args}"
+        return json.loads(answer)
+
+    async def submit(self, handler, params, **options):
+        return await self.call("submit", handler, params, **options)
+
+    async def reaches(self, id, status):
+        async def reached():
+            return (await self.call("get", id))["status"] == status
+
+        await until(reached, interval=0.1)
+
+
+class Release:
+    """Starts the release's programs on the test's server and task queue, until the test ends."""
+
+    def __init__(self, variables, folder, address, task_queue, stack):
+        self._variables = variables | {"TEMPORAL_ADDRESS": address}
+        self._folder, self._task_queue, self._stack = folder, task_queue, stack
+        self._files = 0
+
+    async def worker(self, config, env=None):
+        variables = self._variables | (env or {})
+        worker = WorkerProcess(self._file(config), variables["TEMPORAL_ADDRESS"], env=variables)
+        return await self._stack.enter_async_context(worker)
+
+    async def client(self, config):
+        script = Path(__file__).with_name("remote_client.py")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "limit": _LONGEST_ANSWER}
+        return ReleasedClient(await self._python(script, self._file(config), **pipes))
+
+    async def command(self, config, *args):
+        arguments = "-m", "sluicegate", *args, "-c", self._file(config)
+        return await self._python(*arguments, stdin=subprocess.DEVNULL)
+
+    def _file(self, config):
+        self._files += 1
+        return write_config(self._folder / f"released-{self._files}.toml", config, self._task_queue)
+
+    async def _python(self, *args, **options):
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, *args, env=os.environ | self._variables, **options
+        )
+
+        async def kill():
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+        self._stack.push_async_callback(kill)
+        return process
+
+
+@pytest.fixture
+async def release(release_environment, tmp_path, temporal_server, task_queue):
+    async with AsyncExitStack() as stack:
+        yield Release(release_environment, tmp_path, temporal_server.address, task_queue, stack)

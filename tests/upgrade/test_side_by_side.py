@@ -1,0 +1,128 @@
+"""The documented deploy: new workers start beside the old ones, which then get SIGTERM."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from sluicegate import Status
+from sluicegate.testing import Fault, until
+from tests.tasks import acme, all_succeed, nothing_is_held, reaches, settles, submit
+
+KEY = "UPGRADE_TEST_KEY"
+OLD, NEW = "key-of-the-released-worker", "key-of-todays-worker"
+RATE, CONCURRENCY, PER_ACCOUNT, PER_TENANT = 5, 6, 2, 2
+IN_FLIGHT = 12
+OPTIONS = [
+    {},
+    {"tenant": "t"},
+    {"account": "main"},
+    {"tenant": "t", "account": "main", "priority": 1},
+    {"tenant": "u", "timeout": "1h", "metadata": {"row": 1}},
+    {"delay": "1s"},
+    {"tenant": "t"},
+]
+
+
+class Stream:
+    """Keeps more tasks under way than the limits admit, from each version's client in turn."""
+
+    def __init__(self, old, new):
+        self._old, self._new = old, new
+        self._numbers = itertools.count()
+        self.names, self.ended = [], set()
+        self.flowing = True
+
+    async def run(self):
+        async with asyncio.TaskGroup() as group:
+            for _ in range(IN_FLIGHT):
+                group.create_task(self._one_after_another())
+
+    async def serves(self, count):
+        """Wait until the tasks under way, and so many more, have succeeded."""
+        wanted = len(self.names) + count
+        await until(
+            lambda: len(self.names) >= wanted and self.ended.issuperset(self.names[:wanted]),
+            timeout=120,
+        )
+
+    async def _one_after_another(self):
+        while self.flowing:
+            n = next(self._numbers)
+            self.names.append(name := f"task-{n}")
+            client, options = (self._old, self._new)[n % 2], OPTIONS[n % len(OPTIONS)]
+            # Some jobs are over at their first poll, and some outlast several.
+            await submit(client, name, params={"seconds": (0, 0.5, 2)[n % 3]}, **options)
+            await all_succeed([self._new.task(name)])
+            self.ended.add(name)
+
+
+@pytest.mark.timeout(420)
+async def test_both_versions_serve_one_stream_within_its_limits(
+    release, deploy, spawn_worker, make_provider, task_queue
+):
+    provider = make_provider(reply_seconds=0.05)
+    config = acme(
+        provider,
+        {"api_key_env": KEY},
+        tenants={"*": {"quota": PER_TENANT}},
+        rate=f"{RATE}/s",
+        concurrency=CONCURRENCY,
+        accounts={"main": {"concurrency": PER_ACCOUNT}},
+    )
+    # A worker's key is its own, which tells its requests apart in the provider's log.
+    old_worker = await release.worker(config, env={KEY: OLD})
+    old, new = await release.client(config), await deploy(config, worker=False)
+    stream, log = Stream(old, new), provider.log
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(stream.run())
+        await until(lambda: len(stream.ended) >= 6)
+        new_worker = await spawn_worker(config, env={KEY: NEW})
+        overlap = len(log.submits)
+        provider.on_submit.inject(Fault.throttled(1))
+        taken_back = await cancel_and_retry_across_versions(provider, old, new)
+        # Either worker may pack the shared state, and either may be the one to open it.
+        for _ in range(3):
+            for name in ("admission/acme", "ledger"):
+                await new.temporal.get_workflow_handle(f"{task_queue}/{name}").signal("roll_over")
+            await stream.serves(4)
+        await until(lambda: {each.api_key for each in log.submits[overlap:]} == {OLD, NEW})
+
+        assert await old_worker.stop() == 0
+        await stream.serves(6)
+        stream.flowing = False
+
+    await nothing_is_held(new)
+    await settles(new, waiting=0)
+    assert log.jobs_per_name() == dict.fromkeys([*stream.names, *taken_back], 1)
+    assert log.peak_rate() <= RATE
+    assert log.peak_running() <= CONCURRENCY
+    assert log.peak_running(account="main") <= PER_ACCOUNT
+    assert max(log.peak_running(tenant=tenant) for tenant in "tu") <= PER_TENANT
+    for job in log.jobs:
+        record = await old.call("get", job.name)
+        assert (record["status"], record["result"]) == ("SUCCEEDED", job.params)
+    assert "dropped" not in old_worker.output + new_worker.output
+    # The other worker would take over a history that this one cannot replay, and hide the fault.
+    assert "TMPRL1100" not in new_worker.output
+
+
+async def cancel_and_retry_across_versions(provider, old, new):
+    """Each client takes back a job that the other one's task left running."""
+    await submit(old, "from-old", params={"seconds": None}, priority=9)
+    await submit(new, "from-new", params={"seconds": None}, priority=9)
+    names = "from-old", "from-new"
+    for name in names:
+        await reaches(new.task(name), Status.RUNNING)
+    await old.call("cancel", "from-old")
+    await new.cancel("from-new")
+    for name in names:
+        await reaches(new.task(name), Status.CANCELED)
+    await new.retry("from-old")
+    await old.call("retry", "from-new")
+    for name in names:
+        await reaches(new.task(name), Status.RUNNING)
+        provider.finish(name)
+    await all_succeed([new.task(name) for name in names])
+    return names
