@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import AsyncExitStack, suppress
@@ -24,9 +25,7 @@ def release_environment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     source, target = folder / "source.tar.gz", folder / "installed"
     archive = ["git", "archive", "--prefix=sluicegate/", "-o", source, COMMIT]
-    try:
-        subprocess.run(archive, cwd=Path(__file__).parents[2], check=True)
-    except (OSError, subprocess.CalledProcessError):
+    if not shutil.which("git") or subprocess.call(archive, cwd=Path(__file__).parents[2]):
         pytest.fail(
             f"The upgrade tests install release {VERSION} from commit {COMMIT[:7]}, which git"
             " cannot find here. Run them in a full clone, or after `git fetch --unshallow`.",
