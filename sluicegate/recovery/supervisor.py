@@ -2,8 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any
+
+from temporalio.client import WorkflowQueryFailedError
+from temporalio.service import RPCError
 
 from sluicegate.activities.track import Tracker
 from sluicegate.handlers.catalog import Catalog
@@ -19,6 +24,7 @@ _CHECK_INTERVAL = 2.0
 _GAUGE_INTERVAL = 5.0
 _START_PATIENCE = 10.0
 """A first check that takes longer, such as a rebuild, goes on while the worker serves."""
+_LEDGER_PATIENCE = timedelta(seconds=2)
 _STUCK_AFTER = 5
 """Failures in a row of one workflow task. A few are routine while two releases run at once."""
 
@@ -48,6 +54,9 @@ class Supervisor:
                 await self._restarter.start_ledger(None)
         await self._watch(providers)
         await self._watch([None])
+        # Clients know this worker's handlers and providers once the ledger has read them.
+        with suppress(RPCError, WorkflowQueryFailedError):
+            await self._deployment.ledger.query("tenant", "*", rpc_timeout=_LEDGER_PATIENCE)
 
         gauges = Gauges(self._deployment)
         for provider in providers:

@@ -138,7 +138,7 @@ def test_a_task_that_can_never_be_sent_does_not_trip_the_breaker():
     rig = Rig(concurrency=1)
     rig.ask("hopeless")
     for _ in range(10):
-        fail(rig, *rig.grants(), Outcome.NOT_SENT, Need.RETRY)
+        fail(rig, *rig.grants(), Outcome.UNREACHABLE, Need.RETRY)
 
     assert rig.core.state.stops.active == {}
 
@@ -148,7 +148,7 @@ def test_tasks_that_can_never_be_sent_do_not_keep_the_breaker_shut():
     rig.ask_many("hopeless", 3)
     for _ in range(8):
         for grant in next_grants(rig):
-            fail(rig, grant, Outcome.NOT_SENT, Need.RETRY)
+            fail(rig, grant, Outcome.UNREACHABLE, Need.RETRY)
     rig.ask_many("fresh", 3)
     before = rig.now
 

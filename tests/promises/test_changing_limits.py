@@ -62,23 +62,22 @@ async def test_a_new_rate_counts_earlier_submits_and_can_be_raised(deploy, provi
     await all_succeed([task])
 
 
-async def test_run_time_values_override_the_last_workers_file_until_reset(deploy, provider):
+async def test_run_time_values_override_the_workers_files_until_reset(deploy, provider):
     async def limits():
         status = await client.status()
         return [w.rate for w in status.providers[0].rate], status.tenants[0].quota
 
-    client = await deploy(acme(provider, rate="1/s", tenants={"t": {"quota": 1}}))
-    await deploy(acme(provider, rate="2/s", tenants={"t": {"quota": 2}}))
+    client = await deploy(acme(provider, rate="2/s", tenants={"t": {"quota": 2}}))
     assert await limits() == (["2/s"], 2)
 
     await client.limit_rate("acme", ["9/s", "99/min"])
     await client.limit_tenant("t", 9)
-    await deploy(acme(provider, rate="3/s", tenants={"t": {"quota": 3}}))
+    await deploy(acme(provider, rate="1/s", tenants={"t": {"quota": 1}}))
     assert await limits() == (["9/s", "99/min"], 9)
 
     await client.limit_rate("acme", None)
     await client.limit_tenant("t", None)
-    assert await limits() == (["3/s"], 3)
+    assert await limits() == (["1/s"], 1)
 
 
 async def test_thousands_of_tenants_are_set_in_one_idempotent_call(deploy, provider):
