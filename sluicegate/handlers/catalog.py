@@ -6,12 +6,15 @@ from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any
 
+import httpx
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from sluicegate.admission.messages import Limits
-from sluicegate.handlers.contract import Handler
+from sluicegate.handlers.configured import Configured
+from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
+from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
 from sluicegate.model.config import Config, ProviderConfig
 from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, unknown_name
@@ -25,12 +28,16 @@ from sluicegate.store.shapes import Plan
 class Catalog:
     def __init__(self, config: Config, handlers: Iterable[Handler[Any]] = ()) -> None:
         self.config = config
-        self.handlers = load_handlers(config, handlers)
+        self.credentials = Credentials()
+        self.handlers = {
+            key: handler if isinstance(handler, Configured) else Configured(handler, Settings())
+            for key, handler in load_handlers(config, handlers, self.credentials).items()
+        }
         self.providers = {provider_of(h): ProviderConfig() for h in self.handlers.values()}
         _check_spelling(set(self.providers), set(config.providers))
         self.providers |= config.providers
         accounts = [a for provider in self.providers.values() for a in provider.accounts.values()]
-        self.credentials = Credentials(
+        self.credentials.add(
             [*(h.api_key_env for h in self.handlers.values()), *(a.api_key_env for a in accounts)]
         )
 
@@ -94,9 +101,12 @@ class Catalog:
         handlers = [h for h in self.handlers.values() if provider_of(h) == provider]
         defaults = sorted({window for h in handlers for window in parse_rate(h.default_rate)})
         accounts = config.accounts.items()
+        concurrency = config.concurrency
+        if concurrency is None and not accounts:  # Each account may have that many jobs.
+            concurrency = min(filter(None, (h.default_concurrency for h in handlers)), default=None)
         return Limits(
             rate=tuple(defaults) if config.rate is None else config.rate,
-            concurrency=config.concurrency,
+            concurrency=concurrency,
             accounts={name: a.concurrency for name, a in accounts if a.concurrency is not None},
             unknown_hold=config.unknown_hold,
             max_waiting=config.max_waiting,
@@ -112,6 +122,26 @@ class Catalog:
             for name in ("*", call.account):
                 variable = (name in accounts and accounts[name].api_key_env) or variable
         return self.credentials.key(variable)
+
+    def direct_context(self, task_id: str, spec: TaskSpec, http: httpx.AsyncClient) -> Context:
+        """The context for a call that a command makes itself, outside any worker."""
+        call = Call(
+            task_id=task_id,
+            handler=spec.handler,
+            provider=spec.provider or provider_of(self.handlers[spec.handler]),
+            account=spec.account,
+            tenant=spec.tenant,
+            idempotency_key=task_id,
+        )
+        return Context(
+            task_id=task_id,
+            idempotency_key=task_id,
+            http=http,
+            account=spec.account,
+            api_key=self.api_key(call),
+            tenant=spec.tenant,
+            metadata=spec.metadata,
+        )
 
     def _has_keys_of_others(self, provider: str) -> bool:
         has_keys = any(a.api_key_env for a in self.providers[provider].accounts.values())

@@ -6,10 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from sluicegate.handlers.http.handler import HttpHandler
-from sluicegate.handlers.presets.adapters import ADAPTERS
+from sluicegate.handlers.presets import fal, gitee, llamaparse, ocr, video
 from sluicegate.model.errors import ConfigError, unknown_name
 
 PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
+
+ADAPTERS: dict[str, type[HttpHandler]] = {
+    "ark-video": video.Ark,
+    "azure-ocr": ocr.Azure,
+    "baidu-ocr": ocr.Baidu,
+    "dashscope-video": video.DashScope,
+    "datalab": ocr.Datalab,
+    "docling": ocr.Docling,
+    "fal": fal.Fal,
+    "gitee-ocr": gitee.Gitee,
+    "gitee-video": gitee.GiteeVideo,
+    "llamaparse": llamaparse.LlamaParse,
+    "mineru": ocr.MinerU,
+    "runway": video.Runway,
+}
+"""The presets that need code for what a table cannot say."""
 
 
 def apply_preset(
@@ -23,7 +39,17 @@ def apply_preset(
     if name not in PRESETS:
         raise ConfigError(f"{where}.preset: {unknown_name('preset', name, PRESETS)}")
     preset = tomllib.loads(PRESETS[name].read_text(encoding="utf-8"))
+    _yield_statuses(preset["poll"], own.get("poll"))
     return ADAPTERS.get(name, HttpHandler), _overlay(preset, own)
+
+
+def _yield_statuses(preset: dict[str, Any], own: object) -> None:
+    """A status that the user's table calls an end no longer means running."""
+    if not isinstance(own, dict):
+        return
+    lists = [own.get(key) for key in ("succeeded", "failed", "lost")]
+    ended = {str(status).casefold() for each in lists if isinstance(each, list) for status in each}
+    preset["running"] = [status for status in preset["running"] if status.casefold() not in ended]
 
 
 def _overlay(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
