@@ -41,7 +41,7 @@ class RetryPace:
     def slowing(self, gate: Gate | Lane, now: float) -> Failures | None:
         return self.slowed(now).get(gate.handler) if gate.need is Need.RETRY else None
 
-    def blocks(self, gate: Gate, now: float) -> bool:
+    def blocks(self, gate: Gate | Lane, now: float) -> bool:
         failures = self.slowing(gate, now)
         return failures is not None and now < failures.next_retry
 
