@@ -6,8 +6,6 @@ import shutil
 import zlib
 
 import pytest
-from sluicegate.storage import read_result
-from sluicegate.wire import Custody, Directory
 
 from sluicegate import Status, TaskSummary
 from sluicegate.activities.delivery import PAGE
@@ -15,6 +13,8 @@ from sluicegate.admission.ledger import LEDGER
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE
 from sluicegate.batch.state import open_state
+from sluicegate.storage import read_result
+from sluicegate.wire import Custody, Directory
 from tests.replay.record import STORED
 
 VERSIONS = pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda f: f.name)
