@@ -34,4 +34,6 @@ async def list_pages(
 
 async def first_page(deployment: Deployment, query: str) -> Sequence[WorkflowExecutionInfo]:
     """Open runs come first, and then those that closed last."""
-    return await anext(list_pages(deployment, query), ())
+    async for page in list_pages(deployment, query):
+        return page
+    return ()

@@ -14,6 +14,7 @@ from sluicegate.worker import ADMISSION_WORKFLOWS, TASK_WORKFLOWS
 from tests.replay.record import HISTORIES, load, started
 
 WORKFLOWS = [*ADMISSION_WORKFLOWS, *TASK_WORKFLOWS]
+ADDED_AFTER = {"0.1.0": {"SluicegateConfirm"}}
 NUMBERED = "[0-9]*"
 VERSIONS = pytest.mark.parametrize("folder", sorted(HISTORIES.iterdir()), ids=lambda f: f.name)
 
@@ -61,7 +62,8 @@ async def test_histories_replay(folder, pattern):
 
 @VERSIONS
 def test_every_type_of_workflow_is_recorded(folder):
-    assert len({started(history).workflow_type.name for history in load(folder)}) == len(WORKFLOWS)
+    recorded = {started(history).workflow_type.name for history in load(folder)}
+    assert len(recorded | ADDED_AFTER.get(folder.name, set())) == len(WORKFLOWS)
 
 
 def test_the_earliest_page_still_opens():

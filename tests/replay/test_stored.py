@@ -6,8 +6,6 @@ import shutil
 import zlib
 
 import pytest
-from sluicegate.storage import read_result
-from sluicegate.wire import Custody, Directory
 
 from sluicegate import Status, TaskSummary
 from sluicegate.activities.delivery import PAGE
@@ -15,6 +13,9 @@ from sluicegate.admission.ledger import LEDGER
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE
 from sluicegate.batch.state import open_state
+from sluicegate.store.blobs import read_result
+from sluicegate.store.job_record import JobRecord
+from sluicegate.store.singletons import Directory
 from tests.replay.record import STORED
 
 VERSIONS = pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda f: f.name)
@@ -78,7 +79,7 @@ def test_memos_are_written_back_as_they_were(folder):
     """A task upserts its memo only if it differs, so even one more field would break a replay."""
     rewrite = {
         "sluicegate.task": lambda memo: TaskSummary.model_validate(memo | {"id": "x"}).for_memo(),
-        "sluicegate.custody": lambda memo: Custody.model_validate(memo).for_memo(),
+        "sluicegate.custody": lambda memo: JobRecord.model_validate(memo).for_memo(),
         "sluicegate.directory": lambda memo: Directory.model_validate(memo).model_dump(),
     }
     memos = json.loads(gzip.decompress((folder / "memos.json.gz").read_bytes()))
