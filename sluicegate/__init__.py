@@ -1,6 +1,16 @@
 """Durable submit-and-poll tasks on Temporal, under strict provider, account and tenant limits."""
 
-from sluicegate.client import BlockingClient, Candidate, Client, Task, TenantClient, weighted
+from sluicegate.client import (
+    BlockingClient,
+    Candidate,
+    Client,
+    Task,
+    TenantClient,
+    consistent_hash,
+    least_active,
+    round_robin,
+    weighted,
+)
 from sluicegate.handlers import OcrRequest, OcrResult, VideoRequest, VideoResult
 from sluicegate.handlers.contract import (
     AccountRejected,
@@ -78,5 +88,8 @@ __all__ = [
     "VideoRequest",
     "VideoResult",
     "Worker",
+    "consistent_hash",
+    "least_active",
+    "round_robin",
     "weighted",
 ]

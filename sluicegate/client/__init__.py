@@ -2,8 +2,24 @@
 
 from sluicegate.client.blocking import BlockingClient
 from sluicegate.client.client import Client
-from sluicegate.client.selection import Candidate, weighted
+from sluicegate.client.selectors import (
+    Candidate,
+    consistent_hash,
+    least_active,
+    round_robin,
+    weighted,
+)
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 
-__all__ = ["BlockingClient", "Candidate", "Client", "Task", "TenantClient", "weighted"]
+__all__ = [
+    "BlockingClient",
+    "Candidate",
+    "Client",
+    "Task",
+    "TenantClient",
+    "consistent_hash",
+    "least_active",
+    "round_robin",
+    "weighted",
+]

@@ -31,7 +31,8 @@ from sluicegate.client import (
 )
 from sluicegate.client.listing import Filters
 from sluicegate.client.pressure import BackPressure
-from sluicegate.client.selection import Chooser, Selector, matching
+from sluicegate.client.selection import Chooser, matching
+from sluicegate.client.selectors import Selector
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.handlers.catalog import Catalog

@@ -1,9 +1,8 @@
 """Choosing a handler for a request by its type."""
 
 import asyncio
-import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.explaining import ask_provider_status
+from sluicegate.client.selectors import Candidate, Selector
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.errors import InvalidTask, Unavailable, unknown_name
 from sluicegate.model.records import TaskSpec
@@ -20,31 +20,13 @@ from sluicegate.store.deployment import Deployment
 _STATUS_LIFETIME = 1.0
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A handler that accepts the request."""
+@dataclass
+class _Sight:
+    """A provider's status, and how many tasks this client has chosen it for since."""
 
-    key: str
-    provider: str
-    available: bool
-    """Its provider is not paused, and neither it nor the task's account is stopped."""
-
-
-Selector = Callable[[BaseModel, Sequence[Candidate]], Candidate]
-
-
-def weighted(weights: Mapping[str, float] | None = None) -> Selector:
-    """A selector that picks at random by handler key, and passes over what is not available.
-
-    A handler that is not listed has weight 1. One with weight 0 only stands in for the others.
-    """
-
-    def select(request: BaseModel, candidates: Sequence[Candidate]) -> Candidate:
-        pool = [candidate for candidate in candidates if candidate.available] or candidates
-        shares = [(weights or {}).get(candidate.key, 1) for candidate in pool]
-        return random.choices(pool, shares if any(shares) else None)[0]
-
-    return select
+    status: ProviderStatus | None
+    expires: float
+    chosen: int = 0
 
 
 def matching(catalog: Catalog, request: BaseModel) -> list[str]:
@@ -59,10 +41,11 @@ class Chooser:
     def __init__(self, deployment: Deployment, selector: Selector | None) -> None:
         self._deployment = deployment
         self._selector = selector
-        self._statuses: dict[str, tuple[float, ProviderStatus | None]] = {}
+        self._sights: dict[str, _Sight] = {}
+        self._asking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def forget(self, provider: str) -> None:
-        self._statuses.pop(provider, None)
+        self._sights.pop(provider, None)
 
     async def choose(self, catalog: Catalog, spec: TaskSpec, keys: list[str]) -> TaskSpec:
         """Return the checked task for one of `keys`."""
@@ -81,21 +64,41 @@ class Chooser:
                 problems.append(f"{key}: {error}")
         if not checked:
             raise InvalidTask("; ".join(problems))
-        candidates = await asyncio.gather(*map(self._candidate, checked.values()))
+        looks = (self._look(task.provider or "") for task in checked.values())
+        sights = dict(zip(checked, await asyncio.gather(*looks), strict=True))
+        # Nothing is awaited from here on, so each of many submits at once sees the earlier ones.
+        candidates = [_candidate(checked[key], sights[key]) for key in checked]
         key = self._selector(spec.params, candidates).key
         if key not in checked:
             raise InvalidTask(f"the selector chose an {unknown_name('candidate', key, checked)}")
+        sights[key].chosen += 1
         return checked[key]
 
-    async def _candidate(self, spec: TaskSpec) -> Candidate:
-        assert spec.provider is not None
-        expires, status = self._statuses.get(spec.provider, (0, None))
-        if time.monotonic() > expires:
-            status, lifetime = None, 60.0  # without a worker, every question takes seconds
-            with suppress(Unavailable), reaching_temporal():
-                status = await ask_provider_status(self._deployment, spec.provider)
-                lifetime = _STATUS_LIFETIME
-            self._statuses[spec.provider] = time.monotonic() + lifetime, status
-        mine = {("provider", spec.provider), ("handler", spec.handler), ("account", spec.account)}
-        blocked = status and (status.pause or any((s.scope, s.name) in mine for s in status.stops))
-        return Candidate(spec.handler, spec.provider, available=not blocked)
+    async def _look(self, provider: str) -> _Sight:
+        async with self._asking[provider]:
+            sight = self._sights.get(provider)
+            if sight is None or time.monotonic() > sight.expires:
+                status, lifetime = None, 60.0  # without a worker, every question takes seconds
+                with suppress(Unavailable), reaching_temporal():
+                    status = await ask_provider_status(self._deployment, provider)
+                    lifetime = _STATUS_LIFETIME
+                sight = self._sights[provider] = _Sight(status, time.monotonic() + lifetime)
+            return sight
+
+
+def _candidate(spec: TaskSpec, sight: _Sight) -> Candidate:
+    assert spec.provider is not None
+    # A copy, so that a selector cannot change a task that has been checked.
+    task, status = spec.model_copy(deep=True), sight.status
+    if status is None:
+        return Candidate(spec.handler, spec.provider, True, waiting=sight.chosen, task=task)
+    mine = {("provider", spec.provider), ("handler", spec.handler), ("account", spec.account)}
+    return Candidate(
+        spec.handler,
+        spec.provider,
+        available=not (status.pause or any((s.scope, s.name) in mine for s in status.stops)),
+        running=status.running,
+        waiting=status.waiting + sight.chosen,
+        concurrency=status.concurrency,
+        task=task,
+    )
