@@ -21,6 +21,7 @@ from sluicegate.activities.track import Tracker
 from sluicegate.client import Client
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import ConfigError
+from sluicegate.model.units import parse_duration
 from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
@@ -39,7 +40,8 @@ RUNNER = UnsandboxedWorkflowRunner()
 
 _JOBS_PER_HANDLER = 50_000
 """More than admission ever lets run, so that tracking never takes a slot that a submit needs."""
-_DRAIN = timedelta(minutes=15)
+_DRAIN_MARGIN = timedelta(minutes=14)
+"""Beyond the longest submit, for its `prepare` and for recording its answer."""
 
 
 class Worker:
@@ -86,6 +88,7 @@ class Worker:
 
         identity = f"{deployment.temporal.identity}/{uuid.uuid4().hex[:6]}"
 
+        longest = max(parse_duration(h.submit_timeout) for h in catalog.handlers.values())
         workers: list[TemporalWorker] = []
 
         async def serve(task_queue: str, **options: Any) -> None:
@@ -95,7 +98,7 @@ class Worker:
                 identity=identity,
                 build_id="sluicegate",  # or the SDK hashes every loaded module, for each worker
                 workflow_runner=RUNNER,
-                graceful_shutdown_timeout=_DRAIN,
+                graceful_shutdown_timeout=timedelta(seconds=longest) + _DRAIN_MARGIN,
                 # One that is handed to a stopping worker is lost until it times out.
                 disable_eager_activity_execution=True,
                 # How long the workflows that a dead worker had cached wait for it.

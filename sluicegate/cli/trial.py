@@ -73,6 +73,8 @@ async def try_handler(
         tenant = "try" if catalog.config.require_tenant else None
         spec = catalog.check(spec.model_copy(update={"tenant": tenant}))
     chosen = catalog.handlers[handler]
+    if job_id and chosen.direct:
+        raise BadInput(f"--job-id: handler {handler!r} makes direct calls, and has no job to poll")
     patience = parse_duration(timeout or chosen.job_timeout)
     async with http_client(timeout=httpx.Timeout(None, connect=10)) as http:
         ctx = catalog.direct_context(f"try-{uuid4()}", spec, http)

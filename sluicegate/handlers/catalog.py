@@ -105,11 +105,14 @@ class Catalog:
         concurrency = config.concurrency
         if concurrency is None and not accounts:  # Each account may have that many jobs.
             concurrency = min(filter(None, (h.default_concurrency for h in handlers)), default=None)
+        unknown_hold = config.unknown_hold
+        if unknown_hold is None and handlers and all(handler.direct for handler in handlers):
+            unknown_hold = 0  # Concurrency counts open requests, and this one has been closed.
         return Limits(
             rate=tuple(defaults) if config.rate is None else config.rate,
             concurrency=concurrency,
             accounts={name: a.concurrency for name, a in accounts if a.concurrency is not None},
-            unknown_hold=config.unknown_hold,
+            unknown_hold=unknown_hold,
             max_waiting=config.max_waiting,
         )
 

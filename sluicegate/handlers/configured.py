@@ -24,7 +24,7 @@ from sluicegate.handlers.contract import (
 from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.fetch import Download, FileMissing, download
-from sluicegate.handlers.http.handler import JsonParams
+from sluicegate.handlers.http.billed import JsonParams
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.model.errors import ConfigError, describe_invalid
@@ -64,6 +64,10 @@ class Configured(Handler[Any]):
     def can_find(self) -> bool:
         return self._handler.can_find
 
+    @property
+    def direct(self) -> bool:
+        return self._handler.direct
+
     def check(self, params: BaseModel) -> None:
         self._handler.check(params)
 
@@ -77,6 +81,11 @@ class Configured(Handler[Any]):
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
         # A second request would pass the rate, so the task goes back in line with the new key.
         answer = await self._keyed(lambda ctx: self._handler.submit(params, ctx), ctx, repeat=False)
+        if isinstance(answer, Submitted) and self.direct:
+            raise ConfigError(
+                f"submit created the job {answer.job_id!r}, but handler {self.key!r} has no poll; "
+                "give it one"
+            )
         return _storable(answer)
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:

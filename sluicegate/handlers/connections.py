@@ -1,6 +1,7 @@
 """The HTTP client that handlers are given as `ctx.http`."""
 
 import re
+import socket
 import ssl
 import urllib.request
 from contextlib import suppress
@@ -19,6 +20,16 @@ from sluicegate.handlers.bodies import (
 )
 from sluicegate.handlers.watching import watcher
 
+_KEEP_ALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), 60)
+        for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE")  # The second is its name on macOS.
+        if hasattr(socket, name)
+    ),
+]
+"""A direct call is silent for minutes, and NAT gateways forget a connection that seems idle."""
+
 
 def http_client(
     *,
@@ -31,7 +42,8 @@ def http_client(
 
     A request's extensions `max_bytes` and `max_seconds` replace the caps for its reply.
     """
-    pool: dict[str, Any] = {"verify": verify} | ({"limits": limits} if limits else {})
+    pool: dict[str, Any] = {"verify": verify, "socket_options": _KEEP_ALIVE}
+    pool |= {"limits": limits} if limits else {}
     return _Client(
         transport=_Transport(Proxies() if trust_env else None, pool),
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar, get_args
+from typing import Any, Generic, Literal, TypeVar, cast, get_args
 
 import httpx
 from pydantic import BaseModel
 
-from sluicegate.model.errors import ConfigError
+from sluicegate.model.errors import BadInput, ConfigError
 from sluicegate.model.units import DurationLike
 
 P = TypeVar("P", bound=BaseModel)
@@ -82,7 +82,7 @@ class Failed:
     provider_status: str | None = None
     job_id: str | None = None
     misconfigured: bool = False
-    """A submit was rejected as "no such path or model". Three in a row stop the handler."""
+    """The handler is probably at fault, as with "no such path or model". Three in a row stop it."""
 
 
 @dataclass(frozen=True)
@@ -114,8 +114,18 @@ class AccountRejected(NotSent):
     """The provider refused the key, or the account's balance is spent. Any call may raise this."""
 
 
+class _DefaultSubmitTimeout:
+    """Unlike a property, this gives way to an attribute that is set on an instance."""
+
+    def __get__(self, handler: "Handler[Any] | None", owner: type) -> float:
+        return 300 if handler and handler.direct else 60
+
+
 class Handler(ABC, Generic[P]):
-    """Submits one job and polls it once. Sluicegate does the waiting, retrying and limiting."""
+    """Submits one job and polls it once. Sluicegate does the waiting, retrying and limiting.
+
+    One without `poll` makes direct calls: its `submit` returns `Succeeded` or `Failed`.
+    """
 
     key: str
     provider: str | None = None
@@ -123,7 +133,8 @@ class Handler(ABC, Generic[P]):
     api_key_env: str | None = None
     poll_interval: DurationLike | None = None
     """Unset, it starts at 1 s and grows with the job's age, up to 30 s."""
-    submit_timeout: DurationLike = 60
+    submit_timeout: DurationLike = cast(DurationLike, _DefaultSubmitTimeout())
+    """Unset, it is 60 s, or 5 minutes for a direct call, which does all its work in that time."""
     job_timeout: DurationLike = "24h"
     lost_after: DurationLike = 60
     """How long the provider must keep saying that it does not know a job to be believed."""
@@ -145,6 +156,11 @@ class Handler(ABC, Generic[P]):
     A rate token then returns once that request is written, rather than once `submit` returns,
     which keeps the whole rate in use when replies are slow.
     """
+
+    @property
+    def direct(self) -> bool:
+        """Whether the provider answers in one request, and has no job to poll."""
+        return type(self).poll is Handler.poll
 
     @property
     def params_model(self) -> type[P]:
@@ -175,9 +191,9 @@ class Handler(ABC, Generic[P]):
     async def submit(self, params: P, ctx: Context) -> Submitted | Succeeded | Failed:
         """Create the job. Any exception but a `NotSent` leaves the outcome unknown."""
 
-    @abstractmethod
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         """Ask once how the job is doing. An exception never ends it: polling backs off."""
+        raise BadInput(f"handler {self.key!r} makes direct calls, so it has no job to poll")
 
     async def find(self, params: P, ctx: Context) -> Submitted | None:
         """Look for the job of a submit whose outcome is unknown. `params` are the stored ones.

@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from sluicegate.handlers.configured import ATTRIBUTES, Configured
 from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.credentials import Credentials
-from sluicegate.handlers.http.tables import HttpTable, Settings
+from sluicegate.handlers.http.tables import DirectTable, HttpTable, Settings
 from sluicegate.handlers.presets import apply_preset
 from sluicegate.handlers.renewal import KeySource
 from sluicegate.model.config import Config
@@ -20,7 +20,9 @@ from sluicegate.model.records import Name
 
 T = TypeVar("T", bound=Settings)
 
-_DESCRIBING = HttpTable.model_fields.keys() - Settings.model_fields.keys() | {"preset"}
+_DESCRIBING = {"preset", *HttpTable.model_fields, *DirectTable.model_fields} - {
+    *Settings.model_fields
+}
 
 
 def load_handlers(
@@ -83,6 +85,8 @@ def _validate(handler: Handler[Any]) -> None:
     for method in ("prepare", "submit", "poll", "find", "probe", "cancel"):
         if not inspect.iscoroutinefunction(getattr(handler, method)):
             raise ConfigError(f"{name}.{method} must be defined with `async def`")
+    if handler.direct and handler.can_find:
+        raise ConfigError(f"{name} has find but no poll, so it could not follow a job it found")
 
 
 def _from_table(
@@ -101,13 +105,13 @@ def _from_table(
         settings = _parse(Settings, table, where)
     elif describing:
         kind, table = apply_preset(table, where)
-        settings = _parse(HttpTable, table, where)
+        settings = _parse(kind.table_model, table, where)
         handler = kind(key, settings, allow_private=config.allow_private_urls)
     else:
         _parse(Settings, table, where)
         raise ConfigError(
             f"{where}: no Python handler has this key; name one in `imports`, "
-            "or give the table a preset, or base_url, submit and poll"
+            "or give the table a preset, or base_url with submit and poll or with call"
         )
     hook = _function(settings.prepare, f"{where}.prepare", config)
     issuer = _function(settings.credential, f"{where}.credential", config)

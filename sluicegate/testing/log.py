@@ -5,6 +5,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import accumulate
 from typing import Any, Self
 
@@ -53,6 +54,9 @@ class JobEntry(_Labelled):
     reference: str | None = None
     failed_as: str = "error"
     """The status that polls report if the job fails."""
+    api_key: str | None = None
+    usage: dict[str, Any] = field(default_factory=dict)
+    """What the provider reports when the job has ended."""
 
     @property
     def running(self) -> bool:
@@ -105,12 +109,20 @@ class Log:
     def peak_poll_rate(self, seconds: float = 1) -> int:
         return _busiest_window(self.polls, seconds)
 
-    def peak_running(self, *, account: str | None = None, tenant: str | None = None) -> int:
-        """The most jobs that ran at once: of all, or of those with these labels."""
+    def used(self, unit: str, *, tenant: str | None = None) -> Decimal:
+        """What all jobs use of a unit, or those with this label."""
+        amounts = (job.usage.get(unit) for job in self.jobs if tenant in (None, job.tenant))
+        return sum((Decimal(str(amount or 0)) for amount in amounts), Decimal())
+
+    def peak_running(
+        self, *, account: str | None = None, tenant: str | None = None, api_key: str | None = None
+    ) -> int:
+        """The most jobs that ran at once: of all, or of those with these labels or this key."""
         changes = sorted(
             change
             for job in self.jobs
             if account in (None, job.account) and tenant in (None, job.tenant)
+            if api_key in (None, job.api_key)
             for change in ((job.start, 1), (job.end, -1))
         )
         return max(accumulate(step for _, step in changes), default=0)

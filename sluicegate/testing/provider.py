@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Self
 from urllib.parse import parse_qs
 
@@ -51,6 +51,7 @@ class SimulatedProvider:
     """Serves `POST /jobs`, `GET /jobs/{id}` and `DELETE /jobs/{id}` on loopback.
 
     A job lasts `job_seconds`, or its own `seconds` parameter; None means until `finish`.
+    `POST /answer` is a direct call, which stays open for as long as its job lasts.
     """
 
     def __init__(
@@ -67,6 +68,8 @@ class SimulatedProvider:
         idempotent: bool = False,
         findable: bool = False,
         separate_result: bool = False,
+        direct: bool = False,
+        usage: Mapping[str, str | Callable[[dict[str, Any]], Any]] | None = None,
         port: int = 0,
     ) -> None:
         self.concurrency = concurrency
@@ -78,6 +81,9 @@ class SimulatedProvider:
         self.idempotent = idempotent
         self.findable = findable
         self.separate_result = separate_result
+        self.direct = direct
+        self.usage = dict(usage or {})
+        """For each unit, the parameter that says how much a job uses, or a function of them all."""
         self.log = Log()
         self._port = port
         self.on_submit, self.on_poll, self.on_cancel = Faults(), Faults(), Faults()
@@ -88,7 +94,8 @@ class SimulatedProvider:
         self._jobs_by_key: dict[str | None, JobEntry] = {}
         self._jobs_by_reference: dict[str | None, list[JobEntry]] = {}
         self._running: list[JobEntry] = []
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
+        self._closed = False
 
     def __enter__(self) -> Self:
         self._listener = Listener(self._answer, self._port)
@@ -97,6 +104,9 @@ class SimulatedProvider:
 
     def __exit__(self, *_: object) -> None:
         self._listener.close()
+        with self._lock:
+            self._closed = True
+            self._lock.notify_all()
 
     @property
     def url(self) -> str:
@@ -104,9 +114,21 @@ class SimulatedProvider:
 
     def handler(self, provider: str = "acme", **overrides: Any) -> dict[str, Any]:
         """Return a `[handlers.x]` table that speaks to this provider."""
+        table: dict[str, Any] = {"provider": provider, "base_url": self.url}
+        table |= self._direct_call() if self.direct else self._job_calls()
+        if self.idempotent:
+            table["idempotency_header"] = "Idempotency-Key"
+        if self.usage:
+            reported = {unit: f"body.usage.{unit}" for unit in self.usage}
+            table["call" if self.direct else "poll"]["usage"] = reported
+        return table | overrides
+
+    def _direct_call(self) -> dict[str, Any]:
+        picks = {"job_id": "body.id", "result": "body.output", "error": "body.message"}
+        return {"call": {"path": "/answer", **picks}}
+
+    def _job_calls(self) -> dict[str, Any]:
         table: dict[str, Any] = {
-            "provider": provider,
-            "base_url": self.url,
             "poll_interval": "100ms",
             "submit": {"path": "/jobs", "job_id": "body.id"},
             "poll": {
@@ -120,8 +142,6 @@ class SimulatedProvider:
         }
         if self.cancellable:
             table["cancel"] = {"method": "DELETE", "path": "/jobs/{job_id}"}
-        if self.idempotent:
-            table["idempotency_header"] = "Idempotency-Key"
         if self.separate_result:
             table["poll"]["result_path"] = "/jobs/{job_id}/result"
         if self.findable:
@@ -131,7 +151,7 @@ class SimulatedProvider:
                 "query": {"reference": "{idempotency_key}"},
                 "job_id": "body.jobs[0].id",
             }
-        return table | overrides
+        return table
 
     def finish(self, name: str | None = None, *, error: str | None = None) -> None:
         """End the running job of this name, or all running jobs. With `error`, they fail."""
@@ -141,6 +161,7 @@ class SimulatedProvider:
                 raise LookupError(f"no job named {name!r} is running, only {self.log.running}")
             for job in jobs:
                 _end(job, error)
+            self._lock.notify_all()
 
     def issue_key(self, seconds: float = math.inf) -> str:
         """Return a new key that works for `seconds`. From now on, a request needs a valid key."""
@@ -178,6 +199,9 @@ class SimulatedProvider:
             case "POST", ["", "jobs"]:
                 entry.params = _read_params(request.body)
                 return self._serve(entry, self.log.submits, self.on_submit, self._submit)
+            case "POST", ["", "answer"]:
+                entry.params = _read_params(request.body)
+                return self._call(entry)
             case "POST", ["", "keys"]:
                 seconds = _read_params(request.body).get("seconds", math.inf)
                 if not isinstance(seconds, int | float):
@@ -226,6 +250,17 @@ class SimulatedProvider:
             time.sleep(self.reply_seconds)
         return reply
 
+    def _call(self, entry: RequestEntry) -> Reply | None:
+        """Start a job as a submit does, and keep the request open until the job has ended."""
+        reply = self._serve(entry, self.log.submits, self.on_submit, self._submit)
+        job = self._jobs.get(entry.job_id or "")
+        if job is None or reply != Reply(200, {"id": job.id}):
+            return reply
+        with self._lock:
+            while job.running and not self._closed:
+                self._lock.wait(min(job.end - time.monotonic(), threading.TIMEOUT_MAX))
+        return None if self._closed else Reply(200, {"id": job.id} | self._outcome(job))
+
     def _accepts(self, key: str | None) -> bool:
         if self.api_keys is None and not self._key_expiries:
             return True
@@ -264,6 +299,11 @@ class SimulatedProvider:
             error="the job failed, as asked" if wanted.fail else None,
             params=entry.params,
             reference=entry.reference,
+            api_key=entry.api_key,
+            usage={
+                unit: source(entry.params) if callable(source) else entry.params.get(source)
+                for unit, source in self.usage.items()
+            },
         )
         self._jobs_by_reference.setdefault(job.reference, []).append(job)
         self._jobs[job.id] = job
@@ -280,11 +320,16 @@ class SimulatedProvider:
             return Reply(404, {"message": "no such job"})
         if job.running:
             return Reply(200, {"state": "running"})
-        if job.error:
-            return Reply(200, {"state": job.failed_as, "message": job.error})
+        outcome = self._outcome(job)
         if self.separate_result:
-            return Reply(200, {"state": "done"})
-        return Reply(200, {"state": "done", "output": self.result_of(job)})
+            outcome.pop("output", None)
+        return Reply(200, outcome)
+
+    def _outcome(self, job: JobEntry) -> dict[str, Any]:
+        used = {"usage": job.usage} if job.usage else {}
+        if job.error:
+            return {"state": job.failed_as, "message": job.error, **used}
+        return {"state": "done", "output": self.result_of(job), **used}
 
     def _result(self, entry: RequestEntry) -> Reply:
         job = self._jobs.get(entry.job_id or "")

@@ -99,3 +99,15 @@ async def test_bad_input_buys_nothing(arguments, cli, configure, provider):
     configure(provider.handler())
     assert (await cli("try", *arguments)).status == 2
     assert not provider.log.submits
+
+
+async def test_a_direct_call(cli, configure, make_provider):
+    provider = make_provider(direct=True)
+    configure(provider.handler())
+    outcome = await cli("try", "ocr", '{"name": "a"}')
+    assert outcome.status == 0
+    assert '  body.output = {"name": "a"}' in outcome.out.splitlines()
+
+    again = await cli("try", "ocr", "--job-id", "j1")
+    assert (again.status, "makes direct calls" in again.err) == (2, True)
+    assert len(provider.log.submits) == 1

@@ -39,9 +39,6 @@ class Reader(Handler[Scan]):
     async def submit(self, params, ctx):
         return Succeeded(self.key)
 
-    async def poll(self, job, ctx):
-        raise AssertionError
-
 
 async def chosen(client, request, **options):
     return (await (await client.submit(request, **options)).get()).handler

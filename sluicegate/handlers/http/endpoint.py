@@ -10,7 +10,7 @@ from sluicegate.handlers.contract import AccountRejected, Context
 from sluicegate.handlers.credentials import redact
 from sluicegate.handlers.fetch import MAX_REDIRECTS, open_url
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply, describe
-from sluicegate.handlers.http.tables import Call, HttpTable, origin_of
+from sluicegate.handlers.http.tables import Call, EndpointTable, origin_of
 from sluicegate.handlers.http.templates import (
     Values,
     as_text,
@@ -24,7 +24,7 @@ Files = Mapping[str, tuple[str, IO[bytes], str]]
 
 
 class Endpoint:
-    def __init__(self, table: HttpTable, allow_private: bool):
+    def __init__(self, table: EndpointTable, allow_private: bool):
         self._table = table
         self._base = httpx.URL(table.base_url)
         self._origins = {origin_of(self._base), *table.trusted_origins}

@@ -7,7 +7,7 @@ from sluicegate.handlers.http.endpoint import Endpoint
 from sluicegate.handlers.http.expressions import mismatch, reaches_an_item
 from sluicegate.handlers.http.jobs import named_job, why_no_job
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
-from sluicegate.handlers.http.tables import Call, Find, HttpTable
+from sluicegate.handlers.http.tables import Call, EndpointTable, Find, HttpTable
 from sluicegate.handlers.http.templates import Values, placeholders
 
 
@@ -70,9 +70,11 @@ def _reports_an_error(body: object) -> bool:
     )
 
 
-async def probe(table: HttpTable, endpoint: Endpoint, ctx: Context) -> None:
-    """Ask about a job that does not exist. Any answer will do that shows the provider at work."""
-    call = table.find or (table.poll if table.poll.path else None)
+async def probe(call: Call | None, table: EndpointTable, endpoint: Endpoint, ctx: Context) -> None:
+    """Ask about a job that does not exist, or without a `call` for `base_url` itself.
+
+    Any answer will do that shows the provider at work.
+    """
     made_up = dict.fromkeys(call.placeholders, str(uuid4())) if call else {}
     request = endpoint.build(call or Call(method="GET"), {**made_up, **table.defaults})
     reply = await endpoint.send(request, ctx)

@@ -1,37 +1,25 @@
 """Collects the result of a job that has ended well: from the poll's reply, a link, or pages."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
-from pydantic import ValidationError
 
 from sluicegate.handlers.bodies import TooLarge, Unusable
 from sluicegate.handlers.contract import Context, Failed, NoResult, Succeeded
-from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.fetch import FetchFailed, FetchRefused
 from sluicegate.handlers.http.endpoint import Endpoint
-from sluicegate.handlers.http.expressions import builds_its_value, mismatch
+from sluicegate.handlers.http.expressions import builds_its_value
+from sluicegate.handlers.http.reading import NotNow, ResultReader
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import Call, HttpTable
 from sluicegate.handlers.http.templates import Values
-from sluicegate.handlers.media import MediaResult
-from sluicegate.model.errors import describe_invalid
-from sluicegate.store.blobs import MAX_RESULT
 
 MAX_PAGES = 10_000
 
 _PAGE_TRIES = 4
 _LONGEST_PAGE_WAIT = 10.0
-_EMPTY: tuple[object, ...] = (None, "", [], {})
-
-
-class _NotNow(Exception):
-    def __init__(self, message: str, cause: Exception | None = None) -> None:
-        super().__init__(message)
-        self.cause = cause
 
 
 @dataclass
@@ -40,8 +28,7 @@ class Collector:
 
     table: HttpTable
     endpoint: Endpoint
-    read_text: Callable[[httpx.Response], str | None]
-    model: type[MediaResult] | None
+    reader: ResultReader
     polled: Reply
     values: Values
     ctx: Context
@@ -50,10 +37,10 @@ class Collector:
         try:
             first = await self._first_page()
             result = await self._all_pages(first)
-            return Succeeded(self._checked(result, first), status)
+            return Succeeded(self.reader.checked(result, first), status)
         except Unusable as error:
             return Failed(str(error), error.code, status)
-        except _NotNow as error:
+        except NotNow as error:
             return NoResult(str(error), status, error.cause)
         except (FetchRefused, httpx.InvalidURL) as error:
             return NoResult(f"cannot fetch the result: {error}", status)
@@ -69,8 +56,8 @@ class Collector:
         poll, url = self.table.poll, None
         if poll.result_url:
             if not (url := self.polled.link(poll.result_url)):
-                raise self._empty(
-                    self.polled.lacks("poll.result_url", poll.result_url), self.polled
+                raise self.reader.empty(
+                    self.polled, self.polled.lacks("poll.result_url", poll.result_url)
                 )
         elif not poll.result_path:
             return self.polled
@@ -79,7 +66,7 @@ class Collector:
 
     async def _all_pages(self, first: Reply) -> Any:
         poll, page = self.table.poll, first
-        result, size, memory = self._value(first), len(first.response.content), first.memory
+        result, size, memory = self.reader.value(first), len(first.response.content), first.memory
         seen: set[str] = set()
         while marker := page.word(poll.next_page):
             if marker in seen or len(seen) + 1 >= MAX_PAGES:
@@ -93,11 +80,10 @@ class Collector:
                 raise TooLarge(
                     f"the result's pages are over max_reply_bytes, which is {page.max_bytes:,}"
                 )
-            value = self._value(page)
+            value = self.reader.value(page)
             # A page that is unlike the others may be an error, and must not cut the result short.
-            odd = self._is_empty(value) and mismatch(poll.result, page.document | self._extra)
-            if odd and not poll.allow_empty:
-                raise self._empty(page.lacks("poll.result", poll.result, **self._extra), page)
+            if self.reader.is_empty(value) and self.reader.misfits(page) and not poll.allow_empty:
+                raise self.reader.empty(page)
             result = _joined(result, value, marker, own=builds_its_value(poll.result))
         return result
 
@@ -134,72 +120,13 @@ class Collector:
             return reply
         what = f"cannot fetch {what}"
         if refusal == "account_rejected" and not reply.key_sent:
-            raise _NotNow(f"{what}, since its link has expired or {reply.why_no_key}: {reply}")
+            raise NotNow(f"{what}, since its link has expired or {reply.why_no_key}: {reply}")
         # The poll has just accepted the key, so a plain 403 is about the result, not the account.
         forbidden = status == 403 and not reply.listed(errors)
         if refusal in ("rejected", "lost") or forbidden:
             words = self.polled.words(self.table.poll.error)
-            raise _NotNow(f"{what}: {reply}" + (f"; the poll said: {words}" if words else ""))
-        raise _NotNow(f"{what}: {reply}", reply.error(what, errors))
-
-    @property
-    def _extra(self) -> dict[str, Any]:
-        return {"poll": self.polled.document}
-
-    def _value(self, page: Reply) -> Any:
-        poll = self.table.poll
-        if poll.result_format == "text":
-            try:
-                return page.pick(poll.result, body=self.read_text(page.response), **self._extra)
-            except Unusable:
-                raise
-            except Exception as error:  # A preset unpacks the file, which may not be whole yet.
-                raise _NotNow(f"cannot read the result ({error}): {page}") from None
-        if page.response.content and "body" not in page.document:
-            raise _NotNow(
-                f'the result is not JSON; for text, set poll.result_format = "text": {page}'
-            )
-        return page.pick(poll.result, **self._extra)
-
-    def _is_empty(self, value: Any) -> bool:
-        if isinstance(value, dict | list) and builds_its_value(self.table.poll.result):
-            return all(v in _EMPTY for v in (value.values() if isinstance(value, dict) else value))
-        return value in _EMPTY
-
-    def _checked(self, result: Any, first: Reply) -> Any:
-        poll = self.table.poll
-        empty = self._is_empty(result)
-        if self.model:
-            check_result(result)
-            try:
-                result = self.model.model_validate({} if result is None else result)
-            except ValidationError as error:
-                raise _NotNow(f"{describe_invalid(error, 'poll.result')}: {first}") from None
-            empty = not any(value for name, value in result if name != "raw")
-            result.raw = self._raw(first, result)
-        if empty and not poll.allow_empty:
-            raise self._empty(first.lacks("poll.result", poll.result, **self._extra), first)
-        return result
-
-    def _raw(self, first: Reply, result: MediaResult) -> Any:
-        """The provider's own reply is an extra, which must not cost a task its text."""
-        is_json = self.table.poll.result_format == "json" and "body" in first.document
-        source = first if is_json else self.polled
-        raw = source.document.get("body")
-        if len(source.response.content) + len(getattr(result, "text", "") or "") * 4 > MAX_RESULT:
-            return None
-        try:
-            check_result(raw)
-        except Unusable:
-            return None
-        return raw
-
-    def _empty(self, reason: str, reply: Reply) -> _NotNow:
-        words = reply.words(self.table.poll.error) or self.polled.words(self.table.poll.error)
-        return _NotNow(
-            f"the job ended without a result{f': {words}' if words else ''}; {reason}, "
-            f"and poll.allow_empty is not set: {reply}"
-        )
+            raise NotNow(f"{what}: {reply}" + (f"; the poll said: {words}" if words else ""))
+        raise NotNow(f"{what}: {reply}", reply.error(what, errors))
 
 
 def _joined(first: Any, second: Any, marker: str, *, own: bool, top: bool = True) -> Any:

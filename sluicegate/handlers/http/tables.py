@@ -159,7 +159,10 @@ class Find(JobCall):
     method: Method = "GET"
 
 
-class Submit(JobCall):
+class BilledCall(Call):
+    """The one request that the provider charges for."""
+
+    path: UrlPath
     upload: dict[str, str] = {}
     max_upload_bytes: Annotated[int, Field(gt=0)] = 100 * 2**20
 
@@ -170,7 +173,25 @@ class Submit(JobCall):
         return self
 
 
-class Poll(Call):
+class Submit(JobCall, BilledCall):
+    pass
+
+
+class ResultCall(Call):
+    """A call whose reply holds a result."""
+
+    result: Expression = jmespath.compile("body")
+    result_format: Literal["json", "text"] = "json"
+    error: Expression | None = None
+    allow_empty: StrictBool = False
+
+
+class DirectCall(BilledCall, ResultCall):
+    job_id: Expression | None = None
+    """The provider's id for its answer, which the record keeps."""
+
+
+class Poll(ResultCall):
     method: Method = "GET"
     status: Expression
     succeeded: Annotated[Statuses, Field(min_length=1)]
@@ -178,12 +199,8 @@ class Poll(Call):
     lost: Statuses = []
     running: Statuses = []
     progress: Expression | None = None
-    error: Expression | None = None
-    result: Expression = jmespath.compile("body")
     result_path: UrlPath | None = None
     result_url: Expression | None = None
-    result_format: Literal["json", "text"] = "json"
-    allow_empty: StrictBool = False
     next_page: Expression | None = None
     """Picks the next page's URL, or else the token that `page_param` sends."""
     page_param: str | None = None
@@ -226,7 +243,9 @@ class Errors(Table):
         return self
 
 
-class HttpTable(Settings):
+class EndpointTable(Settings):
+    """What the tables of jobs and of direct calls share."""
+
     base_url: Annotated[str, AfterValidator(_base_url)]
     trusted_origins: list[Annotated[str, AfterValidator(_origin)]] = []
     auth_header: HeaderName = "Authorization"
@@ -235,12 +254,28 @@ class HttpTable(Settings):
     request: Literal["json", "ocr", "video"] = "json"
     max_reply_bytes: Annotated[int, Field(gt=0)] = MAX_REPLY_BYTES
     defaults: dict[str, JsonValue] = {}
+    errors: Errors = Errors()
+
+
+class DirectTable(EndpointTable):
+    call: DirectCall
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_job(cls, table: Any) -> Any:
+        if about_jobs := table.keys() & {"submit", "poll", "cancel", "find"}:
+            raise ValueError(
+                f"`call` is answered in one request, so it cannot go with `{max(about_jobs)}`"
+            )
+        return table
+
+
+class HttpTable(EndpointTable):
     submit: Submit
     poll: Poll
     # TOML has no null, so `cancel = false` takes a preset's cancel call away.
     cancel: Annotated[Cancel | None, BeforeValidator(lambda v: None if v is False else v)] = None
     find: Annotated[Find | None, BeforeValidator(lambda v: None if v is False else v)] = None
-    errors: Errors = Errors()
 
     @model_validator(mode="after")
     def _can_follow_a_job(self) -> Self:

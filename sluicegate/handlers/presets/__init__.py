@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sluicegate.handlers.http.billed import TableHandler
+from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.presets import fal, gitee, llamaparse, ocr, video
 from sluicegate.model.errors import ConfigError, unknown_name
 
 PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
 
-ADAPTERS: dict[str, type[HttpHandler]] = {
+ADAPTERS: dict[str, type[TableHandler[Any]]] = {
     "ark-video": video.Ark,
     "azure-ocr": ocr.Azure,
     "baidu-ocr": ocr.Baidu,
@@ -30,10 +32,10 @@ ADAPTERS: dict[str, type[HttpHandler]] = {
 
 def apply_preset(
     table: Mapping[str, Any], where: str
-) -> tuple[type[HttpHandler], Mapping[str, Any]]:
+) -> tuple[type[TableHandler[Any]], Mapping[str, Any]]:
     """Return the class for a table, and the table laid over its preset if it names one."""
     if "preset" not in table:
-        return HttpHandler, table
+        return DirectHandler if "call" in table else HttpHandler, table
     own = dict(table)
     name = str(own.pop("preset"))
     if name not in PRESETS:
