@@ -24,7 +24,7 @@ chaos: $(VENV)/installed
 	$(VENV)/bin/python -m tests.chaos $(CHAOS)
 
 simulate: $(VENV)/installed
-	$(VENV)/bin/python -m tests.admission.simulation --steps 1000000
+	$(VENV)/bin/python -m tests.simulation --steps 1000000
 
 bench: $(VENV)/installed .venv-bench/installed
 	$(VENV)/bin/python -m benchmarks $(BENCH)

@@ -4,28 +4,37 @@ import pytest
 
 from sluicegate.admission import ledger, provider
 from sluicegate.admission.loans import Loans
-from sluicegate.admission.messages import Outcome
+from sluicegate.admission.messages import Outcome, Release, Settle
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.rate import Sends
-from tests.admission import simulation
-from tests.admission.judge import Violation
-from tests.admission.simulation import simulate
+from sluicegate.store.job_record import Checkpoint, SubmitReport
+from sluicegate.workflows.task import actions
+from sluicegate.workflows.task.place import Place
+from sluicegate.workflows.task.transitions import TABLE
+from tests.simulation.episode import simulate
+from tests.simulation.judge import Violation
+from tests.simulation.task import name_of
 
 
 def test_every_promise_holds_on_an_unruly_network():
-    counts = simulate(40_000, seed=1)
+    counts = simulate(100_000, seed=1)
 
     for happening in (
         "pages rewritten",
         "quiet moments",
         "renewals",
         "states carried over",
-        "stray grants",
-        "told to ask again",
-        "withdrawals",
+        "retries",
         *(f"submits {outcome}" for outcome in Outcome if outcome is not Outcome.UNUSED),
     ):
         assert counts[happening], f"the run had no {happening}"
+    rows = {name_of(state, row) for state in TABLE for row in TABLE[state]}
+    assert rows - counts.keys() == {
+        # These need a real workflow's timing. tests/faults and tests/task have them.
+        "CLOSING on job_learnt",
+        "RESTARTING on cancelled",
+        "RESTARTING on returned",
+    }
 
 
 def _after_deciding(effect, decide=Admission.decide):
@@ -44,9 +53,13 @@ def _count_at_grant_time(self, holder, at, now, spend=Admission._spend_token):
     spend(self, holder, holder.term.not_before - 0.5, now)
 
 
-def _forget_the_job(self, submit=simulation.Task.submit):
-    self.job = None
-    submit(self)
+def _never_sent(cls, grant, heartbeat, *, sending):
+    return SubmitReport(settle=Settle(grant, Outcome.UNREACHABLE, sent=bool(heartbeat)))
+
+
+def _free_the_slot_too(m, hand_over=actions._hand_over):
+    m.place.mail.append(Release(m.job.grant))
+    hand_over(m)
 
 
 BREAKAGES = [
@@ -57,8 +70,9 @@ BREAKAGES = [
     ("tenant quota", ledger, "_room", lambda use, quota: quota),
     ("pause", Admission, "pause", lambda self, now: None),
     ("pause", Admission, "quiet_in", lambda self, now: 0),
-    # Admission cannot buy a job twice. A provider that ignores the idempotency key can.
-    ("one job per task", simulation.Task, "submit", _forget_the_job),
+    ("one job per task", Checkpoint, "report_for", classmethod(_never_sent)),
+    ("concurrency", actions, "_hand_over", _free_the_slot_too),
+    ("idle capacity", Place, "_strays", lambda self: []),
     (
         "idle capacity",
         Admission,
@@ -82,7 +96,7 @@ def test_a_broken_mechanism_is_named(monkeypatch, promise, owner, name, broken):
     with pytest.raises(Violation) as caught:
         simulate(100_000, seed=1)
 
-    assert caught.value.promise == promise
+    assert caught.value.promise.endswith(promise)
 
 
 def test_a_seed_repeats_its_run():

@@ -1,7 +1,6 @@
 """The model provider's log, and the promises as judged from it."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 from sluicegate.admission.provider import LONGEST_TERM
@@ -51,6 +50,7 @@ class Job:
     account: str
     start: float
     end: float
+    fails: bool
 
 
 @dataclass
@@ -58,7 +58,6 @@ class Stint:
     """A task's time past PENDING_SUBMIT."""
 
     tenant: str
-    grant: str
     start: float
     end: float = math.inf
 
@@ -74,16 +73,12 @@ class Log:
         self.requests.append(Request(started, arrived, counted_by))
         return self.requests[-1]
 
-    def job(self, task, lane, start, seconds):
-        self.jobs.append(Job(task, lane.account, start, start + seconds))
+    def job(self, task, account, start, seconds, fails):
+        self.jobs.append(Job(task, account, start, start + seconds, fails))
         return self.jobs[-1]
 
-    def old_job(self, now, seconds):
-        """One that is tracked again. It exists whatever the limits say, so it is not judged."""
-        return Job("", "", now, now + seconds)
-
-    def open_stint(self, lane, grant, now):
-        self.stints.append(Stint(lane.tenant, grant, now))
+    def open_stint(self, tenant, now):
+        self.stints.append(Stint(tenant, now))
         return self.stints[-1]
 
     def end_pause(self, now):
@@ -94,9 +89,11 @@ class Log:
         return sum(request.counted_by > start for request in self.requests)
 
     def judge(self):
-        for task, jobs in Counter(job.task for job in self.jobs).items():
-            if jobs > 1:
-                raise Violation("one job per task", f"{task} has {jobs}")
+        last = {}
+        for job in self.jobs:
+            if (before := last.get(job.task)) and not (before.fails and before.end <= job.start):
+                raise Violation("one job per task", f"{job.task} bought another after a good one")
+            last[job.task] = job
         self._judge_rate()
         _judge_overlap("provider concurrency", self.name, self.jobs, self.concurrency, GRANT_AGE)
         for account, limit in self.accounts.items():

@@ -1,4 +1,4 @@
-"""Admission does no I/O and reads no clock, not even through the modules that it imports."""
+"""Admission and the task's machine do no I/O and read no clock, not even through their imports."""
 
 import ast
 from importlib.util import resolve_name
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 PURE = {
     *("bisect", "collections", "contextlib", "dataclasses", "datetime", "difflib", "enum"),
     *("heapq", "itertools", "math", "operator", "pydantic", "re", "typing", "zlib"),
@@ -14,9 +14,9 @@ PURE = {
 CLOCKS = {"now", "utcnow", "today"}
 
 
-def impurities(root):
-    """What admission/ uses beyond the modules known to be pure, however indirectly."""
-    found, seen, files = set(), set(), list(root.glob("sluicegate/admission/*.py"))
+def impurities(root, pattern="admission/*.py"):
+    """What these files use beyond the modules known to be pure, however indirectly."""
+    found, seen, files = set(), set(), list(root.glob(f"sluicegate/{pattern}"))
     assert files
     while files:
         if (file := files.pop()) in seen:
@@ -43,6 +43,11 @@ def _imported(node, package):
 
 def test_admission_is_pure():
     assert impurities(ROOT) == set()
+
+
+def test_the_tasks_machine_is_pure():
+    # It only names the type of the generator that its driver hands it.
+    assert impurities(ROOT, "workflows/task/transitions.py") == {"machine.py imports random"}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,240 @@
+"""Drives the real state machine of each task, as its workflow does."""
+
+from sluicegate import Status, TaskSpec
+from sluicegate.admission.messages import Ask, Grant, Need, Release, Settle
+from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.store.shapes import (
+    Carried,
+    CheckOrder,
+    Details,
+    FindOrder,
+    HandOver,
+    Plan,
+    SubmitOrder,
+    TrackOrder,
+    Verdict,
+)
+from sluicegate.workflows.task.machine import Machine, Run, State
+from sluicegate.workflows.task.steps import ContinueAsNew, CountGrant, Do, TakeBack
+from sluicegate.workflows.task.transitions import advance, next_row, wake_at
+from tests.simulation import worker
+
+
+def name_of(state, row):
+    return f"{state.name} on {row.event.__name__}"
+
+
+class Task:
+    """What lasts through a task's lives: its handler's traits, and its jobs at the provider."""
+
+    def __init__(self, world, provider, tenant, name):
+        random = world.random
+        self.world, self.provider, self.name = world, provider, name
+        self.spec = TaskSpec(
+            handler=random.choice(("h", "h", "g")),
+            tenant=tenant or None,
+            account=random.choice((None, *worker.ACCOUNTS)),
+            priority=random.choice((0, 0, 0, 1, -5)),
+            delay=random.uniform(0, 10) if random.random() < 0.1 else None,
+            timeout=random.uniform(10, 40) if random.random() < 0.15 else None,
+        )
+        self.plan = Plan(
+            provider=provider.name,
+            submit_timeout=5,
+            job_timeout=600,
+            idempotent=random.random() < 0.4,
+            can_find=random.random() < 0.4,
+            max_waiting=None,
+        )
+        self.jobs, self.by_key, self.watchers = {}, {}, {}
+        self.lives = 0
+        self.begin(Carried())
+
+    @property
+    def ended(self):
+        return self.life.closed
+
+    def begin(self, carried):
+        self.lives += 1
+        self.life = Life(self, carried)
+
+    def buy(self, key, at):
+        if not (self.plan.idempotent and key in self.by_key):
+            random, id = self.world.random, f"job-{len(self.jobs)}"
+            seconds, fails = random.uniform(0, worker.LONGEST_JOB), random.random() < 0.1
+            self.jobs[id] = self.provider.log.job(self.name, self.spec.account, at, seconds, fails)
+            self.by_key[key] = worker.new_tracking(id, at)
+        return self.by_key[key].model_copy()
+
+    def retry(self, job):
+        """Begin a new life that takes the old job back, as `retry` and a reset do."""
+        self.world.counts["retries"] += 1
+        job = self.watchers[job.grant].job if job.grant in self.watchers else job
+        job = job.model_copy(deep=True)
+        if self.world.random.random() < 0.2:
+            return self.begin(Carried(earlier=job))
+        if job.tracking:
+            job.ending = None
+        # A second job after an unknown one is the user's choice, so it is left to tasks with none.
+        buy_after = "anything" if job.unknown and not self.jobs else "failure"
+        key = job.call.idempotency_key if job.unknown else None
+        return self.begin(Carried(earlier=job, buy_after=buy_after, idempotency_key=key))
+
+
+class Life:
+    def __init__(self, task, carried):
+        world, random = task.world, task.world.random
+        self.task, self.world, self.provider = task, world, task.provider
+        self.closed, self.requests = False, {}
+        self._legacy = task.lives == 1 and random.random() < 0.2
+        self._seen, self._tenant_slots = set(), set()
+        self._submit = self._stint = self._alarm = None
+        self._start(carried)
+        self.provider.lives[task.name, self.m.place.ticket.created] = self
+        if random.random() < 0.2:
+            world.after(random.expovariate(0.1), self.signal, "cancelled", True)
+        if random.random() < 0.15:
+            world.after(random.expovariate(0.2), self._pause, random.uniform(0, 8))
+        world.after(0, self._drive)
+
+    def _start(self, carried):
+        run = Run(
+            task_id=self.task.name,
+            id=f"run-{self.task.lives}",
+            started=self.world.now,
+            inputs=(self.task.spec.request(), carried.model_dump()),
+            vouched=True,
+            details=Details(),
+        )
+        self.m = Machine(run, self.world.random)
+
+    # What reaches the task.
+
+    def signal(self, flag, value):
+        setattr(self.m.inbox, flag, value)
+        self._drive()
+
+    def _pause(self, seconds):
+        self.m.inbox.pause_unseen = True
+        self.signal("paused", True)
+        self.world.after(seconds, self.signal, "paused", False)
+
+    def finish(self, result):
+        self.signal("result", result)
+
+    def late_report(self, report):
+        job = self.m.job
+        if not self.closed:
+            self.m.inbox.late_reports[report.settle.grant] = report
+            self._drive()
+        elif job and job.unknown and (watcher := self.task.watchers.get(job.grant)):
+            watcher.learn(job.after_end(report))
+
+    def receive(self, notice):
+        if isinstance(notice, Grant):
+            if notice.id in self._seen:
+                return
+            self._seen.add(notice.id)
+            self.provider.last_use = max(self.provider.last_use, notice.term.not_before)
+            if self.closed:  # so the delivery fails, and the grant is reconciled
+                self.post(Settle(notice.id), Release(notice.id))
+        self.m.place.receive(notice)
+        self._drive()
+
+    # What leaves it.
+
+    def post(self, *messages):
+        """Send messages, and note what the task no longer has in hand."""
+        provider = self.provider
+        for message in messages:
+            if isinstance(message, Settle):
+                provider.tokens.discard(message.grant)
+                if message.at is None and (request := self.requests.get(message.grant)):
+                    request.counted_by = self.world.now + worker.LONGEST_DELAY + LONGEST_TERM
+            elif isinstance(message, Release):
+                if message.job:
+                    provider.holding.pop(message.grant, None)
+                if message.tenant and message.grant in self._tenant_slots:
+                    self._tenant_slots.remove(message.grant)
+                    self.world.active[self.task.spec.tenant] -= 1
+        provider.post(*messages)
+
+    def _drive(self):
+        world = self.world
+        while not self.closed:
+            m = self.m
+            m.inbox.now = m.inbox.clock = world.now
+            m.inbox.history_is_long = m.place.ticket.attempt > m.carried.attempt + 1
+            if row := next_row(m):
+                world.counts[name_of(m.state, row)] += 1
+                for step in advance(m, row):
+                    self._take(step)
+                self._note_status(m)
+            elif m.place.has_mail:
+                self._take(Do.FLUSH)
+            else:
+                if (alarm := wake_at(m)) and alarm != self._alarm:
+                    self._alarm = alarm
+                    world.after(alarm - world.now + 1e-6, self._drive)
+                return
+
+    def _take(self, step):
+        m, task, random = self.m, self.task, self.world.random
+        match step:
+            case Do.FLUSH:
+                self.post(*m.place.take_mail())
+                if m.state is State.CONTINUING and random.random() < 0.1:
+                    m.inbox.cancelled = True  # a cancel that comes while the mail is on its way
+            case CheckOrder():
+                self._check(step)
+            case CountGrant() if m.grant.entry.lane.need is not Need.RESEND:
+                self.provider.holding[m.grant.id] = m.grant.entry.lane.account
+                self._tenant_slots.add(m.grant.id)
+                self.world.active[task.spec.tenant] += 1
+            case SubmitOrder():
+                self.provider.tokens.add(step.grant.id)
+                self._submit = worker.Submit(self, step)
+            case Do.STOP_SUBMIT:
+                self._submit.withdrawn = True
+            case FindOrder():
+                worker.find(self, step)
+            case TrackOrder():
+                worker.poll(self, step)
+            case TakeBack(grant) if grant in task.watchers:
+                task.watchers[grant].dismiss()
+            case HandOver(custody=job) if job.grant in task.watchers:
+                task.watchers[job.grant].learn(job)
+            case HandOver(custody=job):
+                task.watchers[job.grant] = worker.Watcher(self, job)
+            case ContinueAsNew(_, carried):
+                self._start(carried)
+            case Do.CLOSE:
+                self.closed = True
+                job = m.job or m.earlier
+                if job and task.lives < 4 and random.random() < (0.1 if job.ending else 0.6):
+                    self.world.after(random.uniform(0.1, 8), task.retry, job)
+
+    def _check(self, order):
+        m, random, plan = self.m, self.world.random, self.task.plan
+        verdict = Verdict(on_final=False, plan=plan)
+        if random.random() < 0.03:
+            verdict = Verdict(on_final=False, problem="the handler refuses it")
+        if m.state is State.NO_WORKER:
+            self.world.after(random.uniform(0, 20), self.finish, verdict)
+            return
+        m.legacy, m.inbox.result = self._legacy, verdict
+        if random.random() < 0.2:
+            m.inbox.result = Verdict(on_final=False)
+        elif order.entry and verdict.plan:
+            self.post(Ask(order.entry))
+
+    def _note_status(self, m):
+        """Keep the provider's view of who waits, and of how long the task counts for its tenant."""
+        self.provider.waiting.pop(self.task.name, None)
+        if m.state is State.IN_LINE:
+            self.provider.waiting[self.task.name] = m.place.entry.lane
+        active = m.summary.status is not Status.PENDING_SUBMIT and not m.summary.status.final
+        if active and not self._stint:
+            self._stint = self.provider.log.open_stint(self.task.spec.tenant, self.world.now)
+        elif self._stint and not active:
+            self._stint.end, self._stint = self.world.now, None

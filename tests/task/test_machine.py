@@ -1,0 +1,130 @@
+"""The task's state machine, on cases that the simulation seldom or never meets."""
+
+from random import Random
+
+from sluicegate import Status
+from sluicegate.admission.messages import Grant, Outcome, Release, Settle, Term
+from sluicegate.store.job_record import NoReport, SubmitReport, Tracking
+from sluicegate.store.shapes import (
+    Carried,
+    Details,
+    HandOver,
+    Inheritance,
+    Plan,
+    SubmitOrder,
+    TrackOrder,
+    Verdict,
+)
+from sluicegate.workflows.task.machine import Machine, Run, State
+from sluicegate.workflows.task.steps import ContinueAsNew, Do
+from sluicegate.workflows.task.transitions import advance, next_row, wake_at
+
+START = 1_800_000_000.0
+PLAN = Plan(provider="acme", submit_timeout=5, job_timeout=60, idempotent=False, max_waiting=None)
+JOB = Tracking(job_id="j1", submitted=START)
+
+
+def run(m, until=None, **inbox):
+    """Put things in the inbox, and return the steps up to the next wait, or the state `until`."""
+    vars(m.inbox).update(inbox)
+    steps = []
+    while m.state is not until and (row := next_row(m)):
+        steps += advance(m, row)
+    return steps
+
+
+def in_line(**request):
+    inputs = ({"handler": "ocr", **request},)
+    m = Machine(Run("x", "run-1", START, inputs, vouched=True, details=Details()), Random(0))
+    run(m)
+    m.legacy = False
+    run(m, result=Verdict(on_final=False, plan=PLAN))
+    return m
+
+
+def grant(m, id="g1"):
+    m.place.receive(Grant(id, m.place.entry, Term(START, START + 1), unknown_hold=60))
+    return run(m)
+
+
+def only(kind, steps):
+    [step] = [step for step in steps if isinstance(step, kind)]
+    return step
+
+
+def test_a_job_id_in_the_checkpoint_of_a_lost_submit_is_tracked():
+    m = in_line()
+    grant(m)
+
+    steps = run(m, result=NoReport([{"tracking": JOB.model_dump()}]))
+
+    assert only(TrackOrder, steps).tracking == JOB
+
+
+def test_a_submit_that_is_lost_before_its_checkpoint_asks_again():
+    m = in_line()
+    grant(m)
+
+    run(m, result=NoReport([]))
+
+    assert (m.state, m.job) == (State.IN_LINE, None)
+    assert m.place.mail[:2] == [Settle("g1"), Release("g1")]
+
+
+def test_a_submit_that_said_it_was_sending_is_never_repeated_though_its_checkpoint_is_gone():
+    m = in_line()
+    grant(m)
+
+    run(m, sending={"g1"}, result=NoReport([]))
+    run(m, now=wake_at(m))
+
+    assert m.summary.status is Status.SUBMIT_UNKNOWN
+
+
+def test_a_report_that_comes_during_the_hand_over_follows_the_job():
+    m = in_line()
+    grant(m)
+    run(m, result=NoReport(None))
+    first = run(m, until=State.HANDING_OVER, now=wake_at(m))
+    late = SubmitReport(settle=Settle("g1", Outcome.ANSWERED, sent=True), tracking=JOB)
+
+    second = run(m, late_reports={"g1": late})
+
+    assert only(HandOver, first).custody.tracking is None
+    assert (only(HandOver, second).custody.tracking, second[-1]) == (JOB, Do.CLOSE)
+
+
+def test_a_task_that_keeps_failing_before_it_sends_goes_to_the_back_only_in_time():
+    m = in_line()
+    dues = []
+    for n in range(4):
+        grant(m, f"g{n}")
+        run(m, result=SubmitReport(settle=Settle(f"g{n}", Outcome.NOT_SENT, reason="no hook")))
+        run(m, now=wake_at(m))
+        dues.append(m.place.entry.ticket.due / 1000 - START)
+
+    assert dues == [0, 0, 1 + 2 + 4, 1 + 2 + 4 + 8]
+
+
+def test_a_reset_sends_nothing_and_starts_a_life_that_keeps_its_time():
+    m = in_line(delay=3600)
+
+    looking = run(m, reset=True, paused=True)
+    steps = run(m, result=Inheritance(carried=Carried(), details=Details()))
+
+    restart = only(ContinueAsNew, steps)
+    assert looking == [Do.INHERIT]
+    assert restart.request == {"handler": "ocr", "at": "2027-01-15T09:00:00Z"}
+    assert restart.carried == Carried(paused=True)
+
+
+def test_a_reset_task_that_is_cancelled_leaves_the_copied_job_alone():
+    m = in_line()
+    only(SubmitOrder, grant(m))
+    run(m, reset=True)
+
+    steps = run(m, cancelled=True)
+
+    assert m.summary.status is Status.CANCELED
+    assert not [step for step in steps if isinstance(step, HandOver)]
+    assert m.place.mail == []
