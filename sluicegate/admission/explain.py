@@ -51,7 +51,7 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
     return ProviderStatus(
         name=state.provider,
         rate=[
-            WindowUse(rate=str(w), limit=w.limit, used=state.sends.since(now - w.seconds))
+            WindowUse(rate=str(w), limit=int(w.limit), used=state.sends.since(now - w.seconds))
             for w in admission.rate
         ],
         rate_overridden=state.rate_override is not None,
@@ -205,8 +205,8 @@ def _seconds_for(admission: Admission, grants: int, now: float) -> float:
     """How long these grants take at the recent pace, or at the rate if that is slower."""
     sends = admission.state.sends
     bounds = [
-        (grants - max(0, limit - sends.since(now - seconds))) * seconds / limit
-        for limit, seconds in admission.rate
+        (grants - max(0, int(limit) - sends.since(now - seconds))) * seconds / int(limit)
+        for limit, seconds, _ in admission.rate
         if limit
     ]
     if recent := sends.since(now - _THROUGHPUT_PERIOD):

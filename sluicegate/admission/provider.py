@@ -336,7 +336,7 @@ class Admission:
         Twice what the provider has lately been answering at once never holds a healthy one back.
         An explicit concurrency is the operator's own bound, and is used in full.
         """
-        per_second = min((w.limit / max(w.seconds, 1) for w in self.rate), default=0)
+        per_second = min((int(w.limit) / max(w.seconds, 1) for w in self.rate), default=0)
         limit = _SPARE_UNSETTLED + int(min(per_second, 100) + 2 * self._answering(now))
         return limit if self.legacy else max(limit, self.state.limits.concurrency or 0)
 

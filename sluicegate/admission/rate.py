@@ -40,7 +40,7 @@ class Sends:
     def earliest(self, rate: Sequence[Window], out: int) -> float:
         """When a token is free, with `out` taken and unreported. Infinity if a report must come."""
         start = 0.0
-        for limit, seconds in rate:
+        for limit, seconds, _ in rate:
             if out >= limit:
                 return math.inf
             oldest = self._total(len(self.times)) - (limit - out) + 1
@@ -67,4 +67,6 @@ class Sends:
 
 def spacing(rate: Sequence[Window]) -> float:
     """The least time between two sends, which spreads a per-second rate over its second."""
-    return max((_PACE * w.seconds / max(w.limit, 1) for w in rate if w.seconds <= 1), default=0)
+    return max(
+        (_PACE * w.seconds / max(int(w.limit), 1) for w in rate if w.seconds <= 1), default=0
+    )

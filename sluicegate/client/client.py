@@ -48,6 +48,7 @@ from sluicegate.model.logs import log
 from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
 from sluicegate.model.reports import DeploymentStatus, Explanation
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
+from sluicegate.model.usage import UsageLike
 from sluicegate.store.deployment import Deployment
 
 _ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
@@ -63,6 +64,7 @@ class Options(TypedDict, total=False):
     at: datetime | None
     timeout: DurationLike | None
     metadata: Mapping[str, Any] | None
+    usage: UsageLike | None
 
 
 class Client:

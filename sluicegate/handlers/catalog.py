@@ -21,6 +21,7 @@ from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, 
 from sluicegate.model.params import MAX_BYTES, check_storable, too_large
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.units import LONGEST, format_duration, parse_duration, parse_rate
+from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import Call
 from sluicegate.store.shapes import Plan
 
@@ -74,6 +75,13 @@ class Catalog:
             "metadata": self._stored(to_json(spec.metadata), "metadata"),
         }
         return spec.model_copy(update=stored)
+
+    def estimate(self, spec: TaskSpec) -> Usage:
+        """What a task is expected to use, with `tasks` and priced units. Raises `InvalidTask`."""
+        spec = self.check(spec)
+        handler = self.handlers[spec.handler]
+        params = handler.params_model.model_validate_json(to_json(spec.params), by_name=True)
+        return handler.estimator.estimate(params, spec.usage)
 
     def check_account(self, provider: str, account: str) -> None:
         accounts = self.providers[provider].accounts

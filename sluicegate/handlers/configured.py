@@ -23,16 +23,17 @@ from sluicegate.handlers.contract import (
 )
 from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
+from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import Download, FileMissing, download
 from sluicegate.handlers.http.handler import JsonParams
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.renewal import KeySource, call_hook
-from sluicegate.model.errors import ConfigError, describe_invalid
+from sluicegate.model.errors import BadInput, ConfigError, describe_invalid
 
 T = TypeVar("T")
 Hook = Callable[[Any, Context], Any]
 
-ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential"}
+ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage"}
 
 _ISSUED = "issued key"
 
@@ -55,6 +56,10 @@ class Configured(Handler[Any]):
         for name in ATTRIBUTES:
             source = settings if name in settings.model_fields_set else handler
             setattr(self, name, getattr(source, name))
+        try:
+            self.estimator = Estimator(handler, settings.usage, self.prices, self.units)
+        except BadInput as error:
+            raise ConfigError(f"handlers.{self.key}: {error}") from None
 
     @property
     def params_model(self) -> type[BaseModel]:
@@ -159,7 +164,8 @@ def _storable(answer: T) -> T | Failed:
         try:
             check_result(answer.result)
         except Unusable as error:
-            return Failed(str(error), error.code, answer.provider_status, answer.job_id)
+            status, job_id = answer.provider_status, answer.job_id
+            return Failed(str(error), error.code, status, job_id, usage=answer.usage)
     return answer
 
 

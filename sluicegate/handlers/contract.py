@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 import httpx
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import DurationLike
+from sluicegate.model.usage import UsageLike
 
 P = TypeVar("P", bound=BaseModel)
 
@@ -70,6 +72,8 @@ class Succeeded:
     provider_status: str | None = None
     job_id: str | None = None
     """For a submit that is answered with the result at once."""
+    usage: UsageLike | None = None
+    """What the job really used. A unit that is left out keeps its estimate."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ class Failed:
     job_id: str | None = None
     misconfigured: bool = False
     """A submit was rejected as "no such path or model". Three in a row stop the handler."""
+    usage: UsageLike | None = None
+    """As for `Succeeded`. A rejected submit without this or a `job_id` has used nothing."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +143,10 @@ class Handler(ABC, Generic[P]):
     """The provider's rate, unless the configuration gives one."""
     default_concurrency: int | None = None
     """The provider's concurrency, unless the configuration gives one or lists accounts."""
+    units: Sequence[str] = ()
+    """The units that it estimates or reports. Listing them lets a misspelt limit be refused."""
+    prices: Mapping[str, UsageLike] = MappingProxyType({})
+    """Derived units, such as `{"usd": {"pages": 0.0015}}`."""
     idempotent: bool = False
     """The provider honours `ctx.idempotency_key`, so an unknown outcome may be sent again."""
     single_request: bool = False
@@ -163,6 +173,10 @@ class Handler(ABC, Generic[P]):
 
     def check(self, params: P) -> None:
         """Raise `InvalidTask` for parameters that fit the model but not this provider."""
+
+    def usage(self, params: P) -> UsageLike:
+        """Estimate what the job will use, such as `{"pages": 7}`. It must be quick, with no I/O."""
+        return {}
 
     async def prepare(self, params: P, ctx: Context) -> P:
         """Return what `submit` is given. It runs before each submit and is never stored.

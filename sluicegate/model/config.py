@@ -6,11 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
-from sluicegate.model.errors import ConfigError, describe_invalid
+from sluicegate.model.budgets import Budgets, OverBudget, Timezone
+from sluicegate.model.errors import ConfigError, describe_invalid, unknown_name
 from sluicegate.model.records import Name
-from sluicegate.model.units import Duration, Rate
+from sluicegate.model.units import Duration, Rate, RequestRate
 
 DEFAULT_FILE = Path("sluicegate.toml")
 
@@ -27,23 +36,41 @@ class Table(BaseModel):
 class AccountConfig(Table):
     concurrency: Count | None = None
     api_key_env: str | None = None
+    rate: Rate | None = None
+    budget: Budgets | None = None
 
 
 class ProviderConfig(Table):
     rate: Rate | None = None
     """Unset, the default rates of the provider's handlers apply. `[]` means no limit."""
     concurrency: Count | None = None
-    poll_rate: Rate = ()
+    budget: Budgets = ()
+    timezone: Timezone | None = None
+    pool: Annotated[list[Name], Field(max_length=100)] | None = None
+    """Unset, a handler without a key has the accounts that have one. `[]` means no pool."""
+    poll_rate: RequestRate = ()
     rate_margin: Duration = 0.05
     unknown_hold: Duration | None = None
     max_waiting: Count | None = None
     require_account: bool = False
     accounts: dict[Name, AccountConfig] = {}
 
+    @model_validator(mode="after")
+    def _pool_has_accounts(self) -> Self:
+        for name in self.pool or ():
+            if name == "*" or not self.accounts.keys() & {name, "*"}:
+                raise ValueError(
+                    f"pool: {unknown_name('account', name, self.accounts.keys() - {'*'})}"
+                )
+        return self
+
 
 class TenantConfig(Table):
     quota: Count | None = None
     weight: Weight | None = None
+    budget: Budgets | None = None
+    over_budget: OverBudget | None = None
+    timezone: Timezone | None = None
     max_waiting: Count | None = None
 
 
@@ -53,6 +80,7 @@ class Config(Table):
     require_tenant: bool = False
     on_final: str | None = None
     allow_private_urls: bool = False
+    timezone: Timezone | None = None
     providers: dict[Name, ProviderConfig] = {}
     tenants: dict[Name, TenantConfig] = {}
     handlers: dict[Name, dict[str, Any]] = {}

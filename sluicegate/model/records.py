@@ -9,6 +9,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 from sluicegate.model.errors import InvalidTask, describe_invalid
 from sluicegate.model.markdown import code
 from sluicegate.model.units import Duration
+from sluicegate.model.usage import Amount, GivenUsage
 
 
 def _printable(limit: int) -> AfterValidator:
@@ -47,6 +48,7 @@ class ErrorCode(StrEnum):
     # Why a task ended.
     INVALID_REQUEST = "invalid_request"
     BACKLOG_FULL = "backlog_full"
+    OVER_BUDGET = "over_budget"
     REJECTED = "rejected"
     JOB_FAILED = "job_failed"
     JOB_LOST = "job_lost"
@@ -86,6 +88,8 @@ class TaskSpec(BaseModel):
     at: AwareDatetime | None = None
     timeout: Duration | None = None
     metadata: dict[str, Any] = {}
+    usage: GivenUsage = {}
+    """The caller's estimate, which outweighs the handler's in the units that it names."""
 
     @classmethod
     def parse(cls, **fields: Any) -> Self:
@@ -143,6 +147,7 @@ class JobSummary(BaseModel):
     id: str
     submitted_at: datetime | None = None
     polls: int = 0
+    usage: dict[str, Amount] = {}
 
 
 class Record(TaskSummary):
@@ -154,6 +159,8 @@ class Record(TaskSummary):
     polls: int = 0
     jobs: list[JobSummary] = []
     """Oldest first, with those from before a `retry`."""
+    usage: dict[str, Amount] = {}
+    """Of all its jobs: what the provider reported, and otherwise the estimate."""
     params: Any = None
     metadata: dict[str, Any] = {}
     result: Any = None

@@ -2,11 +2,14 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Annotated, NamedTuple
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
+from sluicegate.model.arrays import extended
 from sluicegate.model.errors import BadInput
+from sluicegate.model.usage import TASKS, format_amount, parse_amount, parse_unit
 
 DurationLike = str | float | timedelta
 
@@ -21,6 +24,7 @@ _UNITS = {
     "day": 86400,
 }
 _DURATION = re.compile(rf"(\d+(?:\.\d+)?)\s*({'|'.join(_UNITS)})?")
+_WINDOW = re.compile(r"\s*([\d.]+)\s*([^\s/\d.][^\s/]*)?\s*/\s*(\S+)\s*")
 LONGEST = 3650 * 86400
 
 
@@ -55,33 +59,48 @@ def utc(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
+@extended(after=2)
 class Window(NamedTuple):
-    """At most `limit` requests in any `seconds`."""
+    """At most `limit` of a unit in any `seconds`. For tasks, each request counts."""
 
-    limit: int
+    limit: int | Decimal
     seconds: float
+    unit: str = TASKS
 
     def __str__(self) -> str:
         names = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
-        return f"{self.limit}/{names.get(self.seconds, f'{self.seconds:.10g}s')}"
+        amount = format_amount(self.limit) + ("" if self.unit == TASKS else f" {self.unit}")
+        return f"{amount}/{names.get(self.seconds, f'{self.seconds:.10g}s')}"
 
 
 def parse_rate(value: object) -> tuple[Window, ...]:
-    """Return the windows in "5/s", "3/10s" or a list such as ["5/s", "200/min"]."""
+    """Return the windows in "3/10s", or in a list such as ["5/s", "900 tokens/min"]."""
     items = value if isinstance(value, list | tuple) else [value]
     return tuple(item if isinstance(item, Window) else _parse_window(item) for item in items)
 
 
 def _parse_window(value: object) -> Window:
-    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\S+)\s*", value) if isinstance(value, str) else None
-    period = match and ("1" + match[2] if match[2] in _UNITS else match[2])
-    if not (match and period and _DURATION.fullmatch(period)):
-        raise BadInput(f'{value!r} is not a rate; write "5/s", "200/min", "10000/day" or "1/2s"')
-    window = Window(int(match[1]), parse_duration(period))
+    match = _WINDOW.fullmatch(value) if isinstance(value, str) else None
+    period = match and ("1" + match[3] if match[3] in _UNITS else match[3])
+    unit = parse_unit(match[2]) if match and match[2] else TASKS
+    countable = match and (unit != TASKS or re.fullmatch(r"\d{1,9}", match[1]))
+    if not (match and countable and period and _DURATION.fullmatch(period)):
+        raise BadInput(
+            f'{value!r} is not a rate; write "5/s", "200/min", "1/2s" or "30000 tokens/min"'
+        )
+    limit = parse_amount(match[1])
+    window = Window(int(limit) if limit == int(limit) else limit, parse_duration(period), unit)
     if not (window.limit and window.seconds):
         raise BadInput(f"the rate {value!r} admits nothing; to stop a provider, pause it")
     return window
 
 
+def _of_requests(rate: tuple[Window, ...]) -> tuple[Window, ...]:
+    if any(window.unit != TASKS for window in rate):
+        raise BadInput('this rate counts requests and takes no unit; write "5/s"')
+    return rate
+
+
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Rate = Annotated[tuple[Window, ...], BeforeValidator(parse_rate)]
+RequestRate = Annotated[Rate, AfterValidator(_of_requests)]

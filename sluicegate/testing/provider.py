@@ -39,7 +39,7 @@ class _RateLimit:
         times = self._admitted
         place = bisect_right(times, at)
         times.insert(place, at)
-        for limit, seconds in self._windows:
+        for limit, seconds, _ in self._windows:
             for last in range(max(place, limit), len(times)):
                 if times[last] - times[last - limit] < seconds:
                     del times[place]

@@ -79,6 +79,7 @@ class HttpHandler(Handler[Any]):
         self.key = key
         self.table = table
         self.idempotent = table.idempotency_header is not None
+        self.units = (*self.units, *table.poll.usage)
         self._allow_private = allow_private
         self._endpoint = Endpoint(table, allow_private)
 
@@ -101,7 +102,7 @@ class HttpHandler(Handler[Any]):
     def check(self, params: BaseModel) -> None:
         if self.table.find:
             try:
-                lookups.check_reference(self.table.find, _BEFORE_THE_TASK | self._stored(params))
+                lookups.check_reference(self.table.find, _BEFORE_THE_TASK | self.stored(params))
             except ValueError as error:
                 raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None
         if not self.table.prepare:
@@ -166,7 +167,7 @@ class HttpHandler(Handler[Any]):
             case Meaning.FAILED | Meaning.LOST:
                 message = reply.words(poll.error) or f"the provider reports {label!r}: {reply}"
                 code = ErrorCode.JOB_LOST if its_meaning is Meaning.LOST else None
-                return Failed(message, code, label)
+                return Failed(message, code, label, usage=reply.usage(poll.usage))
             case Meaning.SEEMS_FAILED:
                 message = reply.words(poll.error) or f"the provider reports {label!r}"
                 return Failed(
@@ -186,7 +187,7 @@ class HttpHandler(Handler[Any]):
         )
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
-        values = with_built_ins(self._stored(params), ctx)
+        values = with_built_ins(self.stored(params), ctx)
         return await lookups.find(self.table, self._endpoint, values, ctx)
 
     async def probe(self, ctx: Context) -> None:
@@ -211,7 +212,7 @@ class HttpHandler(Handler[Any]):
         if refusal != "rejected" and (refusal or not reply.response.is_success):
             raise reply.error("the cancel failed", self.table.errors)
 
-    def _stored(self, params: BaseModel) -> dict[str, Any]:
+    def stored(self, params: BaseModel) -> dict[str, Any]:
         """The parameters as they are before any hook has run."""
         given = params.model_dump(mode="json", exclude_none=True)
         options = params.options if isinstance(params, MediaRequest) else {}
@@ -319,4 +320,7 @@ class HttpHandler(Handler[Any]):
         collector = Collector(
             self.table, self._endpoint, self.read_text, model, polled, values, ctx
         )
-        return await collector.collect(status)
+        answer = await collector.collect(status)
+        if isinstance(answer, NoResult):
+            return answer
+        return replace(answer, usage=polled.usage(self.table.poll.usage))

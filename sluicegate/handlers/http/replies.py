@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -110,6 +111,11 @@ class Reply:
         if isinstance(value, LongNumber) or (isinstance(value, float) and math.isinf(value)):
             return None
         return as_text(value) if isinstance(value, str | int | float) and value != "" else None
+
+    def usage(self, expressions: Mapping[str, ParsedResult]) -> dict[str, Any] | None:
+        """Return the amounts that the reply reports. They are checked when they are stored."""
+        picked = {unit: self.pick(expression) for unit, expression in expressions.items()}
+        return {unit: amount for unit, amount in picked.items() if amount is not None} or None
 
     def link(self, expression: ParsedResult | None) -> str | None:
         """Return a URL that the reply names, made absolute."""

@@ -3,6 +3,7 @@
 # pydantic copies mutable defaults, and ruff cannot see that a Table is a model.
 # ruff: noqa: RUF012
 
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 import httpx
@@ -26,14 +27,21 @@ from sluicegate.handlers.http.templates import as_text, header_value, placeholde
 from sluicegate.model.config import Table
 from sluicegate.model.records import Name
 from sluicegate.model.units import Duration, Rate
+from sluicegate.model.usage import GivenAmount, Unit, parse_amount
 
 BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
 """The placeholders that any call may use. Each is the field of `Context` with that name."""
 
 
-def _compile(source: object) -> ParsedResult:
+_REPLY = ("status", "headers", "body", "links", "poll")
+
+
+def _compile(source: object, roots: tuple[str, ...] = _REPLY) -> ParsedResult:
+    start, example = (
+        ("status, headers or body", "body.id") if roots is _REPLY else ("params", "params.pages")
+    )
     if not isinstance(source, str):
-        raise ValueError('must be a JMESPath expression, such as "body.id"')
+        raise ValueError(f'must be a JMESPath expression, such as "{example}"')
     try:
         expression = jmespath.compile(source)
     except JMESPathError:
@@ -42,14 +50,8 @@ def _compile(source: object) -> ParsedResult:
     node: Any = expression.parsed
     while node["type"] in ("subexpression", "index_expression"):
         node = node["children"][0]
-    if node["type"] == "field" and node["value"] not in (
-        "status",
-        "headers",
-        "body",
-        "links",
-        "poll",
-    ):
-        raise ValueError(f'{source!r} must start at status, headers or body, as in "body.id"')
+    if node["type"] == "field" and node["value"] not in roots:
+        raise ValueError(f'{source!r} must start at {start}, as in "{example}"')
     try:
         expression.search({})
     except UnknownFunctionError as error:
@@ -57,6 +59,12 @@ def _compile(source: object) -> ParsedResult:
     except JMESPathError:
         pass  # It needs a real reply.
     return expression
+
+
+def _estimate(source: object) -> Decimal | ParsedResult:
+    if isinstance(source, str) and not source.replace(".", "", 1).isdigit():
+        return _compile(source, ("params",))
+    return parse_amount(source)
 
 
 def _base_url(text: str) -> str:
@@ -124,6 +132,9 @@ class Settings(Table):
     default_rate: Rate = ()
     default_concurrency: Annotated[StrictInt, Field(gt=0)] | None = None
     idempotent: StrictBool = False
+    usage: dict[Unit, Annotated[Decimal | ParsedResult, PlainValidator(_estimate)]] = {}
+    units: list[Unit] = []
+    prices: dict[Unit, dict[Unit, GivenAmount]] = {}
     prepare: str | None = None
     credential: str | None = None
 
@@ -178,6 +189,7 @@ class Poll(Call):
     lost: Statuses = []
     running: Statuses = []
     progress: Expression | None = None
+    usage: dict[Unit, Expression] = {}
     error: Expression | None = None
     result: Expression = jmespath.compile("body")
     result_path: UrlPath | None = None

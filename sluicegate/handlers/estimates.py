@@ -1,0 +1,97 @@
+"""What a task is expected to use, and what its job has used."""
+
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Any
+
+from jmespath.exceptions import JMESPathError
+from jmespath.parser import ParsedResult
+from pydantic import BaseModel
+
+from sluicegate.handlers.contract import Handler
+from sluicegate.handlers.http.handler import HttpHandler
+from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
+from sluicegate.model.usage import MOST_UNITS, TASKS, Usage, parse_amount, parse_usage, priced
+
+
+class Estimator:
+    """A handler's own `usage`, under the `usage` and `prices` of its table."""
+
+    def __init__(
+        self,
+        handler: Handler[Any],
+        table: Mapping[str, Decimal | ParsedResult],
+        prices: Mapping[str, Mapping[str, Any]],
+        units: Collection[str],
+    ) -> None:
+        self._handler = handler
+        self._table = table
+        self.prices = {
+            unit: {part: parse_amount(each) for part, each in price.items()}
+            for unit, price in prices.items()
+        }
+        self.units = {TASKS, *units, *handler.units, *table, *self.prices}
+        """The units that the handler is known to give."""
+        self.open = type(handler).usage is not Handler.usage and not (units or handler.units)
+        """Its code may give others, since it lists none."""
+        if len(self.units) > MOST_UNITS + 1:
+            raise BadInput(f"a handler can have at most {MOST_UNITS} units")
+        for unit, price in self.prices.items():
+            if unit == TASKS or price.keys() & self.prices.keys():
+                raise BadInput(f"prices.{unit}: a price derives a new unit from underived ones")
+            if unknown := [each for each in price if not self.gives(each)]:
+                raise BadInput(
+                    f"prices.{unit}: {unknown_name('unit', unknown[0], self.units)}; "
+                    "estimate it in `usage`, or list it in `units`"
+                )
+
+    def gives(self, unit: str) -> bool:
+        return self.open or unit in self.units
+
+    def estimate(self, params: BaseModel, given: Usage, limited: Collection[str] = ()) -> Usage:
+        """Raises `InvalidTask`, also if the estimate lacks a unit that is `limited`."""
+        key = self._handler.key
+        if len(self.units) > 1 and (unknown := [u for u in given if not self.gives(u)]):
+            raise InvalidTask(f"usage: {unknown_name('unit', unknown[0], self.units)}")
+        try:
+            known = parse_usage(self._handler.usage(params))
+            for unit, source in self._table.items():
+                if unit not in given:
+                    known[unit] = self._evaluate(unit, source, params)
+            usage = parse_usage(priced(known | given, self.prices))
+        except Exception as error:  # The handler's code may raise anything.
+            cause = error if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
+            raise InvalidTask(f"handler {key!r} cannot estimate the usage: {cause}") from None
+        for unit in limited:
+            parts = () if unit in known | given else self.prices.get(unit, [unit])
+            for part in parts:
+                if part not in usage and (part in self.units or unit in self.prices):
+                    raise InvalidTask(
+                        f"a limit counts {unit}, and handler {key!r} has no estimate of {part}; "
+                        "give the handler or the task a `usage`"
+                    )
+        return usage
+
+    def used(self, reported: object, estimate: Usage) -> Usage:
+        """A unit that was not reported keeps its estimate. Raises `BadInput`."""
+        return parse_usage(priced(parse_usage(reported), self.prices, estimate))
+
+    def _values(self, params: BaseModel) -> dict[str, Any]:
+        """A table's defaults are sent too, so an expression sees them."""
+        if isinstance(self._handler, HttpHandler):
+            return self._handler.stored(params)
+        return params.model_dump(mode="json")
+
+    def _evaluate(self, unit: str, source: Decimal | ParsedResult, params: BaseModel) -> Decimal:
+        if isinstance(source, Decimal):
+            return source
+        try:
+            value = source.search({"params": self._values(params)})
+            if value is None:
+                raise BadInput("it finds nothing in the parameters")
+            return parse_amount(value)
+        except JMESPathError:
+            problem = "a function is given a value of the wrong type"
+        except BadInput as error:
+            problem = str(error)
+        raise BadInput(f"{unit} = {source.expression!r}: {problem}")

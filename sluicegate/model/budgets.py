@@ -1,0 +1,95 @@
+"""Budgets as people write them, and the calendar periods that they count in."""
+
+import re
+from datetime import datetime, timedelta
+from decimal import Decimal
+from functools import lru_cache
+from typing import Annotated, Literal, NamedTuple, cast, get_args
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import AfterValidator, BeforeValidator
+
+from sluicegate.model.errors import BadInput
+from sluicegate.model.usage import TASKS, format_amount, parse_amount, parse_unit
+
+Span = Literal["hour", "day", "week", "month"]
+
+QUARTER = 900
+"""Every period of every time zone begins on a quarter of an hour, so usage is dated by those."""
+
+_BUDGET = re.compile(rf"\s*([\d.]+)\s*([^\s/\d.][^\s/]*)?\s*/\s*({'|'.join(get_args(Span))})\s*")
+_MOST_BUDGETS = 8
+
+
+class Budget(NamedTuple):
+    """At most `limit` of a unit in each calendar period."""
+
+    limit: Decimal
+    span: Span
+    unit: str = TASKS
+
+    def __str__(self) -> str:
+        return f"{format_amount(self.limit)} {self.unit}/{self.span}"
+
+
+class Period(NamedTuple):
+    name: str
+    """By the calendar, so that a change of time zone does not begin the count again."""
+    start: float
+    end: float
+
+
+def parse_budget(value: object) -> tuple[Budget, ...]:
+    """Return the budgets in "50 pages/month", or in a list such as ["20 usd/day", "900/week"]."""
+    items = value if isinstance(value, list | tuple) and not isinstance(value, Budget) else [value]
+    if len(items) > _MOST_BUDGETS:
+        raise BadInput(f"at most {_MOST_BUDGETS} budgets can be listed")
+    return tuple(item if isinstance(item, Budget) else _parse_one(item) for item in items)
+
+
+def _parse_one(value: object) -> Budget:
+    if not (match := _BUDGET.fullmatch(value) if isinstance(value, str) else None):
+        raise BadInput(
+            f'{value!r:.60} is not a budget; write an amount, a unit and "/hour", "/day", "/week" '
+            'or "/month", such as "50 pages/month"'
+        )
+    return Budget(parse_amount(match[1]), cast(Span, match[3]), parse_unit(match[2] or TASKS))
+
+
+def parse_timezone(name: str) -> str:
+    try:
+        if name == "localtime":  # workers would each read their own
+            raise ValueError
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise BadInput(
+            f'{name!r:.60} is not a time zone; write one such as "America/Los_Angeles"'
+        ) from None
+    return name
+
+
+def quarter_of(time: float) -> int:
+    """The start of the quarter of an hour that a time lies in."""
+    return int(time // QUARTER) * QUARTER
+
+
+@lru_cache(maxsize=1024)
+def period_of(span: Span, timezone: str | None, quarter: int) -> Period:
+    """A week begins on Monday. A day has 23 or 25 hours when the clocks change."""
+    local = datetime.fromtimestamp(quarter, ZoneInfo(timezone or "UTC"))
+    if span == "hour":
+        start = quarter - local.minute * 60
+        return Period(f"hour {start // 3600}", start, start + 3600)
+    first = local.replace(hour=0, minute=0, fold=0)
+    if span == "month":
+        first = first.replace(day=1)
+        following = (first + timedelta(days=31)).replace(day=1)
+    else:
+        first -= timedelta(days=first.weekday() if span == "week" else 0)
+        following = first + timedelta(days=7 if span == "week" else 1)
+    return Period(f"{span} {first:%Y-%m-%d}", first.timestamp(), following.timestamp())
+
+
+Budgets = Annotated[tuple[Budget, ...], BeforeValidator(parse_budget)]
+Timezone = Annotated[str, AfterValidator(parse_timezone)]
+OverBudget = Literal["fail", "wait"]

@@ -1,0 +1,97 @@
+"""Units, and exact amounts of them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from decimal import ROUND_UP, Decimal, InvalidOperation
+from typing import Annotated
+
+from pydantic import BeforeValidator, PlainSerializer
+
+from sluicegate.model.errors import BadInput
+
+TASKS = "tasks"
+"""The unit that every task has one of."""
+MOST_UNITS = 8
+ZERO = Decimal(0)
+
+_UNIT = re.compile(r"[a-z][a-z0-9_]{0,23}")
+_LARGEST = Decimal(10**12)
+_SMALLEST = Decimal("1e-12")
+"""Between these two, sums stay within the 28 digits that `Decimal` computes exactly."""
+
+Usage = dict[str, Decimal]
+UsageLike = Mapping[str, Decimal | float | str]
+Prices = Mapping[str, Mapping[str, Decimal]]
+"""For each derived unit, how much of it one of each other unit costs."""
+
+
+def parse_unit(value: object) -> str:
+    if not (isinstance(value, str) and _UNIT.fullmatch(value)):
+        raise BadInput(
+            f"{value!r:.40} is not a unit; write up to 24 lower-case letters, digits and "
+            'underscores, such as "pages"'
+        )
+    return value
+
+
+def parse_amount(value: object) -> Decimal:
+    """A float counts as the decimal that it prints as. Digits past the twelfth round up."""
+    try:
+        if isinstance(value, bool) or not isinstance(value, int | float | str | Decimal):
+            raise InvalidOperation
+        amount = Decimal(repr(value) if isinstance(value, float) else value)
+        if not ZERO <= amount <= _LARGEST:
+            raise BadInput(f"an amount must be between 0 and {_LARGEST:,}, not {amount:.6g}")
+    except InvalidOperation:
+        raise BadInput(f"{value!r:.40} is not an amount; write a number such as 7 or 0.5") from None
+    return Decimal(format_amount(abs(amount).quantize(_SMALLEST, ROUND_UP)))
+
+
+def format_amount(amount: Decimal | int) -> str:
+    return f"{Decimal(amount).normalize():f}"
+
+
+def parse_usage(value: object) -> Usage:
+    if not isinstance(value, Mapping):
+        raise BadInput('usage must give an amount for each unit, such as {"pages": 7}')
+    if len(value.keys() - {TASKS}) > MOST_UNITS:
+        raise BadInput(f"a task can have at most {MOST_UNITS} units")
+    usage = {}
+    for unit, amount in value.items():
+        try:
+            usage[parse_unit(unit)] = parse_amount(amount)
+        except BadInput as error:
+            raise BadInput(f"{unit!s:.40}: {error}") from None
+    if usage.get(TASKS, 1) != 1:
+        raise BadInput(f"{TASKS} is always 1; count anything else in a unit of its own")
+    return usage
+
+
+def format_usage(usage: Mapping[str, Decimal]) -> str:
+    return ", ".join(f"{format_amount(amount)} {unit}" for unit, amount in usage.items())
+
+
+def total(usages: Iterable[Mapping[str, Decimal]]) -> Usage:
+    sums: Usage = {}
+    for usage in usages:
+        for unit, amount in usage.items():
+            sums[unit] = sums.get(unit, ZERO) + amount
+    return sums
+
+
+def priced(known: Usage, prices: Prices, estimate: Usage | None = None) -> Usage:
+    """Add `tasks` and the derived units. What is `known` outweighs a price and the `estimate`."""
+    usage = (estimate or {}) | known | {TASKS: Decimal(1)}
+    for unit, price in prices.items():
+        if unit not in known and price.keys() & usage.keys():
+            usage[unit] = parse_amount(sum(usage.get(u, ZERO) * each for u, each in price.items()))
+    return usage
+
+
+_AS_TEXT = PlainSerializer(format_amount, return_type=str, when_used="json")
+
+Unit = Annotated[str, BeforeValidator(parse_unit)]
+Amount = Annotated[Decimal, _AS_TEXT]
+"""In JSON it is text, which no reader rounds."""
+GivenAmount = Annotated[Decimal, BeforeValidator(parse_amount), _AS_TEXT]
+GivenUsage = Annotated[dict[str, Amount], BeforeValidator(parse_usage)]
