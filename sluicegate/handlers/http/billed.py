@@ -71,6 +71,7 @@ class TableHandler(Handler[Any], Generic[T]):
         self.key = key
         self.table = table
         self.idempotent = table.idempotency_header is not None
+        self.units = (*self.units, *table.reported_units)
         self._allow_private = allow_private
         self._endpoint = Endpoint(table, allow_private)
 
@@ -145,6 +146,12 @@ class TableHandler(Handler[Any], Generic[T]):
         if reply.response.is_success and not reply.listed(self.table.errors):
             return await self._accepted(reply, ctx)
         return self._refused(reply)
+
+    def stored(self, params: BaseModel) -> dict[str, Any]:
+        """The parameters as they are before any hook has run."""
+        given = params.model_dump(mode="json", exclude_none=True)
+        options = params.options if isinstance(params, MediaRequest) else {}
+        return self.table.defaults | options | given
 
     def file_headers(self, url: httpx.URL, ctx: Context) -> Mapping[str, str] | None:
         return self._endpoint.key_header(ctx) if self._endpoint.trusts(url) else None

@@ -28,7 +28,7 @@ class DirectHandler(TableHandler[DirectTable]):
         try:
             return await super().submit(params, ctx)
         except TooLarge as error:  # The answer came, so the outcome is not unknown.
-            return Failed(str(error), error.code)
+            return Failed(str(error), error.code, usage={})
 
     async def probe(self, ctx: Context) -> None:
         await lookups.probe(None, self.table, self._endpoint, ctx)
@@ -53,7 +53,8 @@ class DirectHandler(TableHandler[DirectTable]):
         except NotNow as error:
             # A wrong expression would otherwise pay for every waiting task and keep no answer.
             answer = Failed(str(error), ErrorCode.NO_RESULT, misconfigured=reader.misfits(reply))
-        return replace(answer, job_id=reply.word(call.job_id))
+        usage = reply.usage(call.usage) or {}  # Unlike None, this says that the call was paid for.
+        return replace(answer, job_id=reply.word(call.job_id), usage=usage)
 
     def _read(self, reply: Reply, reader: ResultReader) -> Succeeded | Failed:
         call = self.table.call

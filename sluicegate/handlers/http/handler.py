@@ -1,7 +1,6 @@
 """The handler of a table with `submit` and `poll`."""
 
 from dataclasses import replace
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -30,7 +29,6 @@ from sluicegate.handlers.http.results import Collector
 from sluicegate.handlers.http.statuses import Meaning, meaning
 from sluicegate.handlers.http.tables import HttpTable, Submit
 from sluicegate.handlers.http.templates import Values
-from sluicegate.handlers.media import MediaRequest
 from sluicegate.model.errors import InvalidTask
 from sluicegate.model.records import ErrorCode
 
@@ -49,7 +47,7 @@ class HttpHandler(TableHandler[HttpTable]):
     def check(self, params: BaseModel) -> None:
         if self.table.find:
             try:
-                lookups.check_reference(self.table.find, BEFORE_THE_TASK | self._stored(params))
+                lookups.check_reference(self.table.find, BEFORE_THE_TASK | self.stored(params))
             except ValueError as error:
                 raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None
         super().check(params)
@@ -67,7 +65,7 @@ class HttpHandler(TableHandler[HttpTable]):
             case Meaning.FAILED | Meaning.LOST:
                 message = reply.words(poll.error) or f"the provider reports {label!r}: {reply}"
                 code = ErrorCode.JOB_LOST if its_meaning is Meaning.LOST else None
-                return Failed(message, code, label)
+                return Failed(message, code, label, usage=reply.usage(poll.usage))
             case Meaning.SEEMS_FAILED:
                 message = reply.words(poll.error) or f"the provider reports {label!r}"
                 return Failed(
@@ -87,7 +85,7 @@ class HttpHandler(TableHandler[HttpTable]):
         )
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
-        values = with_built_ins(self._stored(params), ctx)
+        values = with_built_ins(self.stored(params), ctx)
         return await lookups.find(self.table, self._endpoint, values, ctx)
 
     async def probe(self, ctx: Context) -> None:
@@ -109,12 +107,6 @@ class HttpHandler(TableHandler[HttpTable]):
         refusal = reply.refusal(self.table.errors)
         if refusal != "rejected" and (refusal or not reply.response.is_success):
             raise reply.error("the cancel failed", self.table.errors)
-
-    def _stored(self, params: BaseModel) -> dict[str, Any]:
-        """The parameters as they are before any hook has run."""
-        given = params.model_dump(mode="json", exclude_none=True)
-        options = params.options if isinstance(params, MediaRequest) else {}
-        return self.table.defaults | options | given
 
     async def _accepted(self, reply: Reply, ctx: Context) -> Submitted | Succeeded | Failed:
         submit, poll = self.table.submit, self.table.poll
@@ -156,4 +148,7 @@ class HttpHandler(TableHandler[HttpTable]):
     ) -> Succeeded | Failed | NoResult:
         reader = ResultReader("poll", self.table.poll, self._result_model, self.read_text, polled)
         collector = Collector(self.table, self._endpoint, reader, polled, values, ctx)
-        return await collector.collect(status)
+        answer = await collector.collect(status)
+        if isinstance(answer, NoResult):
+            return answer
+        return replace(answer, usage=polled.usage(self.table.poll.usage))
