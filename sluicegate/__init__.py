@@ -11,7 +11,14 @@ from sluicegate.client import (
     round_robin,
     weighted,
 )
-from sluicegate.handlers import OcrRequest, OcrResult, VideoRequest, VideoResult
+from sluicegate.handlers import (
+    ChatRequest,
+    ChatResult,
+    OcrRequest,
+    OcrResult,
+    VideoRequest,
+    VideoResult,
+)
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
@@ -53,6 +60,8 @@ __all__ = [
     "BadInput",
     "BlockingClient",
     "Candidate",
+    "ChatRequest",
+    "ChatResult",
     "Client",
     "Config",
     "ConfigError",

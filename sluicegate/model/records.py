@@ -53,6 +53,8 @@ class ErrorCode(StrEnum):
     JOB_FAILED = "job_failed"
     JOB_LOST = "job_lost"
     NO_RESULT = "no_result"
+    REFUSED = "refused"
+    TRUNCATED = "truncated"
     RESULT_TOO_LARGE = "result_too_large"
     CANCELED = "canceled"
     TERMINATED = "terminated"

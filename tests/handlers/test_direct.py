@@ -55,7 +55,7 @@ async def test_an_empty_answer_is_not_success(call, reply, result, misconfigured
 
 
 async def test_an_error_inside_http_200_is_not_a_result(call):
-    failed = Failed("it broke", "job_failed")
+    failed = Failed("it broke", "job_failed", usage={})
     assert await call({"error": "it broke"}) == failed
     assert await call({"text": "half", "why": "it broke"}, error="body.why") == failed
 
@@ -118,3 +118,10 @@ def test_find_without_poll_is_refused():
 
     with pytest.raises(ConfigError, match="Finder has find but no poll"):
         load_handlers(Config(), [Finder()])
+
+
+async def test_the_usage_is_reported_with_or_without_a_result(call):
+    usage = {"tokens": "body.used"}
+    for text in ("words", ""):
+        answer = await call({"text": text, "used": 9}, result="body.text", usage=usage)
+        assert answer.usage == {"tokens": 9}

@@ -52,9 +52,12 @@ class DirectHandler(TableHandler[DirectTable]):
             answer = Failed(str(error), error.code)
         except NotNow as error:
             # A wrong expression would otherwise pay for every waiting task and keep no answer.
-            answer = Failed(str(error), ErrorCode.NO_RESULT, misconfigured=reader.misfits(reply))
+            answer = Failed(str(error), ErrorCode.NO_RESULT, misconfigured=self._misfits(reader))
         usage = reply.usage(call.usage) or {}  # Unlike None, this says that the call was paid for.
         return replace(answer, job_id=reply.word(call.job_id), usage=usage)
+
+    def _misfits(self, reader: ResultReader) -> bool:
+        return reader.misfits(reader.ended)
 
     def _read(self, reply: Reply, reader: ResultReader) -> Succeeded | Failed:
         call = self.table.call

@@ -8,12 +8,13 @@ from typing import Any
 from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.handler import HttpHandler
-from sluicegate.handlers.presets import fal, gitee, llamaparse, ocr, video
+from sluicegate.handlers.presets import chat, fal, gitee, llamaparse, ocr, video
 from sluicegate.model.errors import ConfigError, unknown_name
 
 PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
 
 ADAPTERS: dict[str, type[TableHandler[Any]]] = {
+    "anthropic-messages": chat.AnthropicMessages,
     "ark-video": video.Ark,
     "azure-ocr": ocr.Azure,
     "baidu-ocr": ocr.Baidu,
@@ -25,6 +26,7 @@ ADAPTERS: dict[str, type[TableHandler[Any]]] = {
     "gitee-video": gitee.GiteeVideo,
     "llamaparse": llamaparse.LlamaParse,
     "mineru": ocr.MinerU,
+    "openai-chat": chat.OpenAiChat,
     "runway": video.Runway,
 }
 """The presets that need code for what a table cannot say."""
@@ -41,8 +43,16 @@ def apply_preset(
     if name not in PRESETS:
         raise ConfigError(f"{where}.preset: {unknown_name('preset', name, PRESETS)}")
     preset = tomllib.loads(PRESETS[name].read_text(encoding="utf-8"))
-    _yield_statuses(preset["poll"], own.get("poll"))
-    return ADAPTERS.get(name, HttpHandler), _overlay(preset, own)
+    kind = ADAPTERS.get(name, HttpHandler)
+    if "poll" in preset:
+        _yield_statuses(preset["poll"], own.get("poll"))
+    if (
+        issubclass(kind, chat.Chat)
+        and own.get("base_url", preset["base_url"]) != preset["base_url"]
+    ):
+        # Many companies serve these protocols, and none of them may see the vendor's key.
+        del preset["api_key_env"]
+    return kind, _overlay(preset, own)
 
 
 def _yield_statuses(preset: dict[str, Any], own: object) -> None:

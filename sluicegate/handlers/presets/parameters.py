@@ -5,12 +5,11 @@ from typing import Any
 from sluicegate.handlers.http.tables import Submit
 
 
-def require_model(values: dict[str, Any], example: str) -> None:
+def require_model(values: dict[str, Any], example: str | None = None) -> None:
     """Vendors retire models, so a default would one day fail every task."""
     if not values.get("model"):
-        raise ValueError(
-            f"it needs a model, such as {example!r}; give each task one, or set defaults.model"
-        )
+        such = f", such as {example!r}" if example else ""
+        raise ValueError(f"it needs a model{such}; give each task one, or set defaults.model")
 
 
 def make_list(values: dict[str, Any], name: str) -> None:

@@ -1,10 +1,10 @@
 """A local server that speaks one provider's protocol, with that provider's preset aimed at it."""
 
 from sluicegate.handlers.contract import Job
-from tests.handlers.presets.protocols import common, ocr, other, video
+from tests.handlers.presets.protocols import chat, common, ocr, other, video
 from tests.handlers.stub import load, submit
 
-PROTOCOLS = vars(ocr) | vars(video) | vars(other)
+PROTOCOLS = vars(ocr) | vars(video) | vars(other) | vars(chat)
 
 
 class Peer:
@@ -17,7 +17,10 @@ class Peer:
         self.handler = load(self.table, allow_private_urls=True)
         self.job = Job(self.speaks.job_id)
         self.on_submit(self.speaks.accepted)
-        self.on_poll(self.speaks.succeeded)
+        self.calls = [self.submit]
+        if not self.handler.direct:
+            self.calls.append(self.poll)
+            self.on_poll(self.speaks.succeeded)
         for route, answer in self.speaks.more.items():
             self.on(route, answer)
 
@@ -36,8 +39,17 @@ class Peer:
     def on_poll(self, answer):
         self.on(self.speaks.poll, answer)
 
+    def on_every_call(self, answer):
+        self.on_submit(answer)
+        if not self.handler.direct:
+            self.on_poll(answer)
+
     def submit(self, ctx):
         return submit(self.handler, self.speaks.params, ctx)
+
+    def outcome(self, ctx):
+        """Make the call that gives the result."""
+        return self.calls[-1](ctx)
 
     def poll(self, ctx):
         return self.handler.poll(self.job, ctx)

@@ -11,12 +11,16 @@ from sluicegate.handlers.presets import PRESETS
 from tests.handlers.presets.peer import Peer
 from tests.handlers.stub import KEY, Answer
 
+DIRECT = {"anthropic-messages", "openai-chat"}
 HTML = Answer(b"<html>Sign in to the guest network</html>", headers={"Content-Type": "text/html"})
 
 
 @pytest.fixture(params=sorted(PRESETS))
 def peer(request, serve):
     return Peer(request.param, serve)
+
+
+with_jobs = pytest.mark.parametrize("peer", sorted(PRESETS.keys() - DIRECT), indirect=True)
 
 
 async def test_a_submit_is_one_request_in_the_providers_format(peer, ctx):
@@ -28,20 +32,22 @@ async def test_a_submit_is_one_request_in_the_providers_format(peer, ctx):
     assert {name: request.headers[name] for name in peer.speaks.headers} == peer.speaks.headers
 
 
-async def test_success_from_the_job_id_alone(peer, ctx):
-    result = (await peer.poll(ctx)).result
+async def test_success_needs_no_more_than_the_job_id(peer, ctx):
+    result = (await peer.outcome(ctx)).result
     if isinstance(result, BaseModel):
         assert result.raw
         result = result.model_dump(exclude={"raw"})
     assert result == peer.speaks.result
 
 
+@with_jobs
 async def test_the_providers_own_statuses_keep_the_job_running(peer, ctx):
     for status in peer.speaks.running:
         peer.on_poll(peer.speaks.state(status))
         assert await peer.poll(ctx) == Running(provider_status=status)
 
 
+@with_jobs
 async def test_a_new_status_keeps_the_job_running_and_is_named(peer, ctx):
     peer.on_poll(peer.speaks.state("something-new"))
     running = await peer.poll(ctx)
@@ -49,6 +55,7 @@ async def test_a_new_status_keeps_the_job_running_and_is_named(peer, ctx):
     assert "something-new" in running.warning
 
 
+@with_jobs
 async def test_success_without_a_result_is_not_success(peer, ctx):
     if peer.speaks.empty:
         peer.on_poll(peer.speaks.empty)
@@ -62,18 +69,26 @@ async def test_success_without_a_result_is_not_success(peer, ctx):
     assert answer.cause is None
 
 
+@pytest.mark.parametrize("peer", sorted(DIRECT), indirect=True)
+async def test_an_empty_answer_is_not_success(peer, ctx):
+    peer.on_submit(peer.speaks.empty)
+    assert (await peer.submit(ctx)).code == "no_result"
+
+
 async def test_a_bare_server_error_leaves_the_outcome_unknown(peer, ctx):
     peer.on_submit(Answer(b"Bad gateway", 502))
     with pytest.raises(UnexpectedReply, match="502"):
         await peer.submit(ctx)
 
 
+@with_jobs
 async def test_a_failed_job(peer, ctx):
     peer.on_poll(peer.speaks.failed)
     failed = await peer.poll(ctx)
     assert (failed.message, failed.code) == ("it broke", None)
 
 
+@with_jobs
 async def test_a_forgotten_job(peer, ctx):
     peer.on_poll(peer.speaks.lost)
     assert (await peer.poll(ctx)).code == "job_lost"
@@ -87,9 +102,8 @@ async def test_a_rejected_submit(peer, ctx):
 
 
 async def test_throttling_on_submit_and_on_poll(peer, ctx):
-    peer.on_submit(peer.speaks.throttled)
-    peer.on_poll(peer.speaks.throttled)
-    for call in (peer.submit, peer.poll):
+    peer.on_every_call(peer.speaks.throttled)
+    for call in peer.calls:
         with pytest.raises(Throttled) as caught:
             await call(ctx)
         assert caught.value.retry_after == 7
@@ -97,20 +111,19 @@ async def test_throttling_on_submit_and_on_poll(peer, ctx):
 
 async def test_an_expired_key_stops_the_account_and_ends_no_job(peer, ctx):
     stale = replace(ctx, api_key="stale")
-    with pytest.raises(AccountRejected, match="expired"):
-        await peer.submit(stale)
-    with pytest.raises(AccountRejected, match="expired"):
-        await peer.poll(stale)
+    for call in peer.calls:
+        with pytest.raises(AccountRejected, match="expired"):
+            await call(stale)
 
 
 async def test_a_reply_that_is_not_json_is_unknown_and_ends_no_job(peer, ctx):
-    peer.on_submit(HTML)
-    peer.on_poll(HTML)
-    for call in (peer.submit, peer.poll):
+    peer.on_every_call(HTML)
+    for call in peer.calls:
         with pytest.raises(UnexpectedReply, match=r"HTTP 200.*guest network"):
             await call(ctx)
 
 
+@with_jobs
 async def test_a_queued_job_is_cancelled_where_that_is_safe(peer, ctx):
     peer.on_poll(peer.speaks.state(peer.speaks.running[0]))
     if peer.speaks.cancel:

@@ -13,30 +13,38 @@ VIDEO = "https://cdn.example/fox.mp4"
 LATER = {"Retry-After": "7"}
 
 
-@dataclass
-class Protocol:
+@dataclass(kw_only=True)
+class Direct:
+    """A provider that answers in one request."""
+
     params: dict
     submit: str
     sent: dict
     accepted: object
+    result: object
+    throttled: Answer
+    expired: Answer
+    rejected: Answer
+    job_id: str = "j1"
+    auth: tuple = ("Authorization", f"Bearer {KEY}")
+    headers: dict = field(default_factory=dict)
+    more: dict = field(default_factory=dict)
+    empty: object = None
+    """The reply that reports success without a result, unless the result has its own request."""
+
+
+@dataclass(kw_only=True)
+class Protocol(Direct):
+    """A provider whose jobs are polled."""
+
     poll: str
     state: Callable
     """The reply to a poll, given a status."""
     running: list
     succeeded: object
-    result: object
     failed: object
-    throttled: Answer
-    expired: Answer
-    rejected: Answer
     lost: object = field(default_factory=lambda: Answer({"message": "no such task"}, 404))
-    job_id: str = "j1"
-    auth: tuple = ("Authorization", f"Bearer {KEY}")
-    headers: dict = field(default_factory=dict)
-    more: dict = field(default_factory=dict)
     cancel: str | None = None
-    empty: object = None
-    """The reply to a poll that reports success without a result, where the poll carries it."""
 
 
 def files():
