@@ -21,7 +21,7 @@ async def feed(
     Lanes fill apart, so a tenant at its quota does not keep the rows of others from starting.
     """
     lanes: defaultdict[Lane, deque[tuple[int, Step]]] = defaultdict(deque)
-    for place, step in enumerate(_in_turn(steps)):
+    for place, step in enumerate(in_turn(steps)):
         lanes[step.lane].append((place, step))
     unsent: defaultdict[Lane, set[str]] = defaultdict(set)
 
@@ -48,7 +48,7 @@ async def feed(
                 unsent[lane] &= keys
 
 
-def _in_turn(steps: Iterable[Step]) -> list[Step]:
+def in_turn(steps: Iterable[Step]) -> list[Step]:
     turns: Counter[object] = Counter()
 
     def place(step: Step) -> tuple[float, int, int]:

@@ -14,6 +14,7 @@ from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.feed import feed
 from sluicegate.batch.plan import Need, Plan, Step
 from sluicegate.batch.server import Server
+from sluicegate.batch.spending import Spending
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import TASK_ID, Stage, State
 from sluicegate.client.pressure import BackPressure
@@ -46,6 +47,7 @@ class Runner:
         server: Server,
         state: State,
         rows: Spool,
+        spending: Spending,
         downloads: Downloads | None,
         *,
         may_pay_twice: bool,
@@ -56,6 +58,7 @@ class Runner:
         self._client = server.client
         self._state = state
         self._rows = rows
+        self._spending = spending
         self._downloads = downloads
         self._open: dict[str, Status] = {}
         """The tasks that may be at work, oldest first, with the status that they were seen in."""
@@ -70,6 +73,9 @@ class Runner:
         """
         unsettled = [key for key, task in self._tasks.items() if task.status in _UNSETTLED]
         await _each(unsettled, self._look_up)
+        if self._spending.maximum:
+            # Each must get its turn under the maximum, and a worker may have sent it just now.
+            await _each([k for k, s in self._open.items() if s in _UNSENT], self._pause_and_look)
         waiting = {key for key, status in self._open.items() if status in _UNSENT}
         self._tasks = tasks = self._state.tasks()
 
@@ -113,9 +119,15 @@ class Runner:
         async with _group() as group:
             for step in self._paid:
                 await room.acquire()
+                if step.key in self._open:
+                    self._spending.expect(step.key)
                 group.create_task(finish(step))
             async for step in feed(self._unpaid, self._waiting):
                 await room.acquire()
+                if self._open.get(step.key) is Status.SUBMITTING:
+                    self._spending.expect(step.key)
+                elif not await self._spending.reserve(step):
+                    break
                 await self._start(step, began)
                 group.create_task(finish(step))
                 await pressure.after(self._state.task_id(step.key))
@@ -132,16 +144,27 @@ class Runner:
         if (record := await self._get(key)) is None:
             self._missing(key)
         elif record.status.final:
-            self._state.end(key, record)
+            self._end(key, record)
         else:
             self._state.mark(key, Stage.STARTED)
             self._open[key] = record.status
+            if record.status is Status.PENDING_SUBMIT:
+                self._spending.settle(key, record)
+
+    async def _pause_and_look(self, key: str) -> None:
+        await self._hold(key)
+        await self._look_up(key)
+
+    def _end(self, key: str, record: Record) -> None:
+        self._spending.settle(key, record)
+        self._state.end(key, record)
 
     def _missing(self, key: str) -> None:
         task = self._tasks[key]
         # Temporal cannot yet have forgotten a task this young, so it was never created.
         young = 0 <= time.time() - task.intended_at < self._server.retention
         if task.status is Stage.STARTING and young:
+            self._spending.forget(key)
             self._state.forget(key)
         elif isinstance(task.status, Stage):
             self._state.mark(key, Stage.UNKNOWN)
@@ -168,8 +191,9 @@ class Runner:
             record = await self._client.task(self._state.task_id(key)).wait()
         except TaskNotFound:
             self._state.mark(key, Stage.UNKNOWN)
+            self._spending.settle(key, None)
             return None
-        self._state.end(key, record)
+        self._end(key, record)
         del self._open[key]
         return record.status
 
@@ -189,6 +213,7 @@ class Runner:
         if key in self._tasks and (record := await self._get(key)):
             await self._restart(key, record)
             return
+        self._spending.set_aside(step)
         entry = self._rows[step.index]
         options: dict[str, Any] = dict(entry.spec) | {"id": id}
         if entry.spec.delay:

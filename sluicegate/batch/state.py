@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from sluicegate.batch.input.taskfile import Entry, digest
 from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.records import Record, Status
+from sluicegate.model.usage import Usage, format_amount
 
 FORMAT = 1
 TASK_ID = re.compile(r"batch-[0-9a-f]{12}-")
@@ -35,6 +37,8 @@ CREATE TABLE tasks (
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 """
+_USAGE = "CREATE TABLE IF NOT EXISTS usage (key TEXT PRIMARY KEY, amounts TEXT NOT NULL)"
+"""Release 0.1.0 ignores this table, so it needs no new format."""
 
 
 class Stage(StrEnum):
@@ -107,6 +111,7 @@ class State:
                 " then. To start afresh and pay again, choose another --out"
             )
         self._db.execute("UPDATE batch SET server = ?", (server,))
+        self._db.execute(_USAGE)
 
     def intend(self, key: str, row_id: str | None, replaces: str | None) -> None:
         self._db.execute(
@@ -126,6 +131,16 @@ class State:
         self._db.execute(
             "UPDATE tasks SET status = ?, outcome = ? WHERE key = ?", (record.status, outcome, key)
         )
+
+    def usage(self) -> dict[str, Usage]:
+        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'usage'").fetchone():
+            return {}
+        rows = self._db.execute("SELECT key, amounts FROM usage")
+        return {key: {u: Decimal(n) for u, n in json.loads(text).items()} for key, text in rows}
+
+    def set_usage(self, key: str, usage: Usage) -> None:
+        amounts = json.dumps(usage, default=format_amount)
+        self._db.execute("REPLACE INTO usage VALUES (?, ?)", (key, amounts))
 
     def set_files(self, key: str, files: list[str | None], error: str | None) -> None:
         self._db.execute(

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,8 +20,10 @@ from sluicegate.batch.output import NOT_STARTED, UNFINISHED, Output, Tally
 from sluicegate.batch.plan import Need, Plan, make_plan
 from sluicegate.batch.runner import WINDOW, Runner
 from sluicegate.batch.server import DIRECTORY, Server, batch_server
+from sluicegate.batch.spending import Forecast, Spending, forecast, parse_maximum
 from sluicegate.batch.spool import Spool, spooled
 from sluicegate.batch.state import Stage, open_state
+from sluicegate.cli import costs
 from sluicegate.cli.arguments import MayPayTwiceFlag
 from sluicegate.cli.common import (
     AsJson,
@@ -40,6 +43,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, SluicegateError, TaskConflict
 from sluicegate.model.records import Status
+from sluicegate.model.usage import Usage
 from sluicegate.worker import Worker
 
 LARGE_BATCH = 100
@@ -78,6 +82,10 @@ async def run(
     limit: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Pay for at most N more rows.")
     ] = None,
+    max_usage: Annotated[
+        list[str] | None,
+        typer.Option(metavar='"5 usd"', help="Stop before all runs of the batch have used more."),
+    ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Run the FAILED rows again.")
     ] = False,
@@ -97,6 +105,7 @@ async def run(
     """Run a file of rows to the end. The same command carries on after an interruption."""
     if may_pay_twice and not retry_failed:
         raise BadInput("--may-pay-twice goes with --retry-failed")
+    maximum = parse_maximum(max_usage or ())
     settings = Config.load(config)
     output = Output(out)
     output.check(file)
@@ -114,26 +123,36 @@ async def run(
     with spooled(_checking(source)) as rows, ExitStack() as stack:
         state = stack.enter_context(open_state(output.state)) if output.state.exists() else None
         plan = make_plan(rows, state.tasks() if state else {}, retry_failed=retry_failed)
+        estimate = cache(lambda index: catalog.estimate(rows[index].spec))
+        ahead = forecast(plan, limit, state, estimate, maximum)
         if dry_run:
-            _preview(plan, rows, limit, as_json)
+            _preview(plan, rows, ahead, maximum, as_json)
             return 0
         note(_describe(plan))
-        _ask(plan, limit, yes)
+        for line in costs.describe(ahead, maximum):
+            note(line)
+        _ask(ahead, maximum, yes)
         state = state or stack.enter_context(open_state(output.state))
+        spending = Spending(plan, state, estimate, maximum)
         async with Downloads(output.files, catalog) as downloads, batch_server(settings) as server:
             runner = Runner(
-                server, state, rows, downloads if download else None, may_pay_twice=may_pay_twice
+                server,
+                state,
+                rows,
+                spending,
+                downloads if download else None,
+                may_pay_twice=may_pay_twice,
             )
             try:
                 await _carry_out(server, runner, plan, limit, window)
             except asyncio.CancelledError:
-                _report(output.write(rows, state), plan, output, as_json)
+                _report(output.write(rows, state), plan, spending, output, as_json)
                 raise
             except (SluicegateError, RPCError):
                 if state.tasks():
                     output.write(rows, state)
                 raise
-        return _report(output.write(rows, state), plan, output, as_json)
+        return _report(output.write(rows, state), plan, spending, output, as_json)
 
 
 async def submit_file(
@@ -220,18 +239,21 @@ def _describe(plan: Plan) -> str:
     return f"{_rows(len(plan.steps))}: {', '.join(counts)}.{removed}"
 
 
-def _preview(plan: Plan, rows: Spool, limit: int | None, as_json: bool) -> None:
-    steps = plan.to_start(limit)
+def _preview(plan: Plan, rows: Spool, ahead: Forecast, maximum: Usage, as_json: bool) -> None:
+    steps = ahead.steps
     shown = {"tenant", "account", "priority", "delay", "timeout", "params"}
     first = [
         rows[step.index].spec.model_dump(mode="json", include=shown, exclude_defaults=True)
         for step in steps[:_PREVIEW_ROWS]
     ]
     if as_json:
-        print_json(_plan_json(plan) | {"would_start": len(steps), "first": first})
+        usage = {"estimate": costs.as_json(ahead.usage), "used": costs.as_json(ahead.used)}
+        print_json(_plan_json(plan) | {"would_start": ahead.within, **usage, "first": first})
         return
     say(_describe(plan))
-    say(f"This is a dry run. Without --dry-run, {_rows(len(steps))} would run.")
+    for line in costs.describe(ahead, maximum):
+        say(line)
+    say(f"This is a dry run. Without --dry-run, {_rows(ahead.within)} would run.")
     for task in first:
         say(f"  {json.dumps(task, ensure_ascii=False)[:400]}")
 
@@ -241,15 +263,16 @@ def _plan_json(plan: Plan) -> dict[str, Any]:
     return {"rows": len(plan.steps), **counts, "removed": plan.removed}
 
 
-def _ask(plan: Plan, limit: int | None, yes: bool) -> None:
-    steps = [step for step in plan.to_start(limit) if step.need is not Need.UNFINISHED]
+def _ask(ahead: Forecast, maximum: Usage, yes: bool) -> None:
+    steps = [step for step in ahead.steps if step.need is not Need.UNFINISHED]
+    question = f"Pay for {_rows(len(steps))}"
+    if resumed := len(ahead.steps) - len(steps):
+        question += f" and {resumed:,} unfinished"
+    question += costs.price_tag(ahead, maximum)
     if changed := sum(step.need is Need.CHANGED for step in steps):
-        confirm(
-            f"Pay for {_rows(len(steps))}, of which {changed:,} changed after being started?",
-            yes=yes,
-        )
+        confirm(f"{question}, of which {changed:,} changed after being started?", yes=yes)
     elif len(steps) >= LARGE_BATCH and sys.stdin.isatty():
-        confirm(f"Pay for {_rows(len(steps))}?", yes=yes)
+        confirm(f"{question}?", yes=yes)
 
 
 async def _carry_out(
@@ -292,17 +315,23 @@ async def _explain_waits(server: Server, runner: Runner) -> None:
                     note(f"The oldest row: {why.message}", style="yellow")
 
 
-def _report(tally: Tally, plan: Plan, output: Output, as_json: bool) -> int:
+def _report(tally: Tally, plan: Plan, spending: Spending, output: Output, as_json: bool) -> int:
     undownloaded = tally.download_errors.total()
     if as_json:
         closing = {"statuses": dict(tally.statuses), "download_errors": undownloaded}
-        print_json(_plan_json(plan) | closing | {"out": str(output.path)})
+        usage = {
+            "used": costs.as_json(spending.used),
+            "stopped_at_maximum": bool(spending.stopped_at),
+        }
+        print_json(_plan_json(plan) | closing | usage | {"out": str(output.path)})
     else:
         for status, count in tally.statuses.most_common():
             advice = f"  ({_ADVICE[status]})" if status in _ADVICE else ""
             say(f"{count:>8,}  {status}{advice}")
         for error, count in tally.download_errors.most_common(3):
             say(f"Files of {_rows(count)} are missing, and the next run tries again: {error}")
+        for line in costs.sum_up(spending):
+            say(line)
         files = f", with files in {output.files}" if output.files.exists() else ""
         say(f"Wrote {output.path}{files}.")
     unsuccessful = tally.statuses.keys() - {Status.SUCCEEDED, NOT_STARTED, UNFINISHED}

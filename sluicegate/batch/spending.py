@@ -1,0 +1,157 @@
+"""What a batch has used over all its runs, and holding it to `--max-usage`."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from sluicegate.batch.feed import in_turn
+from sluicegate.batch.plan import Need, Plan, Step
+from sluicegate.batch.state import Stage, State
+from sluicegate.model.errors import BadInput, unknown_name
+from sluicegate.model.records import Record
+from sluicegate.model.usage import ZERO, Usage, parse_amount, parse_unit, total
+
+_MAXIMUM = re.compile(r"\s*([\d.]+)\s*([^\s/]+)\s*")
+_FORGOTTEN = " forgotten "
+"""Marks what a row's earlier task used. No task's key has a space."""
+
+Estimate = Callable[[int], Usage]
+"""Gives the estimate of the row with this index."""
+
+
+def parse_maximum(texts: Iterable[str]) -> Usage:
+    maximum: Usage = {}
+    for text in texts:
+        try:
+            if not (match := _MAXIMUM.fullmatch(text)) or match[2].isdigit():
+                raise BadInput('write an amount and a unit, such as "5 usd"')
+            unit, amount = parse_unit(match[2]), parse_amount(match[1])
+        except BadInput as error:
+            raise BadInput(f"--max-usage {text!r}: {error}") from None
+        maximum[unit] = min(amount, maximum.get(unit, amount))
+    return maximum
+
+
+@dataclass
+class Forecast:
+    """What a run would do if every row used just its estimate."""
+
+    used: Usage
+    """By earlier runs, without the rows that they left unfinished."""
+    steps: list[Step]
+    """The rows that the run may pay for."""
+    usage: Usage
+    within: int
+    """How many of them fit the maximum."""
+
+
+def forecast(
+    plan: Plan, limit: int | None, state: State | None, estimate: Estimate, maximum: Usage
+) -> Forecast:
+    """Raises `BadInput` if a row has no estimate in a unit of the maximum."""
+    steps = plan.to_start(limit)
+    unfinished = {step.key for step in steps if step.need is Need.UNFINISHED}
+    charges = _charges(plan, state, estimate) if state else {}
+    used = total(usage for key, usage in charges.items() if key not in unfinished)
+    usage: Usage = {}
+    within = 0
+    for step in in_turn(steps):
+        own = estimate(step.index)
+        if missing := maximum.keys() - own.keys():
+            raise BadInput(
+                f"--max-usage: row {step.index + 1} has no estimate in that unit "
+                f"({unknown_name('unit', min(missing), own)}); give the handler `usage` or `prices`"
+            )
+        usage = total([usage, own])
+        within += _fits([used, usage], maximum)
+    return Forecast(used, steps, usage, within)
+
+
+class Spending:
+    """Counts a task's estimate from its start, and what its record says from its end."""
+
+    def __init__(self, plan: Plan, state: State, estimate: Estimate, maximum: Usage) -> None:
+        self.maximum = maximum
+        self.stopped_at: Usage | None = None
+        """The estimate of the row that did not fit."""
+        self._state = state
+        self._estimate = estimate
+        self._steps = {step.key: step for step in plan.steps}
+        self._charges = _charges(plan, state, estimate)
+        self.used = total(self._charges.values())
+        self._open: set[str] = set()
+        """The tasks that are counted by their estimates, and whose end this run will see."""
+        self._ended = asyncio.Event()
+
+    @property
+    def settled(self) -> bool:
+        return not self._open
+
+    def expect(self, key: str) -> None:
+        """Note a task that an earlier run has sent and counted, and that this run now follows."""
+        self._open.add(key)
+
+    async def reserve(self, step: Step) -> bool:
+        """Count a row that is about to start. False if it cannot fit, whatever the others use."""
+        own = self._estimate(step.index)
+        while not _fits([self.used, own], self.maximum):
+            if not self._open:
+                self.stopped_at = own
+                return False
+            self._ended.clear()
+            await self._ended.wait()
+        self._open.add(step.key)
+        self._charge(step.key, total([self._charges.get(step.key, {}), own]))
+        return True
+
+    def settle(self, key: str, record: Record | None) -> None:
+        """Count what a task's jobs have used so far. Without a record, its estimate stays."""
+        # The workers of 0.1.0 record no usage, so a task that they sent keeps its estimate too.
+        if record and (record.usage or not (record.submitted_at and record.job_id)):
+            self._charge(key, _completed(record.usage, self._steps.get(key), self._estimate))
+        self._open.discard(key)
+        self._ended.set()
+
+    def forget(self, key: str) -> None:
+        """Take back the estimate of a task that was never created."""
+        self._charge(key, {})
+
+    def set_aside(self, step: Step) -> None:
+        """Temporal has forgotten the row's earlier task, so its next record will leave that out."""
+        key, own = step.key, self._estimate(step.index)
+        earlier = {u: amount - own.get(u, ZERO) for u, amount in self._charges[key].items()}
+        if any(earlier.values()):
+            self._charge(f"{key}{_FORGOTTEN}{time.time()}", earlier)
+            self._charge(key, own)
+
+    def _charge(self, key: str, usage: Usage) -> None:
+        if usage == self._charges.get(key):
+            return
+        refund = {unit: -amount for unit, amount in self._charges.get(key, {}).items()}
+        self.used = total([self.used, refund, usage])
+        self._charges[key] = usage
+        self._state.set_usage(key, usage)
+
+
+def _charges(plan: Plan, state: State, estimate: Estimate) -> dict[str, Usage]:
+    """What each task counts for, also those whose rows have changed or left the file."""
+    steps, stored = {step.key: step for step in plan.steps}, state.usage()
+    charges = {key: usage for key, usage in stored.items() if _FORGOTTEN in key}
+    for key, task in state.tasks().items():
+        if key in stored:
+            charges[key] = _completed(stored[key], steps.get(key), estimate)
+        elif key in steps and task.status is not Stage.WITHDRAWN:  # Release 0.1.0 kept no usage.
+            charges[key] = estimate(steps[key].index)
+    return charges
+
+
+def _completed(usage: Usage, step: Step | None, estimate: Estimate) -> Usage:
+    """A unit or a price that was configured after a row had run counts by the row's estimate."""
+    return estimate(step.index) | usage if usage and step else usage
+
+
+def _fits(usages: Sequence[Mapping[str, Decimal]], maximum: Usage) -> bool:
+    return all(sum(u.get(unit, ZERO) for u in usages) <= most for unit, most in maximum.items())
