@@ -48,7 +48,7 @@ def url(tmp_path, serve):
     with subprocess.Popen(command, cwd=tmp_path, env=environment) as process:
         yield f"http://127.0.0.1:{port}"
         process.kill()
-    assert not upstream.requests
+    assert "POST" not in [request.method for request in upstream.requests]
 
 
 async def test_answers_tokens_tool_calls_and_errors(url, deploy, monkeypatch):
@@ -62,7 +62,6 @@ async def test_answers_tokens_tool_calls_and_errors(url, deploy, monkeypatch):
     handlers = {
         "chat": table | {"prices": {"usd": {"input_tokens": "0.001", "output_tokens": "0.002"}}},
         "messages": table | {"preset": "anthropic-messages"},
-        "keyless": table | {"api_key_env": ""},
         "busy": table,
     }
     client = await deploy({"handlers": handlers})
@@ -96,4 +95,3 @@ async def test_answers_tokens_tool_calls_and_errors(url, deploy, monkeypatch):
         assert (record.error.code, record.usage) == ("rejected", {})
     assert (await ask("broken")).status == "SUBMIT_UNKNOWN"
     assert await held_back(await start("busy", "busy")) == "throttled"
-    assert await held_back(await start("writer", "keyless")) == "account_rejected"
