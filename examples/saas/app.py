@@ -1,19 +1,23 @@
-"""A multi-tenant OCR service. The tenant is whoever the token belongs to, never a field."""
+"""A service that reads and summarises documents.
+
+The tenant is whoever the token belongs to, never a field.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Annotated, Any
+from typing import Annotated
 
 import customers
+import documents
+from documents import READING, Document
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import BaseModel, ConfigDict, HttpUrl
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl
 
 from sluicegate import (
     BadInput,
     Client,
-    Status,
     TaskConflict,
     TaskNotFound,
     TenantClient,
@@ -25,14 +29,8 @@ class NewDocument(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     url: HttpUrl
-
-
-class Document(BaseModel):
-    """The part of a record that customers see: nothing of our providers, accounts or jobs."""
-
-    id: str
-    status: Status
-    result: Any = None
+    pages: Annotated[int, Field(gt=0, le=1000)]
+    """It is reserved from the plan, and then corrected to what the provider has counted."""
 
 
 @asynccontextmanager
@@ -61,31 +59,35 @@ def own_tasks(customer: Customer, request: Request) -> TenantClient:
 Tasks = Annotated[TenantClient, Depends(own_tasks)]
 
 
-@app.put("/documents/{id}", response_model=Document, status_code=202)
-async def submit(id: str, document: NewDocument, tasks: Tasks) -> Any:
+@app.put("/documents/{id}", status_code=202)
+async def submit(id: str, document: NewDocument, tasks: Tasks) -> Document:
     """The caller names the document, so a repeated request buys no second job."""
-    task = await tasks.submit("ocr", {"url": str(document.url)}, id=id)
-    return await task.get()
+    await documents.start(tasks, id, str(document.url), document.pages)
+    return await documents.get(tasks, id)
 
 
-@app.get("/documents/{id}", response_model=Document)
-async def read(id: str, tasks: Tasks) -> Any:
-    return await tasks.get(id)
+@app.get("/documents/{id}")
+async def read(id: str, tasks: Tasks) -> Document:
+    return await documents.get(tasks, id)
 
 
 @app.get("/documents")
-async def latest(tasks: Tasks) -> dict[str, Status]:
-    return {task.id: task.status async for task in tasks.list(limit=100)}
+async def latest(tasks: Tasks) -> list[str]:
+    found = tasks.list(id_prefix=READING, limit=100)
+    return [task.id.removeprefix(READING) async for task in found]
 
 
 @app.delete("/documents/{id}", status_code=202)
 async def cancel(id: str, tasks: Tasks) -> None:
-    await tasks.cancel(id)
+    await tasks.cancel(READING + id)
 
 
 @app.get("/usage")
-def usage(customer: Customer) -> dict[str, int]:
-    return customers.usage(customer)
+async def usage(customer: Customer, request: Request) -> dict[str, int]:
+    """The pages of this month, with those of the documents that are being read."""
+    client: Client = request.app.state.client
+    [budget] = next(t.limits for t in (await client.status()).tenants if t.name == customer)
+    return {"pages": int(budget.used), "of": int(budget.limit)}
 
 
 @app.exception_handler(BadInput)

@@ -1,4 +1,4 @@
-"""The application's own database: customers, their plans and what they have used."""
+"""The application's own database: its customers and their plans. Sluicegate counts the rest."""
 
 import hashlib
 import secrets
@@ -7,16 +7,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from sluicegate import Record
-
-QUOTAS = {"free": 1, "team": 5, "business": 20}
+PLANS = {
+    "free": {"quota": 1, "budget": "50 pages/month"},
+    "team": {"quota": 5, "budget": "2000 pages/month"},
+    "business": {"quota": 20, "budget": "50000 pages/month"},
+}
 
 _FILE = Path(__file__).with_name("customers.db")
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS customers (name TEXT PRIMARY KEY, plan TEXT, token_hash TEXT UNIQUE);
-CREATE TABLE IF NOT EXISTS outcomes (
-    customer TEXT, task TEXT, status TEXT, PRIMARY KEY (customer, task)
-);
 """
 
 
@@ -34,18 +33,8 @@ def find_by_token(token: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-def limits() -> dict[str, dict[str, int]]:
-    rows = _query("SELECT name, plan FROM customers")
-    return {name: {"quota": QUOTAS[plan]} for name, plan in rows}
-
-
-def record_outcome(record: Record) -> None:
-    """The worker's `on_final`. It may get a record twice, so it overwrites rather than adds."""
-    _query("REPLACE INTO outcomes VALUES (?, ?, ?)", record.tenant, record.id, record.status)
-
-
-def usage(name: str) -> dict[str, int]:
-    return dict(_query("SELECT status, count(*) FROM outcomes WHERE customer = ? GROUP BY 1", name))
+def terms() -> dict[str, dict[str, Any]]:
+    return {name: PLANS[plan] for name, plan in _query("SELECT name, plan FROM customers")}
 
 
 def _hash(token: str) -> str:

@@ -1,4 +1,4 @@
-"""Add a customer or change their plan, then bring all quotas in line with the database."""
+"""Add a customer or change their plan, then bring all tenants in line with the database."""
 
 import argparse
 
@@ -8,10 +8,10 @@ from sluicegate import BlockingClient
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("customer")
-parser.add_argument("plan", choices=customers.QUOTAS)
+parser.add_argument("plan", choices=customers.PLANS)
 arguments = parser.parse_args()
 
 with BlockingClient.connect() as client:
     if token := customers.set_plan(arguments.customer, arguments.plan):
         print(token)
-    client.set_tenants(customers.limits(), replace=True)
+    client.set_tenants(customers.terms(), replace=True)

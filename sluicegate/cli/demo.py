@@ -1,6 +1,7 @@
 """`demo`: a burst of tasks through two simulated providers, judged from their own logs."""
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -19,17 +20,20 @@ from sluicegate.client import Client
 from sluicegate.embedded import embedded_server
 from sluicegate.model.config import Config
 from sluicegate.model.errors import Unavailable
-from sluicegate.model.records import Status, TaskSpec
+from sluicegate.model.records import ErrorCode, Status, TaskSpec
 from sluicegate.testing import Log, SimulatedProvider
 from sluicegate.worker import Worker
 
 RATES = {"ocr": 5, "video": 2}
-VIDEO_SLOTS = 3
+POOL = {"key-1": 2, "key-2": 1}
+"""The video provider's keys, with the jobs that each may run at once."""
 QUOTAS = {"free": 2, "team": 3, "enterprise": 5}
 BURST = {
     "video": {"free": 1, "team": 3, "enterprise": 5},
-    "ocr": {"free": 5, "team": 9, "enterprise": 15},
+    "ocr": {"free": 5, "team": 9, "enterprise": 15, "trial": 5},
 }
+PAGES = 7
+TRIAL_BUDGET = 25
 DELAY = 6
 PAUSE = 4
 PATIENCE = 150
@@ -45,6 +49,8 @@ class Story:
     """When the urgent and the delayed task were created."""
     paused_at: float
     resumed_at: float
+    over_budget: int = 0
+    """The tasks that were refused because their tenant's pages were spent."""
 
 
 @dataclass
@@ -62,7 +68,7 @@ async def demo(as_json: AsJson = False) -> int:
     # These providers refuse nothing, so only Sluicegate can keep to the limits.
     with (
         TemporaryDirectory(prefix="sluicegate-demo-") as directory,
-        SimulatedProvider(job_seconds=0.8) as ocr,
+        SimulatedProvider(job_seconds=0.8, usage={"pages": "pages"}) as ocr,
         SimulatedProvider(job_seconds=2.5) as video,
     ):
         async with embedded_server(Path(directory), ui=False) as server:
@@ -78,20 +84,28 @@ async def demo(as_json: AsJson = False) -> int:
 def configuration(ocr: SimulatedProvider, video: SimulatedProvider) -> Config:
     # The providers share this busy process, so they may note an arrival late: hence the margin.
     limits = {name: {"rate": f"{rate}/s", "rate_margin": "1s"} for name, rate in RATES.items()}
-    accounts = {"accounts": {"main": {"concurrency": VIDEO_SLOTS}}}
+    variables = {key: f"SLUICEGATE_DEMO_KEY_{n}" for n, key in enumerate(POOL)}
+    os.environ.update({variable: key for key, variable in variables.items()})
+    accounts = {key: {"concurrency": POOL[key], "api_key_env": variables[key]} for key in POOL}
+    quotas = {tenant: {"quota": quota} for tenant, quota in QUOTAS.items()}
     return Config.parse(
         {
-            "providers": limits | {"video": limits["video"] | accounts},
-            "tenants": {tenant: {"quota": quota} for tenant, quota in QUOTAS.items()},
-            "handlers": {"ocr": ocr.handler("ocr"), "video": video.handler("video")},
+            "providers": limits
+            | {"video": limits["video"] | {"pool": [*POOL], "accounts": accounts}},
+            "tenants": quotas | {"trial": {"budget": f"{TRIAL_BUDGET} pages/month"}},
+            "handlers": {
+                "ocr": ocr.handler("ocr", usage={"pages": "params.pages"}),
+                "video": video.handler("video"),
+            },
         }
     )
 
 
 def _spec(handler: str, tenant: str, name: str, **options: int) -> TaskSpec:
-    labels = {"tenant": tenant, "account": "main" if handler == "video" else None}
-    params = {"name": name, **labels}
-    return TaskSpec.model_validate({"handler": handler, "params": params, **labels, **options})
+    params = {"name": name, "tenant": tenant} | ({"pages": PAGES} if handler == "ocr" else {})
+    return TaskSpec.model_validate(
+        {"handler": handler, "params": params, "tenant": tenant, **options}
+    )
 
 
 def _burst() -> Iterator[TaskSpec]:
@@ -102,7 +116,8 @@ def _burst() -> Iterator[TaskSpec]:
 
 async def _play(client: Client) -> Story:
     tasks = [task async for task in client.submit_many(_burst())]
-    note(f"Submitted {len(tasks)} tasks from {len(QUOTAS)} tenants.")
+    note(f"Submitted {len(tasks)} tasks from {len(QUOTAS) + 1} tenants.")
+    note(f"Videos share a pool of {len(POOL)} keys. The trial tenant has {TRIAL_BUDGET} pages.")
 
     asked_at = time.monotonic()
     extras = [
@@ -120,7 +135,9 @@ async def _play(client: Client) -> Story:
     await client.resume("video")
     note("Resumed video.")
 
-    return Story([(await task.wait()).status for task in tasks], asked_at, paused_at, resumed_at)
+    records = [await task.wait() for task in tasks]
+    refused = sum(r.error.code == ErrorCode.OVER_BUDGET for r in records if r.error)
+    return Story([record.status for record in records], asked_at, paused_at, resumed_at, refused)
 
 
 async def _watch(client: Client, ocr: Log, video: Log) -> Story:
@@ -145,9 +162,11 @@ def judge(story: Story, ocr: Log, video: Log) -> Iterator[Check]:
     both = ocr + video
     for name, log in (("ocr", ocr), ("video", video)):
         yield Check(f"{name}: submits in any second", RATES[name], log.peak_rate())
-    yield Check("video account: jobs at once", VIDEO_SLOTS, video.peak_running(account="main"))
+    for key, slots in POOL.items():
+        yield Check(f"video pool, {key}: jobs at once", slots, video.peak_running(api_key=key))
     for tenant, quota in QUOTAS.items():
         yield Check(f"tenant {tenant}: jobs at once", quota, both.peak_running(tenant=tenant))
+    yield Check("tenant trial: pages this month", TRIAL_BUDGET, _trial_pages(ocr))
     paused = sum(story.paused_at < submit.at < story.resumed_at for submit in video.submits)
     yield Check("video: submits while paused", 0, paused)
     early = sum(s.name == "delayed" and s.at < story.asked_at + DELAY for s in ocr.submits)
@@ -155,14 +174,22 @@ def judge(story: Story, ocr: Log, video: Log) -> Iterator[Check]:
     yield Check("jobs bought for one task", 1, max(both.jobs_per_name().values(), default=0))
 
 
+def _trial_pages(ocr: Log) -> int:
+    return int(ocr.used("pages", tenant="trial"))
+
+
 def report(story: Story, ocr: Log, video: Log, *, as_json: bool) -> int:
     """Print each limit beside the peak that the providers saw, and return the exit status."""
     checks = list(judge(story, ocr, video))
     broken = [check for check in checks if check.peak > check.limit]
     tasks, succeeded = len(story.statuses), story.statuses.count(Status.SUCCEEDED)
+    # A refusal is right only if the budget had no room for the task.
+    refused = story.over_budget if _trial_pages(ocr) + PAGES > TRIAL_BUDGET else 0
     if as_json:
         results = [asdict(check) | {"held": check not in broken} for check in checks]
-        print_json({"tasks": tasks, "succeeded": succeeded, "limits": results})
+        print_json(
+            {"tasks": tasks, "succeeded": succeeded, "over_budget": refused, "limits": results}
+        )
     else:
         verdicts = {False: Text("held", "green"), True: Text("EXCEEDED", "bold red")}
         rows = [(c.name, c.limit, c.peak, verdicts[c in broken]) for c in checks]
@@ -171,6 +198,10 @@ def report(story: Story, ocr: Log, video: Log, *, as_json: bool) -> int:
             if job.name in ("urgent", "delayed"):
                 wait, later = job.start - story.asked_at, len(ocr.jobs) - place
                 say(f"The {job.name} task started after {wait:.1f}s, ahead of {later} others.")
+        if refused:
+            say(
+                f"{refused} trial tasks of {PAGES} pages were over its budget, and were never sent."
+            )
         verdict = f"Limits exceeded: {len(broken)}." if broken else "Every limit held."
         say(f"{succeeded} of {tasks} tasks succeeded. {verdict}")
-    return 1 if broken or succeeded < tasks else 0
+    return 1 if broken or succeeded + refused < tasks else 0

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from sluicegate.cli import demo
@@ -11,7 +13,8 @@ async def test_the_demo_keeps_its_limits_without_a_terminal(spawn, tmp_path, mon
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "not-used-by-the-demo")
     process = spawn("demo")
     assert await process.ended() == 0, process.out + process.err
-    assert "40 of 40 tasks succeeded. Every limit held." in process.out
+    assert "43 of 45 tasks succeeded. Every limit held." in process.out
+    assert "2 trial tasks of 7 pages were over its budget" in process.out
     assert "jobs done" in process.err
     assert not (tmp_path / ".sluicegate").exists()
 
@@ -38,7 +41,8 @@ def jobs(count, **labels):
     ("ocr", "video", "check"),
     [
         (Log(submits=[RequestEntry(0)] * 6), Log(), "ocr: submits in any second"),
-        (Log(), Log(jobs=jobs(4, account="main")), "video account"),
+        (Log(), Log(jobs=[replace(job, api_key="key-1") for job in jobs(3)]), "pool, key-1"),
+        (Log(jobs=[replace(*jobs(1, tenant="trial"), usage={"pages": 26})]), Log(), "pages"),
         (Log(jobs=jobs(2, tenant="free")), Log(jobs=jobs(1, tenant="free", name="v")), "free"),
         (Log(), Log(submits=[RequestEntry(11)]), "while paused"),
         (Log(submits=[RequestEntry(1, params={"name": "delayed"})]), Log(), "before its time"),
