@@ -64,7 +64,7 @@ class BacklogState:
 def size_of(item: Lane | Ticket) -> int:
     """The most bytes that an item adds to the compressed state."""
     if isinstance(item, Ticket):
-        return len(item.task.encode()) + 18
+        return len(item.task.encode()) + len(item.cost) + 18
     return len((item.tenant + item.account).encode()) + 14
 
 

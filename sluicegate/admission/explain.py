@@ -8,22 +8,28 @@ from pydantic import BaseModel
 
 from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Stop
-from sluicegate.admission.messages import Entry, Lane, Need, Ticket
+from sluicegate.admission.messages import POOL, Entry, Need, Ticket
 from sluicegate.admission.provider import Admission
+from sluicegate.admission.refusals import never_fits, owner
 from sluicegate.admission.strictest import differ
 from sluicegate.model.reports import (
     AccountStatus,
+    LimitUse,
     PauseStatus,
     ProviderStatus,
     Reason,
     StopStatus,
     WindowUse,
 )
-from sluicegate.model.units import utc
+from sluicegate.model.units import Window, utc
+from sluicegate.model.usage import format_amount
 
 NO_LEDGER = "the tenant ledger does not answer, so tasks that have a tenant wait for it"
 
 _THROUGHPUT_PERIOD = 300.0
+
+Obstacle = tuple[Reason, str, float]
+"""The first limit in the way, and the time before which it certainly stays there."""
 
 
 class Standing(BaseModel):
@@ -46,17 +52,24 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
             by_account[lane.account] += waiting
             known = (*queue.tickets, *(stub.first for stub in queue.stubs))
             oldest = min(oldest, min(ticket.due for ticket in known) / 1000)
-    accounts = {*state.limits.accounts, *state.account_overrides, *by_account, *+admission.running}
+    file, pool = state.limits, state.limits.pool or ()
+    by_account.pop(POOL, None)
+    accounts = {*file.accounts, *file.account_rates, *file.account_budgets, *pool, *by_account}
+    accounts |= {*state.account_overrides, *state.budget_overrides, *+admission.holders.running}
+
+    def limits(account: str) -> list[LimitUse]:
+        return [admission.meters.use(limit, now) for limit in admission.limits.own(account)]
+
     paused = admission.pause(now)
     return ProviderStatus(
         name=state.provider,
         rate=[
-            WindowUse(rate=str(w), limit=int(w.limit), used=state.sends.since(now - w.seconds))
-            for w in admission.rate
+            WindowUse(rate=str(w), limit=int(w.limit), used=int(state.sends.since(now - w.seconds)))
+            for w in admission.limits.pace
         ],
         rate_overridden=state.rate_override is not None,
         concurrency=state.limits.concurrency,
-        running=admission.running_total,
+        running=admission.holders.running_total,
         waiting=max(0, backlog.total),
         oldest_wait=max(0, now - oldest) if oldest < math.inf else None,
         pause=PauseStatus(
@@ -89,14 +102,17 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
         accounts=[
             AccountStatus(
                 name=account,
-                concurrency=admission.account_limit(account),
+                concurrency=admission.limits.concurrency(account),
                 overridden=account in state.account_overrides,
-                running=admission.running[account],
+                running=admission.holders.running[account],
                 waiting=by_account[account],
+                limits=limits(account),
+                pooled=account in pool,
             )
             for account in sorted(accounts - {""})
         ],
         waiting_by_tenant={t: n for t, n in backlog.by_tenant.items() if t and n > 0},
+        limits=limits(""),
         problems={
             state.holders[grant].entry.ticket.task: reason
             for grant, reason in state.symptoms.problems.items()
@@ -116,7 +132,7 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
         return Standing(
             reason="not_in_line", message=f"the task is not in line: {cause}", place=0, wait=None
         )
-    reason, message, blocked_until = _obstacle(admission, entry.lane, now)
+    reason, message, blocked_until = _least_obstacle(admission, entry, now)
     place = _place(admission, entry)
     wait = max(0, blocked_until - now) + _seconds_for(admission, place, now)
     return Standing(
@@ -124,9 +140,20 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
     )
 
 
-def _obstacle(admission: Admission, lane: Lane, now: float) -> tuple[Reason, str, float]:
-    """The first limit in the way, and the time before which it certainly stays there."""
-    state = admission.state
+def _least_obstacle(admission: Admission, entry: Entry, now: float) -> Obstacle:
+    """For a pool, what is in the way at the account that is likely to have room first."""
+    accounts = admission.limits.choices(entry.lane.account)
+    if not accounts:
+        return "account_concurrency", "no account is in the pool of every worker's file", math.inf
+    obstacles = [_obstacle(admission, entry, account, now) for account in accounts]
+    reason, message, until = min(obstacles, key=lambda obstacle: obstacle[2])
+    if len({message for _, message, _ in obstacles}) > 1:
+        message = f"{message}, and no other account of the pool has room sooner"
+    return reason, message, until
+
+
+def _obstacle(admission: Admission, entry: Entry, account: str, now: float) -> Obstacle:
+    state, lane = admission.state, entry.lane._replace(account=account)
     name = f"provider {state.provider}"
     if lane.need is not Need.TRACK and (paused := admission.pause(now)):
         why = f" ({paused.reason})" if paused.reason else ""
@@ -142,27 +169,57 @@ def _obstacle(admission: Admission, lane: Lane, now: float) -> tuple[Reason, str
         return "no_ledger", NO_LEDGER, math.inf
     if lane.borrows and admission.loans.is_full(lane.tenant):
         return "tenant_quota", f"tenant {lane.tenant} uses all of its quota", 0
+    if lane.need is not Need.TRACK and (budget := _budget(admission, entry, account, now)):
+        return budget
     slots: tuple[tuple[Reason, str, int, int | None], ...] = (
         (
             "account_concurrency",
             f"account {lane.account}",
-            admission.running[lane.account],
-            admission.account_limit(lane.account),
+            admission.holders.running[lane.account],
+            admission.limits.concurrency(lane.account),
         ),
-        ("provider_concurrency", name, admission.running_total, state.limits.concurrency),
+        ("provider_concurrency", name, admission.holders.running_total, state.limits.concurrency),
     )
     for reason, holder, used, limit in slots:
         if limit is not None and used >= limit and lane.need is not Need.RESEND:
             return reason, f"{holder} runs {used} of {limit} jobs", 0 if limit else math.inf
-    if (unanswered := len(admission.unsettled)) >= admission.unsettled_limit(now):
+    if (unanswered := len(admission.holders.unsettled)) >= admission.unsettled_limit(now):
         message = f"{name} has {unanswered} submits unanswered, the most at once for now"
         return "unanswered_submits", f"{message}; a larger `concurrency` for it allows more", 0
-    if admission.rate:
-        out = admission.tokens_out
-        window = max(admission.rate, key=lambda w: state.sends.earliest([w], out))
+    windows = admission.picker.windows(entry, account, now) if lane.need is not Need.TRACK else {}
+    if windows and (opens := windows[limit_ := max(windows, key=windows.__getitem__)]) > now:
+        message = f"{owner(limit_, state.provider)} admits {limit_.rule}, and too much is in use"
+        return "rate", message, 0 if opens == math.inf else opens
+    if admission.limits.pace:
+        out = admission.holders.tokens_out
+        window = max(admission.limits.pace, key=lambda w: state.sends.earliest([w], out))
         free = state.sends.earliest([window], out)
         return "rate", f"{name} admits {window}, and all is in use", 0 if free == math.inf else free
     return "in_line", f"{name} is admitting the tasks ahead of it", 0
+
+
+def _budget(admission: Admission, entry: Entry, account: str, now: float) -> Obstacle | None:
+    """A lane keeps its order, so a budget that holds its first task holds the others too."""
+    lane, provider = entry.lane, admission.state.provider
+    if (parked := admission.picker.parking.get(lane)) and parked.by_tenant:
+        return (
+            "tenant_budget",
+            f"tenant {lane.tenant} has too little of its budget left",
+            parked.until,
+        )
+    queue = admission.backlog.queues.get(lane)
+    for ticket in (entry.ticket, queue.head) if queue is not None else ():
+        until, limit = admission.picker.closed_until(Entry(lane, ticket), account, now)
+        if limit is None:
+            continue
+        used = format_amount(admission.meters.use(limit, now).used)
+        message = f"{owner(limit, provider)} has used {used} of {limit.rule}"
+        if until < math.inf:
+            message += f", which begins again at {_stamp(until)}"
+        message = never_fits(Entry(lane, ticket), provider, admission.limits) or message
+        ahead = "" if ticket is entry.ticket else "a larger task is ahead of it: "
+        return "rate" if isinstance(limit.rule, Window) else "budget", ahead + message, until
+    return None
 
 
 def _stopped(stop: Stop, provider: str) -> str:
@@ -205,11 +262,11 @@ def _seconds_for(admission: Admission, grants: int, now: float) -> float:
     """How long these grants take at the recent pace, or at the rate if that is slower."""
     sends = admission.state.sends
     bounds = [
-        (grants - max(0, int(limit) - sends.since(now - seconds))) * seconds / int(limit)
-        for limit, seconds, _ in admission.rate
+        (grants - max(0, int(limit) - int(sends.since(now - seconds)))) * seconds / int(limit)
+        for limit, seconds, _ in admission.limits.pace
         if limit
     ]
-    if recent := sends.since(now - _THROUGHPUT_PERIOD):
+    if recent := int(sends.since(now - _THROUGHPUT_PERIOD)):
         first = sends.times[bisect_left(sends.times, now - _THROUGHPUT_PERIOD)]
         last = sends.times[-1] if admission.pause(now) else now
         bounds.append(grants * (last - first) / recent)

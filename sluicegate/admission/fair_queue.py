@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sluicegate.admission.backlog import Backlog
 from sluicegate.admission.heap import Key, KeyedHeap
-from sluicegate.admission.messages import Lane, Need, Ticket
+from sluicegate.admission.messages import POOL, Lane, Need, Ticket
 
 
 class Gate(NamedTuple):
@@ -50,12 +50,12 @@ class FairQueue:
         backlog: Backlog,
         turns: Iterable[Turn],
         gate_open: Callable[[Gate], bool],
-        tenant_full: Callable[[str], bool],
+        lane_blocked: Callable[[Lane], bool],
     ) -> None:
         self._backlog = backlog
         self._turns: dict[int, Turns] = {}
         self._gate_open = gate_open
-        self._tenant_full = tenant_full
+        self._lane_blocked = lane_blocked
         self._gates: dict[Need, KeyedHeap[Gate]] = {}
         self._lanes: dict[Gate, KeyedHeap[Lane]] = {}
         self._gate_of: dict[Lane, Gate] = {}
@@ -117,11 +117,15 @@ class FairQueue:
         for gate in gates:
             self._gates[gate.need].offer(gate)
 
+    def lanes_of(self, tenant: str) -> list[Lane]:
+        """Some of them may be empty by now."""
+        return self._lanes_of.get(tenant, [])
+
     def offer_tenant(self, tenant: str) -> None:
         self.offer(*self._lanes_of.get(tenant, ()))
 
     def offer_account(self, account: str) -> None:
-        for gate in self._gates_of.get(account, ()):
+        for gate in (*self._gates_of.get(account, ()), *self._gates_of.get(POOL, ())):
             self._gates[gate.need].offer(gate)
 
     def offer_all_gates(self) -> None:
@@ -140,7 +144,7 @@ class FairQueue:
 
     def _lane_key(self, lane: Lane) -> Key | None:
         queue = self._backlog.queues.get(lane)
-        if queue is None or (self._tenant_full(lane.tenant) and lane.borrows):
+        if queue is None or self._lane_blocked(lane):
             return None
         head = queue.head
         turns = self._turns.get(head.rank, _UNSERVED)

@@ -1,20 +1,19 @@
-"""The tenant ledger: lends the slots of each tenant's quota to the providers that ask."""
+"""The tenant ledger: lends each tenant's quota and budgets to the providers that ask."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from sluicegate.admission.messages import UNKNOWN_FILE, Borrow, Loan, Want
+from sluicegate.admission.messages import UNKNOWN_FILE, Allowance, Borrow, Loan, Want
 from sluicegate.admission.packing import Packer
-from sluicegate.admission.strictest import least_by_name
+from sluicegate.admission.tenant_budgets import TenantBudgets
+from sluicegate.admission.terms import UNSET, Layers, strictest_terms
+from sluicegate.admission.terms import TenantTerms as TenantTerms
+from sluicegate.model.budgets import quarter_of
 from sluicegate.model.reports import TenantStatus
 
-
-class TenantTerms(NamedTuple):
-    """None leaves the value to the next source: run time, the tenant's table, then "*"."""
-
-    quota: int | None = None
-    weight: float | None = None
+_SEND_AMOUNTS = Allowance(0, 0, False, {}, [], 0)
+"""Tells a provider that counts only slots to count amounts too, and to ask again."""
 
 
 @dataclass(slots=True)
@@ -36,10 +35,12 @@ class LastAnswer(NamedTuple):
 
 @dataclass
 class LedgerState:
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """It becomes 2 for good with the first amount or budget. Release 0.1 cannot read that."""
     file: dict[str, TenantTerms] = field(default_factory=dict)
     """The strictest of `files`."""
     overrides: dict[str, TenantTerms] = field(default_factory=dict)
+    """Each operator's override, laid over the tenant's plan."""
     tenants: dict[str, Use] = field(default_factory=dict)
     exchanges: dict[str, LastAnswer] = field(default_factory=dict)
     offers: int = 0
@@ -49,11 +50,13 @@ class LedgerState:
     handlers: list[str] = field(default_factory=list)
     """Every name that a worker has served, which tells a typo from a missing worker."""
     files: dict[str, dict[str, TenantTerms]] = field(default_factory=dict)
-    """The terms that live workers' files give, by digest. Release 0.1 drops this field."""
+    """The terms that live workers' files give, by digest. Release 0.1 drops it and the rest."""
+    layers: list[Layers] = field(default_factory=list)
+    """What `overrides` is made of, in its order."""
+    budgets: TenantBudgets = field(default_factory=TenantBudgets)
 
 
 LEDGER = Packer(LedgerState)
-_UNSET = TenantTerms()
 
 
 class Ledger:
@@ -61,16 +64,25 @@ class Ledger:
         self.state = state
         self._legacy = legacy
         state.files = {} if legacy else state.files or {UNKNOWN_FILE: state.file}
+        self._quarter = 0
 
-    def terms(self, tenant: str) -> tuple[int | None, float]:
+    @property
+    def layers(self) -> dict[str, Layers]:
         state = self.state
-        quota, weight = None, 1.0
+        if self._legacy or not state.layers:
+            return {t: Layers(terms, unlayered=True) for t, terms in state.overrides.items()}
+        return dict(zip(state.overrides, state.layers, strict=True))
+
+    def meter(self) -> None:
+        """Shut release 0.1 out."""
+        self.state.version = 2
+
+    def terms(self, tenant: str) -> TenantTerms:
+        terms = UNSET
         for name in ("*", tenant):
-            for terms in (state.file.get(name), state.overrides.get(name)):
-                if terms:
-                    quota = quota if terms.quota is None else terms.quota
-                    weight = terms.weight or weight
-        return quota, weight
+            for layer in (self.state.file.get(name), self.state.overrides.get(name)):
+                terms = layer.over(terms) if layer else terms
+        return terms
 
     def configure(
         self,
@@ -83,7 +95,7 @@ class Ledger:
             self.state.file = dict(file)
         else:
             self.state.files[digest] = dict(file)
-            self.state.file = _strictest_terms(self.state.files.values())
+            self.state.file = strictest_terms(self.state.files.values())
         self.state.providers = sorted({*self.state.providers, *providers})
         self.state.handlers = sorted({*self.state.handlers, *handlers})
         self._offer_to_all()
@@ -92,46 +104,75 @@ class Ledger:
         """Forget a file that no live worker has, unless it is the last."""
         files = self.state.files
         if len(files) > 1 and files.pop(digest, None) is not None:
-            self.state.file = _strictest_terms(files.values())
+            self.state.file = strictest_terms(files.values())
             self._offer_to_all()
 
-    def override(self, overrides: Mapping[str, TenantTerms]) -> None:
-        self.state.overrides = {t: terms for t, terms in overrides.items() if terms != _UNSET}
+    def override(self, plans: Mapping[str, TenantTerms]) -> None:
+        """Make these plans all that is set at run time."""
+        self.set_layers({tenant: Layers(plan) for tenant, plan in plans.items()})
+
+    def set_layers(self, layers: Mapping[str, Layers]) -> None:
+        merged = {tenant: each.operator.over(each.plan) for tenant, each in layers.items()}
+        self.state.overrides = {t: terms for t, terms in merged.items() if terms != UNSET}
+        self.state.layers = [] if self._legacy else [layers[t] for t in self.state.overrides]
         self._offer_to_all()
 
     def lend(self, borrow: Borrow) -> dict[str, Loan]:
         """Answer a provider. A repeat gets the same answer, and a stale request gets nothing."""
-        last = self.state.exchanges.get(borrow.provider)
+        provider, budgets = borrow.provider, self.state.budgets
+        last = self.state.exchanges.get(provider)
         if last and last.epoch == borrow.epoch and borrow.version <= last.version:
             return last.loans if borrow.version == last.version else {}
         wants = borrow.tenants
         if last and last.epoch != borrow.epoch:  # admission was rebuilt, and reports anew
             wants = dict.fromkeys(self.state.tenants, Want(0, 0)) | wants
+            # It can no longer tell which of its reservations were used, so all of them count.
+            for tenant, reserved in budgets.reserved.pop(provider, {}).items():
+                budgets.spend(tenant, self.terms(tenant), reserved)
+                self._wake(tenant)
         loans = {}
         for tenant, want in wants.items():
-            loan = self._lend(borrow.provider, tenant, want)
-            if want.more:
+            loan = self._lend_within_budget(provider, tenant, want)
+            if want.more or (want.quarter and loan.allowance):
                 loans[tenant] = loan
-        self.state.exchanges[borrow.provider] = LastAnswer(borrow.epoch, borrow.version, loans)
+        self.state.exchanges[provider] = LastAnswer(borrow.epoch, borrow.version, loans)
         return loans
 
     def acknowledge(self, offers: Iterable[int]) -> None:
         for number in offers:
             self.state.unacknowledged.pop(number, None)
 
-    def status(self, tenant: str) -> TenantStatus:
-        quota, weight = self.terms(tenant)
+    def status(self, tenant: str, now: float = 0) -> TenantStatus:
+        terms, own = self.terms(tenant), self.state.overrides.get(tenant, UNSET)
         use = self.state.tenants.get(tenant)
+        balances = self.state.budgets.balances(tenant, terms, quarter_of(now))
         return TenantStatus(
             name=tenant,
-            quota=quota,
-            weight=weight,
-            overridden=tenant in self.state.overrides,
+            quota=terms.quota,
+            weight=terms.weight or 1.0,
+            overridden=own.quota is not None or own.weight is not None,
             active=sum(use.held.values()) if use else 0,
+            limits=[each.shown(overridden=own.budget is not None) for each in balances],
         )
 
-    def _lend(self, provider: str, tenant: str, want: Want) -> Loan:
-        quota, weight = self.terms(tenant)
+    def _lend_within_budget(self, provider: str, tenant: str, want: Want) -> Loan:
+        terms, budgets = self.terms(tenant), self.state.budgets
+        allowance = _SEND_AMOUNTS if terms.budget else None
+        if want.quarter:
+            self.meter()
+            if want.quarter > self._quarter:
+                budgets.forget_before(want.quarter)
+                self._quarter = want.quarter
+            if budgets.take_report(provider, tenant, terms, want):
+                self._wake(tenant)
+            allowance = budgets.allow(provider, tenant, terms, want) if terms.budget else None
+        more = allowance.fitting if allowance else want.more
+        slots = self._lend(provider, tenant, terms.quota, Want(want.using, more))
+        if want.quarter:
+            budgets.lend(provider, tenant, terms, want, slots)
+        return Loan(slots, terms.weight or 1.0, allowance)
+
+    def _lend(self, provider: str, tenant: str, quota: int | None, want: Want) -> int:
         use = self.state.tenants.get(tenant) or self.state.tenants.setdefault(tenant, Use())
         use.held[provider] = want.using
         if provider in use.offered:
@@ -156,27 +197,28 @@ class Ledger:
             del use.held[provider]
         if not (use.held or use.line or use.offered):
             del self.state.tenants[tenant]
-        return Loan(slots, weight)
+        return slots
 
     def _offer_to_all(self) -> None:
         for tenant, use in self.state.tenants.items():
-            self._offer(tenant, use, self.terms(tenant)[0], len(use.line))
+            self._offer(tenant, use, self.terms(tenant).quota, len(use.line))
+        for tenant in list(self.state.budgets.short):
+            self._wake(tenant)
+
+    def _wake(self, tenant: str) -> None:
+        for provider in self.state.budgets.short.pop(tenant, ()):
+            self._tell(provider, tenant)
 
     def _offer(self, tenant: str, use: Use, quota: int | None, providers: int) -> None:
         for _ in range(providers):
             if quota is not None and not _room(use, quota):
                 return
             use.offered.append(provider := use.line.pop(0))
-            self.state.offers += 1
-            self.state.unacknowledged[self.state.offers] = provider, tenant
+            self._tell(provider, tenant)
 
-
-def _strictest_terms(files: Collection[Mapping[str, TenantTerms]]) -> dict[str, TenantTerms]:
-    quotas = least_by_name(
-        [{n: t.quota for n, t in f.items() if t.quota is not None} for f in files]
-    )
-    weights = least_by_name([{n: t.weight for n, t in f.items() if t.weight} for f in files])
-    return {n: TenantTerms(quotas.get(n), weights.get(n)) for file in files for n in file}
+    def _tell(self, provider: str, tenant: str) -> None:
+        self.state.offers += 1
+        self.state.unacknowledged[self.state.offers] = provider, tenant
 
 
 def _room(use: Use, quota: int) -> int:

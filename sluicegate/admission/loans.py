@@ -1,15 +1,18 @@
-"""A provider's side of tenant quotas: the slots that it has borrowed from the ledger.
+"""A provider's side of tenants' quotas and budgets: what it has borrowed from the ledger.
 
 The ledger's count for a provider is never below the truth. A slot is used only in the pass that
 follows its loan, and a lower count is reported only when no loan is on its way.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 
-from sluicegate.admission.messages import Borrow, Loan, Want
+from sluicegate.admission.cost import Cost, add, add_dated
+from sluicegate.admission.messages import Allowance, Borrow, Dated, Loan, Want
+from sluicegate.model.usage import ZERO, Amount, total
 
 _CHANGES_AT_ONCE = 1000
 
@@ -22,6 +25,11 @@ class LoansState:
     changed: dict[str, None] = field(default_factory=dict)
     """Tenants that the ledger must hear about."""
     credit: dict[str, int] = field(default_factory=dict)
+    allowances: dict[str, Allowance] = field(default_factory=dict)
+    lent: dict[str, dict[str, Amount]] = field(default_factory=dict)
+    """The amounts that came with the credit."""
+    spent: dict[str, Dated] = field(default_factory=dict)
+    """What the ledger has yet to hear of."""
 
 
 class Loans:
@@ -33,6 +41,7 @@ class Loans:
         """The ledger is late with its answer, so every tenant is passed over until it comes."""
         self.using: Counter[str] = Counter()
         self.weights: dict[str, float] = {}
+        self._reserved: dict[str, Dated] = {}
         self._provider = provider
         self._epoch = epoch
 
@@ -54,21 +63,57 @@ class Loans:
         self.full.discard(tenant)
         self.state.changed[tenant] = None
 
-    def spend(self, tenant: str) -> bool:
-        credit = self.state.credit.pop(tenant, 0)
-        if credit > 1:
+    def most_reserved(self) -> dict[str, Dated]:
+        """As `upper_bound`, for amounts."""
+        most = deepcopy(self._reserved)
+        for tenant, want in self.state.borrow.tenants.items() if self.state.borrow else ():
+            add_dated(most, tenant, want.quarter, total(want.costs))
+        return most
+
+    def check(self, tenant: str) -> None:
+        """Learn soon what the tenant's budgets allow, though it may not be the tenant's turn."""
+        borrow = self.state.borrow
+        if tenant not in self.full and not (borrow and tenant in borrow.tenants):
+            self.state.changed[tenant] = None
+
+    def reserve(self, tenant: str, quarter: int, cost: Cost, sign: int) -> None:
+        add_dated(self._reserved, tenant, quarter, cost, sign)
+
+    def report(self, tenant: str, quarter: int, spent: Cost) -> None:
+        add_dated(self.state.spent, tenant, quarter, spent)
+
+    def spend(self, tenant: str, quarter: int, cost: Cost) -> bool:
+        """Use one slot of the credit, and as much of the amounts as a grant costs."""
+        if tenant not in self.state.credit:
+            return False
+        lent = self.state.lent.get(tenant, {})
+        if cost and (allowance := self.state.allowances.get(tenant)):
+            counted = allowance.room.keys() & cost.keys()
+            if quarter != allowance.quarter or any(cost[u] > lent.get(u, ZERO) for u in counted):
+                return False
+        add(lent, cost, -1)
+        if (credit := self.state.credit.pop(tenant)) > 1:
             self.state.credit[tenant] = credit - 1
-        return credit > 0
+        return True
 
-    def return_credit(self) -> None:
-        for tenant in self.state.credit:
-            self.reconsider(tenant)
-        self.state.credit.clear()
-
-    def ask(self, wanted: Mapping[str, int]) -> None:
+    def return_credit(self) -> list[str]:
+        """Return the tenants whose loans were not used exactly."""
         state = self.state
-        names = dict.fromkeys((*wanted, *islice(state.changed, _CHANGES_AT_ONCE)))
-        tenants = {t: Want(self.using.get(t, 0), wanted.get(t, 0)) for t in names}
+        tenants = [*state.credit, *(tenant for tenant, left in state.lent.items() if left)]
+        state.credit, state.allowances, state.lent = {}, {}, {}
+        return tenants
+
+    def ask(self, wanted: Mapping[str, Sequence[Cost]], quarter: int) -> None:
+        """`quarter` is 0 if the ledger is to hear of slots alone."""
+        state = self.state
+        tenants = {}
+        for tenant in dict.fromkeys((*wanted, *islice(state.changed, _CHANGES_AT_ONCE))):
+            costs = tuple(map(dict, wanted.get(tenant, ())))
+            want = Want(self.using.get(tenant, 0), len(costs))
+            if quarter:
+                reserved, spent = self._reserved.get(tenant), state.spent.pop(tenant, None)
+                want = Want(want.using, want.more, quarter, costs, deepcopy(reserved), spent)
+            tenants[tenant] = want
         if tenants:
             state.version += 1
             state.borrow = Borrow(self._provider, self._epoch, state.version, tenants)
@@ -78,11 +123,17 @@ class Loans:
         state = self.state
         if state.borrow is None or state.borrow.version != version:
             return
-        for tenant, loan in loans.items():
-            self.weights[tenant] = loan.weight
-            if loan.slots:
-                state.credit[tenant] = loan.slots
+        for tenant, (slots, weight, allowance) in loans.items():
+            want = state.borrow.tenants[tenant]
+            self.weights[tenant] = weight
+            if slots:
+                state.credit[tenant] = slots
+            if slots and want.costs:
+                add(state.lent.setdefault(tenant, {}), total(want.costs[:slots]))
             # A change that overtook this answer may already have made room.
-            if loan.slots < state.borrow.tenants[tenant].more and tenant not in state.changed:
+            current = tenant not in state.changed
+            if allowance:
+                state.allowances[tenant] = allowance._replace(short=allowance.short and current)
+            if slots < (allowance.fitting if allowance else want.more) and current:
                 self.full.add(tenant)
         state.borrow = None

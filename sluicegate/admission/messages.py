@@ -10,7 +10,10 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
+from sluicegate.model.arrays import extended
+from sluicegate.model.budgets import Budget
 from sluicegate.model.units import Window
+from sluicegate.model.usage import TASKS, Amount
 
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
 """A duration, or a time on the Temporal server's clock since 1970."""
@@ -18,6 +21,12 @@ Seconds = Annotated[float, Field(ge=0, le=1e10)]
 
 UNKNOWN_FILE = "unknown"
 """Stands for the digest of a worker's file where release 0.1, which sent none, set the limits."""
+
+POOL = "*"
+"""As a lane's account: whichever of the provider's pool has room."""
+
+Dated = dict[int, dict[str, Amount]]
+"""Amounts, by the start of the quarter of an hour that they count in."""
 
 
 class Need(StrEnum):
@@ -47,6 +56,7 @@ class Lane(NamedTuple):
         return bool(self.tenant) and self.need is not Need.RESEND
 
 
+@extended(after=5)
 class Ticket(NamedTuple):
     """One attempt's place in its lane. The least goes first. Times are in milliseconds."""
 
@@ -56,6 +66,10 @@ class Ticket(NamedTuple):
     created: int
     task: str
     attempt: int = 0
+    cost: Annotated[str, Field(pattern=r"^([a-z0-9_]+=[0-9]{1,13}(\.[0-9]{1,12})?(,|$)){0,9}$")] = (
+        ""
+    )
+    """The estimate, as in "pages=7,tasks=1". Only a task that 0.1 could run as well has none."""
 
 
 class Entry(NamedTuple):
@@ -86,6 +100,17 @@ class Limits:
     accounts: dict[str, int] = field(default_factory=dict)
     unknown_hold: Seconds | None = None
     max_waiting: int | None = None
+    budget: tuple[Budget, ...] = ()
+    account_rates: dict[str, tuple[Window, ...]] = field(default_factory=dict)
+    account_budgets: dict[str, tuple[Budget, ...]] = field(default_factory=dict)
+    pool: tuple[str, ...] | None = None
+    timezone: str | None = None
+
+    @property
+    def metered(self) -> bool:
+        """Whether it has a limit that release 0.1 does not know."""
+        weighted = any(window.unit != TASKS for window in self.rate)
+        return bool(weighted or self.budget or self.account_rates or self.account_budgets)
 
 
 # To admission, from tasks and their activities.
@@ -132,15 +157,31 @@ class Settle:
     """This failure cost no task, so the next try may come soon."""
     kind: Literal["settle"] = "settle"
 
+    @property
+    def made_no_job(self) -> bool:
+        if self.outcome is Outcome.UNUSED:
+            return not self.sent
+        return self.outcome not in (Outcome.ANSWERED, Outcome.UNKNOWN)
+
+
+@dataclass(frozen=True, slots=True)
+class Used:
+    """The last word on what was bought under a grant. No amounts means no job."""
+
+    grant: str
+    amounts: dict[str, Amount] = field(default_factory=dict)
+
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Free the job's slot, the tenant's slot or both."""
+    """Free the job's slot, the tenant's slot or both. The second also ends the reservation."""
 
     grant: str
     job: bool = True
     tenant: bool = True
     job_seconds: Seconds | None = None
+    used: Used | None = None
+    """It names an earlier grant if the job was taken over from an earlier life of the task."""
     kind: Literal["release"] = "release"
 
 
@@ -171,7 +212,7 @@ class Observed:
 
 @dataclass(frozen=True, slots=True)
 class Room:
-    """Slots are set aside for tenants that were full, until the provider next borrows."""
+    """These tenants' budgets have changed, or a slot is set aside until the next borrow."""
 
     tenants: list[str]
     kind: Literal["room"] = "room"
@@ -211,6 +252,14 @@ class SetAccount:
 
 
 @dataclass(frozen=True, slots=True)
+class SetBudget:
+    account: str
+    """Empty for the provider's own."""
+    budget: tuple[Budget, ...] | None
+    kind: Literal["set_budget"] = "set_budget"
+
+
+@dataclass(frozen=True, slots=True)
 class Pause:
     by: str = "a signal"
     reason: str = ""
@@ -235,6 +284,7 @@ Message = Annotated[
     | Lapse
     | SetRate
     | SetAccount
+    | SetBudget
     | Pause
     | Resume,
     Field(discriminator="kind"),
@@ -259,16 +309,20 @@ class Grant:
     unknown_hold: float
     probe: bool = False
     """It tries whether a provider that was down is back."""
+    account: str = ""
+    """The one that was chosen, if the lane is a pool's."""
     kind: Literal["grant"] = "grant"
 
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
-    """The ticket was not taken into the line."""
+    """The ticket was not taken into the line, or has been put out of it."""
 
     ticket: Ticket
     reason: str
     ask_again: bool
+    code: str = "backlog_full"
+    """What the task fails with, unless it is to ask again."""
     kind: Literal["refusal"] = "refusal"
 
 
@@ -299,14 +353,41 @@ class Recalled:
 # Between admission and the ledger.
 
 
+@extended(after=2)
 class Want(NamedTuple):
     using: int
     more: int
+    quarter: int = 0
+    """When the further tasks would start. It is 0, as is the rest, unless admission is metered."""
+    costs: tuple[dict[str, Amount], ...] = ()
+    """Of each further task, in order."""
+    reserved: Dated | None = None
+    spent: Dated | None = None
+    """Since the last request. A correction may be negative."""
 
 
+class Allowance(NamedTuple):
+    """What a tenant's budgets allow, in one quarter of an hour."""
+
+    quarter: int
+    fitting: int
+    """How many of the wanted tasks fit."""
+    short: bool
+    """The next does not, and the ledger will say when that may have changed."""
+    room: dict[str, Amount]
+    """What was free of each unit, before this loan."""
+    most: list[tuple[Budget, Amount]]
+    """A task that needs more than this is over budget, however the running ones end."""
+    until: float
+    """When the first of the budgets begins again."""
+
+
+@extended(after=2)
 class Loan(NamedTuple):
     slots: int
     weight: float
+    allowance: Allowance | None = None
+    """Set if the tenant has a budget."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,19 +1,23 @@
 """One provider's admission: messages record what happened, and `decide` grants what fits."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import compress
 from typing import assert_never
 
 from sluicegate.admission.backlog import Backlog, Sizes, size_of
-from sluicegate.admission.fair_queue import FairQueue, Gate
+from sluicegate.admission.cost import Cost, clear_of_edge, last_use, purchase
+from sluicegate.admission.holders import Holders, grant_size
+from sluicegate.admission.limits import InForce, exceeds
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
+    POOL,
     UNKNOWN_FILE,
     Ask,
     Configure,
+    Dated,
     Discard,
     Entry,
     Grant,
@@ -35,20 +39,24 @@ from sluicegate.admission.messages import (
     Room,
     Sent,
     SetAccount,
+    SetBudget,
     SetRate,
     Settle,
     Term,
+    Used,
     Withdraw,
 )
+from sluicegate.admission.meters import Meters
 from sluicegate.admission.pages import Rewritten
+from sluicegate.admission.picker import LOOKAHEAD as LOOKAHEAD
+from sluicegate.admission.picker import Pick, Picker
 from sluicegate.admission.rate import spacing
+from sluicegate.admission.refusals import at_the_door, over_budget, too_large_for
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.admission.strictest import strictest_limits
-from sluicegate.model.units import Window
+from sluicegate.model.budgets import quarter_of
+from sluicegate.model.usage import TASKS
 
-LOOKAHEAD = 1.1
-"""How long before its time a grant is made. Over a second, so that a per-second rate needs no
-timer: the report of one send brings the grant for the next."""
 LIFETIME = 1.5
 LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 """No grant or renewal is usable later than this after it was made."""
@@ -57,10 +65,9 @@ _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
 _SPARE_UNSETTLED = 50
 _ANSWERING_PERIOD = 10.0
-_HOLDERS_BYTES = 500_000
+_METERED_TENANT_BYTES = 60
 _NOTICES_BYTES = 100_000
 """Holders, undelivered notices, the backlog and the stops share Temporal's 2 MiB payload."""
-_ALL_NEEDS = tuple(Need)
 
 
 class Admission:
@@ -81,25 +88,33 @@ class Admission:
         self.backlog = Backlog(state.backlog, state.epoch, sizes)
         full = (lane.tenant for lane in compress(self.backlog.queues, state.full))
         self.loans = Loans(state.loans, state.provider, state.epoch, full)
-        self.running: Counter[str] = Counter()
-        """Job slots by account."""
-        self.running_total = 0
+        self.limits = InForce(state)
+        self.meters = Meters(state, self.limits)
+        self.holders = Holders(state, self.meters, self.loans)
+        self.picker = Picker(
+            state, self.backlog, self.limits, self.meters, self.holders, self.loans
+        )
         self.wake_at: float | None = None
         """When `decide` may grant more although no message has come."""
-        self._now = 0.0
+        self._queue, self._parking = self.picker.queue, self.picker.parking
         self._needs_loan = False
-        self.unsettled: dict[str, Holder] = {}
-        self._grant_of: dict[Entry, str] = {}
-        self._holders_size = 0
-        for grant, holder in state.holders.items():
-            self._hold(grant, holder)
-        self._queue = FairQueue(self.backlog, state.turns, self._gate_open, self.loans.blocks)
+        if state.limits.metered:
+            self.meter()
 
     def dump(self) -> AdmissionState:
         self.state.backlog = self.backlog.dump()
         self.state.turns = self._queue.dump()
         self.state.full = [lane.tenant in self.loans.full for lane in self.backlog.queues]
+        self.state.parked = self._parking.dump()
         return self.state
+
+    def meter(self) -> None:
+        """Count usage from now on, and that of the jobs under way. This shuts release 0.1 out."""
+        if not self.state.metered:
+            self.state.version = 2
+            for holder in self.state.holders.values():
+                if holder.job and holder.tenant == holder.lane.borrows:
+                    self.holders.charge(holder)
 
     @property
     def fits_payload(self) -> bool:
@@ -110,25 +125,28 @@ class Admission:
         loans = self.state.loans
         tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
         notices = sum(map(_notice_size, self.state.unacknowledged.values()))
-        return notices + sum(len(tenant.encode()) + 4 for tenant in tenants) <= _NOTICES_BYTES
-
-    @property
-    def rate(self) -> tuple[Window, ...]:
-        override = self.state.rate_override
-        return self.state.limits.rate if override is None else override
-
-    @property
-    def tokens_out(self) -> int:
-        return sum(holder.token for holder in self.unsettled.values())
-
-    def account_limit(self, account: str) -> int | None:
-        if not account:
-            return None
-        file, overrides = self.state.limits.accounts, self.state.account_overrides
-        return overrides.get(account, file.get(account, overrides.get("*", file.get("*"))))
+        each = _METERED_TENANT_BYTES if self.state.metered else 4
+        return notices + sum(len(tenant.encode()) + each for tenant in tenants) <= _NOTICES_BYTES
 
     def holder(self, entry: Entry) -> Holder | None:
-        return self.state.holders.get(self._grant_of.get(entry, ""))
+        return self.state.holders.get(self.holders.grant_of.get(entry, ""))
+
+    def is_spent(self, lane: Lane, now: float) -> bool:
+        """Whether budgets of the provider, or of all its accounts, keep a lane's first task out.
+
+        A limit that is smaller than the task counts too. A tenant's budget does not.
+        """
+        queue, accounts = self.backlog.queues.get(lane), self.limits.choices(lane.account)
+        if queue is None or lane.need is Need.TRACK or not (accounts and self.state.metered):
+            return False
+        entry = Entry(lane, queue.head)
+        return all(self.picker.closed_until(entry, account, now)[0] for account in accounts)
+
+    def borrowed(self) -> tuple[dict[str, int], dict[str, Dated]]:
+        """The most that each tenant may hold here. It names those that wait for room too."""
+        parked = (lane.tenant for lane in self.backlog.queues if self._parking.holds(lane))
+        slots = dict.fromkeys(filter(None, parked), 0) | self.loans.upper_bound()
+        return slots, self.loans.most_reserved()
 
     def pause(self, now: float) -> Paused | None:
         paused = self.state.paused
@@ -136,7 +154,7 @@ class Admission:
 
     def quiet_in(self, now: float) -> float:
         """Seconds until every grant that is out has been used or has lapsed."""
-        ends = (holder.term.not_after for holder in self.unsettled.values() if holder.token)
+        ends = (holder.term.not_after for holder in self.holders.unsettled.values() if holder.token)
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
 
     def receive(self, message: Message, now: float) -> None:
@@ -153,13 +171,14 @@ class Admission:
                 if not self.legacy and state.symptoms.observe(message, now, holds_slot=held):
                     self._queue.offer_all_gates()
             case Sent(grant, at):
-                if holder := self.unsettled.get(grant):
-                    self._spend_token(holder, at, now)
+                if holder := self.holders.unsettled.get(grant):
+                    self.holders.spend_token(holder, at, now)
             case Withdraw(entry):
                 self._withdraw(entry)
             case Room(tenants):
                 for tenant in tenants:
                     self._reconsider(tenant)
+                    self._queue.offer(*self._parking.free(self._queue.lanes_of(tenant)))
             case Configure(limits) if self.legacy:
                 self._set_limits(limits)
             case Configure(limits, digest):
@@ -171,6 +190,12 @@ class Admission:
                     self._set_limits(strictest_limits(state.files.values()))
             case SetRate(rate):
                 state.rate_override = rate
+                self._limits_changed(metered=any(window.unit != TASKS for window in rate or ()))
+            case SetBudget(account, budget):
+                state.budget_overrides.pop(account, None)
+                if budget is not None:
+                    state.budget_overrides[account] = budget
+                self._limits_changed(metered=budget is not None)
             case SetAccount(account, concurrency):
                 state.account_overrides.pop(account, None)
                 if concurrency is not None:
@@ -190,6 +215,8 @@ class Admission:
 
     def lent(self, version: int, loans: Mapping[str, Loan]) -> None:
         self.loans.answered(version, loans)
+        if self.state.loans.allowances:
+            self.meter()
         if self.loans.silent and self.state.loans.borrow is None:
             self.loans.silent = False
             self._queue.offer(*self.backlog.queues)
@@ -200,12 +227,14 @@ class Admission:
 
     def awaiting_loan(self, now: float) -> list[Entry]:
         """After `decide`: the entries that would have been granted if the ledger had answered."""
-        return self._dry_run(now) if self._needs_loan else []
+        return [pick.entry for pick in self._dry_run(now)]
 
     def rewritten(self, result: Rewritten) -> None:
         order = self.backlog.rewrite
         if order and order.name == result.name:
             self._queue.offer(*self.backlog.apply(result))
+            for lane in dict.fromkeys(entry.lane for entry in result.pulled):
+                self._check_budget(lane)
             if order.page:
                 self._notify(Discard(order.page))
             if result.lost and not self.legacy:
@@ -214,7 +243,7 @@ class Admission:
     def recalled(self, order: Recall, result: Recalled) -> None:
         """Put waiting tasks back in line. They were accepted once, so `max_waiting` spares them."""
         for entry in result.entries:
-            if entry not in self._grant_of and entry not in self.backlog:
+            if entry not in self.holders.grant_of and entry not in self.backlog:
                 self._enqueue(entry)
         if self.state.recall is order:  # or else a further loss has begun the recall again
             self.state.recall = result.next
@@ -225,110 +254,98 @@ class Admission:
 
     def renew(self, grant: str, now: float) -> Term | None:
         """Give a lapsed grant a new term, if it could be made now. It keeps its token."""
-        holder = self.unsettled.get(grant)
+        holder = self.holders.unsettled.get(grant)
         if holder is None or not holder.token or holder.withdrawn:
             return None
-        lane = holder.entry.lane
+        lane, holders, pace = holder.lane, self.holders, self.limits.pace
         if (
             self.pause(now)
             or self.state.stops.forbid(lane, holder.number)
-            or _exceeds(self.running[lane.account], self.account_limit(lane.account))
-            or _exceeds(self.running_total, self.state.limits.concurrency)
+            or exceeds(holders.running[lane.account], self.limits.concurrency(lane.account))
+            or exceeds(holders.running_total, self.state.limits.concurrency)
         ):
             return None
-        free = self.state.sends.earliest(self.rate, self.tokens_out - 1)
+        self.meters.take_token(lane.account, holder.cost, -1)
+        windows = self.picker.windows(holder.entry, lane.account, now).values()
+        self.meters.take_token(lane.account, holder.cost)
+        free = max([self.state.sends.earliest(pace, holders.tokens_out - 1), *windows])
         if free <= holder.term.not_before and now < holder.term.not_after - LIFETIME / 2:
             return holder.term  # the term is still good, and only the worker's clock was off
-        start = max(now, free, self._last_start(but=holder) + spacing(self.rate))
+        start = max(now, free, holders.last_start(but=holder) + spacing(pace))
         if start > now + 2 * LOOKAHEAD:
             return None
-        holder.term = Term(start, start + LIFETIME)
+        if holder.quarter and quarter_of(clear_of_edge(start)) != holder.quarter:
+            return None  # its reservation may be in a period that has ended
+        holder.term = _term(start, holder)
         return holder.term
 
     def decide(self, now: float) -> None:
         """Grant in order until nothing fits, or the next in line needs a loan or a page."""
-        for _ in range(self.state.untimed_sends):
-            self.state.sends.add(now)
-        self.state.untimed_sends = 0
-        opening = self._next_opening(self._now)
-        self._now = now
+        state, picker = self.state, self.picker
+        for _ in range(state.untimed_sends):
+            state.sends.add(now)
+        state.untimed_sends = 0
+        opening = self._next_opening(picker.now)
+        picker.now, picker.paced_until, picker.metered_until = now, None, math.inf
         if opening is not None and opening <= now:
             self._queue.offer_all_gates()
-        self.wake_at = None
+        if state.metered:
+            self._review_budgets(now)
 
-        needs_loan = False
-        for lane, start in self._fitting(now):
-            if needs_loan := lane.borrows and not self.loans.spend(lane.tenant):
-                break
-            self._grant(lane, start)
-        self.loans.return_credit()
-        self._needs_loan = needs_loan
-        if self.state.loans.borrow is None:
-            lanes = (entry.lane for entry in self.awaiting_loan(now))
-            self.loans.ask(Counter(lane.tenant for lane in lanes if lane.borrows))
+        self._needs_loan = False
+        picker.fitting(self._attempts(now), self._grant)
+        for tenant in self.loans.return_credit():
+            self._reconsider(tenant)
+        if state.loans.borrow is None:
+            self._borrow(now)
 
-        if self.wake_at and not self._queue.first(_ALL_NEEDS):
-            self.wake_at = None  # no waiting task is held back by the rate alone
+        if picker.paced_until and not picker.anything_waits:
+            picker.paced_until = None  # no waiting task is held back by the rate alone
         self.backlog.plan()
-        self.state.sends.compact(self.rate, now)
+        state.sends.compact(self.limits.pace, now)
+        self.wake_at = None
         if self.backlog.queues:
             paused = self.pause(now)
-            times = (self.wake_at, paused and paused.until, self._next_opening(now))
-            self.wake_at = min((time for time in times if time), default=None)
+            times = (picker.paced_until, paused and paused.until, self._next_opening(now))
+            metered = picker.metered_until, self._parking.next_opening
+            self.wake_at = min((t for t in (*times, *metered) if t and t < math.inf), default=None)
+
+    def _review_budgets(self, now: float) -> None:
+        """Free the lanes that may fit again, and act on what the ledger has just allowed."""
+        self.meters.tidy(now)
+        self._queue.offer(*self._parking.free_due(now))
+        if self.holders.returned:
+            self.holders.returned = False
+            self._queue.offer(*self._parking.free_from_provider())
+        for tenant, allowance in self.state.loans.allowances.items():
+            if allowance.quarter < quarter_of(now):
+                continue
+            for lane in self._queue.lanes_of(tenant):
+                for refusal in over_budget(self.backlog, lane, allowance):
+                    self._notify(refusal)
+                    self._withdraw(Entry(lane, refusal.ticket))
+                if allowance.short and too_large_for(self.backlog, lane, allowance):
+                    self._parking.park(lane, allowance.until, by_tenant=True)
+
+    def _borrow(self, now: float) -> None:
+        picks = self._dry_run(now)
+        wanted: defaultdict[str, list[Cost]] = defaultdict(list)
+        for entry, _, _ in picks:
+            if entry.lane.borrows:
+                wanted[entry.lane.tenant].append(purchase(entry))
+        start = next((pick.start for pick in picks if purchase(pick.entry)), now)
+        self.loans.ask(wanted, quarter_of(start) if self.state.metered else 0)
+
+    def _dry_run(self, now: float) -> list[Pick]:
+        return self.picker.dry_run(self._attempts(now)) if self._needs_loan else []
+
+    def _attempts(self, now: float) -> int:
+        return 0 if self.pause(now) else self.unsettled_limit(now) - len(self.holders.unsettled)
 
     def _next_opening(self, after: float) -> float | None:
         holds = self.state.stops, self.state.retry_pace, self.state.symptoms
         times = (hold.next_opening(after) for hold in holds)
         return min((time for time in times if time), default=None)
-
-    def _fitting(self, now: float) -> Iterator[tuple[Lane, float]]:
-        """Yield the next lane and its start time. The caller takes its head and its slots."""
-        rate, gap = self.rate, spacing(self.rate)
-        out, last = self.tokens_out, self._last_start()
-        attempts = 0 if self.pause(now) else self.unsettled_limit(now) - len(self.unsettled)
-        cap = self.state.limits.concurrency
-        while self._holders_size < _HOLDERS_BYTES:
-            start = max(now, last + gap, self.state.sends.earliest(rate, out))
-            needs: tuple[Need, ...] = _ALL_NEEDS
-            if attempts <= 0 or start > now + LOOKAHEAD:
-                needs = (Need.TRACK,)
-                if attempts > 0 and start < math.inf:
-                    self.wake_at = start - LOOKAHEAD + 0.001
-            elif _exceeds(self.running_total + 1, cap):
-                needs = (Need.RESEND, Need.TRACK)
-            if (lane := self._queue.first(needs)) is None:
-                return
-            if not self.backlog.queues[lane].ready:
-                self.backlog.fetch(lane)
-                return
-            if lane.need is Need.TRACK:
-                yield lane, now
-            else:
-                yield lane, start
-                out, last, attempts = out + 1, start, attempts - 1
-
-    def _dry_run(self, now: float) -> list[Entry]:
-        """The entries that a pass would grant if the ledger lent every slot that they need.
-
-        Nothing is set aside meanwhile, so a task never holds one slot while it waits for another.
-        """
-        entries, taken = [], []
-        with self._queue.dry_run():
-            for lane, _ in self._fitting(now):
-                entries.append(self._take(lane))
-                if lane.need is not Need.RESEND:
-                    self._occupy(lane.account, 1)
-                    taken.append(lane)
-                if len(taken) >= 500:
-                    break
-            for lane in taken:
-                self._occupy(lane.account, -1)
-        for account in dict.fromkeys(lane.account for lane in taken):
-            self._queue.offer_account(account)
-        return entries
-
-    def _take(self, lane: Lane) -> Entry:
-        return Entry(lane, self._queue.take(lane, self.loans.weights.get(lane.tenant, 1)))
 
     def unsettled_limit(self, now: float) -> int:
         """Bound the submits of unknown outcome, or a breaker would trip too late to save any.
@@ -336,7 +353,7 @@ class Admission:
         Twice what the provider has lately been answering at once never holds a healthy one back.
         An explicit concurrency is the operator's own bound, and is used in full.
         """
-        per_second = min((int(w.limit) / max(w.seconds, 1) for w in self.rate), default=0)
+        per_second = min((int(w.limit) / max(w.seconds, 1) for w in self.limits.pace), default=0)
         limit = _SPARE_UNSETTLED + int(min(per_second, 100) + 2 * self._answering(now))
         return limit if self.legacy else max(limit, self.state.limits.concurrency or 0)
 
@@ -344,114 +361,99 @@ class Admission:
         average, at = self.state.answering
         return average * math.exp(min(0, at - now) / _ANSWERING_PERIOD)
 
-    def _last_start(self, but: Holder | None = None) -> float:
-        """The latest start of a used or open grant. One that came back unused does not count."""
-        waiting = (h.term.not_before for h in self.unsettled.values() if h.token and h is not but)
-        return max(self.state.last_start, max(waiting, default=0))
-
-    def _gate_open(self, gate: Gate) -> bool:
-        if gate.need is Need.TRACK:
-            return True
-        if self.state.stops.active and self.state.stops.blocking(gate, self._now):
-            return False
-        if self.state.symptoms.held and self.state.symptoms.blocking(gate, self._now):
-            return False
-        if self.state.retry_pace.handlers and self.state.retry_pace.blocks(gate, self._now):
-            return False
-        limit = self.account_limit(gate.account)
-        return limit is None or gate.need is Need.RESEND or self.running[gate.account] < limit
-
     def _ask(self, ask: Ask) -> None:
-        lane, ticket = entry = ask.entry
+        entry = ask.entry
+        if entry.ticket.cost:
+            self.meter()
         if holder := self.holder(entry):
             # The reply that carried the grant may have been lost.
-            if not self.legacy and (holder.attempt or lane.need is Need.TRACK):
-                self._announce(self._grant_of[entry], holder)
-            return
-        if entry in self.backlog:
-            return
-        newcomer = ticket.attempt == 0 and lane.need is Need.SUBMIT
-        most, waiting = self.state.limits.max_waiting, self.backlog.by_tenant[lane.tenant]
-        if newcomer and _exceeds(self.backlog.total + 1, most):
-            reason = f"provider {self.state.provider} allows {most} waiting tasks"
-            self._notify(Refusal(ticket, reason, ask_again=False))
-        elif newcomer and _exceeds(waiting + 1, ask.max_waiting):
-            reason = f"tenant {lane.tenant} allows {ask.max_waiting} waiting tasks"
-            self._notify(Refusal(ticket, reason, ask_again=False))
+            if not self.legacy and (holder.attempt or entry.lane.need is Need.TRACK):
+                self._announce(self.holders.grant_of[entry], holder)
+        elif entry in self.backlog:
+            pass
+        elif refusal := at_the_door(ask, self.state, self.backlog, self.limits):
+            self._notify(refusal)
         else:
             self._enqueue(entry)
 
     def _enqueue(self, entry: Entry) -> None:
+        if entry.ticket.cost:
+            self.meter()
         if self.backlog.overflows:
             self._notify(Refusal(entry.ticket, "the line has no room", ask_again=True))
         else:
             self.backlog.add(*entry)
             self._queue.offer(entry.lane)
+            self._check_budget(entry.lane)
+
+    def _check_budget(self, lane: Lane) -> None:
+        """A task that is over its tenant's budget fails now, and not when its turn has come."""
+        if self.state.metered and lane.borrows:
+            self.loans.check(lane.tenant)
 
     def _set_limits(self, limits: Limits) -> None:
         self.state.limits = limits
+        self._limits_changed(metered=limits.metered)
         self._queue.offer_all_gates()
+
+    def _limits_changed(self, *, metered: bool) -> None:
+        if metered:
+            self.meter()
+        self._queue.offer(*self._parking.free_from_provider())
 
     def _withdraw(self, entry: Entry) -> None:
         if holder := self.holder(entry):
             holder.withdrawn = True
             return
         self.backlog.withdraw(*entry)
+        if self.state.metered and entry.lane in self.backlog.queues:
+            self._queue.offer(entry.lane)  # it may have been parked for this task
         tenant = entry.lane.tenant
         if self.loans.is_full(tenant) and self.backlog.by_tenant[tenant] <= 0:
             self._reconsider(tenant)  # so that the ledger stops keeping room for the tenant
 
-    def _grant(self, lane: Lane, start: float) -> None:
-        state = self.state
-        entry = self._take(lane)
+    def _grant(self, pick: Pick) -> bool:
+        """False if the task's tenant needs a loan first."""
+        state, now = self.state, self.picker.now
+        entry, start, account = pick
+        tenant = entry.lane.tenant
+        if entry.lane.borrows and not self.loans.spend(tenant, quarter_of(start), purchase(entry)):
+            self._needs_loan = True
+            return False
+        self.picker.take(entry.lane)
         state.grants += 1
-        grant, term = f"{state.epoch}-{state.grants}", Term(start, start + LIFETIME)
-        holder = state.holders[grant] = Holder.new(state.grants, entry, term)
-        self._hold(grant, holder)
-        state.stops.granted(lane, holder.number)
-        state.retry_pace.granted(lane, self._now)
-        state.symptoms.granted(lane, self._now)
+        grant = f"{state.epoch}-{state.grants}"
+        holder = Holder.new(state.grants, entry, Term(start, start))
+        holder.account = account if entry.lane.account == POOL else ""
+        self.holders.add(grant, holder)
+        holder.term = _term(start, holder)
+        state.stops.granted(holder.lane, holder.number)
+        state.retry_pace.granted(holder.lane, now)
+        state.symptoms.granted(holder.lane, now)
         self._announce(grant, holder)
+        return True
 
     def _announce(self, grant: str, holder: Holder) -> None:
         state = self.state
         hold = state.limits.unknown_hold
         if hold is None:
             hold = max(state.job_seconds, default=_DEFAULT_UNKNOWN_HOLD)
-        probe = state.stops.is_probe(holder.entry.lane, holder.number)
-        self._notify(Grant(grant, holder.entry, holder.term, hold, probe))
-
-    def _hold(self, grant: str, holder: Holder) -> None:
-        lane = holder.entry.lane
-        self._grant_of[holder.entry] = grant
-        self._holders_size += _grant_size(holder.entry)
-        if holder.attempt:
-            self.unsettled[grant] = holder
-        if holder.job:
-            self._occupy(lane.account, 1)
-        if holder.tenant:
-            self.loans.using[lane.tenant] += 1
-
-    def _occupy(self, account: str, slots: int) -> None:
-        self.running[account] += slots
-        self.running_total += slots
-
-    def _spend_token(self, holder: Holder, at: float | None, now: float) -> None:
-        if holder.token:
-            holder.token = False
-            self.state.sends.add(max(now, holder.term.not_after) if at is None else min(at, now))
-            self.state.last_start = max(self.state.last_start, holder.term.not_before)
+        probe = state.stops.is_probe(holder.lane, holder.number)
+        self._notify(Grant(grant, holder.entry, holder.term, hold, probe, holder.account))
 
     def _settle(self, settle: Settle, now: float) -> None:
         state = self.state
-        if (holder := self.unsettled.pop(settle.grant, None)) is None:
+        if (holder := self.holders.unsettled.pop(settle.grant, None)) is None:
             return
         if settle.sent:
-            self._spend_token(holder, settle.at, now)
-        holder.token = holder.attempt = False
+            self.holders.spend_token(holder, settle.at, now)
+        self.holders.return_token(holder)
+        holder.attempt = False
+        if settle.made_no_job:
+            self._correct(Used(settle.grant))
         if settle.outcome is Outcome.ANSWERED:
             state.answering = self._answering(now) + settle.seconds / _ANSWERING_PERIOD, now
-        lane = holder.entry.lane
+        lane = holder.lane
         if self.legacy:
             settle = replace(settle, harmless=False)
         else:
@@ -464,25 +466,33 @@ class Admission:
                 self._queue.offer_account(stop.name)
             else:
                 self._queue.offer_all_gates()
-        self._forget_if_done(settle.grant, holder)
+        self.holders.forget_if_done(settle.grant, holder)
 
     def _release(self, release: Release) -> None:
+        if release.used:
+            self._correct(release.used)
         if (holder := self.state.holders.get(release.grant)) is None:
             return
-        lane = holder.entry.lane
+        lane, holders = holder.lane, self.holders
         if release.job and holder.job:
             holder.job = False
-            self._occupy(lane.account, -1)
-            if self.running[lane.account] + 1 == self.account_limit(lane.account):
+            holders.occupy(lane.account, -1)
+            if holders.running[lane.account] + 1 == self.limits.concurrency(lane.account):
                 self._queue.offer_account(lane.account)
             if release.job_seconds is not None:
                 self.state.job_seconds.append(release.job_seconds)
                 del self.state.job_seconds[:-_RECENT_JOBS]
+        if release.tenant:
+            holders.end_reservation(holder)
         if release.tenant and holder.tenant:
             holder.tenant = False
             self.loans.using[lane.tenant] -= 1
             self._reconsider(lane.tenant)
-        self._forget_if_done(release.grant, holder)
+        holders.forget_if_done(release.grant, holder)
+
+    def _correct(self, used: Used) -> None:
+        if tenant := self.holders.correct(used):
+            self._reconsider(tenant)
 
     def _reconsider(self, tenant: str) -> None:
         was_full = self.loans.is_full(tenant)
@@ -490,30 +500,20 @@ class Admission:
         if was_full:
             self._queue.offer_tenant(tenant)
 
-    def _forget_if_done(self, grant: str, holder: Holder) -> None:
-        if not (holder.attempt or holder.job or holder.tenant):
-            del self.state.holders[grant]
-            self.state.symptoms.problems.pop(grant, None)
-            self._grant_of.pop(holder.entry, None)
-            self._holders_size -= _grant_size(holder.entry)
-
     def _notify(self, notice: Notice) -> None:
         self.state.notices += 1
         self.state.unacknowledged[self.state.notices] = notice
 
 
-def _exceeds(count: int, limit: int | None) -> bool:
-    return limit is not None and count > limit
-
-
-def _grant_size(entry: Entry) -> int:
-    return size_of(entry.lane) + size_of(entry.ticket) + 15
+def _term(start: float, holder: Holder) -> Term:
+    end = start + LIFETIME
+    return Term(start, min(end, last_use(holder.quarter)) if holder.quarter else end)
 
 
 def _notice_size(notice: Notice) -> int:
     match notice:
         case Grant():
-            return _grant_size(notice.entry)
+            return grant_size(notice.entry) + len(notice.account.encode())
         case Refusal():
             return size_of(notice.ticket) + len(notice.reason.encode())
         case Discard():

@@ -2,13 +2,14 @@
 
 A grant takes a token, and the token returns one window after its request must have arrived. Of
 any N + 1 requests, the last to be granted therefore starts a whole window after another has
-arrived, however late or bunched the sends are.
+arrived, however late or bunched the sends are. The same holds for amounts of any unit.
 """
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from sluicegate.model.units import Window
 
@@ -24,44 +25,54 @@ class Sends:
     """When requests had arrived by, oldest first."""
 
     times: list[float] = field(default_factory=list)
-    totals: list[int] = field(default_factory=list)
-    """How many had arrived by the time at the same index."""
+    totals: list[int | Decimal] = field(default_factory=list)
+    """How much had arrived by the time at the same index."""
 
-    def add(self, at: float) -> None:
+    def add(self, at: float, amount: int | Decimal = 1) -> None:
         index = bisect_right(self.times, at)
         self.times.insert(index, at)
         self.totals.insert(index, self._total(index))
         for later in range(index, len(self.totals)):
-            self.totals[later] += 1
+            self.totals[later] += amount
 
-    def since(self, start: float) -> int:
+    def since(self, start: float) -> int | Decimal:
         return self._total(len(self.times)) - self._total(bisect_right(self.times, start))
 
-    def earliest(self, rate: Sequence[Window], out: int) -> float:
-        """When a token is free, with `out` taken and unreported. Infinity if a report must come."""
+    def earliest(
+        self, rate: Sequence[Window], out: int | Decimal, amount: int | Decimal = 1
+    ) -> float:
+        """When `amount` is free, with `out` unreported. Infinity if a report must come first."""
         start = 0.0
         for limit, seconds, _ in rate:
-            if out >= limit:
+            if out + amount > limit:
                 return math.inf
-            oldest = self._total(len(self.times)) - (limit - out) + 1
-            if oldest > 0:
-                start = max(start, self.times[bisect_left(self.totals, oldest)] + seconds)
+            if (excess := self._total(len(self.times)) + out + amount - limit) > 0:
+                start = max(start, self.times[bisect_left(self.totals, excess)] + seconds)
         return start
 
     def compact(self, rate: Sequence[Window], now: float) -> None:
         """Merge old sends into the latest of their neighbours, by at most 1/64 of their age."""
-        if len(self.times) < _EXACT_SENDS:
-            return
-        first = bisect_left(self.times, now - max([_MEMORY, *(w.seconds for w in rate)]))
-        forgotten = self._total(first)
-        buckets = {}
-        for at, total in zip(self.times[first:], self.totals[first:], strict=True):
+
+        def bucket(at: float) -> Hashable:
             width = 2.0 ** (math.frexp(max(now - at, 1.0))[1] - 7)
-            buckets[width, at // width] = at, total - forgotten
+            return width, at // width
+
+        if len(self.times) >= _EXACT_SENDS:
+            self._merge(now - max([_MEMORY, *(w.seconds for w in rate)]), bucket)
+
+    def coarsen(self, since: float, width: float) -> None:
+        """Forget what came before `since`, and keep one send for each `width` of the rest."""
+        self._merge(since, lambda at: at // width)
+
+    def _merge(self, since: float, bucket: Callable[[float], Hashable]) -> None:
+        first = bisect_left(self.times, since)
+        forgotten = self._total(first)
+        sends = zip(self.times[first:], self.totals[first:], strict=True)
+        buckets = {bucket(at): (at, total - forgotten) for at, total in sends}
         self.times = [at for at, _ in buckets.values()]
         self.totals = [total for _, total in buckets.values()]
 
-    def _total(self, entries: int) -> int:
+    def _total(self, entries: int) -> int | Decimal:
         return self.totals[entries - 1] if entries else 0
 
 

@@ -1,18 +1,31 @@
 """What a provider's admission carries from one run of its workflow to the next."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from sluicegate.admission.backlog import BacklogState
 from sluicegate.admission.breaker import CircuitBreaker
+from sluicegate.admission.cost import Cost, decode
 from sluicegate.admission.fair_queue import Turn
 from sluicegate.admission.loans import LoansState
-from sluicegate.admission.messages import Entry, Limits, Need, Notice, Recall, Term
+from sluicegate.admission.messages import POOL, Entry, Lane, Limits, Need, Notice, Recall, Term
 from sluicegate.admission.packing import Packer
+from sluicegate.admission.parking import Parked
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.retry_pace import RetryPace
+from sluicegate.admission.spending import Spending
 from sluicegate.admission.symptoms import Symptoms
+from sluicegate.model.budgets import Budget
 from sluicegate.model.units import Window
+
+
+class Charge(NamedTuple):
+    """An estimate that counts against budgets."""
+
+    tenant: str
+    account: str
+    quarter: int
+    cost: str
 
 
 @dataclass(slots=True)
@@ -29,6 +42,26 @@ class Holder:
     job: bool
     tenant: bool
     withdrawn: bool = False
+    account: str = ""
+    """The one that was chosen, if its lane is a pool's."""
+    quarter: int = 0
+    """When its estimate counts against budgets. It is 0 if there is nothing left to correct."""
+    reserved: bool = False
+    """Its estimate is reserved, and not yet spent."""
+
+    @property
+    def lane(self) -> Lane:
+        """With the account that it holds a slot of."""
+        lane = self.entry.lane
+        return lane._replace(account=self.account) if lane.account == POOL else lane
+
+    @property
+    def cost(self) -> Cost:
+        return decode(self.entry.ticket.cost)
+
+    @property
+    def charge(self) -> Charge:
+        return Charge(self.lane.tenant, self.lane.account, self.quarter, self.entry.ticket.cost)
 
     @classmethod
     def new(cls, number: int, entry: Entry, term: Term) -> Self:
@@ -36,6 +69,19 @@ class Holder:
         lane = entry.lane
         sends = lane.need is not Need.TRACK
         return cls(number, entry, term, sends, sends, lane.need is not Need.RESEND, lane.borrows)
+
+
+@dataclass(slots=True)
+class Recent:
+    """The sends that the windows of one account, or of the provider, count in one unit."""
+
+    sends: Sends
+    seconds: float
+    """The longest of those windows."""
+
+    @property
+    def until(self) -> float:
+        return self.sends.times[-1] + self.seconds
 
 
 @dataclass(frozen=True)
@@ -51,7 +97,8 @@ class AdmissionState:
     provider: str
     epoch: str
     """Random, so that grants and pages of a deleted predecessor are never taken for ours."""
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """It becomes 2 for good with the first cost, budget or pool. Release 0.1 cannot read that."""
     limits: Limits = field(default_factory=Limits)
     """The strictest of `files`."""
     rate_override: tuple[Window, ...] | None = None
@@ -85,6 +132,19 @@ class AdmissionState:
     recall: Recall | None = None
     untimed_sends: int = 0
     """Requests that were under way during a rebuild. They count as sent at the next decision."""
+
+    # These stay empty while the version is 1.
+    budget_overrides: dict[str, tuple[Budget, ...]] = field(default_factory=dict)
+    windows: dict[str, Recent] = field(default_factory=dict)
+    spending: Spending = field(default_factory=Spending)
+    uncorrected: dict[str, Charge] = field(default_factory=dict)
+    """By grant, the latest estimates that were spent with no word on what was really used."""
+    parked: list[Parked | None] = field(default_factory=list)
+    """It follows the order of the queues."""
+
+    @property
+    def metered(self) -> bool:
+        return self.version > 1
 
     def drop_unknown_to_0_1(self) -> None:
         self.files, self.retry_pace, self.recall, self.untimed_sends = {}, RetryPace(), None, 0

@@ -1,31 +1,45 @@
 """What is in force while workers' files differ: the strictest value of each limit."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from sluicegate.admission.messages import Limits
+from sluicegate.model.budgets import Budget
 from sluicegate.model.units import Window
 
-N = TypeVar("N", int, float)
+T = TypeVar("T")
+R = TypeVar("R", Window, Budget)
 
 
 def strictest_limits(files: Collection[Limits]) -> Limits:
-    windows = dict.fromkeys(window for file in files for window in file.rate)
     holds = (file.unknown_hold for file in files if file.unknown_hold is not None)
+    pools = [file.pool for file in files if file.pool is not None]
     return Limits(
-        rate=tuple(w for w in windows if not any(_tighter(other, w) for other in windows)),
+        rate=tightest([file.rate for file in files]),
         concurrency=_least(file.concurrency for file in files),
-        accounts=least_by_name([file.accounts for file in files]),
+        accounts=by_name([file.accounts for file in files], min),
         unknown_hold=max(holds, default=None),
         max_waiting=_least(file.max_waiting for file in files),
+        budget=tightest([file.budget for file in files]),
+        account_rates=by_name([file.account_rates for file in files], tightest),
+        account_budgets=by_name([file.account_budgets for file in files], tightest),
+        # Any worker may be handed the submit, so it must have the account's key.
+        pool=tuple(a for a in pools[0] if all(a in pool for pool in pools)) if pools else None,
+        timezone=min((file.timezone for file in files if file.timezone), default=None),
     )
 
 
-def least_by_name(tables: Collection[Mapping[str, N]]) -> dict[str, N]:
+def tightest(lists: Iterable[tuple[R, ...]]) -> tuple[R, ...]:
+    """Every rule of every list, but for those that another with its span and unit makes idle."""
+    rules = dict.fromkeys(rule for each in lists for rule in each)
+    return tuple(r for r in rules if not any(o[1:] == r[1:] and o.limit < r.limit for o in rules))
+
+
+def by_name(tables: Collection[Mapping[str, T]], choose: Callable[[list[T]], T]) -> dict[str, T]:
     """A table that lacks a name gives it the value of "*", or else no limit."""
     names = dict.fromkeys(name for table in tables for name in table)
     return {
-        name: min(t[name] if name in t else t["*"] for t in tables if name in t or "*" in t)
+        name: choose([t[name] if name in t else t["*"] for t in tables if name in t or "*" in t])
         for name in names
     }
 
@@ -37,7 +51,3 @@ def differ(files: Mapping[str, object]) -> bool:
 
 def _least(limits: Iterable[int | None]) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
-
-
-def _tighter(one: Window, other: Window) -> bool:
-    return one.seconds == other.seconds and one.limit < other.limit

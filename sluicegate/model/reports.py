@@ -6,12 +6,28 @@ from typing import Literal
 from pydantic import BaseModel
 
 from sluicegate.model.records import Status
+from sluicegate.model.usage import ZERO, Amount
 
 
 class WindowUse(BaseModel):
     rate: str
     limit: int
     used: int
+
+
+class LimitUse(BaseModel):
+    """A budget, or a rate other than a provider's rate of tasks."""
+
+    name: str
+    """As it is written, such as "50 pages/month"."""
+    kind: Literal["rate", "budget"]
+    unit: str
+    limit: Amount
+    used: Amount
+    reserved: Amount = ZERO
+    """The part of `used` that is the estimates of tasks under way."""
+    resets_at: datetime | None = None
+    overridden: bool = False
 
 
 class PauseStatus(BaseModel):
@@ -37,6 +53,8 @@ class AccountStatus(BaseModel):
     """The limit was set at run time."""
     running: int
     waiting: int
+    limits: list[LimitUse] = []
+    pooled: bool = False
 
 
 class ProviderStatus(BaseModel):
@@ -52,6 +70,7 @@ class ProviderStatus(BaseModel):
     stops: list[StopStatus]
     accounts: list[AccountStatus]
     waiting_by_tenant: dict[str, int]
+    limits: list[LimitUse] = []
     problems: dict[str, str] = {}
     """By task, what the polls of its job keep running into. At most 20 are listed."""
     files_differ: bool = False
@@ -65,6 +84,7 @@ class TenantStatus(BaseModel):
     overridden: bool
     active: int
     waiting: int = 0
+    limits: list[LimitUse] = []
 
 
 class DeploymentStatus(BaseModel):
@@ -72,6 +92,17 @@ class DeploymentStatus(BaseModel):
     tenants: list[TenantStatus]
     tenant_files_differ: bool = False
     """Live workers' files give tenants different terms. The strictest of each holds."""
+
+
+UsageKey = Literal["tenant", "provider", "account", "handler", "day"]
+
+
+class UsageRow(BaseModel):
+    """What some jobs have used."""
+
+    group: dict[UsageKey, str | None]
+    usage: dict[str, Amount]
+    """The unit `tasks` counts the jobs."""
 
 
 Reason = Literal[
@@ -86,6 +117,8 @@ Reason = Literal[
     "stopped",
     "no_ledger",
     "tenant_quota",
+    "tenant_budget",
+    "budget",
     "account_concurrency",
     "provider_concurrency",
     "unanswered_submits",

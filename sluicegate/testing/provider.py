@@ -31,7 +31,7 @@ class _JobParams(BaseModel):
 
 class _RateLimit:
     def __init__(self, rate: str | Sequence[str] | None) -> None:
-        self._windows = parse_rate(rate or ())
+        self._windows = [(int(w.limit), w.seconds) for w in parse_rate(rate or ())]
         self._admitted: list[float] = []
 
     def admit(self, at: float) -> bool:
@@ -39,7 +39,7 @@ class _RateLimit:
         times = self._admitted
         place = bisect_right(times, at)
         times.insert(place, at)
-        for limit, seconds, _ in self._windows:
+        for limit, seconds in self._windows:
             for last in range(max(place, limit), len(times)):
                 if times[last] - times[last - limit] < seconds:
                     del times[place]

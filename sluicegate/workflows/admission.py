@@ -288,12 +288,12 @@ class AdmissionWorkflow:
         admission, state = self._admission, self._admission.state
         cap = state.limits.concurrency
         lines = [
-            f"Rate: {', '.join(map(str, admission.rate)) or 'no limit'}",
-            f"Running jobs: {admission.running_total}{'' if cap is None else f' of {cap}'}",
+            f"Rate: {', '.join(map(str, admission.limits.windows(''))) or 'no limit'}",
+            f"Running jobs: {admission.holders.running_total}{'' if cap is None else f' of {cap}'}",
             f"Waiting tasks: {admission.backlog.total}",
         ]
-        for account, running in islice(admission.running.items(), 10):
-            if (limit := admission.account_limit(account)) is not None:
+        for account, running in islice(admission.holders.running.items(), 10):
+            if (limit := admission.limits.concurrency(account)) is not None:
                 lines.append(f"Account {code(account)}: {running} of {limit}")
         for stop in islice(state.stops.active.values(), 10):
             subject = f"{stop.scope} {code(stop.name or state.provider)}"

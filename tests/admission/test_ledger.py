@@ -101,7 +101,7 @@ def test_a_waiting_task_holds_no_slot():
     rig.ask("waits for its tenant", "full", "open")
     rig.grants()
 
-    assert (rig.ledger.status("a").active, rig.core.running_total) == (0, 0)
+    assert (rig.ledger.status("a").active, rig.core.holders.running_total) == (0, 0)
 
 
 def test_room_that_overtakes_the_answer_full_is_not_lost():

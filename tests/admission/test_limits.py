@@ -142,7 +142,7 @@ def test_lowering_kills_nothing_and_raising_wakes_at_once():
     rig.finish(running[0])
     rig.finish(running[1])
 
-    assert (rig.grants(), rig.core.running_total) == ([], 1)
+    assert (rig.grants(), rig.core.holders.running_total) == ([], 1)
     rig.tell(SetAccount("x", None))
     assert names(rig.grants()) == ["t3", "t4"]
 
@@ -175,7 +175,7 @@ def test_a_resend_keeps_its_slots_and_takes_a_new_token():
     rig.ask("t", "a", "x", need=Need.RESEND)
 
     assert starts(rig.serve()) == [60]
-    assert rig.core.running_total == rig.ledger.status("a").active == 1
+    assert rig.core.holders.running_total == rig.ledger.status("a").active == 1
 
 
 def test_a_job_is_tracked_again_while_every_token_is_out():
@@ -186,7 +186,7 @@ def test_a_job_is_tracked_again_while_every_token_is_out():
 
     assert starts(rig.grants()) == [0]
     rig.carry_over()
-    assert rig.core.running_total == 2
+    assert rig.core.holders.running_total == 2
 
 
 def test_the_hold_of_an_unknown_submit_is_the_slowest_recent_job():

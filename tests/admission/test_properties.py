@@ -153,7 +153,7 @@ def test_reports_in_any_order_and_number_free_each_slot_once(data):
         followers += rig.grants()
 
     assert names(followers) == ["task4", "task5", "task6"]
-    assert rig.core.running_total == rig.ledger.status("t").active == 4
+    assert rig.core.holders.running_total == rig.ledger.status("t").active == 4
     assert rig.core.state.sends.since(0) == 3
 
 

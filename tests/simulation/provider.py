@@ -191,7 +191,7 @@ class Provider:
         core, state = self.core, self.core.state
         held = {
             "grants": state.holders,
-            "job slots": core.running_total or +core.running,
+            "job slots": core.holders.running_total or +core.holders.running,
             "tenant slots": +core.loans.using,
             "tickets": core.backlog.total or core.backlog.queues,
             "size": core.backlog.size,

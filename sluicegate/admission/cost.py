@@ -1,0 +1,62 @@
+"""What one ticket is expected to use, and amounts that are dated by the quarter of an hour."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import lru_cache
+
+from sluicegate.admission.messages import Dated, Entry, Need
+from sluicegate.model.budgets import QUARTER, Period, quarter_of
+from sluicegate.model.usage import TASKS, ZERO, format_amount
+
+Cost = Mapping[str, Decimal]
+
+_LAST_START = 0.75
+_LAST_USE = 0.25
+"""Seconds before a period can end. A request must arrive in the period that it is counted in."""
+
+
+def encode(usage: Cost) -> str:
+    """A ticket carries its cost as text, which is small, and sorts and hashes with the rest."""
+    return ",".join(f"{unit}={format_amount(usage[unit])}" for unit in sorted(usage))
+
+
+@lru_cache(maxsize=4096)
+def decode(text: str) -> Cost:
+    pairs = (pair.partition("=") for pair in text.split(",") if pair)
+    return {TASKS: Decimal(1)} | {unit: Decimal(amount) for unit, _, amount in pairs}
+
+
+def purchase(entry: Entry) -> Cost:
+    """What a grant takes from budgets. A job that exists or may exist is not paid for again."""
+    return decode(entry.ticket.cost) if entry.lane.need in (Need.SUBMIT, Need.RETRY) else {}
+
+
+def add(amounts: dict[str, Decimal], cost: Cost, sign: int = 1) -> None:
+    for unit, amount in cost.items():
+        if total := amounts.pop(unit, ZERO) + sign * amount:
+            amounts[unit] = total
+
+
+def add_dated(books: dict[str, Dated], name: str, quarter: int, cost: Cost, sign: int = 1) -> None:
+    """Add to one name's amounts, and keep nothing that comes to zero."""
+    dated = books.setdefault(name, {})
+    add(dated.setdefault(quarter, {}), cost, sign)
+    if not dated[quarter]:
+        del dated[quarter]
+    if not dated:
+        del books[name]
+
+
+def within(dated: Dated, period: Period, unit: str) -> Decimal:
+    inside = (amounts for quarter, amounts in dated.items() if period.start <= quarter < period.end)
+    return sum((amounts.get(unit, ZERO) for amounts in inside), ZERO)
+
+
+def clear_of_edge(start: float) -> float:
+    """Put off a start that is too close to the end of its quarter."""
+    end = quarter_of(start) + QUARTER
+    return end if start > end - _LAST_START else start
+
+
+def last_use(quarter: int) -> float:
+    return quarter + QUARTER - _LAST_USE

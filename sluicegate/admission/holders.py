@@ -1,0 +1,163 @@
+"""The grants that are out, and all that they hold: tokens, slots and reservations.
+
+A grant that may buy a job reserves its estimate. The reservation ends with the task, and the
+estimate then counts as spent. The first word on what the job really used corrects either.
+"""
+
+from collections import Counter
+
+from sluicegate.admission.backlog import size_of
+from sluicegate.admission.cost import Cost, add, decode, purchase
+from sluicegate.admission.loans import Loans
+from sluicegate.admission.messages import Entry, Used
+from sluicegate.admission.meters import Meters
+from sluicegate.admission.state import AdmissionState, Charge, Holder
+from sluicegate.model.budgets import quarter_of
+from sluicegate.model.usage import ZERO
+
+_HOLDERS_BYTES = 500_000
+_UNCORRECTED_BYTES = 60_000
+"""About a thousand charges. An older one can no longer be corrected, and its estimate stands."""
+
+
+class Holders:
+    def __init__(self, state: AdmissionState, meters: Meters, loans: Loans) -> None:
+        self.running: Counter[str] = Counter()
+        """Job slots by account."""
+        self.running_total = 0
+        self.unsettled: dict[str, Holder] = {}
+        self.grant_of: dict[Entry, str] = {}
+        self.returned = False
+        """Some of a budget has come back since the caller last cleared this."""
+        self._state = state
+        self._meters = meters
+        self._loans = loans
+        self._size = 0
+        self._uncorrected_size = sum(map(_charge_size, state.uncorrected.values()))
+        for grant, holder in state.holders.items():
+            self._count(grant, holder)
+
+    @property
+    def has_room(self) -> bool:
+        return self._size < _HOLDERS_BYTES
+
+    @property
+    def tokens_out(self) -> int:
+        return sum(holder.token for holder in self.unsettled.values())
+
+    def last_start(self, but: Holder | None = None) -> float:
+        """The latest start of a used or open grant. One that came back unused does not count."""
+        waiting = (h.term.not_before for h in self.unsettled.values() if h.token and h is not but)
+        return max(self._state.last_start, max(waiting, default=0))
+
+    def add(self, grant: str, holder: Holder) -> None:
+        self._state.holders[grant] = holder
+        self._count(grant, holder)
+        if self._state.metered:
+            self.charge(holder)
+
+    def charge(self, holder: Holder) -> None:
+        if cost := purchase(holder.entry):
+            holder.quarter, holder.reserved = quarter_of(holder.term.not_before), True
+            self._reserve(holder, 1)
+            # Begin the counts now, while there is known to be room for them.
+            self._meters.spend(holder.lane.account, holder.quarter, dict.fromkeys(cost, ZERO))
+
+    def occupy(self, account: str, slots: int) -> None:
+        self.running[account] += slots
+        self.running_total += slots
+
+    def spend_token(self, holder: Holder, at: float | None, now: float) -> None:
+        if holder.token:
+            state = self._state
+            arrived = max(now, holder.term.not_after) if at is None else min(at, now)
+            state.sends.add(arrived)
+            state.last_start = max(state.last_start, holder.term.not_before)
+            if state.metered:
+                self._meters.sent(holder.lane.account, holder.cost, arrived)
+            self.return_token(holder)
+
+    def return_token(self, holder: Holder) -> None:
+        if holder.token:
+            holder.token = False
+            self._meters.take_token(holder.lane.account, holder.cost, -1)
+
+    def end_reservation(self, holder: Holder) -> None:
+        if holder.reserved:
+            holder.reserved = False
+            self._reserve(holder, -1)
+            self._spend(holder.charge, holder.cost)
+
+    def correct(self, used: Used) -> str:
+        """Return the tenant that the ledger must now hear about, if any."""
+        holder = self._state.holders.get(used.grant)
+        if holder and holder.quarter:
+            self.end_reservation(holder)
+            charge, holder.quarter = holder.charge, 0
+        elif used.grant in self._state.uncorrected:
+            charge = self._forget_charge(used.grant)
+        else:
+            return ""
+        change = dict(used.amounts)
+        add(change, decode(charge.cost), -1)
+        self._spend(charge, change)
+        self.returned |= any(amount < 0 for amount in change.values())
+        # While the grant has its tenant's slot, the news can go with the release of that.
+        return "" if holder and holder.tenant else charge.tenant
+
+    def forget_if_done(self, grant: str, holder: Holder) -> None:
+        if holder.attempt or holder.job or holder.tenant:
+            return
+        state = self._state
+        del state.holders[grant]
+        state.symptoms.problems.pop(grant, None)
+        self.grant_of.pop(holder.entry, None)
+        self._size -= _holder_size(holder)
+        self.end_reservation(holder)
+        if holder.quarter:
+            state.uncorrected[grant] = holder.charge
+            self._uncorrected_size += _charge_size(holder.charge)
+            while self._uncorrected_size > _UNCORRECTED_BYTES:
+                self._forget_charge(next(iter(state.uncorrected)))
+
+    def _count(self, grant: str, holder: Holder) -> None:
+        lane = holder.lane
+        self.grant_of[holder.entry] = grant
+        self._size += _holder_size(holder)
+        if holder.attempt:
+            self.unsettled[grant] = holder
+        if holder.token:
+            self._meters.take_token(lane.account, holder.cost)
+        if holder.job:
+            self.occupy(lane.account, 1)
+        if holder.tenant:
+            self._loans.using[lane.tenant] += 1
+        if holder.reserved:
+            self._reserve(holder, 1)
+
+    def _reserve(self, holder: Holder, sign: int) -> None:
+        self._meters.reserve(holder.lane.account, holder.quarter, holder.cost, sign)
+        if tenant := holder.lane.tenant:
+            self._loans.reserve(tenant, holder.quarter, holder.cost, sign)
+
+    def _spend(self, charge: Charge, cost: Cost) -> None:
+        self._meters.spend(charge.account, charge.quarter, cost)
+        if charge.tenant:
+            self._loans.report(charge.tenant, charge.quarter, cost)
+
+    def _forget_charge(self, grant: str) -> Charge:
+        charge = self._state.uncorrected.pop(grant)
+        self._uncorrected_size -= _charge_size(charge)
+        return charge
+
+
+def grant_size(entry: Entry) -> int:
+    return size_of(entry.lane) + size_of(entry.ticket) + 15
+
+
+def _holder_size(holder: Holder) -> int:
+    return grant_size(holder.entry) + len(holder.account.encode())
+
+
+def _charge_size(charge: Charge) -> int:
+    return len((charge.tenant + charge.account + charge.cost).encode()) + 15

@@ -1,0 +1,75 @@
+"""A provider's limits in force: its workers' files, under what operators have set."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+from sluicegate.admission.messages import POOL, UNKNOWN_FILE
+from sluicegate.admission.state import AdmissionState
+from sluicegate.model.budgets import Budget
+from sluicegate.model.units import Window
+from sluicegate.model.usage import TASKS
+
+T = TypeVar("T")
+
+
+class Limit(NamedTuple):
+    """An amount of a unit, over a sliding window or a calendar period."""
+
+    account: str
+    """Empty for a limit of the whole provider."""
+    rule: Window | Budget
+
+
+class InForce:
+    def __init__(self, state: AdmissionState) -> None:
+        self._state = state
+
+    @property
+    def pace(self) -> tuple[Window, ...]:
+        """The provider's windows in tasks. Every submit waits for them alike."""
+        return tuple(window for window in self.windows("") if window.unit == TASKS)
+
+    def windows(self, account: str) -> tuple[Window, ...]:
+        state = self._state
+        if account:
+            return _own_or_default(account, state.limits.account_rates, {}) or ()
+        return state.limits.rate if state.rate_override is None else state.rate_override
+
+    def budgets(self, account: str) -> tuple[Budget, ...]:
+        limits, overrides = self._state.limits, self._state.budget_overrides
+        if account:
+            return _own_or_default(account, limits.account_budgets, overrides) or ()
+        return overrides.get("", limits.budget)
+
+    def concurrency(self, account: str) -> int | None:
+        state = self._state
+        if account:
+            return _own_or_default(account, state.limits.accounts, state.account_overrides)
+        return None
+
+    def own(self, account: str) -> list[Limit]:
+        """The limits of an account, or those of the provider apart from its pace."""
+        windows = (w for w in self.windows(account) if account or w.unit != TASKS)
+        rules: list[Window | Budget] = [*windows, *self.budgets(account)]
+        return [Limit(account, rule) for rule in rules]
+
+    def on(self, account: str) -> list[Limit]:
+        """The limits that a task of this account, or of none, has to fit."""
+        return self.own("") + (self.own(account) if account else [])
+
+    def choices(self, account: str) -> tuple[str, ...]:
+        """The accounts that a lane's tasks may be given."""
+        if account != POOL:
+            return (account,)
+        if (pool := self._state.limits.pool) is not None:
+            return pool
+        # Once every file is known to have dropped the pool, the handler's own key is meant.
+        return () if UNKNOWN_FILE in self._state.files else ("",)
+
+
+def exceeds(count: int, limit: int | None) -> bool:
+    return limit is not None and count > limit
+
+
+def _own_or_default(name: str, file: Mapping[str, T], overrides: Mapping[str, T]) -> T | None:
+    return overrides.get(name, file.get(name, overrides.get("*", file.get("*"))))

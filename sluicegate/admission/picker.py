@@ -1,0 +1,216 @@
+"""Finding what fits: whose turn it is, at what time, and under which account.
+
+A task that waits for a window claims it, so that no smaller task takes what is gathering for it.
+One that waits for a budget claims nothing, since a period may have weeks to run: its lane is
+parked, and other lanes use what is left.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from sluicegate.admission.backlog import Backlog
+from sluicegate.admission.cost import clear_of_edge, decode, purchase
+from sluicegate.admission.fair_queue import FairQueue, Gate
+from sluicegate.admission.holders import Holders
+from sluicegate.admission.limits import InForce, Limit, exceeds
+from sluicegate.admission.loans import Loans
+from sluicegate.admission.messages import POOL, Entry, Lane, Need
+from sluicegate.admission.meters import Meters
+from sluicegate.admission.parking import Parking
+from sluicegate.admission.rate import spacing
+from sluicegate.admission.state import AdmissionState
+from sluicegate.model.budgets import quarter_of
+from sluicegate.model.units import Window
+
+LOOKAHEAD = 1.1
+"""How long before its time a grant is made. Over a second, so that a per-second rate needs no
+timer: the report of one send brings the grant for the next."""
+
+_ALL_NEEDS = tuple(Need)
+_LONGEST_DRY_RUN = 500
+
+
+class Pick(NamedTuple):
+    entry: Entry
+    start: float
+    account: str
+
+
+class Picker:
+    def __init__(
+        self,
+        state: AdmissionState,
+        backlog: Backlog,
+        limits: InForce,
+        meters: Meters,
+        holders: Holders,
+        loans: Loans,
+    ) -> None:
+        self.now = 0.0
+        self.paced_until: float | None = None
+        """When the provider's pace lets the next grant be made."""
+        self.metered_until = math.inf
+        """When a task that was passed over for another limit may fit."""
+        self._state, self._backlog, self._limits = state, backlog, limits
+        self._meters, self._holders, self._loans = meters, holders, loans
+        self._passed: dict[Gate | Lane, None] = {}
+        self._claimed: set[Limit] = set()
+        self.parking = Parking(backlog, state.parked)
+        self.queue = FairQueue(backlog, state.turns, self._gate_open, self._lane_blocked)
+
+    @property
+    def anything_waits(self) -> bool:
+        return self.queue.first(_ALL_NEEDS) is not None
+
+    def fitting(self, attempts: int, take: Callable[[Pick], bool], *, dry: bool = False) -> None:
+        """Offer each pick in turn, until `take` declines one. It takes the head and its slots."""
+        for pick in self._picks(attempts, dry):
+            if not take(pick):
+                break
+        passed, self._passed, self._claimed = self._passed, {}, set()
+        self.queue.offer(*(each for each in passed if isinstance(each, Lane)))
+        for account in dict.fromkeys(each.account for each in passed if isinstance(each, Gate)):
+            self.queue.offer_account(account)
+
+    def dry_run(self, attempts: int) -> list[Pick]:
+        """What a pass would grant if the ledger lent all that it needs.
+
+        Nothing is set aside meanwhile, so a task never holds one slot while it waits for another.
+        """
+        picks: list[Pick] = []
+
+        def take(pick: Pick) -> bool:
+            self.take(pick.entry.lane)
+            self._suppose(pick, 1)
+            picks.append(pick)
+            return len(picks) < _LONGEST_DRY_RUN
+
+        with self.queue.dry_run():
+            self.fitting(attempts, take, dry=True)
+            for pick in picks:
+                self._suppose(pick, -1)
+        for account in dict.fromkeys(pick.account for pick in picks):
+            self.queue.offer_account(account)
+        return picks
+
+    def take(self, lane: Lane) -> None:
+        self.queue.take(lane, self._loans.weights.get(lane.tenant, 1))
+
+    def closed_until(self, entry: Entry, account: str, at: float) -> tuple[float, Limit | None]:
+        """The budget, or the limit too small for it, that keeps a task out longest, if any."""
+        cost, bought = decode(entry.ticket.cost), purchase(entry)
+        closed: tuple[float, Limit | None] = 0, None
+        for limit in self._limits.on(account):
+            if isinstance(limit.rule, Window):
+                until = math.inf if cost.get(limit.rule.unit, 0) > limit.rule.limit else 0
+            else:
+                until = self._meters.opens(limit, bought, at)
+            if until > closed[0]:
+                closed = until, limit
+        return closed
+
+    def windows(self, entry: Entry, account: str, at: float) -> dict[Limit, float]:
+        """When a task fits each window that counts it."""
+        cost = decode(entry.ticket.cost)
+        return {
+            limit: self._meters.opens(limit, cost, at)
+            for limit in self._limits.on(account)
+            if isinstance(limit.rule, Window) and cost.get(limit.rule.unit)
+        }
+
+    def account_open(self, gate: Gate) -> bool:
+        """Whether one account is not stopped and has a slot."""
+        state = self._state
+        if state.stops.active and state.stops.blocking(gate, self.now):
+            return False
+        if state.symptoms.held and state.symptoms.blocking(gate, self.now):
+            return False
+        if state.retry_pace.handlers and state.retry_pace.blocks(gate, self.now):
+            return False
+        running, limit = self._holders.running[gate.account], self._limits.concurrency(gate.account)
+        return gate.need is Need.RESEND or not exceeds(running + 1, limit)
+
+    def _picks(self, attempts: int, dry: bool) -> Iterator[Pick]:
+        now, holders, pace = self.now, self._holders, self._limits.pace
+        out, last, gap = holders.tokens_out, holders.last_start(), spacing(pace)
+        while holders.has_room:
+            start = max(now, last + gap, self._state.sends.earliest(pace, out))
+            needs: tuple[Need, ...] = _ALL_NEEDS
+            if attempts <= 0 or start > now + LOOKAHEAD:
+                needs = (Need.TRACK,)
+                if attempts > 0 and start < math.inf:
+                    self.paced_until = start - LOOKAHEAD + 0.001
+            elif exceeds(holders.running_total + 1, self._state.limits.concurrency):
+                needs = (Need.RESEND, Need.TRACK)
+            if (lane := self.queue.first(needs)) is None:
+                return
+            if not (queue := self._backlog.queues[lane]).ready:
+                self._backlog.fetch(lane)
+                return
+            pick: Pick | None = Pick(entry := Entry(lane, queue.head), start, lane.account)
+            if lane.need is Need.TRACK:
+                yield Pick(entry, now, lane.account)
+                continue
+            if self._state.metered:
+                pick = self._place(entry, start, dry)
+            if pick:
+                yield pick
+                out, last, attempts = out + 1, pick.start, attempts - 1
+
+    def _place(self, entry: Entry, start: float, dry: bool) -> Pick | None:
+        """Choose a task's account and time, or else pass over its lane."""
+        lane, horizon = entry.lane, self.now + LOOKAHEAD
+        gate, choices = Gate(*lane[1:]), self._limits.choices(lane.account)
+        fits, closed, wanted, open_ = [], [], set(), 0
+        for index, account in enumerate(choices):
+            windows = self.windows(entry, account, start)
+            at = max([start, *windows.values()])
+            at = at if at > horizon else clear_of_edge(at)
+            until, _ = self.closed_until(entry, account, start if at > horizon else at)
+            is_open = self.account_open(gate._replace(account=account))
+            if until:
+                closed.append(until)
+                open_ += is_open
+            elif is_open and at <= horizon and self._claimed.isdisjoint(windows):
+                # Among equals the accounts take turns, so that none has all of a light load.
+                turn = (index - self._state.grants) % len(choices)
+                fits.append((at, self._holders.running[account], turn, account))
+            elif is_open:
+                wanted |= {limit for limit, opens in windows.items() if opens > horizon}
+                if at > horizon:
+                    self.metered_until = min(self.metered_until, at - LOOKAHEAD + 0.001)
+        if fits:
+            at, _, _, account = min(fits)
+            return Pick(entry, at, account)
+        self._claimed |= wanted
+        if len(closed) == len(choices) and not dry:
+            self.parking.park(lane, min(closed), by_tenant=False)
+        else:
+            self.metered_until = min([self.metered_until, *closed])
+            # A gate's tasks have one handler, and so would all wait for the same windows.
+            self._passed[lane if open_ else gate] = None
+        return None
+
+    def _suppose(self, pick: Pick, sign: int) -> None:
+        (lane, ticket), start, account = pick
+        if lane.need is not Need.RESEND:
+            self._holders.occupy(account, sign)
+        if self._state.metered and lane.need is not Need.TRACK:
+            self._meters.take_token(account, decode(ticket.cost), sign)
+            self._meters.reserve(account, quarter_of(start), purchase(pick.entry), sign)
+
+    def _gate_open(self, gate: Gate) -> bool:
+        if gate.need is Need.TRACK:
+            return True
+        if gate in self._passed:
+            return False
+        if gate.account != POOL:
+            return self.account_open(gate)
+        pool = self._limits.choices(POOL)
+        return any(self.account_open(gate._replace(account=account)) for account in pool)
+
+    def _lane_blocked(self, lane: Lane) -> bool:
+        if self._loans.blocks(lane.tenant) and lane.borrows:
+            return True
+        return self._state.metered and (lane in self._passed or self.parking.holds(lane))

@@ -1,0 +1,80 @@
+"""The ledger's side of tenants' budgets.
+
+A provider reports its reservations as a level, which replaces the last, and what was spent as a
+change, which counts once because the ledger answers each request once. Both come in one request,
+so no amount is ever in neither.
+"""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from sluicegate.admission.cost import add, add_dated
+from sluicegate.admission.messages import Allowance, Dated, Want
+from sluicegate.admission.spending import Balance, Spending
+from sluicegate.admission.terms import TenantTerms
+from sluicegate.model.budgets import QUARTER
+from sluicegate.model.usage import ZERO, total
+
+MOST_COUNTS = 40_000
+"""One for each budget of each tenant that has used it in its period. Further tenants wait."""
+
+
+@dataclass
+class TenantBudgets:
+    spending: Spending = field(default_factory=Spending)
+    reserved: dict[str, dict[str, Dated]] = field(default_factory=dict)
+    """By provider, then by tenant. It includes what was lent and may not have been granted."""
+    short: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By tenant, the providers that wait for its budget, and when they will ask again unbidden."""
+
+    def balances(self, tenant: str, terms: TenantTerms, quarter: int) -> list[Balance]:
+        reserved = [tenants[tenant] for tenants in self.reserved.values() if tenant in tenants]
+        return [
+            self.spending.balance(tenant, budget, terms.timezone, quarter, *reserved)
+            for budget in terms.budget or ()
+        ]
+
+    def take_report(self, provider: str, tenant: str, terms: TenantTerms, want: Want) -> bool:
+        """Whether a task that waits for the tenant's budget may now fit, or have lost all hope."""
+        before = self.reserved.setdefault(provider, {}).pop(tenant, {})
+        for quarter, amounts in (want.reserved or {}).items():
+            add_dated(self.reserved[provider], tenant, quarter, amounts)
+        self.spend(tenant, terms, want.spent or {})
+        return bool(want.spent) or before != (want.reserved or {})
+
+    def spend(self, tenant: str, terms: TenantTerms, spent: Dated) -> None:
+        for quarter, amounts in spent.items():
+            self.spending.add(tenant, terms.budget or (), terms.timezone, quarter, amounts)
+
+    def allow(self, provider: str, tenant: str, terms: TenantTerms, want: Want) -> Allowance:
+        """Count how many of the wanted tasks fit, in their order. Nothing is lent yet."""
+        balances = self.balances(tenant, terms, want.quarter)
+        until = min(balance.period.end for balance in balances)
+        room: dict[str, Decimal] = {}
+        for balance in balances:
+            free, unit = balance.free, balance.budget.unit
+            if not self.spending.can_count(tenant, balance, MOST_COUNTS):
+                free, until = Decimal(-1), want.quarter + QUARTER
+            room[unit] = min(free, room.get(unit, free))
+        left, fitting = dict(room), 0
+        for cost in want.costs:
+            if any(cost[unit] > left.get(unit, ZERO) for unit in room.keys() & cost.keys()):
+                self.short.setdefault(tenant, {})[provider] = until
+                break
+            add(left, cost, -1)
+            fitting += 1
+        if terms.over_budget == "wait":  # and a budget of 0 holds tasks, as a quota of 0 does
+            most = [(b.budget, b.budget.limit) for b in balances if b.budget.limit]
+        else:
+            most = [(b.budget, b.budget.limit - b.spent) for b in balances]
+        return Allowance(want.quarter, fitting, fitting < len(want.costs), room, most, until)
+
+    def lend(self, provider: str, tenant: str, terms: TenantTerms, want: Want, slots: int) -> None:
+        lent = total(want.costs[:slots])
+        add_dated(self.reserved.setdefault(provider, {}), tenant, want.quarter, lent)
+        # Begin the counts now, while there is known to be room for them.
+        self.spend(tenant, terms, {want.quarter: dict.fromkeys(lent, ZERO)})
+
+    def forget_before(self, quarter: int) -> None:
+        self.spending.forget_before(quarter)
+        self.short = {t: each for t, each in self.short.items() if max(each.values()) >= quarter}

@@ -1,0 +1,63 @@
+"""A tenant's terms, and their layers: the file, its plan, and an operator's override."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple
+
+from sluicegate.admission.strictest import by_name, tightest
+from sluicegate.model.arrays import extended
+from sluicegate.model.budgets import Budget, OverBudget
+
+Layer = Literal["plan", "operator"]
+
+
+@extended(after=2)
+class TenantTerms(NamedTuple):
+    """None leaves the value to the layer below, and after the tenant's own, to those of "*"."""
+
+    quota: int | None = None
+    weight: float | None = None
+    budget: tuple[Budget, ...] | None = None
+    over_budget: OverBudget | None = None
+    timezone: str | None = None
+
+    @property
+    def metered(self) -> bool:
+        """Whether it has anything that release 0.1 cannot read."""
+        return self[2:] != UNSET[2:]
+
+    def over(self, below: "TenantTerms") -> "TenantTerms":
+        values = zip(self, below, strict=True)
+        return TenantTerms._make(other if own is None else own for own, other in values)
+
+
+UNSET = TenantTerms()
+
+
+class Layers(NamedTuple):
+    """What was set for one tenant at run time."""
+
+    plan: TenantTerms = UNSET
+    operator: TenantTerms = UNSET
+    unlayered: bool = False
+    """Release 0.1 kept one layer, so the plan's quota may really be an operator's."""
+
+    def changed(self, layer: Layer, values: Mapping[str, Any]) -> "Layers":
+        if layer == "plan":
+            unlayered = self.unlayered and "quota" not in values
+            return Layers(self.plan._replace(**values), self.operator, unlayered)
+        if self.unlayered and self.operator.quota is None and values.get("quota", 0) is None:
+            return Layers(self.plan._replace(quota=None), self.operator._replace(**values))
+        return self._replace(operator=self.operator._replace(**values))
+
+
+def strictest_terms(files: Collection[Mapping[str, TenantTerms]]) -> dict[str, TenantTerms]:
+    def column(field: str, choose: Any) -> dict[str, Any]:
+        values = [{name: getattr(terms, field) for name, terms in file.items()} for file in files]
+        return by_name(
+            [{n: v for n, v in each.items() if v is not None} for each in values], choose
+        )
+
+    # Of the two answers to a spent budget, "wait" is the one that loses no task.
+    choices = min, min, tightest, max, min
+    columns = [column(*pair) for pair in zip(TenantTerms._fields, choices, strict=True)]
+    return {n: TenantTerms._make(c.get(n) for c in columns) for file in files for n in file}
