@@ -15,6 +15,7 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
+from sluicegate.handlers.policy import Reject, Wait
 from sluicegate.model.config import Config
 from sluicegate.model.errors import (
     BadInput,
@@ -61,6 +62,7 @@ __all__ = [
     "OcrRequest",
     "OcrResult",
     "Record",
+    "Reject",
     "Running",
     "SluicegateError",
     "Status",
@@ -77,6 +79,7 @@ __all__ = [
     "Unavailable",
     "VideoRequest",
     "VideoResult",
+    "Wait",
     "Worker",
     "weighted",
 ]

@@ -14,6 +14,7 @@ from sluicegate.activities.calls import Calls
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.outbox import Outbox
+from sluicegate.activities.policy import Policy
 from sluicegate.activities.recall import Recaller
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
@@ -78,7 +79,8 @@ class Worker:
         outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
         tasks = TaskActivities(calls, outbox)
         tracker = Tracker(calls, outbox)
-        submits, lookups = Submits(calls, outbox, tracker), Lookups(calls, tracker.http)
+        policy, lookups = Policy(calls), Lookups(calls, tracker.http)
+        submits = Submits(calls, outbox, tracker, policy)
         stack.push_async_callback(submits.http.aclose)
         stack.push_async_callback(tracker.http.aclose)
         stack.push_async_callback(outbox.close)
@@ -147,6 +149,7 @@ class Worker:
                     tasks.check,
                     lookups.find,
                     lookups.confirm,
+                    policy.ask,
                 ],
                 max_concurrent_activities=_JOBS_PER_HANDLER,
             )

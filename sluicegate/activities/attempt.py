@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from sluicegate.activities.calls import Calls, number, unless_stopped
 from sluicegate.activities.guard import GrantUnusable, Guard, current_guard
-from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.activities.policy import Policy
+from sluicegate.admission.messages import Need, Outcome, Settle
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
@@ -23,9 +24,10 @@ from sluicegate.handlers.contract import (
     Throttled,
 )
 from sluicegate.model.errors import InvalidTask, describe_invalid
-from sluicegate.model.records import ErrorCode
-from sluicegate.store.job_record import SubmitReport
-from sluicegate.store.shapes import SubmitOrder
+from sluicegate.model.records import ErrorCode, Record, Status
+from sluicegate.model.units import utc
+from sluicegate.store.job_record import Ending, SubmitReport
+from sluicegate.store.shapes import PolicyOrder, SubmitOrder
 
 PREPARE_TIMEOUT = 600.0
 
@@ -36,12 +38,18 @@ _PROBES_TRUSTED = 600.0
 
 class Attempt:
     def __init__(
-        self, calls: Calls, http: httpx.AsyncClient, order: SubmitOrder, guard: Guard
+        self,
+        calls: Calls,
+        http: httpx.AsyncClient,
+        policy: Policy,
+        order: SubmitOrder,
+        guard: Guard,
     ) -> None:
         self.misconfigured = False
         """The provider does not know the submit's path or model."""
         self._calls = calls
         self._http = http
+        self._policy = policy
         self._order = order
         self._guard = guard
         self._call = order.custody.call
@@ -60,11 +68,13 @@ class Attempt:
             if isinstance(params := preparing.result(), Failed):
                 ending = await calls.ending(params, ErrorCode.REJECTED)
                 return SubmitReport(settle=unused, ending=ending)
+            if held := await self._ask_policy():
+                return held
             await guard.wait()
         except GrantUnusable:
             return SubmitReport(settle=unused)
         except Exception as error:
-            reason = calls.complain(self._call, "not sent", error)
+            reason = calls.complain(self._call.task_id, "not sent", error)
             return SubmitReport(settle=replace(unused, outcome=Outcome.NOT_SENT, reason=reason))
         sent_at = calls.clock.earliest()
         report = await self._send(params, ctx)
@@ -83,7 +93,7 @@ class Attempt:
                 return replace(
                     self._unused,
                     outcome=Outcome.ACCOUNT_REJECTED if refused else Outcome.UNREACHABLE,
-                    reason=self._calls.complain(self._call, "not sent", error),
+                    reason=self._calls.complain(self._call.task_id, "not sent", error),
                     harmless=not refused,
                 )
         since.pop(handler, None)
@@ -97,6 +107,31 @@ class Attempt:
                 return await self._handler.prepare(params, ctx)
         except InvalidTask as error:
             return Failed(str(error), code=ErrorCode.INVALID_REQUEST)
+
+    async def _ask_policy(self) -> SubmitReport | None:
+        """The report of an attempt that the policy stops. A resend is past its say."""
+        order, (lane, ticket) = self._order, self._order.grant.entry
+        if lane.need is Need.RESEND or not self._calls.catalog.config.policy:
+            return None
+        task = Record(
+            **self._call.model_dump(
+                include={"handler", "provider", "account", "tenant", "metadata"}
+            ),
+            id=ticket.task,
+            priority=-ticket.rank,
+            status=Status.SUBMITTING,
+            created_at=utc(ticket.created / 1000),
+            params=order.params,
+        )
+        ruling = await self._policy.ask(PolicyOrder(task=task))
+        if ruling.error is None:
+            return None
+        if ruling.wait is None:
+            rejected = Ending(status=Status.FAILED, error=ruling.error)
+            return SubmitReport(settle=self._unused, ending=rejected)
+        if not order.lean:  # a run of 0.1 knows only one way to wait
+            raise NotSent(ruling.error.message)
+        return SubmitReport(settle=self._unused, held=ruling)
 
     async def _send(self, params: object, ctx: Context) -> SubmitReport:
         guard, started = self._guard, time.monotonic()
@@ -135,7 +170,9 @@ class Attempt:
             harmless=findable or outcome is Outcome.UNREACHABLE,
             outcome=outcome,
             sent=outcome is not Outcome.UNREACHABLE,
-            reason=self._calls.complain(self._call, f"submit {outcome.replace('_', ' ')}", error),
+            reason=self._calls.complain(
+                self._call.task_id, f"submit {outcome.replace('_', ' ')}", error
+            ),
             retry_after=number(error.retry_after) if isinstance(error, Throttled) else None,
         )
 

@@ -71,25 +71,25 @@ class Calls:
         finally:
             timer.cancel()
 
-    def complain(self, call: Call, what: str, error: BaseException) -> str:
+    def complain(self, task_id: str, what: str, error: BaseException) -> str:
         """Log an error from a handler, and return the words for the record."""
         spoken = isinstance(error, NotSent | SluicegateError) and str(error)
         message = self.text(spoken or f"{type(error).__name__}: {error}".removesuffix(": "))
-        self.warn(call, what, message)
-        extra = {"task_id": call.task_id}
+        self.warn(task_id, what, message)
+        extra = {"task_id": task_id}
         frames = "".join(traceback.format_tb(error.__traceback__)[-5:])
-        log.debug("task %s: raised in\n%s", call.task_id, self.text(frames), extra=extra)
+        log.debug("task %s: raised in\n%s", task_id, self.text(frames), extra=extra)
         return message
 
-    def warn(self, call: Call, what: str, message: str) -> None:
-        log.warning("task %s: %s: %r", call.task_id, what, message, extra={"task_id": call.task_id})
+    def warn(self, task_id: str, what: str, message: str) -> None:
+        log.warning("task %s: %s: %r", task_id, what, message, extra={"task_id": task_id})
 
     def warn_once(self, call: Call, warning: str) -> str:
         """Log a handler's warning for the first task that meets it, and return its words."""
         text = self.text(warning)
         if (call.handler, text) not in self._warned:
             self._warned.append((call.handler, text))
-            self.warn(call, "polled", text)
+            self.warn(call.task_id, "polled", text)
         return text
 
     def text(self, message: object) -> str:

@@ -50,7 +50,7 @@ class Lookups:
             with self._calls.running(lambda: (point,)):
                 found = await self._ask(order)
         except Exception as error:
-            point.error = self._calls.complain(job.call, "look-up failed", error)
+            point.error = self._calls.complain(job.call.task_id, "look-up failed", error)
             if isinstance(error, Throttled):
                 wait = max(wait, number(error.retry_after) or 0)
         else:

@@ -122,7 +122,7 @@ class Poll:
         tracking.error, tracking.errors = self._calls.text(message), 0
         if doubt.polls == 1:
             waiting = f"asking again for {format_duration(seconds)}"
-            self._calls.warn(self._call, waiting, tracking.error)
+            self._calls.warn(self._call.task_id, waiting, tracking.error)
         if doubt.polls >= _LASTING:
             self.symptom = self.symptom or Symptom.FAILING
         self._most_wait = max(1, seconds / (_LASTING - 1))
@@ -130,7 +130,7 @@ class Poll:
 
     def _note_error(self, error: Exception) -> None:
         tracking = self._tracking
-        tracking.error = self._calls.complain(self._call, "poll failed", error)
+        tracking.error = self._calls.complain(self._call.task_id, "poll failed", error)
         asked = number(error.retry_after) if isinstance(error, Throttled) else None
         self._least_wait = max(backoff(tracking.errors) * random.uniform(0.9, 1), asked or 0)
         tracking.errors += 1
@@ -146,7 +146,7 @@ class Poll:
                 await self._handler.cancel(self._job(ctx), ctx)
             self._tracking.cancel = "asked"
         except Exception as error:
-            self._calls.complain(self._call, "cancel failed", error)
+            self._calls.complain(self._call.task_id, "cancel failed", error)
 
     def _job(self, ctx: Context) -> Job:
         state = json.loads(unmask(json.dumps(self._tracking.state), ctx.api_key))

@@ -12,6 +12,7 @@ from sluicegate.activities.calls import Calls
 from sluicegate.activities.checkpoints import Checkpoints
 from sluicegate.activities.guard import Guard, Route, attach_guard
 from sluicegate.activities.outbox import Outbox
+from sluicegate.activities.policy import Policy
 from sluicegate.activities.track import Tracker
 from sluicegate.admission.messages import Outcome, Settle, Symptom
 from sluicegate.handlers.connections import http_client
@@ -25,7 +26,8 @@ _FIRST_POLLS = 1.5
 
 
 class Submits:
-    def __init__(self, calls: Calls, outbox: Outbox, tracker: Tracker) -> None:
+    def __init__(self, calls: Calls, outbox: Outbox, tracker: Tracker, policy: Policy) -> None:
+        self._policy = policy
         self._calls = calls
         self._outbox = outbox
         self._tracker = tracker
@@ -63,7 +65,7 @@ class Submits:
     async def _carry_out(
         self, order: SubmitOrder, guard: Guard, route: Route, checkpoints: Checkpoints
     ) -> None:
-        attempt = Attempt(self._calls, self.http, order, guard)
+        attempt = Attempt(self._calls, self.http, self._policy, order, guard)
         report = await attempt.run()
         call, settle, ending = order.custody.call, report.settle, report.ending
         if ending and ending.error and attempt.misconfigured:

@@ -1,10 +1,5 @@
 """A task's dealings with things other than its provider and admission."""
 
-import asyncio
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -12,10 +7,11 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask
-from sluicegate.handlers.loading import load_object
-from sluicegate.model.errors import ConfigError, InvalidTask, unknown_name
+from sluicegate.handlers.loading import load_function
+from sluicegate.handlers.renewal import call_hook
+from sluicegate.model.errors import InvalidTask, unknown_name
 from sluicegate.model.logs import log
-from sluicegate.model.records import ErrorCode, Record
+from sluicegate.model.records import ErrorCode
 from sluicegate.store.deployment import unless_missing
 from sluicegate.store.jobs import read_progress
 from sluicegate.store.lives import inherit
@@ -30,17 +26,13 @@ class TaskActivities:
         self._outbox = outbox
         self._deployment = calls.deployment
         config = calls.catalog.config
-        self._on_final: Callable[[Record], Any] | None = None
-        if config.on_final:
-            hook = load_object(config.on_final, config)
-            if not callable(hook):
-                raise ConfigError(f"on_final: {config.on_final} is not a function")
-            self._on_final = hook
+        self._on_final = load_function(config.on_final, "on_final", config)
 
     @activity.defn(name="sluicegate.check")
     async def check(self, order: CheckOrder) -> Opening | Verdict:
         verdict, grant = await self._verdict(order), None
-        if order.entry and (plan := verdict.plan):
+        # Under a policy, a task joins the line only once that has let it.
+        if order.entry and (plan := verdict.plan) and not (plan.policy and order.opening):
             grant = await self._outbox.ask(plan.provider, Ask(order.entry, plan.max_waiting))
         return Opening(verdict=verdict, grant=grant) if order.opening else verdict
 
@@ -103,8 +95,7 @@ class TaskActivities:
         with self._calls.running():
             record = await read_record(self._deployment, run)
             try:
-                if inspect.isawaitable(called := await asyncio.to_thread(self._on_final, record)):
-                    await called
+                await call_hook(self._on_final, record)
             except Exception as error:
                 message = self._calls.text(f"{type(error).__name__}: {error}")
                 log.warning("task %s: on_final: %r", task_id, message, extra={"task_id": task_id})

@@ -116,7 +116,7 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
         return Standing(
             reason="not_in_line", message=f"the task is not in line: {cause}", place=0, wait=None
         )
-    reason, message, blocked_until = _obstacle(admission, entry.lane, now)
+    reason, message, blocked_until = obstacle(admission, entry.lane, now)
     place = _place(admission, entry)
     wait = max(0, blocked_until - now) + _seconds_for(admission, place, now)
     return Standing(
@@ -124,7 +124,7 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
     )
 
 
-def _obstacle(admission: Admission, lane: Lane, now: float) -> tuple[Reason, str, float]:
+def obstacle(admission: Admission, lane: Lane, now: float) -> tuple[Reason, str, float]:
     """The first limit in the way, and the time before which it certainly stays there."""
     state = admission.state
     name = f"provider {state.provider}"

@@ -50,6 +50,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "list": tasks.list_tasks,
         "why": tasks.why,
         "cancel": changes.cancel,
+        "change": changes.change,
         "retry": changes.retry,
         "resolve": changes.resolve,
     },

@@ -1,19 +1,14 @@
-"""`cancel`, `retry` and `resolve`: changing tasks that exist."""
+"""`cancel`, `change`, `retry` and `resolve`: changing tasks that exist."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from sluicegate.cli.arguments import (
-    HandlerFilter,
     MayPayTwiceFlag,
-    ProviderFilter,
-    SinceFilter,
-    StatusFilter,
-    TenantFilter,
-    parse_filters,
+    given,
 )
 from sluicegate.cli.common import (
     AsJson,
@@ -26,8 +21,10 @@ from sluicegate.cli.common import (
     print_json,
     say,
 )
+from sluicegate.cli.filters import with_filters
 from sluicegate.cli.progress import progress
 from sluicegate.client import Client
+from sluicegate.client.changing import Changes
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Status
 
@@ -37,19 +34,15 @@ Ids = Annotated[
 
 
 @command
+@with_filters
 async def cancel(
+    filters: dict[str, Any],
     ids: Ids = None,
-    status: StatusFilter = None,
-    tenant: TenantFilter = None,
-    provider: ProviderFilter = None,
-    handler: HandlerFilter = None,
-    since: SinceFilter = None,
     yes: Yes = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
     """Cancel tasks, by id or filter. A filter takes waiting tasks unless --status says more."""
-    filters = parse_filters(status, tenant, provider, handler, since)
     _ids_or_filters(ids, filters, example=Status.PENDING_SUBMIT)
     if final := [each for each in filters.get("status", ()) if each.final]:
         raise BadInput(f"a {final[0]} task has ended, so it cannot be canceled")
@@ -63,26 +56,46 @@ async def cancel(
 
 
 @command
-async def retry(
+@with_filters
+async def change(
+    filters: dict[str, Any],
     ids: Ids = None,
-    status: StatusFilter = None,
-    tenant: TenantFilter = None,
-    provider: ProviderFilter = None,
-    handler: HandlerFilter = None,
-    since: SinceFilter = None,
+    priority: Annotated[int | None, typer.Option(help="The new priority.")] = None,
+    account: Annotated[str | None, typer.Option(help="The new account.")] = None,
+    handler: Annotated[str | None, typer.Option(help="The new handler.")] = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> int:
+    """Change tasks that wait, by id or filter. They keep their ids and their age."""
+    to = Changes(priority=priority, account=account, handler=handler)
+    if not given(**to):
+        raise BadInput("give what is to change: --priority, --account or --handler")
+    _ids_or_filters(ids, filters, example=Status.PENDING_SUBMIT)
+    _only(filters, [Status.PENDING_SUBMIT], "changed")
+    client = await Client.connect(config=config)
+    if ids:
+        return await _by_id("changed", partial(client.change, **to), ids, as_json)
+    if total := await _agreed("Change {}?", client, filters, yes):
+        await _by_filter("changed", client.change_many(to, **filters), total, as_json)
+    return 0
+
+
+@command
+@with_filters
+async def retry(
+    filters: dict[str, Any],
+    ids: Ids = None,
     may_pay_twice: MayPayTwiceFlag = False,
     yes: Yes = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
     """Run unsuccessful tasks again, by id or filter. Each asks about its old job first."""
-    filters = parse_filters(status, tenant, provider, handler, since)
     _ids_or_filters(ids, filters, example=Status.FAILED)
-    wanted = set(filters.setdefault("status", Client.RETRIED))
-    if Status.SUBMIT_UNKNOWN in wanted and not may_pay_twice:
+    _only(filters, Client.RETRIED, "retried", also=Status.SUBMIT_UNKNOWN)
+    if Status.SUBMIT_UNKNOWN in filters["status"] and not may_pay_twice:
         raise BadInput("a SUBMIT_UNKNOWN task may have a job; resolve it, or pass --may-pay-twice")
-    if others := wanted - {*Client.RETRIED, Status.SUBMIT_UNKNOWN}:
-        raise BadInput(f"a {min(others)} task cannot be retried")
     client = await Client.connect(config=config)
     if ids:
         again = partial(client.retry, may_pay_twice=may_pay_twice)
@@ -95,7 +108,9 @@ async def retry(
 
 
 @command
+@with_filters
 async def resolve(
+    filters: dict[str, Any],
     id: Annotated[str | None, typer.Argument(help="The task, in place of filters.")] = None,
     job_id: Annotated[
         str | None,
@@ -104,11 +119,6 @@ async def resolve(
     no_job: Annotated[
         bool, typer.Option("--no-job", help="The submit created no job; its slot is freed.")
     ] = False,
-    status: StatusFilter = None,
-    tenant: TenantFilter = None,
-    provider: ProviderFilter = None,
-    handler: HandlerFilter = None,
-    since: SinceFilter = None,
     yes: Yes = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
@@ -116,14 +126,10 @@ async def resolve(
     """Settle SUBMIT_UNKNOWN tasks with what the provider's own records show."""
     if no_job == (job_id is not None) or job_id == "":
         raise BadInput("give either --job-id with the provider's id of the job, or --no-job")
-    filters = parse_filters(status, tenant, provider, handler, since)
     _ids_or_filters([id] if id else None, filters, example=Status.SUBMIT_UNKNOWN)
     if job_id and not id:
         raise BadInput("--job-id needs the id of one task, and filters go with --no-job")
-    if others := set(filters.setdefault("status", [Status.SUBMIT_UNKNOWN])) - {
-        Status.SUBMIT_UNKNOWN
-    }:
-        raise BadInput(f"a {min(others)} task cannot be resolved")
+    _only(filters, [Status.SUBMIT_UNKNOWN], "resolved")
     client = await Client.connect(config=config)
     if not id:
         if total := await _agreed("Declare that {} created no job?", client, filters, yes):
@@ -142,6 +148,16 @@ async def resolve(
 def _ids_or_filters(ids: list[str] | None, filters: dict[str, Any], example: Status) -> None:
     if bool(ids) == bool(filters):
         raise BadInput(f"give either the ids of tasks, or filters such as --status {example}")
+
+
+def _only(
+    filters: dict[str, Any], usual: Sequence[Status], done: str, also: Status | None = None
+) -> None:
+    """Filter by the `usual` statuses unless some are given, and refuse any that cannot apply."""
+    if others := [
+        each for each in filters.setdefault("status", usual) if each not in (*usual, also)
+    ]:
+        raise BadInput(f"a {others[0]} task cannot be {done}")
 
 
 async def _by_id(

@@ -1,25 +1,20 @@
 """`submit`, `get`, `list` and `why`: creating tasks and reading them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from sluicegate.cli import render
 from sluicegate.cli.arguments import (
-    HandlerFilter,
-    ProviderFilter,
-    SinceFilter,
-    StatusFilter,
     TaskArgument,
-    TenantFilter,
     given,
-    parse_filters,
     parse_json,
     parse_time,
 )
 from sluicegate.cli.batch import submit_file
 from sluicegate.cli.common import AsJson, ConfigFile, command, note, print_json, say, show
+from sluicegate.cli.filters import with_filters
 from sluicegate.client import Client
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
@@ -126,12 +121,9 @@ def _print_record(record: Record, as_json: bool) -> None:
 
 
 @command
+@with_filters
 async def list_tasks(
-    status: StatusFilter = None,
-    tenant: TenantFilter = None,
-    provider: ProviderFilter = None,
-    handler: HandlerFilter = None,
-    since: SinceFilter = None,
+    filters: dict[str, Any],
     limit: Annotated[
         int | None, typer.Option(min=1, help="At most this many. Default: 100; all with --json.")
     ] = None,
@@ -139,7 +131,6 @@ async def list_tasks(
     config: ConfigFile = None,
 ) -> None:
     """List tasks: unfinished ones first, then the latest to end."""
-    filters = parse_filters(status, tenant, provider, handler, since)
     client = await Client.connect(config=config)
     if as_json:
         async for task in client.list(**filters, limit=limit):

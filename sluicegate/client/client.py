@@ -13,7 +13,7 @@ from collections.abc import (
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -21,6 +21,7 @@ from temporalio.runtime import Runtime
 
 from sluicegate.admission.messages import Resume, SetAccount, SetRate
 from sluicegate.client import (
+    changing,
     connection,
     controls,
     explaining,
@@ -29,6 +30,7 @@ from sluicegate.client import (
     restarting,
     starting,
 )
+from sluicegate.client.changing import Changes
 from sluicegate.client.listing import Filters
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.selection import Chooser, Selector, matching
@@ -49,6 +51,8 @@ from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
 from sluicegate.model.reports import DeploymentStatus, Explanation
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.store.deployment import Deployment
+
+T = TypeVar("T")
 
 _ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
 
@@ -151,6 +155,10 @@ class Client:
     async def why(self, id: str) -> Explanation:
         return await explaining.why(self.deployment, await self.get(id), id)
 
+    async def change(self, id: str, **to: Unpack[Changes]) -> None:
+        """Give a waiting task another priority, account or handler. It keeps its id and its age."""
+        await changing.change(self.deployment, id, to, lambda: self.catalog)
+
     async def retry(self, id: str, *, may_pay_twice: bool = False) -> Task:
         """Run an unsuccessful task again. It buys a job only if its last has failed for good.
 
@@ -192,6 +200,19 @@ class Client:
                 yield id
                 await pressure.after(id)
 
+    async def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+        """Change the waiting tasks that the filters match, and yield their ids."""
+        if others := set(listing.statuses(filters)) - {Status.PENDING_SUBMIT}:
+            raise BadInput(f"a {min(others)} task cannot be changed")
+        filters["status"] = Status.PENDING_SUBMIT
+
+        async def change(id: str) -> str:
+            await self.change(id, **to)
+            return id
+
+        async for id in self._each(change, filters):
+            yield id
+
     async def retry_many(
         self, *, may_pay_twice: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
@@ -203,9 +224,7 @@ class Client:
             raise MayPayTwice(
                 "SUBMIT_UNKNOWN tasks are not retried by filter without --may-pay-twice"
             )
-        async for task in self._restart_each(
-            partial(self.retry, may_pay_twice=may_pay_twice), filters
-        ):
+        async for task in self._each(partial(self.retry, may_pay_twice=may_pay_twice), filters):
             yield task
 
     async def resolve_many(self, **filters: Unpack[Filters]) -> AsyncIterator[Task]:
@@ -214,7 +233,7 @@ class Client:
             raise BadInput(f"a {min(others)} task cannot be resolved")
         filters["status"] = Status.SUBMIT_UNKNOWN
         fail = partial(resolving.resolve, self.deployment, job_id=None, correct=False)
-        async for task in self._restart_each(fail, filters):
+        async for task in self._each(fail, filters):
             yield task
 
     # Providers and limits.
@@ -263,13 +282,14 @@ class Client:
         """Set each tenant's `quota` and `weight` in one step. `replace` resets all others."""
         await controls.set_tenants(self.deployment, tenants, replace)
 
-    async def _restart_each(
-        self, restart: Callable[[str], Awaitable[Task]], filters: Filters
-    ) -> AsyncIterator[Task]:
+    async def _each(
+        self, change: Callable[[str], Awaitable[T]], filters: Filters
+    ) -> AsyncIterator[T]:
+        """Oldest first. A task that cannot be changed is logged, and holds up no other."""
         pressure = BackPressure(self.deployment)
         for id in reversed(await self._ids(filters)):
             try:
-                yield await restart(id)
+                yield await change(id)
             except BadInput as error:
                 log.warning("left alone: %s", error)
             else:

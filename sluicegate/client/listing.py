@@ -22,9 +22,12 @@ class Filters(TypedDict, total=False):
     tenant: str | None
     provider: str | None
     handler: str | None
+    account: str | None
     id_prefix: str | None
     since: datetime | DurationLike | None
     """Created at or after this time, or within this long."""
+    until: datetime | DurationLike | None
+    """Created before this time, or longer ago than this."""
 
 
 # A workflow that was cut short never got to update its status attribute.
@@ -58,10 +61,16 @@ def _searching() -> Iterator[None]:
 
 
 async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[TaskSummary]:
+    # The index has no account, and has the time at which a task was last retried or changed.
+    account = filters.get("account")
+    since = _moment(filters.get("since")) or datetime.min.replace(tzinfo=UTC)
+    until = _moment(filters.get("until")) or datetime.max.replace(tzinfo=UTC)
     with _searching():
         reset = await _reset_tasks(deployment)
         async for run in deployment.temporal.list_workflows(_query(deployment, filters)):
             summary = await read_summary(deployment, run)
+            if not (since <= summary.created_at < until and account in (None, summary.account)):
+                continue
             if summary.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in reset:
                 # The index hears of a job's status, but not of its progress.
                 if (latest := await _if_latest(deployment, run)) is None:
@@ -72,6 +81,8 @@ async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[
 
 
 async def count_tasks(deployment: Deployment, filters: Filters) -> int:
+    if any(filters.get(name) is not None for name in ("account", "since", "until")):
+        return sum([1 async for _ in list_tasks(deployment, filters)])
     query, temporal = _query(deployment, filters), deployment.temporal
     with _searching():
         sure = "ExecutionStatus IN ('Running', 'Completed')"
@@ -133,11 +144,15 @@ def _query(deployment: Deployment, filters: Filters) -> str:
         terms.append(f"WorkflowId STARTS_WITH {quoted(deployment.names.task(prefix))}")
     if wanted := statuses(filters):
         terms.append(f"({' OR '.join(map(_has_status, wanted))})")
-    if (since := filters.get("since")) is not None:
-        if not isinstance(since, datetime):
-            since = datetime.now(UTC) - timedelta(seconds=parse_duration(since))
-        terms.append(f"StartTime >= {quoted(since.astimezone(UTC).isoformat())}")
+    if since := _moment(filters.get("since")):
+        terms.append(f"StartTime >= {quoted(since.isoformat())}")
     return " AND ".join(terms)
+
+
+def _moment(given: datetime | DurationLike | None) -> datetime | None:
+    if given is None or isinstance(given, datetime):
+        return given and given.astimezone(UTC)
+    return datetime.now(UTC) - timedelta(seconds=parse_duration(given))
 
 
 def _has_status(status: Status) -> str:

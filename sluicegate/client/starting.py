@@ -16,7 +16,7 @@ from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.names import TASK_WORKFLOW, search_attributes
 from sluicegate.store.shapes import Inheritance, first_memo
-from sluicegate.store.tasks import read_request
+from sluicegate.store.tasks import describe_task, read_details, read_request
 
 
 async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] = ()) -> Task:
@@ -27,8 +27,11 @@ async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] =
             await start_run(deployment, spec, id)
         except WorkflowAlreadyStartedError:
             first = await read_request(deployment, id)
+            details = await read_details(await describe_task(deployment, id))
             differences = {
-                "handler": first.handler not in (spec.handler, *alike),
+                "handler": {first.handler, details.first_handler}.isdisjoint(
+                    (spec.handler, *alike)
+                ),
                 "tenant": first.tenant != spec.tenant,
                 "set of parameters": first.params != spec.params,
             }

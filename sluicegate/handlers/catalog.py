@@ -94,6 +94,7 @@ class Catalog:
             job_timeout=parse_duration(handler.job_timeout),
             idempotent=handler.idempotent or handler.on_unknown == "resend",
             can_find=handler.can_find,
+            policy=self.config.policy is not None,
             max_waiting=next(most, None) if spec.tenant else None,
         )
 

@@ -133,6 +133,9 @@ class Handler(ABC, Generic[P]):
     """How long after a submit its job may still be missing from the answers of `find`."""
     on_unknown: Literal["wait", "resend"] = "wait"
     """What follows an unknown outcome that nothing can settle. "resend" may pay twice."""
+    fallback: Sequence[str] = ()
+    """The handlers that a waiting task moves to, in this order, while this one is closed."""
+    fallback_after: DurationLike = 30
     default_rate: str | Sequence[str] = ()
     """The provider's rate, unless the configuration gives one."""
     default_concurrency: int | None = None

@@ -15,7 +15,7 @@ from sluicegate.handlers.http.tables import HttpTable, Settings
 from sluicegate.handlers.presets import apply_preset
 from sluicegate.handlers.renewal import KeySource
 from sluicegate.model.config import Config
-from sluicegate.model.errors import ConfigError, describe_invalid
+from sluicegate.model.errors import ConfigError, describe_invalid, unknown_name
 from sluicegate.model.records import Name
 
 T = TypeVar("T", bound=Settings)
@@ -41,6 +41,11 @@ def load_handlers(
         handlers[key] = _from_table(
             key, table, handlers.get(key), config, credentials or Credentials()
         )
+    for key, handler in handlers.items():
+        for other in handler.fallback:
+            if other not in handlers.keys() - {key}:
+                problem = unknown_name("handler", other, handlers.keys() - {key})
+                raise ConfigError(f"handlers.{key}.fallback: {problem}")
     return handlers
 
 
@@ -109,12 +114,12 @@ def _from_table(
             f"{where}: no Python handler has this key; name one in `imports`, "
             "or give the table a preset, or base_url, submit and poll"
         )
-    hook = _function(settings.prepare, f"{where}.prepare", config)
-    issuer = _function(settings.credential, f"{where}.credential", config)
+    hook = load_function(settings.prepare, f"{where}.prepare", config)
+    issuer = load_function(settings.credential, f"{where}.credential", config)
     return Configured(handler, settings, hook, KeySource(issuer, credentials) if issuer else None)
 
 
-def _function(name: str | None, where: str, config: Config) -> Callable[..., Any] | None:
+def load_function(name: str | None, where: str, config: Config) -> Callable[..., Any] | None:
     if not name:
         return None
     if not callable(function := load_object(name, config)):

@@ -52,6 +52,7 @@ class Config(Table):
     task_queue: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] = "sluicegate"
     require_tenant: bool = False
     on_final: str | None = None
+    policy: str | None = None
     allow_private_urls: bool = False
     providers: dict[Name, ProviderConfig] = {}
     tenants: dict[Name, TenantConfig] = {}

@@ -57,10 +57,12 @@ class ErrorCode(StrEnum):
     DEADLINE = "deadline"
     SUBMIT_UNKNOWN = "submit_unknown"
     NO_JOB = "no_job"
+    POLICY_REJECTED = "policy_rejected"
     # What a task that is still under way last ran into.
     THROTTLED = "throttled"
     ACCOUNT_REJECTED = "account_rejected"
     NOT_SENT = "not_sent"
+    POLICY_WAIT = "policy_wait"
     POLL_ERROR = "poll_error"
 
 

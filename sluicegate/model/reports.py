@@ -82,6 +82,7 @@ Reason = Literal[
     "delayed",
     "task_paused",
     "backing_off",
+    "policy",
     "provider_paused",
     "stopped",
     "no_ledger",

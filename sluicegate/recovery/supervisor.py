@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 from sluicegate.activities.track import Tracker
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.recovery.audit import Audit
+from sluicegate.recovery.fallback import Fallback, handlers_with_fallbacks
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.gauges import Gauges
 from sluicegate.recovery.peers import count_workers
@@ -63,6 +64,9 @@ class Supervisor:
             self._spawn(
                 _every(_GAUGE_INTERVAL, "read the gauges", partial(gauges.update, provider))
             )
+            if handlers_with_fallbacks(self._catalog):
+                check = Fallback(self._deployment, self._catalog, provider).check
+                self._spawn(_every(_CHECK_INTERVAL, f"check the fallbacks of {provider}", check))
         self._spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
         self._spawn(Audit(self._deployment, self._identity).run())
         if any(provider.poll_rate for provider in providers.values()):

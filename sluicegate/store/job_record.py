@@ -105,6 +105,13 @@ class Ending(BaseModel):
         return cls(status=status, error=TaskError(code=code, message=message))
 
 
+class Ruling(BaseModel):
+    """The policy's answer. Without an error the task may go, and with no wait it is rejected."""
+
+    error: TaskError | None = None
+    wait: float | None = None
+
+
 class SubmitReport(BaseModel):
     """How a submit went: it has a job, an ending, both, or only a reason in `settle`."""
 
@@ -114,6 +121,8 @@ class SubmitReport(BaseModel):
     sent_at: float | None = None
     released: bool = False
     """The job has ended, and admission has been told so."""
+    held: Ruling | None = None
+    """The policy has told the task to wait, so nothing was sent."""
 
     @property
     def certain(self) -> bool:

@@ -7,14 +7,15 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.jobs import trace_job
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
 from sluicegate.store.slots import keep_watching
-from sluicegate.store.tasks import read_record
+from sluicegate.store.tasks import read_details, read_record
 
 
 async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:
     """Gather the task's past. A job that may be alive has a job workflow by the time of return."""
     trace = await trace_job(deployment, run)
     record = await read_record(deployment, trace.run)
-    details = Details(created_at=record.created_at, jobs=record.jobs)
+    first = (await read_details(trace.run)).first_handler
+    details = Details(created_at=record.created_at, first_handler=first, jobs=record.jobs)
     job = trace.job
     carried = Carried(earlier=job)
     if not (job and (job.tracking or job.attempt in trace.sent)):

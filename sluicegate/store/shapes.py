@@ -12,13 +12,15 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from sluicegate.admission.messages import Entry, Grant, Settle
-from sluicegate.model.records import JobSummary, TaskSpec, TaskSummary
+from sluicegate.model.records import JobSummary, Record, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.store.job_record import Call, JobRecord, Tracking
 
 SUMMARY_MEMO = "sluicegate.task"
 JOB_MEMO = "sluicegate.custody"
 DETAILS_MEMO = "sluicegate.details"
+NOT_WAITING = "NotWaiting"
+"""The type of the error with which a task refuses a `Change`."""
 
 
 class Plan(BaseModel):
@@ -30,6 +32,7 @@ class Plan(BaseModel):
     idempotent: bool
     max_waiting: int | None
     can_find: bool = False
+    policy: bool = False
 
 
 class CheckOrder(BaseModel):
@@ -60,6 +63,28 @@ class Opening(BaseModel):
 
     verdict: Verdict
     grant: Grant | None = None
+
+
+class PolicyOrder(BaseModel):
+    task: Record
+    waits: int = 0
+    """How often in a row the policy has held the task back."""
+
+
+class Change(BaseModel):
+    """New values for some fields of a waiting task."""
+
+    was: str
+    """The handler that the values were checked against."""
+    fields: dict[Literal["handler", "provider", "account", "priority"], Any]
+
+    @classmethod
+    def between(cls, old: TaskSpec, new: TaskSpec) -> Self:
+        names = ("handler", "provider", "account", "priority")
+        fields = {
+            name: value for name in names if (value := getattr(new, name)) != getattr(old, name)
+        }
+        return cls.model_validate({"was": old.handler, "fields": fields})
 
 
 class SubmitOrder(BaseModel):
@@ -133,6 +158,8 @@ class Details(BaseModel):
 
     created_at: datetime | None = None
     """Of the first life, if this is a later one."""
+    first_handler: str | None = None
+    """If the task has moved to another since."""
     deadline: datetime | None = None
     warning: str | None = None
     jobs: list[JobSummary] = []
@@ -146,7 +173,9 @@ class Details(BaseModel):
 
     def for_record(self) -> dict[str, Any]:
         polls = sum(job.polls for job in self.jobs)
-        return {name: value for name, value in self if value} | {"polls": polls}
+        return {name: value for name, value in self if value and name != "first_handler"} | {
+            "polls": polls
+        }
 
 
 class Inheritance(BaseModel):

@@ -14,12 +14,14 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.recall import Recaller
+from sluicegate.admission.closures import Closures, closures, is_closed
 from sluicegate.admission.explain import Standing, provider_status, standing
 from sluicegate.admission.messages import (
     Ask,
     Borrow,
     Entry,
     Grant,
+    Lane,
     Message,
     Notice,
     Pause,
@@ -137,6 +139,14 @@ class AdmissionWorkflow:
     @workflow.query
     def standing(self, entry: Entry, now: float) -> Standing:
         return standing(self._admission, entry, _query_time(now))
+
+    @workflow.query
+    def closures(self, handlers: list[str], now: float) -> Closures:
+        return closures(self._admission, handlers, _query_time(now))
+
+    @workflow.query
+    def is_closed(self, lane: Lane, now: float) -> bool:
+        return is_closed(self._admission, lane, _query_time(now))
 
     @workflow.query
     def quiet_in(self) -> float:

@@ -10,6 +10,7 @@ from sluicegate.store.shapes import (
     FindOrder,
     HandOver,
     Plan,
+    PolicyOrder,
     SubmitOrder,
     TrackOrder,
     Verdict,
@@ -45,6 +46,7 @@ class Task:
             idempotent=random.random() < 0.4,
             can_find=random.random() < 0.4,
             max_waiting=None,
+            policy=random.random() < 0.2,
         )
         self.jobs, self.by_key, self.watchers = {}, {}, {}
         self.lives = 0
@@ -95,6 +97,8 @@ class Life:
             world.after(random.expovariate(0.1), self.signal, "cancelled", True)
         if random.random() < 0.15:
             world.after(random.expovariate(0.2), self._pause, random.uniform(0, 8))
+        if random.random() < 0.2:
+            world.after(random.expovariate(0.3), self._change, random.choice((-1, 0, 2)))
         world.after(0, self._drive)
 
     def _start(self, carried):
@@ -118,6 +122,14 @@ class Life:
         self.m.inbox.pause_unseen = True
         self.signal("paused", True)
         self.world.after(seconds, self.signal, "paused", False)
+
+    def _change(self, priority):
+        if self.m.may_change(self.task.spec.handler):
+            self.signal("change", {"priority": priority})
+
+    def _answer(self, asking, result):
+        if asking is self.m:  # or else the run that asked has continued as new
+            self.finish(result)
 
     def finish(self, result):
         self.signal("result", result)
@@ -191,6 +203,8 @@ class Life:
                 self.provider.holding[m.grant.id] = m.grant.entry.lane.account
                 self._tenant_slots.add(m.grant.id)
                 self.world.active[task.spec.tenant] += 1
+            case PolicyOrder():
+                self.world.after(random.uniform(0, 3), self._answer, m, worker.ruling(self.world))
             case SubmitOrder():
                 self.provider.tokens.add(step.grant.id)
                 self._submit = worker.Submit(self, step)
@@ -206,7 +220,8 @@ class Life:
                 task.watchers[job.grant].learn(job)
             case HandOver(custody=job):
                 task.watchers[job.grant] = worker.Watcher(self, job)
-            case ContinueAsNew(_, carried):
+            case ContinueAsNew(request, carried):
+                task.spec = TaskSpec(**request)
                 self._start(carried)
             case Do.CLOSE:
                 self.closed = True
@@ -220,12 +235,12 @@ class Life:
         if random.random() < 0.03:
             verdict = Verdict(on_final=False, problem="the handler refuses it")
         if m.state is State.NO_WORKER:
-            self.world.after(random.uniform(0, 20), self.finish, verdict)
+            self.world.after(random.uniform(0, 20), self._answer, m, verdict)
             return
         m.legacy, m.inbox.result = self._legacy, verdict
         if random.random() < 0.2:
             m.inbox.result = Verdict(on_final=False)
-        elif order.entry and verdict.plan:
+        elif order.entry and verdict.plan and (self._legacy or not plan.policy):
             self.post(Ask(order.entry))
 
     def _note_status(self, m):

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from sluicegate import Status
+from sluicegate import Status, TaskError
 from sluicegate.admission.messages import Outcome, Release, Sent, Settle
-from sluicegate.store.job_record import Ending, NoReport, PollReport, SubmitReport, Tracking
+from sluicegate.store.job_record import Ending, NoReport, PollReport, Ruling, SubmitReport, Tracking
 
 ACCOUNTS = ("a", "b")
 LONGEST_DELAY = 3.0
@@ -124,6 +124,12 @@ def poll(life, order):
         life.finish(report)
 
     return world.after(end - world.now, last_poll)
+
+
+def ruling(world):
+    error = TaskError(code="policy", message="as the seed had it")
+    rulings = Ruling(), Ruling(error=error, wait=4), Ruling(error=error)
+    return world.random.choices(rulings, (10, 4, 1))[0]
 
 
 def ending_of(job):

@@ -121,6 +121,8 @@ class Settings(Table):
     result_wait: Duration = 30
     find_wait: Duration = 30
     on_unknown: Literal["wait", "resend"] = "wait"
+    fallback: tuple[Name, ...] = ()
+    fallback_after: Duration = 30
     default_rate: Rate = ()
     default_concurrency: Annotated[StrictInt, Field(gt=0)] | None = None
     idempotent: StrictBool = False

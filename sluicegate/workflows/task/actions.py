@@ -12,7 +12,7 @@ from sluicegate.admission.messages import (
     Withdraw,
 )
 from sluicegate.model.backoff import backoff
-from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
+from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.store.job_record import (
     Call,
@@ -21,15 +21,19 @@ from sluicegate.store.job_record import (
     JobRecord,
     NoReport,
     PollReport,
+    Ruling,
     SubmitReport,
     Tracking,
     job_is_unwanted,
 )
 from sluicegate.store.shapes import (
+    DETAILS_MEMO,
+    SUMMARY_MEMO,
     CheckOrder,
     FindOrder,
     HandOver,
     Inheritance,
+    PolicyOrder,
     SubmitOrder,
     TrackOrder,
     first_memo,
@@ -82,6 +86,8 @@ def check_elsewhere(m: Machine) -> None:
 def accept(m: Machine) -> None:
     m.plan = m.inbox.take_result().plan
     m.summary.provider = m.place.provider = m.plan.provider
+    if events.needs_approval(m):
+        m.place.entry = None  # the check has not put it in line after all
     if m.earlier and m.earlier.tracking:
         _show(m, m.earlier, m.earlier.tracking)
         m.summary.status = Status.PENDING_SUBMIT
@@ -128,7 +134,44 @@ def continue_as_new(m: Machine) -> None:
         "paused": m.inbox.paused,
         "earlier": m.earlier,
     }
-    m.do(ContinueAsNew(m.run.inputs[0], m.carried.model_copy(update=same_life)))
+    carried = m.carried.model_copy(update=same_life)
+    if not (change := m.inbox.change):
+        m.do(ContinueAsNew(m.run.inputs[0], carried))
+        return
+    if "handler" in change:
+        m.details.first_handler, carried.setbacks = m.details.first_handler or m.spec.handler, 0
+    spec = m.spec.model_copy(update=change)
+    summary = TaskSummary.of(spec, m.summary.id, m.summary.created_at)
+    memo = {SUMMARY_MEMO: summary.for_memo(), DETAILS_MEMO: m.details}
+    m.do(ContinueAsNew(spec.request(), carried, memo))
+
+
+def cancel_continuing(m: Machine) -> None:
+    if m.legacy and not m.inbox.change:  # 0.1 joined the line here, only to leave it at once
+        ask(m)
+        m.place.leave()
+    interrupt(m)
+
+
+def ask_policy(m: Machine) -> None:
+    fields = dict(m.summary) | m.details.for_record()
+    task = Record(**fields, params=m.spec.params, metadata=m.spec.metadata)
+    m.do(PolicyOrder(task=task, waits=m.policy_waits))
+
+
+def note_ruling(m: Machine) -> None:
+    _heed(m, m.inbox.take_result())
+    m.do(Do.PUBLISH)
+
+
+def end_rejected(m: Machine) -> None:
+    m.ending = Ending(status=Status.FAILED, error=m.inbox.take_result().error)
+
+
+def _heed(m: Machine, ruling: Ruling) -> None:
+    m.summary.error, m.approved = ruling.error, ruling.error is None
+    m.policy_waits = 0 if m.approved else m.policy_waits + 1
+    m.ask_after = m.inbox.now + (ruling.wait or 0)
 
 
 def ask(m: Machine) -> None:
@@ -266,6 +309,8 @@ def _note(m: Machine) -> None:
         _show(m, m.job, m.job.tracking)
     elif report.ending:
         m.summary.error = report.ending.error
+    elif report.held:
+        _heed(m, report.held)
     else:
         _note_setback(m, settle)
     if m.job is None:
@@ -466,7 +511,7 @@ def _hand_over(m: Machine) -> None:
 
 
 def inherit(m: Machine) -> None:
-    m.inbox.reset = False
+    m.inbox.reset, m.inbox.change = False, {}
     m.inbox.result = m.job = m.earlier = m.unconfirmed = None
     m.place.mail.clear()
     m.do(Do.INHERIT)

@@ -19,6 +19,7 @@ _WAITS: dict[State, tuple[Reason, str]] = {
     State.PAUSED: ("task_paused", "held by the signal `pause`, until `resume`"),
     State.DELAYED: ("delayed", "not yet due"),
     State.BACKING_OFF: ("backing_off", "backing off before it asks again"),
+    State.ASKING_POLICY: ("policy", "the policy is being asked about it"),
     State.IN_LINE: ("in_line", "waiting for its provider's grant"),
     State.SUBMITTING: _SENDING,
     State.WITHDRAWING: _SENDING,
@@ -43,6 +44,8 @@ class Display:
         if m.summary.status.final:
             return Waiting(reason="ended", message="the task has ended")
         reason, message = _WAITS.get(m.state, ("in_line", "the task is starting"))
+        if m.state is State.BACKING_OFF and m.policy_waits:
+            reason, message = "policy", "the policy holds it back"
         until = None if m.state is State.CUT_OFF else m.alarm
         entry = m.place.entry if m.state is State.IN_LINE else None
         return Waiting(reason=reason, message=message, until=until, entry=entry)

@@ -6,9 +6,11 @@ from typing import Any, assert_never
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.attempt import PREPARE_TIMEOUT
 from sluicegate.activities.lookups import Lookups
+from sluicegate.activities.policy import POLICY_TIMEOUT, Policy
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.admission.messages import Grant, Refusal
@@ -16,12 +18,15 @@ from sluicegate.store.job_record import SubmitReport
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.store.shapes import (
     DETAILS_MEMO,
+    NOT_WAITING,
     SUMMARY_MEMO,
+    Change,
     CheckOrder,
     Details,
     FindOrder,
     HandOver,
     Opening,
+    PolicyOrder,
     SubmitOrder,
     TaskOutcome,
     TrackOrder,
@@ -107,6 +112,15 @@ class TaskWorkflow:
     def slow(self) -> None:
         self._inbox.slow = True
 
+    @workflow.update
+    def change(self, change: Change) -> None:
+        self._inbox.change |= change.model_dump()["fields"]
+
+    @change.validator
+    def _check_change(self, change: Change) -> None:
+        if not self._machine.may_change(change.was):
+            raise ApplicationError("the task no longer waits", type=NOT_WAITING)
+
     @workflow.query(description="What the task waits for.")
     def waiting(self) -> Waiting:
         return self._display.waiting()
@@ -148,6 +162,14 @@ class TaskWorkflow:
             case CheckOrder():
                 self._activity = workflow.start_activity_method(
                     TaskActivities.check, step, task_queue=self._handler_queue(), **UNTIL_DONE
+                )
+            case PolicyOrder():
+                self._activity = workflow.start_activity_method(
+                    Policy.ask,
+                    step,
+                    task_queue=self._handler_queue(),
+                    summary="Ask the policy",
+                    start_to_close_timeout=timedelta(seconds=POLICY_TIMEOUT + 5),
                 )
             case SubmitOrder():
                 self._activity = self._submit(step)

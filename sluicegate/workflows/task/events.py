@@ -26,9 +26,13 @@ def interrupted(m: Machine) -> bool:
 
 
 def stopped(m: Machine) -> bool:
-    """The task was interrupted or paused, so it must not send."""
+    """The task was interrupted, paused or changed, so it must not send."""
     overdue = m.deadline is not None and m.inbox.clock >= m.deadline
-    return m.inbox.cancelled or overdue or m.inbox.pause_unseen
+    return m.inbox.cancelled or overdue or m.inbox.pause_unseen or changed(m)
+
+
+def changed(m: Machine) -> bool:
+    return bool(m.inbox.change)
 
 
 def time_up(m: Machine) -> bool:
@@ -82,6 +86,14 @@ def backing_off(m: Machine) -> bool:
 
 def long_history(m: Machine) -> bool:
     return m.inbox.history_is_long and m.job is None
+
+
+def needs_approval(m: Machine) -> bool:
+    return m.plan.policy and not (m.legacy or m.approved or m.job or m.earlier)
+
+
+def policy_rejects(m: Machine) -> bool:
+    return returned(m) and m.inbox.result.error is not None and m.inbox.result.wait is None
 
 
 def granted(m: Machine) -> bool:

@@ -27,6 +27,7 @@ class State(Enum):
     PAUSED = auto()
     DELAYED = auto()
     BACKING_OFF = auto()
+    ASKING_POLICY = auto()
     CONTINUING = auto()  # passing
     IN_LINE = auto()
     SUBMITTING = auto()
@@ -45,6 +46,9 @@ class State(Enum):
     CLOSED = auto()
 
 
+_LEAVING = (State.RESTARTING, State.ENDING, State.CLOSED)
+
+
 @dataclass
 class Inbox:
     """All that reaches the machine from outside. Only the driver puts anything here."""
@@ -59,6 +63,8 @@ class Inbox:
     paused: bool = False
     pause_unseen: bool = False
     """A pause has come since the task last joined the line, even if a resume has followed it."""
+    change: dict[str, Any] = field(default_factory=dict)
+    """New values for fields of the task, which a new run will take up."""
     result: Any = None
     """Of the activity that the last step started."""
     slow: bool = False
@@ -109,6 +115,9 @@ class Machine:
         self.alarm: float | None = None
         """When the present state's own wait is over."""
         self.ask_after = 0.0
+        self.approved = False
+        """The policy has let the task join the line."""
+        self.policy_waits = 0
         self.summary = TaskSummary.of(spec, run.task_id, utc(created))
         self.details = run.details
         born = round(self.summary.created_at.timestamp() * 1000)
@@ -132,6 +141,12 @@ class Machine:
     @property
     def idempotency_key(self) -> str:
         return self.carried.idempotency_key or self.run.id
+
+    def may_change(self, handler: str) -> bool:
+        """Whether the task has this handler, and certainly waits with no job."""
+        has = self.inbox.change.get("handler", self.spec.handler)
+        leaving = self.state in _LEAVING or self.summary.status.final or self.inbox.reset
+        return has == handler and not (self.problem or self.job or self.earlier or leaving)
 
     def do(self, *steps: Step) -> None:
         self.steps += steps

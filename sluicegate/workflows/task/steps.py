@@ -10,6 +10,7 @@ from sluicegate.store.shapes import (
     CheckOrder,
     FindOrder,
     HandOver,
+    PolicyOrder,
     SubmitOrder,
     TrackOrder,
 )
@@ -54,6 +55,7 @@ class CountSubmit:
 Step = (
     Do
     | CheckOrder
+    | PolicyOrder
     | SubmitOrder
     | FindOrder
     | TrackOrder

@@ -22,6 +22,7 @@ class Row(NamedTuple):
 
 
 _INTERRUPTED = Row(on.interrupted, do.interrupt, S.ENDING)
+_CHANGED = Row(on.changed, do.flush, S.CONTINUING)
 _CHECKED = [
     Row(on.invalid, do.reject, S.ENDING),
     Row(on.inherits_ending, do.take_ending, S.ENDING),
@@ -35,7 +36,12 @@ _UNSETTLED = [
     Row(on.may_pay_twice, do.buy_again, S.READY),
     Row(on.otherwise, do.end_unknown, S.ENDING),
 ]
-_WOKEN = [_INTERRUPTED, Row(on.paused, do.nothing, S.READY), Row(on.time_up, do.nothing, S.READY)]
+_WOKEN = [
+    _INTERRUPTED,
+    _CHANGED,
+    Row(on.paused, do.nothing, S.READY),
+    Row(on.time_up, do.nothing, S.READY),
+]
 
 RESET = Row(on.reset, do.inherit, S.RESTARTING)
 """Comes before the rows of every state."""
@@ -43,21 +49,29 @@ RESET = Row(on.reset, do.inherit, S.RESTARTING)
 TABLE: dict[S, list[Row]] = {
     S.NEW: [Row(on.otherwise, do.check, S.CHECKING)],
     S.CHECKING: [Row(on.no_handler, do.check_elsewhere, S.NO_WORKER), *_CHECKED],
-    S.NO_WORKER: [_INTERRUPTED, *_CHECKED],
+    S.NO_WORKER: [_INTERRUPTED, _CHANGED, *_CHECKED],
     S.READY: [
         Row(on.in_line, do.nothing, S.IN_LINE),
         _INTERRUPTED,
+        _CHANGED,
         Row(on.paused, do.nothing, S.PAUSED),
         Row(on.not_due, do.wait_until_due, S.DELAYED),
         Row(on.backing_off, do.back_off, S.BACKING_OFF),
         Row(on.long_history, do.flush, S.CONTINUING),
+        Row(on.needs_approval, do.ask_policy, S.ASKING_POLICY),
         Row(on.otherwise, do.ask, S.IN_LINE),
     ],
-    S.PAUSED: [_INTERRUPTED, Row(on.resumed, do.nothing, S.READY)],
+    S.PAUSED: [_INTERRUPTED, _CHANGED, Row(on.resumed, do.nothing, S.READY)],
     S.DELAYED: _WOKEN,
     S.BACKING_OFF: _WOKEN,
+    S.ASKING_POLICY: [
+        _INTERRUPTED,
+        _CHANGED,
+        Row(on.policy_rejects, do.end_rejected, S.ENDING),
+        Row(on.returned, do.note_ruling, S.READY),
+    ],
     S.CONTINUING: [
-        Row(on.cancelled, do.ask, S.IN_LINE),
+        Row(on.cancelled, do.cancel_continuing, S.ENDING),
         Row(on.otherwise, do.continue_as_new, S.CLOSED),
     ],
     S.IN_LINE: [

@@ -1,0 +1,44 @@
+"""Which lanes are closed, so that their tasks may be better off at a fallback."""
+
+from collections.abc import Collection
+
+from pydantic import BaseModel
+
+from sluicegate.admission.explain import obstacle
+from sluicegate.admission.messages import Entry, Lane, Need
+from sluicegate.admission.provider import Admission
+
+_CLOSING = ("provider_paused", "stopped")
+"""A lane that is only full is open, since its tasks move up."""
+_WITHOUT_JOB = (Need.SUBMIT, Need.RETRY)
+
+
+class Closures(BaseModel):
+    lanes: list[Lane]
+    """Without their tenants. One without an account says whether the whole handler is closed."""
+    entries: list[Entry]
+    """The tasks of those lanes that are in memory, the next first."""
+    pages: list[str]
+    """Where the rest of them are, the earliest first."""
+
+
+def is_closed(admission: Admission, lane: Lane, now: float) -> bool:
+    return obstacle(admission, lane._replace(tenant=""), now)[0] in _CLOSING
+
+
+def closures(admission: Admission, handlers: Collection[str], now: float) -> Closures:
+    waiting = {
+        lane: queue
+        for lane, queue in admission.backlog.queues.items()
+        if lane.handler in handlers and lane.need in _WITHOUT_JOB
+    }
+    lanes = {lane._replace(tenant="") for lane in waiting} | {Lane("", "", h) for h in handlers}
+    closed = {lane for lane in lanes if is_closed(admission, lane, now)}
+    queues = [queue for lane, queue in waiting.items() if lane._replace(tenant="") in closed]
+    entries = [Entry(queue.lane, ticket) for queue in queues for ticket in queue.tickets]
+    stubs = sorted(stub for queue in queues for stub in queue.stubs if stub.page)
+    return Closures(
+        lanes=sorted(closed),
+        entries=sorted(entries, key=lambda entry: entry.ticket),
+        pages=list(dict.fromkeys(stub.page for stub in stubs)),
+    )

@@ -1,0 +1,26 @@
+"""Moving a waiting task to another place in line, for `change` and for a fallback alike."""
+
+from datetime import timedelta
+
+from temporalio.client import WorkflowUpdateFailedError
+from temporalio.exceptions import ApplicationError
+
+from sluicegate.model.errors import Unavailable
+from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.shapes import NOT_WAITING, Change
+
+_WORKER_TIMEOUT = timedelta(seconds=20)
+
+
+async def change_task(deployment: Deployment, id: str, change: Change) -> bool:
+    """False if the task no longer waits, or no longer has the handler that `change` expects."""
+    try:
+        with unless_missing():
+            await deployment.task(id).execute_update("change", change, rpc_timeout=_WORKER_TIMEOUT)
+            return True
+    except WorkflowUpdateFailedError as error:
+        if not (isinstance(error.cause, ApplicationError) and error.cause.type == NOT_WAITING):
+            raise Unavailable(
+                f"the worker of task {id!r} cannot change it: {error.cause}"
+            ) from None
+    return False
