@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import compress
 from typing import assert_never
 
-from sluicegate.admission.backlog import Backlog, Sizes, size_of
+from sluicegate.admission.backlog import Backlog, Sizes
 from sluicegate.admission.fair_queue import FairQueue, Gate
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
@@ -41,9 +41,11 @@ from sluicegate.admission.messages import (
     Withdraw,
 )
 from sluicegate.admission.pages import Rewritten
+from sluicegate.admission.payload import HOLDERS_BYTES, grant_size, notices_fit
 from sluicegate.admission.rate import spacing
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.admission.strictest import strictest_limits
+from sluicegate.admission.unsettled import most_unsettled, note_answer
 from sluicegate.model.units import Window
 
 LOOKAHEAD = 1.1
@@ -55,11 +57,6 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
-_SPARE_UNSETTLED = 50
-_ANSWERING_PERIOD = 10.0
-_HOLDERS_BYTES = 500_000
-_NOTICES_BYTES = 100_000
-"""Holders, undelivered notices, the backlog and the stops share Temporal's 2 MiB payload."""
 _ALL_NEEDS = tuple(Need)
 
 
@@ -103,14 +100,8 @@ class Admission:
 
     @property
     def fits_payload(self) -> bool:
-        """Whether the state is sure to fit a payload. If not, it will once its notices have left.
-
-        Notices cannot be dropped instead: a task whose refusal was lost would wait for ever.
-        """
-        loans = self.state.loans
-        tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
-        notices = sum(map(_notice_size, self.state.unacknowledged.values()))
-        return notices + sum(len(tenant.encode()) + 4 for tenant in tenants) <= _NOTICES_BYTES
+        """Whether the state is sure to fit a payload, as continue-as-new needs."""
+        return notices_fit(self.state)
 
     @property
     def rate(self) -> tuple[Window, ...]:
@@ -287,7 +278,7 @@ class Admission:
         out, last = self.tokens_out, self._last_start()
         attempts = 0 if self.pause(now) else self.unsettled_limit(now) - len(self.unsettled)
         cap = self.state.limits.concurrency
-        while self._holders_size < _HOLDERS_BYTES:
+        while self._holders_size < HOLDERS_BYTES:
             start = max(now, last + gap, self.state.sends.earliest(rate, out))
             needs: tuple[Need, ...] = _ALL_NEEDS
             if attempts <= 0 or start > now + LOOKAHEAD:
@@ -331,18 +322,9 @@ class Admission:
         return Entry(lane, self._queue.take(lane, self.loans.weights.get(lane.tenant, 1)))
 
     def unsettled_limit(self, now: float) -> int:
-        """Bound the submits of unknown outcome, or a breaker would trip too late to save any.
-
-        Twice what the provider has lately been answering at once never holds a healthy one back.
-        An explicit concurrency is the operator's own bound, and is used in full.
-        """
-        per_second = min((w.limit / max(w.seconds, 1) for w in self.rate), default=0)
-        limit = _SPARE_UNSETTLED + int(min(per_second, 100) + 2 * self._answering(now))
+        """An explicit concurrency is the operator's own bound, and is used in full."""
+        limit = most_unsettled(self.state, self.rate, now)
         return limit if self.legacy else max(limit, self.state.limits.concurrency or 0)
-
-    def _answering(self, now: float) -> float:
-        average, at = self.state.answering
-        return average * math.exp(min(0, at - now) / _ANSWERING_PERIOD)
 
     def _last_start(self, but: Holder | None = None) -> float:
         """The latest start of a used or open grant. One that came back unused does not count."""
@@ -424,7 +406,7 @@ class Admission:
     def _hold(self, grant: str, holder: Holder) -> None:
         lane = holder.entry.lane
         self._grant_of[holder.entry] = grant
-        self._holders_size += _grant_size(holder.entry)
+        self._holders_size += grant_size(holder.entry)
         if holder.attempt:
             self.unsettled[grant] = holder
         if holder.job:
@@ -450,7 +432,7 @@ class Admission:
             self._spend_token(holder, settle.at, now)
         holder.token = holder.attempt = False
         if settle.outcome is Outcome.ANSWERED:
-            state.answering = self._answering(now) + settle.seconds / _ANSWERING_PERIOD, now
+            note_answer(state, settle.seconds, now)
         lane = holder.entry.lane
         if self.legacy:
             settle = replace(settle, harmless=False)
@@ -495,7 +477,7 @@ class Admission:
             del self.state.holders[grant]
             self.state.symptoms.problems.pop(grant, None)
             self._grant_of.pop(holder.entry, None)
-            self._holders_size -= _grant_size(holder.entry)
+            self._holders_size -= grant_size(holder.entry)
 
     def _notify(self, notice: Notice) -> None:
         self.state.notices += 1
@@ -504,17 +486,3 @@ class Admission:
 
 def _exceeds(count: int, limit: int | None) -> bool:
     return limit is not None and count > limit
-
-
-def _grant_size(entry: Entry) -> int:
-    return size_of(entry.lane) + size_of(entry.ticket) + 15
-
-
-def _notice_size(notice: Notice) -> int:
-    match notice:
-        case Grant():
-            return _grant_size(notice.entry)
-        case Refusal():
-            return size_of(notice.ticket) + len(notice.reason.encode())
-        case Discard():
-            return len(notice.page)

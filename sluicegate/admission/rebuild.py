@@ -18,11 +18,11 @@ class Census:
     sends: list[float] = field(default_factory=list)
     untimed_sends: int = 0
 
-    def hold(self, grant: str, entry: Entry, began: float, *, job: bool, tenant: bool) -> None:
-        """Count the slots of a grant, as a settled one. `began` is when its task's run began."""
+    def hold(self, grant: str, entry: Entry, *, job: bool, tenant: bool) -> None:
+        """Count the slots of a grant. It counts as settled, so it cannot be renewed."""
         tenant = tenant and bool(entry.lane.tenant)
         if job or tenant:
-            self.holders[grant] = Holder(0, entry, Term(began, began), False, False, job, tenant)
+            self.holders[grant] = Holder(0, entry, Term(0, 0), False, False, job, tenant)
 
 
 def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> AdmissionState:

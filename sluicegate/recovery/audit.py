@@ -93,8 +93,8 @@ class Audit:
             return [_Held(provider, grant, holder) for grant, holder in holders.items()]
         return []
 
-    async def _open_workflows(self) -> dict[str, float]:
-        """When each job workflow, and each task that shows a job, began its current run."""
+    async def _open_workflows(self) -> dict[str, int]:
+        """When each job workflow, and each task that shows a job, began its current run, in ms."""
         query = (
             f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
             f"ExecutionStatus = 'Running' AND (WorkflowType = '{JOB_WORKFLOW}' OR "
@@ -105,18 +105,18 @@ class Audit:
             pages = [page async for page in list_pages(self._deployment, query)]
         self._pages = max(1, len(pages))
         return {
-            run.execution.workflow_id: run.start_time.ToMilliseconds() / 1000
+            run.execution.workflow_id: run.start_time.ToMilliseconds()
             for page in pages
             for run in page
         }
 
-    def _has_owner(self, held: _Held, started: dict[str, float]) -> bool:
+    def _has_owner(self, held: _Held, started: dict[str, int]) -> bool:
         names, holder = self._deployment.names, held.holder
         if names.job(held.grant) in started:
             return not holder.tenant
-        # A run that began after the grant is a retry or a reset, which knows nothing of it.
+        # A run that began later may be a retry, which knows nothing of this grant.
         began = started.get(names.task(holder.entry.ticket.task))
-        return began is not None and began <= holder.term.not_after
+        return began is not None and began <= holder.entry.ticket.created
 
     async def _correct(self, held: _Held) -> bool:
         """Whether admission's count was wrong."""

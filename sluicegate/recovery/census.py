@@ -63,14 +63,13 @@ class _Counter:
             await self.count_job_workflow(watcher)
         else:
             entry = _entry(job, created=round(life.created_at.timestamp() * 1000))
-            began = run.start_time.timestamp()
-            self.census.hold(job.grant, entry, began, job=not job.ending, tenant=is_open)
+            self.census.hold(job.grant, entry, job=not job.ending, tenant=is_open)
 
     async def count_job_workflow(self, run: WorkflowExecutionDescription) -> None:
         if run.status != WorkflowExecutionStatus.COMPLETED:
             job = (await read_hand_over(self._deployment, run)).custody
             if job.call.provider == self._provider:
-                self.census.hold(job.grant, _entry(job, created=0), 0, job=True, tenant=False)
+                self.census.hold(job.grant, _entry(job, created=0), job=True, tenant=False)
 
 
 def _entry(job: JobRecord, created: int) -> Entry:

@@ -17,7 +17,7 @@ def test_a_rebuilt_admission_counts_the_census_and_drops_its_old_pages():
     [running] = rig.grants()
     rig.settle(running)
     census = Census(untimed_sends=1)
-    census.hold(running.id, running.entry, rig.now, job=True, tenant=True)
+    census.hold(running.id, running.entry, job=True, tenant=True)
 
     rig.core = Admission(rebuilt_admission(rig.core.dump(), "another", census), SMALL)
 
