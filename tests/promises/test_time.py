@@ -94,6 +94,7 @@ async def test_waiting_tasks_end_at_once_and_spend_no_rate(deploy, provider, lim
         assert not await task.cancel()
     assert (await late.wait()).status == Status.TRACKING_TIMED_OUT
 
+    await deploy.workers.aclose()
     await deploy(acme(provider, rate="1/day"))
     await client.resume("acme")
     await all_succeed([await submit(client, "alive")])
