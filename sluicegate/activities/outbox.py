@@ -120,9 +120,13 @@ class Outbox:
         await self._renewals.close(0)
 
     async def _tell(self, provider: str, messages: Sequence[Message]) -> None:
-        # An admission workflow that is not found was terminated, and will be back.
-        tell = partial(self._deployment.tell_once, provider, messages)
-        await persistently("signal admission", tell, until_found=True)
+        # Symptoms go first, so that a stop holds before the slot is freed. They have a signal of
+        # their own, which release 0.1 ignores where it would warn of an unknown message.
+        for signal, symptoms in (("observe", True), ("receive", False)):
+            if batch := [each for each in messages if isinstance(each, Observed) == symptoms]:
+                tell = partial(self._deployment.tell_once, provider, batch, signal)
+                # An admission workflow that is not found was terminated, and will be back.
+                await persistently("signal admission", tell, until_found=True)
 
     async def _exchange(self, provider: str, asks: list[Ask]) -> dict[Entry, Grant]:
         try:

@@ -141,7 +141,7 @@ class Admission:
                 self._release(message)
             case Observed(grant):
                 held = grant in state.holders
-                if not self.legacy and state.symptoms.observe(message, now, holds_slot=held):
+                if state.symptoms.observe(message, now, holds_slot=held):
                     self._queue.offer_all_gates()
             case Sent(grant, at):
                 if holder := self.unsettled.get(grant):

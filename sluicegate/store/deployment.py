@@ -66,13 +66,13 @@ class Deployment:
         """Returns when the messages are in admission's history, which needs no worker."""
         await self.admission(provider).signal("receive", messages)
 
-    async def tell_once(self, provider: str, messages: Sequence[Message]) -> None:
+    async def tell_once(self, provider: str, messages: Sequence[Message], signal: str) -> None:
         """Without the SDK's retry, which waits a second if admission is continuing as new."""
         id = self.names.admission(provider)
         request = SignalWorkflowExecutionRequest(
             namespace=self.temporal.namespace,
             workflow_execution=WorkflowExecution(workflow_id=id),
-            signal_name="receive",
+            signal_name=signal,
             input=await self._converter(id).encode_wrapper([messages]),
             identity=self.temporal.identity,
             request_id=str(uuid.uuid4()),

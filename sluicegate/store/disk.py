@@ -36,9 +36,9 @@ def serving(directory: Path) -> Iterator[None]:
 def full_disk(directory: Path | None = None) -> str | None:
     """Say that the disk is full, or return None if it is not.
 
-    A process with no server of its own looks where `sluicegate dev` stores tasks by default.
+    It looks under this process's own servers, and where `sluicegate dev` stores tasks by default.
     """
-    for each in [directory] if directory else _served or [DEFAULT_DIRECTORY]:
+    for each in [directory] if directory else [*_served, DEFAULT_DIRECTORY]:
         try:
             free = shutil.disk_usage(each).free
         except OSError:

@@ -94,6 +94,11 @@ class AdmissionWorkflow:
     def receive(self, *args: Any) -> None:
         self._hear("receive", args)
 
+    @workflow.signal
+    def observe(self, *args: Any) -> None:
+        if not self._admission.legacy:
+            self._hear("receive", args)
+
     @workflow.signal(description="Start no submit until `resume`. It may be given a reason.")
     def pause(self, *args: Any) -> None:
         self._hear("pause", args)

@@ -43,11 +43,11 @@ async def test_a_submit_whose_word_is_lost_still_counts_once_its_task_has_ended(
 async def test_a_worker_stops_although_a_release_cannot_be_delivered(deploy, provider, monkeypatch):
     tell, stuck = Deployment.tell_once, asyncio.Event()
 
-    async def tell_no_release(self, name, messages):
+    async def tell_no_release(self, name, messages, signal):
         if any(isinstance(message, Release) for message in messages):
             stuck.set()
             await asyncio.Future()
-        await tell(self, name, messages)
+        await tell(self, name, messages, signal)
 
     with monkeypatch.context() as patch:
         patch.setattr(Deployment, "tell_once", tell_no_release)

@@ -98,7 +98,7 @@ class Submit:
 def find(life, order):
     """Look-ups find a job if there is one, unless they all fail."""
     world, job = life.world, order.job
-    if world.random.random() < 0.2:
+    if world.random.random() < 0.4:
         return world.after(60, life.finish, NoReport(None))
     found = life.task.by_key.get(job.call.idempotency_key)
     seconds = 1 if found else max(0, job.answer_by - world.now) + 3
