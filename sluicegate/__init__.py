@@ -15,6 +15,7 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
+from sluicegate.handlers.policy import Reject, Wait
 from sluicegate.model.config import Config
 from sluicegate.model.errors import (
     BadInput,
@@ -35,7 +36,7 @@ from sluicegate.model.records import (
     TaskSpec,
     TaskSummary,
 )
-from sluicegate.model.reports import DeploymentStatus, Explanation
+from sluicegate.model.reports import DeploymentStatus, Explanation, LimitUse, UsageRow
 from sluicegate.worker import Worker
 
 __all__ = [
@@ -55,12 +56,14 @@ __all__ = [
     "InvalidTask",
     "Job",
     "JobSummary",
+    "LimitUse",
     "MayPayTwice",
     "NoResult",
     "NotSent",
     "OcrRequest",
     "OcrResult",
     "Record",
+    "Reject",
     "Running",
     "SluicegateError",
     "Status",
@@ -75,8 +78,10 @@ __all__ = [
     "TenantClient",
     "Throttled",
     "Unavailable",
+    "UsageRow",
     "VideoRequest",
     "VideoResult",
+    "Wait",
     "Worker",
     "weighted",
 ]

@@ -18,7 +18,7 @@ from sluicegate.activities.pace import poll_delay
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Context, Failed, NotSent, Submitted, Succeeded
 from sluicegate.handlers.credentials import mask
-from sluicegate.model.errors import SluicegateError
+from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
@@ -71,25 +71,25 @@ class Calls:
         finally:
             timer.cancel()
 
-    def complain(self, call: Call, what: str, error: BaseException) -> str:
+    def complain(self, task_id: str, what: str, error: BaseException) -> str:
         """Log an error from a handler, and return the words for the record."""
         spoken = isinstance(error, NotSent | SluicegateError) and str(error)
         message = self.text(spoken or f"{type(error).__name__}: {error}".removesuffix(": "))
-        self.warn(call, what, message)
-        extra = {"task_id": call.task_id}
+        self.warn(task_id, what, message)
+        extra = {"task_id": task_id}
         frames = "".join(traceback.format_tb(error.__traceback__)[-5:])
-        log.debug("task %s: raised in\n%s", call.task_id, self.text(frames), extra=extra)
+        log.debug("task %s: raised in\n%s", task_id, self.text(frames), extra=extra)
         return message
 
-    def warn(self, call: Call, what: str, message: str) -> None:
-        log.warning("task %s: %s: %r", call.task_id, what, message, extra={"task_id": call.task_id})
+    def warn(self, task_id: str, what: str, message: str) -> None:
+        log.warning("task %s: %s: %r", task_id, what, message, extra={"task_id": task_id})
 
     def warn_once(self, call: Call, warning: str) -> str:
         """Log a handler's warning for the first task that meets it, and return its words."""
         text = self.text(warning)
         if (call.handler, text) not in self._warned:
             self._warned.append((call.handler, text))
-            self.warn(call, "polled", text)
+            self.warn(call.task_id, "polled", text)
         return text
 
     def text(self, message: object) -> str:
@@ -118,7 +118,7 @@ class Calls:
             provider_status=self.label(answer.provider_status),
         )
 
-    async def ending(self, answer: Succeeded | Failed, failure: ErrorCode) -> Ending:
+    async def ending(self, answer: Succeeded | Failed, failure: ErrorCode, call: Call) -> Ending:
         if isinstance(answer, Failed):
             code = self.label(answer.code) or failure
             ending = Ending.because(Status.FAILED, code, self.text(answer.message))
@@ -126,6 +126,12 @@ class Calls:
             ending = await self._with_result(answer.result)
         ending.job_id = self.label(answer.job_id)
         ending.provider_status = self.label(answer.provider_status)
+        if answer.usage:
+            try:
+                estimator = self.catalog.handlers[call.handler].estimator
+                ending.usage = estimator.used(answer.usage, call.estimate)
+            except BadInput as error:  # A paid job must not be lost over it.
+                self.warn(call.task_id, "its estimate stands for its usage", self.text(error))
         return ending
 
     async def _with_result(self, result: object) -> Ending:

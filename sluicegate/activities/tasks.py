@@ -1,9 +1,6 @@
 """A task's dealings with things other than its provider and admission."""
 
-import asyncio
-import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
@@ -12,10 +9,11 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask
-from sluicegate.handlers.loading import load_object
-from sluicegate.model.errors import ConfigError, InvalidTask, unknown_name
+from sluicegate.handlers.loading import load_function
+from sluicegate.handlers.renewal import call_hook
+from sluicegate.model.errors import InvalidTask, unknown_name
 from sluicegate.model.logs import log
-from sluicegate.model.records import ErrorCode, Record
+from sluicegate.model.records import ErrorCode
 from sluicegate.store.deployment import unless_missing
 from sluicegate.store.jobs import read_progress
 from sluicegate.store.lives import inherit
@@ -25,23 +23,28 @@ from sluicegate.store.tasks import describe_task, read_record
 
 
 class TaskActivities:
-    def __init__(self, calls: Calls, outbox: Outbox) -> None:
+    def __init__(
+        self, calls: Calls, outbox: Outbox, meter: Callable[[str | None], Awaitable[None]]
+    ) -> None:
+        """`meter` readies a provider's admission for costs, or with None, the ledger."""
+        self._meter = meter
         self._calls = calls
         self._outbox = outbox
         self._deployment = calls.deployment
         config = calls.catalog.config
-        self._on_final: Callable[[Record], Any] | None = None
-        if config.on_final:
-            hook = load_object(config.on_final, config)
-            if not callable(hook):
-                raise ConfigError(f"on_final: {config.on_final} is not a function")
-            self._on_final = hook
+        self._on_final = load_function(config.on_final, "on_final", config)
 
     @activity.defn(name="sluicegate.check")
     async def check(self, order: CheckOrder) -> Opening | Verdict:
         verdict, grant = await self._verdict(order), None
-        if order.entry and (plan := verdict.plan):
-            grant = await self._outbox.ask(plan.provider, Ask(order.entry, plan.max_waiting))
+        if verdict.plan and verdict.plan.usage:
+            await self._meter(verdict.plan.provider)
+            if order.spec and order.spec.tenant:
+                await self._meter(None)
+        # Under a policy, a task joins the line only once that has let it.
+        if order.entry and (plan := verdict.plan) and not (plan.policy and order.opening):
+            entry = plan.complete(order.entry) if order.opening else order.entry
+            grant = await self._outbox.ask(plan.provider, Ask(entry, plan.max_waiting))
         return Opening(verdict=verdict, grant=grant) if order.opening else verdict
 
     async def _verdict(self, order: CheckOrder) -> Verdict:
@@ -103,8 +106,7 @@ class TaskActivities:
         with self._calls.running():
             record = await read_record(self._deployment, run)
             try:
-                if inspect.isawaitable(called := await asyncio.to_thread(self._on_final, record)):
-                    await called
+                await call_hook(self._on_final, record)
             except Exception as error:
                 message = self._calls.text(f"{type(error).__name__}: {error}")
                 log.warning("task %s: on_final: %r", task_id, message, extra={"task_id": task_id})

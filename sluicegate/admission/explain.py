@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Stop
+from sluicegate.admission.cost import decode
 from sluicegate.admission.messages import POOL, Entry, Need, Ticket
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.refusals import never_fits, owner
@@ -145,14 +146,14 @@ def _least_obstacle(admission: Admission, entry: Entry, now: float) -> Obstacle:
     accounts = admission.limits.choices(entry.lane.account)
     if not accounts:
         return "account_concurrency", "no account is in the pool of every worker's file", math.inf
-    obstacles = [_obstacle(admission, entry, account, now) for account in accounts]
-    reason, message, until = min(obstacles, key=lambda obstacle: obstacle[2])
+    obstacles = [obstacle(admission, entry, account, now) for account in accounts]
+    reason, message, until = min(obstacles, key=lambda each: each[2])
     if len({message for _, message, _ in obstacles}) > 1:
         message = f"{message}, and no other account of the pool has room sooner"
     return reason, message, until
 
 
-def _obstacle(admission: Admission, entry: Entry, account: str, now: float) -> Obstacle:
+def obstacle(admission: Admission, entry: Entry, account: str, now: float) -> Obstacle:
     state, lane = admission.state, entry.lane._replace(account=account)
     name = f"provider {state.provider}"
     if lane.need is not Need.TRACK and (paused := admission.pause(now)):
@@ -216,7 +217,7 @@ def _budget(admission: Admission, entry: Entry, account: str, now: float) -> Obs
         message = f"{owner(limit, provider)} has used {used} of {limit.rule}"
         if until < math.inf:
             message += f", which begins again at {_stamp(until)}"
-        message = never_fits(Entry(lane, ticket), provider, admission.limits) or message
+        message = never_fits(decode(ticket.cost), account, provider, admission.limits) or message
         ahead = "" if ticket is entry.ticket else "a larger task is ahead of it: "
         return "rate" if isinstance(limit.rule, Window) else "budget", ahead + message, until
     return None

@@ -6,18 +6,14 @@ estimate then counts as spent. The first word on what the job really used correc
 
 from collections import Counter
 
-from sluicegate.admission.backlog import size_of
 from sluicegate.admission.cost import Cost, add, decode, purchase
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import Entry, Used
 from sluicegate.admission.meters import Meters
+from sluicegate.admission.payload import HOLDERS_BYTES, UNCORRECTED_BYTES, grant_size
 from sluicegate.admission.state import AdmissionState, Charge, Holder
 from sluicegate.model.budgets import quarter_of
 from sluicegate.model.usage import ZERO
-
-_HOLDERS_BYTES = 500_000
-_UNCORRECTED_BYTES = 60_000
-"""About a thousand charges. An older one can no longer be corrected, and its estimate stands."""
 
 
 class Holders:
@@ -33,13 +29,13 @@ class Holders:
         self._meters = meters
         self._loans = loans
         self._size = 0
-        self._uncorrected_size = sum(map(_charge_size, state.uncorrected.values()))
+        self._uncorrected_size = sum(map(charge_size, state.uncorrected.values()))
         for grant, holder in state.holders.items():
             self._count(grant, holder)
 
     @property
     def has_room(self) -> bool:
-        return self._size < _HOLDERS_BYTES
+        return self._size < HOLDERS_BYTES
 
     @property
     def tokens_out(self) -> int:
@@ -116,8 +112,8 @@ class Holders:
         self.end_reservation(holder)
         if holder.quarter:
             state.uncorrected[grant] = holder.charge
-            self._uncorrected_size += _charge_size(holder.charge)
-            while self._uncorrected_size > _UNCORRECTED_BYTES:
+            self._uncorrected_size += charge_size(holder.charge)
+            while self._uncorrected_size > UNCORRECTED_BYTES:
                 self._forget_charge(next(iter(state.uncorrected)))
 
     def _count(self, grant: str, holder: Holder) -> None:
@@ -147,17 +143,13 @@ class Holders:
 
     def _forget_charge(self, grant: str) -> Charge:
         charge = self._state.uncorrected.pop(grant)
-        self._uncorrected_size -= _charge_size(charge)
+        self._uncorrected_size -= charge_size(charge)
         return charge
-
-
-def grant_size(entry: Entry) -> int:
-    return size_of(entry.lane) + size_of(entry.ticket) + 15
 
 
 def _holder_size(holder: Holder) -> int:
     return grant_size(holder.entry) + len(holder.account.encode())
 
 
-def _charge_size(charge: Charge) -> int:
+def charge_size(charge: Charge) -> int:
     return len((charge.tenant + charge.account + charge.cost).encode()) + 15

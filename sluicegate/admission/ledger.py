@@ -62,14 +62,14 @@ LEDGER = Packer(LedgerState)
 class Ledger:
     def __init__(self, state: LedgerState, *, legacy: bool = False) -> None:
         self.state = state
-        self._legacy = legacy
+        self.legacy = legacy
         state.files = {} if legacy else state.files or {UNKNOWN_FILE: state.file}
         self._quarter = 0
 
     @property
     def layers(self) -> dict[str, Layers]:
         state = self.state
-        if self._legacy or not state.layers:
+        if self.legacy or not state.layers:
             return {t: Layers(terms, unlayered=True) for t, terms in state.overrides.items()}
         return dict(zip(state.overrides, state.layers, strict=True))
 
@@ -91,11 +91,12 @@ class Ledger:
         handlers: Iterable[str],
         digest: str = UNKNOWN_FILE,
     ) -> None:
-        if self._legacy:
+        if self.legacy:
             self.state.file = dict(file)
         else:
             self.state.files[digest] = dict(file)
             self.state.file = strictest_terms(self.state.files.values())
+        self._meter_for(file)
         self.state.providers = sorted({*self.state.providers, *providers})
         self.state.handlers = sorted({*self.state.handlers, *handlers})
         self._offer_to_all()
@@ -114,7 +115,8 @@ class Ledger:
     def set_layers(self, layers: Mapping[str, Layers]) -> None:
         merged = {tenant: each.operator.over(each.plan) for tenant, each in layers.items()}
         self.state.overrides = {t: terms for t, terms in merged.items() if terms != UNSET}
-        self.state.layers = [] if self._legacy else [layers[t] for t in self.state.overrides]
+        self.state.layers = [] if self.legacy else [layers[t] for t in self.state.overrides]
+        self._meter_for(self.state.overrides)
         self._offer_to_all()
 
     def lend(self, borrow: Borrow) -> dict[str, Loan]:
@@ -154,6 +156,10 @@ class Ledger:
             active=sum(use.held.values()) if use else 0,
             limits=[each.shown(overridden=own.budget is not None) for each in balances],
         )
+
+    def _meter_for(self, tenants: Mapping[str, TenantTerms]) -> None:
+        if any(terms.metered for terms in tenants.values()):
+            self.meter()
 
     def _lend_within_budget(self, provider: str, tenant: str, want: Want) -> Loan:
         terms, budgets = self.terms(tenant), self.state.budgets

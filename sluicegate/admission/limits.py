@@ -10,6 +10,7 @@ from sluicegate.model.units import Window
 from sluicegate.model.usage import TASKS
 
 T = TypeVar("T")
+Rule = Window | Budget
 
 
 class Limit(NamedTuple):
@@ -17,7 +18,7 @@ class Limit(NamedTuple):
 
     account: str
     """Empty for a limit of the whole provider."""
-    rule: Window | Budget
+    rule: Rule
 
 
 class InForce:
@@ -50,7 +51,7 @@ class InForce:
     def own(self, account: str) -> list[Limit]:
         """The limits of an account, or those of the provider apart from its pace."""
         windows = (w for w in self.windows(account) if account or w.unit != TASKS)
-        rules: list[Window | Budget] = [*windows, *self.budgets(account)]
+        rules: list[Rule] = [*windows, *self.budgets(account)]
         return [Limit(account, rule) for rule in rules]
 
     def on(self, account: str) -> list[Limit]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import compress
 from typing import assert_never
 
-from sluicegate.admission.backlog import Backlog, Sizes, size_of
+from sluicegate.admission.backlog import Backlog, Sizes
 from sluicegate.admission.cost import Cost, clear_of_edge, last_use, purchase
-from sluicegate.admission.holders import Holders, grant_size
+from sluicegate.admission.holders import Holders
 from sluicegate.admission.limits import InForce, exceeds
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
@@ -43,17 +43,20 @@ from sluicegate.admission.messages import (
     SetRate,
     Settle,
     Term,
+    Ticket,
     Used,
     Withdraw,
 )
 from sluicegate.admission.meters import Meters
 from sluicegate.admission.pages import Rewritten
+from sluicegate.admission.payload import notices_fit
 from sluicegate.admission.picker import LOOKAHEAD as LOOKAHEAD
 from sluicegate.admission.picker import Pick, Picker
 from sluicegate.admission.rate import spacing
 from sluicegate.admission.refusals import at_the_door, over_budget, too_large_for
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.admission.strictest import strictest_limits
+from sluicegate.admission.unsettled import most_unsettled, note_answer
 from sluicegate.model.budgets import quarter_of
 from sluicegate.model.usage import TASKS
 
@@ -63,11 +66,6 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
-_SPARE_UNSETTLED = 50
-_ANSWERING_PERIOD = 10.0
-_METERED_TENANT_BYTES = 60
-_NOTICES_BYTES = 100_000
-"""Holders, undelivered notices, the backlog and the stops share Temporal's 2 MiB payload."""
 
 
 class Admission:
@@ -118,29 +116,21 @@ class Admission:
 
     @property
     def fits_payload(self) -> bool:
-        """Whether the state is sure to fit a payload. If not, it will once its notices have left.
-
-        Notices cannot be dropped instead: a task whose refusal was lost would wait for ever.
-        """
-        loans = self.state.loans
-        tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
-        notices = sum(map(_notice_size, self.state.unacknowledged.values()))
-        each = _METERED_TENANT_BYTES if self.state.metered else 4
-        return notices + sum(len(tenant.encode()) + each for tenant in tenants) <= _NOTICES_BYTES
+        """Whether the state is sure to fit a payload, as continue-as-new needs."""
+        return notices_fit(self.state)
 
     def holder(self, entry: Entry) -> Holder | None:
         return self.state.holders.get(self.holders.grant_of.get(entry, ""))
 
-    def is_spent(self, lane: Lane, now: float) -> bool:
-        """Whether budgets of the provider, or of all its accounts, keep a lane's first task out.
+    def is_spent(self, lane: Lane, cost: str, now: float) -> bool:
+        """Whether budgets of the provider, or of all of a lane's accounts, keep out such a task.
 
-        A limit that is smaller than the task counts too. A tenant's budget does not.
+        A rate that is smaller than the task counts too. A tenant's budget does not.
         """
-        queue, accounts = self.backlog.queues.get(lane), self.limits.choices(lane.account)
-        if queue is None or lane.need is Need.TRACK or not (accounts and self.state.metered):
-            return False
-        entry = Entry(lane, queue.head)
-        return all(self.picker.closed_until(entry, account, now)[0] for account in accounts)
+        entry = Entry(lane, Ticket(0, 0, 0, "", cost=cost))
+        accounts = self.limits.choices(lane.account)
+        closed = (self.picker.closed_until(entry, account, now)[0] for account in accounts)
+        return bool(accounts) and all(closed)
 
     def borrowed(self) -> tuple[dict[str, int], dict[str, Dated]]:
         """The most that each tenant may hold here. It names those that wait for room too."""
@@ -168,7 +158,7 @@ class Admission:
                 self._release(message)
             case Observed(grant):
                 held = grant in state.holders
-                if not self.legacy and state.symptoms.observe(message, now, holds_slot=held):
+                if state.symptoms.observe(message, now, holds_slot=held):
                     self._queue.offer_all_gates()
             case Sent(grant, at):
                 if holder := self.holders.unsettled.get(grant):
@@ -348,18 +338,9 @@ class Admission:
         return min((time for time in times if time), default=None)
 
     def unsettled_limit(self, now: float) -> int:
-        """Bound the submits of unknown outcome, or a breaker would trip too late to save any.
-
-        Twice what the provider has lately been answering at once never holds a healthy one back.
-        An explicit concurrency is the operator's own bound, and is used in full.
-        """
-        per_second = min((int(w.limit) / max(w.seconds, 1) for w in self.limits.pace), default=0)
-        limit = _SPARE_UNSETTLED + int(min(per_second, 100) + 2 * self._answering(now))
+        """An explicit concurrency is the operator's own bound, and is used in full."""
+        limit = most_unsettled(self.state, self.limits.pace, now)
         return limit if self.legacy else max(limit, self.state.limits.concurrency or 0)
-
-    def _answering(self, now: float) -> float:
-        average, at = self.state.answering
-        return average * math.exp(min(0, at - now) / _ANSWERING_PERIOD)
 
     def _ask(self, ask: Ask) -> None:
         entry = ask.entry
@@ -452,7 +433,7 @@ class Admission:
         if settle.made_no_job:
             self._correct(Used(settle.grant))
         if settle.outcome is Outcome.ANSWERED:
-            state.answering = self._answering(now) + settle.seconds / _ANSWERING_PERIOD, now
+            note_answer(state, settle.seconds, now)
         lane = holder.lane
         if self.legacy:
             settle = replace(settle, harmless=False)
@@ -508,13 +489,3 @@ class Admission:
 def _term(start: float, holder: Holder) -> Term:
     end = start + LIFETIME
     return Term(start, min(end, last_use(holder.quarter)) if holder.quarter else end)
-
-
-def _notice_size(notice: Notice) -> int:
-    match notice:
-        case Grant():
-            return grant_size(notice.entry) + len(notice.account.encode())
-        case Refusal():
-            return size_of(notice.ticket) + len(notice.reason.encode())
-        case Discard():
-            return len(notice.page)

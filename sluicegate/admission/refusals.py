@@ -1,7 +1,7 @@
 """The tasks that admission turns away, and the words for it."""
 
 from sluicegate.admission.backlog import Backlog
-from sluicegate.admission.cost import decode, purchase
+from sluicegate.admission.cost import Cost, decode, purchase
 from sluicegate.admission.limits import InForce, Limit, exceeds
 from sluicegate.admission.messages import Allowance, Ask, Entry, Lane, Need, Refusal
 from sluicegate.admission.state import AdmissionState
@@ -20,15 +20,17 @@ def at_the_door(
         return Refusal(ticket, f"provider {state.provider} allows {most} waiting tasks", False)
     if exceeds(backlog.by_tenant[lane.tenant] + 1, most := ask.max_waiting):
         return Refusal(ticket, f"tenant {lane.tenant} allows {most} waiting tasks", False)
-    if ticket.cost and (reason := never_fits(ask.entry, state.provider, limits)):
+    if ticket.cost and (
+        reason := never_fits(decode(ticket.cost), lane.account, state.provider, limits)
+    ):
         return Refusal(ticket, reason, False, ErrorCode.INVALID_REQUEST)
     return None
 
 
-def never_fits(entry: Entry, provider: str, limits: InForce) -> str | None:
+def never_fits(cost: Cost, wanted: str, provider: str, limits: InForce) -> str | None:
     """Say which limit is smaller than the task. A budget of 0 only holds tasks, as a pause does."""
-    cost, reason = decode(entry.ticket.cost), None
-    for account in limits.choices(entry.lane.account):
+    reason = None
+    for account in limits.choices(wanted):
         small = (x for x in limits.on(account) if 0 < x.rule.limit < cost.get(x.rule.unit, ZERO))
         if (limit := next(small, None)) is None:
             return None

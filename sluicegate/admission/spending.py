@@ -58,6 +58,10 @@ class Counts:
 class Spending:
     periods: dict[str, Counts] = field(default_factory=dict)
 
+    @property
+    def counts(self) -> int:
+        return sum(len(counts.amounts) for counts in self.periods.values())
+
     def balance(
         self, name: str, budget: Budget, timezone: str | None, quarter: int, *reserved: Dated
     ) -> Balance:
@@ -83,7 +87,7 @@ class Spending:
         counts = self.periods.get(balance.period.name)
         if counts and key_of(name, balance.budget.unit) in counts.amounts:
             return True
-        return sum(len(counts.amounts) for counts in self.periods.values()) < most
+        return self.counts < most
 
     def forget_before(self, quarter: int) -> None:
         """A period lingers, since one provider may ask about the next before another has done."""

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -11,8 +12,9 @@ from rich.text import Text
 
 from sluicegate.cli.common import safe
 from sluicegate.model.records import Record, Status, TaskSummary
-from sluicegate.model.reports import DeploymentStatus, PauseStatus, ProviderStatus
+from sluicegate.model.reports import DeploymentStatus, LimitUse, PauseStatus, ProviderStatus
 from sluicegate.model.units import format_duration
+from sluicegate.model.usage import format_amount, format_usage
 
 _GAUGE = 10
 _PROBLEMS = 3
@@ -51,6 +53,8 @@ def record_lines(record: Record) -> Iterator[str]:
             value = timestamp(value)
         elif name == "jobs":
             value = ", ".join(job.id for job in value)
+        elif name == "usage":
+            value = format_usage(value)
         elif name == "error":
             value = f"{value.code}: {value.message}"
         yield f"{name:<16} {value}"
@@ -95,7 +99,12 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
     ]
     accounts.sort(key=lambda pair: (-pair[0].waiting, -pair[0].running))
     account_rows = [
-        (a.name, provider.name, _use(a.running, a.concurrency, a.overridden), a.waiting)
+        (
+            a.name + " (in the pool)" * a.pooled,
+            provider.name,
+            _use(a.running, a.concurrency, a.overridden),
+            a.waiting,
+        )
         for a, provider in accounts
     ]
     tenant_rows = [
@@ -107,11 +116,36 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
         *(Text(safe(line), "yellow") for line in notes(status)),
         *_busiest(("ACCOUNT", "PROVIDER", "RUNNING", "WAITING"), account_rows, rows),
         *_busiest(("TENANT", "WEIGHT", "ACTIVE", "WAITING"), tenant_rows, rows),
+        *_busiest(("LIMIT OF", "LIMIT", "USED", "BEGINS AGAIN"), _limit_rows(status), rows),
     )
 
 
+def limit_uses(status: DeploymentStatus) -> list[tuple[str, LimitUse]]:
+    """Every budget, and every rate that is not a provider's rate of tasks, with whose it is."""
+    owners = [(f"provider {p.name}", p.limits) for p in status.providers]
+    owners += [
+        (f"account {p.name}/{a.name}", a.limits) for p in status.providers for a in p.accounts
+    ]
+    owners += [(f"tenant {t.name}", t.limits) for t in status.tenants]
+    return [(owner, limit) for owner, limits in owners for limit in limits]
+
+
+def _limit_rows(status: DeploymentStatus) -> list[tuple[str, str, Text, object]]:
+    """The fullest first."""
+    uses = sorted(limit_uses(status), key=lambda pair: -pair[1].used / (pair[1].limit or 1))
+    rows: list[tuple[str, str, Text, object]] = []
+    for owner, each in uses:
+        reserved = f" ({format_amount(each.reserved)} reserved)" if each.reserved else ""
+        used = Text.assemble(
+            _gauge(each.used, each.limit), f" {format_amount(each.used)}{reserved}"
+        )
+        again = each.resets_at and from_now(each.resets_at)
+        rows.append((owner, each.name + _origin(each.overridden), used, again))
+    return rows
+
+
 def _busiest(
-    headers: Sequence[str], rows: list[tuple[str, str, Text, int]], most: int | None
+    headers: Sequence[str], rows: Sequence[tuple[str, str, Text, object]], most: int | None
 ) -> Iterator[RenderableType]:
     """Show the first rows in the order of their names, so that a live view keeps still."""
     if shown := sorted(rows[:most], key=lambda row: row[:2]):
@@ -129,15 +163,21 @@ def _state(provider: ProviderStatus) -> Text:
 
 def _rate(provider: ProviderStatus) -> str:
     windows = ", ".join(f"{window.used} of {window.rate}" for window in provider.rate)
-    return (windows or "no limit") + _origin(provider.rate_overridden)
+    weighted = any(limit.kind == "rate" for limit in provider.limits)
+    return (windows or ("see below" if weighted else "no limit")) + _origin(
+        provider.rate_overridden
+    )
 
 
 def _use(used: int, limit: int | None, overridden: bool = False) -> Text:
     if limit is None:
         return Text(f"{used}{_origin(overridden)}")
-    filled = _GAUGE if used >= limit else used * _GAUGE // limit
-    gauge = Text("|" * filled + "." * (_GAUGE - filled), "yellow" if used >= limit else "green")
-    return Text.assemble(gauge, f" {used} of {limit}{_origin(overridden)}")
+    return Text.assemble(_gauge(used, limit), f" {used} of {limit}{_origin(overridden)}")
+
+
+def _gauge(used: Decimal | int, limit: Decimal | int) -> Text:
+    filled = _GAUGE if used >= limit else int(used * _GAUGE // limit)
+    return Text("|" * filled + "." * (_GAUGE - filled), "yellow" if used >= limit else "green")
 
 
 def _origin(overridden: bool) -> str:

@@ -13,7 +13,7 @@ from collections.abc import (
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -21,19 +21,21 @@ from temporalio.runtime import Runtime
 
 from sluicegate.admission.messages import Resume, SetAccount, SetRate
 from sluicegate.client import (
+    changing,
     connection,
     controls,
     explaining,
     listing,
     resolving,
     restarting,
-    starting,
 )
+from sluicegate.client.changing import Changes
 from sluicegate.client.listing import Filters
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.selection import Chooser, Selector, matching
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
+from sluicegate.client.usage import Moment, usage
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Handler
 from sluicegate.model.config import Config, Count
@@ -46,10 +48,12 @@ from sluicegate.model.errors import (
 )
 from sluicegate.model.logs import log
 from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
-from sluicegate.model.reports import DeploymentStatus, Explanation
+from sluicegate.model.reports import DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
-from sluicegate.model.usage import UsageLike
+from sluicegate.model.usage import TASKS, UsageLike
 from sluicegate.store.deployment import Deployment
+
+T = TypeVar("T")
 
 _ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
 
@@ -123,13 +127,13 @@ class Client:
         """
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)
-            return await starting.start(self.deployment, self.catalog.check(spec))
+            return await self._start(self.catalog.check(spec))
         if params is not None:
             raise InvalidTask("give a handler's key and its parameters, or a request alone")
         keys = matching(self.catalog, handler)
         spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
         chosen = await self._chooser.choose(self.catalog, spec, keys)
-        return await starting.start(self.deployment, chosen, alike=keys)
+        return await self._start(chosen, alike=keys)
 
     async def submit_many(
         self, specs: Iterable[TaskSpec] | AsyncIterable[TaskSpec]
@@ -137,7 +141,7 @@ class Client:
         """Create tasks in order, as they are iterated, and no faster than workers take them up."""
         pressure = BackPressure(self.deployment)
         async for spec in specs if isinstance(specs, AsyncIterable) else _streamed(specs):
-            task = await starting.start(self.deployment, self.catalog.check(spec))
+            task = await self._start(self.catalog.check(spec))
             yield task
             await pressure.after(task.id)
 
@@ -152,6 +156,10 @@ class Client:
 
     async def why(self, id: str) -> Explanation:
         return await explaining.why(self.deployment, await self.get(id), id)
+
+    async def change(self, id: str, **to: Unpack[Changes]) -> None:
+        """Give a waiting task another priority, account or handler. It keeps its id and its age."""
+        await changing.change(self.deployment, id, to, lambda: self.catalog)
 
     async def retry(self, id: str, *, may_pay_twice: bool = False) -> Task:
         """Run an unsuccessful task again. It buys a job only if its last has failed for good.
@@ -194,6 +202,19 @@ class Client:
                 yield id
                 await pressure.after(id)
 
+    async def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+        """Change the waiting tasks that the filters match, and yield their ids."""
+        if others := set(listing.statuses(filters)) - {Status.PENDING_SUBMIT}:
+            raise BadInput(f"a {min(others)} task cannot be changed")
+        filters["status"] = Status.PENDING_SUBMIT
+
+        async def change(id: str) -> str:
+            await self.change(id, **to)
+            return id
+
+        async for id in self._each(change, filters):
+            yield id
+
     async def retry_many(
         self, *, may_pay_twice: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
@@ -205,9 +226,7 @@ class Client:
             raise MayPayTwice(
                 "SUBMIT_UNKNOWN tasks are not retried by filter without --may-pay-twice"
             )
-        async for task in self._restart_each(
-            partial(self.retry, may_pay_twice=may_pay_twice), filters
-        ):
+        async for task in self._each(partial(self.retry, may_pay_twice=may_pay_twice), filters):
             yield task
 
     async def resolve_many(self, **filters: Unpack[Filters]) -> AsyncIterator[Task]:
@@ -216,13 +235,33 @@ class Client:
             raise BadInput(f"a {min(others)} task cannot be resolved")
         filters["status"] = Status.SUBMIT_UNKNOWN
         fail = partial(resolving.resolve, self.deployment, job_id=None, correct=False)
-        async for task in self._restart_each(fail, filters):
+        async for task in self._each(fail, filters):
             yield task
 
     # Providers and limits.
 
     async def status(self) -> DeploymentStatus:
         return await explaining.status(self.deployment, set(self.config.providers))
+
+    async def usage(
+        self,
+        *,
+        by: UsageKey | Sequence[UsageKey] = (),
+        since: Moment = "30d",
+        until: Moment = None,
+        tenant: str | None = None,
+        provider: str | None = None,
+        handler: str | None = None,
+    ) -> builtins.list[UsageRow]:
+        """Add up the jobs submitted in a time, those of earlier tries too, with a row per group."""
+        await self._check_names({"provider": provider, "handler": handler})
+        keys = [by] if isinstance(by, str) else by
+        only: dict[UsageKey, str | None] = {
+            "tenant": tenant,
+            "provider": provider,
+            "handler": handler,
+        }
+        return await usage(self.deployment, keys, (since, until), only, self.config.timezone)
 
     async def pause(
         self,
@@ -245,33 +284,84 @@ class Client:
     async def limit_rate(self, provider: str, rate: str | Sequence[str] | None) -> None:
         """Here and below, None returns to the file's value."""
         windows = None if rate is None else parse_rate(rate)
-        await controls.tell(self.deployment, provider, SetRate(windows))
+        self._check_units(f"provider {provider}", windows or (), provider)
+        metered = any(window.unit != TASKS for window in windows or ())
+        await controls.tell(self.deployment, provider, SetRate(windows), metered=metered)
 
     async def limit_account(self, provider: str, account: str, concurrency: int | None) -> None:
+        self._check_account(provider, account, concurrency)
+        await controls.tell(self.deployment, provider, SetAccount(account, concurrency))
+
+    async def limit_tenant(self, tenant: str, quota: int | None) -> None:
+        """This lies over the tenant's plan, and None returns to that."""
+        changes = controls.tenant_changes({tenant: {"quota": quota}})
+        await controls.set_tenants(self.deployment, changes, "operator")
+
+    async def limit_budget(
+        self,
+        budget: str | Sequence[str] | None,
+        *,
+        tenant: str | None = None,
+        provider: str | None = None,
+        account: str | None = None,
+    ) -> None:
+        """Set the budgets of a tenant, a provider, or a provider's account. `[]` is no budget."""
+        budgets = None if budget is None else parse_budget(budget)
+        if tenant is not None and provider is None and account is None:
+            self._check_units(f"tenant {tenant}", budgets or (), None)
+            changes = controls.tenant_changes({tenant: {"budget": budgets}})
+            await controls.set_tenants(self.deployment, changes, "operator")
+        elif tenant is None and provider is not None:
+            if account is not None:
+                self._check_account(provider, account, None)
+            self._check_units(f"provider {provider}", budgets or (), provider)
+            message = SetBudget(account or "", budgets)
+            await controls.tell(self.deployment, provider, message, metered=True)
+        else:
+            raise BadInput("give a tenant, a provider, or a provider and one of its accounts")
+
+    async def set_tenants(
+        self, tenants: Mapping[str, Mapping[str, Any] | None], *, replace: bool = False
+    ) -> None:
+        """Set tenants' plans in one step: `quota`, `weight`, `budget`, `over_budget`, `timezone`.
+
+        `replace` removes all other plans. What an operator has set with `limit` stays.
+        """
+        changes = controls.tenant_changes(tenants)
+        budgets = {budget for plan in changes.values() for budget in plan.budget or ()}
+        self._check_units("a tenant's plan", sorted(budgets), None)
+        await controls.set_tenants(self.deployment, changes, "plan", replace=replace)
+
+    def _check_account(self, provider: str, account: str, concurrency: int | None) -> None:
         try:
             _ACCOUNT_LIMIT.validate_python((account, concurrency))
         except ValidationError as error:
             raise BadInput(f"account and concurrency: {describe_invalid(error)}") from None
         if provider in self.config.providers and account != "*":
             self.catalog.check_account(provider, account)
-        await controls.tell(self.deployment, provider, SetAccount(account, concurrency))
 
-    async def limit_tenant(self, tenant: str, quota: int | None) -> None:
-        await self.set_tenants({tenant: {"quota": quota}})
+    async def _start(self, spec: TaskSpec, alike: Sequence[str] = ()) -> Task:
+        metered = self.catalog.is_metered(spec)
+        return await starting.start(self.deployment, spec, alike, metered=metered)
 
-    async def set_tenants(
-        self, tenants: Mapping[str, Mapping[str, float | None] | None], *, replace: bool = False
-    ) -> None:
-        """Set each tenant's `quota` and `weight` in one step. `replace` resets all others."""
-        await controls.set_tenants(self.deployment, tenants, replace)
+    def _check_units(self, where: str, rules: Iterable[Rule], provider: str | None) -> None:
+        """An operator's file may have no handlers, or ones that do not import here."""
+        if not (rules := [rule for rule in rules if rule.unit != TASKS]):
+            return
+        try:
+            catalog = self.catalog
+        except ConfigError:
+            return
+        catalog.check_units(where, rules, provider)
 
-    async def _restart_each(
-        self, restart: Callable[[str], Awaitable[Task]], filters: Filters
-    ) -> AsyncIterator[Task]:
+    async def _each(
+        self, change: Callable[[str], Awaitable[T]], filters: Filters
+    ) -> AsyncIterator[T]:
+        """Oldest first. A task that cannot be changed is logged, and holds up no other."""
         pressure = BackPressure(self.deployment)
         for id in reversed(await self._ids(filters)):
             try:
-                yield await restart(id)
+                yield await change(id)
             except BadInput as error:
                 log.warning("left alone: %s", error)
             else:

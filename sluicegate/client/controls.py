@@ -4,9 +4,11 @@ import asyncio
 import getpass
 import socket
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,44 +16,51 @@ from temporalio.client import WorkflowUpdateFailedError
 
 from sluicegate.admission.messages import Message, Pause
 from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.admission.terms import Layer
 from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, ask, reaching_temporal
 from sluicegate.client.explaining import directory
+from sluicegate.model.budgets import Budgets, OverBudget, Timezone
 from sluicegate.model.config import Count, Table, Weight
 from sluicegate.model.errors import BadInput, describe_invalid, unknown_name
 from sluicegate.model.records import Name
 from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.metering import start_metering
 from sluicegate.store.retries import persistently
 from sluicegate.store.singletons import TenantChanges
 
 _IN_FLIGHT = 0.25
 """For a request that left at the last moment to arrive."""
 _MOST_TENANTS = 10_000
+_NEW_TERMS = ("budget", "over_budget", "timezone")
+"""Release 0.1 refuses these keys."""
 
 
 class TenantLimits(Table):
-    """A value that is left out stays as it is, and None returns it to the file's."""
+    """A value that is left out stays as it is, and None returns it to the layer below."""
 
     quota: Count | None = None
     weight: Weight | None = None
+    budget: Budgets | None = None
+    over_budget: OverBudget | None = None
+    timezone: Timezone | None = None
 
 
 _TENANTS = TypeAdapter(dict[Name, TenantLimits | None])
 
 
-async def tell(deployment: Deployment, provider: str, message: Message) -> None:
+async def tell(
+    deployment: Deployment, provider: str, message: Message, *, metered: bool = False
+) -> None:
     """Once this returns, every later decision takes the message into account."""
     with reaching_temporal():
         if len(provider) > 100 or await describe(deployment.admission(provider)) is None:
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
-    try:
-        async with asyncio.timeout(WORKER_TIMEOUT.total_seconds()):
-            # A terminated admission workflow is soon back, if a worker is running.
-            await persistently(
-                "reach admission", lambda: deployment.tell(provider, [message]), until_found=True
-            )
-    except TimeoutError:
-        raise NoWorker from None
+    if metered:
+        await _within_time(start_metering(deployment.admission(provider)))
+    # A terminated admission workflow is soon back, if a worker is running.
+    signal = partial(deployment.tell, provider, [message])
+    await _within_time(persistently("reach admission", signal, until_found=True))
 
 
 async def pause(
@@ -67,24 +76,49 @@ async def pause(
     await asyncio.sleep(quiet - time.monotonic())
 
 
-async def set_tenants(deployment: Deployment, tenants: Mapping[str, Any], replace: bool) -> None:
+def tenant_changes(tenants: Mapping[str, Any]) -> dict[str, TenantLimits]:
     if len(tenants) > _MOST_TENANTS:
         raise BadInput(f'at most {_MOST_TENANTS} tenants fit one call; let "*" cover the usual')
     try:
         parsed = _TENANTS.validate_python(tenants)
     except ValidationError as error:
         raise BadInput(describe_invalid(error)) from None
-    reset = TenantLimits(quota=None, weight=None)
-    values = {name: (t or reset).model_dump(exclude_unset=True) for name, t in parsed.items()}
-    changes = TenantChanges.model_validate({"tenants": values, "replace": replace})
+    reset = TenantLimits.model_validate(dict.fromkeys(TenantLimits.model_fields))
+    return {name: limits or reset for name, limits in parsed.items()}
+
+
+async def set_tenants(
+    deployment: Deployment, tenants: dict[str, TenantLimits], layer: Layer, *, replace: bool = False
+) -> None:
+    values: dict[str, dict[str, Any]] = {}
+    removed: defaultdict[str, list[str]] = defaultdict(list)
+    for name, limits in tenants.items():
+        values[name] = {}
+        for key in sorted(limits.model_fields_set):
+            if (value := getattr(limits, key)) is None and key in _NEW_TERMS:
+                removed[name].append(key)
+            else:
+                values[name][key] = list(map(str, value)) if key == "budget" else value
+    changes = {"tenants": values, "removed": removed, "replace": replace, "layer": layer}
+    metered = any(key in _NEW_TERMS for each in values.values() for key in each)
     with reaching_temporal():
         await directory(deployment)
+        if metered:
+            await _within_time(start_metering(deployment.ledger))
         try:
             await deployment.ledger.execute_update(
-                "set_tenants", changes, rpc_timeout=WORKER_TIMEOUT
+                "set_tenants", TenantChanges.model_validate(changes), rpc_timeout=WORKER_TIMEOUT
             )
         except WorkflowUpdateFailedError as error:
             raise BadInput(str(error.cause)) from None
+
+
+async def _within_time(work: Awaitable[None]) -> None:
+    try:
+        async with asyncio.timeout(WORKER_TIMEOUT.total_seconds()):
+            await work
+    except TimeoutError:
+        raise NoWorker from None
 
 
 def _whoami() -> str:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from sluicegate.admission.explain import NO_LEDGER, Standing
 from sluicegate.admission.messages import Entry
@@ -11,6 +12,7 @@ from sluicegate.client.connection import NoWorker, ask, reaching_temporal
 from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Record
 from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
+from sluicegate.model.usage import format_amount
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.shapes import Waiting
 from sluicegate.store.singletons import Directory, files_in_force
@@ -34,6 +36,13 @@ async def ask_provider_status(deployment: Deployment, provider: str) -> Provider
     return await ask(deployment.admission(provider), "status", time.time(), kind=ProviderStatus)
 
 
+async def ask_tenant(deployment: Deployment, name: str) -> TenantStatus:
+    tenant = await ask(deployment.ledger, "tenant", name, kind=TenantStatus)
+    if tenant.limits:  # Budgets depend on the time, which a ledger of release 0.1 would not take.
+        return await ask(deployment.ledger, "tenant", name, time.time(), kind=TenantStatus)
+    return tenant
+
+
 async def status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
     with reaching_temporal():
         names = {*(await directory(deployment)).providers, *configured}
@@ -42,7 +51,10 @@ async def status(deployment: Deployment, configured: set[str]) -> DeploymentStat
             *(ask_provider_status(deployment, name) for name in started)
         )
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
-        tenants = await ask(deployment.ledger, "tenants", list(waiting), kind=list[TenantStatus])
+        ask_tenants = partial(ask, deployment.ledger, "tenants", list(waiting))
+        tenants = await ask_tenants(kind=list[TenantStatus])
+        if any(tenant.limits for tenant in tenants):  # as in `ask_tenant`
+            tenants = await ask_tenants(time.time(), kind=list[TenantStatus])
         files = await files_in_force(await deployment.ledger.describe())
     for tenant in tenants:
         tenant.waiting = waiting[tenant.name]
@@ -92,13 +104,15 @@ async def _add_standing(
     if entry.lane.borrows and standing.reason not in _BEFORE_QUOTA:
         try:
             with reaching_temporal():
-                name = entry.lane.tenant
-                tenant = await ask(deployment.ledger, "tenant", name, kind=TenantStatus)
+                tenant = await ask_tenant(deployment, entry.lane.tenant)
         except Unavailable:
             explanation.reason, explanation.message = "no_ledger", NO_LEDGER
             explanation.estimated_start = None
             return
-        if tenant.quota is not None and tenant.active >= tenant.quota:
+        if standing.reason == "tenant_budget":
+            uses = (f"{format_amount(each.used)} of {each.name}" for each in tenant.limits)
+            explanation.message += f": it has used or reserved {', '.join(uses)}"
+        elif tenant.quota is not None and tenant.active >= tenant.quota:
             explanation.reason = "tenant_quota"
             explanation.message = f"tenant {tenant.name} uses {tenant.active} of {tenant.quota}"
             if tenant.quota == 0:

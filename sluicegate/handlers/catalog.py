@@ -4,13 +4,18 @@ import json
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
 import httpx
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
-from sluicegate.admission.messages import Limits
+from sluicegate.admission.limits import InForce, Rule
+from sluicegate.admission.messages import POOL, Limits
+from sluicegate.admission.refusals import never_fits
+from sluicegate.admission.state import AdmissionState
+from sluicegate.admission.terms import UNSET, TenantTerms
 from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
@@ -41,12 +46,21 @@ class Catalog:
         self.credentials.add(
             [*(h.api_key_env for h in self.handlers.values()), *(a.api_key_env for a in accounts)]
         )
+        self._limits = {name: self._read_limits(name) for name in self.providers}
+        self._in_force = {
+            name: InForce(AdmissionState(name, "", limits=limits))
+            for name, limits in self._limits.items()
+        }
+        self._check_all_units()
 
     def check_credentials(self) -> None:
         self.credentials.check()
 
     def check(self, spec: TaskSpec, created: datetime | None = None) -> TaskSpec:
         """Return the task as it is stored, with its provider. Raises `InvalidTask`."""
+        return self._checked(spec, created)[0]
+
+    def _checked(self, spec: TaskSpec, created: datetime | None) -> tuple[TaskSpec, Usage]:
         handler = self.handlers.get(spec.handler)
         if handler is None:
             raise InvalidTask(unknown_name("handler", spec.handler, self.handlers))
@@ -62,26 +76,58 @@ class Catalog:
             raise InvalidTask('"*" stands for the defaults, and is not a tenant or an account')
         if spec.account:
             self.check_account(provider, spec.account)
-        elif self.providers[provider].require_account:
+        elif self.providers[provider].require_account and not self._has_pool(provider, handler):
             raise InvalidTask(f"provider {provider!r} requires an account")
         if self.config.require_tenant and not spec.tenant:
             raise InvalidTask("this deployment requires a tenant")
         _check_times(spec, created or datetime.now(UTC))
 
         check_storable(spec.metadata, "metadata")
+        data, params = _params_as_json(handler, spec.params)
         stored = {
             "provider": provider,
-            "params": self._stored(_params_as_json(handler, spec.params), "params"),
+            "params": self._stored(data, "params"),
             "metadata": self._stored(to_json(spec.metadata), "metadata"),
         }
-        return spec.model_copy(update=stored)
+        spec = spec.model_copy(update=stored)
+        limited = {rule.unit for rule in self._rules(spec)}
+        usage = handler.estimator.estimate(params, spec.usage, sorted(limited))
+        if limited:
+            account = spec.account or (POOL if self._is_pooled(spec) else "")
+            if problem := never_fits(usage, account, provider, self._in_force[provider]):
+                raise InvalidTask(problem)
+        return spec, usage
 
     def estimate(self, spec: TaskSpec) -> Usage:
         """What a task is expected to use, with `tasks` and priced units. Raises `InvalidTask`."""
-        spec = self.check(spec)
-        handler = self.handlers[spec.handler]
-        params = handler.params_model.model_validate_json(to_json(spec.params), by_name=True)
-        return handler.estimator.estimate(params, spec.usage)
+        return self._checked(spec, None)[1]
+
+    def is_metered(self, spec: TaskSpec) -> bool:
+        """Whether a checked task has a unit, a pool or a limit that release 0.1 does not know."""
+        estimator = self.handlers[spec.handler].estimator
+        has_units = spec.usage or estimator.open or len(estimator.units) > 1
+        return bool(has_units or self._is_pooled(spec) or self._rules(spec))
+
+    def tenants(self) -> dict[str, TenantTerms]:
+        terms = {
+            name: TenantTerms(t.quota, t.weight, t.budget, t.over_budget, t.timezone)
+            for name, t in self.config.tenants.items()
+        }
+        if timezone := self.config.timezone:
+            terms["*"] = terms.get("*", UNSET).over(TenantTerms(timezone=timezone))
+        return terms
+
+    def check_units(self, where: str, rules: Iterable[Rule], provider: str | None) -> None:
+        """Refuse a limit that would count nothing. Without a provider, it is a tenant's."""
+        handlers = self.handlers.values()
+        givers = [h.estimator for h in handlers if provider in (None, provider_of(h))]
+        for rule in rules:
+            if givers and not any(giver.gives(rule.unit) for giver in givers):
+                problem = unknown_name("unit", rule.unit, {u for g in givers for u in g.units})
+                raise ConfigError(
+                    f"{where}: none of its handlers gives the unit of {str(rule)!r} ({problem}); "
+                    "give a handler `usage` or `prices`"
+                )
 
     def check_account(self, provider: str, account: str) -> None:
         accounts = self.providers[provider].accounts
@@ -91,7 +137,8 @@ class Catalog:
             )
 
     def plan(self, spec: TaskSpec, created: datetime) -> Plan:
-        provider = self.check(spec, created).provider
+        spec, usage = self._checked(spec, created)
+        provider = spec.provider
         assert provider is not None
         handler = self.handlers[spec.handler]
         tenants = [self.config.tenants.get(name) for name in (spec.tenant, "*") if name]
@@ -102,10 +149,16 @@ class Catalog:
             job_timeout=parse_duration(handler.job_timeout),
             idempotent=handler.idempotent or handler.on_unknown == "resend",
             can_find=handler.can_find,
+            usage=usage if self.is_metered(spec) else {},
+            pooled=self._is_pooled(spec),
+            policy=self.config.policy is not None,
             max_waiting=next(most, None) if spec.tenant else None,
         )
 
     def limits(self, provider: str) -> Limits:
+        return self._limits[provider]
+
+    def _read_limits(self, provider: str) -> Limits:
         config = self.providers[provider]
         handlers = [h for h in self.handlers.values() if provider_of(h) == provider]
         defaults = sorted({window for h in handlers for window in parse_rate(h.default_rate)})
@@ -119,6 +172,13 @@ class Catalog:
             accounts={name: a.concurrency for name, a in accounts if a.concurrency is not None},
             unknown_hold=config.unknown_hold,
             max_waiting=config.max_waiting,
+            budget=config.budget,
+            account_rates={name: a.rate for name, a in accounts if a.rate is not None},
+            account_budgets={name: a.budget for name, a in accounts if a.budget is not None},
+            pool=self._pool(provider)
+            if any(self._has_pool(provider, h) for h in handlers) or config.pool
+            else None,
+            timezone=config.timezone or self.config.timezone,
         )
 
     def api_key(self, call: Call) -> str | None:
@@ -134,10 +194,13 @@ class Catalog:
 
     def direct_context(self, task_id: str, spec: TaskSpec, http: httpx.AsyncClient) -> Context:
         """The context for a call that a command makes itself, outside any worker."""
+        provider = spec.provider or provider_of(self.handlers[spec.handler])
+        if self._is_pooled(spec := spec.model_copy(update={"provider": provider})):
+            spec.account = self._pool(provider)[0]
         call = Call(
             task_id=task_id,
             handler=spec.handler,
-            provider=spec.provider or provider_of(self.handlers[spec.handler]),
+            provider=provider,
             account=spec.account,
             tenant=spec.tenant,
             idempotency_key=task_id,
@@ -151,6 +214,41 @@ class Catalog:
             tenant=spec.tenant,
             metadata=spec.metadata,
         )
+
+    def _pool(self, provider: str) -> tuple[str, ...]:
+        config = self.providers[provider]
+        keyed = (name for name, a in config.accounts.items() if a.api_key_env and name != "*")
+        return tuple(dict.fromkeys(keyed if config.pool is None else config.pool))
+
+    def _has_pool(self, provider: str, handler: Configured) -> bool:
+        """A provider that requires an account has a pool only if the file lists one."""
+        config = self.providers[provider]
+        implied = not (handler.has_key or config.require_account)
+        return bool(config.pool or (implied and self._pool(provider)))
+
+    def _is_pooled(self, spec: TaskSpec) -> bool:
+        return not spec.account and self._has_pool(spec.provider or "", self.handlers[spec.handler])
+
+    def _rules(self, spec: TaskSpec) -> list[Rule]:
+        """The file's limits on a checked task, but for those that release 0.1 has too."""
+        limits = self._in_force[spec.provider or ""]
+        accounts = limits.choices(POOL if self._is_pooled(spec) else spec.account or "")
+        rules = [limit.rule for account in accounts for limit in limits.on(account)]
+        tables = (self.config.tenants.get(name) for name in (spec.tenant, "*") if name)
+        budgets = (table.budget for table in tables if table and table.budget is not None)
+        return rules + list(next(budgets, ()) if spec.tenant else ())
+
+    def _check_all_units(self) -> None:
+        for name, limits in self._limits.items():
+            rules: list[Iterable[Rule]] = [
+                limits.rate,
+                limits.budget,
+                *limits.account_rates.values(),
+            ]
+            rules += limits.account_budgets.values()
+            self.check_units(f"providers.{name}", chain(*rules), name)
+        for name, tenant in self.config.tenants.items():
+            self.check_units(f"tenants.{name}", tenant.budget or (), None)
 
     def _has_keys_of_others(self, provider: str) -> bool:
         has_keys = any(a.api_key_env for a in self.providers[provider].accounts.values())
@@ -179,7 +277,7 @@ def _check_spelling(used: set[str], tables: set[str]) -> None:
             )
 
 
-def _params_as_json(handler: Handler[Any], params: object) -> bytes:
+def _params_as_json(handler: Handler[Any], params: object) -> tuple[bytes, BaseModel]:
     # Before and after, since validation turns bytes into text and text into paths and secrets.
     check_storable(params, "params")
     model: type[BaseModel] = handler.params_model
@@ -196,7 +294,7 @@ def _params_as_json(handler: Handler[Any], params: object) -> bytes:
     check_storable(validated, "params")
     handler.check(validated)
     # What was given is stored, not what validators made of it: the worker validates it again.
-    return data
+    return data, validated
 
 
 def _check_times(spec: TaskSpec, created: datetime) -> None:

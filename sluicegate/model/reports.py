@@ -113,6 +113,7 @@ Reason = Literal[
     "delayed",
     "task_paused",
     "backing_off",
+    "policy",
     "provider_paused",
     "stopped",
     "no_ledger",

@@ -6,6 +6,7 @@ a query on that queue is answered, so a worker writes nothing to stay live.
 
 import asyncio
 import hashlib
+from collections import defaultdict
 from contextlib import suppress
 from datetime import timedelta
 
@@ -14,11 +15,11 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionSta
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Configure, Lapse
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.metering import start_metering
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.singletons import FilesInForce, LedgerSettings, files_in_force
 
@@ -41,17 +42,41 @@ class WorkerFile:
     def __init__(self, deployment: Deployment, catalog: Catalog) -> None:
         self._deployment = deployment
         self.limits = {provider: catalog.limits(provider) for provider in catalog.providers}
-        self.tenants = {
-            n: TenantTerms(t.quota, t.weight) for n, t in catalog.config.tenants.items()
-        }
+        self.tenants = catalog.tenants()
+        self._gives_units = any(len(h.estimator.units) > 1 for h in catalog.handlers.values())
         self._handlers = sorted(catalog.handlers)
         content = to_json([self.limits, self.tenants, self._handlers])
         self.digest = hashlib.sha256(content).hexdigest()[:16]
+        self._metered: set[str | None] = set()
+        self._metering: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._seen: dict[str | None, FilesInForce] = {}
         self._unmarked: dict[str | None, tuple[str, int]] = {}
         """The latest run that showed no files, and in how many checks."""
 
-    async def announce(self, provider: str | None) -> None:
+    def has_new_limits(self, provider: str | None) -> bool:
+        """Whether release 0.1 could not read them."""
+        if provider is None:
+            return any(terms.metered for terms in self.tenants.values())
+        return self.limits[provider].metered
+
+    def counts_usage(self, provider: str | None) -> bool:
+        return self._gives_units or self.has_new_limits(provider)
+
+    async def meter(self, provider: str | None) -> None:
+        """Return once costs are counted under this file's limits, whichever workers are running."""
+        async with self._metering[provider]:
+            if provider not in self._metered:
+                await self.announce(provider, metered=True)
+
+    async def announce(self, provider: str | None, *, metered: bool = False) -> None:
+        deployment, metered = self._deployment, metered or self.has_new_limits(provider)
+        if metered:
+            await start_metering(deployment.admission(provider) if provider else deployment.ledger)
+        await self._configure(provider)
+        if metered:
+            self._metered.add(provider)
+
+    async def _configure(self, provider: str | None) -> None:
         if provider is not None:
             await self._deployment.tell(provider, [Configure(self.limits[provider], self.digest)])
             return

@@ -6,22 +6,30 @@ Signal-with-start would bring one back empty, to admit on top of the jobs that a
 import asyncio
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.admission.ledger import LEDGER, LedgerState
-from sluicegate.admission.messages import Pause
+from sluicegate.admission.messages import Dated, Pause
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.admission.rebuild import rebuilt_admission, rebuilt_ledger
-from sluicegate.admission.state import STATE, AdmissionState, Paused
+from sluicegate.admission.rebuild import (
+    rebuilt_admission,
+    rebuilt_ledger,
+    recount_admission,
+    recount_ledger,
+)
+from sluicegate.admission.state import STATE, AdmissionState, Holder, Paused
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
+from sluicegate.recovery.recount import bought_since
 from sluicegate.recovery.remains import Singleton, read_remains
 from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword, quoted
@@ -39,7 +47,7 @@ _ADMISSION_DELETED = (
     "set them again, then resume"
 )
 _LEDGER_DELETED = (
-    "the tenant ledger was deleted, so quotas and weights set at run time may be lost; "
+    "the tenant ledger was deleted, so quotas, weights and budgets set at run time may be lost; "
     "set them again, then resume"
 )
 
@@ -71,6 +79,7 @@ class Restarter:
             return remains.state
         epoch, limits = uuid.uuid4().hex[:12], self._file.limits[provider]
         blank = AdmissionState(provider, epoch, limits=limits, files={self._file.digest: limits})
+        blank.version = 2 if limits.metered else 1
         if not (last or remains or await self._has_admitted(provider)):
             return STATE.pack(blank)
         if await _overtaken(handle, last):
@@ -82,6 +91,9 @@ class Restarter:
         windows = (*old.limits.rate, *(old.rate_override or ()))
         longest = max((window.seconds for window in windows), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
+        if old.metered or (not remains and self._file.counts_usage(provider)):
+            until, old.version = remains.until if remains else 0, 2
+            recount_admission(old, until, await bought_since(self._deployment, until))
         state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
         if not (remains and remains.controls_known):
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
@@ -119,6 +131,8 @@ class Restarter:
             with unless_missing():
                 admission = deployment.admission(provider)
                 borrowed[provider] = await admission.query("borrowed", rpc_timeout=_QUERY_TIMEOUT)
+        if old.version > 1 or (not remains and borrowed and self._file.counts_usage(None)):
+            await self._recount(old, remains.until if remains else 0, borrowed)
         if await _overtaken(handle, last):
             return None
         if not (remains and remains.controls_known):
@@ -126,6 +140,17 @@ class Restarter:
                 log.warning("provider %s is paused: %s", provider, _LEDGER_DELETED)
                 await deployment.tell(provider, [Pause(_BY, _LEDGER_DELETED)])
         return LEDGER.pack(rebuilt_ledger(old, borrowed))
+
+    async def _recount(self, old: LedgerState, until: float, providers: Iterable[str]) -> None:
+        """A task that ends meanwhile is counted twice rather than not at all."""
+        reserved, reserving = {}, set()
+        for provider in providers:
+            query = partial(self._deployment.admission(provider).query, rpc_timeout=_QUERY_TIMEOUT)
+            reserved[provider] = await query("reserved", result_type=dict[str, Dated])
+            holders = await query("grants", result_type=dict[str, Holder])
+            reserving |= {grant for grant, holder in holders.items() if holder.reserved}
+        old.version = 2
+        recount_ledger(old, until, await bought_since(self._deployment, until), reserved, reserving)
 
     async def _start(
         self, handle: Handle, kind: Singleton, state: bytes, last: Run, summary: str

@@ -11,14 +11,18 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sluicegate.admission.messages import Entry, Grant, Settle
-from sluicegate.model.records import JobSummary, TaskSpec, TaskSummary
+from sluicegate.admission.cost import encode
+from sluicegate.admission.messages import POOL, Entry, Grant, Settle
+from sluicegate.model.records import JobSummary, Record, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
+from sluicegate.model.usage import Amount, total
 from sluicegate.store.job_record import Call, JobRecord, Tracking
 
 SUMMARY_MEMO = "sluicegate.task"
 JOB_MEMO = "sluicegate.custody"
 DETAILS_MEMO = "sluicegate.details"
+NOT_WAITING = "NotWaiting"
+"""The type of the error with which a task refuses a `Change`."""
 
 
 class Plan(BaseModel):
@@ -30,6 +34,24 @@ class Plan(BaseModel):
     idempotent: bool
     max_waiting: int | None
     can_find: bool = False
+    policy: bool = False
+    usage: dict[str, Amount] = {}
+    """The estimate. It is empty only if release 0.1 could run the task as well."""
+    pooled: bool = False
+
+    @property
+    def cost(self) -> str:
+        return encode(self.usage)
+
+    @property
+    def account(self) -> str:
+        """Of the lane of a task that names none."""
+        return POOL if self.pooled else ""
+
+    def complete(self, entry: Entry) -> Entry:
+        """Add what only the configuration knows to an entry that was made without it."""
+        lane = entry.lane._replace(account=entry.lane.account or self.account)
+        return Entry(lane, entry.ticket._replace(cost=self.cost))
 
 
 class CheckOrder(BaseModel):
@@ -60,6 +82,28 @@ class Opening(BaseModel):
 
     verdict: Verdict
     grant: Grant | None = None
+
+
+class PolicyOrder(BaseModel):
+    task: Record
+    waits: int = 0
+    """How often in a row the policy has held the task back."""
+
+
+class Change(BaseModel):
+    """New values for some fields of a waiting task."""
+
+    was: str
+    """The handler that the values were checked against."""
+    fields: dict[Literal["handler", "provider", "account", "priority"], Any]
+
+    @classmethod
+    def between(cls, old: TaskSpec, new: TaskSpec) -> Self:
+        names = ("handler", "provider", "account", "priority")
+        fields = {
+            name: value for name in names if (value := getattr(new, name)) != getattr(old, name)
+        }
+        return cls.model_validate({"was": old.handler, "fields": fields})
 
 
 class SubmitOrder(BaseModel):
@@ -112,6 +156,8 @@ class Carried(BaseModel):
     setbacks: int = 0
     paused: bool = False
     idempotency_key: str | None = None
+    account: str | None = None
+    """Where that key was sent. Another account of the pool would not know it."""
     earlier: JobRecord | None = None
     """A job to take back from its job workflow, instead of buying another."""
     buy_after: Literal["nothing", "failure", "anything"] = "nothing"
@@ -125,6 +171,20 @@ class Carried(BaseModel):
         return cls()
 
 
+class Purchase(BaseModel):
+    """What one job, or one submit that may have made a job, has used."""
+
+    grant: str
+    at: float
+    handler: str
+    provider: str
+    account: str | None = None
+    job_id: str | None = None
+    usage: dict[str, Amount]
+    final: bool = False
+    """The job has ended, so no report can correct this."""
+
+
 class Details(BaseModel):
     """The parts of a record that lists leave out, or that span the task's lives.
 
@@ -133,9 +193,41 @@ class Details(BaseModel):
 
     created_at: datetime | None = None
     """Of the first life, if this is a later one."""
+    first_handler: str | None = None
+    """If the task has moved to another since."""
     deadline: datetime | None = None
     warning: str | None = None
     jobs: list[JobSummary] = []
+    purchases: list[Purchase] = []
+    metered: bool = False
+    """The task has a cost or a pool, so release 0.1 must not begin another run of it."""
+
+    def book(self, job: JobRecord, now: float) -> None:
+        """List what a job has used, or bring that up to date."""
+        call, grant = job.call, job.call.purchase or job.grant
+        sent = job.submitted_at.timestamp() if job.submitted_at else now
+        purchase = Purchase(
+            grant=grant,
+            at=next((each.at for each in self.purchases if each.grant == grant), sent),
+            handler=call.handler,
+            provider=call.provider,
+            account=call.account,
+            job_id=job.tracking.job_id if job.tracking else job.ending and job.ending.job_id,
+            usage=job.usage,
+            final=job.ending is not None,
+        )
+        self.unbook(job)
+        if purchase.usage:
+            self.purchases.append(purchase)
+
+    def unbook(self, job: JobRecord) -> None:
+        # A job that release 0.1 bought is known by its id alone.
+        grant, id = job.call.purchase or job.grant, job.tracking and job.tracking.job_id
+        self.purchases = [
+            each
+            for each in self.purchases
+            if each.grant != grant and not (id and each.job_id == id)
+        ]
 
     def note(self, job_id: str, submitted_at: datetime | None, polls: int = 0) -> None:
         """List a job, or bring its entry up to date."""
@@ -145,8 +237,14 @@ class Details(BaseModel):
         job.polls = max(job.polls, polls)
 
     def for_record(self) -> dict[str, Any]:
-        polls = sum(job.polls for job in self.jobs)
-        return {name: value for name, value in self if value} | {"polls": polls}
+        used = {each.job_id: each.usage for each in self.purchases}
+        jobs = [job.model_copy(update={"usage": used.get(job.id, {})}) for job in self.jobs]
+        own = ("first_handler", "purchases", "metered")
+        return {name: value for name, value in self if value and name not in own} | {
+            "jobs": jobs,
+            "polls": sum(job.polls for job in jobs),
+            "usage": total(each.usage for each in self.purchases),
+        }
 
 
 class Inheritance(BaseModel):
@@ -162,6 +260,7 @@ class TaskOutcome(TaskSummary):
     deadline: datetime | None = None
     polls: int = 0
     jobs: list[JobSummary] = Field(default_factory=list)
+    usage: dict[str, Amount] = Field(default_factory=dict)
     result: Any = None
     result_pages: list[str] = Field(default_factory=list)
 
@@ -175,8 +274,20 @@ class Waiting(BaseModel):
     entry: Entry | None = None
 
 
-def first_memo(summary: TaskSummary, details: Details | None = None) -> dict[str, Any]:
+def first_memo(
+    summary: TaskSummary, details: Details | None = None, *, metered: bool = False
+) -> dict[str, Any]:
     """The memo that a life starts with, so that lists know the task before any worker does."""
     shown = summary.for_memo()
     del shown["created_at"]  # the server's time counts, not the starter's
-    return {SUMMARY_MEMO: shown} | ({DETAILS_MEMO: details} if details else {})
+    memo: dict[str, Any] = {SUMMARY_MEMO: hidden_from_0_1(shown) if metered else shown}
+    return memo | ({DETAILS_MEMO: details} if details else {})
+
+
+def hidden_from_0_1(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """A worker of release 0.1 cannot begin a run with this memo, and leaves it to a newer one.
+
+    It would run the task without its cost and its pool. A new key in the input would not do, since
+    that makes it fail the task. The run writes the usual memo as soon as it has begun.
+    """
+    return [summary]

@@ -46,7 +46,8 @@ class JobWorkflow:
             )
         if self._job.tracking and not (self._job.ending or self._dismissed):
             await self._watch(self._job.tracking)
-        await post(self._job.call.provider, [Release(self._job.grant, tenant=False)])
+        job = self._job
+        await post(job.call.provider, [Release(job.grant, tenant=False, used=job.used)])
         self._show("The slot is free.")
 
     async def _watch(self, tracking: Tracking) -> None:

@@ -10,8 +10,9 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.delivery import Delivery
-from sluicegate.admission.ledger import LEDGER, Ledger, TenantTerms
+from sluicegate.admission.ledger import LEDGER, Ledger
 from sluicegate.admission.messages import Borrow, Loan
+from sluicegate.admission.terms import UNSET, Layers
 from sluicegate.model.config import TenantConfig
 from sluicegate.model.logs import log
 from sluicegate.model.reports import TenantStatus
@@ -68,28 +69,38 @@ class LedgerWorkflow:
     @lend.validator
     def _check_borrow(self, borrow: Borrow) -> None:
         fail_if_reset()
+        if any(want.quarter for want in borrow.tenants.values()):
+            self._run.refuse_if_legacy()
+
+    @workflow.update
+    def meter(self) -> None:
+        self._ledger.meter()
+
+    @meter.validator
+    def _check_metering(self) -> None:
+        self._run.refuse_if_legacy()
 
     @workflow.update
     def set_tenants(self, changes: TenantChanges) -> None:
-        self._ledger.override(_changed(self._ledger, changes))
+        self._ledger.set_layers(_changed(self._ledger, changes))
         self._run.wake()
 
     @set_tenants.validator
     def _check_changes(self, changes: TenantChanges) -> None:
         fail_if_reset()
         tenants = _changed(self._ledger, changes)
-        if sum(len(tenant.encode()) + 14 for tenant in tenants) > _OVERRIDES_BYTES:
+        if sum(_size(*each) for each in tenants.items()) > _OVERRIDES_BYTES:
             raise ApplicationError('too many tenants have run-time values; let "*" cover more')
 
-    @workflow.query(description="Each tenant's quota and use.")
-    def tenants(self, also: list[str] | None = None) -> list[TenantStatus]:
+    @workflow.query(description="Each tenant's quota, budgets and use.")
+    def tenants(self, also: list[str] | None = None, now: float = 0) -> list[TenantStatus]:
         state = self._ledger.state
         names = {*state.file, *state.overrides, *state.tenants, *(also or ())}
-        return [self._ledger.status(name) for name in sorted(names)]
+        return [self._ledger.status(name, max(now, workflow.time())) for name in sorted(names)]
 
     @workflow.query
-    def tenant(self, name: str) -> TenantStatus:
-        return self._ledger.status(name)
+    def tenant(self, name: str, now: float = 0) -> TenantStatus:
+        return self._ledger.status(name, max(now, workflow.time()))
 
     def snapshot(self) -> bytes:
         return LEDGER.pack(self._ledger.state)
@@ -102,7 +113,7 @@ class LedgerWorkflow:
             if signal.name == "configure":
                 _configure(ledger, signal.args)
             elif signal.name == "set_tenants":
-                ledger.override(_changed(ledger, TenantChanges.model_validate(signal.args[0])))
+                ledger.set_layers(_changed(ledger, TenantChanges.model_validate(signal.args[0])))
         return LEDGER.pack(ledger.state)
 
     def _send_offers(self) -> None:
@@ -144,11 +155,20 @@ def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
         ledger.configure(settings.tenants, settings.providers, settings.handlers, settings.digest)
 
 
-def _changed(ledger: Ledger, changes: TenantChanges) -> dict[str, TenantTerms]:
-    overrides = {} if changes.replace else dict(ledger.state.overrides)
+def _changed(ledger: Ledger, changes: TenantChanges) -> dict[str, Layers]:
+    layers = ledger.layers
+    if changes.replace:
+        layers = {t: Layers(operator=each.operator) for t, each in layers.items()}
+    # Release 0.1 has one layer, and must come to the same result in the runs that it began.
+    layer = "plan" if ledger.legacy else changes.layer
     for tenant, values in changes.tenants.items():
-        merged = TenantConfig.model_validate(
-            overrides.get(tenant, TenantTerms())._asdict() | values
-        )
-        overrides[tenant] = TenantTerms(merged.quota, merged.weight)
-    return overrides
+        parsed = TenantConfig.model_validate(values)
+        fields: dict[str, Any] = {name: getattr(parsed, name) for name in values}
+        fields.update(dict.fromkeys(changes.removed.get(tenant, ())))
+        layers[tenant] = layers.get(tenant, Layers()).changed(layer, fields)
+    return {tenant: each for tenant, each in layers.items() if each[:2] != (UNSET, UNSET)}
+
+
+def _size(tenant: str, layers: Layers) -> int:
+    budgets = len(layers.plan.budget or ()) + len(layers.operator.budget or ())
+    return len(tenant.encode()) + 14 + 10 * budgets
