@@ -204,7 +204,9 @@ def _entry(m: Machine) -> Entry:
     elif m.job:
         need = Need.RESEND
     else:
-        need = Need.RETRY if m.carried.setbacks >= _SUSPECT_AFTER else Need.SUBMIT
+        # One failure before sending may be chance, and must not queue behind the hopeless.
+        by_chance = m.unsendable == 1 and not m.legacy
+        need = Need.RETRY if m.carried.setbacks >= _SUSPECT_AFTER + by_chance else Need.SUBMIT
     ticket = m.place.ticket
     if not m.legacy and m.unsendable >= _TO_THE_BACK_AFTER:
         # At the back, or tasks that can never be sent would always stand before the others.
