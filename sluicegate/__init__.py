@@ -32,6 +32,7 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
+from sluicegate.handlers.policy import Reject, Wait
 from sluicegate.model.config import Config
 from sluicegate.model.errors import (
     BadInput,
@@ -52,7 +53,7 @@ from sluicegate.model.records import (
     TaskSpec,
     TaskSummary,
 )
-from sluicegate.model.reports import DeploymentStatus, Explanation
+from sluicegate.model.reports import DeploymentStatus, Explanation, LimitUse, UsageRow
 from sluicegate.worker import Worker
 
 __all__ = [
@@ -74,12 +75,14 @@ __all__ = [
     "InvalidTask",
     "Job",
     "JobSummary",
+    "LimitUse",
     "MayPayTwice",
     "NoResult",
     "NotSent",
     "OcrRequest",
     "OcrResult",
     "Record",
+    "Reject",
     "Running",
     "SluicegateError",
     "Status",
@@ -94,8 +97,10 @@ __all__ = [
     "TenantClient",
     "Throttled",
     "Unavailable",
+    "UsageRow",
     "VideoRequest",
     "VideoResult",
+    "Wait",
     "Worker",
     "consistent_hash",
     "least_active",

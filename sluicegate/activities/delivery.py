@@ -83,6 +83,7 @@ class Delivery:
             return []
         # This may be a repeat, of a grant that the task used before it closed.
         holder = Holder.new(0, notice.entry, notice.term)
+        holder.account = notice.account
         return await reconcile(deployment, provider, notice.id, holder)
 
     async def _read(self, page: str) -> list[Entry] | None:

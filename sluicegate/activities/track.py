@@ -17,7 +17,7 @@ from sluicegate.activities.poll import Poll
 from sluicegate.admission.messages import Message, Release, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.store.deployment import describe
-from sluicegate.store.job_record import JobRecord, PollReport, Tracking
+from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking
 from sluicegate.store.names import TRACK_ACTIVITY
 from sluicegate.store.shapes import HandOver, TrackOrder
 from sluicegate.store.slots import hand_over
@@ -105,8 +105,10 @@ class Tracker:
             pace.at_once.release()
         if poll.symptom:
             self._observe(order, tracking, poll.symptom)
+        if ending and order.call.estimate:
+            tracking.freed = None  # the slot may be free already, but the usage is news
         over = ending or tracking.finished
-        if over and tracking.freed != order.grant and await self._release(order, tracking):
+        if over and tracking.freed != order.grant and await self._release(order, tracking, ending):
             tracking.freed = order.grant
         if ending is None:
             return PollReport(tracking=tracking, overdue=overdue)
@@ -119,11 +121,13 @@ class Tracker:
             self._outbox.observe(order.call, order.grant, symptom, reason, routine=routine)
             tracking.told = news
 
-    async def _release(self, order: TrackOrder, tracking: Tracking) -> bool:
+    async def _release(self, order: TrackOrder, tracking: Tracking, ending: Ending | None) -> bool:
         """False leaves it to the workflow: a stopping worker must not wait for admission."""
         age = max(0, self._calls.clock.earliest() - tracking.submitted)
         # A job that we cut short says nothing of how long an unknown one may run.
-        release = Release(order.grant, tenant=False, job_seconds=None if tracking.cancel else age)
+        seconds = None if tracking.cancel else age
+        used = order.call.used(order.call.usage(ending)) if ending else None
+        release = Release(order.grant, tenant=False, job_seconds=seconds, used=used)
         mail: list[Message] = [order.settle, release] if order.settle else [release]
         telling = await unless_stopped(self._outbox.post(order.call.provider, mail))
         return telling.done() and telling.exception() is None

@@ -1,13 +1,35 @@
 """The states to go on from when admission or the ledger has lost part of what it knew."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from sluicegate.admission.ledger import LedgerState, Use
+from sluicegate.admission import meters, tenant_budgets
+from sluicegate.admission.cost import decode
+from sluicegate.admission.holders import charge_size
+from sluicegate.admission.ledger import Ledger, LedgerState, Use
+from sluicegate.admission.limits import InForce
 from sluicegate.admission.loans import LoansState
-from sluicegate.admission.messages import Borrow, Discard, Entry, Notice, Recall, Term, Want
-from sluicegate.admission.state import AdmissionState, Holder
+from sluicegate.admission.messages import Borrow, Dated, Discard, Entry, Notice, Recall, Term, Want
+from sluicegate.admission.payload import UNCORRECTED_BYTES
+from sluicegate.admission.spending import Spending
+from sluicegate.admission.state import AdmissionState, Charge, Holder
+from sluicegate.model.budgets import Budget, Span
+from sluicegate.model.usage import ZERO
+
+_LIKELY_SPANS: tuple[Span, ...] = ("day", "month")
+
+
+class Bought(NamedTuple):
+    """A job, as its task's record has it."""
+
+    provider: str
+    at: float
+    charge: Charge
+    final: bool
+    inherited: bool
+    """An earlier life of the task bought it."""
 
 
 @dataclass
@@ -18,11 +40,11 @@ class Census:
     sends: list[float] = field(default_factory=list)
     untimed_sends: int = 0
 
-    def hold(self, grant: str, entry: Entry, began: float, *, job: bool, tenant: bool) -> None:
-        """Count the slots of a grant, as a settled one. `began` is when its task's run began."""
+    def hold(self, grant: str, entry: Entry, *, job: bool, tenant: bool) -> None:
+        """Count the slots of a grant. It counts as settled, so it cannot be renewed."""
         tenant = tenant and bool(entry.lane.tenant)
         if job or tenant:
-            self.holders[grant] = Holder(0, entry, Term(began, began), False, False, job, tenant)
+            self.holders[grant] = Holder(0, entry, Term(0, 0), False, False, job, tenant)
 
 
 def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> AdmissionState:
@@ -38,6 +60,11 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
     return AdmissionState(
         old.provider,
         epoch,
+        version=old.version,
+        budget_overrides=old.budget_overrides,
+        windows=old.windows,
+        spending=old.spending,
+        uncorrected=old.uncorrected,
         limits=old.limits,
         files=old.files,
         rate_override=old.rate_override,
@@ -52,6 +79,67 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
         notices=len(discards),
         unacknowledged=discards,
     )
+
+
+def recount_admission(old: AdmissionState, until: float, bought: Mapping[str, Bought]) -> None:
+    """Add to a state what it does not count as spent. It has all that was done before `until`."""
+    limits = InForce(old)
+    windows = meters.Meters(old, limits)
+    for holder in old.holders.values():
+        if holder.token:
+            windows.sent(holder.lane.account, holder.cost, holder.term.not_after)
+    for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
+        held = old.holders.get(grant)
+        if job.provider != old.provider:
+            continue
+        if job.at > until and not held:
+            windows.sent(job.charge.account, decode(job.charge.cost), job.at)
+        if held.reserved if held else job.at > until:
+            old.spending.forget_before(job.charge.quarter)
+            for name in dict.fromkeys(("", job.charge.account)):
+                budgets, zone = limits.budgets(name), old.limits.timezone
+                _recount(old.spending, name, budgets, zone, job, 0 if until else meters.MOST_COUNTS)
+        if not job.final:
+            old.uncorrected[grant] = job.charge
+    size = sum(map(charge_size, old.uncorrected.values()))
+    while size > UNCORRECTED_BYTES:
+        size -= charge_size(old.uncorrected.pop(next(iter(old.uncorrected))))
+
+
+def recount_ledger(
+    old: LedgerState,
+    until: float,
+    bought: Mapping[str, Bought],
+    reserved: dict[str, dict[str, Dated]],
+    reserving: Collection[str],
+) -> None:
+    """As `recount_admission`. The providers will report the grants that are still `reserving`."""
+    ledger, spare = Ledger(old), 0 if until else tenant_budgets.MOST_COUNTS
+    old.budgets.reserved, old.budgets.short = reserved, {}
+    for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
+        old.budgets.spending.forget_before(job.charge.quarter)
+        counted = job.inherited and job.at < until
+        if (tenant := job.charge.tenant) and grant not in reserving and not counted:
+            terms = ledger.terms(tenant)
+            _recount(old.budgets.spending, tenant, terms.budget or (), terms.timezone, job, spare)
+
+
+def _recount(
+    spending: Spending,
+    name: str,
+    budgets: tuple[Budget, ...],
+    timezone: str | None,
+    job: Bought,
+    spare: int,
+) -> None:
+    """Budgets that were set at run time may be lost, and must not be fresh when they are set again.
+
+    So up to half of `spare` counts are kept for budgets that are not in force.
+    """
+    cost = decode(job.charge.cost)
+    likely = [Budget(ZERO, span, unit) for span in _LIKELY_SPANS for unit in cost]
+    kept = likely if spending.counts < spare // 2 else []
+    spending.add(name, [*budgets, *kept], timezone, job.charge.quarter, cost)
 
 
 def rebuilt_ledger(old: LedgerState, borrowed: Mapping[str, Mapping[str, int]]) -> LedgerState:

@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from sluicegate.cli import batch, changes, controls, demo, monitor, serve, setup, tasks, trial
+from sluicegate.cli import (
+    batch,
+    changes,
+    controls,
+    demo,
+    monitor,
+    serve,
+    setup,
+    tasks,
+    trial,
+    usage,
+)
 from sluicegate.cli.common import ConfigFile, say
 
 app = typer.Typer(
@@ -50,12 +61,14 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "list": tasks.list_tasks,
         "why": tasks.why,
         "cancel": changes.cancel,
+        "change": changes.change,
         "retry": changes.retry,
         "resolve": changes.resolve,
     },
     "Limits": {
         "status": monitor.status,
         "top": monitor.top,
+        "usage": usage.usage,
         "pause": controls.pause,
         "resume": controls.resume,
     },
@@ -75,4 +88,17 @@ def limits(config: ConfigFile = None) -> None:
 limit.command("rate")(controls.limit_rate)
 limit.command("account")(controls.limit_account)
 limit.command("tenant")(controls.limit_tenant)
+
+budget = typer.Typer(no_args_is_help=True)
+
+
+@budget.callback()
+def budgets(config: ConfigFile = None) -> None:
+    """Set how much may be used in each hour, day, week or month."""
+
+
+budget.command("tenant")(usage.tenant_budget)
+budget.command("provider")(usage.provider_budget)
+budget.command("account")(usage.account_budget)
+limit.add_typer(budget, name="budget")
 app.add_typer(limit, name="limit", rich_help_panel="Limits")

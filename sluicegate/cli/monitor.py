@@ -22,6 +22,7 @@ Reading = DeploymentStatus | Unavailable | RPCError
 
 # The lines of a screen that titles, headers, gaps and "and 5 more" take.
 _FRAME = 10
+_TABLE_FRAME = 3
 
 
 @command
@@ -76,4 +77,5 @@ def _fitted(reading: Reading) -> RenderableType:
     if not isinstance(reading, DeploymentStatus):
         return Text(safe(reading), "red")
     taken = _FRAME + len(reading.providers) + len(list(render.notes(reading)))
-    return render.deployment(reading, rows=max(1, (out.height - taken) // 2))
+    tables, taken = (3, taken + _TABLE_FRAME) if render.limit_uses(reading) else (2, taken)
+    return render.deployment(reading, rows=max(1, (out.height - taken) // tables))

@@ -1,7 +1,7 @@
 """`init` and `check`: writing a configuration and validating it."""
 
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -67,6 +67,8 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
         "providers",
         ", ".join(_file_limits(name, catalog) for name in catalog.providers) or "none",
     )
+    if budgets := list(_other_limits(catalog)):
+        yield "usage", "; ".join(budgets)
     catalog.check_credentials()
     yield "credentials", "every key variable is set; no provider was called"
     try:
@@ -103,15 +105,32 @@ async def _try_an_update(deployment: Deployment) -> None:
 
 def _file_limits(name: str, catalog: Catalog) -> str:
     limits = catalog.limits(name)
-    return _limits(name, map(str, limits.rate), limits.concurrency)
+    rules = [*limits.rate, *limits.budget]
+    return _limits(name, map(str, rules), limits.concurrency, limits.pool or ())
+
+
+def _other_limits(catalog: Catalog) -> Iterator[str]:
+    """The file's rates and budgets for accounts and tenants."""
+    config = catalog.config
+    rules: dict[str, Sequence[object]] = {
+        f"tenant {name}": tenant.budget or () for name, tenant in config.tenants.items()
+    }
+    for provider, table in config.providers.items():
+        for name, account in table.accounts.items():
+            rules[f"account {provider}/{name}"] = [*(account.rate or ()), *(account.budget or ())]
+    return (f"{owner}: {', '.join(map(str, each))}" for owner, each in rules.items() if each)
 
 
 def _limits_in_force(provider: ProviderStatus) -> str:
-    return _limits(provider.name, (window.rate for window in provider.rate), provider.concurrency)
+    rules = [*(window.rate for window in provider.rate), *(each.name for each in provider.limits)]
+    pool = [account.name for account in provider.accounts if account.pooled]
+    return _limits(provider.name, rules, provider.concurrency, pool)
 
 
-def _limits(name: str, rate: Iterable[str], concurrency: int | None) -> str:
-    limits = list(rate) or ["no rate limit"]
+def _limits(name: str, rules: Iterable[str], concurrency: int | None, pool: Sequence[str]) -> str:
+    limits = list(rules) or ["no rate limit"]
     if concurrency is not None:
         limits.append(f"{concurrency} at once")
+    if pool:
+        limits.append(f"a pool of {len(pool)}")
     return f"{name} ({', '.join(limits)})"

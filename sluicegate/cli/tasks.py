@@ -1,25 +1,20 @@
 """`submit`, `get`, `list` and `why`: creating tasks and reading them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from sluicegate.cli import render
 from sluicegate.cli.arguments import (
-    HandlerFilter,
-    ProviderFilter,
-    SinceFilter,
-    StatusFilter,
     TaskArgument,
-    TenantFilter,
     given,
-    parse_filters,
     parse_json,
     parse_time,
 )
 from sluicegate.cli.batch import submit_file
 from sluicegate.cli.common import AsJson, ConfigFile, command, note, print_json, say, show
+from sluicegate.cli.filters import with_filters
 from sluicegate.client import Client
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
@@ -55,6 +50,9 @@ async def submit(
     metadata: Annotated[
         str | None, typer.Option(metavar="JSON", help="An object of your own, kept in the record.")
     ] = None,
+    usage: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Your own estimate, such as {"pages": 7}.')
+    ] = None,
     file: Annotated[
         Path | None, typer.Option(help="A task for each row of JSON Lines, a JSON array or CSV.")
     ] = None,
@@ -74,6 +72,7 @@ async def submit(
         at=None if at is None else parse_time("--at", at),
         timeout=timeout,
         metadata=None if metadata is None else parse_json("--metadata", metadata),
+        usage=None if usage is None else parse_json("--usage", usage),
     )
     if file:
         if params is not None or id is not None:
@@ -126,12 +125,9 @@ def _print_record(record: Record, as_json: bool) -> None:
 
 
 @command
+@with_filters
 async def list_tasks(
-    status: StatusFilter = None,
-    tenant: TenantFilter = None,
-    provider: ProviderFilter = None,
-    handler: HandlerFilter = None,
-    since: SinceFilter = None,
+    filters: dict[str, Any],
     limit: Annotated[
         int | None, typer.Option(min=1, help="At most this many. Default: 100; all with --json.")
     ] = None,
@@ -139,7 +135,6 @@ async def list_tasks(
     config: ConfigFile = None,
 ) -> None:
     """List tasks: unfinished ones first, then the latest to end."""
-    filters = parse_filters(status, tenant, provider, handler, since)
     client = await Client.connect(config=config)
     if as_json:
         async for task in client.list(**filters, limit=limit):

@@ -22,9 +22,12 @@ class Filters(TypedDict, total=False):
     tenant: str | None
     provider: str | None
     handler: str | None
+    account: str | None
     id_prefix: str | None
     since: datetime | DurationLike | None
     """Created at or after this time, or within this long."""
+    until: datetime | DurationLike | None
+    """Created before this time, or longer ago than this."""
 
 
 # A workflow that was cut short never got to update its status attribute.
@@ -47,7 +50,7 @@ def statuses(filters: Filters) -> list[Status]:
 
 
 @contextmanager
-def _searching() -> Iterator[None]:
+def searching() -> Iterator[None]:
     with reaching_temporal():
         try:
             yield
@@ -58,10 +61,16 @@ def _searching() -> Iterator[None]:
 
 
 async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[TaskSummary]:
-    with _searching():
+    # The index has no account, and has the time at which a task was last retried or changed.
+    account = filters.get("account")
+    since = _moment(filters.get("since")) or datetime.min.replace(tzinfo=UTC)
+    until = _moment(filters.get("until")) or datetime.max.replace(tzinfo=UTC)
+    with searching():
         reset = await _reset_tasks(deployment)
         async for run in deployment.temporal.list_workflows(_query(deployment, filters)):
             summary = await read_summary(deployment, run)
+            if not (since <= summary.created_at < until and account in (None, summary.account)):
+                continue
             if summary.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in reset:
                 # The index hears of a job's status, but not of its progress.
                 if (latest := await _if_latest(deployment, run)) is None:
@@ -72,8 +81,10 @@ async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[
 
 
 async def count_tasks(deployment: Deployment, filters: Filters) -> int:
+    if any(filters.get(name) is not None for name in ("account", "since", "until")):
+        return sum([1 async for _ in list_tasks(deployment, filters)])
     query, temporal = _query(deployment, filters), deployment.temporal
-    with _searching():
+    with searching():
         sure = "ExecutionStatus IN ('Running', 'Completed')"
         doubtful = "ExecutionStatus NOT IN ('Running', 'Completed')"
         if reset := ", ".join(map(quoted, await _reset_tasks(deployment))):
@@ -91,7 +102,7 @@ async def owner_of_job(
     """Another task that has or had this job, among the provider's latest tasks that were sent."""
     sent = [status for status in Status if status is not Status.PENDING_SUBMIT]
     query = _query(deployment, {"provider": provider, "status": sent})
-    with _searching():
+    with searching():
         async for run in deployment.temporal.list_workflows(query, limit=_OWNERS_SEARCHED):
             task = await read_life(deployment, run)
             jobs = {task.job_id, *(job.id for job in (await read_details(run)).jobs)}
@@ -133,11 +144,15 @@ def _query(deployment: Deployment, filters: Filters) -> str:
         terms.append(f"WorkflowId STARTS_WITH {quoted(deployment.names.task(prefix))}")
     if wanted := statuses(filters):
         terms.append(f"({' OR '.join(map(_has_status, wanted))})")
-    if (since := filters.get("since")) is not None:
-        if not isinstance(since, datetime):
-            since = datetime.now(UTC) - timedelta(seconds=parse_duration(since))
-        terms.append(f"StartTime >= {quoted(since.astimezone(UTC).isoformat())}")
+    if since := _moment(filters.get("since")):
+        terms.append(f"StartTime >= {quoted(since.isoformat())}")
     return " AND ".join(terms)
+
+
+def _moment(given: datetime | DurationLike | None) -> datetime | None:
+    if given is None or isinstance(given, datetime):
+        return given and given.astimezone(UTC)
+    return datetime.now(UTC) - timedelta(seconds=parse_duration(given))
 
 
 def _has_status(status: Status) -> str:

@@ -43,6 +43,7 @@ def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
         raise MayPayTwice(f"task {id!r} was paid for; to pay again, retry with --may-pay-twice")
     if job.unknown:
         carried.idempotency_key = job.call.idempotency_key
+        carried.account = job.call.account if job.settled_by == "resend" else None
 
 
 async def last_life(
@@ -60,9 +61,10 @@ async def restart(deployment: Deployment, life: TaskSummary, past: Inheritance) 
     spec = await read_request(deployment, life.id)
     if not spec.handler:
         raise BadInput(f"task {life.id!r} cannot run, since its input is not valid")
-    succeeded = life.status is Status.SUCCEEDED
+    succeeded, metered = life.status is Status.SUCCEEDED, past.details.metered
     try:
-        await start_run(deployment, spec.again(life.created_at), life.id, past, succeeded=succeeded)
+        again = spec.again(life.created_at)
+        await start_run(deployment, again, life.id, past, succeeded=succeeded, metered=metered)
     except WorkflowAlreadyStartedError:
         raise BadInput(f"task {life.id!r} has just been started again by someone else") from None
     return Task(deployment, life.id, created=True)

@@ -16,19 +16,24 @@ from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.names import TASK_WORKFLOW, search_attributes
 from sluicegate.store.shapes import Inheritance, first_memo
-from sluicegate.store.tasks import read_request
+from sluicegate.store.tasks import describe_task, read_details, read_request
 
 
-async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] = ()) -> Task:
+async def start(
+    deployment: Deployment, spec: TaskSpec, alike: Collection[str] = (), *, metered: bool
+) -> Task:
     """Start a checked task, or return the first with its id. `alike` handlers count as the same."""
     id = spec.id or uuid.uuid4().hex
     with reaching_temporal():
         try:
-            await start_run(deployment, spec, id)
+            await start_run(deployment, spec, id, metered=metered)
         except WorkflowAlreadyStartedError:
             first = await read_request(deployment, id)
+            details = await read_details(await describe_task(deployment, id))
             differences = {
-                "handler": first.handler not in (spec.handler, *alike),
+                "handler": {first.handler, details.first_handler}.isdisjoint(
+                    (spec.handler, *alike)
+                ),
                 "tenant": first.tenant != spec.tenant,
                 "set of parameters": first.params != spec.params,
             }
@@ -47,6 +52,7 @@ async def start_run(
     past: Inheritance | None = None,
     *,
     succeeded: bool = False,
+    metered: bool = False,
 ) -> None:
     """A run with a `past` replaces a failed one only, unless that is known to have `succeeded`."""
     summary = TaskSummary.of(spec, id, datetime.now(UTC))
@@ -59,7 +65,9 @@ async def start_run(
         id=deployment.names.task(id),
         task_queue=deployment.names.task_queue,
         id_reuse_policy=again if past else policy.REJECT_DUPLICATE,
-        memo=first_memo(summary, past.details if past else None),
+        memo=first_memo(
+            summary, past.details if past else None, metered=metered or bool(spec.usage)
+        ),
         static_summary=spec.headline(),
     )
     try:

@@ -62,6 +62,10 @@ class Configured(Handler[Any]):
             raise ConfigError(f"handlers.{self.key}: {error}") from None
 
     @property
+    def has_key(self) -> bool:
+        return bool(self.api_key_env or self._keys)
+
+    @property
     def params_model(self) -> type[BaseModel]:
         return self._handler.params_model
 

@@ -6,14 +6,16 @@ keeps its meaning. Times are seconds since 1970 on the Temporal server's clock.
 
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.admission.messages import Outcome, Settle, Used
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
+from sluicegate.model.usage import TASKS, Amount
 
 _LONGEST_JOB_ID = 8192
 """Enough for an id that is a whole signed URL."""
@@ -41,6 +43,18 @@ class Call(BaseModel):
     tenant: str | None
     idempotency_key: str
     metadata: dict[str, Any] = {}
+    purchase: str | None = None
+    """The grant that the job is paid under, through all the lives of its task."""
+    estimate: dict[str, Amount] = {}
+    """Empty for a task that has no unit but `tasks`, and no limit that 0.1 lacks."""
+
+    def usage(self, ending: "Ending | None") -> dict[str, Decimal]:
+        """What a job has used, as far as is known."""
+        return (ending and ending.usage) or self.estimate or {TASKS: Decimal(1)}
+
+    def used(self, usage: dict[str, Decimal]) -> Used | None:
+        """Tell admission of the usage, unless a worker of 0.1 has dropped what it was part of."""
+        return Used(self.purchase, usage) if self.purchase else None
 
 
 class Doubt(BaseModel):
@@ -94,6 +108,8 @@ class Ending(BaseModel):
     provider_status: str | None = None
     result: Any = None
     result_pages: list[str] = []
+    usage: dict[str, Amount] | None = None
+    """Set if the provider reported any, and then complete."""
 
     @property
     def failed_for_good(self) -> bool:
@@ -105,6 +121,13 @@ class Ending(BaseModel):
         return cls(status=status, error=TaskError(code=code, message=message))
 
 
+class Ruling(BaseModel):
+    """The policy's answer. Without an error the task may go, and with no wait it is rejected."""
+
+    error: TaskError | None = None
+    wait: float | None = None
+
+
 class SubmitReport(BaseModel):
     """How a submit went: it has a job, an ending, both, or only a reason in `settle`."""
 
@@ -114,6 +137,8 @@ class SubmitReport(BaseModel):
     sent_at: float | None = None
     released: bool = False
     """The job has ended, and admission has been told so."""
+    held: Ruling | None = None
+    """The policy has told the task to wait, so nothing was sent."""
 
     @property
     def certain(self) -> bool:
@@ -195,6 +220,20 @@ class JobRecord(BaseModel):
     def unknown(self) -> bool:
         """Whether nobody can say yet if the job exists."""
         return self.tracking is None and self.ending is None
+
+    @property
+    def usage(self) -> dict[str, Decimal]:
+        """Empty if it has turned out that there is no job. An unknown one counts in full."""
+        ending = self.ending
+        if self.tracking or not (ending and ending.error) or ending.job_id or ending.usage:
+            return self.call.usage(ending)
+        ran = ending.error.code in (*_OUT_OF_REACH, ErrorCode.JOB_FAILED)
+        return self.call.usage(ending) if ran else {}
+
+    @property
+    def used(self) -> Used | None:
+        """The last word for admission, once there is one."""
+        return self.call.used(self.usage) if self.ending else None
 
     @property
     def submitted_at(self) -> datetime | None:

@@ -7,19 +7,22 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.jobs import trace_job
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
 from sluicegate.store.slots import keep_watching
-from sluicegate.store.tasks import read_record
+from sluicegate.store.tasks import read_details, read_purchases, read_record
 
 
 async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:
     """Gather the task's past. A job that may be alive has a job workflow by the time of return."""
     trace = await trace_job(deployment, run)
     record = await read_record(deployment, trace.run)
-    details = Details(created_at=record.created_at, jobs=record.jobs)
+    kept = (await read_details(trace.run)).model_dump(include={"first_handler", "metered"})
+    details = Details(created_at=record.created_at, jobs=record.jobs, **kept)
+    details.purchases = await read_purchases(deployment, trace.run)
     job = trace.job
     carried = Carried(earlier=job)
     if not (job and (job.tracking or job.attempt in trace.sent)):
         # The key of an unknown submit lasts until a life gets to send it.
         carried.idempotency_key = trace.carried.idempotency_key
+        carried.account = trace.carried.account
     if job:
         await keep_watching(deployment, job.grant, HandOver(custody=job, cancel=False))
     if job and (tracking := job.tracking):

@@ -14,12 +14,15 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.recall import Recaller
+from sluicegate.admission.closures import Closures, closures, is_closed
 from sluicegate.admission.explain import Standing, provider_status, standing
 from sluicegate.admission.messages import (
     Ask,
     Borrow,
+    Dated,
     Entry,
     Grant,
+    Lane,
     Message,
     Notice,
     Pause,
@@ -92,6 +95,11 @@ class AdmissionWorkflow:
     def receive(self, *args: Any) -> None:
         self._hear("receive", args)
 
+    @workflow.signal
+    def observe(self, *args: Any) -> None:
+        if not self._admission.legacy:
+            self._hear("receive", args)
+
     @workflow.signal(description="Start no submit until `resume`. It may be given a reason.")
     def pause(self, *args: Any) -> None:
         self._hear("pause", args)
@@ -121,6 +129,14 @@ class AdmissionWorkflow:
             raise ApplicationError("release 0.1 began this run; use the signal `receive`")
 
     @workflow.update
+    def meter(self) -> None:
+        self._admission.meter()
+
+    @meter.validator
+    def _check_metering(self) -> None:
+        self._run.refuse_if_legacy()
+
+    @workflow.update
     def renew(self, grants: list[str]) -> Renewed:
         now = workflow.time()
         self._run.wake()
@@ -139,6 +155,14 @@ class AdmissionWorkflow:
         return standing(self._admission, entry, _query_time(now))
 
     @workflow.query
+    def closures(self, handlers: list[str], now: float) -> Closures:
+        return closures(self._admission, handlers, _query_time(now))
+
+    @workflow.query
+    def is_closed(self, lane: Lane, now: float, cost: str = "") -> bool:
+        return is_closed(self._admission, lane, _query_time(now), cost)
+
+    @workflow.query
     def quiet_in(self) -> float:
         return self._admission.quiet_in(workflow.time())
 
@@ -152,7 +176,11 @@ class AdmissionWorkflow:
 
     @workflow.query
     def borrowed(self) -> dict[str, int]:
-        return self._admission.loans.upper_bound()
+        return self._admission.borrowed()[0]
+
+    @workflow.query
+    def reserved(self) -> dict[str, Dated]:
+        return self._admission.borrowed()[1]
 
     @workflow.query
     def unsettled(self) -> list[str]:
@@ -288,12 +316,14 @@ class AdmissionWorkflow:
         admission, state = self._admission, self._admission.state
         cap = state.limits.concurrency
         lines = [
-            f"Rate: {', '.join(map(str, admission.rate)) or 'no limit'}",
-            f"Running jobs: {admission.running_total}{'' if cap is None else f' of {cap}'}",
+            f"Rate: {', '.join(map(str, admission.limits.windows(''))) or 'no limit'}",
+            f"Running jobs: {admission.holders.running_total}{'' if cap is None else f' of {cap}'}",
             f"Waiting tasks: {admission.backlog.total}",
         ]
-        for account, running in islice(admission.running.items(), 10):
-            if (limit := admission.account_limit(account)) is not None:
+        if budgets := admission.limits.budgets(""):
+            lines.append(f"Budget: {', '.join(map(str, budgets))}")
+        for account, running in islice(admission.holders.running.items(), 10):
+            if (limit := admission.limits.concurrency(account)) is not None:
                 lines.append(f"Account {code(account)}: {running} of {limit}")
         for stop in islice(state.stops.active.values(), 10):
             subject = f"{stop.scope} {code(stop.name or state.provider)}"

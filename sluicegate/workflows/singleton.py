@@ -20,6 +20,12 @@ class SingletonRun:
         self._news = False
         self._files: FilesInForce | None = None
 
+    def refuse_if_legacy(self) -> None:
+        """For the validator of an update that a worker of release 0.1 could not replay."""
+        fail_if_reset()
+        if self.legacy:
+            raise ApplicationError("release 0.1 began this run; the signal `roll_over` ends it")
+
     def wake(self) -> None:
         self._news = True
 

@@ -5,7 +5,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Ca
 
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
-from sluicegate.model.records import Status
+from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.reports import Reason
 from sluicegate.model.units import utc
 from sluicegate.store.names import ADMISSION_WAIT, search_attributes
@@ -19,6 +19,7 @@ _WAITS: dict[State, tuple[Reason, str]] = {
     State.PAUSED: ("task_paused", "held by the signal `pause`, until `resume`"),
     State.DELAYED: ("delayed", "not yet due"),
     State.BACKING_OFF: ("backing_off", "backing off before it asks again"),
+    State.ASKING_POLICY: ("policy", "the policy is being asked about it"),
     State.IN_LINE: ("in_line", "waiting for its provider's grant"),
     State.SUBMITTING: _SENDING,
     State.WITHDRAWING: _SENDING,
@@ -33,7 +34,7 @@ class Display:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._memo = dict(workflow.memo())
-        if SUMMARY_MEMO in self._memo:
+        if isinstance(self._memo.get(SUMMARY_MEMO), dict):
             # The starter's memo lacks only the time, which readers take from the run.
             created = {"created_at": machine.summary.for_memo()["created_at"]}
             self._memo[SUMMARY_MEMO] = created | self._memo[SUMMARY_MEMO]
@@ -43,6 +44,8 @@ class Display:
         if m.summary.status.final:
             return Waiting(reason="ended", message="the task has ended")
         reason, message = _WAITS.get(m.state, ("in_line", "the task is starting"))
+        if m.state is State.BACKING_OFF and m.policy_waits:
+            reason, message = "policy", "the policy holds it back"
         until = None if m.state is State.CUT_OFF else m.alarm
         entry = m.place.entry if m.state is State.IN_LINE else None
         return Waiting(reason=reason, message=message, until=until, entry=entry)
@@ -90,6 +93,7 @@ class Display:
         """Return or raise what makes the workflow's status match the task's."""
         m, task = self._machine, self._machine.summary
         self._add("sluicegate_tasks", "By final status", status=task.status.value)
+        self._count_usage()
         message = task.error.message if task.error else ""
         if not workflow.unsafe.is_replaying():
             why = f": {message!r}" if task.error else ""
@@ -107,6 +111,16 @@ class Display:
             non_retryable=True,
             category=ApplicationErrorCategory.BENIGN,
         )
+
+    def _count_usage(self) -> None:
+        m = self._machine
+        if m.ending.error and m.ending.error.code == ErrorCode.OVER_BUDGET:
+            self._add("sluicegate_over_budget", "Tasks that their tenant's budget refused")
+        if m.job and m.job.call.estimate and m.job.call.purchase == m.job.grant:
+            # Temporal's counters take only whole numbers.
+            used = workflow.metric_meter().create_histogram_float("sluicegate_usage", "By unit")
+            for unit, amount in m.job.usage.items():
+                used.record(float(amount), self._labels() | {"unit": unit})
 
     def _add(self, counter: str, description: str, **labels: str) -> None:
         workflow.metric_meter().create_counter(counter, description).add(1, self._labels() | labels)
