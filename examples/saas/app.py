@@ -83,10 +83,9 @@ async def cancel(id: str, tasks: Tasks) -> None:
 
 
 @app.get("/usage")
-async def usage(customer: Customer, request: Request) -> dict[str, int]:
+async def usage(tasks: Tasks) -> dict[str, int]:
     """The pages of this month, with those of the documents that are being read."""
-    client: Client = request.app.state.client
-    [budget] = next(t.limits for t in (await client.status()).tenants if t.name == customer)
+    [budget] = await tasks.budgets()
     return {"pages": int(budget.used), "of": int(budget.limit)}
 
 

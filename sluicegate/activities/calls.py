@@ -126,7 +126,7 @@ class Calls:
             ending = await self._with_result(answer.result)
         ending.job_id = self.label(answer.job_id)
         ending.provider_status = self.label(answer.provider_status)
-        if answer.usage:
+        if answer.usage is not None:
             try:
                 estimator = self.catalog.handlers[call.handler].estimator
                 ending.usage = estimator.used(answer.usage, call.estimate)

@@ -109,8 +109,7 @@ class Spending:
 
     def settle(self, key: str, record: Record | None) -> None:
         """Count what a task's jobs have used so far. Without a record, its estimate stays."""
-        # The workers of 0.1.0 record no usage, so a task that they sent keeps its estimate too.
-        if record and (record.usage or not (record.submitted_at and record.job_id)):
+        if record:
             self._charge(key, _completed(record.usage, self._steps.get(key), self._estimate))
         self._open.discard(key)
         self._ended.set()

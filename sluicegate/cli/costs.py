@@ -1,4 +1,4 @@
-"""How `run` speaks of what a batch will use and has used."""
+"""How `run` and `try` speak of what will be used and has been used."""
 
 from collections.abc import Iterator
 
@@ -7,9 +7,9 @@ from sluicegate.model.usage import TASKS, Usage, format_amount, format_usage
 
 
 def describe(forecast: Forecast, maximum: Usage) -> Iterator[str]:
-    if usage := _spoken(forecast.usage):
+    if usage := spoken(forecast.usage):
         yield f"Estimated usage: {usage}."
-    if used := _spoken(forecast.used):
+    if used := spoken(forecast.used):
         yield f"Earlier runs of this batch used {used}."
     if forecast.within < len(forecast.steps):
         yield (
@@ -20,13 +20,13 @@ def describe(forecast: Forecast, maximum: Usage) -> Iterator[str]:
 
 def price_tag(forecast: Forecast, maximum: Usage) -> str:
     """What follows the number of rows in the question before a batch."""
-    usage = _spoken(forecast.usage)
+    usage = spoken(forecast.usage)
     stop = f", stopping at {format_usage(maximum)}" if maximum else ""
     return (f", estimated at {usage}" if usage else "") + stop
 
 
 def sum_up(spending: Spending) -> Iterator[str]:
-    if used := _spoken(spending.used):
+    if used := spoken(spending.used):
         yield f"The batch has used {'' if spending.settled else 'or reserved '}{used}."
     if spending.stopped_at:
         needed = {unit: spending.stopped_at[unit] for unit in spending.maximum}
@@ -40,6 +40,6 @@ def as_json(usage: Usage) -> dict[str, str]:
     return {unit: format_amount(amount) for unit, amount in usage.items()}
 
 
-def _spoken(usage: Usage) -> str:
-    """The tasks are left out, since the rows are counted beside this."""
+def spoken(usage: Usage) -> str:
+    """The tasks are left out, since the commands count those themselves."""
     return format_usage({unit: amount for unit, amount in usage.items() if unit != TASKS})

@@ -14,6 +14,7 @@ import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from sluicegate.cli import costs
 from sluicegate.cli.arguments import parse_json
 from sluicegate.cli.common import AsJson, ConfigFile, command, note
 from sluicegate.cli.transcript import Transcript
@@ -32,11 +33,13 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
+from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, SluicegateError
 from sluicegate.model.records import ErrorCode, TaskSpec
 from sluicegate.model.units import parse_duration
+from sluicegate.model.usage import Usage
 
 T = TypeVar("T")
 
@@ -88,6 +91,8 @@ async def try_handler(
         except asyncio.CancelledError:
             trial.offer_to_go_on()
             raise
+    if not job_id:
+        _show_usage(transcript, chosen.estimator, catalog.estimate(spec), answer)
     if isinstance(answer, Succeeded):
         result = to_jsonable_python(answer.result, bytes_mode="base64", inf_nan_mode="null")
         transcript.result(result)
@@ -96,6 +101,18 @@ async def try_handler(
     if answer.code not in (None, ErrorCode.JOB_FAILED):
         trial.offer_to_go_on()
     return 1
+
+
+def _show_usage(
+    transcript: Transcript, estimator: Estimator, estimate: Usage, answer: Succeeded | Failed
+) -> None:
+    if estimated := costs.spoken(estimate):
+        transcript.event("estimated", estimated)
+    if answer.usage:
+        try:
+            transcript.event("used", costs.spoken(estimator.used(answer.usage, estimate)))
+        except BadInput as error:
+            transcript.event("used", f"the report is of no use, so the estimate stands: {error}")
 
 
 @dataclass

@@ -67,7 +67,7 @@ class Chooser:
         looks = (self._look(task.provider or "") for task in checked.values())
         sights = dict(zip(checked, await asyncio.gather(*looks), strict=True))
         # Nothing is awaited from here on, so each of many submits at once sees the earlier ones.
-        candidates = [_candidate(checked[key], sights[key]) for key in checked]
+        candidates = [_candidate(catalog, checked[key], sights[key]) for key in checked]
         key = self._selector(spec.params, candidates).key
         if key not in checked:
             raise InvalidTask(f"the selector chose an {unknown_name('candidate', key, checked)}")
@@ -86,19 +86,34 @@ class Chooser:
             return sight
 
 
-def _candidate(spec: TaskSpec, sight: _Sight) -> Candidate:
+def _candidate(catalog: Catalog, spec: TaskSpec, sight: _Sight) -> Candidate:
     assert spec.provider is not None
     # A copy, so that a selector cannot change a task that has been checked.
     task, status = spec.model_copy(deep=True), sight.status
     if status is None:
         return Candidate(spec.handler, spec.provider, True, waiting=sight.chosen, task=task)
-    mine = {("provider", spec.provider), ("handler", spec.handler), ("account", spec.account)}
     return Candidate(
         spec.handler,
         spec.provider,
-        available=not (status.pause or any((s.scope, s.name) in mine for s in status.stops)),
+        available=not (
+            status.pause or _is_stopped(spec, status) or _is_spent(catalog, spec, status)
+        ),
         running=status.running,
         waiting=status.waiting + sight.chosen,
         concurrency=status.concurrency,
         task=task,
     )
+
+
+def _is_stopped(spec: TaskSpec, status: ProviderStatus) -> bool:
+    stops = {(stop.scope, stop.name) for stop in status.stops}
+    accounts = [spec.account] if spec.account else [a.name for a in status.accounts if a.pooled]
+    if accounts and all(("account", account) in stops for account in accounts):
+        return True
+    return bool(stops & {("provider", spec.provider), ("handler", spec.handler)})
+
+
+def _is_spent(catalog: Catalog, spec: TaskSpec, status: ProviderStatus) -> bool:
+    budgets = [limit for limit in status.limits if limit.kind == "budget"]
+    estimate = catalog.estimate(spec) if budgets else {}
+    return any(b.used + estimate[b.unit] > b.limit for b in budgets if estimate.get(b.unit))

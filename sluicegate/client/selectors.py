@@ -21,7 +21,7 @@ class Candidate:
     key: str
     provider: str
     available: bool
-    """Its provider is not paused, and neither it nor the task's account is stopped."""
+    """Nothing that the task needs is paused or stopped, and its provider's budget has room."""
     running: int = 0
     """The jobs and open direct calls of its provider."""
     waiting: int = 0

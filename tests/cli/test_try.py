@@ -102,11 +102,12 @@ async def test_bad_input_buys_nothing(arguments, cli, configure, provider):
 
 
 async def test_a_direct_call(cli, configure, make_provider):
-    provider = make_provider(direct=True)
-    configure(provider.handler())
+    provider = make_provider(direct=True, usage={"tokens": lambda params: 30})
+    configure(provider.handler(usage={"tokens": 100}, prices={"usd": {"tokens": 0.01}}))
     outcome = await cli("try", "ocr", '{"name": "a"}')
     assert outcome.status == 0
     assert '  body.output = {"name": "a"}' in outcome.out.splitlines()
+    assert "estimated: 100 tokens, 1 usd\nused: 30 tokens, 0.3 usd" in outcome.out
 
     again = await cli("try", "ocr", "--job-id", "j1")
     assert (again.status, "makes direct calls" in again.err) == (2, True)

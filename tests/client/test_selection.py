@@ -143,3 +143,12 @@ async def test_least_active_spreads_a_burst(deploy):
     await client.status()
     handlers = await asyncio.gather(*(chosen(client, Scan()) for _ in range(12)))
     assert Counter(handlers) == {"a": 4, "b": 4, "c": 4}
+
+
+async def test_a_provider_whose_budget_is_spent_is_passed_over(deploy):
+    config = {"providers": {"main": {"budget": "1/month"}}}
+    client = await deploy(
+        config, [Reader("main"), Reader("spare")], selector=weighted({"spare": 0})
+    )
+    await (await client.submit("main", Scan())).wait()
+    assert await chosen(client, Scan()) == "spare"

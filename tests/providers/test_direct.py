@@ -65,7 +65,8 @@ async def test_a_call_that_is_cancelled_before_it_is_sent_costs_nothing(provider
 
     for task in (in_line, granted):
         await task.cancel()
-        assert (await task.wait()).status is Status.CANCELED
+        record = await task.wait()
+        assert (record.status, record.usage) == (Status.CANCELED, {})
 
     answer_at_once(provider)
     await all_succeed([await submit(client, "next")])
@@ -120,13 +121,23 @@ async def test_a_call_without_an_answer_is_unknown_and_frees_its_slot(provider, 
 
 async def test_a_throttled_call_is_sent_again_and_an_empty_answer_is_not(provider, deploy):
     provider.on_submit.inject(Fault.throttled(retry_after=0))
-    provider.on_submit.inject(Fault.answer({"id": "a1", "output": ""}))
-    client = await deploy(acme(provider))
+    provider.on_submit.inject(Fault.answer({"output": ""}))
+    client = await deploy(acme(provider, {"usage": {"tokens": 9}}))
     record = await (await submit(client, "empty")).wait()
-    assert (record.status, record.error.code, record.job_id) == ("FAILED", "no_result", "a1")
+    assert (record.status, record.error.code, record.usage["tokens"]) == ("FAILED", "no_result", 9)
     with pytest.raises(MayPayTwice):
         await client.retry("empty")
     assert len(provider.log.submits) == 2
+
+
+async def test_a_budget_is_corrected_to_what_the_calls_report(make_provider, deploy):
+    provider = make_provider(direct=True, usage={"tokens": lambda params: 10})
+    client = await deploy(acme(provider, {"usage": {"tokens": 60}}, budget="100 tokens/month"))
+    tasks = [await submit(client, f"t{n}") for n in range(7)]
+    await until(lambda: len(provider.log.jobs) == 5)
+    await settles(client, running=0, waiting=2)
+    await waits_for(client, tasks[-1], "budget")
+    assert provider.log.used("tokens") == 50
 
 
 async def test_a_wrong_expression_stops_the_handler_and_keeps_the_backlog(provider, deploy):
