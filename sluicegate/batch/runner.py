@@ -177,6 +177,9 @@ class Runner:
         if self._downloads:
             task_id, outcome = self._state.task_id(step.key), self._state.outcome(step.key)
             spec = self._rows[step.index].spec
+            spec = spec.model_copy(
+                update={"account": self._state.account(step.key) or spec.account}
+            )
             paths, error = await self._downloads.save(step.key, task_id, spec, outcome)
             self._state.set_files(step.key, paths, error)
 

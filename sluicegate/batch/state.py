@@ -94,7 +94,16 @@ class State:
         query = "SELECT outcome, files FROM tasks WHERE key = ?"
         outcome, files = self._db.execute(query, (key,)).fetchone() or (None, None)
         blank = {"job_id": None, "result": None, "error": None}
-        return {**blank, **json.loads(outcome or "{}"), "files": json.loads(files or "[]")}
+        stored = json.loads(outcome or "{}")
+        stored.pop("account", None)
+        return {**blank, **stored, "files": json.loads(files or "[]")}
+
+    def account(self, key: str) -> str | None:
+        """The one that an ended task ran under, which its pool may have chosen."""
+        query = "SELECT outcome FROM tasks WHERE key = ?"
+        (outcome,) = self._db.execute(query, (key,)).fetchone() or (None,)
+        account: str | None = json.loads(outcome or "{}").get("account")
+        return account
 
     def bind(self, server: str) -> None:
         """Tie the batch to the server that knows which of its rows were paid for."""
@@ -122,7 +131,8 @@ class State:
 
     def end(self, key: str, record: Record) -> None:
         error = record.error and record.error.model_dump()
-        outcome = json.dumps({"job_id": record.job_id, "result": record.result, "error": error})
+        ended = {"job_id": record.job_id, "result": record.result, "error": error}
+        outcome = json.dumps(ended | {"account": record.account})
         self._db.execute(
             "UPDATE tasks SET status = ?, outcome = ? WHERE key = ?", (record.status, outcome, key)
         )

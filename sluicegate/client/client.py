@@ -19,7 +19,8 @@ import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
 
-from sluicegate.admission.messages import Resume, SetAccount, SetRate
+from sluicegate.admission.limits import Rule
+from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
 from sluicegate.client import (
     changing,
     connection,
@@ -28,6 +29,7 @@ from sluicegate.client import (
     listing,
     resolving,
     restarting,
+    starting,
 )
 from sluicegate.client.changing import Changes
 from sluicegate.client.listing import Filters
@@ -38,9 +40,11 @@ from sluicegate.client.tenant import TenantClient
 from sluicegate.client.usage import Moment, usage
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Handler
+from sluicegate.model.budgets import parse_budget
 from sluicegate.model.config import Config, Count
 from sluicegate.model.errors import (
     BadInput,
+    ConfigError,
     InvalidTask,
     MayPayTwice,
     describe_invalid,

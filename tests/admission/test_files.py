@@ -32,12 +32,12 @@ def test_a_file_holds_until_it_lapses_and_the_last_one_stays():
 def test_tenants_get_the_strictest_terms_until_a_file_lapses():
     ledger = Ledger(LedgerState(file={"*": TenantTerms(5)}))
     ledger.configure({"big": TenantTerms(20, 2), "light": TenantTerms(None, 0.5)}, [], [], "new")
-    assert (ledger.terms("big"), ledger.terms("light")) == ((5, 2), (5, 0.5))
+    assert (ledger.terms("big")[:2], ledger.terms("light")[:2]) == ((5, 2), (5, 0.5))
 
     ledger.lapse(UNKNOWN_FILE)
     ledger.lapse("new")
 
-    assert (ledger.terms("big"), ledger.terms("other")) == ((20, 2), (None, 1))
+    assert (ledger.terms("big")[:2], ledger.terms("other")[:2]) == ((20, 2), (None, None))
 
 
 def test_a_legacy_run_ignores_what_the_last_release_would_drop():

@@ -92,7 +92,7 @@ def test_run_time_beats_the_file_and_a_tenants_own_entry_beats_the_default():
     ledger = Ledger(LedgerState(file={"*": TenantTerms(1, 2), "big": TenantTerms(quota=20)}))
     ledger.override({"*": TenantTerms(quota=3), "banned": TenantTerms(quota=0)})
 
-    assert [ledger.terms(t) for t in ("any", "big", "banned")] == [(3, 2), (20, 2), (0, 2)]
+    assert [ledger.terms(t)[:2] for t in ("any", "big", "banned")] == [(3, 2), (20, 2), (0, 2)]
 
 
 def test_a_waiting_task_holds_no_slot():
