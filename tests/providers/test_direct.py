@@ -92,6 +92,10 @@ async def test_a_hundred_calls_are_open_on_one_worker_and_a_drain_lets_them_fini
     worker, client = await spawn_worker(config), await deploy(config, worker=False)
     tasks = [await submit(client, f"t{n}") for n in range(100)]
     await until(lambda: len(provider.log.running) == 100, timeout=120)
+    unsent = await submit(client, "unsent")
+    await waits_for(client, unsent, "provider_concurrency")
+    await unsent.cancel()
+    assert await outcomes([unsent]) == [Status.CANCELED]
 
     stopping = asyncio.create_task(worker.stop())
     await until(lambda: "Stopping" in worker.output)
