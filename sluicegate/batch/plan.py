@@ -8,6 +8,7 @@ from enum import StrEnum
 from sluicegate.batch.input.taskfile import Entry
 from sluicegate.batch.state import Known, Stage, task_key
 from sluicegate.model.records import Status
+from sluicegate.model.usage import Usage
 
 Lane = tuple[str | None, str | None]
 """A tenant and an account."""
@@ -29,6 +30,7 @@ class Step:
     rank: tuple[float, int]
     """Earlier due first, then the larger priority."""
     lane: Lane
+    estimate: Usage
     replaces: str | None = None
     """The task that a changed row had before."""
 
@@ -55,7 +57,7 @@ def make_plan(entries: Iterable[Entry], tasks: Mapping[str, Known], *, retry_fai
         key, spec = task_key(entry), entry.spec
         need = _need(tasks.get(key), retry_failed)
         rank = (spec.delay or 0, -spec.priority)
-        steps.append(Step(index, key, need, rank, (spec.tenant, spec.account)))
+        steps.append(Step(index, key, need, rank, (spec.tenant, spec.account), entry.estimate))
         row_ids.append(spec.id if entry.has_id else None)
 
     started = {key: task for key, task in tasks.items() if task.status is not Stage.WITHDRAWN}

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -17,9 +17,6 @@ from sluicegate.model.usage import ZERO, Usage, parse_amount, parse_unit, total
 _MAXIMUM = re.compile(r"\s*([\d.]+)\s*([^\s/]+)\s*")
 _FORGOTTEN = " forgotten "
 """Marks what a row's earlier task used. No task's key has a space."""
-
-Estimate = Callable[[int], Usage]
-"""Gives the estimate of the row with this index."""
 
 
 def parse_maximum(texts: Iterable[str]) -> Usage:
@@ -48,18 +45,16 @@ class Forecast:
     """How many of them fit the maximum."""
 
 
-def forecast(
-    plan: Plan, limit: int | None, state: State | None, estimate: Estimate, maximum: Usage
-) -> Forecast:
+def forecast(plan: Plan, limit: int | None, state: State | None, maximum: Usage) -> Forecast:
     """Raises `BadInput` if a row has no estimate in a unit of the maximum."""
     steps = plan.to_start(limit)
     unfinished = {step.key for step in steps if step.need is Need.UNFINISHED}
-    charges = _charges(plan, state, estimate) if state else {}
+    charges = _charges(plan, state) if state else {}
     used = total(usage for key, usage in charges.items() if key not in unfinished)
     usage: Usage = {}
     within = 0
     for step in in_turn(steps):
-        own = estimate(step.index)
+        own = step.estimate
         if missing := maximum.keys() - own.keys():
             raise BadInput(
                 f"--max-usage: row {step.index + 1} has no estimate in that unit "
@@ -73,14 +68,13 @@ def forecast(
 class Spending:
     """Counts a task's estimate from its start, and what its record says from its end."""
 
-    def __init__(self, plan: Plan, state: State, estimate: Estimate, maximum: Usage) -> None:
+    def __init__(self, plan: Plan, state: State, maximum: Usage) -> None:
         self.maximum = maximum
         self.stopped_at: Usage | None = None
         """The estimate of the row that did not fit."""
         self._state = state
-        self._estimate = estimate
         self._steps = {step.key: step for step in plan.steps}
-        self._charges = _charges(plan, state, estimate)
+        self._charges = _charges(plan, state)
         self.used = total(self._charges.values())
         self._open: set[str] = set()
         """The tasks that are counted by their estimates, and whose end this run will see."""
@@ -96,7 +90,7 @@ class Spending:
 
     async def reserve(self, step: Step) -> bool:
         """Count a row that is about to start. False if it cannot fit, whatever the others use."""
-        own = self._estimate(step.index)
+        own = step.estimate
         while not _fits([self.used, own], self.maximum):
             if not self._open:
                 self.stopped_at = own
@@ -110,7 +104,7 @@ class Spending:
     def settle(self, key: str, record: Record | None) -> None:
         """Count what a task's jobs have used so far. Without a record, its estimate stays."""
         if record:
-            self._charge(key, _completed(record.usage, self._steps.get(key), self._estimate))
+            self._charge(key, _completed(record.usage, self._steps.get(key)))
         self._open.discard(key)
         self._ended.set()
 
@@ -120,7 +114,7 @@ class Spending:
 
     def set_aside(self, step: Step) -> None:
         """Temporal has forgotten the row's earlier task, so its next record will leave that out."""
-        key, own = step.key, self._estimate(step.index)
+        key, own = step.key, step.estimate
         earlier = {u: amount - own.get(u, ZERO) for u, amount in self._charges[key].items()}
         if any(earlier.values()):
             self._charge(f"{key}{_FORGOTTEN}{time.time()}", earlier)
@@ -135,21 +129,21 @@ class Spending:
         self._state.set_usage(key, usage)
 
 
-def _charges(plan: Plan, state: State, estimate: Estimate) -> dict[str, Usage]:
+def _charges(plan: Plan, state: State) -> dict[str, Usage]:
     """What each task counts for, also those whose rows have changed or left the file."""
     steps, stored = {step.key: step for step in plan.steps}, state.usage()
     charges = {key: usage for key, usage in stored.items() if _FORGOTTEN in key}
     for key, task in state.tasks().items():
         if key in stored:
-            charges[key] = _completed(stored[key], steps.get(key), estimate)
+            charges[key] = _completed(stored[key], steps.get(key))
         elif key in steps and task.status is not Stage.WITHDRAWN:  # Release 0.1.0 kept no usage.
-            charges[key] = estimate(steps[key].index)
+            charges[key] = steps[key].estimate
     return charges
 
 
-def _completed(usage: Usage, step: Step | None, estimate: Estimate) -> Usage:
+def _completed(usage: Usage, step: Step | None) -> Usage:
     """A unit or a price that was configured after a row had run counts by the row's estimate."""
-    return estimate(step.index) | usage if usage and step else usage
+    return step.estimate | usage if usage and step else usage
 
 
 def _fits(usages: Sequence[Mapping[str, Decimal]], maximum: Usage) -> bool:

@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, suppress
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -123,8 +122,7 @@ async def run(
     with spooled(_checking(source)) as rows, ExitStack() as stack:
         state = stack.enter_context(open_state(output.state)) if output.state.exists() else None
         plan = make_plan(rows, state.tasks() if state else {}, retry_failed=retry_failed)
-        estimate = cache(lambda index: catalog.estimate(rows[index].spec))
-        ahead = forecast(plan, limit, state, estimate, maximum)
+        ahead = forecast(plan, limit, state, maximum)
         if dry_run:
             _preview(plan, rows, ahead, maximum, as_json)
             return 0
@@ -133,7 +131,7 @@ async def run(
             note(line)
         _ask(ahead, maximum, yes)
         state = state or stack.enter_context(open_state(output.state))
-        spending = Spending(plan, state, estimate, maximum)
+        spending = Spending(plan, state, maximum)
         async with Downloads(output.files, catalog) as downloads, batch_server(settings) as server:
             runner = Runner(
                 server,

@@ -58,9 +58,11 @@ class Catalog:
 
     def check(self, spec: TaskSpec, created: datetime | None = None) -> TaskSpec:
         """Return the task as it is stored, with its provider. Raises `InvalidTask`."""
-        return self._checked(spec, created)[0]
+        return self.check_and_estimate(spec, created)[0]
 
-    def _checked(self, spec: TaskSpec, created: datetime | None) -> tuple[TaskSpec, Usage]:
+    def check_and_estimate(
+        self, spec: TaskSpec, created: datetime | None = None
+    ) -> tuple[TaskSpec, Usage]:
         handler = self.handlers.get(spec.handler)
         if handler is None:
             raise InvalidTask(unknown_name("handler", spec.handler, self.handlers))
@@ -100,7 +102,7 @@ class Catalog:
 
     def estimate(self, spec: TaskSpec) -> Usage:
         """What a task is expected to use, with `tasks` and priced units. Raises `InvalidTask`."""
-        return self._checked(spec, None)[1]
+        return self.check_and_estimate(spec, None)[1]
 
     def is_metered(self, spec: TaskSpec) -> bool:
         """Whether a checked task has a unit, a pool or a limit that release 0.1 does not know."""
@@ -137,7 +139,7 @@ class Catalog:
             )
 
     def plan(self, spec: TaskSpec, created: datetime) -> Plan:
-        spec, usage = self._checked(spec, created)
+        spec, usage = self.check_and_estimate(spec, created)
         provider = spec.provider
         assert provider is not None
         handler = self.handlers[spec.handler]

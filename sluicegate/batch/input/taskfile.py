@@ -16,6 +16,7 @@ from sluicegate.batch.input.rows import KnownNames, Row
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid, unknown_name
 from sluicegate.model.records import TaskSpec
+from sluicegate.model.usage import Usage
 
 OPTIONS = ("id", "tenant", "account", "priority", "delay", "timeout")
 _MOST_PROBLEMS = 5
@@ -32,6 +33,7 @@ class Entry:
     has_id: bool
     content: str
     """A digest of what would be paid for: handler, tenant and parameters."""
+    estimate: Usage
 
 
 @dataclass
@@ -126,7 +128,8 @@ class TaskFile:
         if spec.id is None:
             occurrences[content] += 1
             spec.id = f"{content}-{occurrences[content]}"
-        return Entry(row.fields, self.catalog.check(spec), "id" in options, content)
+        spec, estimate = self.catalog.check_and_estimate(spec)
+        return Entry(row.fields, spec, "id" in options, content, estimate)
 
     def _respelled(self, row: Row) -> dict[str, Any]:
         fields = {}
