@@ -20,6 +20,7 @@ Scenario = Callable[[bool], AsyncIterator[Row]]
 SCENARIOS: dict[str, Scenario] = {
     "rate": partial(limits.rate, reply_seconds=0, target=0.97),
     "slow-replies": partial(limits.rate, reply_seconds=2, target=0.93),
+    "tokens": limits.tokens,
     "slots": limits.slots,
     "throughput": throughput.throughput,
     "submit": latency.submit,

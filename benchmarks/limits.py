@@ -1,5 +1,7 @@
 """How much of a limit is used while tasks wait behind it."""
 
+import asyncio
+import random
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -9,6 +11,9 @@ from benchmarks.systems import BareTemporal, Setup, Sluicegate, System, both_dbo
 
 _RATE = 10
 _SLOTS = 20
+_TOKENS = 60_000
+_WINDOW = 10
+_SIZES = (20, 200, 2000)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,37 @@ async def rate(quick: bool, reply_seconds: float, target: float) -> AsyncIterato
         f"{target:.0%}, worst second {_RATE}",
         ours.share >= target and ours.worst_second <= _RATE,
         others,
+    )
+
+
+async def tokens(quick: bool) -> AsyncIterator[Row]:
+    sizes = random.Random(0).choices(_SIZES, k=180 if quick else 600)
+    system = Sluicegate(Setup(token_rate=f"{_TOKENS} tokens/{_WINDOW}s"))
+    async with system.running():
+        await system.client.pause("acme")
+        for name, size in zip(system.names(len(sizes)), sizes, strict=True):
+            await system.submit(name, params={"name": name, "tokens": size})
+        while (await system.client.status()).providers[0].waiting < len(sizes):  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+        await system.client.resume("acme")
+        await system.provider.wait_for_submits(len(sizes))
+        log = await system.provider.log()
+    sent = [(submit.at, submit.params["tokens"]) for submit in log.submits]
+    worst = max(sum(size for at, size in sent if 0 <= last - at < _WINDOW) for last, _ in sent)
+    # Whole windows from the first submit, so that its burst counts for no more than one of them.
+    windows = int((sent[-1][0] - sent[0][0]) // _WINDOW)
+    end = sent[0][0] + windows * _WINDOW
+    share = sum(size for at, size in sent if at < end) / windows / _TOKENS
+    overtaken = max(
+        place - int(submit.name.removeprefix("task-"))
+        for place, submit in enumerate(log.submits)
+        if submit.params["tokens"] == _SIZES[-1]
+    )
+    yield Row(
+        f"Use of {_TOKENS:,} tokens in {_WINDOW} s, tasks of {_SIZES[0]} to {_SIZES[-1]:,} tokens",
+        f"{share:.1%}, worst window {worst:,}, a large task at most {overtaken} places late",
+        f"90%, worst window {_TOKENS:,}",
+        share >= 0.9 and worst <= _TOKENS,
     )
 
 

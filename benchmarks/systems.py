@@ -35,6 +35,7 @@ class Setup:
     reply_seconds: float = 0
     poll_wait: float | None = 0.1
     rate: int | None = None
+    token_rate: str | None = None
     concurrency: int | None = None
     account_slots: int | None = None
     tenants: int = 0
@@ -129,11 +130,14 @@ class Sluicegate(OnTemporal):
             "concurrency": setup.concurrency,
             "accounts": setup.account_slots and {"main": {"concurrency": setup.account_slots}},
         }
-        config = {
+        config: dict[str, Any] = {
             "providers": {"acme": _given(limits)},
             "tenants": {"*": _given({"quota": setup.quota})},
             "handlers": {"job": _given(self.provider.handler | {"poll_interval": setup.poll_wait})},
         }
+        if setup.token_rate:
+            config["providers"]["acme"]["rate"] = setup.token_rate
+            config["handlers"]["job"]["usage"] = {"tokens": "params.tokens"}
         file.write_text(tomlkit.dumps(config))
         await self._start_workers(
             *(sys.executable, "-m", "sluicegate", "worker", "--log-level=warning"),

@@ -16,6 +16,7 @@ from sluicegate.admission.pages import Rewrite, Rewritten, Stub
 _IN_TRANSIT = ""
 """The page of tickets that the rewrite in flight is storing."""
 _LEAST_KEPT = 2
+_SPARE_BYTES = 10_000
 
 
 class Sizes(NamedTuple):
@@ -102,6 +103,10 @@ class Backlog:
     @property
     def overflows(self) -> bool:
         return self.size > self._sizes.max_bytes
+
+    @property
+    def has_spare_room(self) -> bool:
+        return self.size <= self._sizes.max_bytes + _SPARE_BYTES
 
     def may_hold(self, entry: Entry) -> bool:
         """Whether the ticket is in memory, or falls where a page may have it."""

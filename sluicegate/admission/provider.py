@@ -360,7 +360,9 @@ class Admission:
     def _enqueue(self, entry: Entry) -> None:
         if entry.ticket.cost:
             self.meter()
-        if self.backlog.overflows:
+        # A resend holds a slot that the full line may be waiting for, so it has room of its own.
+        resend = entry.lane.need is Need.RESEND and not self.legacy
+        if self.backlog.overflows and not (resend and self.backlog.has_spare_room):
             self._notify(Refusal(entry.ticket, "the line has no room", ask_again=True))
         else:
             self.backlog.add(*entry)

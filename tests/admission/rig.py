@@ -47,10 +47,11 @@ class Rig:
         priority=0,
         due=None,
         need=Need.SUBMIT,
+        cost="",
         **ask,
     ):
         created = next(self._created)
-        ticket = Ticket(-priority, due or created, created, task)
+        ticket = Ticket(-priority, due or created, created, task, cost=cost)
         entry = Entry(Lane(tenant, account, handler, need), ticket)
         self.tell(Ask(entry, **ask))
         return entry

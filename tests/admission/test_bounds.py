@@ -2,13 +2,16 @@
 
 import string
 import uuid
+from decimal import Decimal
 from random import Random
 
 import pytest
 from temporalio.contrib.pydantic import pydantic_data_converter
 
+from sluicegate.admission import meters, tenant_budgets
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.breaker import MOST_STOPS
+from sluicegate.admission.cost import encode
 from sluicegate.admission.ledger import LEDGER, TenantTerms
 from sluicegate.admission.messages import (
     Configure,
@@ -23,7 +26,12 @@ from sluicegate.admission.messages import (
     Ticket,
 )
 from sluicegate.admission.pages import Rewrite, rewrite
-from tests.admission.rig import Rig
+from sluicegate.admission.payload import UNCORRECTED_BYTES
+from sluicegate.admission.rate import Sends
+from sluicegate.admission.spending import key_of
+from sluicegate.admission.state import Charge, Recent
+from sluicegate.model.budgets import Budget, parse_budget
+from tests.admission.rig import START, Rig
 
 PAYLOAD = 2 * 2**20
 PRINTABLE = string.digits + string.ascii_letters + string.punctuation
@@ -69,14 +77,38 @@ def test_short_names_with_random_numbers_take_no_more_than_their_bulk():
     assert rig.carry_over() < rig.core.backlog.size
 
 
-def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again():
+def some_amount(random):
+    return Decimal(random.getrandbits(70)).scaleb(-12)
+
+
+def fill(spending, random, counts):
+    for n in range(counts):
+        budget = Budget(Decimal(1), "month", "u")
+        spending.add(str(n), [budget], None, int(START), {"u": some_amount(random)})
+
+
+def fill_meters(state, random):
+    """As much as admission ever keeps of windows, budgets and charges."""
+    fill(state.spending, random, meters.MOST_COUNTS)
+    for n in range(meters.MOST_COUNTS):
+        recent = state.windows[key_of(str(n), "u")] = Recent(Sends(), 86400)
+        for _ in range(6):
+            recent.sends.add(START + random.random() * 1000, some_amount(random))
+    for n in range(UNCORRECTED_BYTES // 230):
+        charge = Charge(noise(random, 100), noise(random, 100), int(START), "pages=7,tasks=1")
+        state.uncorrected[f"0123456789ab-{n}"] = charge
+
+
+@pytest.mark.parametrize("metered", [False, True])
+def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
     """The longest random names, priorities and times, which do not compress."""
     random, rig = Random(0), Rig(tenants={"*": TenantTerms(weight=0.7)})
 
     def ask():
         tenant, account = noise(random, 100), noise(random, 100)
         options = {"priority": random.getrandbits(63), "due": random.getrandbits(42)}
-        rig.ask(noise(random, 200), tenant, account, **options)
+        cost = encode({"u": some_amount(random)}) if metered else ""
+        rig.ask(noise(random, 200), tenant, account, cost=cost, **options)
 
     running = []
     while not rig.core.backlog.total:
@@ -96,6 +128,8 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again():
             ask()
     rig.core.acknowledge(list(rig.core.state.unacknowledged)[-10:])
 
+    if metered:
+        fill_meters(rig.core.state, random)
     assert rig.core.fits_payload
     assert len(rig.core.state.stops.active) == MOST_STOPS
     assert rig.carry_over() < PAYLOAD
@@ -110,6 +144,15 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again():
     ask()
     rig.grants()
     assert rig.refusals == []
+
+
+def test_a_ledger_with_all_the_plans_and_counts_that_it_takes_fits():
+    random, rig = Random(0), Rig()
+    plan = TenantTerms(5, budget=parse_budget("50 pages/month"))
+    rig.ledger.override({noise(random, 100): plan for _ in range(900_000 // 124)})
+    fill(rig.ledger.state.budgets.spending, random, tenant_budgets.MOST_COUNTS)
+
+    assert len(LEDGER.pack(rig.ledger.state)) < PAYLOAD * 0.9
 
 
 def test_refilling_lanes_from_pages_does_not_pass_the_bound():

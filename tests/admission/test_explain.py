@@ -92,7 +92,7 @@ def test_status_counts_use_and_the_backlog_on_pages():
     assert (status.running, status.waiting, status.waiting_by_tenant) == (2, 27, {"a": 27})
     assert status.oldest_wait == pytest.approx(30, abs=0.1)
     assert [(w.rate, w.used) for w in status.rate] == [("100/min", 2)]
-    assert [tuple(account.model_dump().values()) for account in status.accounts] == [
+    assert [tuple(account.model_dump().values())[:5] for account in status.accounts] == [
         ("*", 1, False, 0, 0),
         ("x", 2, True, 2, 27),
     ]

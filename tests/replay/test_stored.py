@@ -58,10 +58,10 @@ def test_admission_takes_up_its_holders_backlog_and_controls(folder):
     busy = Admission(STATE.unpack((folder / "still-open.admission.2.zlib").read_bytes()))
     paged = Admission(STATE.unpack((folder / "pages.admission.2.zlib").read_bytes()))
 
-    assert (busy.running_total, busy.backlog.total, paged.backlog.total) == (7, 2, 4011)
+    assert (busy.holders.running_total, busy.backlog.total, paged.backlog.total) == (7, 2, 4011)
     assert busy.state.paused.reason == "recording"
-    assert (busy.account_limit("closed"), busy.account_limit("a")) == (0, 1)
-    assert [window.limit for window in busy.rate] == [20, 99]
+    assert (busy.limits.concurrency("closed"), busy.limits.concurrency("a")) == (0, 1)
+    assert [window.limit for window in busy.limits.pace] == [20, 99]
 
 
 @VERSIONS

@@ -13,15 +13,18 @@ from sluicegate.admission.messages import (
 from tests.simulation.judge import Setting, Violation, judge_quotas
 from tests.simulation.provider import Provider
 from tests.simulation.task import Task
+from tests.simulation.usage import Usage
 from tests.simulation.worker import LONGEST_DELAY
 
+PROVIDERS = ("p", "q", "r")
 TENANTS = ("t1", "t2", "t3", "t4")
 
 
 class Episode:
     def __init__(self, random, counts):
         self.random, self.counts = random, counts
-        self.now = 1_800_000_000.0
+        self.now = 1_800_000_000.0 - 30  # An hour is about to end.
+        self.usage = Usage(self, PROVIDERS, TENANTS) if random.random() < 0.5 else None
         self.in_flight = 0
         self.lateness = random.choice((0, 0.03, 0.2))
         self.failures = random.choice((0, 0.05, 0.4))
@@ -31,7 +34,7 @@ class Episode:
         self.quotas = {tenant: Setting() for tenant in TENANTS}
         self.active = Counter()
         self.tasks = []
-        self.providers = {name: Provider(self, name) for name in ("p", "q", "r")}
+        self.providers = {name: Provider(self, name) for name in PROVIDERS}
         self.set_quotas()
 
     def run(self):
@@ -41,7 +44,7 @@ class Episode:
         for _ in range(random.randint(0, 12)):
             self.after(random.uniform(0, 80), self.operate)
         self.after(100, self.reopen)
-        end = self.now + 86400
+        end = self.now + 10 * 86400
         for step in itertools.count():
             if not self._events:
                 break
@@ -101,6 +104,8 @@ class Episode:
         }
         for tenant in TENANTS:
             self.quotas[tenant].set(self.now, terms[tenant].quota)
+        if self.usage:
+            terms = {t: each.over(self.usage.terms(t)) for t, each in terms.items()}
         self.ledger.override(terms)
         self._send_offers()
 
@@ -125,12 +130,20 @@ class Episode:
         for provider in self.providers.values():
             provider.log.judge()
         judge_quotas([provider.log for provider in self.providers.values()], self.quotas)
+        if self.usage:
+            self.usage.judge()
         if stuck := [task.name for task in self.tasks if not task.ended]:
             raise Violation("drain", f"{stuck} never ended")
         for provider in self.providers.values():
             provider.check_empty()
         if self.ledger.state.tenants or self.ledger.state.unacknowledged:
             raise Violation("leak", f"the ledger still holds {self.ledger.state}")
+        if self.usage:
+            self.usage.judge_counts()
+        elif self.ledger.state.version > 1 or any(
+            p.core.state.metered for p in self.providers.values()
+        ):
+            raise Violation("old format", "release 0.1 could not read a state with nothing new")
 
 
 def simulate(steps, seed):

@@ -42,6 +42,8 @@ class Request:
     arrived: float
     counted_by: float
     """The latest time at which admission may take it to have arrived."""
+    account: str | None
+    cost: dict
 
 
 @dataclass
@@ -51,6 +53,10 @@ class Job:
     start: float
     end: float
     fails: bool
+    estimate: int = 0
+    used: int = 0
+    hour: int = 0
+    resent: bool = False
 
 
 @dataclass
@@ -69,8 +75,8 @@ class Log:
         self.rate, self.concurrency = Setting(), Setting()
         self.accounts = {account: Setting() for account in accounts}
 
-    def request(self, started, arrived, counted_by):
-        self.requests.append(Request(started, arrived, counted_by))
+    def request(self, started, arrived, counted_by, account, cost):
+        self.requests.append(Request(started, arrived, counted_by, account, cost))
         return self.requests[-1]
 
     def job(self, task, account, start, seconds, fails):

@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.messages import (
+    POOL,
     Configure,
     Discard,
     Grant,
@@ -21,7 +23,8 @@ from sluicegate.admission.provider import LONGEST_TERM, LOOKAHEAD, Admission
 from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.model.units import Window
 from tests.simulation.judge import Log, Violation
-from tests.simulation.worker import ACCOUNTS, LONGEST_JOB
+from tests.simulation.usage import ACCOUNTS
+from tests.simulation.worker import LONGEST_JOB
 
 RATES = ((), (Window(2, 1),), (Window(10, 1),), (Window(5, 1), Window(12, 10)), (Window(3, 5),))
 
@@ -39,8 +42,8 @@ class Provider:
         self.lives, self.waiting, self.pages = {}, {}, {}
         self.holding = {}
         """The account of each job slot that a task has in hand."""
-        self.tokens = set()
-        """The grants whose submits have not been settled."""
+        self.tokens = {}
+        """The account and cost of each grant whose submit has not been settled."""
         self.last_use = 0
         self.paused_until = 0
         self._file, self._rate, self._accounts = Limits(), None, {}
@@ -59,12 +62,20 @@ class Provider:
         cap = self.random.choice((None, limit()))
         most = self.random.choice((None, None, None, 30))
         self._file = Limits(self.random.choice(RATES), cap, accounts, LONGEST_JOB + 1, most)
-        self._change(Configure(self._file, "the file"))
+        file = self._file
+        if usage := self.world.usage:
+            file = replace(file, rate=file.rate + self._weighted, **usage.limits(self.name))
+        self._change(Configure(file, "the file"))
+
+    @property
+    def _weighted(self):
+        return self.world.usage.rate(self.name) if self.world.usage else ()
 
     def override(self, least=0):
         self._rate = self.random.choice((None, None, *RATES))
         self._accounts = {"b": self.world.some_limit(least)}
-        self._change(SetRate(self._rate), SetAccount("b", self._accounts["b"]))
+        rate = None if self._rate is None else self._rate + self._weighted
+        self._change(SetRate(rate), SetAccount("b", self._accounts["b"]))
 
     def _change(self, *messages):
         now, file = self.world.now, self._file
@@ -161,7 +172,8 @@ class Provider:
             return
         may_send = now >= self.paused_until + 0.002 and self._rate_has_room()
         running = Counter(self.holding.values())
-        for lane in self.waiting.values():
+        for entry, account in self._choices():
+            lane = entry.lane._replace(account=account)
             quota = self.world.quotas[lane.tenant].value if lane.tenant else None
             fits = lane.need is Need.RESEND or _below(self.world.active[lane.tenant], quota)
             if lane.need is not Need.TRACK:
@@ -170,8 +182,23 @@ class Provider:
                 limit = self.log.accounts[lane.account].value if lane.account else None
                 fits = fits and _below(running[lane.account], limit)
                 fits = fits and _below(len(self.holding), self.log.concurrency.value)
+            if fits and self.world.usage and lane.need is not Need.TRACK:
+                fits = not self.world.usage.may_hold_back(self, entry, account)
             if fits:
                 raise Violation("idle capacity", f"{lane} fits at {self.name}, and waits")
+
+    def _choices(self):
+        """One task of each lane, with each account that it could use."""
+        for lane, entry in {entry.lane: entry for entry in self.waiting.values()}.items():
+            for account in ACCOUNTS if lane.account == POOL else [lane.account]:
+                yield entry, account
+
+    def in_window(self, window, account):
+        """The most that admission may count in a window, of one account or of all."""
+        start = self.world.now - window.seconds
+        sent = [(r.account, r.cost) for r in self.log.requests if r.counted_by > start]
+        costs = (cost for its, cost in (*sent, *self.tokens.values()) if account in (None, its))
+        return sum(cost.get(window.unit, 0) for cost in costs)
 
     def _held_back(self, lane, now):
         state = self.core.state

@@ -1,6 +1,9 @@
 """Drives the real state machine of each task, as its workflow does."""
 
+from decimal import Decimal
+
 from sluicegate import Status, TaskSpec
+from sluicegate.admission.cost import decode
 from sluicegate.admission.messages import Ask, Grant, Need, Release, Settle
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.store.shapes import (
@@ -19,6 +22,8 @@ from sluicegate.workflows.task.machine import Machine, Run, State
 from sluicegate.workflows.task.steps import ContinueAsNew, CountGrant, Do, TakeBack
 from sluicegate.workflows.task.transitions import advance, next_row, wake_at
 from tests.simulation import worker
+from tests.simulation.judge import Violation
+from tests.simulation.usage import ACCOUNTS, SIZES
 
 
 def name_of(state, row):
@@ -34,7 +39,7 @@ class Task:
         self.spec = TaskSpec(
             handler=random.choice(("h", "h", "g")),
             tenant=tenant or None,
-            account=random.choice((None, *worker.ACCOUNTS)),
+            account=random.choice((None, *ACCOUNTS)),
             priority=random.choice((0, 0, 0, 1, -5)),
             delay=random.uniform(0, 10) if random.random() < 0.1 else None,
             timeout=random.uniform(10, 40) if random.random() < 0.15 else None,
@@ -48,6 +53,9 @@ class Task:
             max_waiting=None,
             policy=random.random() < 0.2,
         )
+        if world.usage and random.random() < 0.9:
+            self.plan.usage = {"tasks": Decimal(1), "pages": Decimal(random.choice(SIZES))}
+            self.plan.pooled = not self.spec.account and random.random() < 0.7
         self.jobs, self.by_key, self.watchers = {}, {}, {}
         self.lives = 0
         self.begin(Carried())
@@ -60,13 +68,26 @@ class Task:
         self.lives += 1
         self.life = Life(self, carried)
 
-    def buy(self, key, at):
+    def buy(self, call, at, *, resent):
+        key = call.idempotency_key
         if not (self.plan.idempotent and key in self.by_key):
             random, id = self.world.random, f"job-{len(self.jobs)}"
             seconds, fails = random.uniform(0, worker.LONGEST_JOB), random.random() < 0.1
-            self.jobs[id] = self.provider.log.job(self.name, self.spec.account, at, seconds, fails)
+            job = self.jobs[id] = self.provider.log.job(self.name, call.account, at, seconds, fails)
+            job.estimate, job.resent = int(call.estimate.get("pages", 0)), resent
+            job.used = random.choice((job.estimate, job.estimate // 2))
+            if self.world.usage:
+                self.world.usage.bought(call, job, resent=resent)
             self.by_key[key] = worker.new_tracking(id, at)
         return self.by_key[key].model_copy()
+
+    def job_for(self, call, job_id):
+        """Only the account that a job was sent to knows it."""
+        if (job := self.jobs[job_id]).account != call.account:
+            raise Violation(
+                "same account", f"{call.account} was asked about a job of {job.account}"
+            )
+        return job
 
     def retry(self, job):
         """Begin a new life that takes the old job back, as `retry` and a reset do."""
@@ -88,8 +109,8 @@ class Life:
         world, random = task.world, task.world.random
         self.task, self.world, self.provider = task, world, task.provider
         self.closed, self.requests = False, {}
-        self._legacy = task.lives == 1 and random.random() < 0.2
-        self._seen, self._tenant_slots = set(), set()
+        self._legacy = task.lives == 1 and not task.plan.usage and random.random() < 0.2
+        self._seen, self._settled, self._tenant_slots = set(), set(), set()
         self._submit = self._stint = self._alarm = None
         self._start(carried)
         self.provider.lives[task.name, self.m.place.ticket.created] = self
@@ -147,6 +168,8 @@ class Life:
             if notice.id in self._seen:
                 return
             self._seen.add(notice.id)
+            if self.world.usage:
+                self.world.usage.granted(self.provider.name, notice)
             self.provider.last_use = max(self.provider.last_use, notice.term.not_before)
             if self.closed:  # so the delivery fails, and the grant is reconciled
                 self.post(Settle(notice.id), Release(notice.id))
@@ -157,13 +180,18 @@ class Life:
 
     def post(self, *messages):
         """Send messages, and note what the task no longer has in hand."""
-        provider = self.provider
+        provider, usage = self.provider, self.world.usage
         for message in messages:
             if isinstance(message, Settle):
-                provider.tokens.discard(message.grant)
+                provider.tokens.pop(message.grant, None)
+                if usage and message.made_no_job and message.grant not in self._settled:
+                    usage.used(message.grant, {})
+                self._settled.add(message.grant)
                 if message.at is None and (request := self.requests.get(message.grant)):
                     request.counted_by = self.world.now + worker.LONGEST_DELAY + LONGEST_TERM
             elif isinstance(message, Release):
+                if usage and message.used:
+                    usage.used(message.used.grant, message.used.amounts)
                 if message.job:
                     provider.holding.pop(message.grant, None)
                 if message.tenant and message.grant in self._tenant_slots:
@@ -200,13 +228,14 @@ class Life:
             case CheckOrder():
                 self._check(step)
             case CountGrant() if m.grant.entry.lane.need is not Need.RESEND:
-                self.provider.holding[m.grant.id] = m.grant.entry.lane.account
+                self.provider.holding[m.grant.id] = m.summary.account or ""
                 self._tenant_slots.add(m.grant.id)
                 self.world.active[task.spec.tenant] += 1
             case PolicyOrder():
                 self.world.after(random.uniform(0, 3), self._answer, m, worker.ruling(self.world))
             case SubmitOrder():
-                self.provider.tokens.add(step.grant.id)
+                cost = decode(m.grant.entry.ticket.cost)
+                self.provider.tokens[step.grant.id] = step.custody.call.account, cost
                 self._submit = worker.Submit(self, step)
             case Do.STOP_SUBMIT:
                 self._submit.withdrawn = True
@@ -241,13 +270,13 @@ class Life:
         if random.random() < 0.2:
             m.inbox.result = Verdict(on_final=False)
         elif order.entry and verdict.plan and (self._legacy or not plan.policy):
-            self.post(Ask(order.entry))
+            self.post(Ask(plan.complete(order.entry)))
 
     def _note_status(self, m):
         """Keep the provider's view of who waits, and of how long the task counts for its tenant."""
         self.provider.waiting.pop(self.task.name, None)
         if m.state is State.IN_LINE:
-            self.provider.waiting[self.task.name] = m.place.entry.lane
+            self.provider.waiting[self.task.name] = m.place.entry
         active = m.summary.status is not Status.PENDING_SUBMIT and not m.summary.status.final
         if active and not self._stint:
             self._stint = self.provider.log.open_stint(self.task.spec.tenant, self.world.now)

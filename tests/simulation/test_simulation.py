@@ -1,13 +1,20 @@
 """The simulation passes, and names each promise whose mechanism is taken away."""
 
+import sys
+
 import pytest
 
-from sluicegate.admission import ledger, provider
+from sluicegate.admission import ledger, picker
+from sluicegate.admission.holders import Holders
+from sluicegate.admission.limits import InForce
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import Outcome, Release, Settle
+from sluicegate.admission.meters import Meters
+from sluicegate.admission.parking import Parking
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.rate import Sends
-from sluicegate.store.job_record import Checkpoint, SubmitReport
+from sluicegate.admission.tenant_budgets import TenantBudgets
+from sluicegate.store.job_record import Checkpoint, JobRecord, SubmitReport
 from sluicegate.workflows.task import actions
 from sluicegate.workflows.task.place import Place
 from sluicegate.workflows.task.transitions import TABLE
@@ -45,11 +52,11 @@ def _after_deciding(effect, decide=Admission.decide):
     return broken
 
 
-def _a_bit_more(self, account, limit=Admission.account_limit):
+def _a_bit_more(self, account, limit=InForce.concurrency):
     return limit(self, account) and limit(self, account) + 1
 
 
-def _count_at_grant_time(self, holder, at, now, spend=Admission._spend_token):
+def _count_at_grant_time(self, holder, at, now, spend=Holders.spend_token):
     spend(self, holder, holder.term.not_before - 0.5, now)
 
 
@@ -62,11 +69,52 @@ def _free_the_slot_too(m, hand_over=actions._hand_over):
     hand_over(m)
 
 
+def _any_total(count, limit, exceeds=picker.exceeds):
+    """Only a provider's concurrency is asked about in `_picks`."""
+    return sys._getframe(1).f_code.co_name != "_picks" and exceeds(count, limit)
+
+
+def _for_nothing(self, provider, tenant, terms, want, slots):
+    """The ledger forgets what it has lent until the provider reports it."""
+
+
+def _with_any_account(m, take=actions._take_grant):
+    job = take(m)
+    job.call.account = "a" if m.earlier and m.plan.pooled else job.call.account
+    return job
+
+
+def _unless_unknown(self, usage=JobRecord.usage.fget):
+    return self.call.used({} if self.unknown else usage(self))
+
+
+def _never_reported(self, tenant, quarter, cost, sign, reserve=Loans.reserve):
+    reserve(
+        self,
+        tenant,
+        quarter,
+        cost,
+        max(sign, 0) if "pages" in cost and cost["pages"] == 1 else sign,
+    )
+
+
 BREAKAGES = [
-    ("rate", Sends, "earliest", lambda self, rate, out: 0),
-    ("rate", Admission, "_spend_token", _count_at_grant_time),
-    ("account concurrency", Admission, "account_limit", _a_bit_more),
-    ("provider concurrency", provider, "_exceeds", lambda count, limit: False),
+    ("weighted window", Meters, "sent", lambda self, account, cost, at: None),
+    ("weighted window", Meters, "take_token", lambda self, account, cost, sign=1: None),
+    ("provider budget", Meters, "reserve", lambda self, account, quarter, cost, sign=1: None),
+    ("tenant budget", TenantBudgets, "lend", _for_nothing),
+    ("returned", JobRecord, "used", property(_unless_unknown)),
+    ("count", Holders, "correct", lambda self, used: ""),
+    ("reservation", Loans, "reserve", _never_reported),
+    ("pool", InForce, "choices", lambda self, account: (account.strip("*"),)),
+    ("same account", actions, "_take_grant", _with_any_account),
+    ("idle capacity", Parking, "free_from_provider", lambda self: []),
+    ("idle capacity", ledger.Ledger, "_wake", lambda self, tenant: None),
+    ("old format", Admission, "_limits_changed", lambda self, metered: self.meter()),
+    ("rate", Sends, "earliest", lambda self, rate, out, amount=1: 0),
+    ("rate", Holders, "spend_token", _count_at_grant_time),
+    ("account concurrency", InForce, "concurrency", _a_bit_more),
+    ("provider concurrency", picker, "exceeds", _any_total),
     ("tenant quota", ledger, "_room", lambda use, quota: quota),
     ("pause", Admission, "pause", lambda self, now: None),
     ("pause", Admission, "quiet_in", lambda self, now: 0),
@@ -80,8 +128,8 @@ BREAKAGES = [
         lambda self, t: self.loans.state.changed.update({t: None}),
     ),
     ("idle capacity", Admission, "decide", _after_deciding(lambda a: setattr(a, "wake_at", None))),
-    ("idle capacity", Loans, "return_credit", lambda self: self.state.credit.clear()),
-    ("leak", Admission, "_forget_if_done", lambda self, grant, holder: None),
+    ("idle capacity", Loans, "return_credit", lambda self: self.state.credit.clear() or []),
+    ("leak", Holders, "forget_if_done", lambda self, grant, holder: None),
 ]
 
 

@@ -1,12 +1,12 @@
 """Stands in for a task's activities and for its job workflow, which all do I/O."""
 
 from dataclasses import replace
+from decimal import Decimal
 
 from sluicegate import Status, TaskError
 from sluicegate.admission.messages import Outcome, Release, Sent, Settle
 from sluicegate.store.job_record import Ending, NoReport, PollReport, Ruling, SubmitReport, Tracking
 
-ACCOUNTS = ("a", "b")
 LONGEST_DELAY = 3.0
 LONGEST_JOB = 5.0
 MARGIN = 0.05
@@ -61,11 +61,11 @@ class Submit:
         arrival = world.now + random.uniform(0, MARGIN)
         seconds = MARGIN + random.choice((0, 0.01, 0.3, 2))
         life.requests[self.grant] = self.provider.log.request(
-            world.now, arrival, world.now + seconds
+            world.now, arrival, world.now + seconds, *self.provider.tokens[self.grant]
         )
-        tracking = None
+        tracking, custody = None, self.order.custody
         if outcome is Outcome.ANSWERED or (outcome is Outcome.UNKNOWN and random.random() < 0.5):
-            tracking = life.task.buy(self.order.custody.call.idempotency_key, arrival)
+            tracking = life.task.buy(custody.call, arrival, resent=custody.attempt != custody.grant)
         if random.random() < 0.5:
             world.after(MARGIN, self.provider.post, Sent(self.grant, world.now + MARGIN))
         at = world.now + seconds if random.random() > 0.03 else None  # it lost track of the time
@@ -91,7 +91,8 @@ class Submit:
             job = self.life.task.jobs[report.tracking.job_id]
             if self.order.lean and job.end <= self.world.now:
                 report.ending, report.released = ending_of(job), True
-                self.life.post(Release(self.order.custody.grant, tenant=False))
+                custody = self.order.custody
+                self.life.post(release(custody.grant, custody.call, report.ending))
         self.life.finish(report)
 
 
@@ -107,7 +108,7 @@ def find(life, order):
 
 
 def poll(life, order):
-    world, job = life.world, life.task.jobs[order.tracking.job_id]
+    world, job = life.world, life.task.job_for(order.call, order.tracking.job_id)
     end = max(world.now, min(job.end, order.deadline))
     report = PollReport(tracking=order.tracking.model_copy(update={"running": True}))
     if world.random.random() < 0.02:  # no worker takes it, so it times out
@@ -120,7 +121,7 @@ def poll(life, order):
         if not report.overdue and not life.closed:
             report.ending, report.released = ending_of(job), world.random.random() < 0.9
             if report.released:
-                life.post(Release(order.grant, tenant=False))
+                life.post(release(order.grant, order.call, report.ending))
         life.finish(report)
 
     return world.after(end - world.now, last_poll)
@@ -133,9 +134,16 @@ def ruling(world):
 
 
 def ending_of(job):
+    ending = Ending(status=Status.SUCCEEDED)
     if job.fails:
-        return Ending.because(Status.FAILED, "job_failed", "as the seed had it")
-    return Ending(status=Status.SUCCEEDED)
+        ending = Ending.because(Status.FAILED, "job_failed", "as the seed had it")
+    if job.used != job.estimate:
+        ending.usage = {"tasks": Decimal(1), "pages": Decimal(job.used)}
+    return ending
+
+
+def release(grant, call, ending):
+    return Release(grant, tenant=False, used=call.used(call.usage(ending)))
 
 
 def new_tracking(job_id, at):
@@ -160,7 +168,7 @@ class Watcher:
     def dismiss(self):
         if not self.over:
             self.over = True
-            self.life.post(Release(self.job.grant, tenant=False))
+            self.life.post(Release(self.job.grant, tenant=False, used=self.job.used))
 
     def _time_up(self, job):
         if job is self.job:

@@ -3,7 +3,7 @@
 from random import Random
 
 from sluicegate import Status
-from sluicegate.admission.messages import Grant, Outcome, Release, Settle, Term
+from sluicegate.admission.messages import Grant, Outcome, Release, Settle, Term, Used
 from sluicegate.store.job_record import NoReport, SubmitReport, Tracking
 from sluicegate.store.shapes import (
     Carried,
@@ -68,7 +68,7 @@ def test_a_submit_that_is_lost_before_its_checkpoint_asks_again():
     run(m, result=NoReport([]))
 
     assert (m.state, m.job) == (State.IN_LINE, None)
-    assert m.place.mail[:2] == [Settle("g1"), Release("g1")]
+    assert m.place.mail[:2] == [Settle("g1"), Release("g1", used=Used("g1"))]
 
 
 def test_a_submit_that_said_it_was_sending_is_never_repeated_though_its_checkpoint_is_gone():

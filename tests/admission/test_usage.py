@@ -1,0 +1,138 @@
+"""Weighted rates, budgets and pools on a fake clock."""
+
+from decimal import Decimal
+
+from sluicegate.admission import tenant_budgets
+from sluicegate.admission.closures import is_closed
+from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
+from sluicegate.admission.messages import POOL, Configure, Lane, Limits, Need, Release, Used
+from sluicegate.admission.strictest import strictest_limits
+from sluicegate.model.budgets import parse_budget
+from sluicegate.model.units import parse_rate
+from tests.admission.rig import SMALL, START, Rig, names
+
+HOUR = 3600
+
+
+def pages(count):
+    return f"pages={count},tasks=1"
+
+
+def test_a_large_task_claims_its_window_and_tasks_without_the_unit_go_on():
+    rig = Rig("100 pages/min")
+    rig.ask("first", "a", cost=pages(60))
+    rig.ask("large", "b", cost=pages(90))
+    rig.ask("small", "c", handler="other", cost=pages(1))
+    rig.ask("video", "d", handler="video")
+
+    served = rig.serve()
+
+    assert names(served) == ["first", "video", "large", "small"]
+    assert served[2].term.not_before >= START + 60
+
+
+def test_a_lane_that_does_not_fit_a_budget_leaves_the_rest_to_others():
+    rig = Rig(budget=parse_budget("10 pages/hour"))
+    for name, count in (("a", 6), ("b", 6), ("c", 4)):
+        rig.ask(name, name, cost=pages(count))
+
+    served = rig.serve()
+
+    assert names(served) == ["a", "c", "b"]
+    assert [grant.term.not_before - START for grant in served] == [0, 0, HOUR]
+
+
+def test_a_request_cannot_arrive_in_a_period_that_it_is_not_counted_in():
+    rig = Rig(budget=parse_budget("10 pages/hour"))
+    rig.now = START + HOUR - 1
+    rig.ask("early", cost=pages(10))
+    [early] = rig.grants()
+    rig.now += 0.5
+    rig.ask("late", cost=pages(10))
+    [late] = rig.grants()
+
+    assert early.term.not_after < START + HOUR <= late.term.not_before
+    assert rig.core.renew(early.id, START + HOUR + 1) is None
+
+
+def test_a_new_budget_counts_the_work_under_way_and_a_correction_counts_once():
+    rig = Rig()
+    rig.ask("running", cost=pages(8))
+    [running] = rig.grants()
+    rig.settle(running)
+    rig.tell(Configure(Limits(budget=parse_budget("10 pages/day"))))
+    rig.ask_many("t", 3, cost=pages(3))
+    assert rig.grants() == []
+
+    report = Release(running.id, used=Used(running.id, {"pages": Decimal(4)}))
+    rig.tell(report, report)
+
+    assert names(rig.grants()) == ["t0", "t1"]
+
+
+def test_a_spent_tenant_holds_neither_other_units_nor_a_job_that_exists():
+    terms = TenantTerms(budget=parse_budget("5 pages/day"), over_budget="wait")
+    rig = Rig(tenants={"t": terms})
+    rig.ask_many("ocr", 2, tenant="t", cost=pages(5))
+    rig.ask("video", "t", handler="video")
+    rig.ask("resolved", "t", need=Need.TRACK, cost=pages(5))
+
+    assert names(rig.grants()) == ["ocr0", "video", "resolved"]
+    rig.carry_over()
+    rig.core.decide(rig.now)
+    assert rig.core.state.loans.borrow is None
+
+
+def test_tasks_on_pages_fail_too_when_their_tenant_is_over_budget():
+    rig = Rig(tenants={"t": TenantTerms(budget=parse_budget("14 pages/day"))}, sizes=SMALL)
+    rig.ask_many("t", 40, tenant="t", cost=pages(7))
+
+    assert len(rig.serve()) == 2
+    assert [refusal.code for refusal in rig.refusals] == ["over_budget"] * 38
+
+
+def test_a_full_ledger_makes_further_tenants_wait(monkeypatch):
+    monkeypatch.setattr(tenant_budgets, "MOST_COUNTS", 2)
+    rig = Rig(tenants={"*": TenantTerms(budget=parse_budget("9 pages/hour"))})
+    for tenant in "abc":
+        rig.ask(tenant, tenant, cost=pages(1))
+
+    assert [grant.term.not_before >= START + HOUR for grant in rig.serve()] == [False, False, True]
+
+
+def test_a_pool_gives_the_least_busy_account_that_has_room_and_is_closed_when_all_are_spent():
+    budgets = {"*": parse_budget("20 pages/day"), "c": parse_budget("0 pages/day")}
+    rig = Rig(pool=("a", "b", "c"), account_budgets=budgets)
+    rig.ask("named", account="a", cost=pages(10))
+    rig.ask_many("t", 4, account=POOL, cost=pages(10))
+
+    first, *others = (grant.account for grant in rig.grants()[1:])
+
+    assert (first, sorted(others)) == ("b", ["a", "b"])
+    assert is_closed(rig.core, Lane("", POOL, "h"), rig.now, pages(1))
+    assert not is_closed(rig.core, Lane("", POOL, "h"), rig.now + 24 * HOUR, pages(1))
+
+
+def test_the_strictest_file_holds_for_the_new_limits():
+    day, month = parse_budget(["5 usd/day", "90 usd/month"])
+    [looser] = parse_budget("9 usd/day")
+    one = Limits(parse_rate("5/s"), budget=(looser, month), pool=("a", "b"))
+    other = Limits(
+        parse_rate("9 pages/s"), budget=(day,), pool=("b", "c"), account_budgets={"*": (day,)}
+    )
+    ledger = Ledger(LedgerState(files={"one": {"*": TenantTerms(budget=(day,))}}))
+    ledger.configure({"t": TenantTerms(budget=(looser, month))}, [], [], "other")
+
+    strictest = strictest_limits([one, other])
+
+    assert strictest.rate == parse_rate(["5/s", "9 pages/s"])
+    assert (strictest.pool, strictest.account_budgets) == (("b",), {"*": (day,)})
+    assert set(strictest.budget) == set(ledger.terms("t").budget) == {day, month}
+
+
+def test_a_reset_removes_a_quota_that_release_0_1_stored_in_its_one_layer():
+    ledger = Ledger(LedgerState(overrides={"t": TenantTerms(3, 2)}))
+    ledger.set_layers({"t": ledger.layers["t"].changed("operator", {"quota": None})})
+
+    assert Ledger(LEDGER.unpack(LEDGER.pack(ledger.state))).terms("t")[:2] == (None, 2)
+    assert ledger.state.version == 1

@@ -1,0 +1,154 @@
+"""An episode's weighted rates, budgets and pools, and the checks on them."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from sluicegate.admission.cost import decode, purchase
+from sluicegate.admission.ledger import TenantTerms
+from sluicegate.admission.messages import POOL, Need
+from sluicegate.model.budgets import QUARTER, Budget
+from sluicegate.model.units import Window
+from tests.simulation.judge import Violation
+
+HOUR = 3600
+ACCOUNTS = ("a", "b")
+SIZES = (1, 1, 2, 5, 12)
+AMPLE = Budget(Decimal(10**6), "month", "pages")
+"""It never binds, and so shows at the end all that was counted."""
+
+
+@dataclass
+class Reservation:
+    """What the rules say that a grant counts for."""
+
+    owners: tuple
+    hour: int
+    pages: Decimal
+    corrected: bool = False
+    job: object = None
+
+
+class Usage:
+    """The limits stay as they are through an episode, and the hour ends in the middle of it."""
+
+    def __init__(self, world, providers, tenants):
+        self.world, choice = world, world.random.choice
+        self.reservations = {}
+        # An owner is a provider, a provider's account, or a tenant.
+        accounts = [(p, account) for p in providers for account in ACCOUNTS]
+        self.budgets = {
+            owner: choice((None, 40, 90)) for owner in (*providers, *accounts, *tenants)
+        }
+        self.windows = {p: choice((None, Window(15, 2, "pages"))) for p in providers}
+        self.windows |= {a: choice((None, Window(2, 1), Window(12, 3, "pages"))) for a in accounts}
+        self._waits = {tenant: choice(("fail", "wait")) for tenant in tenants}
+
+    def _budgets_of(self, owner):
+        most = self.budgets[owner]
+        return (AMPLE, Budget(Decimal(most), "hour", "pages")) if most else (AMPLE,)
+
+    def rate(self, owner):
+        return tuple(filter(None, [self.windows[owner]]))
+
+    def limits(self, provider):
+        return {
+            "budget": self._budgets_of(provider),
+            "account_budgets": {a: self._budgets_of((provider, a)) for a in ACCOUNTS},
+            "account_rates": {a: self.rate((provider, a)) for a in ACCOUNTS},
+            "pool": ACCOUNTS,
+        }
+
+    def terms(self, tenant):
+        return TenantTerms(budget=self._budgets_of(tenant), over_budget=self._waits[tenant])
+
+    # What tasks take and give back.
+
+    def granted(self, provider, grant):
+        lane = grant.entry.lane
+        if pages := purchase(grant.entry).get("pages"):
+            account = grant.account if lane.account == POOL else lane.account
+            if lane.account == POOL and account not in ACCOUNTS:
+                raise Violation("pool", f"a task of the pool was given the account {account!r}")
+            owners = provider, (provider, account), lane.tenant
+            self.reservations[grant.id] = Reservation(owners, _hour(grant.term.not_before), pages)
+
+    def used(self, grant, amounts):
+        if (each := self.reservations.get(grant)) and not each.corrected:
+            each.pages, each.corrected = amounts.get("pages", 0), True
+
+    def bought(self, call, job, *, resent):
+        """A resend is paid under the reservation of the first request, in whichever hour."""
+        each = self.reservations.get(call.purchase)
+        if each:
+            each.job = job
+            job.hour = each.hour if resent else _hour(job.start)
+
+    # Checks.
+
+    def counted(self, owner, hour=None):
+        held = self.reservations.values()
+        return sum(r.pages for r in held if owner in r.owners and hour in (None, r.hour))
+
+    def may_hold_back(self, provider, entry, account):
+        """Whether a limit of these can be blamed for a waiting task that would use this account."""
+        now, lane = self.world.now, entry.lane
+        if not 3 < now % QUARTER < QUARTER - 3:
+            return True
+        waiting = [e for e in provider.waiting.values() if e.lane.need is not Need.TRACK]
+        owners = provider.name, (provider.name, account), lane.tenant
+        pages = max(purchase(e).get("pages", 0) for e in waiting if e.lane == lane)
+        for owner in owners:
+            most = self.budgets.get(owner)
+            if pages and most and self.counted(owner, _hour(now)) + pages > most:
+                return True
+            if window := self.windows.get(owner):
+                # Any task that waits for the window may have claimed it.
+                largest = max(decode(e.ticket.cost).get(window.unit, 0) for e in waiting)
+                own = None if owner == provider.name else account
+                if provider.in_window(window, own) + largest > window.limit:
+                    return True
+        return False
+
+    def judge(self):
+        for name, provider in self.world.providers.items():
+            for owner, account in ((name, None), *(((name, a), a) for a in ACCOUNTS)):
+                requests = [r for r in provider.log.requests if account in (None, r.account)]
+                for window in self.rate(owner):
+                    _judge_window(owner, window, requests)
+        for owner, most in self.budgets.items():
+            jobs = [r.job for r in self.reservations.values() if r.job and owner in r.owners]
+            for job in jobs if most else ():
+                # A job's true usage cannot be known before its end.
+                before = [j for j in jobs if j.hour == job.hour and j.start <= job.start]
+                pages = sum(j.used if j.end <= job.start else j.estimate for j in before)
+                if pages > most and not job.resent:
+                    kind = "tenant budget" if owner in self._waits else "provider budget"
+                    raise Violation(kind, f"{owner} had {pages} pages of {most} in an hour")
+        for grant, each in self.reservations.items():
+            if each.job and each.pages < each.job.used:
+                raise Violation("returned", f"{grant} bought a job, and counts for {each.pages}")
+
+    def judge_counts(self):
+        """At rest, nothing is reserved, and what is spent is what the rules say."""
+        world = self.world
+        balances = {t: world.ledger.status(t, world.now).limits[0] for t in self._waits}
+        for name, provider in world.providers.items():
+            for owner, account in ((name, ""), *(((name, a), a) for a in ACCOUNTS)):
+                balance = provider.core.meters.balance(account, AMPLE, world.now)
+                balances[owner] = balance.shown(overridden=False)
+        for owner, shown in balances.items():
+            if shown.reserved:
+                raise Violation("reservation", f"{owner} still has {shown.reserved} reserved")
+            if shown.used != (pages := self.counted(owner)):
+                raise Violation("count", f"{owner} has {shown.used} counted, and not {pages}")
+
+
+def _judge_window(owner, window, requests):
+    for last in requests:
+        inside = (r for r in requests if 0 <= last.arrived - r.arrived < window.seconds)
+        if (amount := sum(r.cost.get(window.unit, 0) for r in inside)) > window.limit:
+            raise Violation("weighted window", f"{owner} got {amount} in a window of {window}")
+
+
+def _hour(time):
+    return int(time // HOUR)
