@@ -25,13 +25,14 @@ from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.confirm import ConfirmWorkflow
+from sluicegate.workflows.controls import ControlsWorkflow
 from sluicegate.workflows.job import JobWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
 from sluicegate.workflows.on_final import OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 
-ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow)
+ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow)
 TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow, ConfirmWorkflow)
 
 RUNNER = UnsandboxedWorkflowRunner()
@@ -113,6 +114,7 @@ class Worker:
                 delivery.borrow,
                 delivery.offer,
                 delivery.rewrite,
+                delivery.save_controls,
                 Recaller(deployment).recall,
             ],
         )

@@ -2,11 +2,17 @@
 
 import asyncio
 import uuid
+from unittest.mock import AsyncMock, patch
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.api.workflowservice.v1 import (
+    DeleteWorkflowExecutionRequest,
+    ResetWorkflowExecutionRequest,
+)
 
 from sluicegate import Status
+from sluicegate.recovery.supervisor import Supervisor
+from sluicegate.store.deployment import describe
 from sluicegate.testing import until
 
 
@@ -118,6 +124,23 @@ async def reset(client, id, event=None, run_id=None):
         request_id=uuid.uuid4().hex,
     )
     await client.temporal.workflow_service.reset_workflow_execution(request)
+
+
+async def delete(client, *handles):
+    """Delete the workflows' current runs, and wait until they are gone."""
+
+    async def gone():
+        return not any([await describe(handle) for handle in handles])
+
+    # Temporal terminates a run first, and a worker that saw it then would simply restart it.
+    with patch.object(Supervisor, "_check", AsyncMock()):
+        for handle in handles:
+            request = DeleteWorkflowExecutionRequest(
+                namespace=client.temporal.namespace,
+                workflow_execution=WorkflowExecution(workflow_id=handle.id),
+            )
+            await client.temporal.workflow_service.delete_workflow_execution(request)
+        await until(gone, timeout=120)
 
 
 async def events_of(handle, kind):

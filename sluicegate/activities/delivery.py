@@ -26,6 +26,7 @@ from sluicegate.admission.pages import Rewrite, Rewritten, rewrite
 from sluicegate.admission.state import Holder
 from sluicegate.model.logs import log
 from sluicegate.store.blobs import read_page, write_page
+from sluicegate.store.controls import save_controls
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.retries import warn_retrying
 from sluicegate.store.slots import reconcile
@@ -65,6 +66,10 @@ class Delivery:
         for name, entries in pages.items():
             await write_page(self._deployment, name, PAGE.pack(entries), keep=True)
         return replace(result, lost=old is None)
+
+    @activity.defn(name="sluicegate.save_controls")
+    async def save_controls(self, controls: bytes, at: float) -> None:
+        await save_controls(self._deployment, activity.info().workflow_id or "", controls, at)
 
     async def _notify(self, notice: Notice) -> list[Message]:
         deployment = self._deployment

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from sluicegate.admission.controls import controls_of
 from sluicegate.admission.ledger import LedgerState, Use
 from sluicegate.admission.loans import LoansState
 from sluicegate.admission.messages import Borrow, Discard, Entry, Notice, Recall, Term, Want
@@ -40,9 +41,6 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
         epoch,
         limits=old.limits,
         files=old.files,
-        rate_override=old.rate_override,
-        account_overrides=old.account_overrides,
-        paused=old.paused,
         sends=old.sends,
         untimed_sends=census.untimed_sends,
         job_seconds=old.job_seconds,
@@ -51,6 +49,7 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
         recall=Recall(),
         notices=len(discards),
         unacknowledged=discards,
+        **controls_of(old),
     )
 
 

@@ -19,6 +19,7 @@ from sluicegate.client.explaining import directory
 from sluicegate.model.config import Count, Table, Weight
 from sluicegate.model.errors import BadInput, describe_invalid, unknown_name
 from sluicegate.model.records import Name
+from sluicegate.store.controls import note_change
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.retries import persistently
 from sluicegate.store.singletons import TenantChanges
@@ -52,6 +53,8 @@ async def tell(deployment: Deployment, provider: str, message: Message) -> None:
             )
     except TimeoutError:
         raise NoWorker from None
+    with reaching_temporal():
+        await note_change(deployment, deployment.names.admission(provider), "receive", [message])
 
 
 async def pause(
@@ -85,6 +88,7 @@ async def set_tenants(deployment: Deployment, tenants: Mapping[str, Any], replac
             )
         except WorkflowUpdateFailedError as error:
             raise BadInput(str(error.cause)) from None
+        await note_change(deployment, deployment.names.ledger, "set_tenants", changes)
 
 
 def _whoami() -> str:

@@ -7,13 +7,17 @@ import asyncio
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
+from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from sluicegate.admission.controls import controls_of
 from sluicegate.admission.ledger import LEDGER, LedgerState
 from sluicegate.admission.messages import Pause
+from sluicegate.admission.packing import Packer
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.admission.rebuild import rebuilt_admission, rebuilt_ledger
 from sluicegate.admission.state import STATE, AdmissionState, Paused
@@ -22,10 +26,12 @@ from sluicegate.model.markdown import code
 from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
-from sluicegate.recovery.remains import Singleton, read_remains
+from sluicegate.recovery.remains import Remains, Singleton, read_remains
+from sluicegate.store.controls import read_controls
 from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword, quoted
 from sluicegate.workflows.admission import AdmissionWorkflow
+from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
 
 _TASK_TIMEOUT = timedelta(seconds=20)
@@ -35,14 +41,15 @@ _CLOCK_DOUBT = 3600.0
 """How far this worker's clock may be ahead, without a rebuild forgetting part of a rate window."""
 _BY = "Sluicegate"
 _ADMISSION_DELETED = (
-    "its admission workflow was deleted, so a pause or run-time limits may be lost; "
-    "set them again, then resume"
+    "its admission workflow was deleted and the copy of its controls is gone, so a pause or "
+    "run-time limits may be lost; set them again, then resume"
 )
 _LEDGER_DELETED = (
-    "the tenant ledger was deleted, so quotas and weights set at run time may be lost; "
-    "set them again, then resume"
+    "the tenant ledger was deleted and the copy of its controls is gone, so tenants' terms set "
+    "at run time may be lost; set them again, then resume"
 )
 
+S = TypeVar("S", AdmissionState, LedgerState)
 Run = WorkflowExecutionDescription | None
 
 
@@ -79,11 +86,12 @@ class Restarter:
         log.warning("rebuilding %s from the records of its tasks", handle.id)
         await asyncio.sleep(LONGEST_TERM)  # by then each old grant has been used or has lapsed
         old = STATE.unpack(remains.state) if remains else blank
+        old, whole = await self._with_controls(handle, AdmissionWorkflow, STATE, old, remains)
         windows = (*old.limits.rate, *(old.rate_override or ()))
         longest = max((window.seconds for window in windows), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
         state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
-        if not (remains and remains.controls_known):
+        if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
             state.paused = Paused(_BY, _ADMISSION_DELETED, time.time(), None)
         return STATE.pack(state)
@@ -92,8 +100,11 @@ class Restarter:
         """Tells a first start from the deletion of every run."""
         if provider in (await self._deployment.directory()).providers:
             return True
+        names, temporal = self._deployment.names, self._deployment.temporal
+        if await describe(temporal.get_workflow_handle(names.controls(names.admission(provider)))):
+            return True
         query = (
-            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
+            f"TaskQueue = {quoted(names.task_queue)} AND "
             f"{PROVIDER.name} = {quoted(keyword(provider))} AND "
             f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING')"
         )
@@ -107,6 +118,7 @@ class Restarter:
         tenants = self._file.tenants
         blank = LedgerState(file=tenants, files={self._file.digest: tenants})
         old = LEDGER.unpack(remains.state) if remains else blank
+        old, whole = await self._with_controls(handle, LedgerWorkflow, LEDGER, old, remains)
         admissions = await first_page(
             deployment,
             f"TaskQueue = {quoted(names.admission_queue)} AND "
@@ -121,11 +133,21 @@ class Restarter:
                 borrowed[provider] = await admission.query("borrowed", rpc_timeout=_QUERY_TIMEOUT)
         if await _overtaken(handle, last):
             return None
-        if not (remains and remains.controls_known):
+        if not whole:
             for provider in borrowed:
                 log.warning("provider %s is paused: %s", provider, _LEDGER_DELETED)
                 await deployment.tell(provider, [Pause(_BY, _LEDGER_DELETED)])
         return LEDGER.pack(rebuilt_ledger(old, borrowed))
+
+    async def _with_controls(
+        self, handle: Handle, kind: Singleton, packer: Packer[S], old: S, remains: Remains | None
+    ) -> tuple[S, bool]:
+        """`old` with the latest controls that can be found, and whether none can be missing."""
+        if remains and remains.controls_known:
+            return old, True
+        saved, notes = await read_controls(self._deployment, handle.id)
+        caught_up = kind.catch_up(saved or packer.pack(old), [Signal(*note) for note in notes])
+        return replace(old, **controls_of(packer.unpack(caught_up))), bool(saved)
 
     async def _start(
         self, handle: Handle, kind: Singleton, state: bytes, last: Run, summary: str

@@ -100,6 +100,7 @@ class Supervisor:
             else:
                 await self._restarter.start_admission(provider, run)
             run = None
+            self._announced.discard(provider)  # a rebuilt ledger knows no handler's name
         if provider not in self._announced:
             await self.file.announce(provider)
             self._announced.add(provider)

@@ -10,6 +10,7 @@ from sluicegate.model.records import TaskSummary
 TASK_WORKFLOW = "SluicegateTask"
 ADMISSION_WORKFLOW = "SluicegateAdmission"
 LEDGER_WORKFLOW = "SluicegateLedger"
+CONTROLS_WORKFLOW = "SluicegateControls"
 JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
 CONFIRM_WORKFLOW = "SluicegateConfirm"
@@ -75,6 +76,10 @@ class Names:
 
     def provider(self, workflow_id: str) -> str:
         return workflow_id.removeprefix(self.admission(""))
+
+    def controls(self, owner: str) -> str:
+        """`owner` is the workflow id of a provider's admission, or of the ledger."""
+        return f"{self.task_queue}/controls{owner.removeprefix(self.task_queue)}"
 
     def job(self, grant: str) -> str:
         return f"{self.task_queue}/job/{grant}"

@@ -72,7 +72,7 @@ class AdmissionWorkflow:
     async def run(self, state: bytes) -> None:
         fail_if_reset()
         while not self._run_is_over(state):
-            self._run.begin_pass(self._admission.state.files)
+            self._run.begin_pass(self._admission.state)
             self._admission.decide(workflow.time())
             self._fill_replies()
             self._act()
@@ -84,7 +84,7 @@ class AdmissionWorkflow:
             for reply in self._replies:
                 reply.ready = True
             await workflow.wait_condition(workflow.all_handlers_finished)
-        workflow.continue_as_new(self.snapshot())
+        workflow.continue_as_new(self.snapshot(), memo=workflow.memo())
 
     # Signals take any arguments, since one too many would fail every later workflow task.
 

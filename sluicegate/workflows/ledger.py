@@ -37,12 +37,12 @@ class LedgerWorkflow:
     async def run(self, state: bytes) -> None:
         fail_if_reset()
         while not (self._run.roll_over or history_is_long(state)):
-            self._run.begin_pass(self._ledger.state.files)
+            self._run.begin_pass(self._ledger.state)
             self._send_offers()
             self._publish()
             await self._run.wait()
             fail_if_reset()
-        workflow.continue_as_new(self.snapshot())
+        workflow.continue_as_new(self.snapshot(), memo=workflow.memo())
 
     @workflow.signal
     def configure(self, *args: Any) -> None:

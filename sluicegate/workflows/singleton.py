@@ -1,12 +1,13 @@
 """What the runs of admission and the ledger have in common."""
 
-from collections.abc import Mapping
-
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
+from sluicegate.admission.ledger import LedgerState
+from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.strictest import differ
 from sluicegate.store.singletons import FILES_MEMO, FilesInForce
+from sluicegate.workflows.copier import Copier
 
 
 class SingletonRun:
@@ -19,6 +20,7 @@ class SingletonRun:
         self.roll_over = False
         self._news = False
         self._files: FilesInForce | None = None
+        self._copier = Copier(self.wake)
 
     def wake(self) -> None:
         self._news = True
@@ -26,11 +28,14 @@ class SingletonRun:
     async def wait(self) -> None:
         await workflow.wait_condition(lambda: self._news or _was_reset())
 
-    def begin_pass(self, files: Mapping[str, object]) -> None:
-        """Show the workers whose files are in force, where they can read it without a query."""
-        self._news = False
+    def begin_pass(self, state: AdmissionState | LedgerState) -> None:
+        """Copy changed controls, and show whose files are in force where no query is needed."""
+        self._news, files = False, state.files
+        if self.legacy:
+            return
+        self._copier.keep_up(state)
         shown = FilesInForce(run=_original_run_id(), digests=sorted(files), differ=differ(files))
-        if not self.legacy and shown != self._files:
+        if shown != self._files:
             self._files = shown
             workflow.upsert_memo({FILES_MEMO: shown})
 

@@ -2,13 +2,11 @@
 
 import uuid
 from functools import partial
-from unittest.mock import AsyncMock, patch
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.workflowservice.v1 import (
-    DeleteWorkflowExecutionRequest,
     ResetWorkflowExecutionRequest,
 )
 from temporalio.worker import Replayer
@@ -16,7 +14,6 @@ from temporalio.worker import Replayer
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.messages import Withdraw
 from sluicegate.admission.provider import Admission
-from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.deployment import describe
 from sluicegate.store.shapes import Waiting
 from sluicegate.testing import until
@@ -24,6 +21,7 @@ from sluicegate.workflows import admission as admission_workflow
 from tests.tasks import (
     acme,
     all_succeed,
+    delete,
     nothing_is_held,
     polled_again,
     settles,
@@ -31,21 +29,6 @@ from tests.tasks import (
     submit,
     waits_for,
 )
-
-
-async def delete(client, handle):
-    request = DeleteWorkflowExecutionRequest(
-        namespace=client.temporal.namespace,
-        workflow_execution=WorkflowExecution(workflow_id=handle.id),
-    )
-
-    async def gone():
-        return await describe(handle) is None
-
-    # Temporal terminates the run first, and a worker that saw it then would simply restart it.
-    with patch.object(Supervisor, "_check", AsyncMock()):
-        await client.temporal.workflow_service.delete_workflow_execution(request)
-        await until(gone, timeout=120)
 
 
 async def reset(client, handle):
@@ -84,7 +67,6 @@ def damage(request, monkeypatch):
             return run and run.raw_info.first_run_id == run.run_id != before
 
         await until(started_anew)
-        return request.param
 
     return do
 
@@ -108,14 +90,9 @@ async def test_admission_counts_its_jobs_and_gets_its_line_back(deploy, make_pro
     await settles(client, running=3, waiting=8)
     await until(lambda: len(provider.log.running) == 3)
 
-    how = await damage(client, client.deployment.admission("acme"))
+    await damage(client, client.deployment.admission("acme"))
 
     status = await settles(client, running=3, waiting=8)
-    if how == "deleted":
-        assert "was deleted" in status.pause.reason
-        await client.limit_rate("acme", "50/h")
-        await client.resume("acme")
-    status = await status_of(client)
     assert (status.pause, status.rate[0].limit) == (None, 50)
     assert status.rate[0].used >= 3
     await let_finish(provider, tasks)
@@ -158,14 +135,14 @@ async def test_the_ledger_counts_tenants_slots_before_it_lends(deploy, make_prov
     tasks = [await submit(client, str(n), tenant="t") for n in range(3)]
     await settles(client, running=2, waiting=1)
 
-    how = await damage(client, client.deployment.ledger)
+    await damage(client, client.deployment.ledger)
 
-    if how == "deleted":
-        for name in ("acme", "other"):
-            assert "ledger was deleted" in (await status_of(client, name)).pause.reason
-            await client.resume(name)
-    else:
-        assert {t.name: t.quota for t in (await client.status()).tenants}["vip"] == 9
+    assert {t.name: t.quota for t in (await client.status()).tenants}["vip"] == 9
+
+    async def knows_its_handlers():
+        return (await client.deployment.directory()).handlers == ["ocr", "other"]
+
+    await until(knows_its_handlers)
     tasks.append(await submit(client, "elsewhere", "other", tenant="t"))
     await waits_for(client, tasks[-1], "tenant_quota")
     await let_finish(provider, tasks)
