@@ -25,11 +25,11 @@ def write_config(path, config, task_queue):
 class WorkerProcess:
     """`sluicegate worker`. Entering waits until it serves; leaving kills it."""
 
-    def __init__(self, config_file, address, *args, env=None):
+    def __init__(self, config_file, address, *args, env=None, module="sluicegate"):
         self._log = config_file.with_name(f"worker-{uuid.uuid4().hex[:8]}.log")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "sluicegate", "worker", "-c", config_file, *args],
+                [sys.executable, "-m", module, "worker", "-c", config_file, *args],
                 env={**os.environ, "TEMPORAL_ADDRESS": address, **(env or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -25,6 +25,8 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="1 to 5, or 1 with --short")
     parser.add_argument("--tasks", type=int, help="for each seed: 2000, or 150 with --short")
     parser.add_argument("--short", action="store_true", help="each fault once, and briefly")
+    parser.add_argument("--no-find", action="store_true", help="no provider can look a job up")
+    parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
     parser.add_argument(
         "--break",
         dest="broken",
@@ -35,21 +37,49 @@ def main():
     args.seeds = args.seeds or ([1] if args.short else [1, 2, 3, 4, 5])
     if args.tasks is None:
         args.tasks = 150 if args.short else 2000
-    if args.tasks < 1:
-        parser.error("--tasks must be at least 1")
+    if min(args.tasks, args.jobs) < 1:
+        parser.error("--tasks and --jobs must be at least 1")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # leave no process
     # The SDK would warn of every call that meets a killed server.
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
 
     print(table.header(), flush=True)
-    passed = [_try_seed(seed, args) for seed in args.seeds]
+    if args.jobs > 1:
+        passed = asyncio.run(_try_apart(args))
+    else:
+        passed = [_try_seed(seed, args) for seed in args.seeds]
     return 0 if all(passed) else 1
+
+
+async def _try_apart(args):
+    places = asyncio.Semaphore(args.jobs)
+
+    async def try_seed(seed):
+        # Of an option that is given twice, the last counts.
+        command = ["-m", "tests.chaos", *sys.argv[1:], "--jobs=1", f"--seeds={seed}"]
+        async with places:
+            child = await asyncio.create_subprocess_exec(
+                sys.executable, *command, stdout=asyncio.subprocess.PIPE, start_new_session=True
+            )
+            try:
+                output, _ = await child.communicate()
+            finally:
+                if child.returncode is None:
+                    child.terminate()
+                    await child.wait()
+        print(output.decode().removeprefix(f"{table.header()}\n"), end="", flush=True)
+        return child.returncode == 0
+
+    async with asyncio.TaskGroup() as group:
+        tries = [group.create_task(try_seed(seed)) for seed in args.seeds]
+    return [each.result() for each in tries]
 
 
 def _try_seed(seed, args):
     directory, began = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-")), time.monotonic()
     print(f"Seed {seed} runs in {directory}, which is kept if it fails.", file=sys.stderr)
-    evidence = asyncio.run(run(seed, args.tasks, directory, short=args.short, broken=args.broken))
+    options = plan.Options(seed, args.tasks, args.short, not args.no_find, args.broken)
+    evidence = asyncio.run(run(options, directory))
     violations = judge(evidence)
     print(table.row(seed, evidence, violations, time.monotonic() - began), flush=True)
     if violations:

@@ -6,18 +6,39 @@ import time
 from collections import defaultdict
 from functools import partial
 
-from sluicegate import Status
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.store.deployment import unless_missing
-from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.testing import Fault
+from tests.chaos import hooks
 from tests.chaos.judge import Span
-from tests.chaos.plan import ACCOUNT, ACCOUNTS, LIMITS, RATE, RATES, TENANT, TENANTS
+from tests.chaos.plan import (
+    ACCOUNT,
+    ACCOUNTS,
+    LATE,
+    LIMITS,
+    PROVIDERS,
+    RATE,
+    RENEWING,
+    TENANT,
+    TENANTS,
+)
+from tests.chaos.providers import REQUESTS
 from tests.chaos.stage import insist
+from tests.chaos.workflow_faults import WorkflowFaults
 
-_PROVIDERS = list(RATES)
 _GRANTS_LAPSE = LONGEST_TERM + 1
 """After a change, until the grants made before it have lapsed and left the rate's window."""
+_MISBEHAVIOURS = {
+    "late jobs": (["poll", "cancel"], Fault.not_found(LATE), 1),
+    "flickering jobs": (["poll", "cancel"], Fault.not_found(LATE), 0.4),
+    "empty results": (["poll", "result"], Fault.empty_result(LATE), 1),
+    "refused results": (["result"], Fault.refused_result(seconds=LATE), 1),
+    "unlisted status": (["poll"], Fault.status("reviewing"), 0.7),
+    "503": (REQUESTS, Fault.error(503), 1),
+    "503 on submits": (["submit"], Fault.error(503), 1),
+    "late look-ups": (["find"], Fault.not_listed(LATE), 1),
+    "failing look-ups": (["find"], Fault.error(502), 0.7),
+}
+"""The requests that each meets for a while, and what share of them."""
 
 
 class Faults:
@@ -31,17 +52,17 @@ class Faults:
             "worker killed": (self._kill_worker, 2),
             "worker frozen": (self._freeze_worker, 2),
             "server killed": (self._kill_server, 1),
-            "tasks terminated": (partial(self._stop_tasks, self._terminate_task), 4),
-            "admission terminated": (self._terminate_admission, 3),
-            "ledger terminated": (self._terminate_ledger, 2),
-            "job workflow terminated": (self._terminate_job, 3),
+            **WorkflowFaults(stage).all,
+            "prepare fails": (partial(self._break_hook, "prepare"), 2),
+            "on_final fails": (partial(self._break_hook, "on_final"), 2),
+            **{name: (partial(self._misbehave, *how), 2) for name, how in _MISBEHAVIOURS.items()},
+            "keys expired": (self._expire_keys, 3),
             "provider down": (self._take_provider_down, 2),
             "dropped": (partial(self._spoil_replies, Fault.dropped), 4),
             "429": (partial(self._spoil_replies, lambda takes_effect: Fault.throttled(1)), 4),
             "500": (partial(self._spoil_replies, Fault.error), 4),
             "garbage": (partial(self._spoil_replies, Fault.garbage), 4),
             "pause": (self._pause, 3),
-            "tasks cancelled": (partial(self._stop_tasks, self._client.cancel), 6),
             "rate changed": (self._change_rate, 2),
             "account limit changed": (self._change_account, 2),
             "quota changed": (self._change_quota, 2),
@@ -83,77 +104,44 @@ class Faults:
             await self._stage.server.start()
         return f"for {seconds:.0f} s"
 
-    # Workflows.
+    # The application.
 
-    async def _stop_tasks(self, stop, rng):
-        """Stop a task in each status, and the one whose job has longest to run."""
-
-        async def listed(status):
-            return [task.id async for task in self._client.list(status=status, limit=20)]
-
-        async def strike(ids):
-            for id in ids:
-                self._evidence.stopped.add(id)
-                await insist(stop, id)
-            return ids
-
-        struck = await strike(self._stage.providers.running(rng.choice(_PROVIDERS))[:1])
-        for status in (status for status in Status if not status.final):
-            ids = await insist(listed, status)
-            struck += await strike(ids and [rng.choice(ids)])
-        return " ".join(struck)
-
-    async def _terminate_task(self, id):
-        return await _terminate(self._client.deployment.task(id))
-
-    async def _terminate_admission(self, rng):
-        return await self._terminate_when_running(
-            self._client.deployment.admission(rng.choice(_PROVIDERS))
-        )
-
-    async def _terminate_ledger(self, rng):
-        return await self._terminate_when_running(self._client.deployment.ledger)
-
-    async def _terminate_when_running(self, handle):
-        while not await insist(_terminate, handle):  # noqa: ASYNC110 (it is being brought back)
-            await asyncio.sleep(0.5)
-        return handle.id
-
-    async def _terminate_job(self, rng):
-        temporal = self._client.temporal
-
-        async def terminate_one():
-            query = f"WorkflowType = '{JOB_WORKFLOW}' AND ExecutionStatus = 'Running'"
-            async for run in temporal.list_workflows(query):
-                if await _terminate(temporal.get_workflow_handle(run.id)):
-                    return run.id
-            return None
-
-        while not (struck := await insist(terminate_one)) and not self._stage.all_ended.is_set():
-            # Beta cannot cancel, so this job outlives its task and gets a job workflow.
-            for id in self._stage.providers.running("beta")[:1]:
-                self._evidence.stopped.add(id)
-                await insist(self._client.cancel, id)
-            await asyncio.sleep(0.5)
-        return struck
+    async def _break_hook(self, hook, rng):
+        (switch := hooks.switch(self._stage.directory, hook)).touch()
+        await asyncio.sleep(seconds := self._seconds(rng, 5, 12))
+        switch.unlink()
+        return f"for {seconds:.0f} s"
 
     # Providers.
 
     async def _take_provider_down(self, rng):
-        self._stage.providers.down(provider := rng.choice(_PROVIDERS))
+        self._stage.providers.down(provider := rng.choice(PROVIDERS))
         await asyncio.sleep(self._seconds(rng, 1, 4))
         self._stage.providers.up(provider)
         return provider
 
     async def _spoil_replies(self, fault, rng):
-        provider, times = rng.choice(_PROVIDERS), 1 if self._short else rng.randint(1, 3)
+        provider, times = rng.choice(PROVIDERS), 1 if self._short else rng.randint(1, 3)
         self._stage.providers.inject(provider, fault(takes_effect=rng.random() < 0.7), times)
         return f"{times} of each request at {provider}"
+
+    async def _misbehave(self, requests, fault, share, rng):
+        providers = self._stage.providers
+        # Only gamma's results have a request of their own.
+        provider = "gamma" if requests == ["result"] else rng.choice(PROVIDERS)
+        providers.always(provider, requests, fault, share, seconds := self._seconds(rng, 4, 10))
+        if requests == ["find"]:  # or nothing might be looked up meanwhile
+            providers.always(provider, ["submit"], Fault.dropped(), 0.3, seconds / 2)
+        return f"at {provider} for {seconds:.0f} s"
+
+    async def _expire_keys(self, _rng):
+        self._stage.providers.expire_keys()
+        return RENEWING
 
     # Operators.
 
     async def _pause(self, rng):
-        await insist(self._client.pause, provider := rng.choice(_PROVIDERS), reason="chaos")
+        await insist(self._client.pause, provider := rng.choice(PROVIDERS), reason="chaos")
         start = time.monotonic()
         await asyncio.sleep(self._seconds(rng, 2, 6))
         self._evidence.pauses[provider].append((start, time.monotonic()))
@@ -161,7 +149,7 @@ class Faults:
         return provider
 
     async def _change_rate(self, rng):
-        provider = rng.choice(_PROVIDERS)
+        provider = rng.choice(PROVIDERS)
 
         async def set_limit(limit):
             await self._client.limit_rate(provider, limit and f"{limit}/s")
@@ -205,11 +193,3 @@ class Faults:
             end = time.monotonic()
         spans[-1] = spans[-1]._replace(end=end)
         return f"{key[1]} to {limit}"
-
-
-async def _terminate(handle):
-    """False if the workflow had closed."""
-    with unless_missing():
-        await handle.terminate(reason="chaos")
-        return True
-    return False

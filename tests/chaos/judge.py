@@ -4,10 +4,14 @@ import heapq
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
-from sluicegate import Status, TaskSpec, TaskSummary
+from sluicegate import Record, Status, TaskSpec
+from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.model.records import ErrorCode
 from sluicegate.model.reports import DeploymentStatus
+from sluicegate.testing import SimulatedProvider
 from sluicegate.testing.log import Log
 from tests.chaos.plan import ACCOUNT, CONCURRENCY, RATE, TENANT
 
@@ -43,17 +47,28 @@ class Reading(NamedTuple):
 class Evidence:
     limits: dict[tuple[str, str], int]
     specs: list[TaskSpec]
+    find: bool = True
+    """Every provider can look a job up."""
     began: float = 0
     wall_lead: float = 0
     """The wall clock, which records use, minus the monotonic one."""
     logs: dict[str, Log] = field(default_factory=dict)
-    records: dict[str, TaskSummary] = field(default_factory=dict)
+    records: dict[str, Record] = field(default_factory=dict)
     changes: dict[tuple[str, str], list[Span]] = field(default_factory=lambda: defaultdict(list))
     pauses: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
     thaws: list[tuple[str, float]] = field(default_factory=list)
     """A worker's API key, and when it was thawed."""
     stopped: set[str] = field(default_factory=set)
     """The tasks that a fault cancelled or terminated."""
+    revived: set[str] = field(default_factory=set)
+    """Those of them that were retried after their last stop."""
+    retries: Counter[str] = field(default_factory=Counter)
+    life_ends: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """When each life of a task ended that a retry or a reset replaced."""
+    key_owners: dict[str, str] = field(default_factory=dict)
+    """For each key that a provider issued, the API key of the worker that got it."""
+    finals: set[tuple[str, str]] = field(default_factory=set)
+    """Each task and status that `on_final` took."""
     faults: Counter[str] = field(default_factory=Counter)
     status: DeploymentStatus | None = None
     """What the deployment said it held, after the last task."""
@@ -68,9 +83,22 @@ class Evidence:
         return max(spans, default=self.limits[key])
 
     def is_thawed(self, submit):
-        return any(
-            submit.api_key == key and 0 <= submit.at - at < THAW_SECONDS for key, at in self.thaws
-        )
+        worker = self.key_owners.get(submit.api_key, submit.api_key)
+        return any(worker == key and 0 <= submit.at - at < THAW_SECONDS for key, at in self.thaws)
+
+    def jobs(self):
+        """Each task's jobs, oldest first."""
+        jobs = defaultdict(list)
+        for job in sum(self.logs.values(), Log()).jobs:
+            jobs[job.name].append(job)
+        return jobs
+
+    def end_of_life(self, job):
+        """When the life of the task that bought this job ended. Its request may come just after."""
+        record = self.records.get(job.name)
+        last = self.monotonic(record.ended_at) if record and record.ended_at else job.end
+        earlier = (at for at in self.life_ends.get(job.name, ()) if at > job.start - LONGEST_TERM)
+        return min([last, *earlier])
 
     def thawed(self):
         return [s for log in self.logs.values() for s in log.submits if self.is_thawed(s)]
@@ -82,7 +110,17 @@ class Evidence:
 
 
 def judge(evidence):
-    checks = (_limits, _pauses, _delays, _second_jobs, _endings, _held_slots, _rate_afterwards)
+    checks = (
+        _limits,
+        _pauses,
+        _delays,
+        _second_jobs,
+        _endings,
+        _results,
+        _finals,
+        _held_slots,
+        _rate_afterwards,
+    )
     return [violation for check in checks for violation in check(evidence)]
 
 
@@ -113,12 +151,10 @@ def _holdings(evidence):
     for provider, log in evidence.logs.items():
         apart = _jobs_of_thawed(evidence, log)
         for job in (job for job in log.jobs if job.id not in apart):
-            record = evidence.records.get(job.name)
-            final = evidence.monotonic(record.ended_at) if record and record.ended_at else job.end
             for key, end in (
                 ((CONCURRENCY, provider), job.end),
                 ((ACCOUNT, f"{provider}/{job.account}"), job.end),
-                ((TENANT, job.tenant), min(job.end, final)),
+                ((TENANT, job.tenant), min(job.end, evidence.end_of_life(job))),
             ):
                 if key in evidence.limits and job.start < end:
                     holdings[key].append((job.start, end, job.name))
@@ -157,31 +193,57 @@ def _delays(evidence):
 
 
 def _second_jobs(evidence):
-    for task, jobs in sum(evidence.logs.values(), Log()).jobs_per_name().items():
-        if jobs > 1:
-            yield Violation("second job", f"{task} has {jobs} jobs")
+    """A retry may replace a job that has failed. Nothing else may buy another."""
+    for task, jobs in evidence.jobs().items():
+        replaced = all(old.error and old.end <= new.start for old, new in pairwise(jobs))
+        if not replaced or len(jobs) > 1 + evidence.retries[task]:
+            yield Violation("second job", f"{task} has {len(jobs)} jobs")
 
 
 def _endings(evidence):
-    jobs = {job.name: job for log in evidence.logs.values() for job in log.jobs}
+    all_jobs = evidence.jobs()
     for spec in evidence.specs:
-        record, job = evidence.records.get(spec.id), jobs.get(spec.id)
+        record, jobs = evidence.records.get(spec.id), all_jobs[spec.id]
         if record is None or not record.status.final:
             yield Violation("unfinished", f"{spec.id} is {record.status if record else 'missing'}")
-        elif record.status not in _fair_endings(evidence, spec, job):
+        elif record.status not in {*_cut_short(evidence, spec), *_as_job(evidence, spec, jobs)}:
             yield Violation("outcome", f"{spec.id} ended {record.status}: {record.error}")
-        elif record.job_id not in (None, job and job.id):
+        elif record.job_id not in (None, *(job.id for job in jobs)):
             yield Violation("outcome", f"{spec.id} names job {record.job_id}, which is not its own")
 
 
-def _fair_endings(evidence, spec, job):
-    yield Status.SUBMIT_UNKNOWN
-    if job:
-        yield Status.FAILED if spec.params.get("fail") else Status.SUCCEEDED
-    if spec.id in evidence.stopped:
+def _cut_short(evidence, spec):
+    """The statuses with which a task may end whatever became of its job."""
+    if not evidence.find:
+        yield Status.SUBMIT_UNKNOWN
+    if spec.id in evidence.stopped - evidence.revived:
         yield Status.CANCELED
     if spec.timeout:
         yield Status.TRACKING_TIMED_OUT
+
+
+def _as_job(evidence, spec, jobs):
+    for job in jobs[-1:]:
+        if job.error != "canceled" or spec.id in evidence.stopped or spec.timeout:
+            yield Status.FAILED if job.error else Status.SUCCEEDED
+
+
+def _results(evidence):
+    all_jobs = evidence.jobs()
+    for spec in evidence.specs:
+        record = evidence.records.get(spec.id)
+        if record and record.status.final and record.status not in _cut_short(evidence, spec):
+            for job in (job for job in all_jobs[spec.id] if not job.error):
+                if record.result != SimulatedProvider.result_of(job):
+                    yield Violation("result", f"{spec.id} lacks the result of job {job.id}")
+
+
+def _finals(evidence):
+    for id, record in evidence.records.items():
+        # A task that is terminated before any worker has seen it has nobody to tell.
+        terminated = record.error and record.error.code == ErrorCode.TERMINATED
+        if record.status.final and not terminated and (id, record.status) not in evidence.finals:
+            yield Violation("on_final", f"it never took {id} as {record.status}")
 
 
 def held(status):

@@ -13,6 +13,7 @@ RATE, ACCOUNT, CONCURRENCY, TENANT = KINDS = "rate", "account", "concurrency", "
 
 # Each provider meets another limit first: alpha its rate, beta its accounts', gamma its own cap.
 RATES = {"alpha": 10, "beta": 8, "gamma": 4}
+PROVIDERS = list(RATES)
 LIMITS = {
     **{(RATE, provider): rate for provider, rate in RATES.items()},
     **{(ACCOUNT, f"beta/{account}"): 3 for account in ACCOUNTS},
@@ -22,9 +23,18 @@ LIMITS = {
 TRAITS = {
     "alpha": {"cancellable": True},
     "beta": {"reply_seconds": 0.2},  # so that faults meet submits whose answer is on its way
-    "gamma": {"idempotent": True},
+    "gamma": {"idempotent": True, "separate_result": True},
 }
+RENEWING = "beta"
+"""The provider whose keys expire."""
+LATE = 3
+"""For so many seconds a provider may lack a new job, or a job's result."""
+SKEWS = (240, -180, -420, 600)
+"""How many seconds the wall clock of each new worker is ahead."""
+
 KEY_VARIABLE = "CHAOS_KEY"
+KEYS_URL_VARIABLE = "CHAOS_KEYS_URL"
+DIRECTORY_VARIABLE = "CHAOS_DIRECTORY"
 
 _SHARES = {"alpha": 52, "beta": 37, "gamma": 11}
 _JOB_SECONDS = {"alpha": (0, 0.5), "beta": (0.5, 2), "gamma": (2.5, 4)}
@@ -34,6 +44,15 @@ _OPENING = [
     *(("gamma", tenant, None) for tenant in TENANTS[5:15]),
 ]
 """Long jobs that go first, and overfill a quota, an account and gamma even on a slow machine."""
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int
+    count: int
+    short: bool
+    find: bool
+    broken: str | None
 
 
 @dataclass(frozen=True)
@@ -59,9 +78,22 @@ def config(handlers, broken=None):
         tenant: {"quota": limits[TENANT, tenant], "weight": 8 if tenant in TENANTS[:3] else 1}
         for tenant in TENANTS
     }
-    common = {"api_key_env": KEY_VARIABLE, "poll_interval": "300ms", "submit_timeout": "5s"}
-    handlers = {name: table | common for name, table in handlers.items()}
-    return {"providers": providers, "tenants": tenants, "handlers": handlers}
+    common = {
+        "poll_interval": "300ms",
+        "submit_timeout": "5s",
+        "prepare": "tests.chaos.hooks:prepare",
+        **dict.fromkeys(("lost_after", "result_wait", "find_wait"), 2 * LATE),
+    }
+    fixed, issued = {"api_key_env": KEY_VARIABLE}, {"credential": "tests.chaos.hooks:credential"}
+    return {
+        "on_final": "tests.chaos.hooks:on_final",
+        "providers": providers,
+        "tenants": tenants,
+        "handlers": {
+            name: table | common | (issued if name == RENEWING else fixed)
+            for name, table in handlers.items()
+        },
+    }
 
 
 def tasks(seed, count):
@@ -83,10 +115,11 @@ def _task(rng, name):
         "account": rng.choice(ACCOUNTS) if provider == "beta" else None,
     }
     seconds = LONGEST_JOB if rng.random() < 0.03 else rng.uniform(*_JOB_SECONDS[provider])
+    fate = {"fail": rng.random() < 0.02, "expires": rng.random() < 0.01}
     return TaskSpec(
         handler=provider,
         id=name,
-        params={"name": name, "seconds": seconds, "fail": rng.random() < 0.02, **labels},
+        params={"name": name, "seconds": seconds, **fate, **labels},
         priority=int(rng.random() < 0.1),
         delay=rng.uniform(1, 5) if rng.random() < 0.03 else None,
         timeout=rng.uniform(6, 30) if rng.random() < 0.02 else None,
@@ -97,7 +130,7 @@ def _task(rng, name):
 def schedule(seed, count, faults, short):
     """Each fault strikes as often as `faults` says for 2,000 tasks, and at least once."""
     rng = random.Random(f"faults {seed}")
-    last = 0.5 if short else 0.85
+    last = 0.7 if short else 0.85
     strikes = [
         Strike(fault, int(count * rng.uniform(0.2, last)), rng.random())
         for fault, times in faults.items()

@@ -7,15 +7,23 @@ import multiprocessing
 from contextlib import contextmanager
 from multiprocessing.managers import BaseManager
 
-from sluicegate.testing import SimulatedProvider
-from sluicegate.testing.faults import Faults
-from tests.chaos.plan import TRAITS
+from sluicegate.testing import Fault, SimulatedProvider
+from tests.chaos.plan import RENEWING, TRAITS
+
+REQUESTS = ("submit", "poll", "result", "find", "cancel")
 
 
 class Providers:
-    def __init__(self):
+    def __init__(self, find):
         # They serve until their process ends.
-        self._all = {name: SimulatedProvider(**its).__enter__() for name, its in TRAITS.items()}
+        self._all = {
+            name: SimulatedProvider(**its, findable=find).__enter__()
+            for name, its in TRAITS.items()
+        }
+        for provider in self._all.values():
+            provider.on_poll.rule = lambda poll: (
+                Fault.ended() if poll.params.get("expires") else None
+            )
 
     def handlers(self):
         return {name: provider.handler(name) for name, provider in self._all.items()}
@@ -32,9 +40,18 @@ class Providers:
         return [job.name for job in sorted(jobs, key=lambda job: -job.end)]
 
     def inject(self, name, fault, times):
-        provider = self._all[name]
-        for faults in (provider.on_submit, provider.on_poll, provider.on_cancel):
-            faults.inject(fault, times)
+        for request in REQUESTS:
+            getattr(self._all[name], f"on_{request}").inject(fault, times)
+
+    def always(self, name, requests, fault, share, seconds):
+        for request in requests:
+            getattr(self._all[name], f"on_{request}").always(fault, share=share, seconds=seconds)
+
+    def keys_url(self):
+        return f"{self._all[RENEWING].url}/keys"
+
+    def expire_keys(self):
+        self._all[RENEWING].expire_keys()
 
     def down(self, name):
         self._all[name].down()
@@ -45,7 +62,7 @@ class Providers:
     def calm(self):
         """Forget the faults that no request has met."""
         for provider in self._all.values():
-            provider.on_submit, provider.on_poll, provider.on_cancel = Faults(), Faults(), Faults()
+            provider.calm()
 
 
 class _Manager(BaseManager):
@@ -56,6 +73,6 @@ _Manager.register("Providers", Providers)
 
 
 @contextmanager
-def providers_apart():
+def providers_apart(find):
     with _Manager(ctx=multiprocessing.get_context("spawn")) as manager:
-        yield manager.Providers()
+        yield manager.Providers(find)

@@ -1,14 +1,15 @@
 """One seed: push its tasks through its faults, and gather the evidence. Nothing is judged here."""
 
 import asyncio
+import math
 import random
 import time
 from contextlib import asynccontextmanager, suppress
 
-from sluicegate import TaskSpec
-from sluicegate.store.names import TASK_WORKFLOW
+from sluicegate import TaskNotFound, TaskSpec
+from sluicegate.store.names import FINAL_WORKFLOW, TASK_WORKFLOW
 from sluicegate.testing.log import Log
-from tests.chaos import plan
+from tests.chaos import hooks, plan
 from tests.chaos.faults import Faults
 from tests.chaos.judge import Evidence, held
 from tests.chaos.stage import insist, staged
@@ -19,14 +20,16 @@ _HEAD_START = 150
 """Tasks that wait before the first is sent, so that the limits bind from the start."""
 _BURST_SECONDS = 3
 _BURSTS = 20
+_AT_ONCE = 20
 
 
-async def run(seed, count, directory, *, short=False, broken=None):
-    evidence = Evidence(plan.LIMITS, plan.tasks(seed, count))
-    async with staged(evidence, directory, broken) as stage:
+async def run(options, directory):
+    evidence = Evidence(plan.LIMITS, plan.tasks(options.seed, options.count), find=options.find)
+    async with staged(evidence, directory, options) as stage:
         evidence.began, evidence.wall_lead = time.monotonic(), time.time() - time.monotonic()
         try:
-            await _storm(stage, seed, short)
+            await _storm(stage, options.seed, options.short)
+            await _wait_for_ends(stage)
             stage.note("every task has ended")
             stage.providers.calm()
             await _wait_for_slots(stage)
@@ -38,8 +41,20 @@ async def run(seed, count, directory, *, short=False, broken=None):
             with suppress(TimeoutError):
                 evidence.status = await asyncio.wait_for(insist(stage.client.status), 30)
         evidence.logs = stage.providers.logs()
-        evidence.records = {task.id: task async for task in stage.client.list()}
+        evidence.key_owners = dict(hooks.read(directory, hooks.KEYS))
+        evidence.finals = set(hooks.read(directory, hooks.FINALS))
+        for specs in _batches(evidence.specs):
+            await asyncio.gather(*(_read_record(stage, spec.id) for spec in specs))
     return evidence
+
+
+async def _read_record(stage, id):
+    with suppress(TaskNotFound, TimeoutError):
+        stage.evidence.records[id] = await asyncio.wait_for(insist(stage.client.get, id), 30)
+
+
+def _batches(specs):
+    return (specs[start : start + _AT_ONCE] for start in range(0, len(specs), _AT_ONCE))
 
 
 async def _storm(stage, seed, short):
@@ -70,17 +85,29 @@ async def _see_through(stage, specs, patience):
         await insist(create, _HEAD_START)
     await insist(create, len(specs))
     stage.note("every task is created")
-    ended = 0
-    while ended < len(specs):
-        await asyncio.sleep(1)
-        if ended < (ended := await insist(_count_ended, stage)):
-            progress()
+    await _until_none_runs(stage, TASK_WORKFLOW, progress)
     stage.all_ended.set()
 
 
-async def _count_ended(stage):
-    closed = "ExecutionStatus != 'Running' AND ExecutionStatus != 'ContinuedAsNew'"
-    query = f"WorkflowType = '{TASK_WORKFLOW}' AND {closed}"
+async def _wait_for_ends(stage):
+    """The last faults may have started tasks again, and lists may not show those yet."""
+    for specs in _batches(stage.evidence.specs):
+        async with asyncio.timeout(_PATIENCE):
+            await asyncio.gather(*(insist(stage.client.task(spec.id).wait) for spec in specs))
+    async with asyncio.timeout(_PATIENCE):
+        await _until_none_runs(stage, FINAL_WORKFLOW)
+
+
+async def _until_none_runs(stage, kind, progress=lambda: None):
+    running = math.inf
+    while running:
+        await asyncio.sleep(1)
+        if running > (running := await insist(_count_running, stage, kind)):
+            progress()
+
+
+async def _count_running(stage, kind):
+    query = f"WorkflowType = '{kind}' AND ExecutionStatus = 'Running'"
     return (await stage.client.temporal.count_workflows(query)).count
 
 

@@ -5,20 +5,26 @@ import itertools
 import sys
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
+from unittest.mock import patch
 
 from temporalio.service import RPCError
 
-from sluicegate import Client, Unavailable
-from tests.chaos import plan
+from sluicegate import Client, Unavailable, embedded
+from tests.chaos import plan, skew
 from tests.chaos.providers import providers_apart
 from tests.support import PrivateServer, WorkerProcess, write_config
 
 _WORKERS = 2
 _TASK_QUEUE = "chaos"
+_PROMPT_DELETION = (
+    "--dynamic-config-value=history.transferProcessorEnsureCloseBeforeDelete=false",
+)
+"""A deletion would take up to a minute, and workers would always see the termination first."""
 
 
 class Stage:
-    def __init__(self, evidence, providers, server, client, config_file, stack):
+    def __init__(self, evidence, providers, server, client, config_file, stack, seed):
+        self.directory = config_file.parent
         self.evidence = evidence
         self.providers = providers
         self.server = server
@@ -29,32 +35,44 @@ class Stage:
         self.all_ended = asyncio.Event()
         self._config_file = config_file
         self._stack = stack
-        self._keys = (f"key-of-worker-{n}" for n in itertools.count())
+        self._seed = seed
+        self._numbers = itertools.count()
+        self._skew_library = skew.build_library(self.directory)
 
     async def add_worker(self):
         """Its key is its own, which tells its requests apart in the providers' logs."""
-        key = next(self._keys)
+        key = f"key-of-worker-{(number := next(self._numbers))}"
+        ahead = plan.SKEWS[(self._seed + number) % len(plan.SKEWS)]
+        env = skew.environment(ahead, self._skew_library) | {
+            plan.KEY_VARIABLE: key,
+            plan.KEYS_URL_VARIABLE: self.providers.keys_url(),
+            plan.DIRECTORY_VARIABLE: str(self.directory),
+        }
         async with self.server_stays:  # a worker does not start without one
             worker = WorkerProcess(
-                self._config_file, self.server.address, env={plan.KEY_VARIABLE: key}
+                self._config_file, self.server.address, env=env, module="tests.chaos.worker"
             )
             self._stack.callback(worker.kill)  # leaving it would print its whole log
             await worker.__aenter__()
         self.workers.put_nowait((worker, key))
 
     def note(self, text):
-        print(f"{time.monotonic() - self.evidence.began:7.1f} s  {text}", file=sys.stderr)
+        seconds = time.monotonic() - self.evidence.began
+        print(f"seed {self._seed} {seconds:7.1f} s  {text}", file=sys.stderr)
 
 
 @asynccontextmanager
-async def staged(evidence, directory, broken):
+async def staged(evidence, directory, options):
     async with AsyncExitStack() as stack:
-        providers = stack.enter_context(providers_apart())
+        providers = stack.enter_context(providers_apart(options.find))
+        stack.enter_context(
+            patch.object(embedded, "_SETTINGS", embedded._SETTINGS + _PROMPT_DELETION)
+        )
         server = await stack.enter_async_context(PrivateServer(directory / "server", _TASK_QUEUE))
-        config = plan.config(providers.handlers(), broken)
+        config = plan.config(providers.handlers(), options.broken)
         file = write_config(directory / "sluicegate.toml", config, _TASK_QUEUE)
         client = await Client.connect(server.address, config=file)
-        stage = Stage(evidence, providers, server, client, file, stack)
+        stage = Stage(evidence, providers, server, client, file, stack, options.seed)
         for _ in range(_WORKERS):
             await stage.add_worker()
         yield stage

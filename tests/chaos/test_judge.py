@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sluicegate import Status, TaskSpec, TaskSummary
+from sluicegate import Record, Status, TaskSpec
+from sluicegate.model.records import TaskError
 from sluicegate.model.reports import DeploymentStatus, ProviderStatus, TenantStatus
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
 from tests.chaos.judge import Evidence, Span, judge
@@ -38,14 +39,16 @@ def add_task(run, at, seconds=0.01, provider="p", key="awake", **labels):
     run.specs.append(TaskSpec(handler=provider, id=name, params=params))
     run.logs[provider].submits.append(RequestEntry(at, key, job_id=job, params=params))
     run.logs[provider].jobs.append(JobEntry(job, at, at + seconds, params=params))
-    run.records[name] = TaskSummary(
+    run.records[name] = Record(
         id=name,
         handler=provider,
         status=Status.SUCCEEDED,
         job_id=job,
         created_at=wall(0),
         ended_at=wall(at + seconds),
+        result=params,
     )
+    run.finals |= {(name, status) for status in Status}
     return run.records[name]
 
 
@@ -101,7 +104,8 @@ def test_a_changed_limit_applies_while_it_lasts(run, span, checks):
 def test_only_requests_of_a_worker_just_thawed_are_set_apart(run, thaw, apart):
     add_task(run, 5, 1, account="a")
     add_task(run, 5.1)
-    add_task(run, 5.2, account="a", key="frozen")
+    add_task(run, 5.2, account="a", key="issued")
+    run.key_owners["issued"] = "frozen"
     run.thaws.append(thaw)
     assert failed(run) == ([] if apart else [RATE, ACCOUNT])
     assert len(run.thawed()) == apart
@@ -140,6 +144,69 @@ def test_a_task_that_is_stuck_or_lost(run):
 def test_an_ending_without_a_cause(run, status):
     add_task(run, 0).status = status
     assert failed(run) == ["outcome"]
+
+
+@pytest.mark.parametrize(("find", "checks"), [(True, ["outcome", "result"]), (False, [])])
+def test_an_unknown_outcome_is_excused_only_without_find(run, find, checks):
+    record = add_task(run, 0)
+    record.status, record.result, run.find = Status.SUBMIT_UNKNOWN, None, find
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize("result", [None, {"name": "another task"}])
+def test_a_success_without_its_result(run, result):
+    add_task(run, 0).result = result
+    assert failed(run) == ["result"]
+
+
+def test_a_stop_excuses_a_missing_result_until_the_task_is_retried(run):
+    record = add_task(run, 0)
+    record.status, record.result = Status.CANCELED, None
+    run.stopped.add(record.id)
+    assert failed(run) == []
+    run.revived.add(record.id)
+    assert failed(run) == ["outcome", "result"]
+
+
+def test_a_job_that_was_cancelled_though_nobody_stopped_its_task(run):
+    record = add_task(run, 0)
+    record.status, run.logs["p"].jobs[0].error = Status.FAILED, "canceled"
+    assert failed(run) == ["outcome"]
+    run.stopped.add(record.id)
+    assert failed(run) == []
+
+
+@pytest.mark.parametrize(
+    ("error", "end", "retries", "checks"),
+    [
+        ("failed", 1, 1, []),
+        ("failed", 1, 0, ["second job"]),
+        ("failed", 6, 1, ["second job"]),
+        (None, 1, 1, ["second job"]),
+    ],
+)
+def test_only_a_retry_replaces_a_job_and_only_one_that_has_failed(run, error, end, retries, checks):
+    record = add_task(run, 5)
+    run.logs["p"].jobs.append(JobEntry("old", 0, end, error, params=record.result))
+    run.retries[record.id] = retries
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(("life_end", "checks"), [(11, []), (13, [TENANT]), (1, [TENANT])])
+def test_a_job_counts_for_its_tenant_until_the_life_that_bought_it_ends(run, life_end, checks):
+    run.life_ends[add_task(run, 10, 9, tenant="t").id].append(life_end)
+    add_task(run, 12, tenant="t")
+    assert failed(run) == checks
+
+
+def test_an_ending_that_on_final_never_took(run):
+    record = add_task(run, 0)
+    run.finals.remove((record.id, Status.SUCCEEDED))
+    assert failed(run) == ["on_final"]
+    run.finals.clear()
+    run.stopped.add(record.id)
+    record.status, record.error = Status.CANCELED, TaskError(code="terminated", message="")
+    assert failed(run) == []
 
 
 def test_a_success_without_a_job(run):

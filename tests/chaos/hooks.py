@@ -1,0 +1,53 @@
+"""The application's functions, as the workers call them.
+
+They share files with the run, in the directory that the environment names.
+"""
+
+import os
+import zlib
+from pathlib import Path
+
+import httpx
+
+from tests.chaos.plan import DIRECTORY_VARIABLE, KEY_VARIABLE, KEYS_URL_VARIABLE
+
+FINALS = "finals"
+KEYS = "keys"
+
+
+def prepare(params, ctx):
+    if switch(_directory(), "prepare").exists() and zlib.crc32(ctx.task_id.encode()) % 3 == 0:
+        raise RuntimeError("prepare fails for a third of the tasks")
+    return params
+
+
+def on_final(record):
+    if switch(_directory(), "on_final").exists():
+        raise RuntimeError("on_final fails")
+    _write(FINALS, record.id, record.status)
+
+
+def credential():
+    key = httpx.post(os.environ[KEYS_URL_VARIABLE], trust_env=False).json()["key"]
+    _write(KEYS, key, os.environ[KEY_VARIABLE])
+    return key
+
+
+def switch(directory, hook):
+    """The hook fails while this file exists."""
+    return directory / f"{hook}.fails"
+
+
+def read(directory, name):
+    """The pairs that the hooks have written."""
+    file = directory / name
+    return [tuple(line.split()) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def _write(name, *pair):
+    with (_directory() / name).open("a") as file:
+        file.write(f"{' '.join(pair)}\n")
+
+
+def _directory():
+    return Path(os.environ[DIRECTORY_VARIABLE])
