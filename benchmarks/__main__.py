@@ -10,7 +10,7 @@ import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 
-from benchmarks import ceiling, latency, limits, throughput
+from benchmarks import ceiling, latency, limits, outage, throughput
 from benchmarks.backlog import backlog
 from benchmarks.crowd import crowd
 from benchmarks.report import Row, note, table
@@ -21,6 +21,8 @@ SCENARIOS: dict[str, Scenario] = {
     "rate": partial(limits.rate, reply_seconds=0, target=0.97),
     "slow-replies": partial(limits.rate, reply_seconds=2, target=0.93),
     "slots": limits.slots,
+    "outage": partial(outage.outage, only_submits=False),
+    "failing-submits": partial(outage.outage, only_submits=True),
     "throughput": throughput.throughput,
     "submit": latency.submit,
     "hand-off": latency.hand_off,

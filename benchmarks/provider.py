@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from sluicegate.testing import SimulatedProvider
+from sluicegate.testing import Fault, SimulatedProvider
 from sluicegate.testing.log import Log
 
 T = TypeVar("T")
@@ -36,6 +36,10 @@ class Provider:
 
     async def polls(self) -> int:
         return await self._call(_polls)
+
+    async def fail(self, seconds: float, *, only_submits: bool) -> float:
+        """Answer 503 for a while, and return when that will end."""
+        return await self._call(_fail, seconds, only_submits)
 
     async def wait_for_submits(self, count: int) -> None:
         await self._wait(_submits, count)
@@ -65,17 +69,31 @@ class Provider:
 
 @asynccontextmanager
 async def simulated_provider(
-    job_seconds: float | None = 0, reply_seconds: float = 0
+    job_seconds: float | None = 0, reply_seconds: float = 0, findable: bool = False
 ) -> AsyncIterator[Provider]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        handler = await asyncio.wrap_future(process.submit(_serve, job_seconds, reply_seconds))
+        handler = await asyncio.wrap_future(
+            process.submit(_serve, job_seconds, reply_seconds, findable)
+        )
         yield Provider(process, handler)
 
 
-def _serve(job_seconds: float | None, reply_seconds: float) -> dict[str, Any]:
+def _serve(job_seconds: float | None, reply_seconds: float, findable: bool) -> dict[str, Any]:
     global _served
-    _served = SimulatedProvider(job_seconds=job_seconds, reply_seconds=reply_seconds).__enter__()
+    _served = SimulatedProvider(
+        job_seconds=job_seconds, reply_seconds=reply_seconds, findable=findable
+    ).__enter__()
     return _served.handler()
+
+
+def _fail(seconds: float, only_submits: bool) -> float:
+    end = time.monotonic() + seconds
+    for faults in [
+        _served.on_submit,
+        *([] if only_submits else [_served.on_poll, _served.on_find]),
+    ]:
+        faults.always(Fault.error(503), seconds=seconds)
+    return end
 
 
 def _log() -> Log:

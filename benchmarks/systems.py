@@ -33,6 +33,7 @@ class Setup:
     workers: int = 2
     job_seconds: float | None = 0
     reply_seconds: float = 0
+    findable: bool = False
     poll_wait: float | None = 0.1
     rate: int | None = None
     concurrency: int | None = None
@@ -58,7 +59,9 @@ class System:
     async def running(self) -> AsyncIterator[None]:
         async with self._stack:
             self.provider = await self._stack.enter_async_context(
-                simulated_provider(self.setup.job_seconds, self.setup.reply_seconds)
+                simulated_provider(
+                    self.setup.job_seconds, self.setup.reply_seconds, self.setup.findable
+                )
             )
             await self._start()
             note(f"{self.name}: worker pids {' '.join(map(str, self.worker_pids))}")

@@ -45,6 +45,7 @@ class Poll:
         self._call = call
         self._tracking = tracking
         self._handler = calls.catalog.handlers[call.handler]
+        self._asked_at = 0.0
         self._least_wait: float | None = None
         self._most_wait = float("inf")
 
@@ -54,6 +55,7 @@ class Poll:
         if tracking.cancel == "wanted" and not tracking.finished:
             await self._cancel()
         tracking.polls += 1
+        self._asked_at = calls.clock.earliest()
         try:
             async with asyncio.timeout(_CALL_TIMEOUT):
                 ctx = calls.context(self._call, self._http)
@@ -126,7 +128,8 @@ class Poll:
         if doubt.polls >= _LASTING:
             self.symptom = self.symptom or Symptom.FAILING
         self._most_wait = max(1, seconds / (_LASTING - 1))
-        return doubt.polls >= _LASTING and now >= doubt.since + seconds
+        # An answer that was long on its way says nothing of the time since it was asked for.
+        return doubt.polls >= _LASTING and self._asked_at >= doubt.since + seconds
 
     def _note_error(self, error: Exception) -> None:
         tracking = self._tracking

@@ -19,8 +19,8 @@ from sluicegate.client.explaining import directory
 from sluicegate.model.config import Count, Table, Weight
 from sluicegate.model.errors import BadInput, describe_invalid, unknown_name
 from sluicegate.model.records import Name
-from sluicegate.store.controls import note_change
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.controls import has_admission, note_change
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.retries import persistently
 from sluicegate.store.singletons import TenantChanges
 
@@ -42,12 +42,12 @@ _TENANTS = TypeAdapter(dict[Name, TenantLimits | None])
 async def tell(deployment: Deployment, provider: str, message: Message) -> None:
     """Once this returns, every later decision takes the message into account."""
     with reaching_temporal():
-        if len(provider) > 100 or await describe(deployment.admission(provider)) is None:
+        if len(provider) > 100 or not await has_admission(deployment, provider):
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
     try:
         async with asyncio.timeout(WORKER_TIMEOUT.total_seconds()):
-            # A terminated admission workflow is soon back, if a worker is running.
+            # An admission workflow that was terminated or deleted is soon back, if a worker runs.
             await persistently(
                 "reach admission", lambda: deployment.tell(provider, [message]), until_found=True
             )

@@ -27,7 +27,7 @@ from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
 from sluicegate.recovery.remains import Remains, Singleton, read_remains
-from sluicegate.store.controls import read_controls
+from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword, quoted
 from sluicegate.workflows.admission import AdmissionWorkflow
@@ -100,11 +100,10 @@ class Restarter:
         """Tells a first start from the deletion of every run."""
         if provider in (await self._deployment.directory()).providers:
             return True
-        names, temporal = self._deployment.names, self._deployment.temporal
-        if await describe(temporal.get_workflow_handle(names.controls(names.admission(provider)))):
+        if await has_admission(self._deployment, provider):
             return True
         query = (
-            f"TaskQueue = {quoted(names.task_queue)} AND "
+            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
             f"{PROVIDER.name} = {quoted(keyword(provider))} AND "
             f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING')"
         )

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from sluicegate.admission.packing import Packer
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment, Handle, describe
 from sluicegate.store.names import CONTROLS_WORKFLOW
 
 _QUERY_TIMEOUT = timedelta(seconds=20)
@@ -35,11 +35,21 @@ async def note_change(deployment: Deployment, owner: str, name: str, argument: o
 
 async def read_controls(deployment: Deployment, owner: str) -> tuple[bytes, list[Note]]:
     """What the owner saved last, which is empty if that is lost, and the notes since."""
-    handle = deployment.temporal.get_workflow_handle(deployment.names.controls(owner))
+    handle = _copy(deployment, owner)
     if (run := await describe(handle)) is None or run.close_time:
         return b"", []
     saved = await handle.query("saved", result_type=bytes, rpc_timeout=_QUERY_TIMEOUT)
     return saved, await handle.query("notes", result_type=list[Note], rpc_timeout=_QUERY_TIMEOUT)
+
+
+async def has_admission(deployment: Deployment, provider: str) -> bool:
+    """Also if that workflow was deleted, and only the copy of its controls is left."""
+    admission = deployment.admission(provider)
+    return bool(await describe(admission) or await describe(_copy(deployment, admission.id)))
+
+
+def _copy(deployment: Deployment, owner: str) -> Handle:
+    return deployment.temporal.get_workflow_handle(deployment.names.controls(owner))
 
 
 async def _signal(deployment: Deployment, owner: str, signal: str, args: list[Any]) -> None:

@@ -44,6 +44,8 @@ _OPENING = [
     *(("gamma", tenant, None) for tenant in TENANTS[5:15]),
 ]
 """Long jobs that go first, and overfill a quota, an account and gamma even on a slow machine."""
+_EARLY = {"page deleted": (0, 0.1)}
+"""There are pages only while the backlog is long."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ def schedule(seed, count, faults, short):
     rng = random.Random(f"faults {seed}")
     last = 0.7 if short else 0.85
     strikes = [
-        Strike(fault, int(count * rng.uniform(0.2, last)), rng.random())
+        Strike(fault, int(count * rng.uniform(*_EARLY.get(fault, (0.2, last)))), rng.random())
         for fault, times in faults.items()
         for _ in range(1 if short else max(1, round(times * count / 2000)))
     ]

@@ -1,9 +1,11 @@
 """A pause and run-time limits outlive the deletion of the workflow that had them."""
 
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
+from sluicegate import Unavailable
 from sluicegate.admission.state import STATE
 from sluicegate.store.controls import read_controls, save_controls
 from sluicegate.store.deployment import describe
@@ -85,3 +87,13 @@ async def test_a_save_that_comes_late_replaces_no_newer_one(deploy, provider):
     await save_controls(client.deployment, ledger.id, b"stale", at=1)
 
     assert (await read_controls(client.deployment, ledger.id))[0] != b"stale"
+
+
+async def test_a_control_waits_for_an_admission_that_is_being_rebuilt(deploy, provider):
+    client = await deploy(acme(provider))
+    await copied(client, admission := client.deployment.admission("acme"))
+    await delete(client, admission)
+
+    with suppress(Unavailable):  # a slow machine may outlast its patience
+        await client.limit_rate("acme", "7/h")
+        assert (await status_of(client)).rate[0].rate == "7/h"

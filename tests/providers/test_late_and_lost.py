@@ -1,8 +1,12 @@
 """A job or a result that is missing may only be late, and is never bought again by accident."""
 
+import httpx
 import pytest
 
 from sluicegate import Status
+from sluicegate.activities.calls import Calls
+from sluicegate.activities.poll import Poll
+from sluicegate.store.job_record import Call, Tracking
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -133,3 +137,18 @@ async def test_a_status_that_is_not_listed_is_named(deploy, make_provider, caplo
     assert sum("moderating" in record.getMessage() for record in caplog.records) == 1
     provider.calm()
     await settles(client, problems={})
+
+
+async def test_an_answer_that_was_long_on_its_way_is_no_lasting_evidence(deploy, provider):
+    client = await deploy(acme(provider, handler={"lost_after": "1h"}), worker=False)
+    calls = Calls(client.deployment, client.catalog)
+    calls.clock.stamped(0)
+    who = {"provider": "acme", "account": None, "tenant": None, "idempotency_key": "k"}
+    call, tracking = Call(task_id="a", handler="ocr", **who), Tracking(job_id="none", submitted=0)
+
+    async with httpx.AsyncClient(trust_env=False) as http:
+        for _ in range(2):
+            await Poll(calls, http, call, tracking).run()
+        provider.on_poll.rule = lambda _: calls.clock.stamped(7200)
+        assert await Poll(calls, http, call, tracking).run() is None
+        assert (await Poll(calls, http, call, tracking).run()).error.code == "job_lost"
