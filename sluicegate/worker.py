@@ -137,6 +137,7 @@ class Worker:
                 tasks.hand_over,
                 tasks.take_back,
                 tasks.inherit,
+                tasks.dismiss_on_final,
                 tasks.on_final,
             ],
             # Time spent waiting for the interpreter counts against the deadlock detector.

@@ -71,7 +71,7 @@ class TaskActivities:
         info, deployment = activity.info(), self._deployment
         run = await describe_task(deployment, deployment.names.task_id(info.workflow_id or ""))
         past = await inherit(deployment, run)
-        job = past.carried.earlier
+        past.asked_by, job = info.workflow_run_id, past.carried.earlier
         if job and job.unknown and info.started_time.timestamp() < job.answer_by:
             waiting = "The submit of the run before the reset has not yet been answered."
             raise ApplicationError(waiting, category=ApplicationErrorCategory.BENIGN)
@@ -83,6 +83,16 @@ class TaskActivities:
     async def take_back(self, grant: str) -> None:
         with unless_missing():
             await self._deployment.job(grant).signal("dismiss")
+
+    @activity.defn(name="sluicegate.dismiss_on_final")
+    async def dismiss_on_final(self, run_id: str) -> str | None:
+        """Returns the id of the calling run, if that needs an on_final workflow of its own."""
+        deployment = self._deployment
+        with unless_missing():
+            await deployment.temporal.get_workflow_handle(
+                deployment.names.on_final(run_id)
+            ).cancel()
+        return activity.info().workflow_run_id if self._on_final else None
 
     @activity.defn(name="sluicegate.on_final")
     async def on_final(self, task_id: str, run_id: str) -> None:

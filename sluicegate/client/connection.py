@@ -5,7 +5,11 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from temporalio.client import Client, WorkflowUpdateRPCTimeoutOrCancelledError
+from temporalio.client import (
+    Client,
+    WorkflowQueryFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError, RPCStatusCode
@@ -73,4 +77,6 @@ async def ask(
         ):
             raise NoWorker from error
         raise
+    except WorkflowQueryFailedError as error:  # as for a run that was reset, until it is rebuilt
+        raise Unavailable(f"{handle.id} cannot answer now: {error.message[:300]}") from error
     return answer

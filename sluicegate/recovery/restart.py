@@ -130,6 +130,9 @@ class Restarter:
             with unless_missing():
                 admission = deployment.admission(provider)
                 borrowed[provider] = await admission.query("borrowed", rpc_timeout=_QUERY_TIMEOUT)
+        for provider in self._file.limits.keys() - borrowed.keys():
+            if await has_admission(deployment, provider):
+                return None  # it was deleted too, and knows its tenants' slots once it is rebuilt
         if await _overtaken(handle, last):
             return None
         if not whole:

@@ -183,6 +183,8 @@ class Inheritance(BaseModel):
 
     carried: Carried
     details: Details
+    asked_by: str | None = None
+    """The reset run that this is true for. A reset of that run has a stale copy of it."""
 
 
 class TaskOutcome(TaskSummary):

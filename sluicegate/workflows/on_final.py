@@ -1,13 +1,15 @@
 """Gives a task's final record to the application's `on_final` function."""
 
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.store.names import FINAL_WORKFLOW
-from sluicegate.workflows.common import cancel_requested, names, uninterrupted
+from sluicegate.workflows.common import UNTIL_DONE, cancel_requested, names, uninterrupted
 
 
 @workflow.defn(name=FINAL_WORKFLOW)
@@ -31,12 +33,24 @@ class OnFinalWorkflow:
         )
 
 
-async def start_on_final(task_id: str) -> None:
-    run_id = workflow.info().original_execution_run_id  # a reset must replay the same child
-    await workflow.start_child_workflow(
-        OnFinalWorkflow.run,
-        args=[task_id, run_id],
-        id=names().on_final(run_id),
-        parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-        static_summary="Calls on_final once its task has ended",
-    )
+async def replace_on_final(task_id: str) -> None:
+    """Temporal tells no child that its parent was reset, so the new run must end the old one."""
+    if run_id := await workflow.execute_activity_method(
+        TaskActivities.dismiss_on_final,
+        workflow.info().original_execution_run_id,
+        summary="End the on_final workflow of the run before the reset",
+        **UNTIL_DONE,
+    ):
+        await start_on_final(task_id, run_id)
+
+
+async def start_on_final(task_id: str, run_id: str) -> None:
+    """A reset must replay the same child, so `run_id` must be one that the history has."""
+    with suppress(WorkflowAlreadyStartedError):  # by the run before a reset
+        await workflow.start_child_workflow(
+            OnFinalWorkflow.run,
+            args=[task_id, run_id],
+            id=names().on_final(run_id),
+            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+            static_summary="Calls on_final once its task has ended",
+        )

@@ -238,12 +238,20 @@ def _results(evidence):
                     yield Violation("result", f"{spec.id} lacks the result of job {job.id}")
 
 
-def _finals(evidence):
-    for id, record in evidence.records.items():
+def untold(evidence):
+    """The ended tasks whose records `on_final` has still to take."""
+    return [
+        record
+        for record in evidence.records.values()
+        if record.status.final and (record.id, record.status) not in evidence.finals
         # A task that is terminated before any worker has seen it has nobody to tell.
-        terminated = record.error and record.error.code == ErrorCode.TERMINATED
-        if record.status.final and not terminated and (id, record.status) not in evidence.finals:
-            yield Violation("on_final", f"it never took {id} as {record.status}")
+        if not (record.error and record.error.code == ErrorCode.TERMINATED)
+    ]
+
+
+def _finals(evidence):
+    for record in untold(evidence):
+        yield Violation("on_final", f"it never took {record.id} as {record.status}")
 
 
 def held(status):

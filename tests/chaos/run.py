@@ -7,11 +7,11 @@ import time
 from contextlib import asynccontextmanager, suppress
 
 from sluicegate import TaskNotFound, TaskSpec
-from sluicegate.store.names import FINAL_WORKFLOW, TASK_WORKFLOW
+from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.testing.log import Log
 from tests.chaos import hooks, plan
 from tests.chaos.faults import Faults
-from tests.chaos.judge import Evidence, held
+from tests.chaos.judge import Evidence, held, untold
 from tests.chaos.stage import insist, staged
 
 _PATIENCE = 150
@@ -42,10 +42,9 @@ async def run(options, directory):
                 evidence.status = await asyncio.wait_for(insist(stage.client.status), 30)
         evidence.logs = stage.providers.logs()
         evidence.key_owners = dict(hooks.read(directory, hooks.KEYS))
-        evidence.finals = set(hooks.read(directory, hooks.FINALS))
-        for specs in _batches(evidence.specs):
+        for specs in _batches([spec for spec in evidence.specs if spec.id not in evidence.records]):
             await asyncio.gather(*(_read_record(stage, spec.id) for spec in specs))
-    return evidence
+        return _with_finals(stage)
 
 
 async def _read_record(stage, id):
@@ -85,7 +84,7 @@ async def _see_through(stage, specs, patience):
         await insist(create, _HEAD_START)
     await insist(create, len(specs))
     stage.note("every task is created")
-    await _until_none_runs(stage, TASK_WORKFLOW, progress)
+    await _until_none_runs(stage, progress)
     stage.all_ended.set()
 
 
@@ -93,21 +92,28 @@ async def _wait_for_ends(stage):
     """The last faults may have started tasks again, and lists may not show those yet."""
     for specs in _batches(stage.evidence.specs):
         async with asyncio.timeout(_PATIENCE):
-            await asyncio.gather(*(insist(stage.client.task(spec.id).wait) for spec in specs))
+            waits = (insist(stage.client.task(spec.id).wait) for spec in specs)
+            stage.evidence.records |= {record.id: record for record in await asyncio.gather(*waits)}
     async with asyncio.timeout(_PATIENCE):
-        await _until_none_runs(stage, FINAL_WORKFLOW)
+        while untold(_with_finals(stage)):  # noqa: ASYNC110
+            await asyncio.sleep(1)
 
 
-async def _until_none_runs(stage, kind, progress=lambda: None):
+def _with_finals(stage):
+    stage.evidence.finals = set(hooks.read(stage.directory, hooks.FINALS))
+    return stage.evidence
+
+
+async def _until_none_runs(stage, progress):
     running = math.inf
     while running:
         await asyncio.sleep(1)
-        if running > (running := await insist(_count_running, stage, kind)):
+        if running > (running := await insist(_count_running, stage)):
             progress()
 
 
-async def _count_running(stage, kind):
-    query = f"WorkflowType = '{kind}' AND ExecutionStatus = 'Running'"
+async def _count_running(stage):
+    query = f"WorkflowType = '{TASK_WORKFLOW}' AND ExecutionStatus = 'Running'"
     return (await stage.client.temporal.count_workflows(query)).count
 
 

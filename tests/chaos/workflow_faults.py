@@ -106,7 +106,9 @@ class WorkflowFaults:
             async with self._turns[id]:
                 if not await self._note_end_of_life(id):
                     self._evidence.life_ends[id].append(time.monotonic())
-                return await insist(self._reset, self._deployment.task(id), rng)
+                task = self._deployment.task(id)
+                run = rng.choice(await insist(self._list, f"WorkflowId = '{task.id}'"))
+                return await insist(self._reset, task, rng, run.run_id)
 
         return await self._each_kind(Status, reset, rng)
 
@@ -143,17 +145,19 @@ class WorkflowFaults:
         return None
 
     async def _running(self, kind):
-        temporal = self._client.temporal
-        runs = temporal.list_workflows(f"WorkflowType = '{kind}' AND ExecutionStatus = 'Running'")
-        return [temporal.get_workflow_handle(run.id) async for run in runs]
+        runs = await self._list(f"WorkflowType = '{kind}' AND ExecutionStatus = 'Running'")
+        return [self._client.temporal.get_workflow_handle(run.id) for run in runs]
+
+    async def _list(self, query):
+        return [run async for run in self._client.temporal.list_workflows(query)]
 
     # Temporal's tools. Each is false if it found nothing to work on.
 
-    async def _reset(self, handle, rng):
-        """To any point that the web UI offers."""
+    async def _reset(self, handle, rng, run_id=None):
+        """To any point that the web UI offers, by default of the current run."""
         temporal = self._client.temporal
         with unless_missing():
-            run_id = (await handle.describe()).run_id
+            run_id = run_id or (await handle.describe()).run_id
             history = await temporal.get_workflow_handle(handle.id, run_id=run_id).fetch_history()
             done = "workflow_task_completed_event_attributes"
             if points := [event.event_id for event in history.events if event.HasField(done)]:

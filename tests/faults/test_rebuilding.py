@@ -2,6 +2,7 @@
 
 import uuid
 from functools import partial
+from unittest.mock import AsyncMock, patch
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
@@ -11,9 +12,11 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.worker import Replayer
 
+from sluicegate import Unavailable
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.messages import Withdraw
 from sluicegate.admission.provider import Admission
+from sluicegate.recovery.restart import Restarter
 from sluicegate.store.deployment import describe
 from sluicegate.store.shapes import Waiting
 from sluicegate.testing import until
@@ -199,3 +202,38 @@ async def test_a_provider_that_cannot_be_restarted_stops_no_other(deploy, provid
 
     await all_succeed([await submit(client, "a")])
     assert "cannot check provider other" in caplog.text
+
+
+async def test_a_deleted_ledger_waits_for_an_admission_that_was_deleted_with_it(
+    deploy, make_provider
+):
+    provider = make_provider(job_seconds=None)
+    config = acme(provider, tenants={"t": {"quota": 1}})
+    config["handlers"]["other"] = provider.handler(provider="other")
+    client = await deploy(config)
+    tasks = [await submit(client, "first", tenant="t")]
+    await until(lambda: provider.log.running)
+    tasks.append(await submit(client, "elsewhere", "other", tenant="t"))
+    await waits_for(client, tasks[-1], "tenant_quota")
+    admission, ledger = client.deployment.admission("acme"), client.deployment.ledger
+
+    with patch.object(Restarter, "start_admission", AsyncMock()) as postponed:
+        await delete(client, admission, ledger)
+        await until(lambda: postponed.call_count > 2)
+        assert await describe(ledger) is None
+
+    await until(partial(describe, ledger))
+    await let_finish(provider, tasks)
+    assert provider.log.peak_running(tenant="t") == 1
+
+
+async def test_status_says_that_an_admission_which_was_reset_is_unavailable(deploy, provider):
+    client = await deploy(acme(provider))
+    await all_succeed([await submit(client, "a")])
+    admission = client.deployment.admission("acme")
+
+    with patch.object(Restarter, "start_admission", AsyncMock()) as postponed:
+        await reset(client, admission)
+        await until(lambda: postponed.called)
+        with pytest.raises(Unavailable, match="cannot answer now"):
+            await client.status()

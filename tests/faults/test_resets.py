@@ -116,3 +116,45 @@ async def test_a_waiting_task_is_sent_once(deploy, provider):
     await all_succeed([task])
     assert len(provider.log.submits) == 1
     await nothing_is_held(client)
+
+
+async def test_on_final_hears_of_a_task_that_is_cancelled_just_after_its_reset(
+    deploy, provider, tmp_path, monkeypatch
+):
+    (tmp_path / "reset_hook.py").write_text("records = []\nnotify = records.append\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    records = __import__("reset_hook").records
+    config = acme(provider) | {"on_final": "reset_hook:notify"}
+    client = await deploy(config)
+    task = await submit(client, "x", delay="1h")
+    await waits_for(client, task, "delayed")
+    first_run = (await client.deployment.task("x").describe()).run_id
+    first_child = client.temporal.get_workflow_handle(client.deployment.names.on_final(first_run))
+    await deploy.workers.aclose()
+
+    await reset(client, "x")
+    await task.cancel()
+    await deploy(config)
+
+    await until(lambda: records)
+    await first_child.result()
+    assert [record.error.code for record in records] == ["canceled"]
+
+
+async def test_a_reset_of_a_reset_does_not_trust_what_the_first_one_found(deploy, provider):
+    client = await deploy(acme(provider))
+    await client.pause("acme")
+    task = await submit(client, "x")
+    await waits_for(client, task, "provider_paused")
+    await reset(client, "x")
+    await restarted(client, "x")
+    first = await anext(client.deployment.task("x").fetch_history_events())
+    reset_run = first.workflow_execution_started_event_attributes.continued_execution_run_id
+    await client.resume("acme")
+    await all_succeed([task])
+
+    await reset(client, "x", -1, reset_run)
+    await restarted(client, "x")
+
+    await all_succeed([task])
+    assert len(provider.log.submits) == 1

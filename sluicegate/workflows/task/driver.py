@@ -25,6 +25,7 @@ from sluicegate.store.shapes import (
     Details,
     FindOrder,
     HandOver,
+    Inheritance,
     Opening,
     PolicyOrder,
     SubmitOrder,
@@ -41,7 +42,7 @@ from sluicegate.workflows.common import (
     uninterrupted,
     wait_until,
 )
-from sluicegate.workflows.on_final import start_on_final
+from sluicegate.workflows.on_final import replace_on_final, start_on_final
 from sluicegate.workflows.task.display import Display
 from sluicegate.workflows.task.machine import Machine, Run, State
 from sluicegate.workflows.task.steps import (
@@ -148,6 +149,8 @@ class TaskWorkflow:
         inbox.history_is_long = history_is_long()
         if self._activity and self._activity.done():
             inbox.result, self._activity = result_of(self._activity), None
+        if isinstance(inbox.result, Inheritance) and not inbox.cancelled:
+            inbox.reset = inbox.result.asked_by != workflow.info().run_id
         return next_row(self._machine)
 
     async def _take(self, step: Step) -> None:
@@ -190,6 +193,7 @@ class TaskWorkflow:
                     TaskActivities.hand_over, step, summary=summary, **UNTIL_DONE
                 )
             case Do.INHERIT:
+                await replace_on_final(self._machine.summary.id)
                 self._activity = workflow.start_activity_method(
                     TaskActivities.inherit, summary="Find the job of earlier runs", **UNTIL_DONE
                 )
@@ -215,7 +219,7 @@ class TaskWorkflow:
                 self._place.receive(answer.grant)
             self._machine.legacy, answer = False, answer.verdict
         if answer.on_final:
-            await start_on_final(self._machine.summary.id)
+            await start_on_final(self._machine.summary.id, self._machine.run.id)
         self._inbox.result = answer
 
     def _submit(self, order: SubmitOrder) -> workflow.ActivityHandle[SubmitReport]:
