@@ -11,6 +11,7 @@ from temporalio.worker import Worker
 from benchmarks import core
 from benchmarks.report import Row
 from benchmarks.server import temporal_server
+from sluicegate.activities.delivery import Delivery
 from sluicegate.admission.messages import (
     Ask,
     Entry,
@@ -26,6 +27,7 @@ from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.store.deployment import Deployment
 from sluicegate.worker import RUNNER
 from sluicegate.workflows.admission import AdmissionWorkflow
+from sluicegate.workflows.controls import ControlsWorkflow
 
 _WAITING = 1000
 
@@ -54,8 +56,8 @@ async def one_workflow(quick: bool) -> AsyncIterator[Row]:
         async with Worker(
             temporal,
             task_queue=names.admission_queue,
-            workflows=[AdmissionWorkflow],
-            activities=[play_tasks],
+            workflows=[AdmissionWorkflow, ControlsWorkflow],
+            activities=[play_tasks, Delivery(deployment).save_controls],
             workflow_runner=RUNNER,
             disable_eager_activity_execution=True,
         ):
