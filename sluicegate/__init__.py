@@ -36,7 +36,7 @@ from sluicegate.model.records import (
     TaskSpec,
     TaskSummary,
 )
-from sluicegate.model.reports import DeploymentStatus, Explanation
+from sluicegate.model.reports import DeploymentStatus, Explanation, LimitUse, UsageRow
 from sluicegate.worker import Worker
 
 __all__ = [
@@ -56,6 +56,7 @@ __all__ = [
     "InvalidTask",
     "Job",
     "JobSummary",
+    "LimitUse",
     "MayPayTwice",
     "NoResult",
     "NotSent",
@@ -77,6 +78,7 @@ __all__ = [
     "TenantClient",
     "Throttled",
     "Unavailable",
+    "UsageRow",
     "VideoRequest",
     "VideoResult",
     "Wait",

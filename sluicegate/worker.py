@@ -78,7 +78,6 @@ class Worker:
         catalog.check_credentials()
         calls = Calls(deployment, catalog)
         outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
-        tasks = TaskActivities(calls, outbox)
         tracker = Tracker(calls, outbox)
         policy, lookups = Policy(calls), Lookups(calls, tracker.http)
         submits = Submits(calls, outbox, tracker, policy)
@@ -121,6 +120,7 @@ class Worker:
             ],
         )
         supervisor = Supervisor(deployment, catalog, tracker, identity)
+        tasks = TaskActivities(calls, outbox, supervisor.file.meter)
         await serve(
             names.beacon(supervisor.file.digest),
             workflows=[PageWorkflow],

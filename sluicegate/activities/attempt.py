@@ -66,7 +66,7 @@ class Attempt:
             if not preparing.done():
                 raise GrantUnusable
             if isinstance(params := preparing.result(), Failed):
-                ending = await calls.ending(params, ErrorCode.REJECTED)
+                ending = await calls.ending(params, ErrorCode.REJECTED, self._call)
                 return SubmitReport(settle=unused, ending=ending)
             if held := await self._ask_policy():
                 return held
@@ -152,7 +152,7 @@ class Attempt:
 
     async def _answered(self, answer: object, ctx: Context, settle: Settle) -> SubmitReport:
         if isinstance(answer, Succeeded | Failed):
-            ending = await self._calls.ending(answer, ErrorCode.REJECTED)
+            ending = await self._calls.ending(answer, ErrorCode.REJECTED, self._call)
             self.misconfigured = isinstance(answer, Failed) and answer.misconfigured
             return SubmitReport(settle=settle, ending=ending)
         if not isinstance(answer, Submitted):

@@ -18,7 +18,7 @@ from sluicegate.activities.pace import poll_delay
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Context, Failed, NotSent, Submitted, Succeeded
 from sluicegate.handlers.credentials import mask
-from sluicegate.model.errors import SluicegateError
+from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
@@ -118,7 +118,7 @@ class Calls:
             provider_status=self.label(answer.provider_status),
         )
 
-    async def ending(self, answer: Succeeded | Failed, failure: ErrorCode) -> Ending:
+    async def ending(self, answer: Succeeded | Failed, failure: ErrorCode, call: Call) -> Ending:
         if isinstance(answer, Failed):
             code = self.label(answer.code) or failure
             ending = Ending.because(Status.FAILED, code, self.text(answer.message))
@@ -126,6 +126,12 @@ class Calls:
             ending = await self._with_result(answer.result)
         ending.job_id = self.label(answer.job_id)
         ending.provider_status = self.label(answer.provider_status)
+        if answer.usage:
+            try:
+                estimator = self.catalog.handlers[call.handler].estimator
+                ending.usage = estimator.used(answer.usage, call.estimate)
+            except BadInput as error:  # A paid job must not be lost over it.
+                self.warn(call.task_id, "its estimate stands for its usage", self.text(error))
         return ending
 
     async def _with_result(self, result: object) -> Ending:

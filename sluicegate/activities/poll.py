@@ -61,7 +61,7 @@ class Poll:
                 ctx = calls.context(self._call, self._http)
                 answer = await self._handler.poll(self._job(ctx), ctx)
             if end := self._note(answer, ctx):
-                return await calls.ending(end, ErrorCode.JOB_FAILED)
+                return await calls.ending(end, ErrorCode.JOB_FAILED, self._call)
         except Exception as error:
             self._note_error(error)
         now = calls.clock.earliest()

@@ -1,5 +1,7 @@
 """A task's dealings with things other than its provider and admission."""
 
+from collections.abc import Awaitable, Callable
+
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -21,7 +23,11 @@ from sluicegate.store.tasks import describe_task, read_record
 
 
 class TaskActivities:
-    def __init__(self, calls: Calls, outbox: Outbox) -> None:
+    def __init__(
+        self, calls: Calls, outbox: Outbox, meter: Callable[[str | None], Awaitable[None]]
+    ) -> None:
+        """`meter` readies a provider's admission for costs, or with None, the ledger."""
+        self._meter = meter
         self._calls = calls
         self._outbox = outbox
         self._deployment = calls.deployment
@@ -31,9 +37,14 @@ class TaskActivities:
     @activity.defn(name="sluicegate.check")
     async def check(self, order: CheckOrder) -> Opening | Verdict:
         verdict, grant = await self._verdict(order), None
+        if verdict.plan and verdict.plan.usage:
+            await self._meter(verdict.plan.provider)
+            if order.spec and order.spec.tenant:
+                await self._meter(None)
         # Under a policy, a task joins the line only once that has let it.
         if order.entry and (plan := verdict.plan) and not (plan.policy and order.opening):
-            grant = await self._outbox.ask(plan.provider, Ask(order.entry, plan.max_waiting))
+            entry = plan.complete(order.entry) if order.opening else order.entry
+            grant = await self._outbox.ask(plan.provider, Ask(entry, plan.max_waiting))
         return Opening(verdict=verdict, grant=grant) if order.opening else verdict
 
     async def _verdict(self, order: CheckOrder) -> Verdict:

@@ -1,6 +1,6 @@
 """Keeping admission's carried state within Temporal's payload limit of 2 MiB.
 
-Holders, undelivered notices, the backlog and the stops each have a share of it.
+Holders, charges, unsent notices, the backlog, the meters and the stops each have a share of it.
 """
 
 from sluicegate.admission.backlog import size_of
@@ -8,7 +8,11 @@ from sluicegate.admission.messages import Discard, Entry, Grant, Notice, Refusal
 from sluicegate.admission.state import AdmissionState
 
 HOLDERS_BYTES = 500_000
+UNCORRECTED_BYTES = 60_000
+"""About a thousand charges. An older one can no longer be corrected, and its estimate stands."""
 _NOTICES_BYTES = 100_000
+_TENANT_BYTES = 60
+"""For the amounts that go with a tenant's name."""
 
 
 def notices_fit(state: AdmissionState) -> bool:
@@ -19,7 +23,8 @@ def notices_fit(state: AdmissionState) -> bool:
     loans = state.loans
     tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
     notices = sum(map(_notice_size, state.unacknowledged.values()))
-    return notices + sum(len(tenant.encode()) + 4 for tenant in tenants) <= _NOTICES_BYTES
+    each = _TENANT_BYTES if state.metered else 4
+    return notices + sum(len(tenant.encode()) + each for tenant in tenants) <= _NOTICES_BYTES
 
 
 def grant_size(entry: Entry) -> int:
@@ -29,7 +34,7 @@ def grant_size(entry: Entry) -> int:
 def _notice_size(notice: Notice) -> int:
     match notice:
         case Grant():
-            return grant_size(notice.entry)
+            return grant_size(notice.entry) + len(notice.account.encode())
         case Refusal():
             return size_of(notice.ticket) + len(notice.reason.encode())
         case Discard():

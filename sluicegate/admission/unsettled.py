@@ -12,7 +12,7 @@ _PERIOD = 10.0
 
 def most_unsettled(state: AdmissionState, rate: Sequence[Window], now: float) -> int:
     """Twice what the provider has lately been answering at once never holds a healthy one back."""
-    per_second = min((w.limit / max(w.seconds, 1) for w in rate), default=0)
+    per_second = min((int(w.limit) / max(w.seconds, 1) for w in rate), default=0)
     return _SPARE + int(min(per_second, 100) + 2 * _answering(state, now))
 
 

@@ -11,7 +11,9 @@ from sluicegate.model.units import format_duration, parse_duration, parse_rate
 
 Provider = Annotated[str, typer.Argument(metavar="PROVIDER", help="The provider's name.")]
 Count = Annotated[int | None, typer.Argument(metavar="N", min=0, help="0 admits nothing.")]
-Reset = Annotated[bool, typer.Option("--reset", help="Return to the file's value.")]
+Reset = Annotated[
+    bool, typer.Option("--reset", help="Return to the file's value, or to a tenant's plan.")
+]
 
 
 @command
@@ -31,21 +33,21 @@ async def pause(
     await (await Client.connect(config=config)).pause(provider, reason=reason, duration=seconds)
     span = f"for {format_duration(seconds)}" if seconds else "until it is resumed"
     facts = {"provider": provider, "paused": True, "reason": reason, "seconds": seconds}
-    _report(f"Paused {provider} {span}.", facts, as_json)
+    report(f"Paused {provider} {span}.", facts, as_json)
 
 
 @command
 async def resume(provider: Provider, as_json: AsJson = False, config: ConfigFile = None) -> None:
     """End a provider's pause, and reopen its stopped handlers and accounts."""
     await (await Client.connect(config=config)).resume(provider)
-    _report(f"Resumed {provider}.", {"provider": provider, "paused": False}, as_json)
+    report(f"Resumed {provider}.", {"provider": provider, "paused": False}, as_json)
 
 
 @command
 async def limit_rate(
     provider: Provider,
     rates: Annotated[
-        list[str] | None, typer.Argument(metavar="RATE...", help="Such as 5/s 200/min.")
+        list[str] | None, typer.Argument(metavar="RATE...", help='Such as 5/s "900 tokens/min".')
     ] = None,
     reset: Reset = False,
     as_json: AsJson = False,
@@ -53,9 +55,9 @@ async def limit_rate(
 ) -> None:
     """Set how many submits a provider gets in any window."""
     windows = [str(window) for window in parse_rate(rates)] if rates else None
-    change = _describe(windows and ", ".join(windows), reset)
+    change = describe_change(windows and ", ".join(windows), reset)
     await (await Client.connect(config=config)).limit_rate(provider, windows)
-    _report(f"The rate of {provider} {change}.", {"provider": provider, "rate": windows}, as_json)
+    report(f"The rate of {provider} {change}.", {"provider": provider, "rate": windows}, as_json)
 
 
 @command
@@ -68,10 +70,10 @@ async def limit_account(
     config: ConfigFile = None,
 ) -> None:
     """Set how many jobs an account runs at once."""
-    change = _describe(count, reset)
+    change = describe_change(count, reset)
     await (await Client.connect(config=config)).limit_account(provider, account, count)
     facts = {"provider": provider, "account": account, "concurrency": count}
-    _report(f"The concurrency of account {account} at {provider} {change}.", facts, as_json)
+    report(f"The concurrency of account {account} at {provider} {change}.", facts, as_json)
 
 
 @command
@@ -83,18 +85,19 @@ async def limit_tenant(
     config: ConfigFile = None,
 ) -> None:
     """Set how many active tasks a tenant has, over all providers."""
-    change = _describe(count, reset)
+    change = describe_change(count, reset, tenant=True)
     await (await Client.connect(config=config)).limit_tenant(tenant, count)
-    _report(f"The quota of tenant {tenant} {change}.", {"tenant": tenant, "quota": count}, as_json)
+    report(f"The quota of tenant {tenant} {change}.", {"tenant": tenant, "quota": count}, as_json)
 
 
-def _describe(value: object, reset: bool) -> str:
+def describe_change(value: object, reset: bool, *, tenant: bool = False) -> str:
     if reset == (value is not None):
         raise BadInput("give either the new limit, or --reset")
-    return "follows the file again" if reset else f"is now {value}"
+    below = "its plan or the file" if tenant else "the file"
+    return f"follows {below} again" if reset else f"is now {value}"
 
 
-def _report(sentence: str, facts: dict[str, Any], as_json: bool) -> None:
+def report(sentence: str, facts: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(facts)
     else:

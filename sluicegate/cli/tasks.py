@@ -50,6 +50,9 @@ async def submit(
     metadata: Annotated[
         str | None, typer.Option(metavar="JSON", help="An object of your own, kept in the record.")
     ] = None,
+    usage: Annotated[
+        str | None, typer.Option(metavar="JSON", help='Your own estimate, such as {"pages": 7}.')
+    ] = None,
     file: Annotated[
         Path | None, typer.Option(help="A task for each row of JSON Lines, a JSON array or CSV.")
     ] = None,
@@ -69,6 +72,7 @@ async def submit(
         at=None if at is None else parse_time("--at", at),
         timeout=timeout,
         metadata=None if metadata is None else parse_json("--metadata", metadata),
+        usage=None if usage is None else parse_json("--usage", usage),
     )
     if file:
         if params is not None or id is not None:

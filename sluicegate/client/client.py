@@ -19,7 +19,8 @@ import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
 
-from sluicegate.admission.messages import Resume, SetAccount, SetRate
+from sluicegate.admission.limits import Rule
+from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
 from sluicegate.client import (
     changing,
     connection,
@@ -36,11 +37,14 @@ from sluicegate.client.pressure import BackPressure
 from sluicegate.client.selection import Chooser, Selector, matching
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
+from sluicegate.client.usage import Moment, usage
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Handler
+from sluicegate.model.budgets import parse_budget
 from sluicegate.model.config import Config, Count
 from sluicegate.model.errors import (
     BadInput,
+    ConfigError,
     InvalidTask,
     MayPayTwice,
     describe_invalid,
@@ -48,8 +52,9 @@ from sluicegate.model.errors import (
 )
 from sluicegate.model.logs import log
 from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
-from sluicegate.model.reports import DeploymentStatus, Explanation
+from sluicegate.model.reports import DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
+from sluicegate.model.usage import TASKS, UsageLike
 from sluicegate.store.deployment import Deployment
 
 T = TypeVar("T")
@@ -67,6 +72,7 @@ class Options(TypedDict, total=False):
     at: datetime | None
     timeout: DurationLike | None
     metadata: Mapping[str, Any] | None
+    usage: UsageLike | None
 
 
 class Client:
@@ -125,13 +131,13 @@ class Client:
         """
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)
-            return await starting.start(self.deployment, self.catalog.check(spec))
+            return await self._start(self.catalog.check(spec))
         if params is not None:
             raise InvalidTask("give a handler's key and its parameters, or a request alone")
         keys = matching(self.catalog, handler)
         spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
         chosen = await self._chooser.choose(self.catalog, spec, keys)
-        return await starting.start(self.deployment, chosen, alike=keys)
+        return await self._start(chosen, alike=keys)
 
     async def submit_many(
         self, specs: Iterable[TaskSpec] | AsyncIterable[TaskSpec]
@@ -139,7 +145,7 @@ class Client:
         """Create tasks in order, as they are iterated, and no faster than workers take them up."""
         pressure = BackPressure(self.deployment)
         async for spec in specs if isinstance(specs, AsyncIterable) else _streamed(specs):
-            task = await starting.start(self.deployment, self.catalog.check(spec))
+            task = await self._start(self.catalog.check(spec))
             yield task
             await pressure.after(task.id)
 
@@ -241,6 +247,26 @@ class Client:
     async def status(self) -> DeploymentStatus:
         return await explaining.status(self.deployment, set(self.config.providers))
 
+    async def usage(
+        self,
+        *,
+        by: UsageKey | Sequence[UsageKey] = (),
+        since: Moment = "30d",
+        until: Moment = None,
+        tenant: str | None = None,
+        provider: str | None = None,
+        handler: str | None = None,
+    ) -> builtins.list[UsageRow]:
+        """Add up the jobs submitted in a time, those of earlier tries too, with a row per group."""
+        await self._check_names({"provider": provider, "handler": handler})
+        keys = [by] if isinstance(by, str) else by
+        only: dict[UsageKey, str | None] = {
+            "tenant": tenant,
+            "provider": provider,
+            "handler": handler,
+        }
+        return await usage(self.deployment, keys, (since, until), only, self.config.timezone)
+
     async def pause(
         self,
         provider: str,
@@ -262,25 +288,75 @@ class Client:
     async def limit_rate(self, provider: str, rate: str | Sequence[str] | None) -> None:
         """Here and below, None returns to the file's value."""
         windows = None if rate is None else parse_rate(rate)
-        await controls.tell(self.deployment, provider, SetRate(windows))
+        self._check_units(f"provider {provider}", windows or (), provider)
+        metered = any(window.unit != TASKS for window in windows or ())
+        await controls.tell(self.deployment, provider, SetRate(windows), metered=metered)
 
     async def limit_account(self, provider: str, account: str, concurrency: int | None) -> None:
+        self._check_account(provider, account, concurrency)
+        await controls.tell(self.deployment, provider, SetAccount(account, concurrency))
+
+    async def limit_tenant(self, tenant: str, quota: int | None) -> None:
+        """This lies over the tenant's plan, and None returns to that."""
+        changes = controls.tenant_changes({tenant: {"quota": quota}})
+        await controls.set_tenants(self.deployment, changes, "operator")
+
+    async def limit_budget(
+        self,
+        budget: str | Sequence[str] | None,
+        *,
+        tenant: str | None = None,
+        provider: str | None = None,
+        account: str | None = None,
+    ) -> None:
+        """Set the budgets of a tenant, a provider, or a provider's account. `[]` is no budget."""
+        budgets = None if budget is None else parse_budget(budget)
+        if tenant is not None and provider is None and account is None:
+            self._check_units(f"tenant {tenant}", budgets or (), None)
+            changes = controls.tenant_changes({tenant: {"budget": budgets}})
+            await controls.set_tenants(self.deployment, changes, "operator")
+        elif tenant is None and provider is not None:
+            if account is not None:
+                self._check_account(provider, account, None)
+            self._check_units(f"provider {provider}", budgets or (), provider)
+            message = SetBudget(account or "", budgets)
+            await controls.tell(self.deployment, provider, message, metered=True)
+        else:
+            raise BadInput("give a tenant, a provider, or a provider and one of its accounts")
+
+    async def set_tenants(
+        self, tenants: Mapping[str, Mapping[str, Any] | None], *, replace: bool = False
+    ) -> None:
+        """Set tenants' plans in one step: `quota`, `weight`, `budget`, `over_budget`, `timezone`.
+
+        `replace` removes all other plans. What an operator has set with `limit` stays.
+        """
+        changes = controls.tenant_changes(tenants)
+        budgets = {budget for plan in changes.values() for budget in plan.budget or ()}
+        self._check_units("a tenant's plan", sorted(budgets), None)
+        await controls.set_tenants(self.deployment, changes, "plan", replace=replace)
+
+    def _check_account(self, provider: str, account: str, concurrency: int | None) -> None:
         try:
             _ACCOUNT_LIMIT.validate_python((account, concurrency))
         except ValidationError as error:
             raise BadInput(f"account and concurrency: {describe_invalid(error)}") from None
         if provider in self.config.providers and account != "*":
             self.catalog.check_account(provider, account)
-        await controls.tell(self.deployment, provider, SetAccount(account, concurrency))
 
-    async def limit_tenant(self, tenant: str, quota: int | None) -> None:
-        await self.set_tenants({tenant: {"quota": quota}})
+    async def _start(self, spec: TaskSpec, alike: Sequence[str] = ()) -> Task:
+        metered = self.catalog.is_metered(spec)
+        return await starting.start(self.deployment, spec, alike, metered=metered)
 
-    async def set_tenants(
-        self, tenants: Mapping[str, Mapping[str, float | None] | None], *, replace: bool = False
-    ) -> None:
-        """Set each tenant's `quota` and `weight` in one step. `replace` resets all others."""
-        await controls.set_tenants(self.deployment, tenants, replace)
+    def _check_units(self, where: str, rules: Iterable[Rule], provider: str | None) -> None:
+        """An operator's file may have no handlers, or ones that do not import here."""
+        if not (rules := [rule for rule in rules if rule.unit != TASKS]):
+            return
+        try:
+            catalog = self.catalog
+        except ConfigError:
+            return
+        catalog.check_units(where, rules, provider)
 
     async def _each(
         self, change: Callable[[str], Awaitable[T]], filters: Filters

@@ -50,7 +50,7 @@ def statuses(filters: Filters) -> list[Status]:
 
 
 @contextmanager
-def _searching() -> Iterator[None]:
+def searching() -> Iterator[None]:
     with reaching_temporal():
         try:
             yield
@@ -65,7 +65,7 @@ async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[
     account = filters.get("account")
     since = _moment(filters.get("since")) or datetime.min.replace(tzinfo=UTC)
     until = _moment(filters.get("until")) or datetime.max.replace(tzinfo=UTC)
-    with _searching():
+    with searching():
         reset = await _reset_tasks(deployment)
         async for run in deployment.temporal.list_workflows(_query(deployment, filters)):
             summary = await read_summary(deployment, run)
@@ -84,7 +84,7 @@ async def count_tasks(deployment: Deployment, filters: Filters) -> int:
     if any(filters.get(name) is not None for name in ("account", "since", "until")):
         return sum([1 async for _ in list_tasks(deployment, filters)])
     query, temporal = _query(deployment, filters), deployment.temporal
-    with _searching():
+    with searching():
         sure = "ExecutionStatus IN ('Running', 'Completed')"
         doubtful = "ExecutionStatus NOT IN ('Running', 'Completed')"
         if reset := ", ".join(map(quoted, await _reset_tasks(deployment))):
@@ -102,7 +102,7 @@ async def owner_of_job(
     """Another task that has or had this job, among the provider's latest tasks that were sent."""
     sent = [status for status in Status if status is not Status.PENDING_SUBMIT]
     query = _query(deployment, {"provider": provider, "status": sent})
-    with _searching():
+    with searching():
         async for run in deployment.temporal.list_workflows(query, limit=_OWNERS_SEARCHED):
             task = await read_life(deployment, run)
             jobs = {task.job_id, *(job.id for job in (await read_details(run)).jobs)}

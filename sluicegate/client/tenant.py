@@ -1,16 +1,20 @@
 """A view of the client for the request handlers of a multi-tenant application."""
 
+import builtins
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from pydantic import BaseModel
 
+from sluicegate.client.connection import reaching_temporal
+from sluicegate.client.explaining import ask_tenant
 from sluicegate.client.listing import Filters
 from sluicegate.client.task import Scope, Task
+from sluicegate.client.usage import Moment
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Record, TaskSummary
-from sluicegate.model.reports import Explanation
+from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageRow
 
 if TYPE_CHECKING:
     from sluicegate.client.client import Client, Options
@@ -59,8 +63,8 @@ class TenantClient:
     async def why(self, id: str) -> Explanation:
         await self.get(id)
         explanation = await self._client.why(self._scope.prefix + id)
-        # Those messages name operators, and may quote another tenant's request.
-        if explanation.reason in ("stopped", "provider_paused"):
+        # Those messages name operators, give their spending, or quote another tenant's request.
+        if explanation.reason in ("stopped", "provider_paused", "budget"):
             explanation.message = "the provider is not taking submits just now"
         return explanation.model_copy(update={"id": id})
 
@@ -72,6 +76,16 @@ class TenantClient:
 
     async def count(self, **filters: Unpack[Filters]) -> int:
         return await self._client.count(**self._own(filters))
+
+    async def usage(
+        self, *, by: UsageKey | Sequence[UsageKey] = (), since: Moment = "30d", until: Moment = None
+    ) -> builtins.list[UsageRow]:
+        return await self._client.usage(by=by, since=since, until=until, tenant=self.tenant)
+
+    async def budgets(self) -> builtins.list[LimitUse]:
+        """The tenant's budgets, and how much of each it has used in the present period."""
+        with reaching_temporal():
+            return (await ask_tenant(self._client.deployment, self.tenant)).limits
 
     def _own(self, filters: Filters) -> Filters:
         self._refuse_other(filters.get("tenant"))

@@ -113,7 +113,7 @@ class Audit:
     def _has_owner(self, held: _Held, started: dict[str, int]) -> bool:
         names, holder = self._deployment.names, held.holder
         if names.job(held.grant) in started:
-            return not holder.tenant
+            return not (holder.tenant or holder.reserved)
         # A run that began later may be a retry, which knows nothing of this grant.
         began = started.get(names.task(holder.entry.ticket.task))
         return began is not None and began <= holder.entry.ticket.created

@@ -8,7 +8,7 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sluicegate.activities.delivery import PAGE
 from sluicegate.admission.closures import Closures
@@ -49,7 +49,7 @@ class Fallback:
         self._quiet_at: tuple[str, int] | None = None
         self._tried: set[Entry | str] = set()
         """The entries that have moved or that no fallback accepts, and pages with no others."""
-        self._open: dict[tuple[str, Lane], bool] = {}
+        self._open: dict[tuple[str, Lane, str], bool] = {}
         """Whether each fallback is open, as of this batch."""
         self._moving = asyncio.Semaphore(_AT_ONCE)
 
@@ -123,17 +123,18 @@ class Fallback:
         spec, first = await read_request(deployment, id), (await read_details(run)).first_handler
         targets = list(fallbacks(self._catalog, spec, life.created_at, first))
         for target in targets:
-            if await self._is_open(target):
+            if await self._is_open(target, life.created_at):
                 if await change_task(deployment, id, Change.between(spec, target)):
                     message = "task %s: falls back from handler %r to %r"
                     log.info(message, id, spec.handler, target.handler, extra={"task_id": id})
                 return True
         return not targets or life.status is not Status.PENDING_SUBMIT
 
-    async def _is_open(self, target: TaskSpec) -> bool:
-        provider, lane = target.provider or "", Lane("", target.account or "", target.handler)
-        if (provider, lane) not in self._open:
-            self._open[provider, lane] = not await self._deployment.admission(provider).query(
-                "is_closed", args=[lane, time.time()], rpc_timeout=_QUERY_TIMEOUT
+    async def _is_open(self, target: TaskSpec, created: datetime) -> bool:
+        plan = self._catalog.plan(target, created)
+        lane = Lane("", target.account or plan.account, target.handler)
+        if (key := (plan.provider, lane, plan.cost)) not in self._open:
+            self._open[key] = not await self._deployment.admission(plan.provider).query(
+                "is_closed", args=[lane, time.time(), plan.cost], rpc_timeout=_QUERY_TIMEOUT
             )
-        return self._open[provider, lane]
+        return self._open[key]

@@ -1,4 +1,4 @@
-"""Gauges of each provider's admission. Labelled by provider alone, so their number is bounded."""
+"""Gauges of each provider's admission. No tenant is a label, so their number is bounded."""
 
 import time
 from datetime import timedelta
@@ -12,6 +12,7 @@ from sluicegate.store.names import ADMISSION_WAIT
 
 BUCKETS = {ADMISSION_WAIT: (0.1, 0.3, 1, 3, 10, 30, 60, 300, 900, 3600, 4 * 3600, 86400)}
 """For a runtime's `histogram_bucket_overrides`: the SDK's own end at a few seconds."""
+_MOST_ACCOUNTS = 100
 
 
 class Gauges:
@@ -35,3 +36,15 @@ class Gauges:
             ("stops", "Handlers and accounts held back", len(status.stops)),
         ):
             self._meter.create_gauge_float(f"sluicegate_{name}", description).set(value, labels)
+        accounts = [(each.name, each.limits) for each in status.accounts if each.limits]
+        for account, limits in [("", status.limits), *accounts[:_MOST_ACCOUNTS]]:
+            for each in limits:
+                # The amount is left out of the labels, so that changing it begins no new series.
+                about = {"account": account, "kind": each.kind, "unit": each.unit}
+                about["per"] = each.name.rpartition("/")[2]
+                for name, description, amount in (
+                    ("limit", "A budget, or a rate of an account or in a unit", each.limit),
+                    ("limit_used", "How much of it is used or reserved", each.used),
+                ):
+                    gauge = self._meter.create_gauge_float(f"sluicegate_{name}", description)
+                    gauge.set(float(amount), labels | about)

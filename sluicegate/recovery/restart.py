@@ -6,9 +6,11 @@ Signal-with-start would bring one back empty, to admit on top of the jobs that a
 import asyncio
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription
@@ -16,16 +18,22 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.admission.controls import controls_of
 from sluicegate.admission.ledger import LEDGER, LedgerState
-from sluicegate.admission.messages import Pause
+from sluicegate.admission.messages import Dated, Pause
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.admission.rebuild import rebuilt_admission, rebuilt_ledger
-from sluicegate.admission.state import STATE, AdmissionState, Paused
+from sluicegate.admission.rebuild import (
+    rebuilt_admission,
+    rebuilt_ledger,
+    recount_admission,
+    recount_ledger,
+)
+from sluicegate.admission.state import STATE, AdmissionState, Holder, Paused
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
+from sluicegate.recovery.recount import bought_since
 from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
@@ -78,6 +86,7 @@ class Restarter:
             return remains.state
         epoch, limits = uuid.uuid4().hex[:12], self._file.limits[provider]
         blank = AdmissionState(provider, epoch, limits=limits, files={self._file.digest: limits})
+        blank.version = 2 if limits.metered else 1
         if not (last or remains or await self._has_admitted(provider)):
             return STATE.pack(blank)
         if await _overtaken(handle, last):
@@ -90,6 +99,9 @@ class Restarter:
         windows = (*old.limits.rate, *(old.rate_override or ()))
         longest = max((window.seconds for window in windows), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
+        if old.metered or (not remains and self._file.counts_usage(provider)):
+            until, old.version = remains.until if remains else 0, 2
+            recount_admission(old, until, await bought_since(self._deployment, until))
         state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
         if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
@@ -133,6 +145,8 @@ class Restarter:
         for provider in self._file.limits.keys() - borrowed.keys():
             if await has_admission(deployment, provider):
                 return None  # it was deleted too, and knows its tenants' slots once it is rebuilt
+        if old.version > 1 or (not remains and borrowed and self._file.counts_usage(None)):
+            await self._recount(old, remains.until if remains else 0, borrowed)
         if await _overtaken(handle, last):
             return None
         if not whole:
@@ -149,7 +163,20 @@ class Restarter:
             return old, True
         saved, notes = await read_controls(self._deployment, handle.id)
         caught_up = kind.catch_up(saved or packer.pack(old), [Signal(*note) for note in notes])
-        return replace(old, **controls_of(packer.unpack(caught_up))), bool(saved)
+        copy = packer.unpack(caught_up)
+        copy.version = max(copy.version, old.version)
+        return replace(old, **controls_of(copy)), bool(saved)
+
+    async def _recount(self, old: LedgerState, until: float, providers: Iterable[str]) -> None:
+        """A task that ends meanwhile is counted twice rather than not at all."""
+        reserved, reserving = {}, set()
+        for provider in providers:
+            query = partial(self._deployment.admission(provider).query, rpc_timeout=_QUERY_TIMEOUT)
+            reserved[provider] = await query("reserved", result_type=dict[str, Dated])
+            holders = await query("grants", result_type=dict[str, Holder])
+            reserving |= {grant for grant, holder in holders.items() if holder.reserved}
+        old.version = 2
+        recount_ledger(old, until, await bought_since(self._deployment, until), reserved, reserving)
 
     async def _start(
         self, handle: Handle, kind: Singleton, state: bytes, last: Run, summary: str

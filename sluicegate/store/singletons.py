@@ -7,6 +7,7 @@ from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Term
+from sluicegate.admission.terms import Layer
 
 DIRECTORY_MEMO = "sluicegate.directory"
 FILES_MEMO = "sluicegate.files"
@@ -51,5 +52,8 @@ async def files_in_force(run: WorkflowExecution) -> FilesInForce | None:
 
 
 class TenantChanges(BaseModel):
-    tenants: dict[str, dict[Literal["quota", "weight"], Any]]
+    tenants: dict[str, dict[Literal["quota", "weight", "budget", "over_budget", "timezone"], Any]]
     replace: bool = False
+    layer: Layer = "plan"
+    removed: dict[str, list[Literal["budget", "over_budget", "timezone"]]] = {}
+    """Apart from `tenants`, so that release 0.1, which has no such terms, can take the rest."""

@@ -6,7 +6,7 @@ the grant, so that however many parties notice a dead task, one workflow watches
 
 from temporalio.client import WorkflowExecutionStatus
 
-from sluicegate.admission.messages import Grant, Message, Outcome, Release, Settle
+from sluicegate.admission.messages import Grant, Message, Outcome, Release, Settle, Used
 from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
 from sluicegate.store.deployment import Deployment, describe, unless_missing
@@ -25,7 +25,7 @@ async def reconcile(
     deployment: Deployment, provider: str, grant: str, holder: Holder
 ) -> list[Message]:
     """Compare what admission counts for a grant with the facts, and return what corrects it."""
-    lane, ticket = holder.entry
+    lane, ticket = holder.lane, holder.entry.ticket
     run = await describe(deployment.task(ticket.task))
     if run is None:
         who = {"account": lane.account or None, "tenant": lane.tenant or None}
@@ -46,11 +46,16 @@ async def reconcile(
         job = trace.job if trace.job and trace.job.grant == grant else None
         sent = grant in trace.sent or not ours
         cancel = job_is_unwanted(life.status)
-        return await _left_behind(deployment, grant, holder, job, sent=sent, cancel=cancel)
+        used = job.used if job else Used(grant) if ours and trace.job is None else None
+        return await _left_behind(
+            deployment, grant, holder, job, sent=sent, cancel=cancel, used=used
+        )
     if trace.job and trace.job.attempt == grant and trace.job.tracking:
         return [Settle(grant, Outcome.ANSWERED, sent=True)]  # its worker died before it said so
     if grant not in trace.received:  # the reply that held the grant was lost
-        again = Grant(grant, holder.entry, holder.term, _DEFAULT_UNKNOWN_HOLD)
+        again = Grant(
+            grant, holder.entry, holder.term, _DEFAULT_UNKNOWN_HOLD, account=holder.account
+        )
         with unless_missing():
             await deployment.task(ticket.task).signal("grant", args=[again, provider])
     return []
@@ -96,11 +101,12 @@ async def _left_behind(
     *,
     sent: bool,
     cancel: bool,
+    used: Used | None = None,
 ) -> list[Message]:
     """Free all that a grant holds for a task that is gone, but for the slot of a live job."""
     order = HandOver(custody=job, cancel=cancel) if job else None
     free_job = holder.job and not await keep_watching(deployment, grant, order)
     messages: list[Message] = [Settle(grant, sent=sent)] if holder.attempt else []
-    if free_job or holder.tenant:
-        messages.append(Release(grant, job=free_job))
+    if free_job or holder.tenant or holder.reserved:
+        messages.append(Release(grant, job=free_job, used=used))
     return messages

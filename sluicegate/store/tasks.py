@@ -1,6 +1,7 @@
 """Records, read from memos, heartbeats and histories: this needs no worker and replays nothing."""
 
 from contextlib import suppress
+from decimal import Decimal
 
 from pydantic import ValidationError
 from temporalio.client import (
@@ -12,11 +13,12 @@ from temporalio.client import (
 from sluicegate.model.errors import TaskNotFound
 from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
+from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.job_record import Ending
 from sluicegate.store.jobs import find_job, read_progress
-from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, TaskOutcome
+from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, Purchase, TaskOutcome
 
 _CUT_SHORT = {
     WorkflowExecutionStatus.TERMINATED: Ending.because(
@@ -48,6 +50,8 @@ async def describe_task(
 async def read_life(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
     """The task as this run last published it. `created_at` is when this life of it began."""
     stored = await run.memo_value(SUMMARY_MEMO, {})
+    if isinstance(stored, list):  # see `hidden_from_0_1`
+        [stored] = stored
     known = {"id": deployment.names.task_id(run.id), "handler": "", "created_at": run.start_time}
     summary = TaskSummary.model_validate(known | stored)
     if not summary.status.final and run.status in _CUT_SHORT:
@@ -97,8 +101,41 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
         summary.submitted_at = summary.submitted_at or job.submitted_at
     if summary.job_id:
         details.note(summary.job_id, summary.submitted_at)
+    details.purchases = await read_purchases(deployment, run)
     fields = dict(summary) | details.for_record()
     return Record(**fields, params=request.params, metadata=request.metadata, result=result)
+
+
+async def read_purchases(
+    deployment: Deployment, run: WorkflowExecution, *, unpublished: bool = False
+) -> list[Purchase]:
+    """What each of the task's jobs has used, also one that went on after the task had ended.
+
+    With `unpublished`, the history of an open run is read too, for a job that it has just bought.
+    """
+    life, details = await read_life(deployment, run), await read_details(run)
+    cut_off = run.status in (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
+    outlived = details.purchases and not details.purchases[-1].final
+    if (cut_off or outlived) if run.close_time else unpublished:
+        described = await describe(deployment.task(life.id, run.run_id))
+        if described and (job := await find_job(deployment, described)):
+            details.book(job, (run.close_time or run.start_time).timestamp())
+            return details.purchases
+    paid = life.job_id or life.status in (Status.SUCCEEDED, Status.SUBMIT_UNKNOWN)
+    if details.purchases or not paid:
+        return details.purchases
+    # Release 0.1 ran the task, and listed nothing.
+    purchase = Purchase(
+        grant=run.run_id,
+        at=(life.submitted_at or life.created_at).timestamp(),
+        handler=life.handler,
+        provider=life.provider or "",
+        account=life.account,
+        job_id=life.job_id,
+        usage={TASKS: Decimal(1)},
+        final=True,
+    )
+    return [purchase]
 
 
 async def _read(deployment: Deployment, run: WorkflowExecution) -> tuple[TaskSummary, Details]:

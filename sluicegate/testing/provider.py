@@ -31,7 +31,7 @@ class _JobParams(BaseModel):
 
 class _RateLimit:
     def __init__(self, rate: str | Sequence[str] | None) -> None:
-        self._windows = parse_rate(rate or ())
+        self._windows = [(int(w.limit), w.seconds) for w in parse_rate(rate or ())]
         self._admitted: list[float] = []
 
     def admit(self, at: float) -> bool:

@@ -92,7 +92,7 @@ def test_run_time_beats_the_file_and_a_tenants_own_entry_beats_the_default():
     ledger = Ledger(LedgerState(file={"*": TenantTerms(1, 2), "big": TenantTerms(quota=20)}))
     ledger.override({"*": TenantTerms(quota=3), "banned": TenantTerms(quota=0)})
 
-    assert [ledger.terms(t) for t in ("any", "big", "banned")] == [(3, 2), (20, 2), (0, 2)]
+    assert [ledger.terms(t)[:2] for t in ("any", "big", "banned")] == [(3, 2), (20, 2), (0, 2)]
 
 
 def test_a_waiting_task_holds_no_slot():
@@ -101,7 +101,7 @@ def test_a_waiting_task_holds_no_slot():
     rig.ask("waits for its tenant", "full", "open")
     rig.grants()
 
-    assert (rig.ledger.status("a").active, rig.core.running_total) == (0, 0)
+    assert (rig.ledger.status("a").active, rig.core.holders.running_total) == (0, 0)
 
 
 def test_room_that_overtakes_the_answer_full_is_not_lost():

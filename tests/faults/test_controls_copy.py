@@ -35,7 +35,9 @@ async def test_changes_made_with_no_worker_and_by_a_plain_signal_are_restored(de
     await copied(client, owners[1], lambda controls: STATE.unpack(controls).paused)
     await copied(client, owners[0])
     await copied(client, owners[2])
+    await client.set_tenants({"t": {"quota": 9, "budget": "5 tasks/month"}})
     await client.limit_tenant("t", 4)
+    await client.limit_budget("6 tasks/month", provider="acme")
     await deploy.workers.aclose()
     await client.limit_rate("acme", "7/h")
 
@@ -48,6 +50,10 @@ async def test_changes_made_with_no_worker_and_by_a_plain_signal_are_restored(de
     assert (await status_of(client)).rate[0].rate == "7/h"
     assert (await status_of(client, "other")).pause.reason == "by hand"
     assert {t.name: t.quota for t in (await client.status()).tenants}["t"] == 4
+    assert [limit.name for limit in (await status_of(client)).limits] == ["6 tasks/month"]
+    await client.limit_tenant("t", None)
+    [tenant] = (await client.status()).tenants
+    assert (tenant.quota, tenant.limits[0].name) == (9, "5 tasks/month")
 
 
 @pytest.mark.parametrize("lost", ["admission", "ledger"])

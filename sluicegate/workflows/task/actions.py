@@ -1,6 +1,9 @@
 """The actions of the table. Each changes the machine's data and leaves steps for the driver."""
 
+from dataclasses import replace
+
 from sluicegate.admission.messages import (
+    POOL,
     Ask,
     Entry,
     Lane,
@@ -9,6 +12,7 @@ from sluicegate.admission.messages import (
     Refusal,
     Release,
     Settle,
+    Used,
     Withdraw,
 )
 from sluicegate.model.backoff import backoff
@@ -37,6 +41,7 @@ from sluicegate.store.shapes import (
     SubmitOrder,
     TrackOrder,
     first_memo,
+    hidden_from_0_1,
 )
 from sluicegate.workflows.task import events
 from sluicegate.workflows.task.machine import Machine
@@ -86,6 +91,12 @@ def check_elsewhere(m: Machine) -> None:
 def accept(m: Machine) -> None:
     m.plan = m.inbox.take_result().plan
     m.summary.provider = m.place.provider = m.plan.provider
+    if m.legacy:
+        m.plan = m.plan.model_copy(update={"usage": {}, "pooled": False})
+    m.details.metered = bool(m.plan.usage)
+    m.any_account = (m.plan.pooled and m.carried.account) or m.plan.account
+    m.place.ticket = m.place.ticket._replace(cost=m.plan.cost)
+    m.place.entry = m.place.entry and m.plan.complete(m.place.entry)
     if events.needs_approval(m):
         m.place.entry = None  # the check has not put it in line after all
     if m.earlier and m.earlier.tracking:
@@ -106,6 +117,10 @@ def take_ending(m: Machine) -> None:
     assert m.earlier is not None
     assert m.earlier.ending is not None
     m.do(TakeBack(m.earlier.grant))
+    m.details.book(m.earlier, m.inbox.now)
+    if m.earlier.call.estimate and not m.legacy:
+        m.place.mail.append(Release(m.earlier.grant, job=False, tenant=False, used=m.earlier.used))
+    m.summary.account = m.earlier.call.account
     m.ending, m.earlier = m.earlier.ending, None
 
 
@@ -135,14 +150,15 @@ def continue_as_new(m: Machine) -> None:
         "earlier": m.earlier,
     }
     carried = m.carried.model_copy(update=same_life)
-    if not (change := m.inbox.change):
+    if not ((change := m.inbox.change) or m.details.metered):
         m.do(ContinueAsNew(m.run.inputs[0], carried))
         return
     if "handler" in change:
         m.details.first_handler, carried.setbacks = m.details.first_handler or m.spec.handler, 0
+        carried.account = None
     spec = m.spec.model_copy(update=change)
     summary = TaskSummary.of(spec, m.summary.id, m.summary.created_at)
-    memo = {SUMMARY_MEMO: summary.for_memo(), DETAILS_MEMO: m.details}
+    memo = {SUMMARY_MEMO: hidden_from_0_1(summary.for_memo()), DETAILS_MEMO: m.details}
     m.do(ContinueAsNew(spec.request(), carried, memo))
 
 
@@ -195,7 +211,7 @@ def give_up_line(m: Machine) -> None:
     refusal = m.place.answer
     assert isinstance(refusal, Refusal)
     m.place.leave()
-    m.ending = Ending.because(Status.FAILED, ErrorCode.BACKLOG_FULL, refusal.reason)
+    m.ending = Ending.because(Status.FAILED, refusal.code, refusal.reason)
 
 
 def _entry(m: Machine) -> Entry:
@@ -211,21 +227,29 @@ def _entry(m: Machine) -> Entry:
     if not m.legacy and m.unsendable >= _TO_THE_BACK_AFTER:
         # At the back, or tasks that can never be sent would always stand before the others.
         ticket = m.place.ticket = ticket._replace(due=round(max(m.due, m.ask_after) * 1000))
-    return Entry(Lane(m.spec.tenant or "", m.spec.account or "", m.spec.handler, need), ticket)
+    # All that concerns a job goes to the account that it was sent to.
+    job = m.earlier or m.job
+    account = job.call.account if job else m.spec.account or m.any_account
+    return Entry(Lane(m.spec.tenant or "", account or "", m.spec.handler, need), ticket)
 
 
 def _take_grant(m: Machine) -> JobRecord:
     """Take the grant, and return the record of a job that would hold its slot."""
     m.grant = grant = m.place.take_grant()
     m.do(CountGrant(m.inbox.now - m.due))
+    lane = grant.entry.lane
+    m.summary.account = (grant.account if lane.account == POOL else lane.account) or None
+    earlier = m.earlier and m.earlier.call
     call = Call(
         task_id=m.summary.id,
         handler=m.spec.handler,
         provider=m.plan.provider,
-        account=m.spec.account,
+        account=m.summary.account,
         tenant=m.spec.tenant,
-        idempotency_key=m.earlier.call.idempotency_key if m.earlier else m.idempotency_key,
+        idempotency_key=earlier.idempotency_key if earlier else m.idempotency_key,
         metadata=m.spec.metadata,
+        purchase=earlier.purchase if earlier else grant.id,
+        estimate=earlier.estimate if earlier else m.plan.usage,
     )
     return JobRecord(
         call=call,
@@ -247,9 +271,11 @@ def submit(m: Machine) -> None:
     job.attempt, m.summary.status = m.grant.id, Status.SUBMITTING
     if m.legacy:
         m.do(Do.PUBLISH)
+    # A worker of 0.1 may take the submit. Were it unable to read it, the outcome would be unknown.
+    lane, ticket = m.grant.entry
     order = SubmitOrder(
         custody=job,
-        grant=m.grant,
+        grant=replace(m.grant, entry=Entry(lane, ticket._replace(cost=""))),
         params=m.spec.params,
         submit_timeout=m.plan.submit_timeout,
         deadline=m.deadline,
@@ -316,7 +342,7 @@ def _note(m: Machine) -> None:
     else:
         _note_setback(m, settle)
     if m.job is None:
-        _drop(m, job)
+        _drop_unused(m, job)
     else:
         m.resends += settle.sent or settle.outcome is not Outcome.UNUSED
 
@@ -334,9 +360,15 @@ def _note_setback(m: Machine, settle: Settle) -> None:
         m.ask_after = m.inbox.now + backoff(beyond)
 
 
-def _drop(m: Machine, job: JobRecord) -> None:
+def _drop_unused(m: Machine, job: JobRecord) -> None:
+    m.details.unbook(job)
+    _drop(m, job, job.call.used({}))
+
+
+def _drop(m: Machine, job: JobRecord, used: Used | None) -> None:
     """Give the job's slots back, and wait for a grant as a task that has none."""
-    m.place.mail.append(Release(job.grant))
+    m.place.mail.append(Release(job.grant, used=used))
+    m.summary.account = m.spec.account
     m.job, m.summary.status, m.carried.buy_after = None, Status.PENDING_SUBMIT, "nothing"
 
 
@@ -358,7 +390,7 @@ def note_lookups(m: Machine) -> None:
         message = f"look-ups failed for an hour: {cause}"
         m.summary.error = TaskError(code=ErrorCode.SUBMIT_UNKNOWN, message=message)
     elif (found := job.after(report)) is None:
-        _drop(m, job)
+        _drop_unused(m, job)
     else:
         m.job = found
         if found.tracking:
@@ -411,7 +443,9 @@ def buy_again(m: Machine) -> None:
     job = _job(m)
     if job.tracking:
         m.carried.idempotency_key = None  # or the provider would answer with the same job
-    _drop(m, job)
+        m.carried.account, m.any_account = None, m.plan.account
+    m.details.book(job, m.inbox.now)
+    _drop(m, job, job.used)
     m.summary = TaskSummary.of(m.spec, m.summary.id, m.summary.created_at)
     m.summary.provider, m.details.deadline = m.plan.provider, None
     m.polls_end, m.polling_rounds, m.released = None, 0, False
@@ -420,7 +454,8 @@ def buy_again(m: Machine) -> None:
 
 def _show(m: Machine, job: JobRecord, tracking: Tracking) -> None:
     tracking.show(m.summary)
-    m.details.warning = tracking.warning
+    m.details.warning, m.summary.account = tracking.warning, job.call.account
+    m.details.book(job, m.inbox.now)
     m.summary.submitted_at = m.summary.submitted_at or job.submitted_at
     m.details.note(tracking.job_id, m.summary.submitted_at, tracking.polls)
 
@@ -469,7 +504,7 @@ def time_out(m: Machine) -> None:
 def release(m: Machine) -> None:
     _finish(m)
     if m.job and (m.job.call.tenant or not m.released):
-        m.place.mail.append(Release(m.job.grant))
+        m.place.mail.append(Release(m.job.grant, used=m.job.used))
     m.do(Do.FLUSH)
 
 
@@ -500,6 +535,8 @@ def _finish(m: Machine) -> None:
     task.provider_status = ending.provider_status or task.provider_status
     if task.job_id:
         m.details.note(task.job_id, task.submitted_at)
+    if m.job:
+        m.details.book(m.job, m.inbox.now)
     m.do(Do.PUBLISH)
     if m.unconfirmed and not m.released:
         m.place.mail.append(m.unconfirmed)
@@ -523,5 +560,6 @@ def restart(m: Machine) -> None:
     past: Inheritance = m.inbox.take_result()
     past.carried.paused = m.inbox.paused
     spec = m.spec.again(m.summary.created_at)
-    memo = first_memo(TaskSummary.of(spec, m.summary.id, m.summary.created_at), past.details)
+    summary = TaskSummary.of(spec, m.summary.id, m.summary.created_at)
+    memo = first_memo(summary, past.details, metered=past.details.metered)
     m.do(ContinueAsNew(m.run.inputs[0] if m.problem else spec.request(), past.carried, memo))

@@ -115,6 +115,8 @@ class Machine:
         self.alarm: float | None = None
         """When the present state's own wait is over."""
         self.ask_after = 0.0
+        self.any_account = ""
+        """The account to ask for, if the task names none."""
         self.approved = False
         """The policy has let the task join the line."""
         self.policy_waits = 0

@@ -71,7 +71,8 @@ class Place:
         Call it before asking too, since a workflow task that failed may have returned them already.
         """
         for grant in self._strays():
-            if self._grants.pop(grant).entry.ticket.attempt == self.ticket.attempt:
+            ticket = self._grants.pop(grant).entry.ticket
+            if ticket.attempt == self.ticket.attempt and not self.entry:
                 self._next_ticket()
             self.mail += [Settle(grant), Release(grant)]
 
@@ -81,4 +82,15 @@ class Place:
     def _strays(self) -> list[str]:
         """Also a grant for the next ticket: a workflow task that failed may have asked for it."""
         wanted = self.ticket.attempt if self.entry else self.ticket.attempt + 1
-        return [id for id, grant in self._grants.items() if grant.entry.ticket.attempt < wanted]
+        return [
+            id
+            for id, grant in self._grants.items()
+            if grant.entry.ticket.attempt < wanted or self._planned_otherwise(grant.entry)
+        ]
+
+    def _planned_otherwise(self, entry: Entry) -> bool:
+        """A check that ran twice, on workers whose files differ, has asked in two ways."""
+        if self.entry is None or entry.ticket.attempt != self.ticket.attempt:
+            return False
+        ours = self.entry.ticket.cost, self.entry.lane.account
+        return (entry.ticket.cost, entry.lane.account) != ours

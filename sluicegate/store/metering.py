@@ -1,0 +1,27 @@
+"""Making admission or the ledger ready for costs, budgets and pools."""
+
+import asyncio
+
+from temporalio.client import WorkflowUpdateFailedError
+
+from sluicegate.store.deployment import Handle
+from sluicegate.store.retries import persistently
+
+_BETWEEN_RUNS = 1.0
+
+
+async def start_metering(singleton: Handle) -> None:
+    """Once this returns, no worker of release 0.1 can take the workflow, and drop what is new.
+
+    A run that such a worker began refuses, and is ended, until a newer worker begins the next.
+    """
+
+    async def attempt() -> None:
+        try:
+            await singleton.execute_update("meter")
+        except WorkflowUpdateFailedError:
+            await singleton.signal("roll_over")
+            await asyncio.sleep(_BETWEEN_RUNS)
+            raise
+
+    await persistently("begin counting usage", attempt, until_found=True)
