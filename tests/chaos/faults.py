@@ -9,7 +9,7 @@ from functools import partial
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.testing import Fault
 from tests.chaos import hooks
-from tests.chaos.judge import Span
+from tests.chaos.evidence import Span
 from tests.chaos.plan import (
     ACCOUNT,
     ACCOUNTS,
@@ -20,6 +20,7 @@ from tests.chaos.plan import (
     RENEWING,
     TENANT,
     TENANTS,
+    rates,
 )
 from tests.chaos.providers import REQUESTS
 from tests.chaos.stage import insist
@@ -152,7 +153,9 @@ class Faults:
         provider = rng.choice(PROVIDERS)
 
         async def set_limit(limit):
-            await self._client.limit_rate(provider, limit and f"{limit}/s")
+            await self._client.limit_rate(
+                provider, limit and rates(self._evidence.limits, provider, limit)
+            )
 
         return await self._change(rng, (RATE, provider), set_limit)
 

@@ -27,9 +27,9 @@ def on_final(record):
     _write(FINALS, record.id, record.status)
 
 
-def credential():
+def credential(ctx):
     key = httpx.post(os.environ[KEYS_URL_VARIABLE], trust_env=False).json()["key"]
-    _write(KEYS, key, os.environ[KEY_VARIABLE])
+    _write(KEYS, key, os.environ[KEY_VARIABLE], ctx.account)
     return key
 
 
@@ -39,14 +39,14 @@ def switch(directory, hook):
 
 
 def read(directory, name):
-    """The pairs that the hooks have written."""
+    """The rows that the hooks have written."""
     file = directory / name
     return [tuple(line.split()) for line in file.read_text().splitlines()] if file.exists() else []
 
 
-def _write(name, *pair):
+def _write(name, *words):
     with (_directory() / name).open("a") as file:
-        file.write(f"{' '.join(pair)}\n")
+        file.write(f"{' '.join(words)}\n")
 
 
 def _directory():

@@ -1,112 +1,17 @@
-"""Holds the evidence of a run against the promises. All times are `time.monotonic()`."""
+"""Holds the evidence of a run against the promises."""
 
 import heapq
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict
 from itertools import pairwise
-from typing import NamedTuple
 
-from sluicegate import Record, Status, TaskSpec
-from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate import Status
 from sluicegate.model.records import ErrorCode
-from sluicegate.model.reports import DeploymentStatus
 from sluicegate.testing import SimulatedProvider
 from sluicegate.testing.log import Log
-from tests.chaos.plan import ACCOUNT, CONCURRENCY, RATE, TENANT
-
-THAW_SECONDS = 1
-"""A submit counts as a thawed worker's if it comes from that worker this soon after the thaw."""
-
-
-class Span(NamedTuple):
-    """While another limit than the file's applied."""
-
-    limit: int
-    start: float
-    end: float
-
-
-class Violation(NamedTuple):
-    check: str
-    message: str
-
-
-class Reading(NamedTuple):
-    """The use of a limit, just as a submit or a job added to it."""
-
-    kind: str
-    subject: str
-    used: int
-    limit: int
-    at: float
-    task: str
-
-
-@dataclass
-class Evidence:
-    limits: dict[tuple[str, str], int]
-    specs: list[TaskSpec]
-    find: bool = True
-    """Every provider can look a job up."""
-    began: float = 0
-    wall_lead: float = 0
-    """The wall clock, which records use, minus the monotonic one."""
-    logs: dict[str, Log] = field(default_factory=dict)
-    records: dict[str, Record] = field(default_factory=dict)
-    changes: dict[tuple[str, str], list[Span]] = field(default_factory=lambda: defaultdict(list))
-    pauses: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
-    thaws: list[tuple[str, float]] = field(default_factory=list)
-    """A worker's API key, and when it was thawed."""
-    stopped: set[str] = field(default_factory=set)
-    """The tasks that a fault cancelled or terminated."""
-    revived: set[str] = field(default_factory=set)
-    """Those of them that were retried after their last stop."""
-    retries: Counter[str] = field(default_factory=Counter)
-    life_ends: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """When each life of a task ended that a retry or a reset replaced."""
-    key_owners: dict[str, str] = field(default_factory=dict)
-    """For each key that a provider issued, the API key of the worker that got it."""
-    finals: set[tuple[str, str]] = field(default_factory=set)
-    """Each task and status that `on_final` took."""
-    faults: Counter[str] = field(default_factory=Counter)
-    status: DeploymentStatus | None = None
-    """What the deployment said it held, after the last task."""
-    bursts: dict[str, Log] = field(default_factory=dict)
-    """Each provider's last burst after the faults."""
-
-    def monotonic(self, moment):
-        return moment.timestamp() - self.wall_lead
-
-    def limit(self, key, at):
-        spans = (span.limit for span in self.changes.get(key, ()) if span.start <= at < span.end)
-        return max(spans, default=self.limits[key])
-
-    def is_thawed(self, submit):
-        worker = self.key_owners.get(submit.api_key, submit.api_key)
-        return any(worker == key and 0 <= submit.at - at < THAW_SECONDS for key, at in self.thaws)
-
-    def jobs(self):
-        """Each task's jobs, oldest first."""
-        jobs = defaultdict(list)
-        for job in sum(self.logs.values(), Log()).jobs:
-            jobs[job.name].append(job)
-        return jobs
-
-    def end_of_life(self, job):
-        """When the life of the task that bought this job ended. Its request may come just after."""
-        record = self.records.get(job.name)
-        last = self.monotonic(record.ended_at) if record and record.ended_at else job.end
-        earlier = (at for at in self.life_ends.get(job.name, ()) if at > job.start - LONGEST_TERM)
-        return min([last, *earlier])
-
-    def thawed(self):
-        return [s for log in self.logs.values() for s in log.submits if self.is_thawed(s)]
-
-    def submits(self, provider):
-        """In order of arrival, without those of a thawed worker."""
-        submits = (s for s in self.logs[provider].submits if not self.is_thawed(s))
-        return sorted(submits, key=lambda submit: submit.at)
+from tests.chaos import usage_judge
+from tests.chaos.evidence import Reading, Violation
+from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, RATE, TENANT
 
 
 def judge(evidence):
@@ -119,6 +24,7 @@ def judge(evidence):
         _results,
         _finals,
         _held_slots,
+        usage_judge.counts,
         _rate_afterwards,
     )
     return [violation for check in checks for violation in check(evidence)]
@@ -126,6 +32,8 @@ def judge(evidence):
 
 def readings(evidence):
     yield from _rate_readings(evidence)
+    yield from usage_judge.page_rate_readings(evidence)
+    yield from usage_judge.budget_readings(evidence)
     for key, jobs in _holdings(evidence).items():
         ends = []
         for start, end, task in sorted(jobs):
@@ -149,21 +57,20 @@ def _holdings(evidence):
     """For each limit on concurrency, when each job counted against it."""
     holdings = defaultdict(list)
     for provider, log in evidence.logs.items():
-        apart = _jobs_of_thawed(evidence, log)
-        for job in (job for job in log.jobs if job.id not in apart):
+        creators = {submit.job_id: submit for submit in reversed(log.submits)}
+        for job in log.jobs:
+            if (submit := creators.get(job.id)) and evidence.is_thawed(submit):
+                continue
+            _, account = evidence.key_owners.get(submit and submit.api_key, (None, None))
             for key, end in (
                 ((CONCURRENCY, provider), job.end),
                 ((ACCOUNT, f"{provider}/{job.account}"), job.end),
+                ((KEY, f"{provider}/{account}"), job.end),
                 ((TENANT, job.tenant), min(job.end, evidence.end_of_life(job))),
             ):
                 if key in evidence.limits and job.start < end:
                     holdings[key].append((job.start, end, job.name))
     return holdings
-
-
-def _jobs_of_thawed(evidence, log):
-    creators = {submit.job_id: submit for submit in reversed(log.submits)}
-    return {job for job, submit in creators.items() if evidence.is_thawed(submit)}
 
 
 def _limits(evidence):
@@ -223,6 +130,9 @@ def _cut_short(evidence, spec):
 
 
 def _as_job(evidence, spec, jobs):
+    error = evidence.records[spec.id].error
+    if error and error.code == ErrorCode.OVER_BUDGET and usage_judge.could_not_fit(evidence, spec):
+        yield Status.FAILED
     for job in jobs[-1:]:
         if job.error != "canceled" or spec.id in evidence.stopped or spec.timeout:
             yield Status.FAILED if job.error else Status.SUCCEEDED
@@ -255,9 +165,11 @@ def _finals(evidence):
 
 
 def held(status):
-    """All that a deployment still counts as in use."""
+    """All that a deployment still counts as in use, or as reserved."""
     counts = {f"tenant {tenant.name}": tenant.active for tenant in status.tenants}
     counts |= {f"provider {provider.name}": provider.running for provider in status.providers}
+    for each in (*status.providers, *status.tenants):
+        counts[f"the budget of {each.name}"] = sum(limit.reserved for limit in each.limits)
     return {holder: count for holder, count in counts.items() if count}
 
 

@@ -2,6 +2,8 @@
 
 import random
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import cycle
 
 from sluicegate import TaskSpec
 
@@ -9,7 +11,11 @@ LONGEST_JOB = 8
 ACCOUNTS = [f"a{n}" for n in range(5)]
 TENANTS = [f"t{n:02}" for n in range(20)]
 
-RATE, ACCOUNT, CONCURRENCY, TENANT = KINDS = "rate", "account", "concurrency", "tenant"
+POOL = ["k0", "k1"]
+"""Beta's accounts for the tasks that name none."""
+
+KINDS = "rate", "account", "concurrency", "tenant", "page-rate", "budget", "key", "count"
+RATE, ACCOUNT, CONCURRENCY, TENANT, PAGE_RATE, BUDGET, KEY, COUNT = KINDS
 
 # Each provider meets another limit first: alpha its rate, beta its accounts', gamma its own cap.
 RATES = {"alpha": 10, "beta": 8, "gamma": 4}
@@ -17,7 +23,9 @@ PROVIDERS = list(RATES)
 LIMITS = {
     **{(RATE, provider): rate for provider, rate in RATES.items()},
     **{(ACCOUNT, f"beta/{account}"): 3 for account in ACCOUNTS},
+    **{(KEY, f"beta/{account}"): 2 for account in POOL},
     (CONCURRENCY, "gamma"): 8,
+    (PAGE_RATE, "alpha"): 40,
     **{(TENANT, tenant): 3 for tenant in TENANTS},
 }
 TRAITS = {
@@ -36,14 +44,17 @@ KEY_VARIABLE = "CHAOS_KEY"
 KEYS_URL_VARIABLE = "CHAOS_KEYS_URL"
 DIRECTORY_VARIABLE = "CHAOS_DIRECTORY"
 
+_LARGE = 20
+"""The pages of a large task."""
 _SHARES = {"alpha": 52, "beta": 37, "gamma": 11}
 _JOB_SECONDS = {"alpha": (0, 0.5), "beta": (0.5, 2), "gamma": (2.5, 4)}
 _OPENING = [
     *[("alpha", TENANTS[-1], None)] * 5,
     *(("beta", tenant, ACCOUNTS[0]) for tenant in TENANTS[:5]),
+    *(("beta", tenant, None) for tenant in TENANTS[14:19]),
     *(("gamma", tenant, None) for tenant in TENANTS[5:15]),
 ]
-"""Long jobs that go first, and overfill a quota, an account and gamma even on a slow machine."""
+"""Long jobs that go first, and overfill a quota, an account, the pool and gamma even on a slow machine."""
 _EARLY = {"page deleted": (0, 0.1)}
 """There are pages only while the backlog is long."""
 
@@ -65,22 +76,43 @@ class Strike:
     seed: float
 
 
-def config(handlers, broken=None):
+def limits(count):
+    """Three tenants spend their budgets. The other budgets are ample, and only count."""
+    ample = {(BUDGET, name): count * _LARGE for name in (*PROVIDERS, *TENANTS[3:6])}
+    return LIMITS | ample | {(BUDGET, tenant): max(_LARGE, count // 10) for tenant in TENANTS[:3]}
+
+
+def rates(limits, provider, tasks):
+    pages = limits.get((PAGE_RATE, provider))
+    return [f"{tasks}/s", *([f"{pages} pages/s"] if pages else [])]
+
+
+def config(handlers, options):
     """The workers' file. The `broken` kind of limit is three times what the judge allows."""
-    limits = {key: limit * (3 if key[0] == broken else 1) for key, limit in LIMITS.items()}
+    broken = options.broken
+    given = {key: n * (3 if key[0] == broken else 1) for key, n in limits(options.count).items()}
     providers = {
-        name: {"rate": f"{limits[RATE, name]}/s", "unknown_hold": LONGEST_JOB + 2} for name in RATES
+        name: {"rate": rates(given, name, given[RATE, name]), "unknown_hold": LONGEST_JOB + 2}
+        for name in RATES
     }
+    providers["beta"]["pool"] = POOL
     providers["beta"]["accounts"] = {
-        account: {"concurrency": limits[ACCOUNT, f"beta/{account}"]} for account in ACCOUNTS
+        account: {"concurrency": given[KEY if account in POOL else ACCOUNT, f"beta/{account}"]}
+        for account in (*ACCOUNTS, *POOL)
     }
-    providers["gamma"]["concurrency"] = limits[CONCURRENCY, "gamma"]
+    providers["gamma"]["concurrency"] = given[CONCURRENCY, "gamma"]
     # Equal turns would spread the work so thinly that no quota binds.
     tenants = {
-        tenant: {"quota": limits[TENANT, tenant], "weight": 8 if tenant in TENANTS[:3] else 1}
+        tenant: {"quota": given[TENANT, tenant], "weight": 8 if tenant in TENANTS[:3] else 1}
         for tenant in TENANTS
     }
+    for name, table in (providers | tenants).items():
+        if (BUDGET, name) in given:
+            table["budget"] = f"{given[BUDGET, name]} pages/month"
+    for name in ("alpha", "beta") if broken != COUNT else ():
+        handlers[name]["poll"]["usage"] = {"pages": "body.output.used"}
     common = {
+        "usage": {"pages": "params.pages"},
         "poll_interval": "300ms",
         "submit_timeout": "5s",
         "prepare": "tests.chaos.hooks:prepare",
@@ -88,6 +120,7 @@ def config(handlers, broken=None):
     }
     fixed, issued = {"api_key_env": KEY_VARIABLE}, {"credential": "tests.chaos.hooks:credential"}
     return {
+        "timezone": _zone_in_mid_month(),
         "on_final": "tests.chaos.hooks:on_final",
         "providers": providers,
         "tenants": tenants,
@@ -98,6 +131,20 @@ def config(handlers, broken=None):
     }
 
 
+def _zone_in_mid_month():
+    """A time zone where no budget begins again during the run."""
+    now = datetime.now(UTC)
+    return "UTC" if (now + timedelta(hours=6)).month == now.month else "Etc/GMT+12"
+
+
+def burst(provider, names):
+    """Tasks that only the provider's rate holds back."""
+    for name, account in zip(names, cycle(ACCOUNTS if provider == "beta" else [None])):
+        yield TaskSpec(
+            handler=provider, id=name, account=account, params={"name": name, "pages": 1}
+        )
+
+
 def tasks(seed, count):
     rng = random.Random(f"tasks {seed}")
     opening = [_long_task(f"task-{n}", *labels) for n, labels in enumerate(_OPENING[:count])]
@@ -106,7 +153,7 @@ def tasks(seed, count):
 
 def _long_task(name, provider, tenant, account):
     labels = {"tenant": tenant, "account": account}
-    params = {"name": name, "seconds": LONGEST_JOB, **labels}
+    params = {"name": name, "seconds": LONGEST_JOB, "pages": 1, **labels}
     return TaskSpec(handler=provider, id=name, params=params, priority=2, **labels)
 
 
@@ -114,14 +161,16 @@ def _task(rng, name):
     [provider] = rng.choices(list(_SHARES), list(_SHARES.values()))
     labels = {
         "tenant": rng.choice(TENANTS),
-        "account": rng.choice(ACCOUNTS) if provider == "beta" else None,
+        "account": rng.choice([*ACCOUNTS, None]) if provider == "beta" else None,
     }
     seconds = LONGEST_JOB if rng.random() < 0.03 else rng.uniform(*_JOB_SECONDS[provider])
+    pages = _LARGE if rng.random() < 0.08 else rng.randint(1, 6)
+    usage = {"pages": pages} | ({} if provider == "gamma" else {"used": rng.randint(1, pages)})
     fate = {"fail": rng.random() < 0.02, "expires": rng.random() < 0.01}
     return TaskSpec(
         handler=provider,
         id=name,
-        params={"name": name, "seconds": seconds, **fate, **labels},
+        params={"name": name, "seconds": seconds, **usage, **fate, **labels},
         priority=int(rng.random() < 0.1),
         delay=rng.uniform(1, 5) if rng.random() < 0.03 else None,
         timeout=rng.uniform(6, 30) if rng.random() < 0.02 else None,

@@ -6,12 +6,13 @@ import random
 import time
 from contextlib import asynccontextmanager, suppress
 
-from sluicegate import TaskNotFound, TaskSpec
+from sluicegate import TaskNotFound
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.testing.log import Log
 from tests.chaos import hooks, plan
+from tests.chaos.evidence import Evidence
 from tests.chaos.faults import Faults
-from tests.chaos.judge import Evidence, held, untold
+from tests.chaos.judge import held, untold
 from tests.chaos.stage import insist, staged
 
 _PATIENCE = 150
@@ -24,7 +25,9 @@ _AT_ONCE = 20
 
 
 async def run(options, directory):
-    evidence = Evidence(plan.LIMITS, plan.tasks(options.seed, options.count), find=options.find)
+    evidence = Evidence(
+        plan.limits(options.count), plan.tasks(options.seed, options.count), find=options.find
+    )
     async with staged(evidence, directory, options) as stage:
         evidence.began, evidence.wall_lead = time.monotonic(), time.time() - time.monotonic()
         try:
@@ -41,7 +44,9 @@ async def run(options, directory):
             with suppress(TimeoutError):
                 evidence.status = await asyncio.wait_for(insist(stage.client.status), 30)
         evidence.logs = stage.providers.logs()
-        evidence.key_owners = dict(hooks.read(directory, hooks.KEYS))
+        evidence.key_owners = {
+            key: tuple(owner) for key, *owner in hooks.read(directory, hooks.KEYS)
+        }
         for specs in _batches([spec for spec in evidence.specs if spec.id not in evidence.records]):
             await asyncio.gather(*(_read_record(stage, spec.id) for spec in specs))
         return _with_finals(stage)
@@ -146,7 +151,7 @@ async def _burst(client, provider, names):
             each.waiting for each in (await client.status()).providers if each.name == provider
         )
 
-    specs = (TaskSpec(handler=provider, id=name, params={"name": name}) for name in names)
+    specs = plan.burst(provider, names)
     async with _paused(client, provider):
         tasks = [task async for task in client.submit_many(specs)]
         while await insist(waiting) < len(names):  # noqa: ASYNC110

@@ -69,7 +69,7 @@ async def staged(evidence, directory, options):
             patch.object(embedded, "_SETTINGS", embedded._SETTINGS + _PROMPT_DELETION)
         )
         server = await stack.enter_async_context(PrivateServer(directory / "server", _TASK_QUEUE))
-        config = plan.config(providers.handlers(), options.broken)
+        config = plan.config(providers.handlers(), options)
         file = write_config(directory / "sluicegate.toml", config, _TASK_QUEUE)
         client = await Client.connect(server.address, config=file)
         stage = Stage(evidence, providers, server, client, file, stack, options.seed)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from sluicegate import Status
 from tests.chaos.judge import readings
-from tests.chaos.plan import ACCOUNT, CONCURRENCY, RATE, TENANT
+from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, PAGE_RATE, RATE, TENANT
 
 _FINAL = [status for status in Status if status.final]
 _COLUMNS = [
@@ -16,6 +16,8 @@ _COLUMNS = [
     "Peak account",
     "Peak provider",
     "Peak tenant",
+    "Peak key",
+    "Peak pages",
     "Thawed requests",
     "Rates afterwards",
     "Violations",
@@ -44,7 +46,7 @@ def row(seed, evidence, violations, seconds):
             evidence.faults.total(),
             *(statuses[status] for status in _FINAL),
             ", ".join(peak(RATE, provider) for provider in evidence.logs),
-            *map(peak, (ACCOUNT, CONCURRENCY, TENANT)),
+            *map(peak, (ACCOUNT, CONCURRENCY, TENANT, KEY, PAGE_RATE)),
             len(evidence.thawed()),
             ", ".join(f"{burst.peak_rate()}/s" for burst in evidence.bursts.values()),
             len(violations),

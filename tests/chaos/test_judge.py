@@ -6,10 +6,11 @@ import pytest
 
 from sluicegate import Record, Status, TaskSpec
 from sluicegate.model.records import TaskError
-from sluicegate.model.reports import DeploymentStatus, ProviderStatus, TenantStatus
+from sluicegate.model.reports import DeploymentStatus, LimitUse, ProviderStatus, TenantStatus
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
-from tests.chaos.judge import Evidence, Span, judge
-from tests.chaos.plan import ACCOUNT, CONCURRENCY, RATE, TENANT
+from tests.chaos.evidence import Evidence, Span
+from tests.chaos.judge import judge
+from tests.chaos.plan import ACCOUNT, BUDGET, CONCURRENCY, COUNT, KEY, PAGE_RATE, RATE, TENANT
 
 WALL_LEAD = 1_000_000
 
@@ -36,7 +37,9 @@ def add_task(run, at, seconds=0.01, provider="p", key="awake", **labels):
     """A task that succeeds. Returns its record."""
     name = f"task-{len(run.specs)}"
     params, job = {"name": name, **labels}, f"job-of-{name}"
-    run.specs.append(TaskSpec(handler=provider, id=name, params=params))
+    run.specs.append(
+        TaskSpec(handler=provider, id=name, params=params, tenant=labels.get("tenant"))
+    )
     run.logs[provider].submits.append(RequestEntry(at, key, job_id=job, params=params))
     run.logs[provider].jobs.append(JobEntry(job, at, at + seconds, params=params))
     run.records[name] = Record(
@@ -105,7 +108,7 @@ def test_only_requests_of_a_worker_just_thawed_are_set_apart(run, thaw, apart):
     add_task(run, 5, 1, account="a")
     add_task(run, 5.1)
     add_task(run, 5.2, account="a", key="issued")
-    run.key_owners["issued"] = "frozen"
+    run.key_owners["issued"] = "frozen", "a"
     run.thaws.append(thaw)
     assert failed(run) == ([] if apart else [RATE, ACCOUNT])
     assert len(run.thawed()) == apart
@@ -234,3 +237,65 @@ def test_no_status_is_no_proof_of_free_slots(run):
 def test_a_rate_that_does_not_come_back(run):
     run.bursts["q"].submits.pop()
     assert judge(run) == [("rate afterwards", "q reached only 1 of 2/s")]
+
+
+@pytest.mark.parametrize(
+    ("at", "pages", "checks"), [(0.9, 3, []), (0.9, 4, [PAGE_RATE]), (1, 10, [])]
+)
+def test_a_rate_in_pages_is_judged_by_the_estimates(run, at, pages, checks):
+    run.limits[PAGE_RATE, "p"] = 10
+    add_task(run, 0, pages=7, used=1)
+    add_task(run, at, pages=pages)
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(("account", "checks"), [("k", [KEY]), ("other", [])])
+def test_a_pooled_job_counts_for_the_account_whose_key_bought_it(run, account, checks):
+    run.limits[KEY, "p/k"] = 1
+    run.key_owners = {"first": ("worker", "k"), "second": ("worker", account)}
+    add_task(run, 0, 5, key="first")
+    add_task(run, 2, 5, key="second")
+    assert failed(run) == checks
+
+
+def give_budget(run, used, reserved=0):
+    """The tenant "b" has 10 pages, and the deployment has counted these."""
+    run.limits[BUDGET, "b"] = 10
+    budget = LimitUse(name="", kind="budget", unit="pages", limit=10, used=used, reserved=reserved)
+    run.status.tenants = [TenantStatus.model_construct(name="b", active=0, limits=[budget])]
+
+
+@pytest.mark.parametrize(("start", "checks"), [(3, []), (1, [BUDGET])])
+def test_a_budget_counts_an_estimate_until_its_job_has_ended(run, start, checks):
+    add_task(run, 0, 2, tenant="b", pages=7, used=3)
+    add_task(run, start, provider="q", tenant="b", pages=7, used=3)
+    give_budget(run, 6)
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(
+    ("used", "reserved", "checks"),
+    [(3, 0, []), (2, 0, [COUNT]), (4, 0, [COUNT]), (3, 1, ["held slot"])],
+)
+def test_what_is_counted_is_what_was_reported(run, used, reserved, checks):
+    add_task(run, 0, tenant="b", pages=7, used=3)
+    give_budget(run, used, reserved)
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(("used", "checks"), [(7, []), (8, [COUNT])])
+def test_an_unknown_outcome_may_count_as_its_estimate(run, used, checks):
+    add_task(run, 0, tenant="b", pages=7, used=3).status, run.find = Status.SUBMIT_UNKNOWN, False
+    give_budget(run, used)
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(("pages", "checks"), [(8, []), (7, ["outcome"])])
+def test_a_task_is_over_budget_only_if_it_does_not_fit(run, pages, checks):
+    add_task(run, 0, tenant="b", pages=3)
+    record = add_task(run, 2, tenant="b", pages=pages)
+    record.status, record.job_id = Status.FAILED, None
+    record.error = TaskError(code="over_budget", message="")
+    run.logs["p"].jobs.pop()
+    give_budget(run, 3)
+    assert failed(run) == checks

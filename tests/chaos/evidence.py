@@ -1,0 +1,103 @@
+"""What a run gathers, and what the judge makes of it. All times are `time.monotonic()`."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sluicegate import Record, TaskSpec
+from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.model.reports import DeploymentStatus
+from sluicegate.testing.log import Log
+
+THAW_SECONDS = 1
+"""A submit counts as a thawed worker's if it comes from that worker this soon after the thaw."""
+
+
+class Span(NamedTuple):
+    """While another limit than the file's applied."""
+
+    limit: int
+    start: float
+    end: float
+
+
+class Violation(NamedTuple):
+    check: str
+    message: str
+
+
+class Reading(NamedTuple):
+    """The use of a limit, just as a submit or a job added to it."""
+
+    kind: str
+    subject: str
+    used: int
+    limit: int
+    at: float
+    task: str
+
+
+@dataclass
+class Evidence:
+    limits: dict[tuple[str, str], int]
+    specs: list[TaskSpec]
+    find: bool = True
+    """Every provider can look a job up."""
+    began: float = 0
+    wall_lead: float = 0
+    """The wall clock, which records use, minus the monotonic one."""
+    logs: dict[str, Log] = field(default_factory=dict)
+    records: dict[str, Record] = field(default_factory=dict)
+    changes: dict[tuple[str, str], list[Span]] = field(default_factory=lambda: defaultdict(list))
+    pauses: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
+    thaws: list[tuple[str, float]] = field(default_factory=list)
+    """A worker's API key, and when it was thawed."""
+    stopped: set[str] = field(default_factory=set)
+    """The tasks that a fault cancelled or terminated."""
+    revived: set[str] = field(default_factory=set)
+    """Those of them that were retried after their last stop."""
+    retries: Counter[str] = field(default_factory=Counter)
+    life_ends: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """When each life of a task ended that a retry or a reset replaced."""
+    key_owners: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For each key that a provider issued, the API key of the worker that got it, and the account."""
+    finals: set[tuple[str, str]] = field(default_factory=set)
+    """Each task and status that `on_final` took."""
+    faults: Counter[str] = field(default_factory=Counter)
+    status: DeploymentStatus | None = None
+    """What the deployment said it held, after the last task."""
+    bursts: dict[str, Log] = field(default_factory=dict)
+    """Each provider's last burst after the faults."""
+
+    def monotonic(self, moment):
+        return moment.timestamp() - self.wall_lead
+
+    def limit(self, key, at):
+        spans = (span.limit for span in self.changes.get(key, ()) if span.start <= at < span.end)
+        return max(spans, default=self.limits[key])
+
+    def is_thawed(self, submit):
+        worker, _ = self.key_owners.get(submit.api_key, (submit.api_key, None))
+        return any(worker == key and 0 <= submit.at - at < THAW_SECONDS for key, at in self.thaws)
+
+    def jobs(self):
+        """Each task's jobs, oldest first."""
+        jobs = defaultdict(list)
+        for job in sum(self.logs.values(), Log()).jobs:
+            jobs[job.name].append(job)
+        return jobs
+
+    def end_of_life(self, job):
+        """When the life of the task that bought this job ended. Its request may come just after."""
+        record = self.records.get(job.name)
+        last = self.monotonic(record.ended_at) if record and record.ended_at else job.end
+        earlier = (at for at in self.life_ends.get(job.name, ()) if at > job.start - LONGEST_TERM)
+        return min([last, *earlier])
+
+    def thawed(self):
+        return [s for log in self.logs.values() for s in log.submits if self.is_thawed(s)]
+
+    def submits(self, provider):
+        """In order of arrival, without those of a thawed worker."""
+        submits = (s for s in self.logs[provider].submits if not self.is_thawed(s))
+        return sorted(submits, key=lambda submit: submit.at)
