@@ -27,13 +27,14 @@ from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.confirm import ConfirmWorkflow
+from sluicegate.workflows.controls import ControlsWorkflow
 from sluicegate.workflows.job import JobWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
 from sluicegate.workflows.on_final import OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 
-ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow)
+ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow)
 TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow, ConfirmWorkflow)
 
 RUNNER = UnsandboxedWorkflowRunner()
@@ -117,6 +118,7 @@ class Worker:
                 delivery.borrow,
                 delivery.offer,
                 delivery.rewrite,
+                delivery.save_controls,
                 Recaller(deployment).recall,
             ],
         )
@@ -138,6 +140,7 @@ class Worker:
                 tasks.hand_over,
                 tasks.take_back,
                 tasks.inherit,
+                tasks.dismiss_on_final,
                 tasks.on_final,
             ],
             # Time spent waiting for the interpreter counts against the deadlock detector.

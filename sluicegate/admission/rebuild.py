@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sluicegate.admission import meters, tenant_budgets
+from sluicegate.admission.controls import controls_of
 from sluicegate.admission.cost import decode
 from sluicegate.admission.holders import charge_size
 from sluicegate.admission.ledger import Ledger, LedgerState, Use
@@ -60,16 +61,11 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
     return AdmissionState(
         old.provider,
         epoch,
-        version=old.version,
-        budget_overrides=old.budget_overrides,
         windows=old.windows,
         spending=old.spending,
         uncorrected=old.uncorrected,
         limits=old.limits,
         files=old.files,
-        rate_override=old.rate_override,
-        account_overrides=old.account_overrides,
-        paused=old.paused,
         sends=old.sends,
         untimed_sends=census.untimed_sends,
         job_seconds=old.job_seconds,
@@ -78,6 +74,7 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
         recall=Recall(),
         notices=len(discards),
         unacknowledged=discards,
+        **controls_of(old),
     )
 
 

@@ -23,7 +23,8 @@ from sluicegate.model.budgets import Budgets, OverBudget, Timezone
 from sluicegate.model.config import Count, Table, Weight
 from sluicegate.model.errors import BadInput, describe_invalid, unknown_name
 from sluicegate.model.records import Name
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.controls import has_admission, note_change
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.metering import start_metering
 from sluicegate.store.retries import persistently
 from sluicegate.store.singletons import TenantChanges
@@ -53,14 +54,16 @@ async def tell(
 ) -> None:
     """Once this returns, every later decision takes the message into account."""
     with reaching_temporal():
-        if len(provider) > 100 or await describe(deployment.admission(provider)) is None:
+        if len(provider) > 100 or not await has_admission(deployment, provider):
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
     if metered:
         await _within_time(start_metering(deployment.admission(provider)))
-    # A terminated admission workflow is soon back, if a worker is running.
+    # An admission workflow that was terminated or deleted is soon back, if a worker runs.
     signal = partial(deployment.tell, provider, [message])
     await _within_time(persistently("reach admission", signal, until_found=True))
+    with reaching_temporal():
+        await note_change(deployment, deployment.names.admission(provider), "receive", [message])
 
 
 async def pause(
@@ -99,7 +102,9 @@ async def set_tenants(
                 removed[name].append(key)
             else:
                 values[name][key] = list(map(str, value)) if key == "budget" else value
-    changes = {"tenants": values, "removed": removed, "replace": replace, "layer": layer}
+    changes = TenantChanges.model_validate(
+        {"tenants": values, "removed": removed, "replace": replace, "layer": layer}
+    )
     metered = any(key in _NEW_TERMS for each in values.values() for key in each)
     with reaching_temporal():
         await directory(deployment)
@@ -107,10 +112,11 @@ async def set_tenants(
             await _within_time(start_metering(deployment.ledger))
         try:
             await deployment.ledger.execute_update(
-                "set_tenants", TenantChanges.model_validate(changes), rpc_timeout=WORKER_TIMEOUT
+                "set_tenants", changes, rpc_timeout=WORKER_TIMEOUT
             )
         except WorkflowUpdateFailedError as error:
             raise BadInput(str(error.cause)) from None
+        await note_change(deployment, deployment.names.ledger, "set_tenants", changes)
 
 
 async def _within_time(work: Awaitable[None]) -> None:

@@ -8,14 +8,18 @@ import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from sluicegate.admission.controls import controls_of
 from sluicegate.admission.ledger import LEDGER, LedgerState
 from sluicegate.admission.messages import Dated, Pause
+from sluicegate.admission.packing import Packer
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.admission.rebuild import (
     rebuilt_admission,
@@ -30,10 +34,12 @@ from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
 from sluicegate.recovery.recount import bought_since
-from sluicegate.recovery.remains import Singleton, read_remains
+from sluicegate.recovery.remains import Remains, Singleton, read_remains
+from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword, quoted
 from sluicegate.workflows.admission import AdmissionWorkflow
+from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
 
 _TASK_TIMEOUT = timedelta(seconds=20)
@@ -43,14 +49,15 @@ _CLOCK_DOUBT = 3600.0
 """How far this worker's clock may be ahead, without a rebuild forgetting part of a rate window."""
 _BY = "Sluicegate"
 _ADMISSION_DELETED = (
-    "its admission workflow was deleted, so a pause or run-time limits may be lost; "
-    "set them again, then resume"
+    "its admission workflow was deleted and the copy of its controls is gone, so a pause or "
+    "run-time limits may be lost; set them again, then resume"
 )
 _LEDGER_DELETED = (
-    "the tenant ledger was deleted, so quotas, weights and budgets set at run time may be lost; "
-    "set them again, then resume"
+    "the tenant ledger was deleted and the copy of its controls is gone, so tenants' terms set "
+    "at run time may be lost; set them again, then resume"
 )
 
+S = TypeVar("S", AdmissionState, LedgerState)
 Run = WorkflowExecutionDescription | None
 
 
@@ -88,6 +95,7 @@ class Restarter:
         log.warning("rebuilding %s from the records of its tasks", handle.id)
         await asyncio.sleep(LONGEST_TERM)  # by then each old grant has been used or has lapsed
         old = STATE.unpack(remains.state) if remains else blank
+        old, whole = await self._with_controls(handle, AdmissionWorkflow, STATE, old, remains)
         windows = (*old.limits.rate, *(old.rate_override or ()))
         longest = max((window.seconds for window in windows), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
@@ -95,7 +103,7 @@ class Restarter:
             until, old.version = remains.until if remains else 0, 2
             recount_admission(old, until, await bought_since(self._deployment, until))
         state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
-        if not (remains and remains.controls_known):
+        if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
             state.paused = Paused(_BY, _ADMISSION_DELETED, time.time(), None)
         return STATE.pack(state)
@@ -103,6 +111,8 @@ class Restarter:
     async def _has_admitted(self, provider: str) -> bool:
         """Tells a first start from the deletion of every run."""
         if provider in (await self._deployment.directory()).providers:
+            return True
+        if await has_admission(self._deployment, provider):
             return True
         query = (
             f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
@@ -119,6 +129,7 @@ class Restarter:
         tenants = self._file.tenants
         blank = LedgerState(file=tenants, files={self._file.digest: tenants})
         old = LEDGER.unpack(remains.state) if remains else blank
+        old, whole = await self._with_controls(handle, LedgerWorkflow, LEDGER, old, remains)
         admissions = await first_page(
             deployment,
             f"TaskQueue = {quoted(names.admission_queue)} AND "
@@ -131,15 +142,30 @@ class Restarter:
             with unless_missing():
                 admission = deployment.admission(provider)
                 borrowed[provider] = await admission.query("borrowed", rpc_timeout=_QUERY_TIMEOUT)
+        for provider in self._file.limits.keys() - borrowed.keys():
+            if await has_admission(deployment, provider):
+                return None  # it was deleted too, and knows its tenants' slots once it is rebuilt
         if old.version > 1 or (not remains and borrowed and self._file.counts_usage(None)):
             await self._recount(old, remains.until if remains else 0, borrowed)
         if await _overtaken(handle, last):
             return None
-        if not (remains and remains.controls_known):
+        if not whole:
             for provider in borrowed:
                 log.warning("provider %s is paused: %s", provider, _LEDGER_DELETED)
                 await deployment.tell(provider, [Pause(_BY, _LEDGER_DELETED)])
         return LEDGER.pack(rebuilt_ledger(old, borrowed))
+
+    async def _with_controls(
+        self, handle: Handle, kind: Singleton, packer: Packer[S], old: S, remains: Remains | None
+    ) -> tuple[S, bool]:
+        """`old` with the latest controls that can be found, and whether none can be missing."""
+        if remains and remains.controls_known:
+            return old, True
+        saved, notes = await read_controls(self._deployment, handle.id)
+        caught_up = kind.catch_up(saved or packer.pack(old), [Signal(*note) for note in notes])
+        copy = packer.unpack(caught_up)
+        copy.version = max(copy.version, old.version)
+        return replace(old, **controls_of(copy)), bool(saved)
 
     async def _recount(self, old: LedgerState, until: float, providers: Iterable[str]) -> None:
         """A task that ends meanwhile is counted twice rather than not at all."""

@@ -1,93 +1,39 @@
-"""Holds the evidence of a run against the promises. All times are `time.monotonic()`."""
+"""Holds the evidence of a run against the promises."""
 
 import heapq
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections import defaultdict
+from itertools import pairwise
 
-from sluicegate import Status, TaskSpec, TaskSummary
-from sluicegate.model.reports import DeploymentStatus
+from sluicegate import Status
+from sluicegate.model.records import ErrorCode
+from sluicegate.testing import SimulatedProvider
 from sluicegate.testing.log import Log
-from tests.chaos.plan import ACCOUNT, CONCURRENCY, RATE, TENANT
-
-THAW_SECONDS = 1
-"""A submit counts as a thawed worker's if it comes from that worker this soon after the thaw."""
-
-
-class Span(NamedTuple):
-    """While another limit than the file's applied."""
-
-    limit: int
-    start: float
-    end: float
-
-
-class Violation(NamedTuple):
-    check: str
-    message: str
-
-
-class Reading(NamedTuple):
-    """The use of a limit, just as a submit or a job added to it."""
-
-    kind: str
-    subject: str
-    used: int
-    limit: int
-    at: float
-    task: str
-
-
-@dataclass
-class Evidence:
-    limits: dict[tuple[str, str], int]
-    specs: list[TaskSpec]
-    began: float = 0
-    wall_lead: float = 0
-    """The wall clock, which records use, minus the monotonic one."""
-    logs: dict[str, Log] = field(default_factory=dict)
-    records: dict[str, TaskSummary] = field(default_factory=dict)
-    changes: dict[tuple[str, str], list[Span]] = field(default_factory=lambda: defaultdict(list))
-    pauses: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
-    thaws: list[tuple[str, float]] = field(default_factory=list)
-    """A worker's API key, and when it was thawed."""
-    stopped: set[str] = field(default_factory=set)
-    """The tasks that a fault cancelled or terminated."""
-    faults: Counter[str] = field(default_factory=Counter)
-    status: DeploymentStatus | None = None
-    """What the deployment said it held, after the last task."""
-    bursts: dict[str, Log] = field(default_factory=dict)
-    """Each provider's last burst after the faults."""
-
-    def monotonic(self, moment):
-        return moment.timestamp() - self.wall_lead
-
-    def limit(self, key, at):
-        spans = (span.limit for span in self.changes.get(key, ()) if span.start <= at < span.end)
-        return max(spans, default=self.limits[key])
-
-    def is_thawed(self, submit):
-        return any(
-            submit.api_key == key and 0 <= submit.at - at < THAW_SECONDS for key, at in self.thaws
-        )
-
-    def thawed(self):
-        return [s for log in self.logs.values() for s in log.submits if self.is_thawed(s)]
-
-    def submits(self, provider):
-        """In order of arrival, without those of a thawed worker."""
-        submits = (s for s in self.logs[provider].submits if not self.is_thawed(s))
-        return sorted(submits, key=lambda submit: submit.at)
+from tests.chaos import usage_judge
+from tests.chaos.evidence import Reading, Violation
+from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, RATE, TENANT
 
 
 def judge(evidence):
-    checks = (_limits, _pauses, _delays, _second_jobs, _endings, _held_slots, _rate_afterwards)
+    checks = (
+        _limits,
+        _pauses,
+        _delays,
+        _second_jobs,
+        _endings,
+        _results,
+        _finals,
+        _held_slots,
+        usage_judge.counts,
+        _rate_afterwards,
+    )
     return [violation for check in checks for violation in check(evidence)]
 
 
 def readings(evidence):
     yield from _rate_readings(evidence)
+    yield from usage_judge.page_rate_readings(evidence)
+    yield from usage_judge.budget_readings(evidence)
     for key, jobs in _holdings(evidence).items():
         ends = []
         for start, end, task in sorted(jobs):
@@ -111,23 +57,20 @@ def _holdings(evidence):
     """For each limit on concurrency, when each job counted against it."""
     holdings = defaultdict(list)
     for provider, log in evidence.logs.items():
-        apart = _jobs_of_thawed(evidence, log)
-        for job in (job for job in log.jobs if job.id not in apart):
-            record = evidence.records.get(job.name)
-            final = evidence.monotonic(record.ended_at) if record and record.ended_at else job.end
+        creators = {submit.job_id: submit for submit in reversed(log.submits)}
+        for job in log.jobs:
+            if (submit := creators.get(job.id)) and evidence.is_thawed(submit):
+                continue
+            _, account = evidence.key_owners.get(submit and submit.api_key, (None, None))
             for key, end in (
                 ((CONCURRENCY, provider), job.end),
                 ((ACCOUNT, f"{provider}/{job.account}"), job.end),
-                ((TENANT, job.tenant), min(job.end, final)),
+                ((KEY, f"{provider}/{account}"), job.end),
+                ((TENANT, job.tenant), min(job.end, evidence.end_of_life(job))),
             ):
                 if key in evidence.limits and job.start < end:
                     holdings[key].append((job.start, end, job.name))
     return holdings
-
-
-def _jobs_of_thawed(evidence, log):
-    creators = {submit.job_id: submit for submit in reversed(log.submits)}
-    return {job for job, submit in creators.items() if evidence.is_thawed(submit)}
 
 
 def _limits(evidence):
@@ -157,37 +100,76 @@ def _delays(evidence):
 
 
 def _second_jobs(evidence):
-    for task, jobs in sum(evidence.logs.values(), Log()).jobs_per_name().items():
-        if jobs > 1:
-            yield Violation("second job", f"{task} has {jobs} jobs")
+    """A retry may replace a job that has failed. Nothing else may buy another."""
+    for task, jobs in evidence.jobs().items():
+        replaced = all(old.error and old.end <= new.start for old, new in pairwise(jobs))
+        if not replaced or len(jobs) > 1 + evidence.retries[task]:
+            yield Violation("second job", f"{task} has {len(jobs)} jobs")
 
 
 def _endings(evidence):
-    jobs = {job.name: job for log in evidence.logs.values() for job in log.jobs}
+    all_jobs = evidence.jobs()
     for spec in evidence.specs:
-        record, job = evidence.records.get(spec.id), jobs.get(spec.id)
+        record, jobs = evidence.records.get(spec.id), all_jobs[spec.id]
         if record is None or not record.status.final:
             yield Violation("unfinished", f"{spec.id} is {record.status if record else 'missing'}")
-        elif record.status not in _fair_endings(evidence, spec, job):
+        elif record.status not in {*_cut_short(evidence, spec), *_as_job(evidence, spec, jobs)}:
             yield Violation("outcome", f"{spec.id} ended {record.status}: {record.error}")
-        elif record.job_id not in (None, job and job.id):
+        elif record.job_id not in (None, *(job.id for job in jobs)):
             yield Violation("outcome", f"{spec.id} names job {record.job_id}, which is not its own")
 
 
-def _fair_endings(evidence, spec, job):
-    yield Status.SUBMIT_UNKNOWN
-    if job:
-        yield Status.FAILED if spec.params.get("fail") else Status.SUCCEEDED
-    if spec.id in evidence.stopped:
+def _cut_short(evidence, spec):
+    """The statuses with which a task may end whatever became of its job."""
+    if not evidence.find:
+        yield Status.SUBMIT_UNKNOWN
+    if spec.id in evidence.stopped - evidence.revived:
         yield Status.CANCELED
     if spec.timeout:
         yield Status.TRACKING_TIMED_OUT
 
 
+def _as_job(evidence, spec, jobs):
+    error = evidence.records[spec.id].error
+    if error and error.code == ErrorCode.OVER_BUDGET and usage_judge.could_not_fit(evidence, spec):
+        yield Status.FAILED
+    for job in jobs[-1:]:
+        if job.error != "canceled" or spec.id in evidence.stopped or spec.timeout:
+            yield Status.FAILED if job.error else Status.SUCCEEDED
+
+
+def _results(evidence):
+    all_jobs = evidence.jobs()
+    for spec in evidence.specs:
+        record = evidence.records.get(spec.id)
+        if record and record.status.final and record.status not in _cut_short(evidence, spec):
+            for job in (job for job in all_jobs[spec.id] if not job.error):
+                if record.result != SimulatedProvider.result_of(job):
+                    yield Violation("result", f"{spec.id} lacks the result of job {job.id}")
+
+
+def untold(evidence):
+    """The ended tasks whose records `on_final` has still to take."""
+    return [
+        record
+        for record in evidence.records.values()
+        if record.status.final and (record.id, record.status) not in evidence.finals
+        # A task that is terminated before any worker has seen it has nobody to tell.
+        if not (record.error and record.error.code == ErrorCode.TERMINATED)
+    ]
+
+
+def _finals(evidence):
+    for record in untold(evidence):
+        yield Violation("on_final", f"it never took {record.id} as {record.status}")
+
+
 def held(status):
-    """All that a deployment still counts as in use."""
+    """All that a deployment still counts as in use, or as reserved."""
     counts = {f"tenant {tenant.name}": tenant.active for tenant in status.tenants}
     counts |= {f"provider {provider.name}": provider.running for provider in status.providers}
+    for each in (*status.providers, *status.tenants):
+        counts[f"the budget of {each.name}"] = sum(limit.reserved for limit in each.limits)
     return {holder: count for holder, count in counts.items() if count}
 
 

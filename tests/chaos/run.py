@@ -1,16 +1,18 @@
 """One seed: push its tasks through its faults, and gather the evidence. Nothing is judged here."""
 
 import asyncio
+import math
 import random
 import time
 from contextlib import asynccontextmanager, suppress
 
-from sluicegate import TaskSpec
+from sluicegate import TaskNotFound
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.testing.log import Log
-from tests.chaos import plan
+from tests.chaos import hooks, plan
+from tests.chaos.evidence import Evidence
 from tests.chaos.faults import Faults
-from tests.chaos.judge import Evidence, held
+from tests.chaos.judge import held, untold
 from tests.chaos.stage import insist, staged
 
 _PATIENCE = 150
@@ -19,14 +21,18 @@ _HEAD_START = 150
 """Tasks that wait before the first is sent, so that the limits bind from the start."""
 _BURST_SECONDS = 3
 _BURSTS = 20
+_AT_ONCE = 20
 
 
-async def run(seed, count, directory, *, short=False, broken=None):
-    evidence = Evidence(plan.LIMITS, plan.tasks(seed, count))
-    async with staged(evidence, directory, broken) as stage:
+async def run(options, directory):
+    evidence = Evidence(
+        plan.limits(options.count), plan.tasks(options.seed, options.count), find=options.find
+    )
+    async with staged(evidence, directory, options) as stage:
         evidence.began, evidence.wall_lead = time.monotonic(), time.time() - time.monotonic()
         try:
-            await _storm(stage, seed, short)
+            await _storm(stage, options.seed, options.short)
+            await _wait_for_ends(stage)
             stage.note("every task has ended")
             stage.providers.calm()
             await _wait_for_slots(stage)
@@ -38,8 +44,21 @@ async def run(seed, count, directory, *, short=False, broken=None):
             with suppress(TimeoutError):
                 evidence.status = await asyncio.wait_for(insist(stage.client.status), 30)
         evidence.logs = stage.providers.logs()
-        evidence.records = {task.id: task async for task in stage.client.list()}
-    return evidence
+        evidence.key_owners = {
+            key: tuple(owner) for key, *owner in hooks.read(directory, hooks.KEYS)
+        }
+        for specs in _batches([spec for spec in evidence.specs if spec.id not in evidence.records]):
+            await asyncio.gather(*(_read_record(stage, spec.id) for spec in specs))
+        return _with_finals(stage)
+
+
+async def _read_record(stage, id):
+    with suppress(TaskNotFound, TimeoutError):
+        stage.evidence.records[id] = await asyncio.wait_for(insist(stage.client.get, id), 30)
+
+
+def _batches(specs):
+    return (specs[start : start + _AT_ONCE] for start in range(0, len(specs), _AT_ONCE))
 
 
 async def _storm(stage, seed, short):
@@ -70,17 +89,36 @@ async def _see_through(stage, specs, patience):
         await insist(create, _HEAD_START)
     await insist(create, len(specs))
     stage.note("every task is created")
-    ended = 0
-    while ended < len(specs):
-        await asyncio.sleep(1)
-        if ended < (ended := await insist(_count_ended, stage)):
-            progress()
+    await _until_none_runs(stage, progress)
     stage.all_ended.set()
 
 
-async def _count_ended(stage):
-    closed = "ExecutionStatus != 'Running' AND ExecutionStatus != 'ContinuedAsNew'"
-    query = f"WorkflowType = '{TASK_WORKFLOW}' AND {closed}"
+async def _wait_for_ends(stage):
+    """The last faults may have started tasks again, and lists may not show those yet."""
+    for specs in _batches(stage.evidence.specs):
+        async with asyncio.timeout(_PATIENCE):
+            waits = (insist(stage.client.task(spec.id).wait) for spec in specs)
+            stage.evidence.records |= {record.id: record for record in await asyncio.gather(*waits)}
+    async with asyncio.timeout(_PATIENCE):
+        while untold(_with_finals(stage)):  # noqa: ASYNC110
+            await asyncio.sleep(1)
+
+
+def _with_finals(stage):
+    stage.evidence.finals = set(hooks.read(stage.directory, hooks.FINALS))
+    return stage.evidence
+
+
+async def _until_none_runs(stage, progress):
+    running = math.inf
+    while running:
+        await asyncio.sleep(1)
+        if running > (running := await insist(_count_running, stage)):
+            progress()
+
+
+async def _count_running(stage):
+    query = f"WorkflowType = '{TASK_WORKFLOW}' AND ExecutionStatus = 'Running'"
     return (await stage.client.temporal.count_workflows(query)).count
 
 
@@ -113,7 +151,7 @@ async def _burst(client, provider, names):
             each.waiting for each in (await client.status()).providers if each.name == provider
         )
 
-    specs = (TaskSpec(handler=provider, id=name, params={"name": name}) for name in names)
+    specs = plan.burst(provider, names)
     async with _paused(client, provider):
         tasks = [task async for task in client.submit_many(specs)]
         while await insist(waiting) < len(names):  # noqa: ASYNC110

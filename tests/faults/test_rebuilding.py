@@ -8,15 +8,15 @@ import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.workflowservice.v1 import (
-    DeleteWorkflowExecutionRequest,
     ResetWorkflowExecutionRequest,
 )
 from temporalio.worker import Replayer
 
+from sluicegate import Unavailable
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.messages import Withdraw
 from sluicegate.admission.provider import Admission
-from sluicegate.recovery.supervisor import Supervisor
+from sluicegate.recovery.restart import Restarter
 from sluicegate.store.deployment import describe
 from sluicegate.store.shapes import Waiting
 from sluicegate.testing import until
@@ -24,6 +24,7 @@ from sluicegate.workflows import admission as admission_workflow
 from tests.tasks import (
     acme,
     all_succeed,
+    delete,
     nothing_is_held,
     polled_again,
     settles,
@@ -31,21 +32,6 @@ from tests.tasks import (
     submit,
     waits_for,
 )
-
-
-async def delete(client, handle):
-    request = DeleteWorkflowExecutionRequest(
-        namespace=client.temporal.namespace,
-        workflow_execution=WorkflowExecution(workflow_id=handle.id),
-    )
-
-    async def gone():
-        return await describe(handle) is None
-
-    # Temporal terminates the run first, and a worker that saw it then would simply restart it.
-    with patch.object(Supervisor, "_check", AsyncMock()):
-        await client.temporal.workflow_service.delete_workflow_execution(request)
-        await until(gone, timeout=120)
 
 
 async def reset(client, handle):
@@ -84,7 +70,6 @@ def damage(request, monkeypatch):
             return run and run.raw_info.first_run_id == run.run_id != before
 
         await until(started_anew)
-        return request.param
 
     return do
 
@@ -108,14 +93,9 @@ async def test_admission_counts_its_jobs_and_gets_its_line_back(deploy, make_pro
     await settles(client, running=3, waiting=8)
     await until(lambda: len(provider.log.running) == 3)
 
-    how = await damage(client, client.deployment.admission("acme"))
+    await damage(client, client.deployment.admission("acme"))
 
     status = await settles(client, running=3, waiting=8)
-    if how == "deleted":
-        assert "was deleted" in status.pause.reason
-        await client.limit_rate("acme", "50/h")
-        await client.resume("acme")
-    status = await status_of(client)
     assert (status.pause, status.rate[0].limit) == (None, 50)
     assert status.rate[0].used >= 3
     await let_finish(provider, tasks)
@@ -158,14 +138,14 @@ async def test_the_ledger_counts_tenants_slots_before_it_lends(deploy, make_prov
     tasks = [await submit(client, str(n), tenant="t") for n in range(3)]
     await settles(client, running=2, waiting=1)
 
-    how = await damage(client, client.deployment.ledger)
+    await damage(client, client.deployment.ledger)
 
-    if how == "deleted":
-        for name in ("acme", "other"):
-            assert "ledger was deleted" in (await status_of(client, name)).pause.reason
-            await client.resume(name)
-    else:
-        assert {t.name: t.quota for t in (await client.status()).tenants}["vip"] == 9
+    assert {t.name: t.quota for t in (await client.status()).tenants}["vip"] == 9
+
+    async def knows_its_handlers():
+        return (await client.deployment.directory()).handlers == ["ocr", "other"]
+
+    await until(knows_its_handlers)
     tasks.append(await submit(client, "elsewhere", "other", tenant="t"))
     await waits_for(client, tasks[-1], "tenant_quota")
     await let_finish(provider, tasks)
@@ -222,3 +202,38 @@ async def test_a_provider_that_cannot_be_restarted_stops_no_other(deploy, provid
 
     await all_succeed([await submit(client, "a")])
     assert "cannot check provider other" in caplog.text
+
+
+async def test_a_deleted_ledger_waits_for_an_admission_that_was_deleted_with_it(
+    deploy, make_provider
+):
+    provider = make_provider(job_seconds=None)
+    config = acme(provider, tenants={"t": {"quota": 1}})
+    config["handlers"]["other"] = provider.handler(provider="other")
+    client = await deploy(config)
+    tasks = [await submit(client, "first", tenant="t")]
+    await until(lambda: provider.log.running)
+    tasks.append(await submit(client, "elsewhere", "other", tenant="t"))
+    await waits_for(client, tasks[-1], "tenant_quota")
+    admission, ledger = client.deployment.admission("acme"), client.deployment.ledger
+
+    with patch.object(Restarter, "start_admission", AsyncMock()) as postponed:
+        await delete(client, admission, ledger)
+        await until(lambda: postponed.call_count > 2)
+        assert await describe(ledger) is None
+
+    await until(partial(describe, ledger))
+    await let_finish(provider, tasks)
+    assert provider.log.peak_running(tenant="t") == 1
+
+
+async def test_status_says_that_an_admission_which_was_reset_is_unavailable(deploy, provider):
+    client = await deploy(acme(provider))
+    await all_succeed([await submit(client, "a")])
+    admission = client.deployment.admission("acme")
+
+    with patch.object(Restarter, "start_admission", AsyncMock()) as postponed:
+        await reset(client, admission)
+        await until(lambda: postponed.called)
+        with pytest.raises(Unavailable, match="cannot answer now"):
+            await client.status()
