@@ -87,15 +87,7 @@ def period_of(span: Span, timezone: str | None, quarter: int) -> Period:
     else:
         first -= timedelta(days=first.weekday() if span == "week" else 0)
         following = first + timedelta(days=7 if span == "week" else 1)
-    return Period(f"{span} {first:%Y-%m-%d}", _beginning(first), _beginning(following))
-
-
-def _beginning(midnight: datetime) -> float:
-    """Some clocks skip midnight, and the day then begins with the first time that they show."""
-    time = midnight.timestamp()
-    while datetime.fromtimestamp(time, midnight.tzinfo).date() < midnight.date():
-        time += QUARTER
-    return time
+    return Period(f"{span} {first:%Y-%m-%d}", first.timestamp(), following.timestamp())
 
 
 Budgets = Annotated[tuple[Budget, ...], BeforeValidator(parse_budget)]

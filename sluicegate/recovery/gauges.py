@@ -1,18 +1,20 @@
-"""Gauges of each provider's admission. No tenant is a label, so their number is bounded."""
+"""Gauges of each provider's admission. No tenant or account is a label, so their number is bounded."""
 
 import time
 from datetime import timedelta
+from decimal import Decimal
 
 from temporalio.common import MetricMeter
 from temporalio.runtime import Runtime
 
-from sluicegate.model.reports import ProviderStatus
+from sluicegate.model.reports import LimitUse, ProviderStatus
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.names import ADMISSION_WAIT
 
 BUCKETS = {ADMISSION_WAIT: (0.1, 0.3, 1, 3, 10, 30, 60, 300, 900, 3600, 4 * 3600, 86400)}
 """For a runtime's `histogram_bucket_overrides`: the SDK's own end at a few seconds."""
-_MOST_ACCOUNTS = 100
+
+Labels = tuple[tuple[str, str], ...]
 
 
 class Gauges:
@@ -35,16 +37,24 @@ class Gauges:
             ("paused", "1 while the provider is paused", status.pause is not None),
             ("stops", "Handlers and accounts held back", len(status.stops)),
         ):
-            self._meter.create_gauge_float(f"sluicegate_{name}", description).set(value, labels)
-        accounts = [(each.name, each.limits) for each in status.accounts if each.limits]
-        for account, limits in [("", status.limits), *accounts[:_MOST_ACCOUNTS]]:
-            for each in limits:
-                # The amount is left out of the labels, so that changing it begins no new series.
-                about = {"account": account, "kind": each.kind, "unit": each.unit}
-                about["per"] = each.name.rpartition("/")[2]
-                for name, description, amount in (
-                    ("limit", "A budget, or a rate of an account or in a unit", each.limit),
-                    ("limit_used", "How much of it is used or reserved", each.used),
-                ):
-                    gauge = self._meter.create_gauge_float(f"sluicegate_{name}", description)
-                    gauge.set(float(amount), labels | about)
+            self._set(name, description, value, labels)
+        for each in status.limits:
+            about = labels | dict(_labels(each))
+            self._set("limit", "A budget, or a rate in a unit", each.limit, about)
+            self._set("limit_used", "How much of it is used or reserved", each.used, about)
+        fullest: dict[Labels, Decimal] = {}
+        for each in (limit for account in status.accounts for limit in account.limits):
+            share = each.used / each.limit if each.limit else Decimal(1)
+            fullest[_labels(each)] = max(share, fullest.get(_labels(each), share))
+        for kind, share in fullest.items():
+            self._set("account_limit_ratio", "Of the fullest account", share, labels | dict(kind))
+
+    def _set(
+        self, name: str, description: str, value: float | Decimal, labels: dict[str, str]
+    ) -> None:
+        self._meter.create_gauge_float(f"sluicegate_{name}", description).set(float(value), labels)
+
+
+def _labels(limit: LimitUse) -> Labels:
+    """Without the amount, so that changing it begins no new series."""
+    return ("kind", limit.kind), ("unit", limit.unit), ("per", limit.name.rpartition("/")[2])

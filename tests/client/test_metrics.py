@@ -7,6 +7,7 @@ import httpx
 
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, submit, submit_each
+from tests.usage.support import metered, read
 
 OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"
 
@@ -34,3 +35,28 @@ async def test_metrics(deploy, spawn_worker, provider, unused_tcp_port):
     assert re.search(r'^sluicegate_admission_wait_seconds_bucket\{.*le="3600"', text, re.M)
     assert "customer" not in text
     assert "task invoice-17: submit throttled" in worker.output
+
+
+async def test_metrics_of_usage(deploy, spawn_worker, provider, unused_tcp_port):
+    tenants, accounts = {"*": {"budget": "5 pages/day"}}, {"main": {"budget": "8 pages/day"}}
+    config = metered(provider, tenants=tenants, budget="50 pages/month", accounts=accounts)
+    await spawn_worker(config, "--metrics-port", str(unused_tcp_port))
+    client = await deploy(config, worker=False)
+    for name in "ab":
+        await (await read(client, name, 4, tenant="customer", account="main")).wait()
+
+    async with httpx.AsyncClient() as http:
+
+        async def scrape():
+            text = (await http.get(f"http://127.0.0.1:{unused_tcp_port}/metrics")).text
+            used = re.search(r"^sluicegate_limit_used\{.*\} 4$", text, re.M)
+            return used and "sluicegate_over_budget" in text and text
+
+        text = await until(scrape)
+
+    for name in set(
+        re.findall(r"sluicegate_[a-z_]+", OPERATIONS.with_name("usage.md").read_text())
+    ):
+        assert f"# TYPE {name} " in text
+    assert re.search(r"^sluicegate_account_limit_ratio\{.*\} 0.5$", text, re.M)
+    assert "customer" not in text

@@ -13,6 +13,7 @@ from sluicegate.admission.meters import Meters
 from sluicegate.admission.parking import Parking
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.rate import Sends
+from sluicegate.admission.spending import Spending
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.store.job_record import Checkpoint, JobRecord, SubmitReport
 from sluicegate.workflows.task import actions
@@ -74,8 +75,12 @@ def _any_total(count, limit, exceeds=picker.exceeds):
     return sys._getframe(1).f_code.co_name != "_picks" and exceeds(count, limit)
 
 
-def _for_nothing(self, provider, tenant, terms, want, slots):
-    """The ledger forgets what it has lent until the provider reports it."""
+def _without_reservations(self, tenant, terms, quarter):
+    return [self.spending.balance(tenant, budget, None, quarter) for budget in terms.budget]
+
+
+def _forget_the_month(self, quarter):
+    self.periods = {name: each for name, each in self.periods.items() if "month" not in name}
 
 
 def _with_any_account(m, take=actions._take_grant):
@@ -102,9 +107,9 @@ BREAKAGES = [
     ("weighted window", Meters, "sent", lambda self, account, cost, at: None),
     ("weighted window", Meters, "take_token", lambda self, account, cost, sign=1: None),
     ("provider budget", Meters, "reserve", lambda self, account, quarter, cost, sign=1: None),
-    ("tenant budget", TenantBudgets, "lend", _for_nothing),
+    ("tenant budget", TenantBudgets, "balances", _without_reservations),
     ("returned", JobRecord, "used", property(_unless_unknown)),
-    ("count", Holders, "correct", lambda self, used: ""),
+    ("count", Spending, "forget_before", _forget_the_month),
     ("reservation", Loans, "reserve", _never_reported),
     ("pool", InForce, "choices", lambda self, account: (account.strip("*"),)),
     ("same account", actions, "_take_grant", _with_any_account),
@@ -128,7 +133,12 @@ BREAKAGES = [
         lambda self, t: self.loans.state.changed.update({t: None}),
     ),
     ("idle capacity", Admission, "decide", _after_deciding(lambda a: setattr(a, "wake_at", None))),
-    ("idle capacity", Loans, "return_credit", lambda self: self.state.credit.clear() or []),
+    (
+        ("idle capacity", "leak"),
+        Loans,
+        "return_credit",
+        lambda self: self.state.credit.clear() or [],
+    ),
     ("leak", Holders, "forget_if_done", lambda self, grant, holder: None),
 ]
 

@@ -110,6 +110,9 @@ class Usage:
         return False
 
     def judge(self):
+        for grant, each in self.reservations.items():
+            if each.job and each.pages < each.job.used:
+                raise Violation("returned", f"{grant} bought a job, and counts for {each.pages}")
         for name, provider in self.world.providers.items():
             for owner, account in ((name, None), *(((name, a), a) for a in ACCOUNTS)):
                 requests = [r for r in provider.log.requests if account in (None, r.account)]
@@ -124,9 +127,6 @@ class Usage:
                 if pages > most and not job.resent:
                     kind = "tenant budget" if owner in self._waits else "provider budget"
                     raise Violation(kind, f"{owner} had {pages} pages of {most} in an hour")
-        for grant, each in self.reservations.items():
-            if each.job and each.pages < each.job.used:
-                raise Violation("returned", f"{grant} bought a job, and counts for {each.pages}")
 
     def judge_counts(self):
         """At rest, nothing is reserved, and what is spent is what the rules say."""
