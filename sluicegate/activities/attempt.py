@@ -23,6 +23,7 @@ from sluicegate.handlers.contract import (
     Succeeded,
     Throttled,
 )
+from sluicegate.handlers.http.replies import UnreadableJob
 from sluicegate.model.errors import InvalidTask, describe_invalid
 from sluicegate.model.records import ErrorCode, Record, Status
 from sluicegate.model.units import utc
@@ -164,7 +165,13 @@ class Attempt:
             return self._unused
         if isinstance(error, TimeoutError):
             error = TimeoutError(f"no answer within {self._order.submit_timeout:g} s")
-        findable = outcome is Outcome.UNKNOWN and self._order.custody.settled_by == "find"
+        # A reply of 2xx has probably bought a job, and a task can be looked up only a few times.
+        findable = (
+            outcome is Outcome.UNKNOWN
+            and self._order.custody.settled_by == "find"
+            and self._order.grant.entry.lane.need is Need.SUBMIT
+            and not isinstance(error, UnreadableJob)
+        )
         return replace(
             sent,
             harmless=findable or outcome is Outcome.UNREACHABLE,

@@ -16,9 +16,15 @@ from temporalio import activity
 from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.pace import poll_delay
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.contract import Context, Failed, NotSent, Submitted, Succeeded
+from sluicegate.handlers.contract import (
+    Context,
+    Failed,
+    Submitted,
+    Succeeded,
+    describe_error,
+)
 from sluicegate.handlers.credentials import mask
-from sluicegate.model.errors import BadInput, SluicegateError
+from sluicegate.model.errors import BadInput
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
@@ -73,8 +79,7 @@ class Calls:
 
     def complain(self, task_id: str, what: str, error: BaseException) -> str:
         """Log an error from a handler, and return the words for the record."""
-        spoken = isinstance(error, NotSent | SluicegateError) and str(error)
-        message = self.text(spoken or f"{type(error).__name__}: {error}".removesuffix(": "))
+        message = self.text(describe_error(error))
         self.warn(task_id, what, message)
         extra = {"task_id": task_id}
         frames = "".join(traceback.format_tb(error.__traceback__)[-5:])

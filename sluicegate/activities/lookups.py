@@ -10,7 +10,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from sluicegate.activities.attempt import stored_params
 from sluicegate.activities.calls import Calls, number
 from sluicegate.activities.poll import Poll
-from sluicegate.admission.messages import Settle
+from sluicegate.admission.messages import Outcome, Settle
 from sluicegate.handlers.contract import Submitted, Throttled
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import SluicegateError
@@ -18,8 +18,8 @@ from sluicegate.model.logs import log
 from sluicegate.model.units import parse_duration
 from sluicegate.store.job_record import (
     Call,
-    Checkpoint,
     PollReport,
+    Search,
     SubmitReport,
     Tracking,
 )
@@ -31,6 +31,10 @@ _NONES = 2
 """A look-up may reach a replica that lacks the job, so one "none" is never enough."""
 _LONGEST_WAIT = 30.0
 _CONFIRMING_POLLS = 3
+_DISBELIEF = (
+    "look-ups have found none of this task's submits; check that `find` asks for the reference "
+    "that the submit sends"
+)
 
 
 class Lookups:
@@ -43,24 +47,28 @@ class Lookups:
         """Each attempt asks once, and the answer stands in for the report that never came."""
         info, job = activity.info(), order.job
         handler = self._calls.catalog.handlers[job.call.handler]
-        point = Checkpoint.of(list(info.heartbeat_details))
+        search = Search.of(info.heartbeat_details)
         wait = backoff(info.attempt - 1, longest=_LONGEST_WAIT)
         early = job.answer_by + parse_duration(handler.find_wait) - info.started_time.timestamp()
         try:
-            with self._calls.running(lambda: (point,)):
+            with self._calls.running(lambda: (search,)):
                 found = await self._ask(order)
         except Exception as error:
-            point.error = self._calls.complain(job.call.task_id, "look-up failed", error)
+            search.error = self._calls.complain(job.call.task_id, "look-up failed", error)
             if isinstance(error, Throttled):
                 wait = max(wait, number(error.retry_after) or 0)
         else:
-            point.error, point.nones = None, point.nones + 1
-            if found or (point.nones >= _NONES and early <= 0):
+            search.error, search.nones = None, search.nones + 1
+            if found:
                 return SubmitReport(settle=Settle(job.grant), tracking=found)
+            if search.nones >= _NONES and early <= 0:
+                if order.believe_none:
+                    return SubmitReport.no_job(job.grant)
+                return SubmitReport(settle=Settle(job.grant, Outcome.UNKNOWN, reason=_DISBELIEF))
             wait = min(wait, max(early, 1))
-        activity.heartbeat(point)
+        activity.heartbeat(search)
         raise ApplicationError(
-            point.error or "The job has not been found. This is the wait before the next look-up.",
+            search.error or "The job has not been found. This is the wait before the next look-up.",
             type="NextLookup",
             next_retry_delay=timedelta(seconds=wait),
             category=ApplicationErrorCategory.BENIGN,

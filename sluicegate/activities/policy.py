@@ -17,6 +17,8 @@ from sluicegate.store.shapes import PolicyOrder
 POLICY_TIMEOUT = 30.0
 
 _SHORTEST_WAIT = 1.0
+_FAILED = "the policy failed; the worker's log says why"
+"""A tenant may read the record, and the error may quote the application's own data."""
 
 
 class Policy:
@@ -33,8 +35,8 @@ class Policy:
             async with asyncio.timeout(POLICY_TIMEOUT):
                 return self._ruling(await call_hook(self._function, order.task))
         except Exception as error:
-            cause = self._calls.complain(order.task.id, "the policy failed", error)
-            waiting = TaskError(code=ErrorCode.POLICY_WAIT, message=f"the policy failed: {cause}")
+            self._calls.complain(order.task.id, "the policy failed", error)
+            waiting = TaskError(code=ErrorCode.POLICY_WAIT, message=_FAILED)
             return Ruling(error=waiting, wait=backoff(order.waits))
 
     def _ruling(self, answer: object) -> Ruling:

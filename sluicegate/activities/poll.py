@@ -64,6 +64,8 @@ class Poll:
                 return await calls.ending(end, ErrorCode.JOB_FAILED, self._call)
         except Exception as error:
             self._note_error(error)
+        if tracking.earlier_ending and tracking.errors >= _LASTING:
+            return tracking.earlier_ending
         now = calls.clock.earliest()
         usual = min(poll_delay(self._handler, now - tracking.submitted), self._most_wait)
         tracking.next_poll = now + max(usual, self._least_wait or 0)
@@ -95,6 +97,7 @@ class Poll:
         # Handlers often leave out the status that only our own cancel brings about.
         if tracking.cancel and str(answer.provider_status).lower() in ("canceled", "cancelled"):
             return Failed("the job was cancelled", provider_status=answer.provider_status)
+        tracking.earlier_ending = None
         if answer.state is not None:
             tracking.state = calls.state(answer.state, ctx)
         if (progress := number(answer.progress)) is not None:

@@ -9,6 +9,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask
+from sluicegate.handlers.contract import describe_error
 from sluicegate.handlers.loading import load_function
 from sluicegate.handlers.renewal import call_hook
 from sluicegate.model.errors import InvalidTask, unknown_name
@@ -62,7 +63,7 @@ class TaskActivities:
             except InvalidTask as error:
                 verdict.problem = self._calls.text(error)
             except Exception as error:  # a validator's own bug must not leave the task hanging
-                verdict.problem = self._calls.text(f"{type(error).__name__}: {error}")
+                verdict.problem = self._calls.text(describe_error(error))
         elif not order.vouched:
             known = {*catalog.handlers, *(await self._deployment.directory()).handlers}
             if spec.handler not in known:
@@ -118,6 +119,6 @@ class TaskActivities:
             try:
                 await call_hook(self._on_final, record)
             except Exception as error:
-                message = self._calls.text(f"{type(error).__name__}: {error}")
+                message = self._calls.text(describe_error(error))
                 log.warning("task %s: on_final: %r", task_id, message, extra={"task_id": task_id})
                 raise ApplicationError(message) from None

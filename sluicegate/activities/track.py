@@ -27,6 +27,7 @@ _LONG_WAIT = 50.0
 _PROMPT_SAVES = 8
 """Changes of a job that are saved at once. Later ones wait for the next regular heartbeat."""
 _POLL_RATE_HEADROOM = 1.1
+_REMINDER_SECONDS = 5.0
 
 
 class Tracker:
@@ -34,6 +35,7 @@ class Tracker:
         self._calls = calls
         self._outbox = outbox
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._remind_at: dict[tuple[str, str | None], float] = {}
         self.http = http_client(timeout=30, limits=httpx.Limits(max_connections=None))
 
     def share_poll_rate(self, provider: str, workers: int) -> None:
@@ -116,9 +118,14 @@ class Tracker:
 
     def _observe(self, order: TrackOrder, tracking: Tracking, symptom: Symptom) -> None:
         reason = tracking.error or tracking.warning or ""
-        if (news := f"{symptom} {bool(reason)}") != tracking.told:
+        news, call = f"{symptom} {bool(reason)}", order.call
+        # `resume` makes admission forget a refused key, so that is said again now and then.
+        key, now = (call.handler, call.account), time.monotonic()
+        if symptom is Symptom.KEY_REFUSED and now >= self._remind_at.get(key, 0):
+            tracking.told, self._remind_at[key] = None, now + _REMINDER_SECONDS
+        if news != tracking.told:
             routine = tracking.told is None and not reason
-            self._outbox.observe(order.call, order.grant, symptom, reason, routine=routine)
+            self._outbox.observe(call, order.grant, symptom, reason, routine=routine)
             tracking.told = news
 
     async def _release(self, order: TrackOrder, tracking: Tracking, ending: Ending | None) -> bool:

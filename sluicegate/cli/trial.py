@@ -14,6 +14,7 @@ import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from sluicegate.activities.pace import poll_delay
 from sluicegate.cli import costs
 from sluicegate.cli.arguments import parse_json
 from sluicegate.cli.common import AsJson, ConfigFile, command, note
@@ -32,11 +33,12 @@ from sluicegate.handlers.contract import (
     Submitted,
     Succeeded,
     Throttled,
+    describe_error,
 )
 from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.config import Config
-from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, SluicegateError
+from sluicegate.model.errors import BadInput, ConfigError, InvalidTask
 from sluicegate.model.records import ErrorCode, TaskSpec
 from sluicegate.model.units import parse_duration
 from sluicegate.model.usage import Usage
@@ -149,7 +151,7 @@ class _Trial:
         except (InvalidTask, ConfigError) as error:
             raise BadInput(self.transcript.clean(str(error))) from None
         except Exception as error:
-            return Failed(_cause(error), ErrorCode.NOT_SENT)
+            return Failed(describe_error(error), ErrorCode.NOT_SENT)
         try:
             seconds = parse_duration(self.handler.submit_timeout)
             answer = await _bounded(self.handler.submit(prepared, self.ctx), seconds)
@@ -160,8 +162,8 @@ class _Trial:
         except Exception as error:
             unconnected = self.handler.single_request and isinstance(error, _NEVER_CONNECTED)
             if unconnected or isinstance(error, NotSent):
-                return Failed(_cause(error), ErrorCode.NOT_SENT)
-            return Failed(f"{_cause(error)}; a job may exist", ErrorCode.SUBMIT_UNKNOWN)
+                return Failed(describe_error(error), ErrorCode.NOT_SENT)
+            return Failed(f"{describe_error(error)}; a job may exist", ErrorCode.SUBMIT_UNKNOWN)
         if isinstance(answer, Failed):
             return replace(answer, code=answer.code or ErrorCode.REJECTED)
         if not isinstance(answer, Submitted | Succeeded):
@@ -177,15 +179,14 @@ class _Trial:
             await asyncio.sleep(min(wait, began + patience - time.monotonic()))
             answer = await self._poll(job)
             now = time.monotonic()
-            usual = min(max(1, (now - began) / 10), 30)
-            wait = usual if handler.poll_interval is None else parse_duration(handler.poll_interval)
+            wait = poll_delay(handler, now - began)
             errors = errors + 1 if isinstance(answer, Exception) else 0
             match answer:
                 case Exception():
                     # Here an error is more likely a mistake in the handler than an outage.
                     if errors >= _ERRORS_IN_A_ROW:
-                        return Failed(_cause(answer), ErrorCode.POLL_ERROR)
-                    self.transcript.event("poll failed", _cause(answer))
+                        return Failed(describe_error(answer), ErrorCode.POLL_ERROR)
+                    self.transcript.event("poll failed", describe_error(answer))
                     wait = max(wait, getattr(answer, "retry_after", None) or 0)
                 case Running():
                     job = job if answer.state is None else Job(job.id, answer.state)
@@ -231,7 +232,7 @@ class _Trial:
             else:
                 verdict = "finds this task's job, and none for another task"
         except Exception as error:
-            verdict = f"failed: {_cause(error)}"
+            verdict = f"failed: {describe_error(error)}"
         self.transcript.event("find", verdict)
 
 
@@ -240,8 +241,3 @@ async def _bounded(call: Awaitable[T], seconds: float = _CALL_TIMEOUT) -> T:
         return await asyncio.wait_for(call, seconds)
     except TimeoutError:
         raise TimeoutError(f"no answer within {seconds:g} s") from None
-
-
-def _cause(error: Exception) -> str:
-    spoken = isinstance(error, NotSent | SluicegateError) and str(error)
-    return spoken or f"{type(error).__name__}: {error}".removesuffix(": ")

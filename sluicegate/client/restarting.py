@@ -12,7 +12,7 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import JobRecord
 from sluicegate.store.lives import inherit
 from sluicegate.store.shapes import Carried, Inheritance
-from sluicegate.store.tasks import describe_task, read_life, read_request
+from sluicegate.store.tasks import describe_task, read_life
 
 
 async def retry(deployment: Deployment, id: str, *, may_pay_twice: bool) -> Task:
@@ -33,6 +33,8 @@ def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
         return
     failed = ending is not None and ending.failed_for_good
     if job.tracking or (job.unknown and job.settled_by == "find"):
+        if job.tracking:
+            job.tracking.earlier_ending = ending or job.tracking.earlier_ending
         job.ending = None
         carried.buy_after = "anything" if may_pay_twice or failed else "failure"
     elif failed or may_pay_twice or (job.unknown and job.settled_by == "resend"):
@@ -44,6 +46,7 @@ def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
     if job.unknown:
         carried.idempotency_key = job.call.idempotency_key
         carried.account = job.call.account if job.settled_by == "resend" else None
+        carried.key_in_doubt = job.settled_by == "resend" and not may_pay_twice
 
 
 async def last_life(
@@ -58,13 +61,11 @@ async def last_life(
 
 
 async def restart(deployment: Deployment, life: TaskSummary, past: Inheritance) -> Task:
-    spec = await read_request(deployment, life.id)
-    if not spec.handler:
+    if past.spec is None:
         raise BadInput(f"task {life.id!r} cannot run, since its input is not valid")
     succeeded, metered = life.status is Status.SUCCEEDED, past.details.metered
     try:
-        again = spec.again(life.created_at)
-        await start_run(deployment, again, life.id, past, succeeded=succeeded, metered=metered)
+        await start_run(deployment, past.spec, life.id, past, succeeded=succeeded, metered=metered)
     except WorkflowAlreadyStartedError:
         raise BadInput(f"task {life.id!r} has just been started again by someone else") from None
     return Task(deployment, life.id, created=True)

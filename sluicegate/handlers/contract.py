@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar, cast, get_args
 import httpx
 from pydantic import BaseModel
 
-from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.model.errors import BadInput, ConfigError, SluicegateError
 from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import UsageLike
 
@@ -236,3 +236,9 @@ class Handler(ABC, Generic[P]):
 
         Either way the job keeps its slot until a poll shows that it has ended.
         """
+
+
+def describe_error(error: BaseException) -> str:
+    """Our own errors are worded for users. Any other needs its type to be understood."""
+    spoken = isinstance(error, NotSent | SluicegateError) and str(error)
+    return spoken or f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -26,11 +26,24 @@ def moved(
 
 
 def fallbacks(
-    catalog: Catalog, spec: TaskSpec, created: datetime, first_handler: str | None
+    catalog: Catalog,
+    spec: TaskSpec,
+    created: datetime,
+    first_handler: str | None,
+    first_account: str | None,
 ) -> Iterator[TaskSpec]:
-    """The task at each fallback that accepts it: its first handler's, then its present one's."""
-    owners = (catalog.handlers.get(key or "") for key in (first_handler, spec.handler))
-    keys = (key for owner in owners if owner for key in owner.fallback if key != spec.handler)
-    for key in dict.fromkeys(keys):
+    """The task at each handler that it may go on to and that accepts it, the best first."""
+    for key in alternatives(catalog, spec.handler, first_handler):
         with suppress(InvalidTask):
-            yield moved(catalog, spec, created, key, None)
+            yield moved(
+                catalog, spec, created, key, first_account if key == first_handler else None
+            )
+
+
+def alternatives(catalog: Catalog, handler: str, first_handler: str | None) -> list[str]:
+    """The handler that a task fell back from, that one's fallbacks, and then its present one's."""
+    keys = list(catalog.handlers[handler].fallback)
+    if first := catalog.handlers.get(first_handler or ""):
+        back = [first.key] if handler in first.fallback else []
+        keys = [*back, *first.fallback, *keys]
+    return [key for key in dict.fromkeys(keys) if key != handler]

@@ -5,13 +5,16 @@ import contextvars
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from sluicegate.handlers.contract import Context, NotSent
+from sluicegate.handlers.contract import Context, NotSent, describe_error
 from sluicegate.handlers.credentials import Credentials
 
 _TIMEOUT = 60.0
+_HOOK_THREADS = ThreadPoolExecutor(32, "sluicegate-hook")
+"""Not the loop's own, or hooks that block would hold up the DNS look-ups of every request."""
 
 
 @dataclass
@@ -22,7 +25,9 @@ class IssuedKey:
 
 async def call_hook(function: Callable[..., Any], *arguments: object) -> Any:
     """Call a user's function, async or plain. A plain one may block, as a cloud SDK does."""
-    result = await asyncio.to_thread(function, *arguments)
+    result = await asyncio.get_running_loop().run_in_executor(
+        _HOOK_THREADS, contextvars.copy_context().run, function, *arguments
+    )
     return await result if inspect.isawaitable(result) else result
 
 
@@ -55,8 +60,7 @@ class KeySource:
             async with asyncio.timeout(_TIMEOUT):
                 key = await call_hook(self._function, *[ctx] * self._takes_context)
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-            raise NotSent(f"the credential function failed: {cause}") from error
+            raise NotSent(f"the credential function failed: {describe_error(error)}") from error
         if not (isinstance(key, str) and key.strip()):
             kind = "empty text" if isinstance(key, str) else type(key).__name__
             raise NotSent(f"the credential function must return the key as text, not {kind}")

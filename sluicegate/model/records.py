@@ -27,6 +27,9 @@ def _printable(limit: int) -> AfterValidator:
 TaskId = Annotated[str, _printable(200)]
 Name = Annotated[str, _printable(100)]
 
+LONGEST_JOB_ID = 8192
+"""Enough for an id that is a whole signed URL."""
+
 
 class Status(StrEnum):
     PENDING_SUBMIT = "PENDING_SUBMIT"

@@ -4,6 +4,7 @@ Temporal stores these, and histories outlive releases: a new field needs a defau
 keeps its meaning. Times are seconds since 1970 on the Temporal server's clock.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -13,12 +14,10 @@ from pydantic import BaseModel
 
 from sluicegate.admission.messages import Outcome, Settle, Used
 from sluicegate.model.errors import BadInput
-from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
+from sluicegate.model.records import LONGEST_JOB_ID, ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS, Amount
 
-_LONGEST_JOB_ID = 8192
-"""Enough for an id that is a whole signed URL."""
 _OUT_OF_REACH = (ErrorCode.JOB_LOST, ErrorCode.NO_RESULT, ErrorCode.RESULT_TOO_LARGE)
 _IN_MEMO: Any = {
     **dict.fromkeys(("grant", "attempt", "unknown_hold", "job_timeout"), True),
@@ -31,6 +30,28 @@ _IN_MEMO: Any = {
 }
 """A memo is written only when it differs, so a change to this list breaks the replay of old runs.
 It leaves out what may be large, since lists of workflows include their memos."""
+
+
+class Ending(BaseModel):
+    """How a job or a task ended."""
+
+    status: Status
+    error: TaskError | None = None
+    job_id: str | None = None
+    provider_status: str | None = None
+    result: Any = None
+    result_pages: list[str] = []
+    usage: dict[str, Amount] | None = None
+    """Set if the provider reported any, and then complete."""
+
+    @property
+    def failed_for_good(self) -> bool:
+        """Whether another job is the only way to a result. One that is out of reach may return."""
+        return self.error is not None and self.error.code not in _OUT_OF_REACH
+
+    @classmethod
+    def because(cls, status: Status, code: str, message: str) -> Self:
+        return cls(status=status, error=TaskError(code=code, message=message))
 
 
 class Call(BaseModel):
@@ -48,7 +69,7 @@ class Call(BaseModel):
     estimate: dict[str, Amount] = {}
     """Empty for a task that has no unit but `tasks`, and no limit that 0.1 lacks."""
 
-    def usage(self, ending: "Ending | None") -> dict[str, Decimal]:
+    def usage(self, ending: Ending | None) -> dict[str, Decimal]:
         """What a job has used, as far as is known."""
         return (ending and ending.usage) or self.estimate or {TASKS: Decimal(1)}
 
@@ -88,6 +109,8 @@ class Tracking(BaseModel):
     """The grant whose slot was freed because of that."""
     told: str | None = None
     """What admission last heard from the job's polls, so that it hears only of changes."""
+    earlier_ending: Ending | None = None
+    """How the job had ended before its task was retried. It stands if polls only fail now."""
 
     def show(self, summary: TaskSummary) -> None:
         """Write what the polls have shown into a task's summary."""
@@ -97,28 +120,6 @@ class Tracking(BaseModel):
         summary.progress = self.progress
         error = self.error
         summary.error = TaskError(code=ErrorCode.POLL_ERROR, message=error) if error else None
-
-
-class Ending(BaseModel):
-    """How a job or a task ended."""
-
-    status: Status
-    error: TaskError | None = None
-    job_id: str | None = None
-    provider_status: str | None = None
-    result: Any = None
-    result_pages: list[str] = []
-    usage: dict[str, Amount] | None = None
-    """Set if the provider reported any, and then complete."""
-
-    @property
-    def failed_for_good(self) -> bool:
-        """Whether another job is the only way to a result. One that is out of reach may return."""
-        return self.error is not None and self.error.code not in _OUT_OF_REACH
-
-    @classmethod
-    def because(cls, status: Status, code: str, message: str) -> Self:
-        return cls(status=status, error=TaskError(code=code, message=message))
 
 
 class Ruling(BaseModel):
@@ -139,6 +140,10 @@ class SubmitReport(BaseModel):
     """The job has ended, and admission has been told so."""
     held: Ruling | None = None
     """The policy has told the task to wait, so nothing was sent."""
+
+    @classmethod
+    def no_job(cls, grant: str) -> Self:
+        return cls(settle=Settle(grant))
 
     @property
     def certain(self) -> bool:
@@ -171,13 +176,9 @@ class Checkpoint(BaseModel):
 
     sent_at: float | None = None
     tracking: Tracking | None = None
-    nones: int = 0
-    """How many look-ups for the job have found none."""
-    error: str | None = None
-    """Why the last look-up failed."""
 
     @classmethod
-    def of(cls, heartbeat: list[Any]) -> Self:
+    def of(cls, heartbeat: Sequence[Any]) -> Self:
         # The workers of 0.1.0 write a plain string, which says "sending" and no more.
         saved = heartbeat and isinstance(heartbeat[0], dict)
         return cls.model_validate(heartbeat[0]) if saved else cls()
@@ -186,12 +187,20 @@ class Checkpoint(BaseModel):
     def report_for(cls, grant: str, heartbeat: list[Any] | None, *, sending: bool) -> SubmitReport:
         """Stand in for a submit that was cut off. `sending` if it said so by signal."""
         if heartbeat == [] and not sending:
-            return SubmitReport(settle=Settle(grant))
+            return SubmitReport.no_job(grant)
         point = cls.of(heartbeat or [])
         settle = Settle(grant, sent=True, reason="the worker was lost during the submit")
         if point.tracking:
             settle = Settle(grant, Outcome.ANSWERED, sent=True)
         return SubmitReport(settle=settle, tracking=point.tracking, sent_at=point.sent_at)
+
+
+class Search(Checkpoint):
+    """The same for a submit whose job is being looked up."""
+
+    nones: int = 0
+    error: str | None = None
+    """Why the last one failed."""
 
 
 class JobRecord(BaseModel):
@@ -220,6 +229,10 @@ class JobRecord(BaseModel):
     def unknown(self) -> bool:
         """Whether nobody can say yet if the job exists."""
         return self.tracking is None and self.ending is None
+
+    @property
+    def running(self) -> bool:
+        return self.tracking is not None and self.ending is None
 
     @property
     def usage(self) -> dict[str, Decimal]:
@@ -275,9 +288,9 @@ def checked_job_id(given: object) -> str:
     id = "" if given is None else str(given)
     if not id.strip():
         raise BadInput("the job id is empty")
-    if len(id) > _LONGEST_JOB_ID:
+    if len(id) > LONGEST_JOB_ID:
         raise BadInput(
-            f"the job id has {len(id):,} characters, and at most {_LONGEST_JOB_ID:,} can be stored"
+            f"the job id has {len(id):,} characters, and at most {LONGEST_JOB_ID:,} can be stored"
         )
     if id.encode(errors="replace").decode() != id:
         raise BadInput(f"the job id {id[:100]!a} is not valid Unicode")

@@ -15,7 +15,14 @@ from temporalio.client import (
 
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment, Handle, describe
-from sluicegate.store.job_record import Checkpoint, JobRecord, PollReport, SubmitReport, Tracking
+from sluicegate.store.job_record import (
+    Checkpoint,
+    JobRecord,
+    PollReport,
+    Search,
+    SubmitReport,
+    Tracking,
+)
 from sluicegate.store.names import FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY, quoted
 from sluicegate.store.shapes import JOB_MEMO, Carried, FindOrder, HandOver, SubmitOrder, TrackOrder
 
@@ -71,8 +78,9 @@ async def read_progress(
     heartbeats = await _heartbeats(deployment, run)
     if polled := heartbeats.get(TRACK_ACTIVITY):
         return Checkpoint(tracking=Tracking.model_validate(polled[0]))
-    submitting = heartbeats.get(SUBMIT_ACTIVITY, heartbeats.get(FIND_ACTIVITY))
-    return None if submitting is None else Checkpoint.of(submitting)
+    if SUBMIT_ACTIVITY in heartbeats:
+        return Checkpoint.of(heartbeats[SUBMIT_ACTIVITY])
+    return Search.of(heartbeats[FIND_ACTIVITY]) if FIND_ACTIVITY in heartbeats else None
 
 
 async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
@@ -143,6 +151,8 @@ class _Scan:
                 beat = about.failure.timeout_failure_info.last_heartbeat_details.payloads
                 order = self._submits.pop(about.scheduled_event_id)
                 self._cut_off(order, await decode(handle, beat))
+                if trace.job:
+                    trace.job.answer_by = event.event_time.ToSeconds() + order.submit_timeout
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
                 self._cut_off(self._submits.pop(about.scheduled_event_id), [])
             case "activity_task_failed":
@@ -166,7 +176,8 @@ class _Scan:
         if polled := heartbeats.get(TRACK_ACTIVITY):
             self._polled(PollReport(tracking=Tracking.model_validate(polled[0])))
         # A job that was taken back has a new grant, and a hold shrinks once the answer is in.
-        if trace.job and (shown := await _shown_job(run)) and trace.job.same_as(shown):
+        shown = await _shown_job(run)
+        if trace.job and shown and (self._last_order is None or trace.job.same_as(shown)):
             trace.job.grant, trace.job.unknown_hold = shown.grant, shown.unknown_hold
         return trace
 

@@ -7,14 +7,22 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.jobs import trace_job
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
 from sluicegate.store.slots import keep_watching
-from sluicegate.store.tasks import read_details, read_purchases, read_record
+from sluicegate.store.tasks import (
+    read_details,
+    read_life,
+    read_purchases,
+    read_record,
+    read_request,
+)
+
+_KEPT = {"first_handler", "first_account", "metered"}
 
 
 async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:
     """Gather the task's past. A job that may be alive has a job workflow by the time of return."""
     trace = await trace_job(deployment, run)
     record = await read_record(deployment, trace.run)
-    kept = (await read_details(trace.run)).model_dump(include={"first_handler", "metered"})
+    kept = (await read_details(trace.run)).model_dump(include=_KEPT)
     details = Details(created_at=record.created_at, jobs=record.jobs, **kept)
     details.purchases = await read_purchases(deployment, trace.run)
     job = trace.job
@@ -23,6 +31,7 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
         # The key of an unknown submit lasts until a life gets to send it.
         carried.idempotency_key = trace.carried.idempotency_key
         carried.account = trace.carried.account
+    carried.key_in_doubt = trace.carried.key_in_doubt and job is None
     if job:
         await keep_watching(deployment, job.grant, HandOver(custody=job, cancel=False))
     if job and (tracking := job.tracking):
@@ -32,4 +41,6 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
         for doubt in tracking.doubts.values():
             doubt.polls = 0  # their time has passed, but the provider is asked afresh
         details.note(tracking.job_id, job.submitted_at, tracking.polls)
-    return Inheritance(carried=carried, details=details)
+    spec = await read_request(deployment, record.id, trace.run.run_id)
+    again = spec.again((await read_life(deployment, trace.run)).created_at)
+    return Inheritance(carried=carried, details=details, spec=again if spec.handler else None)

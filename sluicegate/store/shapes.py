@@ -94,7 +94,8 @@ class Change(BaseModel):
     """New values for some fields of a waiting task."""
 
     was: str
-    """The handler that the values were checked against."""
+    had_account: str | None
+    """The values were checked against this handler and account."""
     fields: dict[Literal["handler", "provider", "account", "priority"], Any]
 
     @classmethod
@@ -103,7 +104,9 @@ class Change(BaseModel):
         fields = {
             name: value for name in names if (value := getattr(new, name)) != getattr(old, name)
         }
-        return cls.model_validate({"was": old.handler, "fields": fields})
+        return cls.model_validate(
+            {"was": old.handler, "had_account": old.account, "fields": fields}
+        )
 
 
 class SubmitOrder(BaseModel):
@@ -122,6 +125,7 @@ class FindOrder(BaseModel):
     job: JobRecord
     params: Any
     earlier_jobs: list[str]
+    believe_none: bool = True
 
 
 class TrackOrder(BaseModel):
@@ -144,6 +148,8 @@ class HandOver(BaseModel):
     custody: JobRecord
     cancel: bool
     """Stop the job if possible. Not for a job whose result is still wanted."""
+    replace: bool = False
+    """The job has a job workflow already, or has had one, whose order this one overrules."""
 
 
 class Carried(BaseModel):
@@ -158,6 +164,10 @@ class Carried(BaseModel):
     idempotency_key: str | None = None
     account: str | None = None
     """Where that key was sent. Another account of the pool would not know it."""
+    key_in_doubt: bool = False
+    """The key may have a job already, so the task must stay where the key was sent."""
+    denials: int = 0
+    """How often look-ups have found no job, after which the task was sent again."""
     earlier: JobRecord | None = None
     """A job to take back from its job workflow, instead of buying another."""
     buy_after: Literal["nothing", "failure", "anything"] = "nothing"
@@ -194,7 +204,8 @@ class Details(BaseModel):
     created_at: datetime | None = None
     """Of the first life, if this is a later one."""
     first_handler: str | None = None
-    """If the task has moved to another since."""
+    first_account: str | None = None
+    """Both are set once the task has moved to another handler."""
     deadline: datetime | None = None
     warning: str | None = None
     jobs: list[JobSummary] = []
@@ -239,7 +250,7 @@ class Details(BaseModel):
     def for_record(self) -> dict[str, Any]:
         used = {each.job_id: each.usage for each in self.purchases}
         jobs = [job.model_copy(update={"usage": used.get(job.id, {})}) for job in self.jobs]
-        own = ("first_handler", "purchases", "metered")
+        own = ("first_handler", "first_account", "purchases", "metered")
         return {name: value for name, value in self if value and name not in own} | {
             "jobs": jobs,
             "polls": sum(job.polls for job in jobs),
@@ -252,6 +263,8 @@ class Inheritance(BaseModel):
 
     carried: Carried
     details: Details
+    spec: TaskSpec | None
+    """As the task last was, since it may have been changed. None if its input is not valid."""
     asked_by: str | None = None
     """The reset run that this is true for. A reset of that run has a stale copy of it."""
 

@@ -4,12 +4,17 @@ A known job's slot never expires by the clock. It passes to a job workflow, whos
 the grant, so that however many parties notice a dead task, one workflow watches its job.
 """
 
-from temporalio.client import WorkflowExecutionStatus
+from contextlib import suppress
+from functools import partial
 
-from sluicegate.admission.messages import Grant, Message, Outcome, Release, Settle, Used
+from temporalio.client import WorkflowExecutionStatus
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from sluicegate.admission.messages import Ask, Message, Outcome, Release, Settle, Used
 from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
 from sluicegate.store.jobs import read_hand_over, trace_job
 from sluicegate.store.names import JOB_WORKFLOW
@@ -18,7 +23,6 @@ from sluicegate.store.tasks import read_life
 
 _DELETED_HOLD = 90.0
 """Longer than the poller of a deleted task takes to notice, and to say which job it had."""
-_DEFAULT_UNKNOWN_HOLD = 60.0
 
 
 async def reconcile(
@@ -53,11 +57,7 @@ async def reconcile(
     if trace.job and trace.job.attempt == grant and trace.job.tracking:
         return [Settle(grant, Outcome.ANSWERED, sent=True)]  # its worker died before it said so
     if grant not in trace.received:  # the reply that held the grant was lost
-        again = Grant(
-            grant, holder.entry, holder.term, _DEFAULT_UNKNOWN_HOLD, account=holder.account
-        )
-        with unless_missing():
-            await deployment.task(ticket.task).signal("grant", args=[again, provider])
+        return [Ask(holder.entry)]
     return []
 
 
@@ -82,15 +82,22 @@ async def keep_watching(deployment: Deployment, grant: str, order: HandOver | No
 async def hand_over(deployment: Deployment, order: HandOver) -> None:
     """Start the job workflow, or tell the running one what is now known."""
     job = order.custody
-    await deployment.temporal.start_workflow(
+    start = partial(
+        deployment.temporal.start_workflow,
         JOB_WORKFLOW,
         order,
         id=deployment.names.job(job.grant),
         task_queue=deployment.names.task_queue,
-        start_signal="learn",
-        start_signal_args=[order],
         static_summary=f"Holds the slot of the job of task {code(job.call.task_id)}",
     )
+    if not order.replace:
+        await start(start_signal="learn", start_signal_args=[order])
+        return
+    with suppress(WorkflowAlreadyStartedError):  # it has seen the job end
+        await start(
+            id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+            id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
+        )
 
 
 async def _left_behind(

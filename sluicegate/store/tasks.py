@@ -16,7 +16,7 @@ from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment, describe
-from sluicegate.store.job_record import Ending
+from sluicegate.store.job_record import Ending, Search
 from sluicegate.store.jobs import find_job, read_progress
 from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, Purchase, TaskOutcome
 
@@ -148,7 +148,7 @@ async def _read(deployment: Deployment, run: WorkflowExecution) -> tuple[TaskSum
         summary.status = Status.SUBMITTING
         if progress.sent_at:
             summary.submitted_at = utc(progress.sent_at)
-        if progress.error:
+        if isinstance(progress, Search) and progress.error:
             summary.error = TaskError(code=ErrorCode.SUBMIT_UNKNOWN, message=progress.error)
         if tracking := progress.tracking:
             tracking.show(summary)

@@ -12,11 +12,13 @@ from sluicegate.store.deployment import describe
 from sluicegate.store.slots import reconcile
 from sluicegate.testing import Fault, until
 from tests.tasks import (
+    acme,
     all_succeed,
     nothing_is_held,
     one_at_a_time,
     polled_again,
     reaches,
+    settles,
     submit,
     waits_for,
 )
@@ -254,3 +256,20 @@ async def test_a_job_keeps_its_slot_when_its_workflow_is_deleted(deploy, make_pr
     provider.finish("first")
     await all_succeed([following])
     assert provider.log.peak_running() == 1
+
+
+async def test_cancel_stops_the_job_of_a_task_that_waits_to_take_it_back(deploy, make_provider):
+    provider = make_provider(job_seconds=None, cancellable=True)
+    client = await deploy(acme(provider, tenants={"t": {"quota": 1}}))
+    provider.on_submit.inject(Fault.dropped())
+    task = await submit(client, "x", tenant="t")
+    await task.wait()
+    await reaches(await submit(client, "other", tenant="t"), Status.RUNNING)
+    await client.resolve("x", job_id="j1")
+    await waits_for(client, task, "tenant_quota")
+
+    await task.cancel()
+
+    assert (await task.wait()).status == Status.CANCELED
+    await until(lambda: provider.log.running == ["other"])
+    await settles(client, running=1)

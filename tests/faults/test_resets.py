@@ -158,3 +158,40 @@ async def test_a_reset_of_a_reset_does_not_trust_what_the_first_one_found(deploy
 
     await all_succeed([task])
     assert len(provider.log.submits) == 1
+
+
+async def test_a_reset_to_before_a_move_keeps_the_job_at_its_provider(
+    deploy, provider, make_provider
+):
+    spare = make_provider(job_seconds=None)
+    config = acme(provider)
+    config["handlers"]["ocr2"] = spare.handler("spare")
+    client = await deploy(config)
+    await (await submit(client, "another's")).wait()  # both providers call their first job j1
+    await client.pause("acme")
+    task = await submit(client, "x")
+    await waits_for(client, task, "provider_paused")
+    first = (await client.deployment.task("x").describe()).run_id
+    await client.change("x", handler="ocr2")
+    await reaches(task, Status.RUNNING)
+
+    await reset(client, "x", 0, first)
+    await restarted(client, "x")
+    spare.finish("x")
+
+    record = await task.wait()
+    assert (record.handler, record.result["name"], spare.log.names) == ("ocr2", "x", ["x"])
+
+
+async def test_resolve_frees_the_slot_of_an_unknown_outcome_that_was_reset(deploy, provider):
+    client = await deploy(acme(provider, concurrency=1, unknown_hold="1h"))
+    provider.on_submit.inject(Fault.dropped(takes_effect=False))
+    task = await submit(client, "x")
+    await task.wait()
+    await reset(client, "x")
+    await restarted(client, "x")
+    assert (await task.wait()).status == Status.SUBMIT_UNKNOWN
+
+    await (await client.resolve("x", job_id=None)).wait()
+
+    await nothing_is_held(client)

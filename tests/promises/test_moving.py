@@ -1,8 +1,12 @@
 """`change` and fallbacks move a task only while it certainly has no job."""
 
+import asyncio
+
 import pytest
 
 from sluicegate import BadInput, ConfigError, InvalidTask, Status
+from sluicegate.activities.delivery import Delivery
+from sluicegate.admission.messages import Grant
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -167,3 +171,87 @@ async def test_a_fallback_must_be_another_handler(deploy, provider, spare):
         ConfigError, match=r"handlers\.ocr\.fallback: unknown handler 'orc2'.*'ocr2'"
     ):
         await deploy(with_spare(provider, spare, {"fallback": ["orc2"]}))
+
+
+async def test_a_grant_that_crosses_a_move_goes_back_to_its_own_provider(
+    deploy, provider, spare, monkeypatch
+):
+    made, moved, notify = asyncio.Event(), asyncio.Event(), Delivery._notify
+
+    async def with_the_first_grant_delayed(self, notice):
+        if isinstance(notice, Grant) and not made.is_set():
+            made.set()
+            await moved.wait()
+        return await notify(self, notice)
+
+    monkeypatch.setattr(Delivery, "_notify", with_the_first_grant_delayed)
+    client = await deploy(with_spare(provider, spare, tenants={"t": {"quota": 1}}, concurrency=1))
+    await client.pause("acme")
+    task = await submit(client, "x", tenant="t")
+    await waits_for(client, task, "provider_paused")
+    await client.resume("acme")
+    await made.wait()
+
+    await client.change("x", handler="ocr2")
+    await waits_for(client, task, "tenant_quota")
+    moved.set()
+
+    await all_succeed([task])
+    await nothing_is_held(client)
+
+
+async def test_a_retried_task_whose_key_may_have_a_job_stays(deploy, make_provider, spare):
+    provider = make_provider(idempotent=True)
+    provider.on_submit.always(Fault.dropped())
+    client = await deploy(with_spare(provider, spare, FALLING_BACK))
+    task = await submit(client, "x")
+    await until(lambda: provider.log.jobs)
+    await task.cancel()
+    assert (await task.wait()).status == Status.SUBMIT_UNKNOWN
+    await client.pause("acme")
+
+    await client.retry("x")
+    await waits_for(client, task, "provider_paused")
+    await all_succeed([await submit(client, "behind")])
+
+    with pytest.raises(BadInput, match="not changed"):
+        await client.change("x", handler="ocr2")
+    assert (provider.log + spare.log).names == ["x", "behind"]
+
+
+async def test_tasks_whose_fallback_is_closed_hold_up_no_others(deploy, provider, spare):
+    config = with_spare(provider, spare, {"fallback": ["ocr3"], "fallback_after": 0})
+    config["handlers"] |= {
+        "ocr3": spare.handler("third"),
+        "other": provider.handler(**FALLING_BACK),
+    }
+    client = await deploy(config)
+    await client.pause("acme")
+    await client.pause("third")
+    stuck = await submit_each(client, map(str, range(41)))
+
+    await all_succeed([await submit(client, "x", "other")])
+    await client.resume("third")
+
+    await all_succeed(stuck)
+    assert provider.log.submits == []
+
+
+async def test_a_task_returns_from_a_closed_fallback_to_its_handler_and_account(
+    deploy, provider, spare
+):
+    config = with_spare(provider, spare, FALLING_BACK, accounts={"main": {}})
+    config["handlers"]["ocr2"]["fallback_after"] = 0
+    client = await deploy(config)
+    spare.down()
+    await client.pause("acme")
+    task = await submit(client, "x", account="main")
+
+    async def moved():
+        return (await task.get()).handler == "ocr2"
+
+    await until(moved)
+    await client.resume("acme")
+
+    record = await task.wait()
+    assert (record.status, record.handler, record.account) == (Status.SUCCEEDED, "ocr", "main")

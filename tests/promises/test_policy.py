@@ -76,3 +76,11 @@ async def test_a_policy_that_fails_makes_the_task_wait(client, policy, caplog, f
 
     assert (record.status, len(policy.asked)) == (Status.SUCCEEDED, 5)
     assert caplog.text.count("the policy failed") == 2
+
+
+async def test_a_tenant_is_not_shown_why_the_policy_failed(client, policy):
+    policy.answers = [ConnectionError("no row for the customer Smith")] * 20
+
+    why = await waits_for(client, task := await submit(client, "x"), "policy")
+
+    assert "Smith" not in why.message + (await task.get()).model_dump_json()

@@ -1,12 +1,17 @@
 """Where a provider can look a job up, an unknown outcome needs no person and bills once."""
 
+import time
+
 import pytest
 
 from sluicegate import Status
+from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.store.job_record import SubmitReport, Tracking
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
     all_succeed,
+    events_of,
     nothing_is_held,
     one_at_a_time,
     status_of,
@@ -149,3 +154,55 @@ async def test_a_listed_503_waits_and_then_succeeds(deploy, make_provider):
     await all_succeed(await submit_each(client, "ab"))
 
     assert sorted(provider.log.names) == ["a", "b"]
+
+
+async def test_look_ups_that_never_find_anything_do_not_buy_without_end(deploy, provider):
+    provider.on_submit.always(Fault.dropped())
+    provider.on_find.always(Fault.not_listed())
+    client = await deploy(acme(provider, {"find_wait": "1s"}))
+
+    record = await (await submit(client, "x")).wait()
+
+    assert (record.status, provider.log.names) == (Status.SUBMIT_UNKNOWN, ["x"] * 3)
+    assert "check that `find` asks for the reference" in record.error.message
+    assert (await (await client.resolve("x", job_id="j1")).wait()).status == Status.SUCCEEDED
+
+
+async def report_late(client):
+    """What a submit does whose worker comes back after the activity has timed out."""
+    handle = client.deployment.task("x")
+    scheduled = await events_of(handle, "activity_task_scheduled")
+    [order] = await client.temporal.data_converter.decode(scheduled[0].input.payloads)
+    settle = Settle(order["grant"]["id"], Outcome.ANSWERED, sent=True)
+    job = Tracking(job_id="j1", submitted=time.time())
+    await handle.signal("report", SubmitReport(settle=settle, tracking=job))
+
+
+async def test_a_late_report_ends_look_ups_that_fail(deploy, provider):
+    provider.on_submit.inject(Fault.dropped())
+    provider.on_find.always(Fault.error(503))
+    client = await deploy(acme(provider))
+    task = await submit(client, "x")
+    await until(lambda: provider.log.finds)
+
+    await report_late(client)
+
+    await all_succeed([task])
+    assert provider.log.names == ["x"]
+
+
+async def test_a_late_report_outweighs_look_ups_that_found_nothing(deploy, provider):
+    provider.on_submit.inject(Fault.dropped())
+    provider.on_find.always(Fault.not_listed())
+    client = await deploy(acme(provider, {"find_wait": "3s"}))
+    task = await submit(client, "x")
+    await until(lambda: provider.log.finds)
+    await client.pause("acme")
+    await waits_for(client, task, "provider_paused")
+
+    await report_late(client)
+    await client.resume("acme")
+
+    await all_succeed([task])
+    assert provider.log.names == ["x"]
+    await nothing_is_held(client)

@@ -152,3 +152,14 @@ async def test_an_answer_that_was_long_on_its_way_is_no_lasting_evidence(deploy,
         provider.on_poll.rule = lambda _: calls.clock.stamped(7200)
         assert await Poll(calls, http, call, tracking).run() is None
         assert (await Poll(calls, http, call, tracking).run()).error.code == "job_lost"
+
+
+async def test_a_failed_job_that_can_no_longer_be_polled_is_retried(deploy, provider):
+    client = await deploy(acme(provider))
+    provider.on_poll.inject(Fault.ended())
+    assert (await (await submit(client, "x")).wait()).error.code == "job_failed"
+    provider.on_poll.rule = lambda request: Fault.error(400) if request.job_id == "j1" else None
+
+    record = await (await client.retry("x")).wait()
+
+    assert (record.status, record.job_id) == (Status.SUCCEEDED, "j2")

@@ -67,3 +67,21 @@ async def test_polls_that_keep_failing_show_in_status(deploy, provider):
     provider.calm()
     await all_succeed([task])
     await settles(client, problems={}, stops=[])
+
+
+async def test_a_key_that_is_still_refused_stops_its_account_again_after_resume(
+    deploy, make_provider, monkeypatch
+):
+    monkeypatch.setenv("ACME_KEY", "a-key-for-tests")
+    provider = make_provider(job_seconds=None)
+    client = await deploy(one_at_a_time(provider, handler={"api_key_env": "ACME_KEY"}))
+    await submit(client, "x", account="main")
+    provider.on_poll.always(Fault.error(401))
+
+    async def stops():
+        return (await status_of(client)).stops
+
+    await until(stops)
+    await client.resume("acme")
+
+    assert [stop.scope for stop in await until(stops)] == ["account"]

@@ -111,7 +111,7 @@ class Life:
         self.closed, self.requests = False, {}
         self._legacy = task.lives == 1 and not task.plan.usage and random.random() < 0.2
         self._seen, self._settled, self._tenant_slots = set(), set(), set()
-        self._submit = self._stint = self._alarm = None
+        self._submit = self._stint = self._alarm = self.lookups = None
         self._start(carried)
         self.provider.lives[task.name, self.m.place.ticket.created] = self
         if random.random() < 0.2:
@@ -145,7 +145,7 @@ class Life:
         self.world.after(seconds, self.signal, "paused", False)
 
     def _change(self, priority):
-        if self.m.may_change(self.task.spec.handler):
+        if self.m.may_change(self.task.spec.handler, self.task.spec.account):
             self.signal("change", {"priority": priority})
 
     def _answer(self, asking, result):
@@ -173,7 +173,9 @@ class Life:
             self.provider.last_use = max(self.provider.last_use, notice.term.not_before)
             if self.closed:  # so the delivery fails, and the grant is reconciled
                 self.post(Settle(notice.id), Release(notice.id))
-        self.m.place.receive(notice)
+            self.m.place.granted(notice, self.provider.name)
+        else:
+            self.m.place.refused(notice)
         self._drive()
 
     # What leaves it.
@@ -222,7 +224,7 @@ class Life:
         m, task, random = self.m, self.task, self.world.random
         match step:
             case Do.FLUSH:
-                self.post(*m.place.take_mail())
+                self.post(*m.place.take_mail()[1])
                 if m.state is State.CONTINUING and random.random() < 0.1:
                     m.inbox.cancelled = True  # a cancel that comes while the mail is on its way
             case CheckOrder():
@@ -240,11 +242,16 @@ class Life:
             case Do.STOP_SUBMIT:
                 self._submit.withdrawn = True
             case FindOrder():
+                self.lookups = step
                 worker.find(self, step)
+            case Do.STOP_LOOKUPS:
+                self.lookups = None
             case TrackOrder():
                 worker.poll(self, step)
             case TakeBack(grant) if grant in task.watchers:
                 task.watchers[grant].dismiss()
+            case HandOver(replace=True):
+                pass  # this provider cannot cancel, so the job's watcher goes on as it is
             case HandOver(custody=job) if job.grant in task.watchers:
                 task.watchers[job.grant].learn(job)
             case HandOver(custody=job):

@@ -16,7 +16,7 @@ from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import Spending
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.store.job_record import Checkpoint, JobRecord, SubmitReport
-from sluicegate.workflows.task import actions
+from sluicegate.workflows.task.actions import ending, polling
 from sluicegate.workflows.task.place import Place
 from sluicegate.workflows.task.transitions import TABLE
 from tests.simulation.episode import simulate
@@ -37,9 +37,10 @@ def test_every_promise_holds_on_an_unruly_network():
     ):
         assert counts[happening], f"the run had no {happening}"
     rows = {name_of(state, row) for state in TABLE for row in TABLE[state]}
-    assert rows - counts.keys() == {
-        # These need a real workflow's timing. tests/faults and tests/task have them.
+    assert rows - counts.keys() <= {
+        # These need a real workflow's timing. The tests on Temporal have them.
         "CLOSING on job_learnt",
+        "READY on job_turned_up",
         "RESTARTING on cancelled",
         "RESTARTING on returned",
     }
@@ -65,7 +66,7 @@ def _never_sent(cls, grant, heartbeat, *, sending):
     return SubmitReport(settle=Settle(grant, Outcome.UNREACHABLE, sent=bool(heartbeat)))
 
 
-def _free_the_slot_too(m, hand_over=actions._hand_over):
+def _free_the_slot_too(m, hand_over=ending._hand_over):
     m.place.mail.append(Release(m.job.grant))
     hand_over(m)
 
@@ -83,7 +84,7 @@ def _forget_the_month(self, quarter):
     self.periods = {name: each for name, each in self.periods.items() if "month" not in name}
 
 
-def _with_any_account(m, take=actions._take_grant):
+def _with_any_account(m, take=polling.take_grant):
     job = take(m)
     job.call.account = "a" if m.earlier and m.plan.pooled else job.call.account
     return job
@@ -112,7 +113,7 @@ BREAKAGES = [
     ("count", Spending, "forget_before", _forget_the_month),
     ("reservation", Loans, "reserve", _never_reported),
     ("pool", InForce, "choices", lambda self, account: (account.strip("*"),)),
-    ("same account", actions, "_take_grant", _with_any_account),
+    ("same account", polling, "take_grant", _with_any_account),
     ("idle capacity", Parking, "free_from_provider", lambda self: []),
     ("idle capacity", ledger.Ledger, "_wake", lambda self, tenant: None),
     ("old format", Admission, "_limits_changed", lambda self, metered: self.meter()),
@@ -124,7 +125,7 @@ BREAKAGES = [
     ("pause", Admission, "pause", lambda self, now: None),
     ("pause", Admission, "quiet_in", lambda self, now: 0),
     ("one job per task", Checkpoint, "report_for", classmethod(_never_sent)),
-    ("concurrency", actions, "_hand_over", _free_the_slot_too),
+    ("concurrency", ending, "_hand_over", _free_the_slot_too),
     ("idle capacity", Place, "_strays", lambda self: []),
     (
         "idle capacity",

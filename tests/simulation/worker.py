@@ -99,12 +99,18 @@ class Submit:
 def find(life, order):
     """Look-ups find a job if there is one, unless they all fail."""
     world, job = life.world, order.job
+
+    def answer(report):
+        if life.lookups is order:
+            life.finish(report)
+
     if world.random.random() < 0.4:
-        return world.after(60, life.finish, NoReport(None))
+        return world.after(60, answer, NoReport(None))
     found = life.task.by_key.get(job.call.idempotency_key)
     seconds = 1 if found else max(0, job.answer_by - world.now) + 3
-    report = SubmitReport(settle=Settle(job.grant), tracking=found and found.model_copy())
-    return world.after(seconds, life.finish, report)
+    outcome = Outcome.UNUSED if found or order.believe_none else Outcome.UNKNOWN
+    report = SubmitReport(settle=Settle(job.grant, outcome), tracking=found and found.model_copy())
+    return world.after(seconds, answer, report)
 
 
 def poll(life, order):

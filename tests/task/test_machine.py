@@ -2,8 +2,10 @@
 
 from random import Random
 
-from sluicegate import Status
-from sluicegate.admission.messages import Grant, Outcome, Release, Settle, Term, Used
+import pytest
+
+from sluicegate import Status, TaskSpec
+from sluicegate.admission.messages import Entry, Grant, Outcome, Release, Settle, Term, Used
 from sluicegate.store.job_record import NoReport, SubmitReport, Tracking
 from sluicegate.store.shapes import (
     Carried,
@@ -43,7 +45,7 @@ def in_line(**request):
 
 
 def grant(m, id="g1"):
-    m.place.receive(Grant(id, m.place.entry, Term(START, START + 1), unknown_hold=60))
+    m.place.granted(Grant(id, m.place.entry, Term(START, START + 1), unknown_hold=60), "acme")
     return run(m)
 
 
@@ -106,15 +108,16 @@ def test_a_task_that_keeps_failing_before_it_sends_goes_to_the_back_only_in_time
     assert dues == [0, 0, 1 + 2 + 4, 1 + 2 + 4 + 8]
 
 
-def test_a_reset_sends_nothing_and_starts_a_life_that_keeps_its_time():
-    m = in_line(delay=3600)
+def test_a_reset_sends_nothing_and_starts_a_life_as_the_task_last_was():
+    m = in_line()
+    moved = TaskSpec(handler="spare")
 
     looking = run(m, reset=True, paused=True)
-    steps = run(m, result=Inheritance(carried=Carried(), details=Details()))
+    steps = run(m, result=Inheritance(carried=Carried(), details=Details(), spec=moved))
 
     restart = only(ContinueAsNew, steps)
     assert looking == [Do.INHERIT]
-    assert restart.request == {"handler": "ocr", "at": "2027-01-15T09:00:00Z"}
+    assert restart.request == {"handler": "spare"}
     assert restart.carried == Carried(paused=True)
 
 
@@ -128,3 +131,16 @@ def test_a_reset_task_that_is_cancelled_leaves_the_copied_job_alone():
     assert m.summary.status is Status.CANCELED
     assert not [step for step in steps if isinstance(step, HandOver)]
     assert m.place.mail == []
+
+
+@pytest.mark.parametrize(("made", "returned"), [(-5, False), (5, True)])
+def test_a_grant_for_an_earlier_life_goes_back_unless_that_life_may_have_used_it(made, returned):
+    m = in_line()
+    lane, ticket = m.place.entry
+    earlier = Entry(lane, ticket._replace(created=ticket.created - 60_000))
+
+    m.place.granted(Grant("g0", earlier, Term(START + made, START + made + 1), 60), "before")
+
+    assert m.place.has_mail == returned
+    assert not returned or m.place.take_mail() == ("before", [Settle("g0"), Release("g0")])
+    assert m.place.entry == (lane, ticket)

@@ -24,7 +24,7 @@ from sluicegate.handlers.http.jobs import (
     with_built_ins,
 )
 from sluicegate.handlers.http.reading import ResultReader
-from sluicegate.handlers.http.replies import Reply, UnexpectedReply
+from sluicegate.handlers.http.replies import Reply, UnexpectedReply, UnreadableJob
 from sluicegate.handlers.http.results import Collector
 from sluicegate.handlers.http.statuses import Meaning, meaning
 from sluicegate.handlers.http.tables import HttpTable, Submit
@@ -125,7 +125,7 @@ class HttpHandler(TableHandler[HttpTable]):
             elif fits or not poll.allow_empty:
                 return answer
         reason = why_no_job(reply, "submit", submit, poll)
-        raise UnexpectedReply(f"the reply to the submit holds no job id, since {reason}: {reply}")
+        raise UnreadableJob(f"the reply to the submit holds no job id, since {reason}: {reply}")
 
     async def _ask(self, job: Job, ctx: Context) -> tuple[Reply, str | None]:
         """Poll once. The status is None if the provider does not know the job."""

@@ -4,11 +4,10 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from sluicegate.handlers.contract import Context, Job, Submitted
-from sluicegate.handlers.http.replies import Reply, UnexpectedReply
+from sluicegate.handlers.http.replies import Reply, UnreadableJob
 from sluicegate.handlers.http.tables import BUILT_IN, JobCall, Poll
 from sluicegate.handlers.http.templates import Values
-
-_LONGEST_ID = 8192
+from sluicegate.model.records import LONGEST_JOB_ID
 
 
 def last_segment(url: str) -> str:
@@ -42,10 +41,10 @@ def named_job(reply: Reply, call: JobCall, poll: Poll) -> Submitted | None:
         job_id = job_id or (last_segment(url) if poll.path else url)
     if not (job_id and (poll.path or url)):
         return None
-    if len(job_id) > _LONGEST_ID or not job_id.isprintable() or job_id in ("true", "false"):
-        raise UnexpectedReply(
-            f"the job id is not printable text or a number of at most {_LONGEST_ID:,} characters: "
-            f"{reply}"
+    if len(job_id) > LONGEST_JOB_ID or not job_id.isprintable() or job_id in ("true", "false"):
+        raise UnreadableJob(
+            f"the job id is not printable text or a number of at most {LONGEST_JOB_ID:,} "
+            f"characters: {reply}"
         )
     return Submitted(job_id, state)
 

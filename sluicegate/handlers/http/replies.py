@@ -55,6 +55,10 @@ class UnexpectedReply(SluicegateError):
     """From a submit, the outcome is unknown. From any other call, it is made again."""
 
 
+class UnreadableJob(UnexpectedReply):
+    """The reply says that all went well, but names no job that can be polled."""
+
+
 @dataclass
 class Reply:
     response: httpx.Response

@@ -93,13 +93,11 @@ class TaskWorkflow:
 
     @workflow.signal
     def grant(self, grant: Grant, provider: str) -> None:
-        # A task without a plan must be able to return it, too.
-        self._place.provider = self._place.provider or provider
-        self._place.receive(grant)
+        self._place.granted(grant, provider)
 
     @workflow.signal
     def refusal(self, refusal: Refusal) -> None:
-        self._place.receive(refusal)
+        self._place.refused(refusal)
 
     @workflow.signal
     def report(self, report: SubmitReport) -> None:
@@ -119,7 +117,7 @@ class TaskWorkflow:
 
     @change.validator
     def _check_change(self, change: Change) -> None:
-        if not self._machine.may_change(change.was):
+        if not self._machine.may_change(change.was, change.had_account):
             raise ApplicationError("the task no longer waits", type=NOT_WAITING)
 
     @workflow.query(description="What the task waits for.")
@@ -159,7 +157,7 @@ class TaskWorkflow:
                 self._display.publish()
             case Do.FLUSH:
                 while self._place.has_mail:
-                    await post(self._place.provider, self._place.take_mail())
+                    await post(*self._place.take_mail())
             case CheckOrder() if self._machine.state is State.CHECKING:
                 await self._open(step)
             case CheckOrder():
@@ -181,6 +179,11 @@ class TaskWorkflow:
                 self._activity.cancel()
             case FindOrder():
                 self._activity = self._find(step)
+            case Do.STOP_LOOKUPS:
+                assert self._activity is not None
+                self._activity.add_done_callback(result_of)  # or asyncio would log its end
+                self._activity.cancel()
+                self._activity = None
             case TrackOrder():
                 self._activity = start_polling(step, bounded=step.lean)
             case TakeBack(grant):
@@ -215,8 +218,8 @@ class TaskWorkflow:
             **UNTIL_DONE,
         )
         if isinstance(answer, Opening):
-            if answer.grant:
-                self._place.receive(answer.grant)
+            if answer.grant and answer.verdict.plan:
+                self._place.granted(answer.grant, answer.verdict.plan.provider)
             self._machine.legacy, answer = False, answer.verdict
         if answer.on_final:
             await start_on_final(self._machine.summary.id, self._machine.run.id)

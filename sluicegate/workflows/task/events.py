@@ -1,6 +1,7 @@
 """The events of the table. Each looks at the machine and says whether it has come about."""
 
 from sluicegate.admission.messages import Grant, Refusal
+from sluicegate.model.records import Status
 from sluicegate.store.job_record import Checkpoint, NoReport
 from sluicegate.store.shapes import Verdict
 from sluicegate.workflows.task.machine import Machine
@@ -26,9 +27,9 @@ def interrupted(m: Machine) -> bool:
 
 
 def stopped(m: Machine) -> bool:
-    """The task was interrupted, paused or changed, so it must not send."""
+    """The task was interrupted, paused or changed, or has a job after all, so it must not send."""
     overdue = m.deadline is not None and m.inbox.clock >= m.deadline
-    return m.inbox.cancelled or overdue or m.inbox.pause_unseen or changed(m)
+    return m.inbox.cancelled or overdue or m.inbox.pause_unseen or changed(m) or job_turned_up(m)
 
 
 def changed(m: Machine) -> bool:
@@ -66,6 +67,12 @@ def inherits_ending(m: Machine) -> bool:
 def in_line(m: Machine) -> bool:
     """The check has put the task in line already."""
     return m.place.entry is not None
+
+
+def job_turned_up(m: Machine) -> bool:
+    """A late report shows that the look-ups which found no job were wrong."""
+    report = m.inbox.late_reports.get(m.denied.attempt) if m.denied else None
+    return report is not None and bool(report.tracking or report.ending)
 
 
 def paused(m: Machine) -> bool:
@@ -132,6 +139,12 @@ def late_report(m: Machine) -> bool:
     return m.grant.id in m.inbox.late_reports
 
 
+def submit_answered(m: Machine) -> bool:
+    """A late report has settled what the look-ups are asking about."""
+    report = m.inbox.late_reports.get(m.job.attempt) if m.job else None
+    return report is not None and report.certain
+
+
 def no_job(m: Machine) -> bool:
     return m.job is None
 
@@ -179,6 +192,12 @@ def polls_over(m: Machine) -> bool:
 
 def job_may_live(m: Machine) -> bool:
     return m.job is not None and m.job.ending is None
+
+
+def earlier_job_unwanted(m: Machine) -> bool:
+    """The task was interrupted while it waited to take a job back."""
+    stopped = m.ending.status in (Status.CANCELED, Status.TRACKING_TIMED_OUT)
+    return stopped and not m.legacy and m.earlier is not None and m.earlier.running
 
 
 def job_learnt(m: Machine) -> bool:

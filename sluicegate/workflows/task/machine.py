@@ -131,6 +131,8 @@ class Machine:
         """Set while there may be a job, whose slot is then this run's to account for."""
         self.earlier = self.carried.earlier
         """The job of an earlier life, until it is taken back."""
+        self.denied: JobRecord | None = None
+        """The job that look-ups have said does not exist. Its submit may yet say otherwise."""
         self.unconfirmed: Settle | None = None
         """Of the submit that made the job. It has told admission itself, unless its worker died."""
         self.released = False
@@ -144,11 +146,13 @@ class Machine:
     def idempotency_key(self) -> str:
         return self.carried.idempotency_key or self.run.id
 
-    def may_change(self, handler: str) -> bool:
-        """Whether the task has this handler, and certainly waits with no job."""
-        has = self.inbox.change.get("handler", self.spec.handler)
+    def may_change(self, handler: str, account: str | None) -> bool:
+        """Whether the task has this handler and account, and certainly waits with no job."""
+        has = self.spec.model_copy(update=self.inbox.change)
         leaving = self.state in _LEAVING or self.summary.status.final or self.inbox.reset
-        return has == handler and not (self.problem or self.job or self.earlier or leaving)
+        may_have_job = self.job or self.earlier or self.carried.key_in_doubt
+        same = (has.handler, has.account) == (handler, account)
+        return same and not (self.problem or may_have_job or leaving)
 
     def do(self, *steps: Step) -> None:
         self.steps += steps

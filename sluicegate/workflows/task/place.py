@@ -15,6 +15,7 @@ from sluicegate.admission.messages import (
     Ticket,
     Withdraw,
 )
+from sluicegate.admission.picker import LOOKAHEAD
 
 
 class Place:
@@ -26,17 +27,21 @@ class Place:
         """Set while the task stands in line."""
         self.mail: list[Message] = []
         """Sent before the next wait, so that what belongs together arrives together."""
+        self.returns_orphans = False
+        """Give back the grants for tickets that an earlier life of the task left in line."""
         self._grants: dict[str, Grant] = {}
-        self._seen: set[str] = set()
+        self._givers: dict[str, str] = {}
+        """The provider of every grant that has come. A task that has moved hears from two."""
+        self._returns: dict[str, list[Message]] = {}
         self._refusals: dict[Ticket, Refusal] = {}
 
-    def receive(self, notice: Grant | Refusal) -> None:
-        if isinstance(notice, Refusal):
-            self._refusals[notice.ticket] = notice
-        # A grant for an earlier life of the task may belong to its job workflow by now.
-        elif notice.entry.ticket.created == self.ticket.created and notice.id not in self._seen:
-            self._seen.add(notice.id)
-            self._grants[notice.id] = notice
+    def granted(self, grant: Grant, provider: str) -> None:
+        if grant.id not in self._givers:
+            self._givers[grant.id] = provider
+            self._grants[grant.id] = grant
+
+    def refused(self, refusal: Refusal) -> None:
+        self._refusals[refusal.ticket] = refusal
 
     @property
     def answer(self) -> Grant | Refusal | None:
@@ -58,35 +63,43 @@ class Place:
 
     @property
     def has_mail(self) -> bool:
-        return bool(self.mail or self._strays())
+        return bool(self.mail or self._returns or self._strays())
 
-    def take_mail(self) -> list[Message]:
+    def take_mail(self) -> tuple[str, list[Message]]:
+        """A provider, and all the mail for it."""
         self.return_strays()
-        mail, self.mail = self.mail, []
-        return mail
+        provider = next(iter(self._returns), self.provider)
+        mail = self._returns.pop(provider, [])
+        if provider == self.provider:
+            mail, self.mail = self.mail + mail, []
+        return provider, mail
 
     def return_strays(self) -> None:
         """Give back the grants that the task no longer waits for.
 
         Call it before asking too, since a workflow task that failed may have returned them already.
         """
-        for grant in self._strays():
-            ticket = self._grants.pop(grant).entry.ticket
-            if ticket.attempt == self.ticket.attempt and not self.entry:
+        for id in self._strays():
+            ticket, ours = self._grants.pop(id).entry.ticket, self.ticket
+            if (ticket.created, ticket.attempt) == (ours.created, ours.attempt) and not self.entry:
                 self._next_ticket()
-            self.mail += [Settle(grant), Release(grant)]
+            self._returns.setdefault(self._givers[id], []).extend([Settle(id), Release(id)])
 
     def _next_ticket(self) -> None:
         self.ticket, self.entry = self.ticket._replace(attempt=self.ticket.attempt + 1), None
 
     def _strays(self) -> list[str]:
-        """Also a grant for the next ticket: a workflow task that failed may have asked for it."""
+        return [id for id, grant in self._grants.items() if self._is_stray(grant)]
+
+    def _is_stray(self, grant: Grant) -> bool:
+        ticket = grant.entry.ticket
+        if ticket.created != self.ticket.created:
+            # One that was made before this life began may hold the slot of an earlier life's job.
+            made_after = grant.term.not_before - LOOKAHEAD
+            return self.returns_orphans and made_after * 1000 > self.ticket.created > ticket.created
+        # The next ticket counts too: a workflow task that failed may have asked for it.
         wanted = self.ticket.attempt if self.entry else self.ticket.attempt + 1
-        return [
-            id
-            for id, grant in self._grants.items()
-            if grant.entry.ticket.attempt < wanted or self._planned_otherwise(grant.entry)
-        ]
+        return ticket.attempt < wanted or self._planned_otherwise(grant.entry)
 
     def _planned_otherwise(self, entry: Entry) -> bool:
         """A check that ran twice, on workers whose files differ, has asked in two ways."""

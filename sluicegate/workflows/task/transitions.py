@@ -8,8 +8,9 @@ keep the recorded histories replaying.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sluicegate.workflows.task import actions as do
 from sluicegate.workflows.task import events as on
+from sluicegate.workflows.task.actions import ending, polling, submitting, waiting
+from sluicegate.workflows.task.actions.common import flush, nothing, publish
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.machine import State as S
 from sluicegate.workflows.task.steps import Step
@@ -21,118 +22,123 @@ class Row(NamedTuple):
     then: S
 
 
-_INTERRUPTED = Row(on.interrupted, do.interrupt, S.ENDING)
-_CHANGED = Row(on.changed, do.flush, S.CONTINUING)
+_INTERRUPTED = Row(on.interrupted, ending.interrupt, S.ENDING)
+_CHANGED = Row(on.changed, flush, S.CONTINUING)
 _CHECKED = [
-    Row(on.invalid, do.reject, S.ENDING),
-    Row(on.inherits_ending, do.take_ending, S.ENDING),
-    Row(on.returned, do.accept, S.READY),
+    Row(on.invalid, waiting.reject, S.ENDING),
+    Row(on.inherits_ending, waiting.take_ending, S.ENDING),
+    Row(on.returned, waiting.accept, S.READY),
 ]
 _SUBMIT_ENDED = [
-    Row(on.cut_off, do.await_report, S.CUT_OFF),
-    Row(on.returned, do.note_report, S.REPORTED),
+    Row(on.cut_off, submitting.await_report, S.CUT_OFF),
+    Row(on.returned, submitting.note_report, S.REPORTED),
 ]
 _UNSETTLED = [
-    Row(on.may_pay_twice, do.buy_again, S.READY),
-    Row(on.otherwise, do.end_unknown, S.ENDING),
+    Row(on.may_pay_twice, polling.buy_again, S.READY),
+    Row(on.otherwise, ending.end_unknown, S.ENDING),
 ]
 _WOKEN = [
     _INTERRUPTED,
     _CHANGED,
-    Row(on.paused, do.nothing, S.READY),
-    Row(on.time_up, do.nothing, S.READY),
+    Row(on.paused, nothing, S.READY),
+    Row(on.time_up, nothing, S.READY),
 ]
 
-RESET = Row(on.reset, do.inherit, S.RESTARTING)
+RESET = Row(on.reset, ending.inherit, S.RESTARTING)
 """Comes before the rows of every state."""
 
 TABLE: dict[S, list[Row]] = {
-    S.NEW: [Row(on.otherwise, do.check, S.CHECKING)],
-    S.CHECKING: [Row(on.no_handler, do.check_elsewhere, S.NO_WORKER), *_CHECKED],
+    S.NEW: [Row(on.otherwise, waiting.check, S.CHECKING)],
+    S.CHECKING: [Row(on.no_handler, waiting.check_elsewhere, S.NO_WORKER), *_CHECKED],
     S.NO_WORKER: [_INTERRUPTED, _CHANGED, *_CHECKED],
     S.READY: [
-        Row(on.in_line, do.nothing, S.IN_LINE),
+        Row(on.in_line, nothing, S.IN_LINE),
+        Row(on.job_turned_up, submitting.adopt, S.READY),
         _INTERRUPTED,
         _CHANGED,
-        Row(on.paused, do.nothing, S.PAUSED),
-        Row(on.not_due, do.wait_until_due, S.DELAYED),
-        Row(on.backing_off, do.back_off, S.BACKING_OFF),
-        Row(on.long_history, do.flush, S.CONTINUING),
-        Row(on.needs_approval, do.ask_policy, S.ASKING_POLICY),
-        Row(on.otherwise, do.ask, S.IN_LINE),
+        Row(on.paused, nothing, S.PAUSED),
+        Row(on.not_due, waiting.wait_until_due, S.DELAYED),
+        Row(on.backing_off, waiting.back_off, S.BACKING_OFF),
+        Row(on.long_history, flush, S.CONTINUING),
+        Row(on.needs_approval, waiting.ask_policy, S.ASKING_POLICY),
+        Row(on.otherwise, waiting.ask, S.IN_LINE),
     ],
-    S.PAUSED: [_INTERRUPTED, _CHANGED, Row(on.resumed, do.nothing, S.READY)],
+    S.PAUSED: [_INTERRUPTED, _CHANGED, Row(on.resumed, nothing, S.READY)],
     S.DELAYED: _WOKEN,
     S.BACKING_OFF: _WOKEN,
     S.ASKING_POLICY: [
         _INTERRUPTED,
         _CHANGED,
-        Row(on.policy_rejects, do.end_rejected, S.ENDING),
-        Row(on.returned, do.note_ruling, S.READY),
+        Row(on.policy_rejects, waiting.end_rejected, S.ENDING),
+        Row(on.returned, waiting.note_ruling, S.READY),
     ],
     S.CONTINUING: [
-        Row(on.cancelled, do.cancel_continuing, S.ENDING),
-        Row(on.otherwise, do.continue_as_new, S.CLOSED),
+        Row(on.cancelled, waiting.cancel_continuing, S.ENDING),
+        Row(on.otherwise, waiting.continue_as_new, S.CLOSED),
     ],
     S.IN_LINE: [
-        Row(on.stopped, do.leave_line, S.READY),
-        Row(on.granted_slots, do.take_back, S.TAKING_BACK),
-        Row(on.granted, do.submit, S.SUBMITTING),
-        Row(on.told_to_ask_again, do.ask_later, S.READY),
-        Row(on.refused, do.give_up_line, S.ENDING),
+        Row(on.stopped, waiting.leave_line, S.READY),
+        Row(on.granted_slots, polling.take_back, S.TAKING_BACK),
+        Row(on.granted, submitting.submit, S.SUBMITTING),
+        Row(on.told_to_ask_again, waiting.ask_later, S.READY),
+        Row(on.refused, waiting.give_up_line, S.ENDING),
     ],
     S.SUBMITTING: [
         *_SUBMIT_ENDED,
-        Row(on.stopped, do.withdraw, S.WITHDRAWING),
-        Row(on.slow, do.publish, S.SUBMITTING),
+        Row(on.stopped, submitting.withdraw, S.WITHDRAWING),
+        Row(on.slow, publish, S.SUBMITTING),
     ],
-    S.WITHDRAWING: [*_SUBMIT_ENDED, Row(on.slow, do.publish, S.WITHDRAWING)],
+    S.WITHDRAWING: [*_SUBMIT_ENDED, Row(on.slow, publish, S.WITHDRAWING)],
     S.CUT_OFF: [
-        Row(on.late_report, do.note_late_report, S.REPORTED),
-        Row(on.can_find, do.note_late_report, S.REPORTED),
-        Row(on.time_up, do.note_late_report, S.REPORTED),
+        Row(on.late_report, submitting.note_late_report, S.REPORTED),
+        Row(on.can_find, submitting.note_late_report, S.REPORTED),
+        Row(on.time_up, submitting.note_late_report, S.REPORTED),
     ],
     S.REPORTED: [
-        Row(on.no_job, do.publish, S.READY),
-        Row(on.job_known, do.nothing, S.HAS_JOB),
-        Row(on.can_find, do.find, S.FINDING),
-        Row(on.may_resend, do.publish, S.READY),
-        Row(on.otherwise, do.end_unknown, S.ENDING),
+        Row(on.no_job, publish, S.READY),
+        Row(on.job_known, nothing, S.HAS_JOB),
+        Row(on.can_find, submitting.find, S.FINDING),
+        Row(on.may_resend, publish, S.READY),
+        Row(on.otherwise, ending.end_unknown, S.ENDING),
     ],
-    S.FINDING: [Row(on.returned, do.note_lookups, S.LOOKED_UP)],
+    S.FINDING: [
+        Row(on.returned, submitting.note_lookups, S.LOOKED_UP),
+        Row(on.submit_answered, submitting.stop_lookups, S.LOOKED_UP),
+    ],
     S.LOOKED_UP: [
-        Row(on.no_job, do.publish, S.READY),
-        Row(on.job_known, do.nothing, S.HAS_JOB),
+        Row(on.no_job, publish, S.READY),
+        Row(on.job_known, nothing, S.HAS_JOB),
         *_UNSETTLED,
     ],
     S.TAKING_BACK: [
-        Row(on.job_known, do.nothing, S.HAS_JOB),
-        Row(on.can_find, do.find, S.FINDING),
+        Row(on.job_known, nothing, S.HAS_JOB),
+        Row(on.can_find, submitting.find, S.FINDING),
         *_UNSETTLED,
     ],
     S.HAS_JOB: [
-        Row(on.may_buy_again, do.buy_again, S.READY),
-        Row(on.job_ended, do.end_as_job, S.ENDING),
-        Row(on.cancelled, do.interrupt, S.ENDING),
-        Row(on.otherwise, do.poll, S.POLLING),
+        Row(on.may_buy_again, polling.buy_again, S.READY),
+        Row(on.job_ended, ending.end_as_job, S.ENDING),
+        Row(on.cancelled, ending.interrupt, S.ENDING),
+        Row(on.otherwise, polling.poll, S.POLLING),
     ],
     S.POLLING: [
-        Row(on.polls_over, do.time_out, S.ENDING),
-        Row(on.returned, do.note_polls, S.HAS_JOB),
-        Row(on.cancelled, do.interrupt, S.ENDING),
+        Row(on.polls_over, ending.time_out, S.ENDING),
+        Row(on.returned, polling.note_polls, S.HAS_JOB),
+        Row(on.cancelled, ending.interrupt, S.ENDING),
     ],
     S.ENDING: [
-        Row(on.job_may_live, do.hand_over, S.HANDING_OVER),
-        Row(on.otherwise, do.release, S.CLOSING),
+        Row(on.job_may_live, ending.hand_over, S.HANDING_OVER),
+        Row(on.earlier_job_unwanted, ending.cancel_earlier, S.CLOSING),
+        Row(on.otherwise, ending.release, S.CLOSING),
     ],
-    S.HANDING_OVER: [Row(on.otherwise, do.release_tenant, S.CLOSING)],
+    S.HANDING_OVER: [Row(on.otherwise, ending.release_tenant, S.CLOSING)],
     S.CLOSING: [
-        Row(on.job_learnt, do.hand_over_again, S.CLOSING),
-        Row(on.otherwise, do.close, S.CLOSED),
+        Row(on.job_learnt, ending.hand_over_again, S.CLOSING),
+        Row(on.otherwise, ending.close, S.CLOSED),
     ],
     S.RESTARTING: [
-        Row(on.cancelled, do.interrupt, S.ENDING),
-        Row(on.returned, do.restart, S.CLOSED),
+        Row(on.cancelled, ending.interrupt, S.ENDING),
+        Row(on.returned, ending.restart, S.CLOSED),
     ],
     S.CLOSED: [],
 }

@@ -1,0 +1,178 @@
+"""From the check, which a worker that knows the handler makes, to a grant."""
+
+from sluicegate.admission.messages import (
+    Ask,
+    Entry,
+    Lane,
+    Need,
+    Refusal,
+    Release,
+)
+from sluicegate.model.records import ErrorCode, Record, Status, TaskSummary
+from sluicegate.store.job_record import (
+    Ending,
+)
+from sluicegate.store.shapes import (
+    DETAILS_MEMO,
+    SUMMARY_MEMO,
+    CheckOrder,
+    PolicyOrder,
+    hidden_from_0_1,
+)
+from sluicegate.workflows.task import events
+from sluicegate.workflows.task.actions.common import SUSPECT_AFTER, heed, show
+from sluicegate.workflows.task.actions.ending import interrupt
+from sluicegate.workflows.task.machine import Machine
+from sluicegate.workflows.task.steps import ContinueAsNew, Do, TakeBack
+
+_TO_THE_BACK_AFTER = 3
+
+
+def check(m: Machine) -> None:
+    m.place.return_strays()
+    waits = m.earlier or events.paused(m) or events.not_due(m) or events.stopped(m)
+    m.place.entry = None if waits else _entry(m)
+    m.do(_check_order(m))
+
+
+def check_elsewhere(m: Machine) -> None:
+    m.inbox.result = m.place.entry = None
+    m.do(Do.PUBLISH, _check_order(m))
+
+
+def accept(m: Machine) -> None:
+    m.plan = m.inbox.take_result().plan
+    m.summary.provider = m.place.provider = m.plan.provider
+    if m.legacy:
+        m.plan = m.plan.model_copy(update={"usage": {}, "pooled": False})
+    m.place.returns_orphans = not m.legacy
+    m.details.metered = bool(m.plan.usage)
+    m.any_account = (m.plan.pooled and m.carried.account) or m.plan.account
+    m.place.ticket = m.place.ticket._replace(cost=m.plan.cost)
+    m.place.entry = m.place.entry and m.plan.complete(m.place.entry)
+    if events.needs_approval(m):
+        m.place.entry = None  # the check has not put it in line after all
+    if m.earlier and m.earlier.tracking:
+        show(m, m.earlier, m.earlier.tracking)
+        m.summary.status = Status.PENDING_SUBMIT
+    if not (m.earlier and m.earlier.ending):
+        m.do(Do.PUBLISH)
+
+
+def reject(m: Machine) -> None:
+    problem = m.problem or m.inbox.take_result().problem or ""
+    m.place.entry = None
+    m.ending = Ending.because(Status.FAILED, ErrorCode.INVALID_REQUEST, problem)
+
+
+def take_ending(m: Machine) -> None:
+    accept(m)
+    assert m.earlier is not None
+    assert m.earlier.ending is not None
+    m.do(TakeBack(m.earlier.grant))
+    m.details.book(m.earlier, m.inbox.now)
+    if m.earlier.call.estimate and not m.legacy:
+        m.place.mail.append(Release(m.earlier.grant, job=False, tenant=False, used=m.earlier.used))
+    m.summary.account = m.earlier.call.account
+    m.ending, m.earlier = m.earlier.ending, None
+
+
+def _check_order(m: Machine) -> CheckOrder:
+    spec = None if m.problem else m.spec
+    created = m.summary.created_at
+    return CheckOrder(spec=spec, created=created, vouched=m.run.vouched, entry=m.place.entry)
+
+
+def wait_until_due(m: Machine) -> None:
+    m.alarm = m.due
+
+
+def back_off(m: Machine) -> None:
+    m.alarm = m.ask_after
+
+
+def continue_as_new(m: Machine) -> None:
+    same_life = {
+        "created": m.summary.created_at.timestamp(),
+        "attempt": m.place.ticket.attempt,
+        "idempotency_key": m.idempotency_key,
+        "paused": m.inbox.paused,
+        "earlier": m.earlier,
+    }
+    carried = m.carried.model_copy(update=same_life)
+    if not ((change := m.inbox.change) or m.details.metered):
+        m.do(ContinueAsNew(m.run.inputs[0], carried))
+        return
+    if "handler" in change:
+        carried.account, carried.setbacks, carried.denials = None, 0, 0
+        if not m.details.first_handler:
+            m.details.first_handler, m.details.first_account = m.spec.handler, m.spec.account
+    spec = m.spec.model_copy(update=change)
+    summary = TaskSummary.of(spec, m.summary.id, m.summary.created_at)
+    memo = {SUMMARY_MEMO: hidden_from_0_1(summary.for_memo()), DETAILS_MEMO: m.details}
+    m.do(ContinueAsNew(spec.request(), carried, memo))
+
+
+def cancel_continuing(m: Machine) -> None:
+    if m.legacy and not m.inbox.change:  # 0.1 joined the line here, only to leave it at once
+        ask(m)
+        m.place.leave()
+    interrupt(m)
+
+
+def ask_policy(m: Machine) -> None:
+    fields = dict(m.summary) | m.details.for_record()
+    task = Record(**fields, params=m.spec.params, metadata=m.spec.metadata)
+    m.do(PolicyOrder(task=task, waits=m.policy_waits))
+
+
+def note_ruling(m: Machine) -> None:
+    heed(m, m.inbox.take_result())
+    m.do(Do.PUBLISH)
+
+
+def end_rejected(m: Machine) -> None:
+    m.ending = Ending(status=Status.FAILED, error=m.inbox.take_result().error)
+
+
+def ask(m: Machine) -> None:
+    m.inbox.pause_unseen = False
+    m.place.return_strays()
+    m.place.entry = _entry(m)
+    m.place.mail.append(Ask(m.place.entry, m.plan.max_waiting))
+
+
+def leave_line(m: Machine) -> None:
+    m.place.leave()
+    m.do(Do.PUBLISH)
+
+
+def ask_later(m: Machine) -> None:
+    m.ask_after = m.inbox.now + m.random.uniform(30, 90)
+    leave_line(m)
+
+
+def give_up_line(m: Machine) -> None:
+    refusal = m.place.answer
+    assert isinstance(refusal, Refusal)
+    m.place.leave()
+    m.ending = Ending.because(Status.FAILED, refusal.code, refusal.reason)
+
+
+def _entry(m: Machine) -> Entry:
+    if m.earlier:
+        need = Need.TRACK
+    elif m.job:
+        need = Need.RESEND
+    else:
+        # One failure before sending may be chance, and must not queue behind the hopeless.
+        excused = 1 if m.unsendable == 1 and not m.legacy else 0
+        need = Need.RETRY if m.carried.setbacks - excused >= SUSPECT_AFTER else Need.SUBMIT
+    ticket = m.place.ticket
+    if not m.legacy and m.unsendable >= _TO_THE_BACK_AFTER:
+        # At the back, or tasks that can never be sent would always stand before the others.
+        ticket = m.place.ticket = ticket._replace(due=round(max(m.due, m.ask_after) * 1000))
+    # All that concerns a job goes to the account that it was sent to.
+    job = m.earlier or m.job
+    account = job.call.account if job else m.spec.account or m.any_account
+    return Entry(Lane(m.spec.tenant or "", account or "", m.spec.handler, need), ticket)
