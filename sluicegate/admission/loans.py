@@ -15,6 +15,8 @@ from sluicegate.admission.messages import Allowance, Borrow, Dated, Loan, Want
 from sluicegate.model.usage import ZERO, Amount, total
 
 _CHANGES_AT_ONCE = 1000
+_MOST_CHECKS = 200
+"""More would swell the state while the ledger is silent. The rest are checked at their turns."""
 
 
 @dataclass
@@ -73,7 +75,8 @@ class Loans:
     def check(self, tenant: str) -> None:
         """Learn soon what the tenant's budgets allow, though it may not be the tenant's turn."""
         borrow = self.state.borrow
-        if tenant not in self.full and not (borrow and tenant in borrow.tenants):
+        asked = tenant in self.full or (borrow and tenant in borrow.tenants)
+        if not asked and len(self.state.changed) < _MOST_CHECKS:
             self.state.changed[tenant] = None
 
     def reserve(self, tenant: str, quarter: int, cost: Cost, sign: int) -> None:

@@ -57,7 +57,7 @@ async def tell(
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
     if metered:
-        await _within_time(start_metering(deployment.admission(provider)))
+        await _within_time(start_metering(deployment.admission(provider), until_found=True))
     # A terminated admission workflow is soon back, if a worker is running.
     signal = partial(deployment.tell, provider, [message])
     await _within_time(persistently("reach admission", signal, until_found=True))

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import get_args
-from zoneinfo import ZoneInfo
 
 from sluicegate.client.listing import searching
+from sluicegate.model.budgets import zone_of
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.reports import UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration
@@ -40,7 +40,7 @@ async def usage(
                 life = await read_life(deployment, run)
                 latest[run.id] = run.start_time, life.tenant, await read_purchases(deployment, run)
 
-    zone = ZoneInfo(timezone or "UTC")
+    zone = zone_of(timezone)
     sums: defaultdict[tuple[str | None, ...], Usage] = defaultdict(dict)
     for _, tenant, purchases in latest.values():
         for job in purchases:

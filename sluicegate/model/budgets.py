@@ -1,7 +1,7 @@
 """Budgets as people write them, and the calendar periods that they count in."""
 
 import re
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, cast, get_args
@@ -68,6 +68,10 @@ def parse_timezone(name: str) -> str:
     return name
 
 
+def zone_of(timezone: str | None) -> tzinfo:
+    return ZoneInfo(timezone) if timezone else UTC
+
+
 def quarter_of(time: float) -> int:
     """The start of the quarter of an hour that a time lies in."""
     return int(time // QUARTER) * QUARTER
@@ -76,7 +80,7 @@ def quarter_of(time: float) -> int:
 @lru_cache(maxsize=1024)
 def period_of(span: Span, timezone: str | None, quarter: int) -> Period:
     """A week begins on Monday. A day has 23 or 25 hours when the clocks change."""
-    local = datetime.fromtimestamp(quarter, ZoneInfo(timezone or "UTC"))
+    local = datetime.fromtimestamp(quarter, zone_of(timezone))
     if span == "hour":
         start = quarter - local.minute * 60
         return Period(f"hour {start // 3600}", start, start + 3600)

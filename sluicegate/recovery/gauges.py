@@ -1,4 +1,4 @@
-"""Gauges of each provider's admission. No tenant or account is a label, so their number is bounded."""
+"""Gauges of each provider's admission. No tenant or account is a label, so they are few."""
 
 import time
 from datetime import timedelta

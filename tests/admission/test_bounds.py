@@ -126,10 +126,7 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
     while rig.core.fits_payload:
         for _ in range(10):
             ask()
-    while not rig.core.fits_payload:
-        rig.core.acknowledge(list(rig.core.state.unacknowledged)[-10:])
-        rig.lend()
-        rig.core.decide(rig.now)
+    rig.core.acknowledge(list(rig.core.state.unacknowledged)[-10:])
 
     if metered:
         fill_meters(rig.core.state, random)
