@@ -15,9 +15,9 @@ from sluicegate.model.reports import LimitUse
 from sluicegate.model.units import Window
 from sluicegate.model.usage import ZERO
 
-MOST_COUNTS = 2000
+MOST_COUNTS = 1000
 """Of budgets, and again of windows. An account that would need one more waits for another's end."""
-_SENDS_KEPT = 4000
+_SENDS_KEPT = 2000
 """Over all windows, beyond four each. More are merged, which can only make a task wait longer."""
 
 

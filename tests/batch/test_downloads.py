@@ -115,3 +115,28 @@ async def test_a_late_file_is_waited_for(save):
     missing = Answer(status=404)
     with Stub({"GET /f": in_turn(missing, missing, Answer(b"file"))}) as api:
         assert await save(api, f"{api.url}/f") == (b"file", None)
+
+
+async def test_a_file_is_fetched_with_the_key_that_the_pool_chose(
+    batch, serve, provider, monkeypatch
+):
+    accounts = {name: {"api_key_env": name} for name in ("FIRST", "SECOND")}
+    for name in accounts:
+        monkeypatch.setenv(name, f"key-of-{name}")
+
+    def key_as_content(request):
+        return Answer(request.headers["Authorization"].encode())
+
+    with Stub({"GET /f": key_as_content}) as api:
+        handlers = {"ocr": provider.handler(trusted_origins=[api.url])}
+        tables = {"handlers": handlers, "providers": {"acme": {"accounts": accounts}}}
+        await serve(provider, allow_private_urls=True, **tables)
+        provider.result_of = lambda job: {"files": [f"{api.url}/f"]}
+        batch.write("name", "a", "b")
+        await batch.run()
+
+    keys = {submit.job_id: f"Bearer {submit.api_key}" for submit in provider.log.submits}
+    assert len(set(keys.values())) == 2
+    assert [Path(line["files"][0]).read_bytes().decode() for line in batch.lines()] == [  # noqa: ASYNC240
+        keys[line["job_id"]] for line in batch.lines()
+    ]
