@@ -18,17 +18,19 @@ class Parked(NamedTuple):
 
 
 class Parking:
-    def __init__(self, backlog: Backlog, carried: Iterable[Parked | None]) -> None:
+    def __init__(self, backlog: Backlog, carried: Iterable[float]) -> None:
         self._backlog = backlog
         self._lanes: dict[Lane, tuple[Parked, str]] = {}
         """With the cost that does not fit. Another first task frees the lane."""
         self._next = _NEVER
-        for lane, parked in zip(backlog.queues, carried, strict=False):
-            if parked:
-                self.park(lane, parked.until, by_tenant=parked.by_tenant)
+        for lane, until in zip(backlog.queues, carried, strict=False):
+            if until:
+                self.park(lane, until, by_tenant=True)
 
-    def dump(self) -> list[Parked | None]:
-        return [self.get(lane) for lane in self._backlog.queues] if self._lanes else []
+    def dump(self) -> list[float]:
+        """Only what the ledger has said is worth carrying. The rest is worked out afresh."""
+        lanes = map(self.get, self._backlog.queues) if self._lanes else ()
+        return [parked.until if parked and parked.by_tenant else 0 for parked in lanes]
 
     @property
     def next_opening(self) -> float:

@@ -10,7 +10,6 @@ from sluicegate.admission.fair_queue import Turn
 from sluicegate.admission.loans import LoansState
 from sluicegate.admission.messages import POOL, Entry, Lane, Limits, Need, Notice, Recall, Term
 from sluicegate.admission.packing import Packer
-from sluicegate.admission.parking import Parked
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.retry_pace import RetryPace
 from sluicegate.admission.spending import Spending
@@ -139,8 +138,8 @@ class AdmissionState:
     spending: Spending = field(default_factory=Spending)
     uncorrected: dict[str, Charge] = field(default_factory=dict)
     """By grant, the latest estimates that were spent with no word on what was really used."""
-    parked: list[Parked | None] = field(default_factory=list)
-    """It follows the order of the queues."""
+    parked: list[float] = field(default_factory=list)
+    """Until when each queue waits for its tenant's budget, or 0. It follows their order."""
 
     @property
     def metered(self) -> bool:

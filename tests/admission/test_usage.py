@@ -66,6 +66,7 @@ def test_a_new_budget_counts_the_work_under_way_and_a_correction_counts_once():
 
     report = Release(running.id, used=Used(running.id, {"pages": Decimal(4)}))
     rig.tell(report, report)
+    rig.carry_over()
 
     assert names(rig.grants()) == ["t0", "t1"]
 

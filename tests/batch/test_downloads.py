@@ -137,6 +137,6 @@ async def test_a_file_is_fetched_with_the_key_that_the_pool_chose(
 
     keys = {submit.job_id: f"Bearer {submit.api_key}" for submit in provider.log.submits}
     assert len(set(keys.values())) == 2
-    assert [Path(line["files"][0]).read_bytes().decode() for line in batch.lines()] == [  # noqa: ASYNC240
+    assert [Path(line["files"][0]).read_bytes().decode() for line in batch.lines()] == [
         keys[line["job_id"]] for line in batch.lines()
     ]
