@@ -178,8 +178,10 @@ class Picker:
                 fits.append((at, self._holders.running[account], turn, account))
             elif is_open:
                 wanted |= {limit for limit, opens in windows.items() if opens > horizon}
-                if at > horizon:
-                    self.metered_until = min(self.metered_until, at - LOOKAHEAD + 0.001)
+                # A claim ends when its own window opens, though another may still hold the task.
+                later = (time for time in (at, *windows.values()) if time > horizon)
+                soonest = min(later, default=math.inf) - LOOKAHEAD + 0.001
+                self.metered_until = min(self.metered_until, soonest)
         if fits:
             at, _, _, account = min(fits)
             return Pick(entry, at, account)
