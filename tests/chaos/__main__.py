@@ -31,7 +31,7 @@ def main():
         "--break",
         dest="broken",
         choices=plan.KINDS,
-        help="give the workers this limit too high, or no reports to count, to see the judge say so",
+        help="give the workers this limit too high, or no usage reports, to see the judge say so",
     )
     args = parser.parse_args()
     args.seeds = args.seeds or ([1] if args.short else [1, 2, 3, 4, 5])

@@ -60,7 +60,7 @@ class Evidence:
     life_ends: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """When each life of a task ended that a retry or a reset replaced."""
     key_owners: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """For each key that a provider issued, the API key of the worker that got it, and the account."""
+    """For each key that a provider issued, the API key of its worker, and its account."""
     finals: set[tuple[str, str]] = field(default_factory=set)
     """Each task and status that `on_final` took."""
     faults: Counter[str] = field(default_factory=Counter)

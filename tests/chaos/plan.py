@@ -54,7 +54,7 @@ _OPENING = [
     *(("beta", tenant, None) for tenant in TENANTS[14:19]),
     *(("gamma", tenant, None) for tenant in TENANTS[5:15]),
 ]
-"""Long jobs that go first, and overfill a quota, an account, the pool and gamma even on a slow machine."""
+"""Long jobs that go first, and overfill each limit on slots even on a slow machine."""
 _EARLY = {"page deleted": (0, 0.1)}
 """There are pages only while the backlog is long."""
 
