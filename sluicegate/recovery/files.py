@@ -69,9 +69,11 @@ class WorkerFile:
                 await self.announce(provider, metered=True)
 
     async def announce(self, provider: str | None, *, metered: bool = False) -> None:
-        deployment, metered = self._deployment, metered or self.has_new_limits(provider)
-        if metered:
-            await start_metering(deployment.admission(provider) if provider else deployment.ledger)
+        # The worker's check must not wait for a closed workflow, which only that check restarts.
+        deployment, until_found = self._deployment, metered
+        if metered := metered or self.has_new_limits(provider):
+            singleton = deployment.admission(provider) if provider else deployment.ledger
+            await start_metering(singleton, until_found=until_found)
         await self._configure(provider)
         if metered:
             self._metered.add(provider)

@@ -10,7 +10,7 @@ from sluicegate.store.retries import persistently
 _BETWEEN_RUNS = 1.0
 
 
-async def start_metering(singleton: Handle) -> None:
+async def start_metering(singleton: Handle, *, until_found: bool = True) -> None:
     """Once this returns, no worker of release 0.1 can take the workflow, and drop what is new.
 
     A run that such a worker began refuses, and is ended, until a newer worker begins the next.
@@ -24,4 +24,4 @@ async def start_metering(singleton: Handle) -> None:
             await asyncio.sleep(_BETWEEN_RUNS)
             raise
 
-    await persistently("begin counting usage", attempt, until_found=True)
+    await persistently("begin counting usage", attempt, until_found=until_found)

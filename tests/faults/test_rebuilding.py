@@ -12,7 +12,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.worker import Replayer
 
-from sluicegate import Unavailable
+from sluicegate import Status, Unavailable
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.messages import Withdraw
 from sluicegate.admission.provider import Admission
@@ -27,6 +27,7 @@ from tests.tasks import (
     delete,
     nothing_is_held,
     polled_again,
+    reaches,
     settles,
     status_of,
     submit,
@@ -237,3 +238,21 @@ async def test_status_says_that_an_admission_which_was_reset_is_unavailable(depl
         await until(lambda: postponed.called)
         with pytest.raises(Unavailable, match="cannot answer now"):
             await client.status()
+
+
+async def test_an_admission_with_a_budget_that_closes_as_it_starts_comes_back(
+    deploy, provider, monkeypatch
+):
+    start, struck = Restarter.start_admission, []
+
+    async def start_and_strike_once(self, name, last):
+        await start(self, name, last)
+        if not struck:
+            struck.append(await client.deployment.admission(name).terminate())
+
+    config = acme(provider, budget="9 tasks/month")
+    client = await deploy(config, worker=False)
+    monkeypatch.setattr(Restarter, "start_admission", start_and_strike_once)
+    await deploy(config)
+
+    await reaches(await submit(client, "a"), Status.SUCCEEDED)
