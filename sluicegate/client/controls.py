@@ -58,7 +58,7 @@ async def tell(
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
     if metered:
-        await _within_time(start_metering(deployment.admission(provider)))
+        await _within_time(start_metering(deployment.admission(provider), until_found=True))
     # An admission workflow that was terminated or deleted is soon back, if a worker runs.
     signal = partial(deployment.tell, provider, [message])
     await _within_time(persistently("reach admission", signal, until_found=True))
