@@ -4,9 +4,9 @@ A known job's slot never expires by the clock. It passes to a job workflow, whos
 the grant, so that however many parties notice a dead task, one workflow watches its job.
 """
 
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from sluicegate.admission.messages import Grant, Message, Outcome, Release, Settle, Used
+from sluicegate.admission.messages import Grant, Message, Outcome, Release, Settle, Ticket, Used
 from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
 from sluicegate.store.deployment import Deployment, describe, unless_missing
@@ -14,7 +14,7 @@ from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
 from sluicegate.store.jobs import read_hand_over, trace_job
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import HandOver
-from sluicegate.store.tasks import read_life
+from sluicegate.store.tasks import read_details, read_life
 
 _DELETED_HOLD = 90.0
 """Longer than the poller of a deleted task takes to notice, and to say which job it had."""
@@ -46,7 +46,8 @@ async def reconcile(
         job = trace.job if trace.job and trace.job.grant == grant else None
         sent = grant in trace.sent or not ours
         cancel = job_is_unwanted(life.status)
-        used = job.used if job else Used(grant) if ours and trace.job is None else None
+        unused = trace.job is None if ours else await _bought_nothing(run, grant, ticket)
+        used = job.used if job else Used(grant) if unused else None
         return await _left_behind(
             deployment, grant, holder, job, sent=sent, cancel=cancel, used=used
         )
@@ -91,6 +92,14 @@ async def hand_over(deployment: Deployment, order: HandOver) -> None:
         start_signal_args=[order],
         static_summary=f"Holds the slot of the job of task {code(job.call.task_id)}",
     )
+
+
+async def _bought_nothing(run: WorkflowExecutionDescription, grant: str, ticket: Ticket) -> bool:
+    """Of a grant for an earlier life. A task that was deleted and made anew knows of none."""
+    details = await read_details(run)
+    first = details.created_at
+    same_task = first is not None and round(first.timestamp() * 1000) <= ticket.created
+    return same_task and all(purchase.grant != grant for purchase in details.purchases)
 
 
 async def _left_behind(

@@ -26,6 +26,9 @@ def main():
     parser.add_argument("--tasks", type=int, help="for each seed: 2000, or 150 with --short")
     parser.add_argument("--short", action="store_true", help="each fault once, and briefly")
     parser.add_argument("--no-find", action="store_true", help="no provider can look a job up")
+    parser.add_argument(
+        "--no-rebuilds", action="store_true", help="never reset or delete admission or the ledger"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
     parser.add_argument(
         "--break",
@@ -78,7 +81,9 @@ async def _try_apart(args):
 def _try_seed(seed, args):
     directory, began = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-")), time.monotonic()
     print(f"Seed {seed} runs in {directory}, which is kept if it fails.", file=sys.stderr)
-    options = plan.Options(seed, args.tasks, args.short, not args.no_find, args.broken)
+    options = plan.Options(
+        seed, args.tasks, args.short, not args.no_find, not args.no_rebuilds, args.broken
+    )
     evidence = asyncio.run(run(options, directory))
     violations = judge(evidence)
     print(table.row(seed, evidence, violations, time.monotonic() - began), flush=True)

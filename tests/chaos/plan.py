@@ -40,6 +40,9 @@ LATE = 3
 SKEWS = (240, -180, -420, 600)
 """How many seconds the wall clock of each new worker is ahead."""
 
+REBUILDS = ("admission reset", "admission deleted", "ledger reset", "ledger deleted")
+"""The faults after which spending is made up from the tasks' records."""
+
 KEY_VARIABLE = "CHAOS_KEY"
 KEYS_URL_VARIABLE = "CHAOS_KEYS_URL"
 DIRECTORY_VARIABLE = "CHAOS_DIRECTORY"
@@ -65,6 +68,7 @@ class Options:
     count: int
     short: bool
     find: bool
+    rebuilds: bool
     broken: str | None
 
 

@@ -31,7 +31,7 @@ async def run(options, directory):
     async with staged(evidence, directory, options) as stage:
         evidence.began, evidence.wall_lead = time.monotonic(), time.time() - time.monotonic()
         try:
-            await _storm(stage, options.seed, options.short)
+            await _storm(stage, options)
             await _wait_for_ends(stage)
             stage.note("every task has ended")
             stage.providers.calm()
@@ -61,12 +61,16 @@ def _batches(specs):
     return (specs[start : start + _AT_ONCE] for start in range(0, len(specs), _AT_ONCE))
 
 
-async def _storm(stage, seed, short):
-    faults, specs = Faults(stage, short), stage.evidence.specs
-    often = {name: times for name, (_, times) in faults.all.items()}
+async def _storm(stage, options):
+    faults, specs = Faults(stage, options.short), stage.evidence.specs
+    often = {
+        name: times
+        for name, (_, times) in faults.all.items()
+        if options.rebuilds or name not in plan.REBUILDS
+    }
     async with asyncio.timeout(_PATIENCE) as patience, asyncio.TaskGroup() as group:
         group.create_task(_see_through(stage, specs, patience))
-        for strike in plan.schedule(seed, len(specs), often, short):
+        for strike in plan.schedule(options.seed, len(specs), often, options.short):
             while stage.providers.submits() < strike.after and not stage.all_ended.is_set():  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             group.create_task(faults.strike(strike.fault, random.Random(strike.seed)))

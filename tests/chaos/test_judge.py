@@ -299,3 +299,11 @@ def test_a_task_is_over_budget_only_if_it_does_not_fit(run, pages, checks):
     run.logs["p"].jobs.pop()
     give_budget(run, 3)
     assert failed(run) == checks
+
+
+@pytest.mark.parametrize(("used", "checks"), [(2, [COUNT]), (10, []), (11, [COUNT])])
+def test_a_rebuild_may_count_what_was_under_way_again_but_never_too_little(run, used, checks):
+    add_task(run, 0, tenant="b", pages=7, used=3)
+    run.limits[TENANT, "b"], run.faults["ledger reset"] = 1, 1
+    give_budget(run, used)
+    assert failed(run) == checks

@@ -1,10 +1,11 @@
 """The checks on usage: rates in a unit, budgets, and what the deployment has counted."""
 
 from collections import defaultdict, deque
+from heapq import nlargest
 
 from sluicegate import Status
 from tests.chaos.evidence import Reading, Violation
-from tests.chaos.plan import BUDGET, COUNT, PAGE_RATE
+from tests.chaos.plan import BUDGET, COUNT, PAGE_RATE, REBUILDS, TENANT
 
 
 def page_rate_readings(evidence):
@@ -54,7 +55,7 @@ def counts(evidence):
 def _owed(evidence, subject):
     """The least and the most that a provider or a tenant may be counted in the end.
 
-    They differ only by the submits whose outcome nobody learnt, which count as their estimates.
+    They differ by the submits whose outcome nobody learnt, which count as their estimates.
     """
     jobs = defaultdict(list)
     for job in _jobs_by_payer(evidence)[subject]:
@@ -66,7 +67,17 @@ def _owed(evidence, subject):
         unknown = unknown or (record and record.status is Status.SUBMIT_UNKNOWN)
         least += used
         most += _estimate(spec) * max(1, len(jobs[spec.id])) if unknown else used
-    return least, most
+    return least, most + _counted_again(evidence, subject)
+
+
+def _counted_again(evidence, tenant):
+    """A rebuild may count the tasks that a tenant had under way once more. Its quota bounds those."""
+    key = TENANT, tenant
+    quota = max(
+        [evidence.limits.get(key, 0), *(span.limit for span in evidence.changes.get(key, ()))]
+    )
+    estimates = (_estimate(spec) for spec in evidence.specs if spec.tenant == tenant)
+    return sum(evidence.faults[fault] for fault in REBUILDS) * sum(nlargest(quota, estimates))
 
 
 def _jobs_by_payer(evidence):

@@ -9,7 +9,7 @@ import pytest
 from sluicegate import Status
 from sluicegate.testing import Fault, until
 from tests.faults.test_rebuilding import damage, each_damage  # noqa: F401 (a fixture)
-from tests.tasks import all_succeed, nothing_is_held, reaches, reset, waits_for
+from tests.tasks import all_succeed, nothing_is_held, reaches, reset, settles, waits_for
 from tests.usage.support import counts, metered, paged, read
 
 ENDLESS = {"seconds": 3600}
@@ -209,3 +209,18 @@ async def test_spending_survives_a_rebuild(deploy, provider, damage, lost):  # n
     await all_succeed([running])
 
     await counts(client, used=7)
+
+
+async def test_the_grant_for_a_place_that_a_reset_left_behind_costs_nothing(deploy, provider):
+    client = await deploy(both(provider))
+    await client.pause("acme")
+    task = await read(client, "x", 7, used=2, tenant="t")
+    await waits_for(client, task, "provider_paused")
+    await reset(client, "x")
+    await settles(client, waiting=2)
+
+    await client.resume("acme")
+
+    await all_succeed([task])
+    await nothing_is_held(client)
+    await counts(client, used=2)
