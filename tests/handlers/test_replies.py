@@ -218,3 +218,15 @@ async def test_a_cancel_that_polls_first_fetches_no_result_and_waits_for_a_late_
         api.routes["GET /jobs/j"] = {"state": state}
         await handler.cancel(Job("j"), ctx)
     assert [request.route for request in api.requests] == ["GET /jobs/j"] * 3 + ["POST /stop/j"]
+
+
+@pytest.mark.parametrize(("path", "params"), [("/jobs", {"model": "m"}), ("/{to}", {"to": "jobs"})])
+async def test_a_model_or_path_that_the_task_chose_says_nothing_of_the_configuration(
+    path, params, serve, ctx
+):
+    url = serve({"POST /jobs": Answer({"message": "no such model"}, 404)}).url
+
+    failed = await submit(load(acme(url, submit={"path": path})), params, ctx)
+
+    assert "no such model" in failed.message
+    assert not failed.misconfigured

@@ -19,7 +19,8 @@ from sluicegate.admission.messages import (
     SetRate,
 )
 from sluicegate.admission.pages import rewrite
-from sluicegate.admission.provider import LONGEST_TERM, LOOKAHEAD, Admission
+from sluicegate.admission.picker import LOOKAHEAD
+from sluicegate.admission.provider import LONGEST_TERM, Admission
 from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.model.units import Window
 from tests.simulation.judge import Log, Violation

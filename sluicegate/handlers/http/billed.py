@@ -4,7 +4,7 @@ import re
 import weakref
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from tempfile import TemporaryFile
 from typing import Any, ClassVar, Generic, TypeVar
 from urllib.parse import quote
@@ -31,7 +31,7 @@ from sluicegate.handlers.http.jobs import (
 )
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import BilledCall, EndpointTable
-from sluicegate.handlers.http.templates import fill
+from sluicegate.handlers.http.templates import fill, placeholders
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
 from sluicegate.model.errors import InvalidTask
 
@@ -145,7 +145,11 @@ class TableHandler(Handler[Any], Generic[T]):
         reply = await self._endpoint.send(request, ctx)
         if reply.response.is_success and not reply.listed(self.table.errors):
             return await self._accepted(reply, ctx)
-        return self._refused(reply)
+        refused = self._refused(reply)
+        # One tenant's typing mistakes must not stop the handler for all.
+        if self._given(prepared.params).keys() & {"model", *placeholders(self._billed[1].path)}:
+            return replace(refused, misconfigured=False)
+        return refused
 
     def stored(self, params: BaseModel) -> dict[str, Any]:
         """The parameters as they are before any hook has run."""
