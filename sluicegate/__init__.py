@@ -1,7 +1,24 @@
 """Durable submit-and-poll tasks on Temporal, under strict provider, account and tenant limits."""
 
-from sluicegate.client import BlockingClient, Candidate, Client, Task, TenantClient, weighted
-from sluicegate.handlers import OcrRequest, OcrResult, VideoRequest, VideoResult
+from sluicegate.client import (
+    BlockingClient,
+    Candidate,
+    Client,
+    Task,
+    TenantClient,
+    consistent_hash,
+    least_active,
+    round_robin,
+    weighted,
+)
+from sluicegate.handlers import (
+    ChatRequest,
+    ChatResult,
+    OcrRequest,
+    OcrResult,
+    VideoRequest,
+    VideoResult,
+)
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
@@ -44,6 +61,8 @@ __all__ = [
     "BadInput",
     "BlockingClient",
     "Candidate",
+    "ChatRequest",
+    "ChatResult",
     "Client",
     "Config",
     "ConfigError",
@@ -83,5 +102,8 @@ __all__ = [
     "VideoResult",
     "Wait",
     "Worker",
+    "consistent_hash",
+    "least_active",
+    "round_robin",
     "weighted",
 ]

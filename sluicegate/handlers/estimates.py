@@ -9,7 +9,7 @@ from jmespath.parser import ParsedResult
 from pydantic import BaseModel
 
 from sluicegate.handlers.contract import Handler
-from sluicegate.handlers.http.handler import HttpHandler
+from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
 from sluicegate.model.usage import MOST_UNITS, TASKS, Usage, parse_amount, parse_usage, priced
 
@@ -78,7 +78,7 @@ class Estimator:
 
     def _values(self, params: BaseModel) -> dict[str, Any]:
         """A table's defaults are sent too, so an expression sees them."""
-        if isinstance(self._handler, HttpHandler):
+        if isinstance(self._handler, TableHandler):
             return self._handler.stored(params)
         return params.model_dump(mode="json")
 

@@ -27,6 +27,9 @@ def _printable(limit: int) -> AfterValidator:
 TaskId = Annotated[str, _printable(200)]
 Name = Annotated[str, _printable(100)]
 
+LONGEST_JOB_ID = 8192
+"""Enough for an id that is a whole signed URL."""
+
 
 class Status(StrEnum):
     PENDING_SUBMIT = "PENDING_SUBMIT"
@@ -53,6 +56,8 @@ class ErrorCode(StrEnum):
     JOB_FAILED = "job_failed"
     JOB_LOST = "job_lost"
     NO_RESULT = "no_result"
+    REFUSED = "refused"
+    TRUNCATED = "truncated"
     RESULT_TOO_LARGE = "result_too_large"
     CANCELED = "canceled"
     TERMINATED = "terminated"
