@@ -22,10 +22,10 @@ both = pytest.mark.parametrize("preset", [OPENAI, ANTHROPIC])
 
 @pytest.fixture
 def ask(serve, ctx):
-    def call(preset, reply, **table):
+    def call(preset, reply, params=None, **table):
         peer = Peer(preset, serve)
         peer.on_submit(reply)
-        return submit(load(peer.table | table), peer.speaks.params, ctx)
+        return submit(load(peer.table | table), params or peer.speaks.params, ctx)
 
     return call
 
@@ -231,5 +231,6 @@ async def test_a_request_that_no_minute_has_room_for_is_not_sent_for_ever(ask):
         (ANTHROPIC, anthropic_error(404, "not_found_error", "model: m")),
     ],
 )
-async def test_an_unknown_model_counts_against_the_handler(ask, preset, reply):
-    assert (await ask(preset, reply)).misconfigured
+async def test_an_unknown_default_model_counts_against_the_handler(ask, preset, reply):
+    assert (await ask(preset, reply, {"prompt": "hi"}, defaults={"model": "m"})).misconfigured
+    assert not (await ask(preset, reply, {"prompt": "hi", "model": "m"})).misconfigured
