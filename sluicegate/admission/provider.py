@@ -50,8 +50,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.meters import Meters
 from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.payload import notices_fit
-from sluicegate.admission.picker import LOOKAHEAD as LOOKAHEAD
-from sluicegate.admission.picker import Pick, Picker
+from sluicegate.admission.picker import LOOKAHEAD, Pick, Picker
 from sluicegate.admission.rate import spacing
 from sluicegate.admission.refusals import at_the_door, over_budget, too_large_for
 from sluicegate.admission.state import AdmissionState, Holder, Paused

@@ -7,11 +7,11 @@ the grant, so that however many parties notice a dead task, one workflow watches
 from contextlib import suppress
 from functools import partial
 
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from sluicegate.admission.messages import Ask, Message, Outcome, Release, Settle, Used
+from sluicegate.admission.messages import Ask, Message, Outcome, Release, Settle, Ticket, Used
 from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
 from sluicegate.store.deployment import Deployment, describe
@@ -19,7 +19,7 @@ from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
 from sluicegate.store.jobs import read_hand_over, trace_job
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import HandOver
-from sluicegate.store.tasks import read_life
+from sluicegate.store.tasks import read_details, read_life
 
 _DELETED_HOLD = 90.0
 """Longer than the poller of a deleted task takes to notice, and to say which job it had."""
@@ -50,7 +50,8 @@ async def reconcile(
         job = trace.job if trace.job and trace.job.grant == grant else None
         sent = grant in trace.sent or not ours
         cancel = job_is_unwanted(life.status)
-        used = job.used if job else Used(grant) if ours and trace.job is None else None
+        unused = trace.job is None if ours else await _bought_nothing(run, grant, ticket)
+        used = job.used if job else Used(grant) if unused else None
         return await _left_behind(
             deployment, grant, holder, job, sent=sent, cancel=cancel, used=used
         )
@@ -98,6 +99,14 @@ async def hand_over(deployment: Deployment, order: HandOver) -> None:
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
         )
+
+
+async def _bought_nothing(run: WorkflowExecutionDescription, grant: str, ticket: Ticket) -> bool:
+    """Of a grant for an earlier life. A task that was deleted and made anew knows of none."""
+    details = await read_details(run)
+    first = details.created_at
+    same_task = first is not None and round(first.timestamp() * 1000) <= ticket.created
+    return same_task and all(purchase.grant != grant for purchase in details.purchases)
 
 
 async def _left_behind(
