@@ -1,6 +1,6 @@
 """What one ticket is expected to use, and amounts that are dated by the quarter of an hour."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
 
@@ -15,15 +15,21 @@ _LAST_USE = 0.25
 """Seconds before a period can end. A request must arrive in the period that it is counted in."""
 
 
-def encode(usage: Cost) -> str:
+def encode(usage: Cost, lacking: Iterable[str] = ()) -> str:
     """A ticket carries its cost as text, which is small, and sorts and hashes with the rest."""
-    return ",".join(f"{unit}={format_amount(usage[unit])}" for unit in sorted(usage))
+    amounts = [f"{unit}={format_amount(usage[unit])}" for unit in sorted(usage)]
+    return ",".join([*amounts, *sorted(lacking)])
 
 
 @lru_cache(maxsize=4096)
 def decode(text: str) -> Cost:
-    pairs = (pair.partition("=") for pair in text.split(",") if pair)
+    pairs = (part.partition("=") for part in text.split(",") if "=" in part)
     return {TASKS: Decimal(1)} | {unit: Decimal(amount) for unit, _, amount in pairs}
+
+
+def lacks(text: str, unit: str) -> bool:
+    """Whether the task will use this unit and has no estimate, so that no limit could hold it."""
+    return unit in text.split(",")
 
 
 def purchase(entry: Entry) -> Cost:

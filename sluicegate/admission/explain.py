@@ -8,7 +8,6 @@ from pydantic import BaseModel
 
 from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Stop
-from sluicegate.admission.cost import decode
 from sluicegate.admission.messages import POOL, Entry, Need, Ticket
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.refusals import never_fits, owner
@@ -217,7 +216,7 @@ def _budget(admission: Admission, entry: Entry, account: str, now: float) -> Obs
         message = f"{owner(limit, provider)} has used {used} of {limit.rule}"
         if until < math.inf:
             message += f", which begins again at {_stamp(until)}"
-        message = never_fits(decode(ticket.cost), account, provider, admission.limits) or message
+        message = never_fits(ticket.cost, account, provider, admission.limits) or message
         ahead = "" if ticket is entry.ticket else "a larger task is ahead of it: "
         return "rate" if isinstance(limit.rule, Window) else "budget", ahead + message, until
     return None

@@ -34,7 +34,11 @@ class InForce:
         state = self._state
         if account:
             return _own_or_default(account, state.limits.account_rates, {}) or ()
-        return state.limits.rate if state.rate_override is None else state.rate_override
+        if not (override := state.rate_override):
+            return state.limits.rate if override is None else ()
+        # Slowing the requests down must not lift a limit on tokens.
+        units = {window.unit for window in override}
+        return (*override, *(window for window in state.limits.rate if window.unit not in units))
 
     def budgets(self, account: str) -> tuple[Budget, ...]:
         limits, overrides = self._state.limits, self._state.budget_overrides

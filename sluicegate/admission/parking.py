@@ -23,6 +23,7 @@ class Parking:
         self._lanes: dict[Lane, tuple[Parked, str]] = {}
         """With the cost that does not fit. Another first task frees the lane."""
         self._next = _NEVER
+        self._hopeless: dict[Lane, None] = {}
         for lane, until in zip(backlog.queues, carried, strict=False):
             if until:
                 self.park(lane, until, by_tenant=True)
@@ -35,6 +36,13 @@ class Parking:
     @property
     def next_opening(self) -> float:
         return math.inf if self._next == _NEVER else self._next
+
+    @property
+    def hopeless(self) -> list[Lane]:
+        """Those whose first task no new period will let in."""
+        never = Parked(_NEVER, by_tenant=False)
+        self._hopeless = {lane: None for lane in self._hopeless if self.get(lane) == never}
+        return list(self._hopeless)
 
     def get(self, lane: Lane) -> Parked | None:
         if lane not in self._lanes or (queue := self._backlog.queues.get(lane)) is None:
@@ -49,6 +57,8 @@ class Parking:
         cost = self._backlog.queues[lane].head.cost
         self._lanes[lane] = Parked(min(until, _NEVER), by_tenant), cost
         self._next = min(self._next, until)
+        if until >= _NEVER:
+            self._hopeless[lane] = None
 
     def free(self, lanes: Iterable[Lane]) -> list[Lane]:
         """Here and below, the result is the lanes to look at again."""

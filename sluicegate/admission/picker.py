@@ -6,11 +6,11 @@ parked, and other lanes use what is left.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from sluicegate.admission.backlog import Backlog
-from sluicegate.admission.cost import clear_of_edge, decode, purchase
+from sluicegate.admission.cost import clear_of_edge, decode, lacks, purchase
 from sluicegate.admission.fair_queue import FairQueue, Gate
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.limits import InForce, Limit, exceeds
@@ -19,6 +19,7 @@ from sluicegate.admission.messages import POOL, Entry, Lane, Need
 from sluicegate.admission.meters import Meters
 from sluicegate.admission.parking import Parking
 from sluicegate.admission.rate import spacing
+from sluicegate.admission.spending import key_of
 from sluicegate.admission.state import AdmissionState
 from sluicegate.model.budgets import quarter_of
 from sluicegate.model.units import Window
@@ -29,6 +30,7 @@ timer: the report of one send brings the grant for the next."""
 
 _ALL_NEEDS = tuple(Need)
 _LONGEST_DRY_RUN = 500
+_MOST_CLAIMERS = 100
 
 
 class Pick(NamedTuple):
@@ -81,7 +83,7 @@ class Picker:
         picks: list[Pick] = []
 
         def take(pick: Pick) -> bool:
-            self.take(pick.entry.lane)
+            self._take(pick.entry.lane)
             self._suppose(pick, 1)
             picks.append(pick)
             return len(picks) < _LONGEST_DRY_RUN
@@ -94,7 +96,12 @@ class Picker:
             self.queue.offer_account(account)
         return picks
 
-    def take(self, lane: Lane) -> None:
+    def granted(self, entry: Entry) -> None:
+        self._take(entry.lane)
+        if self._state.claiming_since:
+            self._state.claiming_since.pop(key_of(entry.ticket.task, ""), None)
+
+    def _take(self, lane: Lane) -> None:
         self.queue.take(lane, self._loans.weights.get(lane.tenant, 1))
 
     def closed_until(self, entry: Entry, account: str, at: float) -> tuple[float, Limit | None]:
@@ -102,7 +109,9 @@ class Picker:
         cost, bought = decode(entry.ticket.cost), purchase(entry)
         closed: tuple[float, Limit | None] = 0, None
         for limit in self._limits.on(account):
-            if isinstance(limit.rule, Window):
+            if lacks(entry.ticket.cost, limit.rule.unit):
+                until = math.inf
+            elif isinstance(limit.rule, Window):
                 until = math.inf if cost.get(limit.rule.unit, 0) > limit.rule.limit else 0
             else:
                 until = self._meters.opens(limit, bought, at)
@@ -177,7 +186,8 @@ class Picker:
                 turn = (index - self._state.grants) % len(choices)
                 fits.append((at, self._holders.running[account], turn, account))
             elif is_open:
-                wanted |= {limit for limit, opens in windows.items() if opens > horizon}
+                closing = {limit for limit, opens in windows.items() if opens > horizon}
+                wanted |= windows.keys() if closing and self._starves(entry, windows) else closing
                 # A claim ends when its own window opens, though another may still hold the task.
                 later = (time for time in (at, *windows.values()) if time > horizon)
                 soonest = min(later, default=math.inf) - LOOKAHEAD + 0.001
@@ -193,6 +203,20 @@ class Picker:
             # A gate's tasks have one handler, and so would all wait for the same windows.
             self._passed[lane if open_ else gate] = None
         return None
+
+    def _starves(self, entry: Entry, windows: Collection[Limit]) -> bool:
+        """Smaller tasks may fill each of a task's windows while it waits for another.
+
+        Claiming all from the start would leave some idle, so that is for a task that has waited
+        longer than one window could explain.
+        """
+        if len({(account, rule.unit) for account, rule in windows}) < 2:
+            return False
+        since, key = self._state.claiming_since, key_of(entry.ticket.task, "")
+        if key not in since and len(since) >= _MOST_CLAIMERS:
+            del since[next(iter(since))]
+        longest = max(rule.seconds for _, rule in windows if isinstance(rule, Window))
+        return self.now > since.setdefault(key, self.now) + longest
 
     def _suppose(self, pick: Pick, sign: int) -> None:
         (lane, ticket), start, account = pick

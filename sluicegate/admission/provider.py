@@ -52,7 +52,7 @@ from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.payload import notices_fit
 from sluicegate.admission.picker import LOOKAHEAD, Pick, Picker
 from sluicegate.admission.rate import spacing
-from sluicegate.admission.refusals import at_the_door, over_budget, too_large_for
+from sluicegate.admission.refusals import at_the_door, in_the_way, over_budget, too_large_for
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.admission.strictest import strictest_limits
 from sluicegate.admission.unsettled import most_unsettled, note_answer
@@ -283,6 +283,8 @@ class Admission:
 
         self._needs_loan = False
         picker.fitting(self._attempts(now), self._grant)
+        while self._clear_the_way():
+            picker.fitting(self._attempts(now), self._grant)
         for tenant in self.loans.return_credit():
             self._reconsider(tenant)
         if state.loans.borrow is None:
@@ -310,11 +312,22 @@ class Admission:
             if allowance.quarter < quarter_of(now):
                 continue
             for lane in self._queue.lanes_of(tenant):
-                for refusal in over_budget(self.backlog, lane, allowance):
-                    self._notify(refusal)
-                    self._withdraw(Entry(lane, refusal.ticket))
+                self._refuse(lane, over_budget(self.backlog, lane, allowance))
                 if allowance.short and too_large_for(self.backlog, lane, allowance):
                     self._parking.park(lane, allowance.until, by_tenant=True)
+
+    def _clear_the_way(self) -> bool:
+        """True if a lane has another first task now."""
+        for lane in self._parking.hopeless:
+            if refusals := in_the_way(self.backlog, lane, self.state.provider, self.limits):
+                self._refuse(lane, refusals)
+                return True
+        return False
+
+    def _refuse(self, lane: Lane, refusals: Iterable[Refusal]) -> None:
+        for refusal in refusals:
+            self._notify(refusal)
+            self._withdraw(Entry(lane, refusal.ticket))
 
     def _borrow(self, now: float) -> None:
         picks = self._dry_run(now)
@@ -402,7 +415,7 @@ class Admission:
         if entry.lane.borrows and not self.loans.spend(tenant, quarter_of(start), purchase(entry)):
             self._needs_loan = True
             return False
-        self.picker.take(entry.lane)
+        self.picker.granted(entry)
         state.grants += 1
         grant = f"{state.epoch}-{state.grants}"
         holder = Holder.new(state.grants, entry, Term(start, start))

@@ -138,6 +138,8 @@ class AdmissionState:
     spending: Spending = field(default_factory=Spending)
     uncorrected: dict[str, Charge] = field(default_factory=dict)
     """By grant, the latest estimates that were spent with no word on what was really used."""
+    claiming_since: dict[str, float] = field(default_factory=dict)
+    """When some tasks that need several windows first waited for one."""
     parked: list[float] = field(default_factory=list)
     """Until when each queue waits for its tenant's budget, or 0. It follows their order."""
 

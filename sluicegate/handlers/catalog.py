@@ -11,6 +11,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from sluicegate.admission.cost import encode
 from sluicegate.admission.limits import InForce, Rule
 from sluicegate.admission.messages import POOL, Limits
 from sluicegate.admission.refusals import never_fits
@@ -19,6 +20,7 @@ from sluicegate.admission.terms import UNSET, TenantTerms
 from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
+from sluicegate.handlers.estimates import Estimate
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
 from sluicegate.model.config import Config, ProviderConfig
@@ -62,7 +64,7 @@ class Catalog:
 
     def check_and_estimate(
         self, spec: TaskSpec, created: datetime | None = None
-    ) -> tuple[TaskSpec, Usage]:
+    ) -> tuple[TaskSpec, Estimate]:
         handler = self.handlers.get(spec.handler)
         if handler is None:
             raise InvalidTask(unknown_name("handler", spec.handler, self.handlers))
@@ -93,16 +95,22 @@ class Catalog:
         }
         spec = spec.model_copy(update=stored)
         limited = {rule.unit for rule in self._rules(spec)}
-        usage = handler.estimator.estimate(params, spec.usage, sorted(limited))
+        estimate = handler.estimator.estimate(params, spec.usage)
+        if lacking := limited & estimate.lacking.keys():
+            raise InvalidTask(
+                f"a limit counts {min(lacking)}, and handler {spec.handler!r} has no estimate of "
+                f"{estimate.lacking[min(lacking)]}; give the handler or the task a `usage`"
+            )
         if limited:
             account = spec.account or (POOL if self._is_pooled(spec) else "")
-            if problem := never_fits(usage, account, provider, self._in_force[provider]):
+            cost = encode(estimate.usage)
+            if problem := never_fits(cost, account, provider, self._in_force[provider]):
                 raise InvalidTask(problem)
-        return spec, usage
+        return spec, estimate
 
     def estimate(self, spec: TaskSpec) -> Usage:
         """What a task is expected to use, with `tasks` and priced units. Raises `InvalidTask`."""
-        return self.check_and_estimate(spec, None)[1]
+        return self.check_and_estimate(spec, None)[1].usage
 
     def is_metered(self, spec: TaskSpec) -> bool:
         """Whether a checked task has a unit, a pool or a limit that release 0.1 does not know."""
@@ -139,7 +147,7 @@ class Catalog:
             )
 
     def plan(self, spec: TaskSpec, created: datetime) -> Plan:
-        spec, usage = self.check_and_estimate(spec, created)
+        spec, (usage, lacking) = self.check_and_estimate(spec, created)
         provider = spec.provider
         assert provider is not None
         handler = self.handlers[spec.handler]
@@ -152,6 +160,7 @@ class Catalog:
             idempotent=handler.idempotent or handler.on_unknown == "resend",
             can_find=handler.can_find,
             usage=usage if self.is_metered(spec) else {},
+            lacking=sorted(lacking),
             pooled=self._is_pooled(spec),
             policy=self.config.policy is not None,
             max_waiting=next(most, None) if spec.tenant else None,
@@ -226,9 +235,10 @@ class Catalog:
         return tuple(dict.fromkeys(keyed if config.pool is None else config.pool))
 
     def _has_pool(self, provider: str, handler: Configured) -> bool:
-        """A provider that requires an account has a pool only if the file lists one."""
+        """With several hosts, no pool is implied: a key must not reach one that it is not for."""
         config = self.providers[provider]
-        implied = not (handler.has_key or config.require_account)
+        origins = {h.origin for h in self.handlers.values() if provider_of(h) == provider} - {None}
+        implied = not (handler.has_key or config.require_account or len(origins) > 1)
         return bool(config.pool or (implied and self._pool(provider)))
 
     def _is_pooled(self, spec: TaskSpec) -> bool:

@@ -25,8 +25,8 @@ from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import Download, FileMissing, download
-from sluicegate.handlers.http.billed import JsonParams
-from sluicegate.handlers.http.tables import Settings
+from sluicegate.handlers.http.billed import JsonParams, TableHandler
+from sluicegate.handlers.http.tables import Settings, origin_of
 from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.model.errors import BadInput, ConfigError, describe_invalid
 
@@ -64,6 +64,13 @@ class Configured(Handler[Any]):
     @property
     def has_key(self) -> bool:
         return bool(self.api_key_env or self._keys)
+
+    @property
+    def origin(self) -> object:
+        """Where its key is sent, if a table says so."""
+        if isinstance(self._handler, TableHandler):
+            return origin_of(httpx.URL(self._handler.table.base_url))
+        return None
 
     @property
     def params_model(self) -> type[BaseModel]:

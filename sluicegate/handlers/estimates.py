@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from jmespath.exceptions import JMESPathError
 from jmespath.parser import ParsedResult
@@ -12,6 +12,12 @@ from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
 from sluicegate.model.usage import MOST_UNITS, TASKS, Usage, parse_amount, parse_usage, priced
+
+
+class Estimate(NamedTuple):
+    usage: Usage
+    lacking: dict[str, str]
+    """Each unit that cannot be foreseen, and the one whose estimate it lacks, or itself."""
 
 
 class Estimator:
@@ -36,8 +42,10 @@ class Estimator:
         """Its code may give others, since it lists none."""
         if len(self.units) > MOST_UNITS + 1:
             raise BadInput(f"a handler can have at most {MOST_UNITS} units")
+        if TASKS in table:
+            raise BadInput(f"usage.{TASKS} is always 1; count anything else in a unit of its own")
         for unit, price in self.prices.items():
-            if unit == TASKS or price.keys() & self.prices.keys():
+            if unit == TASKS or not price or price.keys() & self.prices.keys():
                 raise BadInput(f"prices.{unit}: a price derives a new unit from underived ones")
             if unknown := [each for each in price if not self.gives(each)]:
                 raise BadInput(
@@ -48,8 +56,8 @@ class Estimator:
     def gives(self, unit: str) -> bool:
         return self.open or unit in self.units
 
-    def estimate(self, params: BaseModel, given: Usage, limited: Collection[str] = ()) -> Usage:
-        """Raises `InvalidTask`, also if the estimate lacks a unit that is `limited`."""
+    def estimate(self, params: BaseModel, given: Usage) -> Estimate:
+        """Raises `InvalidTask`."""
         key = self._handler.key
         if len(self.units) > 1 and (unknown := [u for u in given if not self.gives(u)]):
             raise InvalidTask(f"usage: {unknown_name('unit', unknown[0], self.units)}")
@@ -62,15 +70,13 @@ class Estimator:
         except Exception as error:  # The handler's code may raise anything.
             cause = error if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
             raise InvalidTask(f"handler {key!r} cannot estimate the usage: {cause}") from None
-        for unit in limited:
-            parts = () if unit in known | given else self.prices.get(unit, [unit])
-            for part in parts:
-                if part not in usage and (part in self.units or unit in self.prices):
-                    raise InvalidTask(
-                        f"a limit counts {unit}, and handler {key!r} has no estimate of {part}; "
-                        "give the handler or the task a `usage`"
-                    )
-        return usage
+        lacking = {
+            unit: part
+            for unit in self.units - known.keys() - given.keys()
+            for part in self.prices.get(unit, [unit])
+            if part not in usage
+        }
+        return Estimate(usage, lacking)
 
     def used(self, reported: object, estimate: Usage) -> Usage:
         """A unit that was not reported keeps its estimate. Raises `BadInput`."""

@@ -18,9 +18,9 @@ def moved(
         update |= {"handler": handler, "provider": None}
         # An account is one credential at one provider, so it goes along only where it exists.
         if handler in catalog.handlers and spec.account and not account:
-            try:
-                catalog.check_account(provider_of(catalog.handlers[handler]), spec.account)
-            except InvalidTask:
+            provider = provider_of(catalog.handlers[handler])
+            listed = catalog.providers[provider].accounts.keys() & {spec.account, "*"}
+            if not listed and provider != spec.provider:
                 update["account"] = None
     return catalog.check(spec.model_copy(update=update), created)
 

@@ -83,7 +83,9 @@ def priced(known: Usage, prices: Prices, estimate: Usage | None = None) -> Usage
     """Add `tasks` and the derived units. What is `known` outweighs a price and the `estimate`."""
     usage = (estimate or {}) | known | {TASKS: Decimal(1)}
     for unit, price in prices.items():
-        if unit not in known and price.keys() & usage.keys():
+        # An estimate in a derived unit may be the caller's own, and stands until there is news.
+        news = known if unit in usage else usage
+        if unit not in known and price.keys() & news.keys():
             usage[unit] = parse_amount(sum(usage.get(u, ZERO) * each for u, each in price.items()))
     return usage
 

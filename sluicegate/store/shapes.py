@@ -37,11 +37,13 @@ class Plan(BaseModel):
     policy: bool = False
     usage: dict[str, Amount] = {}
     """The estimate. It is empty only if release 0.1 could run the task as well."""
+    lacking: list[str] = []
+    """The units that its job will use, and that have no estimate."""
     pooled: bool = False
 
     @property
     def cost(self) -> str:
-        return encode(self.usage)
+        return encode(self.usage, self.lacking) if self.usage else ""
 
     @property
     def account(self) -> str:
@@ -234,10 +236,12 @@ class Details(BaseModel):
     def unbook(self, job: JobRecord) -> None:
         # A job that release 0.1 bought is known by its id alone.
         grant, id = job.call.purchase or job.grant, job.tracking and job.tracking.job_id
+        same = id, job.call.provider, job.call.account
         self.purchases = [
             each
             for each in self.purchases
-            if each.grant != grant and not (id and each.job_id == id)
+            if each.grant != grant
+            and not (id and (each.job_id, each.provider, each.account) == same)
         ]
 
     def note(self, job_id: str, submitted_at: datetime | None, polls: int = 0) -> None:
@@ -248,8 +252,9 @@ class Details(BaseModel):
         job.polls = max(job.polls, polls)
 
     def for_record(self) -> dict[str, Any]:
-        used = {each.job_id: each.usage for each in self.purchases}
-        jobs = [job.model_copy(update={"usage": used.get(job.id, {})}) for job in self.jobs]
+        jobs = [job.model_copy() for job in self.jobs]
+        for job in jobs:
+            job.usage = total(each.usage for each in self.purchases if each.job_id == job.id)
         own = ("first_handler", "first_account", "purchases", "metered")
         return {name: value for name, value in self if value and name not in own} | {
             "jobs": jobs,

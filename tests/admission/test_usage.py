@@ -2,10 +2,21 @@
 
 from decimal import Decimal
 
+import pytest
+
 from sluicegate.admission import tenant_budgets
 from sluicegate.admission.closures import is_closed
 from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
-from sluicegate.admission.messages import POOL, Configure, Lane, Limits, Need, Release, Used
+from sluicegate.admission.messages import (
+    POOL,
+    Configure,
+    Lane,
+    Limits,
+    Need,
+    Release,
+    SetRate,
+    Used,
+)
 from sluicegate.admission.strictest import strictest_limits
 from sluicegate.model.budgets import parse_budget
 from sluicegate.model.units import parse_rate
@@ -137,3 +148,41 @@ def test_a_reset_removes_a_quota_that_release_0_1_stored_in_its_one_layer():
 
     assert Ledger(LEDGER.unpack(LEDGER.pack(ledger.state))).terms("t")[:2] == (None, 2)
     assert ledger.state.version == 1
+
+
+def test_a_task_in_two_units_is_not_starved_by_tasks_in_each():
+    rig = Rig(["8 x/4s", "8 y/4s"])
+    for unit in "xy":
+        rig.ask_many(f"early-{unit}", 2, handler=unit, cost=f"{unit}=4")
+        rig.serve()
+        rig.now += 2
+    rig.now -= 2
+    rig.ask("large", handler="both", priority=9, cost="x=8,y=8")
+    for unit in "xy":
+        rig.ask_many(unit, 10, handler=unit, cost=f"{unit}=4")
+
+    assert names(rig.serve()).index("large") <= 8
+
+
+@pytest.mark.parametrize("cost", [pages(200), "tasks=1,pages"], ids=["large", "no estimate"])
+def test_a_task_that_a_new_limit_shuts_out_waits_and_lets_others_by(cost):
+    rig = Rig()
+    rig.ask("shut out", cost=cost)
+    rig.tell(SetRate(parse_rate("100 pages/min")))
+    assert (rig.grants(), rig.refusals) == ([], [])
+
+    rig.ask("small", cost=pages(1))
+
+    assert names(rig.grants()) == ["small"]
+    assert [(each.ticket.task, each.ask_again) for each in rig.refusals] == [("shut out", True)]
+
+
+def test_a_rate_set_at_run_time_leaves_the_windows_in_other_units():
+    rig = Rig(["50/s", "100 pages/min"])
+    rig.tell(SetRate(parse_rate("5/s")))
+    rig.ask_many("t", 2, cost=pages(60))
+
+    first, second = rig.serve()
+
+    assert second.term.not_before >= first.term.not_before + 60
+    assert rig.core.limits.pace == parse_rate("5/s")

@@ -55,6 +55,7 @@ async def test_a_changed_task_keeps_its_id_and_age_and_takes_its_new_place(deplo
     assert (provider.log.names, spare.log.names) == (["urgent", "first", "second"], ["moved"])
     assert [record.created_at for record in records] == created
     assert (records[0].account, records[2].priority, records[3].provider) == ("b", 5, "spare")
+    assert records[3].account is None
     assert not (await submit(client, "moved", account="a")).created
     await nothing_is_held(client)
 

@@ -224,3 +224,29 @@ async def test_the_grant_for_a_place_that_a_reset_left_behind_costs_nothing(depl
     await all_succeed([task])
     await nothing_is_held(client)
     await counts(client, used=2)
+
+
+async def test_a_plan_refuses_a_task_that_has_no_estimate(deploy, provider):
+    table = paged(provider)
+    del table["usage"]
+    client = await deploy({"handlers": {"ocr": table}})
+    await client.set_tenants({"t": {"budget": "50 pages/month"}})
+
+    unknown = await (await read(client, "unknown", 40, used=40, tenant="t")).wait()
+    await all_succeed([await read(client, "told", 40, tenant="t", usage={"pages": 40})])
+
+    assert (unknown.error.code, provider.log.names) == ("invalid_request", ["told"])
+    assert "has no estimate" in unknown.error.message
+
+
+async def test_jobs_of_one_id_at_two_providers_both_count(deploy, make_provider):
+    one, two = make_provider(), make_provider()
+    client = await deploy({"handlers": {"ocr": paged(one, "one"), "two": paged(two, "two")}})
+    await (await read(client, "a", 10, params={"fail": True})).wait()
+    await client.pause("one")
+    task = await client.retry("a")
+    await waits_for(client, task, "provider_paused")
+
+    await client.change("a", handler="two")
+
+    assert (await task.wait()).usage["pages"] == 20

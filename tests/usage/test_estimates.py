@@ -52,6 +52,8 @@ def test_prices_are_exact_and_the_callers_estimate_wins():
         ({"pool": ["k"], "accounts": {"k1": {}}}, "unknown account 'k'"),
         ({"handler": {"usage": {"pages": "pages"}}}, "must start at params"),
         ({"handler": {"usage": {"pages": "params.["}}}, "not a JMESPath expression"),
+        ({"handler": {"usage": {"tasks": 2}}}, "tasks is always 1"),
+        ({"handler": {"prices": {"usd": {}}}}, "prices.usd: a price derives"),
         ({"handler": {"usage": {"pages": -1}}}, "must be between 0 and"),
         ({"handler": PAGES | {"prices": {"usd": {"page": 1}}}}, "prices.usd: unknown unit 'page'"),
     ],
@@ -110,3 +112,11 @@ async def test_a_python_handler_reports_and_a_bad_report_leaves_the_estimate(dep
     for text, words in (("one two", Decimal("0.5")), ("a broken report", 3)):
         record = await (await client.submit("words", {"text": text})).wait()
         assert (record.result, record.usage) == ("ok", {"tasks": 1, "words": words})
+
+
+def test_a_callers_price_stands_until_a_priced_unit_is_reported():
+    estimator = catalog(PAGES | {"prices": {"usd": {"pages": 2}}}).handlers["ocr"].estimator
+    estimate = {"pages": Decimal(1), "usd": Decimal(5)}
+
+    assert estimator.used({}, estimate)["usd"] == 5
+    assert estimator.used({"pages": 3}, estimate)["usd"] == 6

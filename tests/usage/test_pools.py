@@ -96,3 +96,17 @@ async def test_resends_look_ups_cancels_and_retries_stay_with_the_account(
     for log, id in ((resending.log, "ocr"), (finding.log, "find")):
         calls = log.submits + log.polls + log.cancels + log.finds
         assert {call.api_key for call in calls} == {KEYS[(await client.get(id)).account]}
+
+
+async def test_no_pool_is_implied_where_a_key_would_reach_another_host(
+    deploy, make_provider, monkeypatch
+):
+    vendor, other = make_provider(), make_provider()
+    monkeypatch.setenv("VENDOR_KEY", "a-key-for-the-vendor")
+    config = acme(vendor, accounts={"k1": {"api_key_env": "VENDOR_KEY"}})
+    config["handlers"]["local"] = other.handler("acme")
+    client = await deploy(config)
+
+    await all_succeed([await submit(client, "x", "local")])
+
+    assert [request.api_key for request in other.log.submits] == [None]

@@ -128,7 +128,7 @@ class TaskFile:
         if spec.id is None:
             occurrences[content] += 1
             spec.id = f"{content}-{occurrences[content]}"
-        spec, estimate = self.catalog.check_and_estimate(spec)
+        spec, (estimate, _) = self.catalog.check_and_estimate(spec)
         return Entry(row.fields, spec, "id" in options, content, estimate)
 
     def _respelled(self, row: Row) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from sluicegate.admission.messages import (
     Refusal,
     Release,
 )
-from sluicegate.model.records import ErrorCode, Record, Status, TaskSummary
+from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSummary
 from sluicegate.store.job_record import (
     Ending,
 )
@@ -148,6 +148,8 @@ def leave_line(m: Machine) -> None:
 
 
 def ask_later(m: Machine) -> None:
+    if isinstance(refusal := m.place.answer, Refusal) and not m.legacy:
+        m.summary.error = TaskError(code=ErrorCode.NOT_SENT, message=refusal.reason)
     m.ask_after = m.inbox.now + m.random.uniform(30, 90)
     leave_line(m)
 
