@@ -91,7 +91,10 @@ def recount_admission(old: AdmissionState, until: float, bought: Mapping[str, Bo
             continue
         if job.at > until and not held:
             windows.sent(job.charge.account, decode(job.charge.cost), job.at)
-        if held.reserved if held else job.at > until:
+        # A grant that the state made, and no longer holds, was spent when it was released.
+        epoch, _, number = grant.rpartition("-")
+        released = epoch == old.epoch and int(number) <= old.grants
+        if held.reserved if held else job.at > until and not released:
             old.spending.forget_before(job.charge.quarter)
             for name in dict.fromkeys(("", job.charge.account)):
                 budgets, zone = limits.budgets(name), old.limits.timezone

@@ -64,6 +64,14 @@ async def read_remains(
     return None
 
 
+async def cannot_replay(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:
+    try:
+        await _replay(deployment, await _history(deployment, run))
+    except current.NondeterminismError:
+        return True
+    return False
+
+
 async def _read(deployment: Deployment, kind: Singleton, history: WorkflowHistory) -> Remains:
     """Replay a run. Failing that, its input and its signals still give its settings."""
     events = history.events

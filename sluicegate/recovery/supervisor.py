@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from temporalio.client import WorkflowQueryFailedError
+from temporalio.client import WorkflowExecutionDescription, WorkflowQueryFailedError
 from temporalio.service import RPCError
 
 from sluicegate.activities.track import Tracker
@@ -17,6 +17,7 @@ from sluicegate.recovery.fallback import Fallback, handlers_with_fallbacks
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.gauges import Gauges
 from sluicegate.recovery.peers import count_workers
+from sluicegate.recovery.remains import cannot_replay
 from sluicegate.recovery.restart import Restarter
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.retries import warning_on_failure
@@ -26,6 +27,7 @@ _GAUGE_INTERVAL = 5.0
 _START_PATIENCE = 10.0
 """A first check that takes longer, such as a rebuild, goes on while the worker serves."""
 _LEDGER_PATIENCE = timedelta(seconds=2)
+_SUSPECT_AFTER = 1
 _STUCK_AFTER = 5
 """Failures in a row of one workflow task. A few are routine while two releases run at once."""
 
@@ -43,6 +45,7 @@ class Supervisor:
         self.file = WorkerFile(deployment, catalog)
         self._restarter = Restarter(deployment, self.file)
         self._announced: set[str | None] = set()
+        self._examined: dict[str, tuple[str, int]] = {}
         self._duties: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -105,6 +108,8 @@ class Supervisor:
                 await self._restarter.start_admission(provider, run)
             run = None
             self._announced.discard(provider)  # a rebuilt ledger knows no handler's name
+        elif run.raw_description.pending_workflow_task.attempt > _SUSPECT_AFTER:
+            await self._end_if_broken(run)
         if provider not in self._announced:
             await self.file.announce(provider)
             self._announced.add(provider)
@@ -112,6 +117,16 @@ class Supervisor:
             raise RuntimeError(f"{run.id} keeps failing; terminate it, and a worker rebuilds it")
         elif run:
             await self.file.keep_in_force(provider, run)
+
+    async def _end_if_broken(self, run: WorkflowExecutionDescription) -> None:
+        """A run whose history does not replay can never go on, and a rebuild keeps every limit."""
+        failure = run.run_id, run.raw_description.pending_workflow_task.attempt
+        if self._examined.get(run.id) == failure:
+            return
+        self._examined[run.id] = failure
+        if await cannot_replay(self._deployment, run):
+            handle = self._deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
+            await handle.terminate(reason="its history does not replay; a worker rebuilds it")
 
     async def _share_poll_rates(self) -> None:
         workers = await count_workers(self._deployment, self._identity)

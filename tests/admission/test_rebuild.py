@@ -4,10 +4,18 @@ from dataclasses import replace
 
 from sluicegate.admission.explain import standing
 from sluicegate.admission.ledger import Ledger, TenantTerms
-from sluicegate.admission.messages import Recalled, Release
+from sluicegate.admission.messages import Limits, Recalled, Release
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.rebuild import Census, rebuilt_admission, rebuilt_ledger
+from sluicegate.admission.rebuild import (
+    Bought,
+    Census,
+    rebuilt_admission,
+    rebuilt_ledger,
+    recount_admission,
+)
+from sluicegate.admission.state import AdmissionState, Charge
+from sluicegate.model.budgets import parse_budget
 from tests.admission.rig import SMALL, Rig, names
 
 
@@ -64,3 +72,13 @@ def test_a_rebuilt_ledger_counts_a_loan_on_its_way_and_then_learns_the_exact_use
     assert rig.ledger.status("t").active == 4
     assert names(rig.grants()) == ["b0"]
     assert rig.ledger.status("t").active == 2
+
+
+def test_a_job_that_was_granted_before_the_last_run_began_is_not_counted_again():
+    limits = Limits(budget=parse_budget("100 pages/month"))
+    old = AdmissionState("acme", "e", version=2, limits=limits, grants=1)
+    job = Bought("acme", 950, Charge("", "", 900, "pages=7"), final=True, inherited=False)
+
+    recount_admission(old, 940, {"e-1": job, "e-2": job})
+
+    assert old.spending.balance("", limits.budget[0], None, 900).spent == 7

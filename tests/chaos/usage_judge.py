@@ -71,7 +71,7 @@ def _owed(evidence, subject):
 
 
 def _counted_again(evidence, tenant):
-    """A rebuild may count the tasks that a tenant had under way once more. Its quota bounds those."""
+    """A rebuild may count once more what a tenant had under way, which its quota bounds."""
     key = TENANT, tenant
     quota = max(
         [evidence.limits.get(key, 0), *(span.limit for span in evidence.changes.get(key, ()))]

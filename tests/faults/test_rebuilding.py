@@ -1,10 +1,12 @@
 """Admission, the ledger and pages that are deleted, reset, or cannot be replayed."""
 
+import asyncio
 import uuid
 from functools import partial
 from unittest.mock import AsyncMock, patch
 
 import pytest
+from temporalio import workflow
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.workflowservice.v1 import (
@@ -21,6 +23,7 @@ from sluicegate.store.deployment import describe
 from sluicegate.store.shapes import Waiting
 from sluicegate.testing import until
 from sluicegate.workflows import admission as admission_workflow
+from sluicegate.workflows.singleton import SingletonRun
 from tests.tasks import (
     acme,
     all_succeed,
@@ -256,3 +259,26 @@ async def test_an_admission_with_a_budget_that_closes_as_it_starts_comes_back(
     await deploy(config)
 
     await reaches(await submit(client, "a"), Status.SUCCEEDED)
+
+
+async def test_an_admission_whose_history_does_not_replay_needs_no_person(
+    deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider))
+    await client.pause("acme")
+    task = await submit(client, "a")
+    await settles(client, waiting=1)
+    await deploy.workers.aclose()
+    broken = (await client.deployment.admission("acme").describe()).run_id
+    begin_pass = SingletonRun.begin_pass
+
+    def differently(self, state):
+        if workflow.info().run_id == broken:
+            asyncio.ensure_future(workflow.sleep(3600))  # noqa: RUF006 (the SDK keeps it)
+        begin_pass(self, state)
+
+    monkeypatch.setattr(SingletonRun, "begin_pass", differently)
+    await client.resume("acme")
+    await deploy(acme(provider))
+
+    await reaches(task, Status.SUCCEEDED)
