@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sluicegate.admission import meters, tenant_budgets
 from sluicegate.admission.controls import controls_of
-from sluicegate.admission.cost import decode
+from sluicegate.admission.cost import add_dated, decode
 from sluicegate.admission.holders import charge_size
 from sluicegate.admission.ledger import Ledger, LedgerState, Use
 from sluicegate.admission.limits import InForce
@@ -115,6 +115,8 @@ def recount_ledger(
 ) -> None:
     """As `recount_admission`. The providers will report the grants that are still `reserving`."""
     ledger, spare = Ledger(old), 0 if until else tenant_budgets.MOST_COUNTS
+    for tenant, unreported in _unreported(old, until, bought).items():
+        old.budgets.spend(tenant, ledger.terms(tenant), unreported)
     old.budgets.reserved, old.budgets.short = reserved, {}
     for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
         old.budgets.spending.forget_before(job.charge.quarter)
@@ -122,6 +124,25 @@ def recount_ledger(
         if (tenant := job.charge.tenant) and grant not in reserving and not counted:
             terms = ledger.terms(tenant)
             _recount(old.budgets.spending, tenant, terms.budget or (), terms.timezone, job, spare)
+
+
+def _unreported(old: LedgerState, until: float, bought: Mapping[str, Bought]) -> dict[str, Dated]:
+    """The reservations that no job in `bought` explains.
+
+    Their tasks may have closed before `until`, with the report of their spending still to come.
+    """
+    left: dict[str, Dated] = {}
+    for tenants in old.budgets.reserved.values():
+        for tenant, dated in tenants.items():
+            for quarter, amounts in dated.items():
+                add_dated(left, tenant, quarter, amounts)
+    for job in bought.values():
+        if job.charge.tenant in left and job.at <= until and not job.inherited:
+            add_dated(left, job.charge.tenant, job.charge.quarter, decode(job.charge.cost), -1)
+    return {
+        tenant: {q: {u: n for u, n in amounts.items() if n > 0} for q, amounts in dated.items()}
+        for tenant, dated in left.items()
+    }
 
 
 def _recount(

@@ -1,9 +1,10 @@
 """Going on after admission or the ledger has lost what it knew."""
 
 from dataclasses import replace
+from decimal import Decimal
 
 from sluicegate.admission.explain import standing
-from sluicegate.admission.ledger import Ledger, TenantTerms
+from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import Limits, Recalled, Release
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
@@ -13,6 +14,7 @@ from sluicegate.admission.rebuild import (
     rebuilt_admission,
     rebuilt_ledger,
     recount_admission,
+    recount_ledger,
 )
 from sluicegate.admission.state import AdmissionState, Charge
 from sluicegate.model.budgets import parse_budget
@@ -82,3 +84,14 @@ def test_a_job_that_was_granted_before_the_last_run_began_is_not_counted_again()
     recount_admission(old, 940, {"e-1": job, "e-2": job})
 
     assert old.spending.balance("", limits.budget[0], None, 900).spent == 7
+
+
+def test_a_rebuilt_ledger_counts_a_reservation_whose_report_never_came():
+    terms = TenantTerms(budget=parse_budget("100 pages/month"))
+    old = LedgerState(version=2, file={"t": terms})
+    old.budgets.reserved = {"acme": {"t": {900: {"pages": Decimal(7 + 5)}}}}
+    running = Bought("acme", 930, Charge("t", "", 900, "pages=5"), final=False, inherited=False)
+
+    recount_ledger(old, 940, {"e-2": running}, {}, reserving={"e-2"})
+
+    assert old.budgets.balances("t", terms, 900)[0].spent == 7
