@@ -69,7 +69,7 @@ class Options:
     short: bool
     find: bool
     rebuilds: bool
-    broken: str | None
+    broken: list[str]
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,9 @@ def rates(limits, provider, tasks):
 
 
 def config(handlers, options):
-    """The workers' file. The `broken` kind of limit is three times what the judge allows."""
+    """The workers' file. A `broken` kind of limit is three times what the judge allows."""
     broken = options.broken
-    given = {key: n * (3 if key[0] == broken else 1) for key, n in limits(options.count).items()}
+    given = {key: n * (3 if key[0] in broken else 1) for key, n in limits(options.count).items()}
     providers = {
         name: {"rate": rates(given, name, given[RATE, name]), "unknown_hold": LONGEST_JOB + 2}
         for name in RATES
@@ -113,7 +113,7 @@ def config(handlers, options):
     for name, table in (providers | tenants).items():
         if (BUDGET, name) in given:
             table["budget"] = f"{given[BUDGET, name]} pages/month"
-    for name in ("alpha", "beta") if broken != COUNT else ():
+    for name in ("alpha", "beta") if COUNT not in broken else ():
         handlers[name]["poll"]["usage"] = {"pages": "body.output.used"}
     common = {
         "usage": {"pages": "params.pages"},
