@@ -171,7 +171,8 @@ class Picker:
         """Choose a task's account and time, or else pass over its lane."""
         lane, horizon = entry.lane, self.now + LOOKAHEAD
         gate, choices = Gate(*lane[1:]), self._limits.choices(lane.account)
-        fits, closed, wanted, open_ = [], [], set(), 0
+        fits, closed, open_ = [], [], 0
+        wanted: set[Limit] = set()
         for index, account in enumerate(choices):
             windows = self.windows(entry, account, start)
             at = max([start, *windows.values()])
