@@ -75,8 +75,9 @@ class Provider:
     def override(self, least=0):
         self._rate = self.random.choice((None, None, *RATES))
         self._accounts = {"b": self.world.some_limit(least)}
-        rate = None if self._rate is None else self._rate + self._weighted
-        self._change(SetRate(rate), SetAccount("b", self._accounts["b"]))
+        if self._weighted and not self._rate:
+            self._rate = None  # no rate at all would lift the window in pages too
+        self._change(SetRate(self._rate), SetAccount("b", self._accounts["b"]))
 
     def _change(self, *messages):
         now, file = self.world.now, self._file

@@ -101,13 +101,21 @@ class Usage:
             most = self.budgets.get(owner)
             if pages and most and self.counted(owner, _hour(now)) + pages > most:
                 return True
-            if window := self.windows.get(owner):
-                # Any task that waits for the window may have claimed it.
-                largest = max(decode(e.ticket.cost).get(window.unit, 0) for e in waiting)
-                own = None if owner == provider.name else account
-                if provider.in_window(window, own) + largest > window.limit:
-                    return True
-        return False
+        rivals = dict.fromkeys(owners[:2], waiting)
+        if shared := self.windows[provider.name]:
+            # A task that has long waited for its account's window claims the provider's too.
+            old = [e for e in waiting if e.ticket.due / 1000 + shared.seconds < now]
+            for other in set(ACCOUNTS) - {account}:
+                rivals[provider.name, other] = [e for e in old if e.lane.account in (other, POOL)]
+        return any(self._claimed(provider, owner, each) for owner, each in rivals.items())
+
+    def _claimed(self, provider, owner, waiting):
+        """Any task that waits for a window may have claimed it."""
+        if not (window := self.windows.get(owner)) or not waiting:
+            return False
+        largest = max(decode(e.ticket.cost).get(window.unit, 0) for e in waiting)
+        account = None if owner == provider.name else owner[1]
+        return provider.in_window(window, account) + largest > window.limit
 
     def judge(self):
         for grant, each in self.reservations.items():
