@@ -56,6 +56,9 @@ class Lane(NamedTuple):
         return bool(self.tenant) and self.need is not Need.RESEND
 
 
+_COST = r"^([a-z0-9_]+(=[0-9]{1,13}(\.[0-9]{1,12})?)?(,|$)){0,17}$"
+
+
 @extended(after=5)
 class Ticket(NamedTuple):
     """One attempt's place in its lane. The least goes first. Times are in milliseconds."""
@@ -66,10 +69,9 @@ class Ticket(NamedTuple):
     created: int
     task: str
     attempt: int = 0
-    cost: Annotated[str, Field(pattern=r"^([a-z0-9_]+=[0-9]{1,13}(\.[0-9]{1,12})?(,|$)){0,9}$")] = (
-        ""
-    )
-    """The estimate, as in "pages=7,tasks=1". Only a task that 0.1 could run as well has none."""
+    cost: Annotated[str, Field(pattern=_COST)] = ""
+    """The estimate, as in "pages=7,tasks=1", and then any units that have none. It is empty only
+    for a task that 0.1 could run as well."""
 
 
 class Entry(NamedTuple):

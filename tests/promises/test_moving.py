@@ -138,7 +138,7 @@ async def test_only_a_fallback_that_is_open_and_accepts_the_task_gets_it(
     fallback = {"fallback": ["paused", "picky", "ocr2"], "fallback_after": 0}
     config = with_spare(provider, spare, fallback)
     config["handlers"] |= {"paused": paused.handler("paused"), "picky": picky.handler("picky")}
-    config["providers"]["picky"] = {"require_account": True}
+    config["providers"]["picky"] = {"require_account": True, "accounts": {"a": {}}}
     client = await deploy(config)
     await client.pause("paused")
     await client.pause("acme")

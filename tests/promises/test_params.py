@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -164,7 +165,8 @@ async def test_a_planted_key_reaches_no_history_log_or_error(deploy, monkeypatch
     async def every_run():
         query = f"WorkflowId STARTS_WITH '{client.config.task_queue}/'"
         runs = [run async for run in client.temporal.list_workflows(query)]
-        return len({run.workflow_type for run in runs}) == 4 and len(runs) == 6 and runs
+        kinds = Counter(run.workflow_type.removeprefix("Sluicegate") for run in runs)
+        return kinds >= Counter(Task=3, Job=1, Admission=1, Ledger=1) and runs
 
     stored = b""
     for run in await until(every_run):

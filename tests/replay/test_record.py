@@ -28,4 +28,4 @@ def test_this_version_can_be_recorded(tmp_path):
 
     histories = record.load(tmp_path / "histories" / record.version())
     types = {record.started(history).workflow_type.name for history in histories}
-    assert types == {"SluicegateTask", "SluicegateJob", "SluicegateConfirm"}
+    assert types == {"SluicegateTask", "SluicegateJob", "SluicegateConfirm", "SluicegateControls"}

@@ -76,7 +76,7 @@ async def test_resends_look_ups_cancels_and_retries_stay_with_the_account(
 ):
     resending = make_provider(job_seconds=None, idempotent=True, cancellable=True)
     finding = make_provider(job_seconds=None, findable=True)
-    config = acme(resending, accounts=accounts)
+    config = acme(resending, accounts=accounts, pool=list(accounts))
     config["handlers"]["find"] = finding.handler()
     client = await deploy(config)
 
