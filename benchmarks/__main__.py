@@ -10,7 +10,7 @@ import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 
-from benchmarks import ceiling, latency, limits, outage, throughput
+from benchmarks import ceiling, checking, latency, limits, outage, throughput
 from benchmarks.backlog import backlog
 from benchmarks.crowd import crowd
 from benchmarks.report import Row, note, table
@@ -31,6 +31,7 @@ SCENARIOS: dict[str, Scenario] = {
     "idle": throughput.idle,
     "ceiling": ceiling.one_workflow,
     "core": ceiling.pure_core,
+    "check": checking.check,
 }
 
 _LEAST_BACKLOG = 100
@@ -73,6 +74,7 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it works")
     parser.add_argument("--backlog", type=int, metavar="N", help="load N tasks behind a 5/s limit")
     parser.add_argument("--tenants", type=int, metavar="N", help="load 3 tasks each for N tenants")
+    parser.add_argument("--rows", type=int, metavar="N", help="check a task file of N rows")
     args = parser.parse_args()
     if args.backlog is not None and args.backlog < _LEAST_BACKLOG:
         parser.error(f"--backlog must be at least {_LEAST_BACKLOG}")
@@ -82,6 +84,8 @@ def main() -> int:
         chosen["backlog"] = partial(backlog, size=args.backlog)
     if args.tenants:
         chosen["crowd"] = partial(crowd, tenants=args.tenants)
+    if args.rows:
+        chosen["check"] = partial(checking.check, rows=args.rows)
     # As Ctrl-C, so that the servers and workers are stopped.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -44,6 +44,7 @@ from sluicegate.model.errors import (
     TaskNotFound,
     Unavailable,
 )
+from sluicegate.model.files import File
 from sluicegate.model.records import (
     ErrorCode,
     JobSummary,
@@ -71,6 +72,7 @@ __all__ = [
     "ErrorCode",
     "Explanation",
     "Failed",
+    "File",
     "Handler",
     "InvalidTask",
     "Job",

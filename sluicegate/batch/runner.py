@@ -80,18 +80,18 @@ class Runner:
         self._tasks = tasks = self._state.tasks()
 
         paid, unpaid = self._paid, self._unpaid
-        for step in plan.steps:
+        for step in plan.steps():
             if step.key in self._open:
                 (unpaid if step.key in waiting else paid).append(step)
             elif step.key not in tasks or step.need in (Need.NEW, Need.CHANGED, Need.RETRY):
                 unpaid.append(step)
             elif self._lacks_files(step.key):
                 paid.append(step)
-        if limit is not None:
-            del unpaid[limit:]
+            if limit is not None:
+                del unpaid[limit:]
 
         await _each(waiting - {step.key for step in unpaid}, self._hold)
-        await _each(waiting - {step.key for step in plan.steps}, self._withdraw)
+        await _each(waiting - plan.estimates.keys(), self._withdraw)
         return len(paid) + len(unpaid)
 
     async def hold_other_batches(self) -> int:
@@ -218,11 +218,11 @@ class Runner:
             return
         self._spending.set_aside(step)
         entry = self._rows[step.index]
-        options: dict[str, Any] = dict(entry.spec) | {"id": id}
-        if entry.spec.delay:
+        options: dict[str, Any] = entry.task | {"id": id}
+        if delay := entry.task["delay"]:
             # A delay counts from the start of the run, however late the window reaches its row.
-            options["delay"] = max(0, entry.spec.delay - (time.monotonic() - began))
-        self._state.intend(key, entry.spec.id if entry.has_id else None, step.replaces)
+            options["delay"] = max(0, delay - (time.monotonic() - began))
+        self._state.intend(key, entry.task["id"] if entry.has_id else None, step.replaces)
         await self._client.submit(options.pop("handler"), options.pop("params"), **options)
         self._state.mark(key, Stage.STARTED)
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -38,8 +39,8 @@ class Forecast:
 
     used: Usage
     """By earlier runs, without the rows that they left unfinished."""
-    steps: list[Step]
-    """The rows that the run may pay for."""
+    needs: Counter[Need]
+    """Counts the rows that the run may pay for."""
     usage: Usage
     within: int
     """How many of them fit the maximum."""
@@ -47,13 +48,17 @@ class Forecast:
 
 def forecast(plan: Plan, limit: int | None, state: State | None, maximum: Usage) -> Forecast:
     """Raises `BadInput` if a row has no estimate in a unit of the maximum."""
-    steps = plan.to_start(limit)
-    unfinished = {step.key for step in steps if step.need is Need.UNFINISHED}
     charges = _charges(plan, state) if state else {}
-    used = total(usage for key, usage in charges.items() if key not in unfinished)
+    if charges:
+        for step in plan.to_start(limit):
+            if step.need is Need.UNFINISHED:
+                charges.pop(step.key, None)
+    used, steps = total(charges.values()), plan.to_start(limit)
+    needs: Counter[Need] = Counter()
     usage: Usage = {}
     within = 0
-    for step in in_turn(steps):
+    for step in in_turn(steps) if maximum else steps:
+        needs[step.need] += 1
         own = step.estimate
         if missing := maximum.keys() - own.keys():
             raise BadInput(
@@ -61,8 +66,8 @@ def forecast(plan: Plan, limit: int | None, state: State | None, maximum: Usage)
                 f"({unknown_name('unit', min(missing), own)}); give the handler `usage` or `prices`"
             )
         usage = total([usage, own])
-        within += _fits([used, usage], maximum)
-    return Forecast(used, steps, usage, within)
+        within += not maximum or _fits([used, usage], maximum)
+    return Forecast(used, needs, usage, within)
 
 
 class Spending:
@@ -73,7 +78,7 @@ class Spending:
         self.stopped_at: Usage | None = None
         """The estimate of the row that did not fit."""
         self._state = state
-        self._steps = {step.key: step for step in plan.steps}
+        self._estimates = dict(plan.estimates)
         self._charges = _charges(plan, state)
         self.used = total(self._charges.values())
         self._open: set[str] = set()
@@ -98,13 +103,14 @@ class Spending:
             self._ended.clear()
             await self._ended.wait()
         self._open.add(step.key)
+        self._estimates[step.key] = own
         self._charge(step.key, total([self._charges.get(step.key, {}), own]))
         return True
 
     def settle(self, key: str, record: Record | None) -> None:
         """Count what a task's jobs have used so far. Without a record, its estimate stays."""
         if record:
-            self._charge(key, _completed(record.usage, self._steps.get(key)))
+            self._charge(key, _completed(record.usage, self._estimates.get(key)))
         self._open.discard(key)
         self._ended.set()
 
@@ -131,19 +137,19 @@ class Spending:
 
 def _charges(plan: Plan, state: State) -> dict[str, Usage]:
     """What each task counts for, also those whose rows have changed or left the file."""
-    steps, stored = {step.key: step for step in plan.steps}, state.usage()
+    estimates, stored = plan.estimates, state.usage()
     charges = {key: usage for key, usage in stored.items() if _FORGOTTEN in key}
     for key, task in state.tasks().items():
         if key in stored:
-            charges[key] = _completed(stored[key], steps.get(key))
-        elif key in steps and task.status is not Stage.WITHDRAWN:  # Release 0.1.0 kept no usage.
-            charges[key] = steps[key].estimate
+            charges[key] = _completed(stored[key], estimates.get(key))
+        elif key in estimates and task.status is not Stage.WITHDRAWN:  # 0.1.0 kept no usage.
+            charges[key] = estimates[key]
     return charges
 
 
-def _completed(usage: Usage, step: Step | None) -> Usage:
+def _completed(usage: Usage, estimate: Usage | None) -> Usage:
     """A unit or a price that was configured after a row had run counts by the row's estimate."""
-    return step.estimate | usage if usage and step else usage
+    return estimate | usage if usage and estimate else usage
 
 
 def _fits(usages: Sequence[Mapping[str, Decimal]], maximum: Usage) -> bool:

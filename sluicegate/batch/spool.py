@@ -2,7 +2,8 @@
 
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
@@ -10,17 +11,16 @@ from sluicegate.batch.input.taskfile import Entry
 
 
 class Spool:
-    def __init__(self, file: IO[bytes], offsets: list[int]) -> None:
+    def __init__(self, file: IO[bytes], offsets: Sequence[int]) -> None:
         self._file = file
         self._offsets = offsets
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Entry:
-        self._file.seek(self._offsets[index])
-        entry: Entry = pickle.load(self._file)
-        return entry
+        self._file.seek(start := self._offsets[index])
+        return Entry(*pickle.loads(self._file.read(self._offsets[index + 1] - start)))
 
     def __iter__(self) -> Iterator[Entry]:
         return (self[index] for index in range(len(self)))
@@ -29,8 +29,7 @@ class Spool:
 @contextmanager
 def spooled(entries: Iterable[Entry]) -> Iterator[Spool]:
     with tempfile.TemporaryFile() as file:
-        offsets = []
+        offsets = array("q", [0])
         for entry in entries:
-            offsets.append(file.tell())
-            pickle.dump(entry, file)
+            offsets.append(offsets[-1] + file.write(pickle.dumps(tuple(entry))))
         yield Spool(file, offsets)

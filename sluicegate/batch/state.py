@@ -17,10 +17,12 @@ from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.records import Record, Status
 from sluicegate.model.usage import Usage, format_amount
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same tables, but its rows are read as release 0.1 read them."""
 TASK_ID = re.compile(r"batch-[0-9a-f]{12}-")
 """Matches the start of the id of any batch's task."""
 
+_NOT_PLAIN = re.compile(r"[^A-Za-z0-9]+")
 _APPLICATION = int.from_bytes(b"SLGB")
 _SCHEMA = f"""
 CREATE TABLE batch (id TEXT NOT NULL, server TEXT);
@@ -38,7 +40,8 @@ PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 """
 _USAGE = "CREATE TABLE IF NOT EXISTS usage (key TEXT PRIMARY KEY, amounts TEXT NOT NULL)"
-"""Release 0.1.0 ignores this table, so it needs no new format."""
+_TEXTS = "CREATE TABLE IF NOT EXISTS texts (path TEXT PRIMARY KEY, key TEXT, sha256 TEXT)"
+"""A batch that release 0.1.0 began lacks these two."""
 
 
 class Stage(StrEnum):
@@ -67,10 +70,10 @@ class Known(NamedTuple):
 
 def task_key(entry: Entry) -> str:
     """Name a row's task within its batch. A row that has changed gets another task."""
+    id: str = entry.task["id"]
     if not entry.has_id:
-        return str(entry.spec.id)
-    label = re.sub(r"[^A-Za-z0-9]+", "_", str(entry.spec.id))[:40]
-    return f"{label}-{digest(entry.spec.id, entry.content)[:16]}"
+        return id
+    return f"{_NOT_PLAIN.sub('_', id)[:40]}-{digest(id, entry.content)[:16]}"
 
 
 class State:
@@ -80,6 +83,7 @@ class State:
         self._db = database
         self._path = path
         self._id: str = database.execute("SELECT id FROM batch").fetchone()[0]
+        self.format: int = database.execute("PRAGMA user_version").fetchone()[0]
 
     def task_id(self, key: str) -> str:
         return f"batch-{self._id}-{key}"
@@ -121,6 +125,7 @@ class State:
             )
         self._db.execute("UPDATE batch SET server = ?", (server,))
         self._db.execute(_USAGE)
+        self._db.execute(_TEXTS)
 
     def intend(self, key: str, row_id: str | None, replaces: str | None) -> None:
         self._db.execute(
@@ -143,7 +148,7 @@ class State:
         )
 
     def usage(self) -> dict[str, Usage]:
-        if not self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'usage'").fetchone():
+        if not self._has_table("usage"):
             return {}
         rows = self._db.execute("SELECT key, amounts FROM usage")
         return {key: {u: Decimal(n) for u, n in json.loads(text).items()} for key, text in rows}
@@ -152,10 +157,24 @@ class State:
         amounts = json.dumps(usage, default=format_amount)
         self._db.execute("REPLACE INTO usage VALUES (?, ?)", (key, amounts))
 
+    def texts(self) -> dict[str, tuple[str, str]]:
+        """For each text file that the batch has written, its task's key and its digest."""
+        if not self._has_table("texts"):
+            return {}
+        return {path: (key, sha) for path, key, sha in self._db.execute("SELECT * FROM texts")}
+
+    def set_text(self, path: str, key: str, sha256: str) -> None:
+        self._db.execute("REPLACE INTO texts VALUES (?, ?, ?)", (path, key, sha256))
+
     def set_files(self, key: str, files: list[str | None], error: str | None) -> None:
         self._db.execute(
             "UPDATE tasks SET files = ?, download_error = ? WHERE key = ?",
             (json.dumps(files), error, key),
+        )
+
+    def _has_table(self, name: str) -> bool:
+        return bool(
+            self._db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone()
         )
 
 

@@ -4,8 +4,10 @@ import asyncio
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,15 +15,13 @@ import typer
 from temporalio.service import RPCError
 
 from sluicegate.batch.downloads import Downloads
-from sluicegate.batch.input.json_rows import parse_value
-from sluicegate.batch.input.taskfile import Entry, TaskFile
 from sluicegate.batch.output import NOT_STARTED, UNFINISHED, Output, Tally
-from sluicegate.batch.plan import Need, Plan, make_plan
+from sluicegate.batch.plan import Need, Plan
 from sluicegate.batch.runner import WINDOW, Runner
 from sluicegate.batch.server import DIRECTORY, Server, batch_server
 from sluicegate.batch.spending import Forecast, Spending, forecast, parse_maximum
 from sluicegate.batch.spool import Spool, spooled
-from sluicegate.batch.state import Stage, open_state
+from sluicegate.batch.state import Stage, State, open_state
 from sluicegate.cli import costs
 from sluicegate.cli.arguments import MayPayTwiceFlag
 from sluicegate.cli.common import (
@@ -30,13 +30,13 @@ from sluicegate.cli.common import (
     Yes,
     command,
     confirm,
-    err,
     log_to_stderr,
     note,
     print_json,
     say,
 )
 from sluicegate.cli.progress import progress
+from sluicegate.cli.rows import RowOptions, checking, with_rows
 from sluicegate.client import Client
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
@@ -63,18 +63,16 @@ def _default(metavar: str, help: str) -> Any:
 
 
 @command
+@with_rows
 async def run(
+    rows: RowOptions,
     handler: Annotated[str, typer.Argument(help="The handler's key.")],
-    file: Annotated[Path, typer.Option(help="The rows: CSV, JSON Lines or a JSON array.")],
-    out: Annotated[Path, typer.Option(help="The .csv or .jsonl to write. It names the batch.")],
-    columns: Annotated[
-        str | None, typer.Option(metavar="A,B", help="The parameters. Others only pass through.")
+    out: Annotated[
+        Path, typer.Option(help="The .xlsx, .csv, .tsv or .jsonl to write. It names the batch.")
+    ],
+    text_dir: Annotated[
+        Path | None, typer.Option(help="Also save each result's text here, named after its input.")
     ] = None,
-    constants: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=TEXT", help="Add a parameter; NAME:=JSON if no text."),
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(help="The file's, if it is not UTF-8.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the file and show what would start.")
     ] = False,
@@ -101,30 +99,39 @@ async def run(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Run a file of rows to the end. The same command carries on after an interruption."""
+    """Run a file's rows, or a folder's files, to the end. The same command resumes."""
+    if not (origin := rows.file or rows.dir):
+        raise BadInput("give the rows with --file, or a folder with --dir")
     if may_pay_twice and not retry_failed:
         raise BadInput("--may-pay-twice goes with --retry-failed")
     maximum = parse_maximum(max_usage or ())
-    settings = Config.load(config)
-    output = Output(out)
-    output.check(file)
+    configured = Config.load(config)
+    settings = configured.with_files(rows.folder)
+    output = Output(out, text_dir)
+    output.check(origin)
     catalog = Catalog(settings)
-    source = TaskFile(
-        _source(file),
-        handler,
-        catalog,
-        note,
-        encoding,
-        defaults={"tenant": tenant, "account": account, "priority": priority, "timeout": timeout},
-        columns=None if columns is None else [name.strip() for name in columns.split(",")],
-        constants=dict(map(_parse_constant, constants or ())),
-    )
-    with spooled(_checking(source)) as rows, ExitStack() as stack:
+    with ExitStack() as stack:
         state = stack.enter_context(open_state(output.state)) if output.state.exists() else None
-        plan = make_plan(rows, state.tasks() if state else {}, retry_failed=retry_failed)
+        source = rows.source(
+            handler,
+            catalog,
+            defaults={
+                "tenant": tenant,
+                "account": account,
+                "priority": priority,
+                "timeout": timeout,
+            },
+            leave_out=output.own_paths
+            + _texts_of(state)
+            + ([settings.path] if settings.path else []),
+            all_options=bool(state and state.format == 1),
+        )
+        spool = stack.enter_context(spooled(checking(source)))
+        output.check_room(len(spool))
+        plan = Plan(spool, state.tasks() if state else {}, retry_failed=retry_failed)
         ahead = forecast(plan, limit, state, maximum)
         if dry_run:
-            _preview(plan, rows, ahead, maximum, as_json)
+            _preview(plan, spool, limit, ahead, maximum, as_json)
             return 0
         note(_describe(plan))
         for line in costs.describe(ahead, maximum):
@@ -132,11 +139,18 @@ async def run(
         _ask(ahead, maximum, yes)
         state = state or stack.enter_context(open_state(output.state))
         spending = Spending(plan, state, maximum)
+        write = partial(output.write, spool, state, source.separator)
         async with Downloads(output.files, catalog) as downloads, batch_server(settings) as server:
+            if source.has_files and not (server.own or configured.files):
+                raise BadInput(
+                    "the workers of a shared server find local files only in the folder that they"
+                    f' are given; set files = "{rows.folder.resolve()}" at the top of their'
+                    " configuration and yours, and restart them"
+                )
             runner = Runner(
                 server,
                 state,
-                rows,
+                spool,
                 spending,
                 downloads if download else None,
                 may_pay_twice=may_pay_twice,
@@ -144,28 +158,27 @@ async def run(
             try:
                 await _carry_out(server, runner, plan, limit, window)
             except asyncio.CancelledError:
-                _report(output.write(rows, state), plan, spending, output, as_json)
+                _report(write(), plan, spending, output, as_json)
                 raise
             except (SluicegateError, RPCError):
                 if state.tasks():
-                    output.write(rows, state)
+                    write()
                 raise
-        return _report(output.write(rows, state), plan, spending, output, as_json)
+        return _report(write(), plan, spending, output, as_json)
 
 
 async def submit_file(
     config: Config,
     handler: str,
-    file: Path,
+    options: RowOptions,
     *,
     defaults: Mapping[str, Any],
-    encoding: str | None,
     as_json: bool,
     wait: bool,
 ) -> int:
     """Create a task for each row, once all rows have been checked. Return the exit status."""
-    source = TaskFile(_source(file), handler, Catalog(config), note, encoding, defaults)
-    with spooled(_checking(source)) as rows:
+    source = options.source(handler, Catalog(config), defaults=defaults)
+    with spooled(checking(source)) as rows:
         client = await Client.connect(config=config)
         ids, created = [], 0
         with progress("Submitting", len(rows)) as advance:
@@ -204,23 +217,9 @@ async def _wait_for_all(client: Client, ids: list[str], as_json: bool) -> int:
     return int(statuses[Status.SUCCEEDED] < len(ids))
 
 
-def _checking(source: TaskFile) -> Iterator[Entry]:
-    with err.status("Checking the rows"):
-        yield from source
-
-
-def _source(file: Path) -> Path:
-    return Path("/dev/stdin") if str(file) == "-" else file
-
-
-def _parse_constant(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not (equals and name.removesuffix(":")):
-        raise BadInput(f"--set {text}: write NAME=TEXT or NAME:=JSON")
-    try:
-        return (name[:-1], parse_value(value)) if name.endswith(":") else (name, value)
-    except ValueError as error:
-        raise BadInput(f"--set {name}=: not valid JSON: {error}") from None
+def _texts_of(state: State | None) -> list[Path]:
+    """The texts that earlier runs saved are no input either, whatever --text-dir is now."""
+    return list(map(Path, state.texts())) if state else []
 
 
 def _rows(count: int) -> str:
@@ -230,19 +229,20 @@ def _rows(count: int) -> str:
 def _describe(plan: Plan) -> str:
     counts = (
         f"{count:,} {'to retry' if need is Need.RETRY else need}"
-        for need, count in plan.counts().items()
+        for need, count in plan.counts.items()
         if count or need in (Need.DONE, Need.NEW, Need.CHANGED)
     )
     removed = f" Left out, as no longer in the file: {_rows(plan.removed)}." if plan.removed else ""
-    return f"{_rows(len(plan.steps))}: {', '.join(counts)}.{removed}"
+    return f"{_rows(plan.rows)}: {', '.join(counts)}.{removed}"
 
 
-def _preview(plan: Plan, rows: Spool, ahead: Forecast, maximum: Usage, as_json: bool) -> None:
-    steps = ahead.steps
+def _preview(
+    plan: Plan, rows: Spool, limit: int | None, ahead: Forecast, maximum: Usage, as_json: bool
+) -> None:
     shown = {"tenant", "account", "priority", "delay", "timeout", "params"}
     first = [
         rows[step.index].spec.model_dump(mode="json", include=shown, exclude_defaults=True)
-        for step in steps[:_PREVIEW_ROWS]
+        for step in islice(plan.to_start(limit), _PREVIEW_ROWS)
     ]
     if as_json:
         usage = {"estimate": costs.as_json(ahead.usage), "used": costs.as_json(ahead.used)}
@@ -257,19 +257,20 @@ def _preview(plan: Plan, rows: Spool, ahead: Forecast, maximum: Usage, as_json: 
 
 
 def _plan_json(plan: Plan) -> dict[str, Any]:
-    counts = {str(need): count for need, count in plan.counts().items()}
-    return {"rows": len(plan.steps), **counts, "removed": plan.removed}
+    counts = {str(need): count for need, count in plan.counts.items()}
+    return {"rows": plan.rows, **counts, "removed": plan.removed}
 
 
 def _ask(ahead: Forecast, maximum: Usage, yes: bool) -> None:
-    steps = [step for step in ahead.steps if step.need is not Need.UNFINISHED]
-    question = f"Pay for {_rows(len(steps))}"
-    if resumed := len(ahead.steps) - len(steps):
+    resumed = ahead.needs[Need.UNFINISHED]
+    fresh = ahead.needs.total() - resumed
+    question = f"Pay for {_rows(fresh)}"
+    if resumed:
         question += f" and {resumed:,} unfinished"
     question += costs.price_tag(ahead, maximum)
-    if changed := sum(step.need is Need.CHANGED for step in steps):
+    if changed := ahead.needs[Need.CHANGED]:
         confirm(f"{question}, of which {changed:,} changed after being started?", yes=yes)
-    elif len(steps) >= LARGE_BATCH and sys.stdin.isatty():
+    elif fresh >= LARGE_BATCH and sys.stdin.isatty():
         confirm(f"{question}?", yes=yes)
 
 
@@ -332,5 +333,7 @@ def _report(tally: Tally, plan: Plan, spending: Spending, output: Output, as_jso
             say(line)
         files = f", with files in {output.files}" if output.files.exists() else ""
         say(f"Wrote {output.path}{files}.")
+        if output.text_dir:
+            say(f"{output.text_dir} has the text of {_rows(tally.texts)}.")
     unsuccessful = tally.statuses.keys() - {Status.SUCCEEDED, NOT_STARTED, UNFINISHED}
     return int(bool(unsuccessful or undownloaded))

@@ -11,9 +11,9 @@ def describe(forecast: Forecast, maximum: Usage) -> Iterator[str]:
         yield f"Estimated usage: {usage}."
     if used := spoken(forecast.used):
         yield f"Earlier runs of this batch used {used}."
-    if forecast.within < len(forecast.steps):
+    if forecast.within < (rows := forecast.needs.total()):
         yield (
-            f"By the estimates, {forecast.within:,} of the {len(forecast.steps):,} rows fit the "
+            f"By the estimates, {forecast.within:,} of the {rows:,} rows fit the "
             f"batch's maximum of {format_usage(maximum)}."
         )
 

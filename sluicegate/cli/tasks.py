@@ -15,8 +15,10 @@ from sluicegate.cli.arguments import (
 from sluicegate.cli.batch import submit_file
 from sluicegate.cli.common import AsJson, ConfigFile, command, note, print_json, say, show
 from sluicegate.cli.filters import with_filters
+from sluicegate.cli.rows import RowOptions, with_rows
 from sluicegate.client import Client
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.folder import refuse_paths_as_text
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Record, Status, TaskSpec
@@ -27,7 +29,9 @@ Wait = Annotated[
 
 
 @command
+@with_rows
 async def submit(
+    rows: RowOptions,
     handler: Annotated[str, typer.Argument(metavar="HANDLER", help="The handler's key.")],
     params: Annotated[
         str | None,
@@ -53,15 +57,11 @@ async def submit(
     usage: Annotated[
         str | None, typer.Option(metavar="JSON", help='Your own estimate, such as {"pages": 7}.')
     ] = None,
-    file: Annotated[
-        Path | None, typer.Option(help="A task for each row of JSON Lines, a JSON array or CSV.")
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(help="The file's, if not UTF-8.")] = None,
     wait: Wait = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Create a task and print its id, or create many from a file."""
+    """Create a task and print its id, or create many from a file or a folder."""
     settings = Config.load(config)
     options = given(
         tenant=tenant,
@@ -74,19 +74,20 @@ async def submit(
         metadata=None if metadata is None else parse_json("--metadata", metadata),
         usage=None if usage is None else parse_json("--usage", usage),
     )
-    if file:
+    if rows.file or rows.dir:
         if params is not None or id is not None:
-            raise BadInput("with --file, parameters and ids come from its rows")
+            raise BadInput("with --file or --dir, parameters and ids come from its rows")
         return await submit_file(
-            settings, handler, file, defaults=options, encoding=encoding, as_json=as_json, wait=wait
+            settings, handler, rows, defaults=options, as_json=as_json, wait=wait
         )
-    if encoding:
-        raise BadInput("--encoding needs --file")
 
     values = {} if params is None else parse_json("PARAMS_JSON", params)
-    Catalog(settings).check(TaskSpec.parse(handler=handler, params=values, id=id, **options))
+    catalog = Catalog(settings)
+    spec = TaskSpec.parse(handler=handler, params=values, id=id, **options)
+    spec = catalog.check(catalog.attach(spec))
+    refuse_paths_as_text(spec.params, handler, settings.files or Path())
     client = await Client.connect(config=settings)
-    task = await client.submit(handler, values, id=id, **options)
+    task = await client.submit(handler, spec.params, id=id, **options)
     if not task.created:
         note(f"Task {task.id} exists already, so nothing new was created.")
     if wait:

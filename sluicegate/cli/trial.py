@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 from uuid import uuid4
 
@@ -36,6 +37,7 @@ from sluicegate.handlers.contract import (
     describe_error,
 )
 from sluicegate.handlers.estimates import Estimator
+from sluicegate.handlers.folder import refuse_paths_as_text
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask
@@ -67,7 +69,7 @@ async def try_handler(
     config: ConfigFile = None,
 ) -> int:
     """Pay for one job, with no server, and show each request, reply and expression."""
-    catalog = Catalog(Config.load(config))
+    catalog = Catalog(Config.load(config).with_files(Path()))
     spec = TaskSpec.parse(
         handler=handler, params=parse_json("PARAMS_JSON", params), account=account
     )
@@ -76,7 +78,8 @@ async def try_handler(
     if job_id is None or handler not in catalog.handlers:
         # No quota applies here, so a deployment that requires a tenant can do with any.
         tenant = "try" if catalog.config.require_tenant else None
-        spec = catalog.check(spec.model_copy(update={"tenant": tenant}))
+        spec = catalog.check(catalog.attach(spec.model_copy(update={"tenant": tenant})))
+        refuse_paths_as_text(spec.params, handler, catalog.config.files or Path())
     chosen = catalog.handlers[handler]
     if job_id and chosen.direct:
         raise BadInput(f"--job-id: handler {handler!r} makes direct calls, and has no job to poll")

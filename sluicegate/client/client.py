@@ -1,5 +1,6 @@
 """The client: a method for each command."""
 
+import asyncio
 import builtins
 from collections.abc import (
     AsyncIterable,
@@ -130,14 +131,20 @@ class Client:
 
         The same id again returns the first task.
         """
+        return await self._submit(handler, params, options)
+
+    async def _submit(
+        self, handler: str | BaseModel, params: Any, options: Options, within: str = ""
+    ) -> Task:
+        """`within` is the part of the shared folder that the task's files must lie in."""
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)
-            return await self._start(self.catalog.check(spec))
+            return await self._start(self.catalog.check(await self._attach(spec, within)))
         if params is not None:
             raise InvalidTask("give a handler's key and its parameters, or a request alone")
         keys = matching(self.catalog, handler)
         spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
-        chosen = await self._chooser.choose(self.catalog, spec, keys)
+        chosen = await self._chooser.choose(self.catalog, await self._attach(spec, within), keys)
         return await self._start(chosen, alike=keys)
 
     async def submit_many(
@@ -146,7 +153,7 @@ class Client:
         """Create tasks in order, as they are iterated, and no faster than workers take them up."""
         pressure = BackPressure(self.deployment)
         async for spec in specs if isinstance(specs, AsyncIterable) else _streamed(specs):
-            task = await self._start(self.catalog.check(spec))
+            task = await self._start(self.catalog.check(await self._attach(spec)))
             yield task
             await pressure.after(task.id)
 
@@ -344,6 +351,11 @@ class Client:
             raise BadInput(f"account and concurrency: {describe_invalid(error)}") from None
         if provider in self.config.providers and account != "*":
             self.catalog.check_account(provider, account)
+
+    async def _attach(self, spec: TaskSpec, within: str = "") -> TaskSpec:
+        if self.config.files:  # Reading a large file must not hold up the event loop.
+            return await asyncio.to_thread(self.catalog.attach, spec, within)
+        return self.catalog.attach(spec)
 
     async def _start(self, spec: TaskSpec, alike: Sequence[str] = ()) -> Task:
         metered = self.catalog.is_metered(spec)

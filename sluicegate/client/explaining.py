@@ -80,7 +80,7 @@ async def why(deployment: Deployment, record: Record, id: str) -> Explanation:
             explanation.reason, explanation.message = "no_worker", str(error)
     if record.error:
         explanation.problem = record.error.message
-        explanation.message += f" (last error: {record.error.message})"
+        explanation.message = f"last error: {record.error.message}; {explanation.message}"
     elif record.warning:
         explanation.problem = record.warning
         explanation.message += f" ({record.warning})"

@@ -1,6 +1,7 @@
 """A view of the client for the request handlers of a multi-tenant application."""
 
 import builtins
+import re
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
@@ -43,7 +44,9 @@ class TenantClient:
         id = options.get("id")
         id = uuid.uuid4().hex if id is None else id
         options["id"], options["tenant"] = id and self._scope.prefix + id, self.tenant
-        task = await self._client.submit(handler, params, **options)
+        # A tenant's files are those in the folder of its name, which "." must not make the whole.
+        folder = re.sub(r"^\.", "%2E", self._scope.prefix)
+        task = await self._client._submit(handler, params, options, within=folder)
         return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
     def task(self, id: str) -> Task:

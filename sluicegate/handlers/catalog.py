@@ -1,15 +1,15 @@
 """The handlers and providers of a deployment, and whether a task fits them."""
 
-import json
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 import httpx
 from pydantic import BaseModel, ValidationError
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from sluicegate.admission.cost import encode
 from sluicegate.admission.limits import InForce, Rule
@@ -21,10 +21,12 @@ from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.estimates import Estimate
+from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
 from sluicegate.model.config import Config, ProviderConfig
 from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, unknown_name
+from sluicegate.model.files import files_in
 from sluicegate.model.params import MAX_BYTES, check_storable, too_large
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.units import LONGEST, format_duration, parse_duration, parse_rate
@@ -32,14 +34,19 @@ from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import Call
 from sluicegate.store.shapes import Plan
 
+_UPLOAD_BYTES_A_SECOND = 2**19
+_LONGEST_UPLOAD = 200
+"""A submit gets this many more seconds at most for its files, which a stopping worker allows."""
+
 
 class Catalog:
     def __init__(self, config: Config, handlers: Iterable[Handler[Any]] = ()) -> None:
         self.config = config
         self.credentials = Credentials()
+        folder = Folder(config.files)
         self.handlers = {
-            key: handler if isinstance(handler, Configured) else Configured(handler, Settings())
-            for key, handler in load_handlers(config, handlers, self.credentials).items()
+            key: each if isinstance(each, Configured) else Configured(each, Settings(), folder)
+            for key, each in load_handlers(config, handlers, self.credentials).items()
         }
         self.providers = {provider_of(h): ProviderConfig() for h in self.handlers.values()}
         _check_spelling(set(self.providers), set(config.providers))
@@ -53,10 +60,18 @@ class Catalog:
             name: InForce(AdmissionState(name, "", limits=limits))
             for name, limits in self._limits.items()
         }
+        self._rules_for = lru_cache(10_000)(self._read_rules)
         self._check_all_units()
 
     def check_credentials(self) -> None:
         self.credentials.check()
+
+    def attach(self, spec: TaskSpec, within: str = "") -> TaskSpec:
+        """Return the task with the digests of its local files, which it reads. Then `check` it."""
+        handler = self.handlers.get(spec.handler)
+        folder = Folder(self.config.files, within)
+        params = folder.attach(spec.params, handler.file_params if handler else ())
+        return spec.model_copy(update={"params": params})
 
     def check(self, spec: TaskSpec, created: datetime | None = None) -> TaskSpec:
         """Return the task as it is stored, with its provider. Raises `InvalidTask`."""
@@ -84,15 +99,14 @@ class Catalog:
             raise InvalidTask(f"provider {provider!r} requires an account")
         if self.config.require_tenant and not spec.tenant:
             raise InvalidTask("this deployment requires a tenant")
-        _check_times(spec, created or datetime.now(UTC))
+        if spec.at or spec.delay is not None or spec.timeout is not None:
+            _check_times(spec, created or datetime.now(UTC))
 
-        check_storable(spec.metadata, "metadata")
         data, params = _params_as_json(handler, spec.params)
-        stored = {
-            "provider": provider,
-            "params": self._stored(data, "params"),
-            "metadata": self._stored(to_json(spec.metadata), "metadata"),
-        }
+        stored = {"provider": provider, "params": self._stored(data, "params")}
+        if spec.metadata:
+            check_storable(spec.metadata, "metadata")
+            stored["metadata"] = self._stored(to_json(spec.metadata), "metadata")
         spec = spec.model_copy(update=stored)
         limited = {rule.unit for rule in self._rules(spec)}
         estimate = handler.estimator.estimate(params, spec.usage)
@@ -153,9 +167,10 @@ class Catalog:
         handler = self.handlers[spec.handler]
         tenants = [self.config.tenants.get(name) for name in (spec.tenant, "*") if name]
         most = (t.max_waiting for t in tenants if t and t.max_waiting is not None)
+        upload = sum(file.size or 0 for file in files_in(spec.params)) // _UPLOAD_BYTES_A_SECOND
         return Plan(
             provider=provider,
-            submit_timeout=parse_duration(handler.submit_timeout),
+            submit_timeout=parse_duration(handler.submit_timeout) + min(upload, _LONGEST_UPLOAD),
             job_timeout=parse_duration(handler.job_timeout),
             idempotent=handler.idempotent or handler.on_unknown == "resend",
             can_find=handler.can_find,
@@ -246,12 +261,19 @@ class Catalog:
 
     def _rules(self, spec: TaskSpec) -> list[Rule]:
         """The file's limits on a checked task, but for those that release 0.1 has too."""
-        limits = self._in_force[spec.provider or ""]
-        accounts = limits.choices(POOL if self._is_pooled(spec) else spec.account or "")
+        tenant = spec.tenant and (spec.tenant if spec.tenant in self.config.tenants else "*")
+        return self._rules_for(spec.handler, spec.provider or "", spec.account, tenant)
+
+    def _read_rules(
+        self, handler: str, provider: str, account: str | None, tenant: str | None
+    ) -> list[Rule]:
+        limits = self._in_force[provider]
+        pooled = not account and self._has_pool(provider, self.handlers[handler])
+        accounts = limits.choices(POOL if pooled else account or "")
         rules = [limit.rule for account in accounts for limit in limits.on(account)]
-        tables = (self.config.tenants.get(name) for name in (spec.tenant, "*") if name)
+        tables = (self.config.tenants.get(name) for name in (tenant, "*") if name)
         budgets = (table.budget for table in tables if table and table.budget is not None)
-        return rules + list(next(budgets, ()) if spec.tenant else ())
+        return rules + list(next(budgets, ()) if tenant else ())
 
     def _check_all_units(self) -> None:
         for name, limits in self._limits.items():
@@ -274,7 +296,7 @@ class Catalog:
             raise too_large(path)
         if self.credentials.scrub(data) != data:
             raise InvalidTask(f"{path} holds an API key; the handler gets it as ctx.api_key")
-        return json.loads(data)
+        return from_json(data)
 
 
 def provider_of(handler: Handler[Any]) -> str:

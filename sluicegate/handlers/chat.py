@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
-from sluicegate.handlers.media import Text
+from sluicegate.handlers.media import LocalFile, Text
 
 
 class ChatRequest(BaseModel):
@@ -14,6 +14,8 @@ class ChatRequest(BaseModel):
 
     prompt: Text | None = None
     """The user's message. It follows `messages`, if there are any."""
+    file: LocalFile = None
+    """A picture or a PDF that goes with the prompt."""
     messages: list[dict[str, JsonValue]] | None = None
     """In the provider's own form."""
     system: Text | list[dict[str, JsonValue]] | None = None
@@ -22,6 +24,8 @@ class ChatRequest(BaseModel):
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
+        if self.file and not self.prompt:
+            raise ValueError("give a prompt that says what to do with the file")
         if not (self.prompt or self.messages):
             raise ValueError("give a prompt, or messages")
         return self

@@ -1,8 +1,10 @@
 """Applies the settings in a handler's table without changing the handler, which may be shared."""
 
+import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import IO, Any, TypeVar
 
 import httpx
@@ -25,10 +27,12 @@ from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import Download, FileMissing, download
+from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams, TableHandler
 from sluicegate.handlers.http.tables import Settings, origin_of
 from sluicegate.handlers.renewal import KeySource, call_hook
-from sluicegate.model.errors import BadInput, ConfigError, describe_invalid
+from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
+from sluicegate.model.files import File, files_in, replace_files
 
 T = TypeVar("T")
 Hook = Callable[[Any, Context], Any]
@@ -45,10 +49,12 @@ class Configured(Handler[Any]):
         self,
         handler: Handler[Any],
         settings: Settings,
+        folder: Folder,
         hook: Hook | None = None,
         keys: KeySource | None = None,
     ):
         self._handler = handler
+        self._folder = folder
         self._hook = hook
         self._keys = keys
         self.key = handler.key
@@ -65,16 +71,20 @@ class Configured(Handler[Any]):
     def has_key(self) -> bool:
         return bool(self.api_key_env or self._keys)
 
-    @property
+    @cached_property
     def origin(self) -> object:
         """Where its key is sent, if a table says so."""
         if isinstance(self._handler, TableHandler):
             return origin_of(httpx.URL(self._handler.table.base_url))
         return None
 
-    @property
+    @cached_property
     def params_model(self) -> type[BaseModel]:
         return self._handler.params_model
+
+    @cached_property
+    def file_params(self) -> Collection[str]:
+        return self._handler.file_params
 
     @property
     def can_find(self) -> bool:
@@ -85,9 +95,26 @@ class Configured(Handler[Any]):
         return self._handler.direct
 
     def check(self, params: BaseModel) -> None:
+        replace_files(params, self._check_file)
         self._handler.check(params)
 
+    def _check_file(self, given: object) -> object:
+        file = File.of(given)
+        if not (isinstance(given, File) or isinstance(self._handler, TableHandler)):
+            raise InvalidTask(
+                f"handler {self.key!r} takes no local file where {file.path!r} is; upload it and "
+                "pass its URL, or give that field of its model the type `File`"
+            )
+        if file.sha256 is None or file.size is None:
+            raise InvalidTask(
+                f"the file {file.path!r} lacks its sha256 and size, which `Client.submit` adds to "
+                'a `File` and to {"$file": path}'
+            )
+        return given
+
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
+        for file in files_in(params):
+            ctx.copies[str(file.sha256)] = await asyncio.to_thread(self._folder.copy, file)
         if self._keys:  # Asked for here, a slow key takes nothing from the submit's time.
             ctx = replace(ctx, api_key=(await self._keys.get(ctx)).text)
         if self._hook:

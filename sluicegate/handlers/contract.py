@@ -1,19 +1,29 @@
 """What a handler is given, and what it may answer."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Generic, Literal, TypeVar, cast, get_args
+from typing import IO, Any, Generic, Literal, TypeVar, cast, get_args
 
 import httpx
 from pydantic import BaseModel
 
 from sluicegate.model.errors import BadInput, ConfigError, SluicegateError
+from sluicegate.model.files import File
 from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import UsageLike
 
 P = TypeVar("P", bound=BaseModel)
+
+
+class Copies(dict[str, IO[bytes]]):
+    """Temporary files by name. No call marks the end of a submit, so they last as long as this."""
+
+    def __del__(self) -> None:
+        for file in self.values():
+            file.close()
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,16 @@ class Context:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     callback_url: str | None = None
     """Where the provider may announce that the job has ended, if the deployment has an address."""
+    copies: Copies = field(default_factory=Copies, repr=False, compare=False)
+    """The task's files by digest, checked before `prepare`. Read them with `open`."""
+
+    def open(self, file: File) -> IO[bytes]:
+        """Read one of the task's files, in `prepare` or `submit`. Read it once at a time."""
+        if file.sha256 is None or file.sha256 not in self.copies:
+            raise BadInput(f"{file.path!r} can be opened only while its task is being submitted")
+        reader = os.fdopen(os.dup(self.copies[file.sha256].fileno()), "rb", buffering=0)
+        reader.seek(0)
+        return reader
 
 
 @dataclass(frozen=True)
@@ -186,6 +206,12 @@ class Handler(ABC, Generic[P]):
         raise ConfigError(f"{type(self).__name__} must subclass Handler[YourPydanticModel]")
 
     @property
+    def file_params(self) -> Collection[str]:
+        """The parameters in which a path stands for a local file: the model's `File` fields."""
+        fields = self.params_model.model_fields.items()
+        return [info.alias or name for name, info in fields if mentions(info.annotation, File)]
+
+    @property
     def can_find(self) -> bool:
         """Whether `find` can settle an unknown outcome."""
         return type(self).find is not Handler.find
@@ -236,6 +262,11 @@ class Handler(ABC, Generic[P]):
 
         Either way the job keeps its slot until a poll shows that it has ended.
         """
+
+
+def mentions(annotation: object, kind: type) -> bool:
+    """Whether a type is `kind`, or is built from it, as `list[kind] | None` is."""
+    return annotation is kind or any(mentions(part, kind) for part in get_args(annotation))
 
 
 def describe_error(error: BaseException) -> str:

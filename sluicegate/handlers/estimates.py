@@ -1,5 +1,6 @@
 """What a task is expected to use, and what its job has used."""
 
+import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ class Estimate(NamedTuple):
     usage: Usage
     lacking: dict[str, str]
     """Each unit that cannot be foreseen, and the one whose estimate it lacks, or itself."""
+
+
+_ONE_TASK = Estimate({TASKS: Decimal(1)}, {})
 
 
 class Estimator:
@@ -40,6 +44,7 @@ class Estimator:
         """The units that the handler is known to give."""
         self.open = type(handler).usage is not Handler.usage and not (units or handler.units)
         """Its code may give others, since it lists none."""
+        self._counts_only_tasks = len(self.units) == 1 and type(handler).usage is Handler.usage
         if len(self.units) > MOST_UNITS + 1:
             raise BadInput(f"a handler can have at most {MOST_UNITS} units")
         if TASKS in table:
@@ -53,11 +58,21 @@ class Estimator:
                     "estimate it in `usage`, or list it in `units`"
                 )
 
+    @property
+    def counted_params(self) -> list[str]:
+        """The parameters that the table's expressions read amounts from."""
+        sources = (
+            each.expression for each in self._table.values() if not isinstance(each, Decimal)
+        )
+        return re.findall(r"params\.(\w+)", " ".join(sources))
+
     def gives(self, unit: str) -> bool:
         return self.open or unit in self.units
 
     def estimate(self, params: BaseModel, given: Usage) -> Estimate:
         """Raises `InvalidTask`."""
+        if self._counts_only_tasks and not given:
+            return _ONE_TASK
         key = self._handler.key
         if len(self.units) > 1 and (unknown := [u for u in given if not self.gives(u)]):
             raise InvalidTask(f"usage: {unknown_name('unit', unknown[0], self.units)}")

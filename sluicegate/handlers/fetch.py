@@ -103,7 +103,7 @@ async def open_url(
             allowed = allow_private(target) if callable(allow_private) else allow_private
             addresses = await _addresses(target, allowed or not led_astray)
             async with AsyncExitStack() as stack:
-                response = await _get(target, addresses, headers or {}, caps, stack)
+                response = await _send(target, addresses, headers or {}, caps, stack)
                 if not response.has_redirect_location:
                     response.request = httpx.Request("GET", target)
                     yield response
@@ -114,6 +114,17 @@ async def open_url(
     except (httpx.HTTPError, socket.gaierror) as error:
         raise FetchFailed(f"cannot fetch from {target.host}: {error!r}") from None
     raise FetchRefused(f"more than {MAX_REDIRECTS} redirects")
+
+
+async def upload(
+    url: str, content: httpx.AsyncByteStream, size: int, *, allow_private: bool
+) -> int:
+    """PUT to a signed URL, with no credential and no media type. Return the HTTP status."""
+    target = httpx.URL(url)
+    addresses = await _addresses(target, allow_private)
+    async with AsyncExitStack() as stack:
+        headers = {"Content-Length": str(size)}
+        return (await _send(target, addresses, headers, {}, stack, content)).status_code
 
 
 def is_public(address: str) -> bool:
@@ -151,20 +162,22 @@ async def _addresses(url: httpx.URL, allow_private: bool) -> list[str]:
     return [] if proxied and public else addresses
 
 
-async def _get(
+async def _send(
     url: httpx.URL,
     addresses: list[str],
     headers: Mapping[str, str],
     caps: dict[str, Any],
     stack: AsyncExitStack,
+    content: httpx.AsyncByteStream | None = None,
 ) -> httpx.Response:
     # Connect to the very address that was checked: a second look-up of the name could give
     # another answer. A proxy is given the name, since its rules and the certificate need it.
     client = http_client(verify=_tls(), trust_env=not addresses, timeout=_TIMEOUT)
     await stack.enter_async_context(client)
     request = client.stream(
-        "GET",
+        "PUT" if content else "GET",
         url.copy_with(host=addresses[0]) if addresses else url,
+        content=content,
         headers={**headers, "Host": url.netloc.decode(), "Accept-Encoding": "identity"},
         extensions=caps | ({"sni_hostname": url.raw_host.decode()} if addresses else {}),
     )
@@ -173,4 +186,4 @@ async def _get(
     except (httpx.ConnectError, httpx.ConnectTimeout):
         if len(addresses) <= 1:
             raise
-        return await _get(url, addresses[1:], headers, caps, stack)
+        return await _send(url, addresses[1:], headers, caps, stack, content)

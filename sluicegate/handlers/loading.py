@@ -11,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from sluicegate.handlers.configured import ATTRIBUTES, Configured
 from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.credentials import Credentials
+from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.tables import DirectTable, HttpTable, Settings
 from sluicegate.handlers.presets import apply_preset
 from sluicegate.handlers.renewal import KeySource
@@ -120,7 +121,8 @@ def _from_table(
         )
     hook = load_function(settings.prepare, f"{where}.prepare", config)
     issuer = load_function(settings.credential, f"{where}.credential", config)
-    return Configured(handler, settings, hook, KeySource(issuer, credentials) if issuer else None)
+    keys = KeySource(issuer, credentials) if issuer else None
+    return Configured(handler, settings, Folder(config.files), hook, keys)
 
 
 def load_function(name: str | None, where: str, config: Config) -> Callable[..., Any] | None:

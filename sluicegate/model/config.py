@@ -81,6 +81,8 @@ class Config(Table):
     on_final: str | None = None
     policy: str | None = None
     allow_private_urls: bool = False
+    files: Path | None = None
+    """The folder of tasks' local files. In a file, it starts at that file's own folder."""
     timezone: Timezone | None = None
     providers: dict[Name, ProviderConfig] = {}
     tenants: dict[Name, TenantConfig] = {}
@@ -101,6 +103,8 @@ class Config(Table):
             return cls.model_validate(tomllib.loads(source) if isinstance(source, str) else source)
         except tomllib.TOMLDecodeError as error:
             raise ConfigError(f"not valid TOML: {error}") from None
+        except RecursionError:
+            raise ConfigError("its values are nested too deeply") from None
         except ValidationError as error:
             raise ConfigError(describe_invalid(error)) from None
 
@@ -120,4 +124,12 @@ class Config(Table):
         except ConfigError as error:
             raise ConfigError(f"{file}: {error}") from None
         config._path = file.resolve()
+        if config.files:
+            return config.model_copy(
+                update={"files": file.absolute().parent / config.files.expanduser()}
+            )
         return config
+
+    def with_files(self, folder: Path) -> Self:
+        """For a command that is its own worker, `folder` serves where no `files` is set."""
+        return self if self.files else self.model_copy(update={"files": folder.absolute()})

@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 from pydantic import ValidationError
 
+_MOST_CHOICES = 20
+
 
 class SluicegateError(Exception):
     """The base of every error below."""
@@ -39,9 +41,15 @@ class Unavailable(SluicegateError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
-    """Word the complaint about a name that is probably a typo."""
-    nearest = get_close_matches(name, sorted(known), n=1, cutoff=0)
-    hint = f"the nearest known {kind} is {nearest[0]!r}" if nearest else "none is configured"
+    """Word the complaint about a name: with the one it may be a typo of, or with the choices."""
+    choices = sorted(known)
+    if nearest := get_close_matches(name, choices, n=1):
+        hint = f"the nearest known {kind} is {nearest[0]!r}"
+    elif choices:
+        more = f" and {len(choices) - _MOST_CHOICES:,} more" * (len(choices) > _MOST_CHOICES)
+        hint = f"the choices are {', '.join(map(repr, choices[:_MOST_CHOICES]))}{more}"
+    else:
+        hint = "none is configured"
     return f"unknown {kind} {name!r}; {hint}"
 
 

@@ -18,7 +18,7 @@ _UPLOAD = "upload it and pass a URL that outlives the wait"
 _USE_ENV = "name its variable in api_key_env, and the handler gets it as ctx.api_key"
 _REFUSED: tuple[tuple[tuple[type, ...], str, str], ...] = (
     ((bytes, bytearray, memoryview), "bytes", _UPLOAD),
-    ((os.PathLike,), "a local path", _UPLOAD),
+    ((os.PathLike,), "a local path", f"pass it where the handler takes a file, or {_UPLOAD}"),
     ((io.IOBase, Iterator, AsyncIterable), "an open file or a stream", _UPLOAD),
     ((SecretStr, SecretBytes, Secret), "a secret", _USE_ENV),
 )
@@ -26,7 +26,23 @@ _REFUSED: tuple[tuple[tuple[type, ...], str, str], ...] = (
 
 def check_storable(value: object, path: str) -> None:
     """Raise `InvalidTask`, naming the field, for anything that is not plain, small data."""
-    _measure(value, path, 0)
+    if not _is_plainly_small(value):
+        _measure(value, path, 0)
+
+
+def _is_plainly_small(value: object) -> bool:
+    """A quick yes for the usual parameters, a few short texts, since a file may have millions."""
+    if isinstance(value, BaseModel):
+        value = value.__dict__ | (value.__pydantic_extra__ or {})
+    if type(value) is not dict or len(value) > 30:
+        return False
+    for item in value.values():
+        if type(item) is str:
+            if len(item) > 1000 or not item.isprintable() or item[:7].lower() == "file://":
+                return False
+        elif item is not None and type(item) is not int and (type(item) is not dict or item):
+            return False
+    return True
 
 
 def too_large(path: str) -> InvalidTask:

@@ -1,120 +1,144 @@
 """The rows of JSON Lines or of a JSON array, read one at a time."""
 
-import json
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from itertools import chain, islice
 from typing import Any
 
-from sluicegate.batch.input.rows import MAX_ROW, Row, too_large
+import ijson  # type: ignore[import-untyped]
+
+from sluicegate.batch.input.rows import MAX_ROW, KnownNames, Row, too_large
 from sluicegate.model.errors import BadInput
 
-_SPACE = re.compile(r"\s*")
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"the key {name!r} comes twice in one object")
-    return fields
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text:.40} is not a number that JSON can hold; write null or a string")
-    return number
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+_DEEPEST = 100
+_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]|(\\ud[89a-f])", re.IGNORECASE)
+_LONG_NUMBER = re.compile(r"(?<!\d)\d{4000}")
+_SHAPES = 'write the rows as an array, [{"url": ...}, ...], or one a line in a .jsonl file'
 
 
 def parse_value(text: str) -> Any:
     """Read one JSON value as strictly as a row is read. Raises ValueError."""
     try:
-        return _DECODER.decode(text)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
+        values = [value for _, value in _values([text], unwrap=False)]
+    except BadInput as error:
+        raise ValueError(str(error).partition(": ")[2].removeprefix("not valid JSON: ")) from None
+    if len(values) != 1:
+        raise ValueError("expected one value")
+    return values[0]
 
 
-def json_rows(lines: Iterator[str]) -> Iterator[Row]:
-    text = _Text(lines)
-    if not text.take("["):
-        while text.peek():
-            yield text.row(f"line {text.line}")
+def json_rows(lines: Iterator[str], known: KnownNames, *, one_a_line: bool) -> Iterator[Row]:
+    values = _values(lines, unwrap=True)
+    first = list(islice(values, 2))
+    if len(first) == 1 and not one_a_line and first[0][0].startswith("line"):
+        _refuse_a_whole_table(first[0][1], known)
+    for place, value in chain(first, values):
+        if not isinstance(value, dict):
+            raise BadInput(f"{place}: a row must be a JSON object, not {value!r:.40}; {_SHAPES}")
+        yield Row(place, value)
+
+
+def _refuse_a_whole_table(only: object, known: KnownNames) -> None:
+    """A file's only object may be all its rows, which would be paid for as one task."""
+    if not isinstance(only, dict) or not only:
         return
-    for item in count(1):
-        if text.peek() == "]":
-            break
-        yield text.row(f"item {item} (line {text.line})")
-        if not text.take(","):
-            break
-    if not text.take("]"):
-        raise BadInput(f"line {text.line}: not valid JSON: expected ',' or ']' after item {item}")
-    if text.peek():
-        raise BadInput(f"line {text.line}: there is more after the end of the array")
+    kinds = {type(value) for value in only.values()}
+    if kinds == {list} or (kinds == {dict} and "params" not in only):
+        shape = "a table by columns or by index, where pandas needs orient='records'"
+    else:
+        shape = ""
+    for name, value in only.items():
+        items = value if isinstance(value, list) and name not in known else []
+        if items and all(isinstance(item, dict | list) for item in items):
+            shape = f"an object with the rows inside {name!r}"
+    if shape:
+        raise BadInput(f"the file holds {shape}; {_SHAPES}. If it is one row, put it in [ ]")
 
 
-class _Text:
-    """A cursor that keeps one row's worth of text ahead of it, however long the file is."""
+def _values(lines: Iterable[str], *, unwrap: bool) -> Iterator[tuple[str, Any]]:
+    """Yield each value with its place. With `unwrap`, an outermost array gives its items."""
+    nest: list[Any] = []
+    key, place, items, began = "", "", 0, 0
+    array = None  # True within that array, and False once it is too late for one
+    for line, read, events in _events(lines):
+        for event, value in events:
+            if event == "map_key":
+                if (key := value) in nest[-1]:
+                    raise BadInput(f"{place}: the key {key!r} comes twice in one object")
+                continue
+            if event in ("end_map", "end_array"):
+                if not nest:
+                    array = False
+                elif len(nest) == 1:
+                    yield place, nest[0]
+                del nest[-1:]
+                continue
+            if not nest:
+                if unwrap and array is None and (array := event == "start_array"):
+                    items, began = 1, read
+                    continue
+                if items and not array:
+                    raise BadInput(f"line {line}: there is more after the end of the array")
+                place = f"item {items} (line {line})" if array else f"line {line}"
+                items, began = items + bool(array), read
+            if opens := event in ("start_map", "start_array"):
+                value = {} if event == "start_map" else []
+            elif type(value) is Decimal and not math.isfinite(value := float(value)):
+                raise BadInput(f"{place}: a number is too large; write it as a string")
+            if not nest:
+                if not opens:
+                    yield place, value
+            elif type(nest[-1]) is dict:
+                nest[-1][key] = value
+            else:
+                nest[-1].append(value)
+            if opens:
+                nest.append(value)
+                if len(nest) > _DEEPEST:
+                    raise BadInput(f"{place}: the row is nested too deeply")
+        if nest and read - began > MAX_ROW:
+            raise BadInput(f"{too_large(place)}. If it holds all the rows, {_SHAPES}")
 
-    def __init__(self, lines: Iterator[str]) -> None:
-        self._lines = lines
-        self._buffer = ""
-        self._at = 0
-        self.line = 1
 
-    def peek(self) -> str:
-        """Skip white space and return the next character, or "" at the end."""
-        while True:
-            self._fill()
-            space = _SPACE.match(self._buffer, self._at)
-            if not (space and space[0]):
-                return self._buffer[self._at : self._at + 1]
-            self._advance(space.end())
+def _events(lines: Iterable[str]) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
+    """Parse piece by piece. Yield each one's line, the characters so far, and its events."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    line, read, rest, blank, last = 1, 0, "", True, 1
+    try:
+        for piece in chain(lines, [""]):
+            text, rest = rest + piece, ""
+            if piece and piece[-1] != "\n":  # Cut where no number or escape is.
+                text, comma, rest = text.rpartition(",")
+                text += comma
+                if len(rest) > MAX_ROW:
+                    raise too_large(f"line {line}")
+            _refuse_what_ijson_misreads(text, line)
+            if text.strip():
+                blank, last = False, line
+            if text:
+                parser.send(text.encode())
+            if not (piece or blank):
+                parser.close()
+            read += len(text)
+            yield last, read, events
+            events.clear()
+            line += piece.endswith("\n")
+    except ijson.JSONError as error:
+        cause = str(error).partition("\n")[0].rpartition(" error: ")[2].rstrip(".")
+        if "invalid char" in cause:
+            cause += "; names and texts need double quotes, and NaN must be null"
+        raise BadInput(f"line {last}: not valid JSON: {cause}") from None
+    finally:
+        with suppress(ijson.JSONError):
+            parser.close()
 
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._at += 1
-        return found
 
-    def row(self, place: str) -> Row:
-        if self.peek() != "{":
-            found = self._buffer[self._at : self._at + 40].partition("\n")[0]
-            raise BadInput(f'{place}: a row must be a JSON object, {{"url": ...}}, not {found!r}')
-        try:
-            fields, end = _DECODER.raw_decode(self._buffer, self._at)
-        except json.JSONDecodeError as error:
-            reached = len(self._buffer) if error.msg.startswith("Unterminated") else error.pos
-            if reached - self._at > MAX_ROW:
-                raise too_large(place) from None
-            line = self.line + self._buffer.count("\n", self._at, error.pos)
-            where = f" on line {line}" if line != self.line else ""
-            raise BadInput(
-                f"{place}: not valid JSON: {error.msg.removesuffix(' at')}{where}"
-            ) from None
-        except ValueError as error:
-            raise BadInput(f"{place}: {error}") from None
-        except RecursionError:
-            raise BadInput(f"{place}: the row is nested too deeply") from None
-        if end - self._at > MAX_ROW:
-            raise too_large(place)
-        self._advance(end)
-        return Row(place, fields)
-
-    def _advance(self, end: int) -> None:
-        self.line += self._buffer.count("\n", self._at, end)
-        self._at = end
-
-    def _fill(self) -> None:
-        size = len(self._buffer) - self._at
-        if size > MAX_ROW:
-            return
-        more = []
-        while size <= 2 * MAX_ROW and (line := next(self._lines, "")):
-            more.append(line)
-            size += len(line)
-        if more:
-            self._buffer, self._at = self._buffer[self._at :] + "".join(more), 0
+def _refuse_what_ijson_misreads(text: str, line: int) -> None:
+    if "\\u" in text and any(_ESCAPES.findall(text)):
+        raise BadInput(f"line {line}: an escape is half of a surrogate pair, which is not text")
+    if len(text) >= 4000 and _LONG_NUMBER.search(text):
+        raise BadInput(f"line {line}: a number has thousands of digits")

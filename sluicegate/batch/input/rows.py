@@ -1,7 +1,9 @@
 """What the readers of task files have in common."""
 
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sluicegate.model.errors import BadInput
@@ -16,11 +18,28 @@ class Row(NamedTuple):
     fields: dict[str, Any]
 
 
-def too_large(place: str) -> BadInput:
-    return BadInput(
-        f"{place}: the row is over the limit of {MAX_ROW:,} characters;"
-        " upload the data and pass its URL"
-    )
+class Unusable(str):
+    """A cell that may pass through to the output, but must not be sent."""
+
+    why: str
+
+    @classmethod
+    def because(cls, text: str, why: str) -> "Unusable":
+        cell = cls(text)
+        cell.why = why
+        return cell
+
+
+class Unnamed(str):
+    """Stands for the name of a column that has none, and that only passes through."""
+
+
+class Rows(NamedTuple):
+    rows: Iterator[Row]
+    table: bool = True
+    """Its values are cells: all text, and empty where there is no value."""
+    separator: str | None = None
+    """That of a text file with several columns."""
 
 
 class KnownNames:
@@ -28,14 +47,36 @@ class KnownNames:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._exact = list(names)
-        self._folded = {_fold(name): name for name in reversed(self._exact)}
+        self._folded = {fold(name): name for name in reversed(self._exact)}
 
     def __contains__(self, name: str) -> bool:
-        return _fold(name) in self._folded
+        return fold(name) in self._folded
 
     def spelling(self, name: str) -> str:
-        return name if name in self._exact else self._folded.get(_fold(name), name)
+        return name if name in self._exact else self._folded.get(fold(name), name)
 
 
-def _fold(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+@dataclass(frozen=True)
+class Hints:
+    """What a reader is told about a file, and where it reports what it leaves out."""
+
+    known: KnownNames
+    warn: Callable[[str], None]
+    encoding: str | None = None
+    separator: str | None = None
+    sheet: str | None = None
+    names: Sequence[str] | None = None
+    """The columns of a table that has no header."""
+    chosen: bool = False
+    """The user has named the columns to use, so no other needs a name."""
+
+
+def too_large(place: str) -> BadInput:
+    return BadInput(
+        f"{place}: the row is over the limit of {MAX_ROW:,} characters;"
+        " put the data in a file of its own, and pass its path or URL"
+    )
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())

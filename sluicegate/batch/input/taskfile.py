@@ -1,44 +1,57 @@
-"""Turning the rows of a task file into checked tasks."""
+"""Turning the rows of a task file, or the files of a folder, into checked tasks."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+import sqlite3
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from sluicegate.batch.input.json_rows import parse_value
+from sluicegate.batch.input.columns import Columns
+from sluicegate.batch.input.folder_rows import FIELD, folder_rows
 from sluicegate.batch.input.reading import read_rows
-from sluicegate.batch.input.rows import KnownNames, Row
+from sluicegate.batch.input.rows import Hints, Row, Rows
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.contract import mentions
+from sluicegate.handlers.folder import Folder, refuse_paths_as_text
 from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid, unknown_name
+from sluicegate.model.files import KEY, files_in
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.usage import Usage
 
-OPTIONS = ("id", "tenant", "account", "priority", "delay", "timeout")
 _MOST_PROBLEMS = 5
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """A row and its task."""
 
     fields: dict[str, Any]
     """The row as it was written."""
-    spec: TaskSpec
-    """Its `id` is the row's own, or else derived."""
+    task: dict[str, Any]
+    """The fields of `spec`, which are quicker to store."""
     has_id: bool
     content: str
     """A digest of what would be paid for: handler, tenant and parameters."""
     estimate: Usage
 
+    @property
+    def spec(self) -> TaskSpec:
+        """Its `id` is the row's own, or else derived."""
+        return TaskSpec.model_construct(**self.task)
+
 
 @dataclass
 class TaskFile:
-    path: Path
+    path: Path | None
+    """None takes the files of `dir` for rows."""
     handler: str
     catalog: Catalog
     warn: Callable[[str], None]
@@ -46,128 +59,175 @@ class TaskFile:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Options for the rows that do not have their own."""
     columns: Sequence[str] | None = None
-    """The fields that are parameters, if not all."""
+    """The fields to use under their own names. With `no_header`, every column's name."""
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    """For a parameter or an option, the field to use."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """Parameters for every row."""
+    sheet: str | None = None
+    separator: str | None = None
+    """Once the file has been read, the one that it has."""
+    no_header: bool = False
+    dir: Path | None = None
+    """Where the paths of local files start, if not at the configuration's `files`."""
+    glob: str = "*"
+    leave_out: Collection[Path] = ()
+    all_options: bool = False
+    has_files: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         if self.handler not in self.catalog.handlers:
             raise InvalidTask(unknown_name("handler", self.handler, self.catalog.handlers))
-        model = self.catalog.handlers[self.handler].params_model
-        parameters = (info.alias or name for name, info in model.model_fields.items())
-        self._known = KnownNames([*OPTIONS, "params", *parameters, *(self.columns or ())])
-        self._columns = self.columns and [self._known.spelling(name) for name in self.columns]
-        self._names: dict[str, None] = {}
-        self._beside_params: dict[str, None] = {}
+        handler = self.catalog.handlers[self.handler]
+        fields = {i.alias or name: i for name, i in handler.params_model.model_fields.items()}
+        self._file_params = handler.file_params
+        self._columns = Columns(
+            [*fields, *self._file_params], self.columns, self.mapping, all_options=self.all_options
+        )
+        self._numbers = [
+            *("priority", "delay", "timeout", *handler.estimator.counted_params),
+            *(
+                n
+                for n, i in fields.items()
+                for t in (int, float, Decimal)
+                if mentions(i.annotation, t)
+            ),
+        ]
+        self._defaults = {name: value for name, value in self.defaults.items() if value is not None}
+        root = self.catalog.config.files
+        self._folder = Folder(root, self.dir.absolute() if self.dir else "")
+        self._start = self.dir or root or (self.path.parent if self.path else Path())
 
     def __iter__(self) -> Iterator[Entry]:
         """Yield the good rows, and then raise BadInput if there were bad ones.
 
         So nothing may be started before the iteration has ended.
         """
-        problems: list[str] = []
+        places: dict[str, list[str]] = {}
         try:
-            yield from self._entries(problems)
+            yield from self._entries(places)
         except BadInput as error:
-            problems.append(str(error))
-        if problems:
-            raise BadInput(f"{self.path}: {'. Also '.join(problems)}")
-        if self._beside_params:
-            self.warn(f"Not sent, as they are outside `params`: {', '.join(self._beside_params)}")
+            places[str(error)] = []
+        if places:
+            problems = (f"{', '.join(at)}: {what}" if at else what for what, at in places.items())
+            raise BadInput(f"{self.path or self.dir}: {'. Also '.join(problems)}")
+        self._columns.report(self.warn)
 
-    def _entries(self, problems: list[str]) -> Iterator[Entry]:
-        rows, table = read_rows(self.path, self.encoding, self._known, self.warn)
-        occurrences: Counter[str] = Counter()
-        places: dict[str | None, str] = {}
-        for row in rows:
-            try:
-                entry = self._entry(row, table, occurrences)
-                if entry.spec.id in places:
-                    first = places[entry.spec.id]
-                    raise BadInput(f"the id {entry.spec.id!r} is on {first} too; change one")
-            except BadInput as error:
-                problems.append(f"{row.place}: {error}")
-                # In a table, a column that is missing from one row is missing from all.
-                if table:
-                    self._check_columns()
-                if len(problems) == _MOST_PROBLEMS:
-                    return
-            else:
-                places[entry.spec.id] = row.place
-                yield entry
-        if not places and not problems:
+    def _read(self) -> Rows:
+        if self.path is None:
+            assert self.dir
+            return Rows(folder_rows(self.dir, self.glob, self.leave_out, self.warn))
+        columns = self._columns
+        names = self.columns if self.no_header else None
+        told = self.encoding, self.separator, self.sheet, names, columns.chosen
+        source = read_rows(self.path, Hints(columns.known, self.warn, *told))
+        self.separator = source.separator
+        return source
+
+    def _entries(self, problems: dict[str, list[str]]) -> Iterator[Entry]:
+        source, row = self._read(), None
+        # A point may mark thousands wherever a comma can mark decimals.
+        points_may_group = source.separator not in (None, ",")
+        with closing(_Ids()) as ids:
+            for row in source.rows:
+                try:
+                    entry = self._entry(row, source.table, points_may_group, ids)
+                except BadInput as error:
+                    # In a table, a column that is missing from one row is missing from all.
+                    if source.table:
+                        self._columns.check_all_found()
+                    problems.setdefault(str(error), []).append(row.place)
+                    if sum(map(len, problems.values())) == _MOST_PROBLEMS:
+                        break
+                else:
+                    yield entry
+        if row is None:
             raise BadInput("there are no rows")
-        self._check_columns()
+        self._columns.check_all_found()
 
-    def _check_columns(self) -> None:
-        for name in self._columns or ():
-            if name not in self._names:
-                raise BadInput(f"--columns: {unknown_name('column', name, self._names)}")
-
-    def _entry(self, row: Row, table: bool, occurrences: Counter[str]) -> Entry:
-        fields = self._respelled(row)
-        if table:
-            fields = {name: cell for name, cell in fields.items() if cell}
-        options = {name: _option(name, fields.get(name)) for name in OPTIONS}
-        options = {name: value for name, value in options.items() if value is not None}
-        params = self._params(fields, table)
-        if table and not params and self._names.keys() - OPTIONS and "params" not in fields:
-            raise BadInput("all its parameters are empty; fill them in or delete the row")
+    def _entry(self, row: Row, table: bool, points_may_group: bool, ids: "_Ids") -> Entry:
+        fields = row.fields if self.path else {FIELD: {KEY: row.fields[FIELD]}}
+        options, params = self._columns.split(fields, table=table)
+        if points_may_group:
+            self._refuse_ambiguous_numbers(options | params)
         params |= self.constants
-        defaults = {name: value for name, value in self.defaults.items() if value is not None}
+        for name in self._columns.nested:
+            params = _nested(params, name)
+        params = self._with_files(params)
+        given = self._defaults | options
         if "delay" in options:
-            defaults.pop("at", None)
+            given.pop("at", None)
         try:
-            spec = TaskSpec(handler=self.handler, params=params, **(defaults | options))
+            spec = TaskSpec(handler=self.handler, params=params, **given)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
             typed = f" (it is {str(options[name])[:60]!r})" if name in options else ""
             raise InvalidTask(describe_invalid(error) + typed) from None
+        spec, (estimate, _) = self.catalog.check_and_estimate(spec)
         # The parameters as written: a model's defaults may change from one release to the next.
         content = digest(self.handler, spec.tenant, params)
-        if spec.id is None:
-            occurrences[content] += 1
-            spec.id = f"{content}-{occurrences[content]}"
-        spec, (estimate, _) = self.catalog.check_and_estimate(spec)
-        return Entry(row.fields, spec, "id" in options, content, estimate)
+        task = vars(spec)
+        task["id"] = ids.claim(spec.id, row.place) if spec.id else ids.derive(content, row.place)
+        return Entry(row.fields, task, "id" in options, content, estimate)
 
-    def _respelled(self, row: Row) -> dict[str, Any]:
-        fields = {}
-        for written, value in row.fields.items():
-            name = self._known.spelling(written)
-            if name in fields:
-                raise BadInput(f"two fields mean {name!r}; remove one, or move it into `params`")
-            fields[name] = value
-            self._names[name] = None
-        return fields
+    def _with_files(self, params: dict[str, Any]) -> Any:
+        plain = {str}.issuperset(map(type, params.values()))
+        if not plain or not params.keys().isdisjoint(self._file_params):
+            params = self._folder.attach(params, self._file_params)
+            self.has_files = self.has_files or bool(files_in(params))
+        refuse_paths_as_text(params, self.handler, self._start)
+        return params
 
-    def _params(self, fields: dict[str, Any], table: bool) -> dict[str, Any]:
-        if self._columns:
-            return {name: fields[name] for name in self._columns if name in fields}
-        others = {name: value for name, value in fields.items() if name not in OPTIONS}
-        if "params" not in others:
-            return others
-        params = others.pop("params")
-        self._beside_params |= dict.fromkeys(others)
-        try:
-            params = parse_value(params) if table else params
-        except ValueError as error:
-            raise BadInput(f"params: not valid JSON: {error}") from None
-        if not isinstance(params, dict):
-            raise BadInput('params: must be a JSON object, such as {"url": "https://..."}')
-        return dict(params)
+    def _refuse_ambiguous_numbers(self, values: dict[str, Any]) -> None:
+        for name in self._numbers:
+            if isinstance(text := values.get(name), str) and _THOUSANDS.fullmatch(text):
+                raise BadInput(
+                    f"{name}: {text!r} is ambiguous, since a point may mark thousands in this file;"
+                    f" write {text.replace('.', '')} or {text}0"
+                )
 
 
-def _option(name: str, value: Any) -> Any:
-    if isinstance(value, bool):
-        raise BadInput(f"{name}: cannot be {json.dumps(value)}")
-    # Databases export numbered ids, tenants and accounts as numbers.
-    if name in ("id", "tenant", "account") and isinstance(value, int):
-        return str(value)
-    return None if value == "" else value
+class _Ids:
+    """The ids that rows have taken. They are kept on disk, since there may be millions."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.execute("PRAGMA cache_size = -32000")
+        self._db.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, place TEXT) WITHOUT ROWID")
+        self._run = self._db.cursor().execute
+        self._repeated: dict[str, int] = {}
+
+    def claim(self, id: str, place: str) -> str:
+        if not self._take(id, place):
+            [(first,)] = self._run("SELECT place FROM ids WHERE id = ?", (id,))
+            raise BadInput(f"the id {id!r} is on {first} too; change one")
+        return id
+
+    def derive(self, content: str, place: str) -> str:
+        """Number the rows that have this content."""
+        if self._take(f"{content}-1", place):
+            return f"{content}-1"
+        count = self._repeated[content] = self._repeated.get(content, 1) + 1
+        return self.claim(f"{content}-{count}", place)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _take(self, id: str, place: str) -> bool:
+        return bool(self._run("INSERT OR IGNORE INTO ids VALUES (?, ?)", (id, place)).rowcount)
+
+
+def _nested(params: dict[str, Any], name: str) -> dict[str, Any]:
+    """Move the parameter `a.b` into the object `a`."""
+    outer, dot, inner = name.partition(".")
+    if not dot or name not in params:
+        return params
+    if not isinstance(within := params.get(outer, {}), dict):
+        raise BadInput(f"--map {name}: {outer} is not an object")
+    rest = {key: value for key, value in params.items() if key != name}
+    return rest | {outer: _nested(within | {inner: params[name]}, inner)}
 
 
 def digest(*values: Any) -> str:
     """Ids are made of this, so changing it would bill every file that is submitted again."""
-    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+    return hashlib.sha256(_canonical(values).encode()).hexdigest()[:24]

@@ -1,12 +1,13 @@
 """What every handler that a table describes does: build, send and judge the billed request."""
 
+import asyncio
 import re
-import weakref
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from tempfile import TemporaryFile
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import IO, Any, ClassVar, Generic, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -25,15 +26,17 @@ from sluicegate.handlers.contract import (
 )
 from sluicegate.handlers.fetch import FetchRefused, download
 from sluicegate.handlers.http.endpoint import Endpoint, Files
+from sluicegate.handlers.http.inline import FORMS, fill_in
 from sluicegate.handlers.http.jobs import (
     last_segment,
     with_built_ins,
 )
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import BilledCall, EndpointTable
-from sluicegate.handlers.http.templates import fill, placeholders
+from sluicegate.handlers.http.templates import Values, fill, lone_placeholders, placeholders
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
 from sluicegate.model.errors import InvalidTask
+from sluicegate.model.files import File, files_in, is_file
 
 T = TypeVar("T", bound=EndpointTable)
 
@@ -54,10 +57,10 @@ class JsonParams(BaseModel):
 
 @dataclass(frozen=True)
 class Prepared:
-    """Parameters, with the files that their submit uploads."""
+    """Parameters that have files, with the request that sends them."""
 
     params: BaseModel
-    files: Files
+    request: httpx.Request
 
 
 _MODELS: dict[str, type[BaseModel]] = {"json": JsonParams, "ocr": OcrRequest, "video": VideoRequest}
@@ -80,6 +83,16 @@ class TableHandler(Handler[Any], Generic[T]):
         return _MODELS[self.table.request]
 
     @property
+    def file_params(self) -> Collection[str]:
+        call = self._billed[1]
+        names = {*super().file_params, *self.table.file_params}
+        if self.params_model is JsonParams:
+            names |= placeholders([call.path, call.headers, call.query, call.body], FORMS)
+            if not self.table.prepare:  # A hook may make a URL of what looks like a path.
+                names |= lone_placeholders(call.upload)
+        return names
+
+    @property
     def _result_model(self) -> type[MediaResult] | None:
         request = self.params_model
         return request.result_model if issubclass(request, MediaRequest) else None
@@ -99,47 +112,61 @@ class TableHandler(Handler[Any], Generic[T]):
 
     def check(self, params: BaseModel) -> None:
         if not self.table.prepare:
-            self._submit_request(params, {})
+            self._check(params)
         elif isinstance(params, MediaRequest):
-            # The hook will sign the keys. What it makes of plain JSON cannot be foreseen.
+            # The hook will sign the keys. What it makes of plain JSON or a file cannot be foreseen.
             urls = {
                 url: f"https://signed.invalid/{quote(key)}"
                 for field, url in params.key_fields.items()
                 if (key := getattr(params, field))
             }
-            self._submit_request(params.model_copy(update=urls), {})
+            if not files_in(params):
+                self._check(params.model_copy(update=urls))
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
-        self._submit_request(params, {}, ctx)
-        _, submit = self._billed
-        if not submit.upload:
+        self._submit_request(params, (), ctx)
+        call, values, _ = self._adapted(params, ctx)
+        local = files_in(params)
+        if not (call.upload or local):
             return params
-        files: dict[str, Any] = {}
-        prepared = Prepared(params, files)
-        values = with_built_ins(self.table.defaults | self._given(params), ctx)
-        for field, url in fill(submit.upload, values).items():
-            # No call marks the end of an attempt, so the file lives as long as its holder.
-            file = TemporaryFile()  # noqa: SIM115
-            weakref.finalize(prepared, file.close)
-            try:
-                fetched = await download(
-                    str(url),
-                    file,
-                    max_bytes=submit.max_upload_bytes,
-                    allow_private=self._allow_private,
-                )
-            except (FetchRefused, TooLarge) as error:
-                raise InvalidTask(f"cannot fetch the upload {field!r}: {error}") from None
-            name = values.get("file_name") or last_segment(url) or field
-            files[field] = (str(name), file, fetched.content_type)
-        return prepared
+        uploads = [
+            (field, await self._upload(field, each, values, ctx))
+            for field, given in fill(call.upload, values).items()
+            for each in (given if isinstance(given, list) else [given])
+        ]
+        request = self._submit_request(params, uploads, ctx)
+        if local and (call.inline_files or call.body or not call.upload):
+            request, ctx.copies["body"] = await asyncio.to_thread(fill_in, request, ctx.copies)
+        return Prepared(params, request)
+
+    async def _upload(
+        self, field: str, given: object, values: Values, ctx: Context
+    ) -> tuple[str, IO[bytes], str]:
+        if is_file(given):
+            file = File.of(given)
+            name = str(values.get("file_name") or file.name)
+            return name, ctx.copies[str(file.sha256)], file.media_type
+        copy = ctx.copies[f"fetched {len(ctx.copies)}"] = TemporaryFile()  # noqa: SIM115
+        try:
+            fetched = await download(
+                str(given),
+                copy,
+                max_bytes=self._billed[1].max_upload_bytes,
+                allow_private=self._allow_private,
+            )
+        except (FetchRefused, TooLarge) as error:
+            raise InvalidTask(f"cannot fetch the upload {field!r}: {error}") from None
+        name = str(values.get("file_name") or last_segment(str(given)) or field)
+        return name, copy, fetched.content_type
 
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
-        prepared = params if isinstance(params, Prepared) else Prepared(params, {})
-        try:
-            request = self._submit_request(prepared.params, prepared.files, ctx)
-        except InvalidTask as error:
-            raise NotSent(str(error)) from None
+        if isinstance(params, Prepared):
+            params, request = params.params, params.request
+        else:
+            try:
+                request = self._submit_request(params, (), ctx)
+            except InvalidTask as error:
+                raise NotSent(str(error)) from None
         if header := self.table.idempotency_header:
             request.headers[header] = quote(ctx.idempotency_key, safe="/:")
         reply = await self._endpoint.send(request, ctx)
@@ -147,7 +174,7 @@ class TableHandler(Handler[Any], Generic[T]):
             return await self._accepted(reply, ctx)
         refused = self._refused(reply)
         # One tenant's typing mistakes must not stop the handler for all.
-        if self._given(prepared.params).keys() & {"model", *placeholders(self._billed[1].path)}:
+        if self._given(params).keys() & {"model", *placeholders(self._billed[1].path)}:
             return replace(refused, misconfigured=False)
         return refused
 
@@ -172,29 +199,74 @@ class TableHandler(Handler[Any], Generic[T]):
                 raise InvalidTask(
                     f"{field}: handler {self.key!r} needs a `prepare` hook that turns it into {url}"
                 )
-        fields = params.model_dump(exclude_none=True, exclude={"options", *params.key_fields})
+        fields = params.model_dump(exclude_none=True)
+        for field in ("options", *params.key_fields):
+            fields.pop(field, None)
+        # A file takes the place of its URL, unless the table has a placeholder for the file itself.
+        for field, url in params.file_fields.items():
+            if field in fields and field not in self._billed[1].placeholders:
+                fields[url] = fields.pop(field)
+        if isinstance(params, OcrRequest) and params.file and self._names_its_file:
+            fields.setdefault("file_name", params.file.name)
         return params.options | fields
 
-    def _submit_request(
-        self, params: BaseModel, files: Files, ctx: Context | None = None
-    ) -> httpx.Request:
-        given = self._given(params)
-        values = self.table.defaults | given
+    @cached_property
+    def _names_its_file(self) -> bool:
+        return "file_name" in self._billed[1].placeholders
+
+    def _check(self, params: BaseModel) -> None:
+        if files := files_in(params):
+            self._submit_request(params, ())
+            most = self._billed[1].max_upload_bytes
+            if large := [file for file in files if (file.size or 0) > most]:
+                raise InvalidTask(
+                    f"the file {large[0].path!r} has {large[0].size:,} bytes, and handler "
+                    f"{self.key!r} sends at most {most:,} (max_upload_bytes)"
+                )
+            return
+        call, values, _ = self._adapted(params)
+        try:
+            self._endpoint.check(call, values)
+        except (ValueError, httpx.InvalidURL) as error:
+            raise self._cannot_send(error) from None
+
+    def _adapted(
+        self, params: BaseModel, ctx: Context | None = None
+    ) -> tuple[BilledCall, Values, Values]:
+        """Return the call, the values of its placeholders, and its body unless it has its own."""
+        values = self.table.defaults | self._given(params)
         try:
             call = self.adapt(values)
-            usable = call.placeholders | {"file_name"}
-            if call.body is not None and (unused := values.keys() - usable):
+            if call.body is not None and (
+                unused := values.keys() - call.placeholders - {"file_name"}
+            ):
                 raise ValueError(
                     f"it cannot honour {', '.join(sorted(unused))}; "
                     f"it takes {', '.join(sorted(call.placeholders))}"
                 )
-            body = {name: value for name, value in values.items() if name not in call.upload}
+            body = values
             values = with_built_ins(values, ctx) if ctx else BEFORE_THE_TASK | values
-            if missing := call.upload.keys() - fill(call.upload, values).keys():
-                raise ValueError(f"the upload {min(missing)!r} needs {call.upload[min(missing)]}")
+            if call.upload:
+                if missing := call.upload.keys() - fill(call.upload, values).keys():
+                    field = min(missing)
+                    raise ValueError(f"the upload {field!r} needs {call.upload[field]}")
+                uploaded = {name for name in placeholders(call.upload) if files_in(body.get(name))}
+                body = {k: v for k, v in body.items() if k not in {*call.upload, *uploaded}}
+        except ValueError as error:
+            raise self._cannot_send(error) from None
+        return call, values, body
+
+    def _submit_request(
+        self, params: BaseModel, files: Files, ctx: Context | None = None
+    ) -> httpx.Request:
+        call, values, body = self._adapted(params, ctx)
+        try:
             return self._endpoint.build(call, values, body=body, files=files)
         except (ValueError, httpx.InvalidURL) as error:
-            raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None
+            raise self._cannot_send(error) from None
+
+    def _cannot_send(self, error: Exception) -> InvalidTask:
+        return InvalidTask(f"handler {self.key!r} cannot send this: {error}")
 
     def _refused(self, reply: Reply) -> Failed:
         table, response, name = self.table, reply.response, self._billed[0]

@@ -1,6 +1,6 @@
 """Builds and sends a table's requests. Only the origins that it trusts ever see the key."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import IO, Any
 
 import httpx
@@ -9,8 +9,9 @@ from sluicegate.handlers.bodies import TooLarge, read_whole
 from sluicegate.handlers.contract import AccountRejected, Context
 from sluicegate.handlers.credentials import redact
 from sluicegate.handlers.fetch import MAX_REDIRECTS, open_url
+from sluicegate.handlers.http.inline import FORMS
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply, describe
-from sluicegate.handlers.http.tables import Call, EndpointTable, origin_of
+from sluicegate.handlers.http.tables import BilledCall, Call, EndpointTable, origin_of
 from sluicegate.handlers.http.templates import (
     Values,
     as_text,
@@ -19,8 +20,13 @@ from sluicegate.handlers.http.templates import (
     fill_path,
 )
 from sluicegate.handlers.watching import watcher
+from sluicegate.model.files import File, replace_files
 
-Files = Mapping[str, tuple[str, IO[bytes], str]]
+Files = Sequence[tuple[str, tuple[str, IO[bytes], str]]]
+"""Each upload's field, with the name, content and media type of its file."""
+
+_SURELY_SHORT = 5000
+"""A path and query of this many characters fit a URL however they are escaped."""
 
 
 class Endpoint:
@@ -29,6 +35,18 @@ class Endpoint:
         self._base = httpx.URL(table.base_url)
         self._origins = {origin_of(self._base), *table.trusted_origins}
         self._allow_private = allow_private
+
+    def check(self, call: Call, values: Values) -> None:
+        """Raise what `build` would for values without files, in a fraction of its time."""
+        parts = call.checked_parts
+        if "body" in parts:
+            fill(call.body, values)
+        if "headers" in parts:
+            fill_headers(call.headers, values)
+        path = fill_path(call.path or "", values) if "path" in parts else ""
+        query = str(fill(call.query, values)) if "query" in parts else ""
+        if len(path) + len(query) > _SURELY_SHORT:
+            self.build(call, values)
 
     def build(
         self,
@@ -44,14 +62,19 @@ class Endpoint:
         if not self.trusts(target):
             return httpx.Request("GET", target)
         # What a reply's URL has in its query stays byte for byte, since it may be signed.
-        query = _fields(fill(call.query, values))
+        query = _fields(replace_files(fill(call.query, values), _refuse_file))
         if added := str(httpx.QueryParams({k: query[k] for k in query if k not in target.params})):
             target = target.copy_with(query=b"&".join(filter(None, [target.query, added.encode()])))
         headers = httpx.Headers({"Accept": "application/json", "User-Agent": "sluicegate"})
         headers.update([(k.encode(), v) for k, v in fill_headers(call.headers, values).items()])
+        replace_files(fill(call.headers, values), _refuse_file)
         content = body if call.body is None else fill(call.body, values)
+        form = call.inline_files if isinstance(call, BilledCall) else None
+        content = replace_files(
+            content, (lambda f: FORMS[form](File.of(f))) if form else _refuse_file
+        )
         return httpx.Request(
-            call.method, target, headers=headers, **_encode(call, content, files or {})
+            call.method, target, headers=headers, **_encode(call, content, files or ())
         )
 
     def trusts(self, url: httpx.URL) -> bool:
@@ -106,6 +129,13 @@ class Endpoint:
         return self._allow_private or url.host == self._base.host
 
 
+def _refuse_file(file: object) -> None:
+    raise ValueError(
+        f"it takes no local file where {File.of(file).name!r} is; upload that and pass its URL, or "
+        "send it with `upload`, `inline_files` or a {name:base64} placeholder"
+    )
+
+
 def _fields(values: Values) -> dict[str, list[str]]:
     """In a form or query a list repeats its field, a table is JSON and null is left out."""
     return {
@@ -123,4 +153,4 @@ def _encode(call: Call, body: Values | None, files: Files) -> dict[str, Any]:
         return {"data": fields}
     # As nameless files, since httpx would send a plain form if there were no file at all.
     parts = [(name, (None, item.encode())) for name, items in fields.items() for item in items]
-    return {"files": [*parts, *files.items()]}
+    return {"files": [*parts, *files]}

@@ -3,7 +3,9 @@
 # pydantic copies mutable defaults, and ruff cannot see that a Table is a model.
 # ruff: noqa: RUF012
 
+from collections.abc import Mapping
 from decimal import Decimal
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import httpx
@@ -23,7 +25,7 @@ from pydantic import (
 )
 
 from sluicegate.handlers.bodies import MAX_REPLY_BYTES
-from sluicegate.handlers.http.templates import as_text, header_value, placeholders
+from sluicegate.handlers.http.templates import as_text, can_fail, header_value, placeholders
 from sluicegate.model.config import Table
 from sluicegate.model.records import Name
 from sluicegate.model.units import Duration, Rate
@@ -31,7 +33,8 @@ from sluicegate.model.usage import GivenAmount, Unit, parse_amount
 
 BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
 """The placeholders that any call may use. Each is the field of `Context` with that name."""
-
+INLINE = ("base64", "data_url")
+"""The forms of a placeholder that stand for a file's content."""
 
 _REPLY = ("status", "headers", "body", "links", "poll")
 
@@ -149,9 +152,28 @@ class Call(Table):
     body: dict[str, JsonValue] | None = None
     encoding: Literal["json", "form", "multipart"] = "json"
 
-    @property
+    @cached_property
     def placeholders(self) -> set[str]:
         return placeholders(list(dict(self).values()))
+
+    @cached_property
+    def checked_parts(self) -> set[str]:
+        """The parts whose templates may refuse a task's values."""
+        parts = {name for name in ("path", "headers", "query") if placeholders(getattr(self, name))}
+        return parts | {"body"} if can_fail(self.body) else parts
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        for cached in ("placeholders", "checked_parts"):
+            vars(copy).pop(cached, None)
+        return copy
+
+    @model_validator(mode="after")
+    def _sends_files_in_a_billed_body(self) -> Self:
+        body = None if isinstance(self, BilledCall) else self.body
+        if names := placeholders([self.path, self.headers, self.query, body], INLINE):
+            raise ValueError(f"the content of {min(names)} can only be in the body of a submit")
+        return self
 
 
 class JobCall(Call):
@@ -177,6 +199,8 @@ class BilledCall(Call):
 
     path: UrlPath
     upload: dict[str, str] = {}
+    inline_files: Literal["base64", "data_url"] | None = None
+    """How a file in the body is sent where no placeholder says."""
     max_upload_bytes: Annotated[int, Field(gt=0)] = 100 * 2**20
 
     @model_validator(mode="after")
@@ -268,6 +292,7 @@ class EndpointTable(Settings):
     request: Literal["json", "ocr", "video"] = "json"
     max_reply_bytes: Annotated[int, Field(gt=0)] = MAX_REPLY_BYTES
     defaults: dict[str, JsonValue] = {}
+    file_params: list[str] = []
     errors: Errors = Errors()
 
     @property

@@ -2,26 +2,45 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from sluicegate.handlers.http.inline import FORMS
+from sluicegate.model.files import File, is_file
+
 Values = Mapping[str, Any]
 
-_PLACEHOLDER = re.compile(r"\{\+?([A-Za-z_][\w-]*)\}")
+_PLACEHOLDER = re.compile(rf"\{{\+?([A-Za-z_][\w-]*)(?::({'|'.join(FORMS)}))?\}}")
 
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def placeholders(template: object) -> set[str]:
-    """Return the names used anywhere in a string, list or table."""
-    if isinstance(template, dict):
-        template = list(template.values())
-    if isinstance(template, list):
-        return set().union(*map(placeholders, template))
-    return set(_PLACEHOLDER.findall(template)) if isinstance(template, str) else set()
+def placeholders(template: object, forms: Collection[str] | None = None) -> set[str]:
+    """Return the names used anywhere in a string, list or table, or those used in these forms."""
+    found = (each for text in _strings(template) for each in _PLACEHOLDER.findall(text))
+    return {name for name, form in found if forms is None or form in forms}
+
+
+def lone_placeholders(template: object) -> set[str]:
+    """Return the names of the placeholders that have no other text around them."""
+    return {match[1] for match in map(_PLACEHOLDER.fullmatch, _strings(template)) if match}
+
+
+def can_fail(template: object) -> bool:
+    """Whether `fill` may refuse values: a placeholder is among other text, or wants a file."""
+    texts = [text for text in _strings(template) if not _PLACEHOLDER.fullmatch(text)]
+    return bool(placeholders(texts) or placeholders(template, FORMS))
+
+
+def _strings(template: object) -> Iterator[str]:
+    if isinstance(template, str):
+        yield template
+    elif isinstance(template, dict | list):
+        for item in template.values() if isinstance(template, dict) else template:
+            yield from _strings(item)
 
 
 def fill(template: Any, values: Values) -> Any:
@@ -39,7 +58,7 @@ def fill(template: Any, values: Values) -> Any:
     if not isinstance(template, str):
         return template
     if alone := _PLACEHOLDER.fullmatch(template):
-        return values.get(alone[1])
+        return _value(alone, values)
     return _substitute(template, values, lambda text, _: text)
 
 
@@ -60,6 +79,20 @@ def header_value(name: str, value: object) -> bytes:
     return text.encode()
 
 
+def _value(placeholder: re.Match[str], values: Values) -> Any:
+    name, form = placeholder.groups()
+    value = values.get(name)
+    if not form or value is None:
+        return value
+    if isinstance(value, list):
+        return [_value(placeholder, {name: item}) for item in value]
+    if is_file(value):
+        return FORMS[form](File.of(value))
+    if form == "data_url":
+        return value  # Where a provider takes a data URL, it takes any other.
+    raise ValueError(f"{name} must be a local file")
+
+
 def _segments(text: str, keep_slashes: bool) -> str:
     if not keep_slashes:
         return _segment(text)
@@ -78,6 +111,8 @@ def _substitute(template: str, values: Values, escape: Callable[[str, bool], str
     def replace(match: re.Match[str]) -> str:
         if values.get(match[1]) in (None, ""):
             raise ValueError(f"the parameter {match[1]!r} is required")
-        return escape(as_text(values[match[1]]), match[0].startswith("{+"))
+        if not match[2] and is_file(values[match[1]]):
+            raise ValueError(f"{match[1]} is a local file, which cannot be part of a text")
+        return escape(as_text(_value(match, values)), match[0].startswith("{+"))
 
     return _PLACEHOLDER.sub(replace, template)

@@ -8,7 +8,7 @@ from typing import Any
 from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.handler import HttpHandler
-from sluicegate.handlers.presets import chat, fal, gitee, llamaparse, ocr, video
+from sluicegate.handlers.presets import assemblyai, chat, fal, gitee, llamaparse, mineru, ocr, video
 from sluicegate.model.errors import ConfigError, unknown_name
 
 PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
@@ -16,6 +16,7 @@ PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
 ADAPTERS: dict[str, type[TableHandler[Any]]] = {
     "anthropic-messages": chat.AnthropicMessages,
     "ark-video": video.Ark,
+    "assemblyai": assemblyai.AssemblyAi,
     "azure-ocr": ocr.Azure,
     "baidu-ocr": ocr.Baidu,
     "dashscope-video": video.DashScope,
@@ -25,7 +26,7 @@ ADAPTERS: dict[str, type[TableHandler[Any]]] = {
     "gitee-ocr": gitee.Gitee,
     "gitee-video": gitee.GiteeVideo,
     "llamaparse": llamaparse.LlamaParse,
-    "mineru": ocr.MinerU,
+    "mineru": mineru.MinerU,
     "openai-chat": chat.OpenAiChat,
     "runway": video.Runway,
 }

@@ -1,5 +1,6 @@
 """What the tables of the presets for language models cannot say."""
 
+from abc import abstractmethod
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -18,11 +19,13 @@ from sluicegate.handlers.http.tables import BilledCall, DirectTable
 from sluicegate.handlers.presets.parameters import require_model
 from sluicegate.handlers.presets.tokens import estimate_tokens
 from sluicegate.model.errors import describe_invalid
+from sluicegate.model.files import File
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.usage import UsageLike
 
 _DEFAULT_MAX_TOKENS = 4096
 """Without a limit on the answer, no estimate would hold."""
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _READ_BY_THE_MODEL = (
     "system",
     "messages",
@@ -72,8 +75,19 @@ class Chat(DirectHandler):
             if type(count := values.get(name, 1)) is not int or count < 1:
                 raise ValueError(f"{name} must be a whole number above 0")
         if prompt := values.pop("prompt", None):
+            if file := values.pop("file", None):
+                prompt = [self._attachment(File.of(file)), {"type": "text", "text": prompt}]
             values["messages"] = [*values.get("messages", ()), {"role": "user", "content": prompt}]
         return self.table.call
+
+    def _attachment(self, file: File) -> dict[str, Any]:
+        if file.media_type not in ("application/pdf", *_PICTURES):
+            raise ValueError(f"{file.name!r} is not a PDF, or a PNG, JPEG, GIF or WebP picture")
+        return self._part(file, is_picture=file.media_type in _PICTURES)
+
+    @abstractmethod
+    def _part(self, file: File, *, is_picture: bool) -> dict[str, Any]:
+        """The part of a message that holds a file, whose content `inline_files` fills in."""
 
     def _limit_name(self, values: dict[str, Any]) -> str:
         return "max_tokens"
@@ -143,6 +157,11 @@ class OpenAiChat(Chat):
             values["messages"] = [{"role": "system", "content": system}, *values["messages"]]
         return call
 
+    def _part(self, file: File, *, is_picture: bool) -> dict[str, Any]:
+        if is_picture:
+            return {"type": "image_url", "image_url": {"url": file}}
+        return {"type": "file", "file": {"filename": file.name, "file_data": file}}
+
     def _limit_name(self, values: dict[str, Any]) -> str:
         # OpenAI's reasoning models refuse the old name. Other servers may ignore the new one, and
         # would then answer without any limit.
@@ -167,3 +186,7 @@ class AnthropicMessages(Chat):
         "refusal": ErrorCode.REFUSED,
         "schema_enforcement_failed": ErrorCode.JOB_FAILED,
     }
+
+    def _part(self, file: File, *, is_picture: bool) -> dict[str, Any]:
+        source = {"type": "base64", "media_type": file.media_type, "data": file}
+        return {"type": "image" if is_picture else "document", "source": source}

@@ -10,7 +10,8 @@ from sluicegate.handlers.contract import Context, Failed, Submitted, Succeeded, 
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import Call, Submit
-from sluicegate.handlers.presets.parameters import moved
+from sluicegate.handlers.presets.parameters import moved, uploading
+from sluicegate.model.files import is_file
 
 _REFUSAL = jmespath.compile("body.status == 'failure' && body.output.error")
 _TOO_MANY_JOBS = re.compile(r"concurren|too many (\w+ )?(task|job)|并发", re.IGNORECASE)
@@ -45,4 +46,7 @@ class GiteeVideo(Gitee):
             values.setdefault("model", "Wan2.1-T2V-14B")
             return self.table.submit
         values.setdefault("model", "Wan2_2-I2V-A14B")
-        return moved(self.table.submit, "/generations", "/image-to-video")
+        submit = moved(self.table.submit, "/generations", "/image-to-video")
+        if is_file(values["image_url"]):
+            return uploading(submit, values, "image_url", "image")
+        return submit

@@ -9,7 +9,8 @@ from sluicegate.handlers.contract import Context, Submitted
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.replies import UnexpectedReply
 from sluicegate.handlers.http.tables import Call, Submit
-from sluicegate.handlers.presets.parameters import make_list, require_model
+from sluicegate.handlers.presets.parameters import make_list, require_model, uploading
+from sluicegate.model.files import is_file
 
 _MAX_PAGES = 50
 _LIST = Call(method="GET", path="/parse", query={"page_size": 100, "page_token": "{token}"})
@@ -23,7 +24,11 @@ class LlamaParse(HttpHandler):
     def adapt(self, values: dict[str, Any]) -> Submit:
         require_model(values, "cost_effective")
         make_list(values, "language")
-        return self.table.submit
+        if not is_file(values.get("url")):
+            return self.table.submit
+        submit = uploading(self.table.submit, values, "url", "file")
+        form = {"path": f"{submit.path}/upload", "body": {"configuration": submit.body}}
+        return submit.model_copy(update=form)
 
     @property
     def can_find(self) -> bool:

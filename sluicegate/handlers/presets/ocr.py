@@ -5,10 +5,8 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
-import httpx
 import jmespath
 
-from sluicegate.handlers.bodies import unzip
 from sluicegate.handlers.contract import (
     Context,
     Failed,
@@ -23,7 +21,8 @@ from sluicegate.handlers.http.jobs import last_segment
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import Submit
 from sluicegate.handlers.http.templates import Values
-from sluicegate.handlers.presets.parameters import make_list
+from sluicegate.handlers.presets.parameters import make_list, uploading
+from sluicegate.model.files import is_file
 
 _RESULT_URL = jmespath.compile("body.result_url")
 
@@ -41,10 +40,11 @@ class Baidu(HttpHandler):
     """Tells a document's format by its name."""
 
     def adapt(self, values: dict[str, Any]) -> Submit:
-        name = values.setdefault("file_name", last_segment(values["url"]))
+        url = values.get("url", "")
+        name = values.setdefault("file_name", last_segment(url))
         if not PurePosixPath(name).suffix:
             raise ValueError('Baidu needs a file_name with the true suffix, such as "scan.pdf"')
-        if len(values["url"].encode()) > 1024:
+        if len(url.encode()) > 1024:
             raise ValueError("Baidu takes a url of at most 1,024 bytes")
         return self.table.submit
 
@@ -55,6 +55,8 @@ class Datalab(HttpHandler):
     def adapt(self, values: dict[str, Any]) -> Submit:
         if "pages" in values:
             values["pages"] = re.sub(r"\d+", _from_zero, str(values["pages"]))
+        if is_file(values.get("url")):
+            return uploading(self.table.submit, values, "url", "file")
         return self.table.submit
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
@@ -97,11 +99,3 @@ class Docling(HttpHandler):
             first, _, last = pages.partition("-")
             values["pages"] = [int(first), int(last or first)]
         return self.table.submit
-
-
-class MinerU(HttpHandler):
-    """Delivers the Markdown inside a zip file."""
-
-    def read_text(self, response: httpx.Response) -> str | None:
-        markdown = unzip(response.content, "full.md")
-        return None if markdown is None else markdown.decode(errors="replace")

@@ -18,5 +18,11 @@ def make_list(values: dict[str, Any], name: str) -> None:
         values[name] = [values[name]]
 
 
+def uploading(submit: Submit, values: dict[str, Any], name: str, field: str) -> Submit:
+    """Return the call that uploads the file in the parameter `name` as a form's `field`."""
+    values[field] = values.pop(name)
+    return submit.model_copy(update={"encoding": "multipart", "upload": {field: f"{{{field}}}"}})
+
+
 def moved(submit: Submit, old: str, new: str) -> Submit:
     return submit.model_copy(update={"path": submit.path.replace(old, new)})

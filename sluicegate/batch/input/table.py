@@ -1,0 +1,193 @@
+"""The rows of a table, in text or in a workbook. Whatever may be misread is refused."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, dropwhile, islice, zip_longest
+from typing import NamedTuple
+
+from sluicegate.batch.input.rows import Hints, KnownNames, Row, Unnamed
+from sluicegate.model.errors import BadInput
+
+HEAD = 30
+"""The header is looked for in this many lines."""
+
+_TOTALS = re.compile(r"((grand |sub)?totals?:?|合计|总计)\n[-\d.,\s]*", re.IGNORECASE)
+_DATA = re.compile(r".*://.*|[-+\d.,]+|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.I)
+_NO_HEADER = "add a first row that names the columns, or pass --no-header --columns NAME,..."
+
+
+class Record(NamedTuple):
+    """A line of the table that is not blank."""
+
+    place: str
+    cells: list[str]
+    after_blank: bool
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    def __str__(self) -> str:
+        return f"{self.place} ({', '.join(filter(None, self.cells))[:60]!r})"
+
+
+def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False) -> Iterator[Row]:
+    """A workbook is `ragged`: its rows end with their last value, and no cell can have moved."""
+    head = list(islice(records, HEAD))
+    if hints.names is not None:
+        header = Record("--columns", list(hints.names), False)
+    elif found := Head(head, hints.known, ragged=ragged).confirmed():
+        header = found
+        *titles, _ = head[: head.index(header) + 1]
+        for title in titles:
+            hints.warn(f"Skipping {title}, which is above the header.")
+        del head[: len(titles) + 1]
+        _check_names(header, head, hints)
+    else:
+        return
+    names = header.cells
+    regular = all(names)
+    for record in chain(head, records):
+        cells = record.cells
+        # Exports that were joined end to end repeat their header.
+        if cells == names:
+            continue
+        if len(cells[0]) < 13 and _TOTALS.fullmatch("\n".join([*cells, ""])) and len(names) > 1:
+            raise BadInput(f"{record} looks like a row of totals; delete it")
+        if regular and len(cells) == len(names):
+            yield Row(record.place, dict(zip(names, cells, strict=True)))
+        else:
+            yield Row(record.place, _irregular(header, record, hints, ragged))
+
+
+class Head:
+    """The start of a table, and which of its records is the header."""
+
+    def __init__(self, records: Sequence[Record], known: KnownNames, *, ragged: bool = False):
+        self._records = list(dropwhile(_is_remark, records))
+        self._known = known
+        self._ragged = ragged
+        self._index = self._find_header()
+
+    @property
+    def header(self) -> Record | None:
+        return self._records[self._index] if self._records else None
+
+    @property
+    def fit(self) -> tuple[int, bool, float, int]:
+        """Rank readings: by known names, several columns, matching rows, and fewest titles."""
+        if not self.header:
+            return -1, False, 0, 0
+        wide = _width(self.header) > 1
+        return self._names(self.header), wide, self._agreement(self._index), -self._index
+
+    def confirmed(self) -> Record | None:
+        """Return the header, unless another record is as likely to be it."""
+        if not (header := self.header) or self._names(header):
+            return header
+        first = self._records[0]
+        # With one column, or with nothing to set a title apart, a title looks like a header.
+        if _width(header) == 1:
+            apart = (record for record in self._records[1:4] if record.after_blank)
+            rival = next((record for record in apart if _naming(record) >= _naming(first)), None)
+        else:
+            bare = len(first.cells) == 1 and not header.after_blank
+            unsure = bare and (not self._ragged or _naming(first) == (True, True))
+            rival = header if unsure and header is not first else None
+        if rival:
+            raise BadInput(
+                f"cannot tell whether the header is {first} or {rival}; name the columns to send"
+                " with --columns, or delete any title, and quote cells that hold the separator"
+            )
+        return header
+
+    def _find_header(self) -> int:
+        records, widest = self._records, 0
+        for index, record in enumerate(records):
+            if self._names(record) and (record.filled > widest or record.after_blank):
+                return index
+            widest = max(widest, record.filled)
+        # No name is known: take the first record that is the widest so far and fits those below.
+        widest = 1
+        for index, record in enumerate(records):
+            outgrown = any(_width(row) > _width(record) for row in records[index + 1 : index + 2])
+            if _width(record) > 1 and self._agreement(index) == 1 and not outgrown:
+                return index if _width(record) > widest else 0
+            widest = max(widest, _width(record))
+        return 0
+
+    def _names(self, record: Record) -> int:
+        return sum(cell in self._known for cell in record.cells)
+
+    def _agreement(self, index: int) -> float:
+        header, *below = self._records[index:]
+        alike = sum(self._ragged or len(record.cells) == len(header.cells) for record in below)
+        return alike / len(below) if below else float(index == 0)
+
+
+def _width(record: Record) -> int:
+    """The filled cells, with a first one that is empty, as it is above pandas' row numbers."""
+    return record.filled + (not record.cells[0] and all(record.cells[1:]))
+
+
+def _is_remark(record: Record) -> bool:
+    return record.filled == 1 and record.cells[0].startswith(("# ", "sep="))
+
+
+def _naming(record: Record) -> tuple[bool, bool]:
+    """Rank how much a cell looks like a column's name."""
+    cell = record.cells[0]
+    return "://" not in cell, cell.isidentifier() and cell.islower()
+
+
+def _check_names(header: Record, below: list[Record], hints: Hints) -> None:
+    names = list(filter(None, header.cells))
+    seen = set()
+    for name in names:
+        if "\0" in name:
+            raise BadInput(f"{header} is not text; if the file is UTF-16, say so with --encoding")
+        if hints.known.spelling(name) in seen:
+            raise BadInput(f"{header.place}: two columns are named {name!r}; rename one")
+        seen.add(hints.known.spelling(name))
+    if any(name in hints.known for name in names):
+        return
+    for column, name in enumerate(header.cells):
+        cells = [record.cells[column] for record in below if column < len(record.cells)]
+        # A sentence above sentences is a row. Among other columns, a name may have three words.
+        words = 2 if len(names) == 1 else 4
+        sentences = _words(name) >= words and any(_words(cell) >= 2 for cell in cells or [name])
+        if sentences or _DATA.fullmatch(name):
+            raise BadInput(
+                f"{header} looks like data; {_NO_HEADER}. If it is the header, name the columns"
+                " to send with --columns"
+            )
+    if not hints.chosen:
+        hints.warn(f"Taking {header} for the header.")
+
+
+def _words(text: str) -> int:
+    """Chinese and Japanese have no spaces, so six of their characters count as one more word."""
+    return len(text.split()) + sum(char > "\u2e80" for char in text) // 6
+
+
+def _irregular(header: Record, record: Record, hints: Hints, ragged: bool) -> dict[str, str]:
+    names, cells = header.cells, record.cells
+    # In text, a missing or a surplus cell may have moved the others into the wrong columns.
+    if not ragged and (any(names[len(cells) :]) or any(cells[len(names) :])):
+        raise BadInput(
+            f"{record} has {len(cells)} cells, but the header ({header.place}) has {len(names)};"
+            " give each column a cell, quote cells that hold the separator, and delete titles"
+            " and notes"
+        )
+    fields: dict[str, str] = {}
+    for column, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
+        if name:
+            fields[name] = cell
+        elif cell and (hints.chosen or (column == 1 and cell.isdecimal())):
+            fields[Unnamed(f"column {column}")] = cell
+        elif cell:
+            raise BadInput(
+                f"{record.place}: {cell[:60]!r} is in column {column}, which has no name"
+                f" on {header.place}; name the column, delete it, or choose others with --columns"
+            )
+    return fields

@@ -1,0 +1,171 @@
+"""The records of a sheet in an Excel workbook, with each cell as text."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from openpyxl import load_workbook
+from openpyxl.utils import range_boundaries
+
+from sluicegate.batch.input.rows import MAX_ROW, Hints, Row, Unusable, fold, too_large
+from sluicegate.batch.input.table import Record, table_rows
+from sluicegate.model.errors import BadInput, unknown_name
+
+MAX_UNPACKED = 256 * 2**20
+MAX_ROWS = 2**20
+"""Excel's own limit."""
+
+_MERGED = re.compile(rb'mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
+_ZERO_PADDED = re.compile(r"0[-0 ]*0")
+
+
+def workbook_rows(file: Path, hints: Hints) -> Iterator[Row]:
+    with ExitStack() as stack:
+        # It warns of parts that it would drop if it saved the workbook.
+        warnings.filterwarnings("ignore", module="openpyxl")
+        yield from table_rows(_guarded(_records(file, hints, stack)), hints, ragged=True)
+
+
+def _guarded(records: Iterator[Record]) -> Iterator[Record]:
+    try:
+        yield from records
+    except BadInput:
+        raise
+    except Exception as error:  # openpyxl passes on whatever a damaged part makes it meet.
+        raise BadInput(
+            f"cannot be read as a workbook ({type(error).__name__}: {error!s:.100}); remove any"
+            " password, and save it again as .xlsx"
+        ) from None
+
+
+def _records(file: Path, hints: Hints, stack: ExitStack) -> Iterator[Record]:
+    archive = stack.enter_context(ZipFile(file))
+    parts = [part for part in archive.infolist() if not part.filename.startswith("xl/media/")]
+    # zipfile never reads past the size that a part states.
+    if sum(part.file_size for part in parts) > MAX_UNPACKED:
+        raise BadInput(
+            f"unpacked, the workbook is over the limit of {MAX_UNPACKED // 2**20} MiB;"
+            " save the sheet as CSV"
+        )
+
+    def open_book(*, values: bool) -> Any:
+        book = load_workbook(file, read_only=True, data_only=values, keep_links=False)
+        for sheet in stack.enter_context(closing(book)).worksheets:
+            sheet.reset_dimensions()  # Some programs misstate them.
+        return book
+
+    sheet = _choose(open_book(values=False), hints)
+    merged = _merged_down(archive, sheet._worksheet_path)
+    # A program that cannot work out its formulas asks for this, and stores 0 for each.
+    unworked = any(
+        b'fullCalcOnLoad="1"' in archive.read(p) for p in parts if "workbook.xml" in p.filename
+    )
+    # openpyxl gives either formulas or their values, so the first formula opens the sheet again.
+    values: Iterator[Any] | None = None
+    values_read, after_blank = 0, False
+    carried: dict[int, tuple[int, str]] = {}
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > MAX_ROWS:
+            raise BadInput(f"the sheet has more than {MAX_ROWS:,} rows")
+        cells = list(map(_text, row))
+        if formulas := [column for column, cell in enumerate(row) if cell.data_type == "f"]:
+            values = values or open_book(values=True)[sheet.title].iter_rows()
+            worked_out, values_read = next(islice(values, number - values_read - 1, None)), number
+            for column in formulas:
+                cells[column] = _formula(worked_out[column], unworked)
+        if any(cells):
+            for column, last in merged.get(number, ()):
+                carried[column] = last, cells[column] if column < len(cells) else ""
+            for column, (last, text) in carried.items():
+                if number <= last:
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
+            while not cells[-1]:
+                cells.pop()
+            if sum(map(len, cells)) > MAX_ROW:
+                raise too_large(f"row {number}")
+            yield Record(f"row {number}", cells, after_blank)
+        after_blank = not any(cells)
+
+
+def _choose(book: Any, hints: Hints) -> Any:
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if (wanted := hints.sheet) is not None:
+        if not (named := [name for name in sheets if fold(name) == fold(wanted)]):
+            raise BadInput(f"--sheet: {unknown_name('sheet', wanted, sheets)}")
+        return sheets[wanted if wanted in sheets else named[0]]
+    used = [
+        name
+        for name, sheet in sheets.items()
+        if sheet.sheet_state == "visible"
+        and any(value is not None for row in islice(sheet.values, MAX_ROWS) for value in row)
+    ]
+    if len(used) > 1:
+        raise BadInput(f"it has the sheets {', '.join(map(repr, used))}; choose one with --sheet")
+    if not used:
+        raise BadInput("there are no rows")
+    return sheets[used[0]]
+
+
+def _merged_down(archive: ZipFile, part: str) -> dict[int, list[tuple[int, int]]]:
+    """By first row, the column and last row of each cell that is merged over several rows.
+
+    Only the first of them stores the value, and openpyxl's streaming reader does not tell of them.
+    """
+    merged: dict[int, list[tuple[int, int]]] = {}
+    with archive.open(part) as xml:
+        rest = b""
+        while piece := xml.read(2**20):
+            whole, _, rest = (rest[-100:] + piece).rpartition(b">")
+            for cells in _MERGED.findall(whole):
+                left, top, _right, bottom = range_boundaries(cells.decode())
+                if left and top and bottom and bottom > top:
+                    merged.setdefault(top, []).append((left - 1, bottom))
+    return merged
+
+
+def _formula(cell: Any, unworked: bool) -> str:
+    if (cell.value is None and cell.data_type != "str") or (unworked and cell.value == 0):
+        why = "is a formula with no stored value; open the workbook, recalculate it and save it"
+        return Unusable.because("#FORMULA", why)
+    return _text(cell)
+
+
+def _text(cell: Any) -> str:
+    match value := cell.value:
+        case str() if cell.data_type == "e":
+            return Unusable.because(value, f"holds the error {value}; correct it or empty the cell")
+        case str():
+            return _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), value).strip()
+        case bool():
+            return str(value).lower()
+        case int() | float():
+            return _number(value, cell.number_format)
+        case datetime() if value.time() == time():
+            return value.date().isoformat()
+        case date() | time():
+            return value.isoformat()
+        case timedelta():
+            return _number(value.total_seconds(), "")
+    return ""
+
+
+def _number(value: float, format: str) -> str:
+    text = f"{Decimal(f'{value:.15g}'):f}"  # A spreadsheet keeps 15 digits.
+    if abs(value) >= 1e15:
+        why = "is a number of over 15 digits, whose last ones a spreadsheet loses; make it text"
+        return Unusable.because(text, why)
+    # An id such as 007, or 01234-567, is often a number whose format shows the zeros.
+    pattern = format.replace("\\", "")
+    if text.isdecimal() and _ZERO_PADDED.fullmatch(pattern) and len(text) <= pattern.count("0"):
+        digits = iter(text.zfill(pattern.count("0")))
+        return "".join(next(digits) if mark == "0" else mark for mark in pattern)
+    return text

@@ -1,0 +1,183 @@
+"""The folder that tasks' files lie in. Nothing here opens a file outside it."""
+
+import hashlib
+import os
+import re
+import stat
+import unicodedata
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+from sluicegate.model.errors import ConfigError, InvalidTask
+from sluicegate.model.files import KEY, File, files_in, is_file, replace_files
+from sluicegate.model.params import check_storable
+
+_NO_FOLDER = (
+    'a local file needs a folder that the workers share, such as files = "./scans" at the top of '
+    "the configuration; or else upload it and pass its URL"
+)
+_PIECE = 2**20
+_URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://|data:", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\n]{1,500}\.[A-Za-z][A-Za-z0-9]{1,4}")
+
+
+class Folder:
+    """`root` is the configuration's `files`, if it has any.
+
+    Given `within`, a folder below the root, paths start there and must stay there.
+    """
+
+    def __init__(self, root: Path | None, within: str | Path = "") -> None:
+        self._root = root
+        self._within = within
+
+    def attach(self, params: Any, names: Collection[str]) -> Any:
+        """Return the parameters with each file as a task stores it. Raises `InvalidTask`.
+
+        In the parameters that `names` lists, a path stands for a file.
+        """
+        for name in names:
+            params = _marked(params, name.split("."))
+        check_storable(params, "params")
+        return replace_files(params, self._refer)
+
+    def copy(self, file: File) -> IO[bytes]:
+        """Return a temporary copy, so that what is sent is what was checked.
+
+        `InvalidTask` says that the file is missing or has changed. A worker that lacks the whole
+        folder raises `ConfigError`, so that the tasks wait for it.
+        """
+        if self._root is None:
+            raise ConfigError(f"this worker has no folder for files: {_NO_FOLDER}")
+        if not self._root.is_dir():
+            raise ConfigError(f"files: there is no folder {self._root}")
+        with ExitStack() as on_failure:
+            copy = on_failure.enter_context(TemporaryFile())
+            with self._open(self._locate(file.path, self._base), file.path) as source:
+                if same_size := os.fstat(source.fileno()).st_size == file.size:
+                    digest = hashlib.sha256()
+                    while piece := source.read(_PIECE):
+                        digest.update(piece)
+                        copy.write(piece)
+            if not same_size or digest.hexdigest() != file.sha256:
+                raise InvalidTask(f"the file {file.path!r} has changed since it was submitted")
+            copy.flush()
+            on_failure.pop_all()
+        return copy
+
+    @property
+    def _real_root(self) -> Path:
+        if self._root is None:
+            raise InvalidTask(_NO_FOLDER)
+        return Path(os.path.realpath(self._root))
+
+    @property
+    def _base(self) -> Path:
+        return Path(os.path.realpath(self._real_root / self._within))
+
+    def _refer(self, given: File | dict[str, Any]) -> File | dict[str, Any]:
+        file = File.of(given)
+        if file.sha256:  # It has been attached before, so its path starts at the root.
+            root = self._real_root
+            if self._within:
+                self._locate(file.path, root)
+            elif not Path(os.path.normpath(root / file.path)).is_relative_to(root):
+                raise InvalidTask(f"the file {file.path[:200]!r} is outside the folder {root}")
+            return given
+        path = self._locate(file.path, self._base)
+        with self._open(path, file.path) as source:
+            digest, size = hashlib.file_digest(source, "sha256").hexdigest(), source.tell()
+        if not size:
+            raise InvalidTask(f"the file {file.path!r} is empty")
+        stored = {KEY: path.relative_to(self._real_root).as_posix(), "sha256": digest, "size": size}
+        return File.of(stored) if isinstance(given, File) else stored
+
+    def _locate(self, written: str, start: Path) -> Path:
+        """Return the path with its folders resolved. Its last part may be a link that stays in."""
+        root, base = self._real_root, self._base
+        if "\0" in written or written[:5].lower() == "file:":
+            raise InvalidTask(f"{written[:200]!r} is not a path; write one within {base}")
+        text = written.replace("\\", "/")
+        # An accent may be a character of its own in a file's name or in the cell that names it.
+        spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+        path = start / next((each for each in spellings if os.path.lexists(start / each)), text)
+        path = Path(os.path.realpath(path.parent), path.name)
+        ends = path, Path(os.path.realpath(path))
+        if not (base.is_relative_to(root) and all(end.is_relative_to(base) for end in ends)):
+            raise InvalidTask(f"the file {written[:200]!r} is outside the folder {base}")
+        # A task file from somebody else must not be able to send off .env or a database.
+        if any(part.startswith(".") for part in path.relative_to(root).parts):
+            raise InvalidTask(f"the file {written[:200]!r} is hidden, so it is not read")
+        return path
+
+    @contextmanager
+    def _open(self, path: Path, written: str) -> Iterator[Any]:
+        root, real = self._real_root, Path(os.path.realpath(path))
+        try:
+            if not (real.is_relative_to(self._base) and stat.S_ISREG(real.stat().st_mode)):
+                raise InvalidTask(f"{written[:200]!r} is not a regular file")
+            descriptor = _open_below(root, real.relative_to(root).parts)
+        except FileNotFoundError:
+            raise InvalidTask(f"there is no file {written[:200]!r} in {self._base}") from None
+        except OSError as error:
+            raise InvalidTask(f"cannot read {written[:200]!r}: {error.strerror}") from None
+        with os.fdopen(descriptor, "rb") as source:
+            yield source
+
+
+def _open_below(root: Path, parts: tuple[str, ...]) -> int:
+    """Go down one folder at a time, so that a link made since the path was checked is refused."""
+    if os.open not in os.supports_dir_fd:
+        return os.open(root.joinpath(*parts), os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    descriptor = os.open(root, os.O_RDONLY)
+    for part in parts:
+        try:
+            below = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = below
+    return descriptor
+
+
+def _marked(value: Any, name: list[str]) -> Any:
+    """Turn the path or paths under a dotted name into files. A URL stays what it is."""
+    if name:
+        if not (isinstance(value, dict) and name[0] in value):
+            return value
+        return value | {name[0]: _marked(value[name[0]], name[1:])}
+    if isinstance(value, list):
+        return [item if isinstance(item, list) else _marked(item, []) for item in value]
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and not _URL.match(value)):
+        return {KEY: os.fspath(value)}
+    return value
+
+
+def refuse_paths_as_text(params: Any, handler: str, folder: Path) -> None:
+    """Refuse attached parameters whose only document is text that names a file on this machine.
+
+    Only commands ask this. A server's answer would tell its callers which files it has.
+    """
+    texts = dict(_texts(params, "params"))
+    if any(map(_URL.match, texts.values())):
+        return  # Beside a URL or a file, such a name is only a label.
+    for name, text in texts.items():
+        # Unlike pathlib's, these two never raise.
+        if _FILE_NAME.fullmatch(text) and not files_in(params):
+            path = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111
+            if os.path.isfile(folder / path) or os.path.isfile(path):  # noqa: PTH113
+                raise InvalidTask(
+                    f"{name} names a local file, and handler {handler!r} would send only that "
+                    "name; upload the file and pass its URL, or give the handler an `upload`, a "
+                    "{name:base64} placeholder or `file_params`"
+                )
+
+
+def _texts(value: object, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict | list) and not is_file(value):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, f"{name}.{key}")

@@ -1,0 +1,89 @@
+"""How a task names a local file: by its path and its digest, never by its bytes."""
+
+import mimetypes
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, TypeGuard
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from sluicegate.model.errors import InvalidTask, describe_invalid
+
+KEY = "$file"
+"""In JSON, an object with this key is a `File`."""
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_MORE_TYPES = {".webp": "image/webp", ".heic": "image/heic", ".md": "text/markdown"}
+"""Older Pythons do not know these."""
+
+
+class File(BaseModel):
+    """A file in the folder that `files` names. A handler reads it with `ctx.open`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, serialize_by_alias=True, validate_by_name=True
+    )
+
+    path: Annotated[str, Field(alias=KEY, min_length=1, max_length=4096)]
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    """The client adds this and the size when the task is submitted."""
+    size: Annotated[int, Field(ge=0)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_path(cls, value: object) -> object:
+        return {KEY: os.fspath(value)} if isinstance(value, str | os.PathLike) else value
+
+    @classmethod
+    def of(cls, value: object) -> "File":
+        """Take a path or a stored reference. Raises `InvalidTask`."""
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            raise InvalidTask(f"not a file's path: {describe_invalid(error)}") from None
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def media_type(self) -> str:
+        """Told by the name's extension."""
+        extension = "." + self.name.rpartition(".")[2].lower()
+        known = _MORE_TYPES.get(extension) or mimetypes.guess_type(f"file{extension}")[0]
+        return known or "application/octet-stream"
+
+
+def is_file(value: object) -> TypeGuard[File | dict[str, Any]]:
+    return KEY in value if isinstance(value, dict) else type(value) is File
+
+
+def replace_files(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the parameters with `change` applied to each file, be it a `File` or its JSON."""
+    if is_file(value):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [replace_files(item, change) for item in value]
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+    if not isinstance(value, dict | BaseModel):
+        return value
+    fields = value if isinstance(value, dict) else vars(value) | (value.model_extra or {})
+    changed = {
+        name: new
+        for name, old in fields.items()
+        if type(old) not in _SCALARS and (new := replace_files(old, change)) is not old
+    }
+    if not changed:
+        return value
+    return value | changed if isinstance(value, dict) else value.model_copy(update=changed)
+
+
+def files_in(value: object) -> list[File]:
+    found: list[File] = []
+
+    def note(file: object) -> object:
+        found.append(File.of(file))
+        return file
+
+    replace_files(value, note)
+    return found
