@@ -26,6 +26,12 @@ async def create_job(request: Request, background: BackgroundTasks) -> dict[str,
     return {"id": job_id}
 
 
+@app.get("/jobs")
+def list_jobs() -> list[str]:
+    """What a paid service would bill for."""
+    return list(jobs)
+
+
 @app.get("/jobs/{job_id}")
 def get_job(job_id: str) -> dict[str, str]:
     if job_id not in jobs:

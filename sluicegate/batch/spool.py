@@ -5,6 +5,7 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import IO
 
 from sluicegate.batch.input.taskfile import Entry
@@ -20,7 +21,10 @@ class Spool:
 
     def __getitem__(self, index: int) -> Entry:
         self._file.seek(start := self._offsets[index])
-        return Entry(*pickle.loads(self._file.read(self._offsets[index + 1] - start)))
+        fields, task, has_id, content, amounts = pickle.loads(
+            self._file.read(self._offsets[index + 1] - start)
+        )
+        return Entry(fields, task, has_id, content, {u: Decimal(n) for u, n in amounts.items()})
 
     def __iter__(self) -> Iterator[Entry]:
         return (self[index] for index in range(len(self)))
@@ -28,8 +32,10 @@ class Spool:
 
 @contextmanager
 def spooled(entries: Iterable[Entry]) -> Iterator[Spool]:
-    with tempfile.TemporaryFile() as file:
+    with tempfile.TemporaryFile(buffering=2**16) as file:
         offsets = array("q", [0])
-        for entry in entries:
-            offsets.append(offsets[-1] + file.write(pickle.dumps(tuple(entry))))
+        for *plain, estimate in entries:
+            # Pickling one Decimal takes longer than all the rest.
+            plain.append({unit: str(amount) for unit, amount in estimate.items()})
+            offsets.append(offsets[-1] + file.write(pickle.dumps(plain)))
         yield Spool(file, offsets)

@@ -22,6 +22,7 @@ from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.estimates import Estimate
 from sluicegate.handlers.folder import Folder
+from sluicegate.handlers.http.billed import JsonParams
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
 from sluicegate.model.config import Config, ProviderConfig
@@ -108,18 +109,18 @@ class Catalog:
             check_storable(spec.metadata, "metadata")
             stored["metadata"] = self._stored(to_json(spec.metadata), "metadata")
         spec = spec.model_copy(update=stored)
-        limited = {rule.unit for rule in self._rules(spec)}
         estimate = handler.estimator.estimate(params, spec.usage)
+        if not (limited := {rule.unit for rule in self._rules(spec)}):
+            return spec, estimate
         if lacking := limited & estimate.lacking.keys():
             raise InvalidTask(
                 f"a limit counts {min(lacking)}, and handler {spec.handler!r} has no estimate of "
                 f"{estimate.lacking[min(lacking)]}; give the handler or the task a `usage`"
             )
-        if limited:
-            account = spec.account or (POOL if self._is_pooled(spec) else "")
-            cost = encode(estimate.usage)
-            if problem := never_fits(cost, account, provider, self._in_force[provider]):
-                raise InvalidTask(problem)
+        account = spec.account or (POOL if self._is_pooled(spec) else "")
+        cost = encode(estimate.usage)
+        if problem := never_fits(cost, account, provider, self._in_force[provider]):
+            raise InvalidTask(problem)
         return spec, estimate
 
     def estimate(self, spec: TaskSpec) -> Usage:
@@ -328,7 +329,8 @@ def _params_as_json(handler: Handler[Any], params: object) -> tuple[bytes, BaseM
         raise InvalidTask(describe_invalid(error, "params")) from None
     except ValueError as error:
         raise InvalidTask(f"params cannot be stored as JSON: {error}") from None
-    check_storable(validated, "params")
+    if model is not JsonParams:
+        check_storable(validated, "params")
     handler.check(validated)
     # What was given is stored, not what validators made of it: the worker validates it again.
     return data, validated

@@ -12,7 +12,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from sluicegate.model.errors import ConfigError, InvalidTask
-from sluicegate.model.files import KEY, File, files_in, is_file, replace_files
+from sluicegate.model.files import KEY, File, files_in, replace_files
 from sluicegate.model.params import check_storable
 
 _NO_FOLDER = (
@@ -160,24 +160,28 @@ def refuse_paths_as_text(params: Any, handler: str, folder: Path) -> None:
 
     Only commands ask this. A server's answer would tell its callers which files it has.
     """
-    texts = dict(_texts(params, "params"))
-    if any(map(_URL.match, texts.values())):
-        return  # Beside a URL or a file, such a name is only a label.
-    for name, text in texts.items():
-        # Unlike pathlib's, these two never raise.
-        if _FILE_NAME.fullmatch(text) and not files_in(params):
-            path = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111
+    names = []
+    for text in _texts(params):
+        if _URL.match(text):
+            return  # Beside a URL or a file, such a name is only a label.
+        if _FILE_NAME.fullmatch(text):
+            names.append(text)
+    if names and not files_in(params):
+        for name in names:
+            # Unlike pathlib's, these two never raise.
+            path = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
             if os.path.isfile(folder / path) or os.path.isfile(path):  # noqa: PTH113
                 raise InvalidTask(
-                    f"{name} names a local file, and handler {handler!r} would send only that "
+                    f"a parameter names a local file, and handler {handler!r} would send only that "
                     "name; upload the file and pass its URL, or give the handler an `upload`, a "
                     "{name:base64} placeholder or `file_params`"
                 )
 
 
-def _texts(value: object, name: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield name, value
-    elif isinstance(value, dict | list) and not is_file(value):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, f"{name}.{key}")
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, str):
+                yield item
+            else:
+                yield from _texts(item)

@@ -18,8 +18,8 @@ def _web_url(value: object) -> object:
     parts = urlsplit(value) if isinstance(value, str) else None
     if not (parts and parts.scheme in ("http", "https") and parts.hostname):
         raise ValueError(
-            "must be an http or https URL; a local file goes in `file`, `image_file` or "
-            "`last_frame_file`, and an object key in the field that a `prepare` hook signs"
+            "must be an http or https URL; give a local file as `file` (for a video, `image_file` "
+            "or `last_frame_file`), or upload it and pass a URL that outlives the wait"
         )
     return value
 

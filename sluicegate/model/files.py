@@ -62,12 +62,17 @@ def replace_files(value: Any, change: Callable[[Any], Any]) -> Any:
     """Return the parameters with `change` applied to each file, be it a `File` or its JSON."""
     if is_file(value):
         return change(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, dict):
+        fields = value
+    elif isinstance(value, BaseModel):
+        fields = value.__dict__ | (value.__pydantic_extra__ or {})
+    elif isinstance(value, list | tuple):
         items = [replace_files(item, change) for item in value]
         return value if all(a is b for a, b in zip(items, value, strict=True)) else items
-    if not isinstance(value, dict | BaseModel):
+    else:
         return value
-    fields = value if isinstance(value, dict) else vars(value) | (value.model_extra or {})
+    if _SCALARS.issuperset(map(type, fields.values())):
+        return value
     changed = {
         name: new
         for name, old in fields.items()

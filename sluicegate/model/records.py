@@ -94,8 +94,8 @@ class TaskSpec(BaseModel):
     delay: Duration | None = None
     at: AwareDatetime | None = None
     timeout: Duration | None = None
-    metadata: dict[str, Any] = {}
-    usage: GivenUsage = {}
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    usage: GivenUsage = Field(default_factory=dict)
     """The caller's estimate, which outweighs the handler's in the units that it names."""
 
     @classmethod

@@ -5,9 +5,47 @@ import sys
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 from typer.testing import CliRunner
 
+from sluicegate import Config, Handler
+from sluicegate.batch.input.taskfile import TaskFile
 from sluicegate.cli.app import app
+from sluicegate.handlers.catalog import Catalog
+
+
+class Page(BaseModel):
+    url: str
+    page_count: int = 1
+
+
+class Typed(Handler[Page]):
+    key = "typed"
+
+    async def submit(self, params, ctx):
+        raise AssertionError("reading a file calls nobody")
+
+    poll = submit
+
+
+@pytest.fixture
+def read(tmp_path):
+    plain = {
+        "base_url": "http://127.0.0.1:9",
+        "submit": {"path": "/jobs", "job_id": "body.id"},
+        "poll": {"path": "/jobs/{job_id}", "status": "body.state", "succeeded": ["done"]},
+    }
+    catalog = Catalog(Config.parse({"handlers": {"plain": plain}}), [Typed()])
+
+    def read(content, name="rows.csv", handler="plain", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        read.notes = []
+        source = TaskFile(path, handler, catalog, read.notes.append, **options)
+        return [entry.spec for entry in source]
+
+    read.catalog = catalog
+    return read
 
 
 class Batch:

@@ -146,7 +146,7 @@ async def test_nothing_of_the_users_is_overwritten(batch, serve, provider):
         "rows.csv": "the task file itself",
         "old.csv": "no old.batch beside it",
         "other.csv": "not a batch's state",
-        "out.xlsx": "must end in .csv or .jsonl",
+        "out.ods": "must end in .xlsx, .csv",
         "missing/out.csv": "no directory missing",
     }.items():
         assert message in (await batch.run(out=out, status=2)).stderr
@@ -158,8 +158,8 @@ async def test_state_that_is_in_use_or_from_a_later_release_is_refused(batch, se
     batch.write("name", "a")
     with open_state(Path("out.batch")):
         assert "another `sluicegate run`" in (await batch.run(status=2)).stderr
-    sql("PRAGMA user_version = 2")
-    assert "has format 2" in (await batch.run(status=2)).stderr
+    sql("PRAGMA user_version = 3")
+    assert "has format 3" in (await batch.run(status=2)).stderr
 
 
 async def test_state_of_format_1_still_opens(batch, serve, provider):

@@ -1,49 +1,16 @@
 import json
+import os
 import tracemalloc
 from datetime import UTC, datetime
 
 import pytest
-from pydantic import BaseModel
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from sluicegate import BadInput, Config, Handler
+from sluicegate import BadInput
+from sluicegate.batch.input.reading import MAX_FILE
 from sluicegate.batch.input.rows import MAX_ROW
 from sluicegate.batch.input.taskfile import TaskFile
-from sluicegate.handlers.catalog import Catalog
-
-
-class Page(BaseModel):
-    url: str
-    page_count: int = 1
-
-
-class Typed(Handler[Page]):
-    key = "typed"
-
-    async def submit(self, params, ctx):
-        raise AssertionError("reading a file calls nobody")
-
-    poll = submit
-
-
-@pytest.fixture
-def read(tmp_path):
-    plain = {
-        "base_url": "http://127.0.0.1:9",
-        "submit": {"path": "/jobs", "job_id": "body.id"},
-        "poll": {"path": "/jobs/{job_id}", "status": "body.state", "succeeded": ["done"]},
-    }
-    catalog = Catalog(Config.parse({"handlers": {"plain": plain}}), [Typed()])
-
-    def read(content, name="rows.csv", handler="plain", **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        read.notes = []
-        source = TaskFile(path, handler, catalog, read.notes.append, **options)
-        return [entry.spec for entry in source]
-
-    read.catalog = catalog
-    return read
-
 
 CLEAN = 'id,tenant,code,note\n007,t1,0042,"a, b"\n8,,1e3,"Zoë\nsays ""hi"""\n'
 
@@ -59,6 +26,9 @@ def separated(separator):
 
 
 SAVED = {
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16, big end first": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "pandas' row numbers": "," + CLEAN.replace("\n007", "\n0,007").replace("\n8,", "\n1,8,"),
     "bom": "\ufeff" + CLEAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -167,7 +137,8 @@ def test_another_encoding_must_be_named(read):
 REFUSED = [
     ("a.csv", "", "there are no rows"),
     ("a.csv", "id,url\n", "there are no rows"),
-    ("a.xlsx", "PK", "save the sheet as CSV"),
+    ("a.xlsx", "PK", "cannot be read as a workbook"),
+    ("a.ods", "PK", "save it as .xlsx or CSV"),
     ("a.csv", "```csv\nurl\na\n```\n", "line 1: delete the ```"),
     ("a.csv", "id,url\n1,a\n2,b,c\n", r"line 3 \('2, b, c'\) has 3 cells.*quote"),
     ("a.csv", "id,url\n1,a\n2 rows\n", "line 3 .* has 1 cell"),
@@ -180,6 +151,22 @@ REFUSED = [
     ("a.csv", "https://a.example/1\nhttps://a.example/2\n", "add a first row that names"),
     ("a.csv", "prompt\na fox, red\na dog, running\n", "cannot tell whether the header is line 1"),
     ("a.csv", "Films\n\nprompt\na fox\n", "cannot tell whether the header is line 1"),
+    ("a.csv", "a red fox\na dog asleep\ncats\n", "line 1 .* looks like data.*--no-header"),
+    ("a.csv", "一只狐狸在雪地里奔跑\n一只小狗在草地上睡觉\n", "looks like data"),
+    ("a.csv", "a fox,1\na dog,2\n", "looks like data"),
+    ("a.csv", "a.pdf\nb.pdf\n", "looks like data"),
+    ("a.csv", "prompt,length\n-,(s)\nfox,2\n", "line 2 .* units"),
+    ("a.csv", ",Title\na,b\n1,2\n", "'a' is in column 1, which has no name"),
+    ("a.csv", "PK\3\4", "must end in .xlsx"),
+    ("a.csv", "url;priority\na;1.000\n", "line 2: priority: '1.000' is ambiguous"),
+    ("a.json", '{"tasks": [{"url": "a"}, {"url": "b"}]}', "the rows inside 'tasks'"),
+    ("a.json", '{"url": {"0": "a", "1": "b"}, "n": {"0": 1, "1": 2}}', "by columns"),
+    ("a.json", '{"url": ["a", "b"], "n": [1, 2]}', "by columns"),
+    ("a.json", '{"columns": ["url"], "index": [0], "data": [["a"]]}', "inside 'data'"),
+    ("a.json", '{"tasks": [' + '{"a": 1},' * MAX_ROW, "If it holds all the rows"),
+    ("a.jsonl", '{"a": "\\ud83d!"}', "half of a surrogate pair"),
+    ("a.jsonl", '{"a": ' + "1" * 5000 + "}", "thousands of digits"),
+    ("a.jsonl", '{"a": 1e999}', "too large"),
     ("a.csv", "a,b;c\n1,2;3\n", "may be separated by ',' or by ';'"),
     ("a.csv", "priority,url\nhigh,a\n1,b\nlow,c\n", "line 2: priority.*'high'.*line 4: .*'low'"),
     ("a.csv", "delay,url\nsoon,a\n", "line 2: delay: 'soon' is not a duration"),
@@ -189,12 +176,12 @@ REFUSED = [
     ("a.jsonl", '{}\n{"a": "' + "x" * 4 * MAX_ROW, "line 2: the row is over the limit"),
     ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: not valid JSON"),
     ("a.jsonl", '{"a": 1}\n"a"\n', "line 2: a row must be a JSON object"),
-    ("a.jsonl", '{"a": NaN}', "line 1: NaN is not a number"),
+    ("a.jsonl", '{"a": NaN}', "line 1: .*NaN must be null"),
     ("a.jsonl", '{"a": 1, "a": 2}', "'a' comes twice"),
     ("a.jsonl", '{"a": ' + "[" * 100_000, "nested too deeply"),
     ("a.jsonl", '{"params": [1]}', "params: must be a JSON object"),
     ("a.jsonl", '{"priority": true}', "priority: cannot be true"),
-    ("a.json", '[{"a": 1},\n{"a": 2}', "line 2: .* after item 2"),
+    ("a.json", '[{"a": 1},\n{"a": 2}', "line 2: not valid JSON: premature EOF"),
     ("a.json", '[{"a": 1}]\n[{"a": 2}]', "line 2: there is more after the end"),
 ]
 
@@ -222,3 +209,109 @@ def test_an_array_on_one_line_is_never_in_memory_whole(read, tmp_path):
         tracemalloc.stop()
     assert numbers == list(range(300))
     assert peak < path.stat().st_size / 2
+
+
+def params(specs):
+    return [spec.params for spec in specs]
+
+
+def test_decimal_commas_do_not_make_the_header_a_title(read):
+    rows = "nom;montant;url\nA;3,5;https://f.example/1\nB;4,5;https://f.example/2\n"
+    assert params(read(rows))[0] == {"nom": "A", "montant": "3,5", "url": "https://f.example/1"}
+    assert len(read(rows)) == 2
+
+
+def test_a_file_without_a_header_is_read_as_told(read):
+    told = {"no_header": True, "columns": ["prompt"]}
+    assert params(read("a fox, red\na dog, wet\n", **told)) == [
+        {"prompt": "a fox, red"},
+        {"prompt": "a dog, wet"},
+    ]
+    [spec] = read("7;x;a fox, red\n", no_header=True, columns=["id", "", "prompt"])
+    assert (spec.id, spec.params) == ("7", {"prompt": "a fox, red"})
+
+
+def test_a_header_that_could_be_a_row_is_shown(read):
+    assert len(read("fox\ndog\ncat\n")) == 2
+    assert read.notes == ["Taking line 1 ('fox') for the header."]
+
+
+def test_a_named_separator_settles_a_tie(read):
+    assert params(read("a,b;c\n1,2;3\n", separator=";")) == [{"a,b": "1,2", "c": "3"}]
+
+
+@pytest.mark.parametrize("options", [{}, {"columns": ["url"]}])
+def test_pandas_row_numbers_are_not_sent(read, options):
+    assert params(read(",url\n0,a\n1,b\n", **options)) == [{"url": "a"}, {"url": "b"}]
+
+
+def test_quotes_between_tabs_may_be_text_or_quoting(read):
+    rows = 'prompt\tseed\n"Hello" she said\t1\n"two\nlines"\t2\n'
+    assert [p["prompt"] for p in params(read(rows, "a.tsv"))] == ['"Hello" she said', "two\nlines"]
+
+
+def test_a_point_is_ambiguous_only_in_a_number_of_a_file_without_commas(read):
+    with pytest.raises(BadInput, match=r"page_count: '1\.000' is ambiguous.*1000"):
+        read("url;page_count\na;1.000\n", handler="typed")
+    assert params(read("url;page_count\n1.000;1.0\n", handler="typed"))[0]["url"] == "1.000"
+
+
+CUSTOMERS = "ID,Account,Tenant,Priority,Lien\n1,A-17,Mr Smith,high,u\n"
+
+
+def test_columns_that_were_not_named_are_no_options(read):
+    [spec] = read(CUSTOMERS, columns=["lien"])
+    assert (spec.tenant, spec.account, spec.priority, spec.params) == (None, None, 0, {"lien": "u"})
+    assert read.notes[-1].endswith("ID, Tenant, Account, Priority")
+    [spec] = read(CUSTOMERS, columns=["id"], mapping={"url": "lien", "tenant": "Account"})
+    assert (spec.id, spec.tenant, spec.account, spec.params) == ("1", "A-17", None, {"url": "u"})
+
+
+def test_a_mapped_column_can_go_into_an_object(read):
+    [spec] = read("Texte\nfox\n", mapping={"input.prompt": "Texte"}, constants={"input": {"n": 1}})
+    assert spec.params == {"input": {"n": 1, "prompt": "fox"}}
+
+
+def test_one_mistake_in_many_rows_is_told_once(read):
+    with pytest.raises(BadInput) as refusal:
+        read("link\n" + "a\n" * 9, handler="typed")
+    assert str(refusal.value).endswith("line 5, line 6: params.url: Field required")
+    with pytest.raises(BadInput) as refusal:
+        read("Lien,Nom\n" + "a,b\n" * 9, mapping={"url": "Adresse"})
+    assert str(refusal.value).endswith(
+        "rows.csv: --map: unknown column 'Adresse'; the choices are 'Lien', 'Nom'"
+    )
+
+
+def test_one_object_is_a_row_unless_it_looks_like_a_table(read):
+    assert params(read('{"url": "a",\n "pages": [1]}', "a.json")) == [{"url": "a", "pages": [1]}]
+    chat = {"messages": [{"role": "user"}]}
+    assert params(read(json.dumps(chat), "a.jsonl")) == params(read(json.dumps([chat]), "a.json"))
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False),
+    lambda inner: st.lists(inner | st.text(), max_size=3) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.fixed_dictionaries({"v": VALUES}), min_size=1, max_size=3), st.booleans())
+def test_json_is_read_as_the_standard_library_reads_it(read, rows, escaped):
+    text = json.dumps(rows, ensure_ascii=escaped, indent=1 if escaped else None)
+    assert json.dumps(params(read(text, "a.json"))) == json.dumps(rows)
+
+
+def test_the_name_of_a_local_file_is_not_sent_in_its_place(read, tmp_path):
+    (tmp_path / "a.pdf").write_text("%PDF")
+    with pytest.raises(BadInput, match=r"line 2: .*names a local file"):
+        read("url\na.pdf\n")
+    assert len(read("url,name\nhttps://f.example/1,a.pdf\n")) == 1
+
+
+def test_a_file_over_the_limit_is_refused_unread(read, tmp_path):
+    (path := tmp_path / "huge.csv").touch()
+    os.truncate(path, MAX_FILE + 1)
+    with pytest.raises(BadInput, match="over the limit of 2 GiB"):
+        list(TaskFile(path, "plain", read.catalog, print))

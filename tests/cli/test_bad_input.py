@@ -29,6 +29,18 @@ def _configured(config_file, provider):
         ("submit ocr '{}' --file rows.jsonl", "come from its rows"),
         ("submit ocr --file missing.jsonl", "missing.jsonl"),
         ("submit ocr --encoding latin-1", "needs --file"),
+        ("submit translate", "unknown handler 'translate'; the choices are 'ocr'"),
+        ('submit ocr \'{"url": "./sluicegate.toml"}\'', "names a local file"),
+        ('try ocr \'{"doc": {"path": "sluicegate.toml"}}\'', "names a local file"),
+        ("submit ocr --dir .", "needs a folder that the workers share"),
+        ("run ocr --out o.csv", "--file, or a folder with --dir"),
+        ("run ocr --out o.csv --dir .  --glob '*.pdf'", "no file matches"),
+        ("run ocr --out o.csv --dir .  --glob /etc", "write a pattern"),
+        ("run ocr --out o.csv --dir . --text-dir .", "would take the texts for input"),
+        ("run ocr --out o.csv --file a.csv --glob '*'", "--glob goes with --dir"),
+        ("run ocr --out o.csv --file a.csv --map url", "PARAMETER=COLUMN"),
+        ("run ocr --out o.csv --file a.csv --no-header", "--columns names every column"),
+        ("run ocr --out o.csv --file a.csv --separator ';;'", "one character"),
         ("list --status FIALED", "'FAILED'"),
         ("cancel a b\udcff", "not UTF-8"),
         ("list --since yesterday", "not a duration"),
@@ -64,6 +76,13 @@ async def test_oversized_parameters_on_standard_input_are_refused(cli):
     outcome = await cli("submit", "ocr", "-", input='{"a": "' + "x" * 300_000 + '"}')
     assert outcome.status == 2
     assert "256 KiB" in outcome.err
+
+
+async def test_toml_that_is_nested_without_end_gets_one_line(cli, tmp_path):
+    (tmp_path / "deep.toml").write_text("a = " + "[" * 100_000 + "]" * 100_000)
+    outcome = await cli("status", "-c", "deep.toml")
+    assert outcome.status == 2
+    assert outcome.err == "error: deep.toml: its values are nested too deeply\n"
 
 
 async def test_an_unreachable_server_is_named(cli, no_server):

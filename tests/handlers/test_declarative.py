@@ -128,7 +128,8 @@ async def test_a_key_that_cannot_be_sent_is_not_shown(serve, ctx):
         ({"path": "/{model}/jobs"}, {}, "'model' is required"),
         ({"path": "/{model}/jobs"}, {"model": ""}, "'model' is required"),
         ({"headers": {"X-Label": "{label}"}}, {"label": "a\r\nX-Admin: 1"}, "X-Label"),
-        ({}, {"text": "\ud800"}, "cannot send"),
+        ({"path": "/{model}"}, {"model": "x" * 70_000}, "cannot send"),
+        ({"body": {"q": "about {topic}"}}, {}, "'topic' is required"),
         (UPLOAD, {}, "needs {url}"),
     ],
 )

@@ -69,6 +69,7 @@ REFUSED = {
     "large": ({"name": "x" * 300_000}, r"params\.name is larger than 256 KiB"),
     "large in sum": ({"anything": ["x" * 1000] * 300}, r"params\.anything is larger"),
     "not a number": ({"anything": float("nan")}, r"params\.anything is nan"),
+    "half a character": ({"name": "\ud800"}, r"params\.name is not valid Unicode"),
     "loop": ({"anything": looped()}, "nested more than"),
 }
 

@@ -31,6 +31,12 @@ async def test_a_key_that_polls_find_revoked_stops_its_full_account(
     provider.on_poll.always(Fault.error(401))
     why = await waits_for(client, waiting, "stopped")
     [stop] = (await status_of(client)).stops
+
+    async def names_the_cause_first():
+        message = (await client.why(running.id)).message
+        return message.startswith("last error: the provider refuses the key: HTTP 401")
+
+    await until(names_the_cause_first)
     provider.calm()
     await settles(client, stops=[])
     provider.finish()

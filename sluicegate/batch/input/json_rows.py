@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, islice
@@ -63,7 +63,11 @@ def _values(lines: Iterable[str], *, unwrap: bool) -> Iterator[tuple[str, Any]]:
     nest: list[Any] = []
     key, place, items, began = "", "", 0, 0
     array = None  # True within that array, and False once it is too late for one
-    for line, read, events in _events(lines):
+
+    def open_row() -> str:
+        return place if nest else ""
+
+    for line, read, events in _events(lines, open_row):
         for event, value in events:
             if event == "map_key":
                 if (key := value) in nest[-1]:
@@ -103,8 +107,13 @@ def _values(lines: Iterable[str], *, unwrap: bool) -> Iterator[tuple[str, Any]]:
             raise BadInput(f"{too_large(place)}. If it holds all the rows, {_SHAPES}")
 
 
-def _events(lines: Iterable[str]) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
-    """Parse piece by piece. Yield each one's line, the characters so far, and its events."""
+def _events(
+    lines: Iterable[str], row: Callable[[], str]
+) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
+    """Parse piece by piece. Yield each one's line, the characters so far, and its events.
+
+    `row` gives the place of the row that is being read, if any.
+    """
     events = ijson.sendable_list()
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     line, read, rest, blank, last = 1, 0, "", True, 1
@@ -131,7 +140,12 @@ def _events(lines: Iterable[str]) -> Iterator[tuple[int, int, list[tuple[str, An
         cause = str(error).partition("\n")[0].rpartition(" error: ")[2].rstrip(".")
         if "invalid char" in cause:
             cause += "; names and texts need double quotes, and NaN must be null"
-        raise BadInput(f"line {last}: not valid JSON: {cause}") from None
+        elif "unallowed token" in cause or "invalid object key" in cause:
+            cause += "; is there a comma too many?"
+        yield last, read, events  # What came before the fault may say more, or show its row.
+        place = row() or f"line {last}"
+        where = "" if place == f"line {last}" else f" on line {last}"
+        raise BadInput(f"{place}: not valid JSON{where}: {cause}") from None
     finally:
         with suppress(ijson.JSONError):
             parser.close()

@@ -12,6 +12,7 @@ HEAD = 30
 """The header is looked for in this many lines."""
 
 _TOTALS = re.compile(r"((grand |sub)?totals?:?|合计|总计)\n[-\d.,\s]*", re.IGNORECASE)
+_UNIT = re.compile(r"[-=:\u2013\u2014]*|\([^\d()]{1,8}\)|\[[^\d\[\]\"]{1,8}\]")
 _DATA = re.compile(r".*://.*|[-+\d.,]+|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.I)
 _NO_HEADER = "add a first row that names the columns, or pass --no-header --columns NAME,..."
 
@@ -45,6 +46,8 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
         _check_names(header, head, hints)
     else:
         return
+    if head and hints.names is None and all(map(_UNIT.fullmatch, head[0].cells)):
+        raise BadInput(f"{head[0]} looks like units or a rule under the header; delete it")
     names = header.cells
     regular = all(names)
     for record in chain(head, records):
@@ -52,7 +55,7 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
         # Exports that were joined end to end repeat their header.
         if cells == names:
             continue
-        if len(cells[0]) < 13 and _TOTALS.fullmatch("\n".join([*cells, ""])) and len(names) > 1:
+        if _TOTALS.fullmatch("\n".join(cells)):
             raise BadInput(f"{record} looks like a row of totals; delete it")
         if regular and len(cells) == len(names):
             yield Row(record.place, dict(zip(names, cells, strict=True)))

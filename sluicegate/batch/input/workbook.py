@@ -15,7 +15,7 @@ from openpyxl import load_workbook
 from openpyxl.utils import range_boundaries
 
 from sluicegate.batch.input.rows import MAX_ROW, Hints, Row, Unusable, fold, too_large
-from sluicegate.batch.input.table import Record, table_rows
+from sluicegate.batch.input.table import HEAD, Record, table_rows
 from sluicegate.model.errors import BadInput, unknown_name
 
 MAX_UNPACKED = 256 * 2**20
@@ -102,17 +102,24 @@ def _choose(book: Any, hints: Hints) -> Any:
         if not (named := [name for name in sheets if fold(name) == fold(wanted)]):
             raise BadInput(f"--sheet: {unknown_name('sheet', wanted, sheets)}")
         return sheets[wanted if wanted in sheets else named[0]]
-    used = [
-        name
-        for name, sheet in sheets.items()
-        if sheet.sheet_state == "visible"
-        and any(value is not None for row in islice(sheet.values, MAX_ROWS) for value in row)
-    ]
+    visible = {name: sheet for name, sheet in sheets.items() if sheet.sheet_state == "visible"}
+    heads = {name: _head(sheet) for name, sheet in visible.items()}
+    used = [name for name, head in heads.items() if head]
+    # Beside the one sheet that has the task's columns, the others are notes.
+    likely = [name for name in used if any(cell in hints.known for cell in heads[name])]
+    if len(used) > 1 and len(likely) == 1:
+        hints.warn(f"Reading the sheet {likely[0]!r}, the only one with a known column.")
+        return sheets[likely[0]]
     if len(used) > 1:
         raise BadInput(f"it has the sheets {', '.join(map(repr, used))}; choose one with --sheet")
     if not used:
         raise BadInput("there are no rows")
     return sheets[used[0]]
+
+
+def _head(sheet: Any) -> list[str]:
+    rows = (row for row in islice(sheet.values, MAX_ROWS) if any(row))
+    return [str(value) for row in islice(rows, HEAD) for value in row if value is not None]
 
 
 def _merged_down(archive: ZipFile, part: str) -> dict[int, list[tuple[int, int]]]:

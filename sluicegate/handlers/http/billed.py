@@ -215,16 +215,16 @@ class TableHandler(Handler[Any], Generic[T]):
         return "file_name" in self._billed[1].placeholders
 
     def _check(self, params: BaseModel) -> None:
+        call, values, _ = self._adapted(params)
         if files := files_in(params):
             self._submit_request(params, ())
-            most = self._billed[1].max_upload_bytes
+            most = call.max_upload_bytes
             if large := [file for file in files if (file.size or 0) > most]:
                 raise InvalidTask(
                     f"the file {large[0].path!r} has {large[0].size:,} bytes, and handler "
                     f"{self.key!r} sends at most {most:,} (max_upload_bytes)"
                 )
             return
-        call, values, _ = self._adapted(params)
         try:
             self._endpoint.check(call, values)
         except (ValueError, httpx.InvalidURL) as error:

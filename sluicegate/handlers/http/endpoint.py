@@ -38,7 +38,8 @@ class Endpoint:
 
     def check(self, call: Call, values: Values) -> None:
         """Raise what `build` would for values without files, in a fraction of its time."""
-        parts = call.checked_parts
+        if not (parts := call.checked_parts):
+            return
         if "body" in parts:
             fill(call.body, values)
         if "headers" in parts:
