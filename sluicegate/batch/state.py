@@ -40,7 +40,7 @@ PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 """
 _USAGE = "CREATE TABLE IF NOT EXISTS usage (key TEXT PRIMARY KEY, amounts TEXT NOT NULL)"
-_TEXTS = "CREATE TABLE IF NOT EXISTS texts (path TEXT PRIMARY KEY, key TEXT, sha256 TEXT)"
+_TEXTS = "CREATE TABLE IF NOT EXISTS texts (path TEXT PRIMARY KEY, key, input, sha256)"
 """A batch that release 0.1.0 began lacks these two."""
 
 
@@ -66,6 +66,13 @@ class Known(NamedTuple):
     download_error: str | None
     lacks_files: bool
     """It has succeeded, and its files have not all been saved."""
+
+
+class SavedText(NamedTuple):
+    key: str
+    input: str
+    """The name of what the text was made from."""
+    sha256: str
 
 
 def task_key(entry: Entry) -> str:
@@ -157,14 +164,14 @@ class State:
         amounts = json.dumps(usage, default=format_amount)
         self._db.execute("REPLACE INTO usage VALUES (?, ?)", (key, amounts))
 
-    def texts(self) -> dict[str, tuple[str, str]]:
-        """For each text file that the batch has written, its task's key and its digest."""
+    def texts(self) -> dict[str, SavedText]:
+        """The text files that the batch has written, by path."""
         if not self._has_table("texts"):
             return {}
-        return {path: (key, sha) for path, key, sha in self._db.execute("SELECT * FROM texts")}
+        return {path: SavedText(*rest) for path, *rest in self._db.execute("SELECT * FROM texts")}
 
-    def set_text(self, path: str, key: str, sha256: str) -> None:
-        self._db.execute("REPLACE INTO texts VALUES (?, ?, ?)", (path, key, sha256))
+    def set_text(self, path: str, text: SavedText) -> None:
+        self._db.execute("REPLACE INTO texts VALUES (?, ?, ?, ?)", (path, *text))
 
     def set_files(self, key: str, files: list[str | None], error: str | None) -> None:
         self._db.execute(

@@ -2,18 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from sluicegate.batch.input.taskfile import Entry
 from sluicegate.batch.spool import Spool
-from sluicegate.batch.state import State, task_key
-from sluicegate.handlers.http.jobs import last_segment
+from sluicegate.batch.state import SavedText, State, task_key
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.files import files_in
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*]|^\.')
+_URL_END = re.compile(r"https?://[^?#]*/([^/?#]+)")
 _LONGEST_NAME = 150
 """In bytes, which leaves room for a row's key."""
 
@@ -27,30 +27,33 @@ def text_of(result: Any) -> Any:
 
 def save_texts(folder: Path, rows: Spool, state: State) -> int:
     """Return how many rows have a text. No file is replaced that somebody else wrote or edited."""
-    tasks, count = state.tasks(), 0
+    tasks, saved, count = state.tasks(), state.texts(), 0
     current = {key for entry in rows if (key := task_key(entry)) in tasks}
-    written = state.texts()
+
+    def save(key: str, source: PurePosixPath, content: bytes) -> None:
+        stem = str(source).removesuffix(source.suffix)
+        for name in (f"{stem}.txt", f"{source}.txt", f"{stem}-{key}.txt"):
+            path = folder.resolve() / name
+            if path.exists():
+                if (old := saved.get(str(path))) and old.key == key:
+                    return
+                # Only what the row had before it changed gives way.
+                outdated = old and old.input == str(source) and old.key not in current
+                if not (old and outdated and _digest(path.read_bytes()) == old.sha256):
+                    continue
+            saved[str(path)] = SavedText(key, str(source), _digest(content))
+            state.set_text(str(path), saved[str(path)])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := path.with_name(f".{key}.part")).write_bytes(content)
+            draft.replace(path)
+            return
+
     try:
         for entry in rows:
             key = task_key(entry)
-            if not isinstance(text := text_of(state.outcome(key)["result"]), str):
-                continue
-            count += 1
-            for path in (folder.resolve() / name for name in _names(entry, key)):
-                owner, digest = written.get(str(path), (None, None))
-                if path.exists() and owner == key:
-                    break
-                # What a changed row had before gives way, unless it has been edited.
-                outdated = owner and owner not in current and path.is_file()
-                if not path.exists() or (outdated and _digest(path.read_bytes()) == digest):
-                    content = text.encode(errors="replace")
-                    state.set_text(str(path), key, _digest(content))
-                    written[str(path)] = key, _digest(content)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    draft = path.with_name(f".{key}.part")
-                    draft.write_bytes(content)
-                    draft.replace(path)
-                    break
+            if isinstance(text := text_of(state.outcome(key)["result"]), str):
+                save(key, _input_name(entry, key), text.encode(errors="replace"))
+                count += 1
     except OSError as error:
         raise SluicegateError(
             f"cannot write to {folder}: {error.strerror}; the same command writes the texts out"
@@ -58,20 +61,18 @@ def save_texts(folder: Path, rows: Spool, state: State) -> int:
     return count
 
 
-def _names(entry: Entry, key: str) -> Iterator[str]:
-    """The names to try: `a.txt`, and where that is taken `a.pdf.txt`, and then one with the key."""
+def _input_name(entry: Entry, key: str) -> PurePosixPath:
+    """The row's local file, or else its id, or the end of its URL, as a path that stays put."""
     params = entry.task["params"]
-    urls = [v for v in params.values() if isinstance(v, str) and v.startswith(("http:", "https:"))]
+    ends = (_URL_END.match(value) for value in params.values() if isinstance(value, str))
     if files := files_in(params):
         parts = files[0].path.split("/")
     elif entry.has_id:
-        parts = [f"{entry.task['id']}.txt"]
+        parts = [f"{entry.task['id']}.row"]  # so that no part of the id passes for an extension
     else:
-        parts = [(urls and last_segment(urls[0])) or key]
+        parts = [next((unquote(end[1]) for end in ends if end), key)]
     cut = (part.encode()[:_LONGEST_NAME].decode(errors="ignore") for part in parts)
-    path = PurePosixPath(*(_UNSAFE.sub("_", part) for part in cut))
-    stem = str(path).removesuffix(path.suffix)
-    yield from (f"{stem}.txt", f"{path}.txt", f"{stem}-{key}.txt")
+    return PurePosixPath(*(_UNSAFE.sub("_", part) for part in cut))
 
 
 def _digest(content: bytes) -> str:

@@ -121,10 +121,8 @@ async def run(
                 "priority": priority,
                 "timeout": timeout,
             },
-            leave_out=output.own_paths
-            + _texts_of(state)
-            + ([settings.path] if settings.path else []),
-            all_options=bool(state and state.format == 1),
+            leave_out=_no_input(output, state, settings),
+            legacy=bool(state and state.format == 1),
         )
         spool = stack.enter_context(spooled(checking(source)))
         output.check_room(len(spool))
@@ -217,9 +215,10 @@ async def _wait_for_all(client: Client, ids: list[str], as_json: bool) -> int:
     return int(statuses[Status.SUCCEEDED] < len(ids))
 
 
-def _texts_of(state: State | None) -> list[Path]:
-    """The texts that earlier runs saved are no input either, whatever --text-dir is now."""
-    return list(map(Path, state.texts())) if state else []
+def _no_input(output: Output, state: State | None, config: Config) -> list[Path]:
+    """What is never a row of --dir. That includes the texts of earlier runs."""
+    texts = map(Path, state.texts() if state else ())
+    return [*output.own_paths, *texts, *filter(None, [config.path])]
 
 
 def _rows(count: int) -> str:

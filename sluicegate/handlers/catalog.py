@@ -27,7 +27,7 @@ from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
 from sluicegate.model.config import Config, ProviderConfig
 from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, unknown_name
-from sluicegate.model.files import files_in
+from sluicegate.model.files import KEY, files_in
 from sluicegate.model.params import MAX_BYTES, check_storable, too_large
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.units import LONGEST, format_duration, parse_duration, parse_rate
@@ -35,6 +35,7 @@ from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import Call
 from sluicegate.store.shapes import Plan
 
+_NAMES_A_FILE = to_json(KEY)
 _UPLOAD_BYTES_A_SECOND = 2**19
 _LONGEST_UPLOAD = 200
 """A submit gets this many more seconds at most for its files, which a stopping worker allows."""
@@ -315,7 +316,7 @@ def _check_spelling(used: set[str], tables: set[str]) -> None:
             )
 
 
-def _params_as_json(handler: Handler[Any], params: object) -> tuple[bytes, BaseModel]:
+def _params_as_json(handler: Configured, params: object) -> tuple[bytes, BaseModel]:
     # Before and after, since validation turns bytes into text and text into paths and secrets.
     check_storable(params, "params")
     model: type[BaseModel] = handler.params_model
@@ -331,6 +332,8 @@ def _params_as_json(handler: Handler[Any], params: object) -> tuple[bytes, BaseM
         raise InvalidTask(f"params cannot be stored as JSON: {error}") from None
     if model is not JsonParams:
         check_storable(validated, "params")
+    if _NAMES_A_FILE in data:
+        handler.check_takes_files(from_json(data), validated)
     handler.check(validated)
     # What was given is stored, not what validators made of it: the worker validates it again.
     return data, validated

@@ -98,13 +98,20 @@ class Configured(Handler[Any]):
         replace_files(params, self._check_file)
         self._handler.check(params)
 
+    def check_takes_files(self, given: object, params: BaseModel) -> None:
+        """A model must not drop a file, or keep it as plain data that would be sent for it."""
+        taken: list[object] = []
+        replace_files(params, taken.append)
+        if not isinstance(self._handler, TableHandler):
+            taken = [file for file in taken if isinstance(file, File)]
+        if len(taken) < len(files_in(given)):
+            raise InvalidTask(
+                f"handler {self.key!r} takes no local file in that parameter; upload the file and "
+                "pass its URL, or give the field of its model the type `File`"
+            )
+
     def _check_file(self, given: object) -> object:
         file = File.of(given)
-        if not (isinstance(given, File) or isinstance(self._handler, TableHandler)):
-            raise InvalidTask(
-                f"handler {self.key!r} takes no local file where {file.path!r} is; upload it and "
-                "pass its URL, or give that field of its model the type `File`"
-            )
         if file.sha256 is None or file.size is None:
             raise InvalidTask(
                 f"the file {file.path!r} lacks its sha256 and size, which `Client.submit` adds to "

@@ -125,9 +125,7 @@ class Config(Table):
             raise ConfigError(f"{file}: {error}") from None
         config._path = file.resolve()
         if config.files:
-            return config.model_copy(
-                update={"files": file.absolute().parent / config.files.expanduser()}
-            )
+            return config.model_copy(update={"files": file.absolute().parent / config.files})
         return config
 
     def with_files(self, folder: Path) -> Self:

@@ -112,6 +112,15 @@ async def test_submit_reads_the_same_rows(batch, serve_files, provider):
     assert provider.log.jobs_per_name() == {"a.pdf": 1, "b.PDF": 1, "c.pdf": 1}
 
 
+async def test_texts_are_named_after_ids_and_urls_and_stay_in_their_folder(batch, serve, provider):
+    await serve(provider)
+    urls = "https://f.example/r%C3%A9.pdf?x=/y", "https://f.example/..%2F..%2Fup.pdf"
+    batch.write("id,url,text", "../1.5,u,a", f",{urls[0]},b", f",{urls[1]},c")
+    await batch.run("--text-dir", "texts")
+    saved = {path.name: path.read_text() for path in Path("texts").iterdir()}
+    assert saved == {"_._1.5.txt": "a", "ré.txt": "b", "_._.._up.txt": "c"}
+
+
 async def test_shared_workers_need_the_folder_in_their_configuration(batch, serve_files):
     client = await serve_files(files=None)
     batch.write("file", "scans/a.pdf")

@@ -236,6 +236,10 @@ def test_a_header_that_could_be_a_row_is_shown(read):
     assert read.notes == ["Taking line 1 ('fox') for the header."]
 
 
+def test_a_batch_of_release_0_1_keeps_a_header_that_looks_like_data(read):
+    assert params(read("My prompt\na fox\n", legacy=True)) == [{"My prompt": "a fox"}]
+
+
 def test_a_named_separator_settles_a_tie(read):
     assert params(read("a,b;c\n1,2;3\n", separator=";")) == [{"a,b": "1,2", "c": "3"}]
 

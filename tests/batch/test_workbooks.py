@@ -53,6 +53,7 @@ SAVED = {
     "plain": workbook(),
     "title": workbook([["Factures reçues"], ["Exported", date(2030, 1, 1)], [], *ROWS]),
     "merged title": workbook([["Factures"], *ROWS], lambda sheet: sheet.merge_cells("A1:C1")),
+    "title with a known name": workbook([["Account", "Acme"], [], *ROWS]),
     "margin": workbook([[], *([None, *row] for row in ROWS)]),
     "notes": workbook(then=other_sheet(["Read me first"])),
     "hidden sheet": workbook(then=other_sheet(*ROWS, state="hidden")),
@@ -94,6 +95,12 @@ def test_a_cell_merged_over_rows_counts_for_each(read):
     rows = [["url", "tenant"], ["a", "acme"], ["b"], ["c"]]
     specs = read(workbook(rows, lambda sheet: sheet.merge_cells("B2:B3")), "a.xlsx")
     assert [spec.tenant for spec in specs] == ["acme", "acme", None]
+
+
+def test_a_header_of_two_rows_is_refused(read):
+    rows = [["url", "Client"], [None, "Nom", "Ville"], ["a", "Zoë", "Lyon"]]
+    with pytest.raises(BadInput, match="header seems to go on in row 2"):
+        read(workbook(rows, lambda sheet: sheet.merge_cells("A1:A2")), "a.xlsx", columns=["url"])
 
 
 UNUSABLE = {

@@ -310,6 +310,19 @@ async def test_mineru_takes_a_file_as_a_batch_of_one(serve, send, check, ctx):
     assert (await check.handler.poll(Job(job.job_id, job.state), ctx)).code == "job_lost"
 
 
+async def test_a_hook_can_turn_a_file_into_a_url(serve, send, monkeypatch):
+    def store(request, ctx):
+        with ctx.open(request.file) as content:
+            url = f"https://store.example/{len(content.read())}"
+        return request.model_copy(update={"file": None, "url": url})
+
+    monkeypatch.setattr("tests.handlers.stub.store", store, raising=False)
+    api = serve({"POST /jobs": {"id": "j1"}})
+    table = acme(api.url, {"body": {"u": "{url}"}}, request="ocr")
+    await send(table | {"prepare": "tests.handlers.stub:store"}, SCAN)
+    assert api.requests[0].body == {"u": f"https://store.example/{len(PNG)}"}
+
+
 class Scans(BaseModel):
     pages: list[File]
     anything: dict = {}
@@ -335,8 +348,9 @@ async def test_a_python_handler_reads_files_that_never_enter_temporal(deploy, fo
     handle = client.temporal.get_workflow_handle(client.deployment.names.task(by_key.id))
     events = (await handle.fetch_history()).events
     assert sum(event.ByteSize() for event in events) < len(PNG) / 5
-    with pytest.raises(InvalidTask, match="takes no local file where"):
-        await client.submit("x", {"pages": [], "anything": {"a": MARKED}})
+    for misplaced in ({"anything": {"a": MARKED}}, {"no_such_field": MARKED}):
+        with pytest.raises(InvalidTask, match="takes no local file in that parameter"):
+            await client.submit("x", {"pages": []} | misplaced)
 
 
 async def test_a_tenants_view_reaches_only_the_folder_of_its_name(deploy, folder):

@@ -22,7 +22,7 @@ class _Uses(NamedTuple):
 class Columns:
     """Without `columns` or `mapping` every field is used, and with either only those named.
 
-    With `all_options`, a field that has an option's name is always that option, as in release 0.1.
+    With `legacy`, a field that has an option's name is always that option, as in release 0.1.
     """
 
     def __init__(
@@ -31,12 +31,12 @@ class Columns:
         columns: Sequence[str] | None,
         mapping: Mapping[str, str],
         *,
-        all_options: bool = False,
+        legacy: bool = False,
     ) -> None:
         own = [*OPTIONS, "params", *parameters]
         self.chosen = columns is not None or bool(mapping)
         self.known = KnownNames([*own, *filter(None, columns or ()), *mapping.values()])
-        self._all_options = all_options
+        self._legacy = legacy and not mapping
         spelling = self.known.spelling
         self._sources = {spelling(name): spelling(name) for name in columns or () if name}
         """For each name in the task, its field's."""
@@ -69,7 +69,7 @@ class Columns:
             params = {name: fields[field] for name, field in uses.params}
             if not params and self.chosen:
                 raise BadInput("it has none of the fields that are to be sent")
-        if "params" in params and not (self.chosen and self._all_options):
+        if "params" in params and not (self.chosen and self._legacy):
             whole = _parsed(params.pop("params"), table)
             if self.chosen:
                 return options, whole | params
@@ -90,7 +90,7 @@ class Columns:
         unused = [
             self._seen[n] for n in OPTIONS if n in self._seen and n not in self._sources.values()
         ]
-        if unused and self.chosen and not self._all_options:
+        if unused and self.chosen and not self._legacy:
             warn(
                 f"Not taken as options, as --columns and --map leave them out: {', '.join(unused)}"
             )
@@ -108,8 +108,8 @@ class Columns:
         used = written
         if self.chosen:
             used = {name: written[of] for name, of in self._sources.items() if of in written}
-        options = written | used if self._all_options else used
-        keeps = self.chosen and self._all_options
+        options = written | used if self._legacy else used
+        keeps = self.chosen and self._legacy
         return _Uses(
             [(name, field) for name, field in options.items() if name in OPTIONS],
             [(name, field) for name, field in used.items() if keeps or name not in OPTIONS],

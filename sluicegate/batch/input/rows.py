@@ -69,6 +69,8 @@ class Hints:
     """The columns of a table that has no header."""
     chosen: bool = False
     """The user has named the columns to use, so no other needs a name."""
+    header_accepted: bool = False
+    """Rows have been paid for under this header, however much it looks like data."""
 
 
 def too_large(place: str) -> BadInput:

@@ -49,6 +49,9 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
     if head and hints.names is None and all(map(_UNIT.fullmatch, head[0].cells)):
         raise BadInput(f"{head[0]} looks like units or a rule under the header; delete it")
     names = header.cells
+    # A name that is merged over two rows comes again in the second.
+    if ragged and head and head[0].cells != names and any(map(_is_repeated, names, head[0].cells)):
+        raise BadInput(f"the header seems to go on in {head[0]}; give it one row")
     regular = all(names)
     for record in chain(head, records):
         cells = record.cells
@@ -105,11 +108,20 @@ class Head:
         return header
 
     def _find_header(self) -> int:
-        records, widest = self._records, 0
+        records, widest, found = self._records, 0, None
         for index, record in enumerate(records):
-            if self._names(record) and (record.filled > widest or record.after_blank):
-                return index
+            wider = record.filled > widest
+            if found is None:
+                if self._names(record) and (wider or record.after_blank):
+                    found = index
+            # A title may have a known name too, as "Account: Acme" does.
+            elif (
+                wider and record.after_blank and self._names(record) >= self._names(records[found])
+            ):
+                found = index
             widest = max(widest, record.filled)
+        if found is not None:
+            return found
         # No name is known: take the first record that is the widest so far and fits those below.
         widest = 1
         for index, record in enumerate(records):
@@ -133,6 +145,10 @@ def _width(record: Record) -> int:
     return record.filled + (not record.cells[0] and all(record.cells[1:]))
 
 
+def _is_repeated(name: str, cell: str) -> bool:
+    return bool(name) and cell == name
+
+
 def _is_remark(record: Record) -> bool:
     return record.filled == 1 and record.cells[0].startswith(("# ", "sep="))
 
@@ -152,7 +168,7 @@ def _check_names(header: Record, below: list[Record], hints: Hints) -> None:
         if hints.known.spelling(name) in seen:
             raise BadInput(f"{header.place}: two columns are named {name!r}; rename one")
         seen.add(hints.known.spelling(name))
-    if any(name in hints.known for name in names):
+    if hints.header_accepted or any(name in hints.known for name in names):
         return
     for column, name in enumerate(header.cells):
         cells = [record.cells[column] for record in below if column < len(record.cells)]

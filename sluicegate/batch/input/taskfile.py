@@ -72,7 +72,8 @@ class TaskFile:
     """Where the paths of local files start, if not at the configuration's `files`."""
     glob: str = "*"
     leave_out: Collection[Path] = ()
-    all_options: bool = False
+    legacy: bool = False
+    """Release 0.1 began the batch, and its rows must give the tasks that they gave then."""
     has_files: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -82,7 +83,7 @@ class TaskFile:
         fields = {i.alias or name: i for name, i in handler.params_model.model_fields.items()}
         self._file_params = handler.file_params
         self._columns = Columns(
-            [*fields, *self._file_params], self.columns, self.mapping, all_options=self.all_options
+            [*fields, *self._file_params], self.columns, self.mapping, legacy=self.legacy
         )
         self._numbers = [
             *("priority", "delay", "timeout", *handler.estimator.counted_params),
@@ -119,7 +120,7 @@ class TaskFile:
             return Rows(folder_rows(self.dir, self.glob, self.leave_out, self.warn))
         columns = self._columns
         names = self.columns if self.no_header else None
-        told = self.encoding, self.separator, self.sheet, names, columns.chosen
+        told = self.encoding, self.separator, self.sheet, names, columns.chosen, self.legacy
         source = read_rows(self.path, Hints(columns.known, self.warn, *told))
         self.separator = source.separator
         return source

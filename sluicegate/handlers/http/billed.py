@@ -32,7 +32,7 @@ from sluicegate.handlers.http.jobs import (
     with_built_ins,
 )
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
-from sluicegate.handlers.http.tables import BilledCall, EndpointTable
+from sluicegate.handlers.http.tables import INLINE, BilledCall, EndpointTable
 from sluicegate.handlers.http.templates import Values, fill, lone_placeholders, placeholders
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
 from sluicegate.model.errors import InvalidTask
@@ -126,7 +126,7 @@ class TableHandler(Handler[Any], Generic[T]):
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
         self._submit_request(params, (), ctx)
         call, values, _ = self._adapted(params, ctx)
-        local = files_in(params)
+        self._check_sizes(local := files_in(params), call)
         if not (call.upload or local):
             return params
         uploads = [
@@ -135,7 +135,7 @@ class TableHandler(Handler[Any], Generic[T]):
             for each in (given if isinstance(given, list) else [given])
         ]
         request = self._submit_request(params, uploads, ctx)
-        if local and (call.inline_files or call.body or not call.upload):
+        if local and (call.inline_files or placeholders(call.body, INLINE) or not call.upload):
             request, ctx.copies["body"] = await asyncio.to_thread(fill_in, request, ctx.copies)
         return Prepared(params, request)
 
@@ -218,17 +218,20 @@ class TableHandler(Handler[Any], Generic[T]):
         call, values, _ = self._adapted(params)
         if files := files_in(params):
             self._submit_request(params, ())
-            most = call.max_upload_bytes
-            if large := [file for file in files if (file.size or 0) > most]:
-                raise InvalidTask(
-                    f"the file {large[0].path!r} has {large[0].size:,} bytes, and handler "
-                    f"{self.key!r} sends at most {most:,} (max_upload_bytes)"
-                )
+            self._check_sizes(files, call)
             return
         try:
             self._endpoint.check(call, values)
         except (ValueError, httpx.InvalidURL) as error:
             raise self._cannot_send(error) from None
+
+    def _check_sizes(self, files: list[File], call: BilledCall) -> None:
+        for file in files:
+            if (file.size or 0) > call.max_upload_bytes:
+                raise InvalidTask(
+                    f"the file {file.path!r} has {file.size:,} bytes, and handler {self.key!r} "
+                    f"sends at most {call.max_upload_bytes:,} (max_upload_bytes)"
+                )
 
     def _adapted(
         self, params: BaseModel, ctx: Context | None = None

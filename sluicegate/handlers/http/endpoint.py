@@ -132,7 +132,7 @@ class Endpoint:
 
 def _refuse_file(file: object) -> None:
     raise ValueError(
-        f"it takes no local file where {File.of(file).name!r} is; upload that and pass its URL, or "
+        "it takes no local file in that parameter; upload the file and pass its URL, or "
         "send it with `upload`, `inline_files` or a {name:base64} placeholder"
     )
 
