@@ -85,7 +85,7 @@ async def submit(
     catalog = Catalog(settings)
     spec = TaskSpec.parse(handler=handler, params=values, id=id, **options)
     spec = catalog.check(catalog.attach(spec))
-    refuse_paths_as_text(spec.params, handler, settings.files or Path())
+    refuse_paths_as_text(spec.params, catalog.handlers[handler], settings.files or Path())
     client = await Client.connect(config=settings)
     task = await client.submit(handler, spec.params, id=id, **options)
     if not task.created:

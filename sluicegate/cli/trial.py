@@ -79,7 +79,7 @@ async def try_handler(
         # No quota applies here, so a deployment that requires a tenant can do with any.
         tenant = "try" if catalog.config.require_tenant else None
         spec = catalog.check(catalog.attach(spec.model_copy(update={"tenant": tenant})))
-        refuse_paths_as_text(spec.params, handler, catalog.config.files or Path())
+        refuse_paths_as_text(spec.params, catalog.handlers[handler], catalog.config.files or Path())
     chosen = catalog.handlers[handler]
     if job_id and chosen.direct:
         raise BadInput(f"--job-id: handler {handler!r} makes direct calls, and has no job to poll")

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from sluicegate.handlers.contract import Handler
 from sluicegate.model.errors import ConfigError, InvalidTask
 from sluicegate.model.files import KEY, File, files_in, replace_files
 from sluicegate.model.params import check_storable
@@ -155,7 +156,7 @@ def _marked(value: Any, name: list[str]) -> Any:
     return value
 
 
-def refuse_paths_as_text(params: Any, handler: str, folder: Path) -> None:
+def refuse_paths_as_text(params: Any, handler: Handler[Any], folder: Path) -> None:
     """Refuse attached parameters whose only document is text that names a file on this machine.
 
     Only commands ask this. A server's answer would tell its callers which files it has.
@@ -172,10 +173,18 @@ def refuse_paths_as_text(params: Any, handler: str, folder: Path) -> None:
             path = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
             if os.path.isfile(folder / path) or os.path.isfile(path):  # noqa: PTH113
                 raise InvalidTask(
-                    f"a parameter names a local file, and handler {handler!r} would send only that "
-                    "name; upload the file and pass its URL, or give the handler an `upload`, a "
-                    "{name:base64} placeholder or `file_params`"
+                    f"a parameter names a local file, and handler {handler.key!r} would send only "
+                    f"that name; {_how_to_send(handler)}"
                 )
+
+
+def _how_to_send(handler: Handler[Any]) -> str:
+    if name := min(handler.file_params, default=None):
+        return f"it takes a file as `{name}`, so for a column use --map {name}=COLUMN"
+    return (
+        "upload the file and pass its URL, or give the handler an `upload`, a {name:base64} "
+        "placeholder or `file_params`"
+    )
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -123,6 +123,8 @@ async def test_texts_are_named_after_ids_and_urls_and_stay_in_their_folder(batch
 
 async def test_shared_workers_need_the_folder_in_their_configuration(batch, serve_files):
     client = await serve_files(files=None)
+    batch.write("Fichier", "scans/a.pdf")
+    assert "use --map file=COLUMN" in (await batch.run(status=2)).stderr
     batch.write("file", "scans/a.pdf")
     assert "set files = " in (await batch.run(status=2)).stderr
     assert await client.count() == 0

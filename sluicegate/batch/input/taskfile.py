@@ -176,7 +176,7 @@ class TaskFile:
         if not plain or not params.keys().isdisjoint(self._file_params):
             params = self._folder.attach(params, self._file_params)
             self.has_files = self.has_files or bool(files_in(params))
-        refuse_paths_as_text(params, self.handler, self._start)
+        refuse_paths_as_text(params, self.catalog.handlers[self.handler], self._start)
         return params
 
     def _refuse_ambiguous_numbers(self, values: dict[str, Any]) -> None:
