@@ -1,9 +1,8 @@
 """What Sluicegate raises. Every message names the cause and is fit to show to a user."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-
-from pydantic import ValidationError
+from typing import Any, Protocol
 
 
 class SluicegateError(Exception):
@@ -45,7 +44,13 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; {hint}"
 
 
-def describe_invalid(error: ValidationError, *prefix: str) -> str:
+class Invalid(Protocol):
+    """Pydantic's `ValidationError`, or FastAPI's."""
+
+    def errors(self) -> Sequence[Any]: ...
+
+
+def describe_invalid(error: Invalid, *prefix: str) -> str:
     """List the faulty fields without their values, which may be secret or huge."""
     problems = []
     for problem in error.errors()[:5]:

@@ -1,0 +1,47 @@
+"""Puts the app together."""
+
+import asyncio
+from collections.abc import Collection
+from importlib import metadata
+
+from fastapi import FastAPI
+
+from sluicegate.client import Client
+from sluicegate.web import errors
+from sluicegate.web.auth import Authenticate, Tokens
+from sluicegate.web.middleware import BodyLimit, SafeHeaders
+from sluicegate.web.paths import KeepEscapes
+
+
+def create_app(
+    client: Client,
+    *,
+    authenticate: Authenticate | None = None,
+    trusted_origins: Collection[str] = (),
+) -> FastAPI:
+    """The app that `sluicegate serve` runs. It stores nothing, and can be mounted under a prefix.
+
+    `authenticate` takes a request and returns its `Caller`, or None to refuse it. By default the
+    tokens in the environment decide. Pages of `trusted_origins`, such as "https://app.example",
+    may make changes with a user's cookies, as the app's own pages may.
+    """
+    app = FastAPI(
+        title="Sluicegate",
+        version=metadata.version("sluicegate"),
+        openapi_url=None,  # FastAPI's own route would need no token
+        redirect_slashes=False,
+    )
+    app.state.client = client
+    app.state.authenticate = authenticate or Tokens.from_environment()
+    app.state.trusted_origins = frozenset(trusted_origins)
+    app.state.closing = asyncio.Event()  # set when the server stops, to end long requests
+    for middleware in (KeepEscapes, BodyLimit, SafeHeaders):
+        app.add_middleware(middleware)
+    errors.handle(app)
+
+    @app.get("/healthz", include_in_schema=False)
+    async def healthz() -> dict[str, str]:
+        """Says that this process serves. Restarting it would not bring Temporal back."""
+        return {"status": "ok"}
+
+    return app

@@ -1,0 +1,201 @@
+"""Who calls, and what they may do.
+
+Every route but the callbacks, the sign-in and `/healthz` takes one of the annotations at the end
+of this file. They raise `Unauthenticated` or `Forbidden`.
+"""
+
+import hmac
+import inspect
+import os
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from fastapi import Depends, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from itsdangerous import BadData, URLSafeTimedSerializer
+
+from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.web.errors import CrossSite, Forbidden, Unauthenticated
+
+Role = Literal["operator", "reader", "tenant"]
+
+TOKEN, READ_TOKEN = "SLUICEGATE_TOKEN", "SLUICEGATE_READ_TOKEN"
+_SIGNED_IN_SECONDS = 7 * 86400
+_SAFE_METHODS = ("GET", "HEAD")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """An operator does anything, a reader looks but sees no payloads, a tenant has its tasks."""
+
+    role: Role
+    name: str
+    """Who the log of changes says it was. For a tenant, the tenant."""
+
+    def __post_init__(self) -> None:
+        if self.role not in ("operator", "reader", "tenant") or not self.name:
+            raise ValueError("a caller is an operator, a reader or a tenant, and has a name")
+
+    @classmethod
+    def operator(cls, name: str) -> Self:
+        return cls("operator", name)
+
+    @classmethod
+    def reader(cls, name: str) -> Self:
+        return cls("reader", name)
+
+    @classmethod
+    def tenant(cls, name: str) -> Self:
+        return cls("tenant", name)
+
+
+Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
+
+
+class Tokens:
+    """The default `authenticate`: a Bearer token, or the cookie that signing in with one gives.
+
+    The cookie holds a name, signed with the token. So every copy of the server accepts it, it does
+    not give the token away, and changing a token signs its users out.
+    """
+
+    def __init__(self, token: str, read_token: str | None = None) -> None:
+        self._tokens: dict[Role, str] = {"operator": _checked(TOKEN, token)}
+        if read_token is not None:
+            self._tokens["reader"] = _checked(READ_TOKEN, read_token)
+        if token == read_token:
+            raise ConfigError(f"{READ_TOKEN} must differ from {TOKEN}")
+
+    @classmethod
+    def from_environment(cls, otherwise: str | None = None) -> Self:
+        if not (token := os.environ.get(TOKEN, "").strip() or otherwise):
+            raise ConfigError(f"set {TOKEN}, or give create_app an `authenticate` of your own")
+        return cls(token, os.environ.get(READ_TOKEN, "").strip() or None)
+
+    async def __call__(self, request: Request) -> Caller | None:
+        if (token := _bearer(request)) is not None:
+            role = self._role(token)
+            return Caller(role, _at_address("api", request)) if role else None
+        for role in self._tokens:
+            try:
+                cookie = request.cookies.get(_cookie_name(request), "")
+                name = self._signer(role).loads(cookie, max_age=_SIGNED_IN_SECONDS)
+            except BadData:
+                continue
+            return Caller(role, _at_address(name, request))
+        return None
+
+    def sign_in(self, request: Request, response: Response, token: str, name: str = "") -> bool:
+        """Set the cookie on the response, unless the token is wrong."""
+        refuse_other_sites(request)
+        if (role := self._role(token.strip())) is None:
+            return False
+        if len(name := name.strip()) > 50 or not name.isprintable():
+            raise BadInput("a name is at most 50 printable characters")
+        response.set_cookie(
+            _cookie_name(request),
+            self._signer(role).dumps(name or role),
+            max_age=_SIGNED_IN_SECONDS,
+            path=_cookie_path(request),
+            secure=request.url.scheme == "https",
+            httponly=True,
+            samesite="lax",  # so that a link from an alert opens signed in
+        )
+        return True
+
+    def sign_out(self, request: Request, response: Response) -> None:
+        refuse_other_sites(request)
+        response.delete_cookie(_cookie_name(request), path=_cookie_path(request))
+
+    def _role(self, given: str) -> Role | None:
+        for role, token in self._tokens.items():
+            if given.isascii() and hmac.compare_digest(given, token):
+                return role
+        return None
+
+    def _signer(self, role: Role) -> URLSafeTimedSerializer:
+        return URLSafeTimedSerializer(self._tokens[role], salt="sluicegate.sign-in")
+
+
+def _checked(variable: str, token: str) -> str:
+    """Nothing slows down guessing, so a token has to be long."""
+    if not re.fullmatch(r"[!-~]{16,}", token):
+        raise ConfigError(
+            f"{variable} must be 16 or more ASCII characters without spaces; "
+            "`openssl rand -hex 24` makes one"
+        )
+    return token
+
+
+def _bearer(request: Request) -> str | None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None
+
+
+def _at_address(name: str, request: Request) -> str:
+    return f"{name}@{request.client.host}" if request.client else name
+
+
+def _cookie_name(request: Request) -> str:
+    """Browsers share cookies among a host's ports, where each may serve another deployment."""
+    port = re.search(r":(\d{1,5})$", request.headers.get("host", ""))
+    return f"sluicegate_{port[1]}" if port else "sluicegate"
+
+
+def _cookie_path(request: Request) -> str:
+    return request.scope.get("root_path") or "/"
+
+
+def refuse_other_sites(request: Request) -> None:
+    """Refuse a change that another origin's page has made a browser ask for.
+
+    A browser adds cookies and passwords to such a request, but also says where it came from, in
+    headers that no page can set. It never adds a Bearer token by itself.
+    """
+    headers = request.headers
+    if request.method in _SAFE_METHODS or (_bearer(request) and "cookie" not in headers):
+        return
+    origin = headers.get("origin")
+    if origin in request.app.state.trusted_origins:
+        return
+    if site := headers.get("sec-fetch-site"):
+        own = site in ("same-origin", "none")
+    else:  # browsers send that header only over HTTPS and to localhost
+        own = origin is None or origin.partition("://")[2] == headers.get("host")
+    if not own:
+        raise CrossSite("a page of another origin cannot make changes here")
+
+
+async def identify(request: Request) -> Caller:
+    """Ask the app's `authenticate`, once for each request."""
+    if (known := getattr(request.state, "sluicegate_caller", None)) is None:
+        refuse_other_sites(request)
+        authenticate = request.app.state.authenticate
+        if isinstance(authenticate, Tokens) or inspect.iscoroutinefunction(authenticate):
+            known = authenticate(request)
+        else:  # it may block on a database
+            known = await run_in_threadpool(authenticate, request)
+        known = await known if inspect.isawaitable(known) else known
+        request.state.sluicegate_caller = known
+    if known is None:
+        raise Unauthenticated("send a valid token as `Authorization: Bearer TOKEN`, or sign in")
+    if not isinstance(known, Caller):
+        raise TypeError(f"authenticate must return a Caller or None, not a {type(known).__name__}")
+    return known
+
+
+def _one_of(*roles: Role) -> Callable[[Request], Awaitable[Caller]]:
+    async def check(request: Request) -> Caller:
+        if (caller := await identify(request)).role not in roles:
+            raise Forbidden(f"a {caller.role} may not do this")
+        return caller
+
+    return check
+
+
+Anyone = Annotated[Caller, Depends(identify)]
+Operator = Annotated[Caller, Depends(_one_of("operator"))]
+OperatorOrReader = Annotated[Caller, Depends(_one_of("operator", "reader"))]
+OperatorOrTenant = Annotated[Caller, Depends(_one_of("operator", "tenant"))]

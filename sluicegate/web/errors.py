@@ -1,0 +1,113 @@
+"""Errors as JSON, each with a code that programs can rely on."""
+
+from typing import Literal
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from temporalio.service import RPCError
+
+from sluicegate.client.connection import describe_failure
+from sluicegate.model.errors import (
+    BadInput,
+    ConfigError,
+    InvalidTask,
+    MayPayTwice,
+    SluicegateError,
+    TaskConflict,
+    TaskNotFound,
+    Unavailable,
+    describe_invalid,
+)
+
+Code = Literal[
+    "bad_input",
+    "invalid_task",
+    "unauthenticated",
+    "forbidden",
+    "cross_site",
+    "not_found",
+    "task_not_found",
+    "method_not_allowed",
+    "task_conflict",
+    "may_pay_twice",
+    "too_large",
+    "misconfigured",
+    "internal",
+    "unavailable",
+]
+
+
+class Problem(BaseModel):
+    code: Code
+    message: str
+
+
+class ErrorReply(BaseModel):
+    error: Problem
+
+
+class Unauthenticated(SluicegateError):
+    """The request does not say who calls, or says it wrongly."""
+
+
+class Forbidden(SluicegateError):
+    """The caller is known, and may not do this."""
+
+
+class CrossSite(Forbidden):
+    """Another origin's page has made a browser send the request."""
+
+
+_KINDS: dict[type, tuple[int, Code]] = {
+    BadInput: (400, "bad_input"),
+    InvalidTask: (400, "invalid_task"),
+    Unauthenticated: (401, "unauthenticated"),
+    Forbidden: (403, "forbidden"),
+    CrossSite: (403, "cross_site"),
+    TaskNotFound: (404, "task_not_found"),
+    TaskConflict: (409, "task_conflict"),
+    MayPayTwice: (409, "may_pay_twice"),
+    ConfigError: (500, "misconfigured"),
+    Unavailable: (503, "unavailable"),
+}
+_STATUSES: dict[int, Code] = {
+    401: "unauthenticated",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    413: "too_large",
+    503: "unavailable",
+}
+
+
+def describe(error: Exception) -> tuple[int, Problem]:
+    """The HTTP status for an error, and what the caller is told."""
+    if isinstance(error, RPCError):
+        error = Unavailable(describe_failure(error))
+    elif isinstance(error, RequestValidationError):
+        error = BadInput(describe_invalid(error))
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, str(error.detail)
+        code = _STATUSES.get(status, "bad_input" if status < 500 else "internal")
+    elif kind := next((kind for kind in type(error).__mro__ if kind in _KINDS), None):
+        (status, code), message = _KINDS[kind], str(error)
+    else:
+        status, code, message = 500, "internal", "the server has failed; its log says why"
+    # A message may quote input that is huge, or is not valid Unicode.
+    return status, Problem(code=code, message=message[:2000].encode(errors="replace").decode())
+
+
+def handle(app: FastAPI) -> None:
+    for kind in (SluicegateError, RPCError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _reply)
+
+
+async def _reply(request: Request, error: Exception) -> JSONResponse:
+    status, problem = describe(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if status == 401:
+        headers.setdefault("WWW-Authenticate", "Bearer")
+    return JSONResponse(ErrorReply(error=problem).model_dump(), status, headers)

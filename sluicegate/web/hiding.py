@@ -1,0 +1,48 @@
+"""What a reader does not see: payloads, and all that can quote one or lead to one.
+
+A provider's words often repeat the request, and a job's id can be a signed URL of its result.
+"""
+
+from typing import TypeVar
+
+from sluicegate.model.records import Record, TaskSummary
+from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus
+from sluicegate.web.auth import Caller
+
+HIDDEN = "(hidden from readers)"
+
+T = TypeVar("T", bound=TaskSummary | Explanation | ProviderStatus | DeploymentStatus)
+
+
+def seen_by(caller: Caller, report: T) -> T:
+    """The report itself, or for a reader a copy without those parts."""
+    if caller.role != "reader":
+        return report
+    copy = report.model_copy(deep=not isinstance(report, Record))
+    _hide(copy)
+    return copy
+
+
+def _hide(report: TaskSummary | Explanation | ProviderStatus | DeploymentStatus) -> None:
+    if isinstance(report, TaskSummary):
+        report.job_id = report.job_id and HIDDEN
+        report.error = report.error and report.error.model_copy(update={"message": HIDDEN})
+    if isinstance(report, Record):
+        report.params, report.metadata, report.result = None, {}, None
+        report.warning = report.warning and HIDDEN
+        report.jobs = [job.model_copy(update={"id": HIDDEN}) for job in report.jobs]
+    if isinstance(report, Explanation):
+        if report.reason == "ended":
+            report.message = "the task has ended"
+        elif report.reason == "stopped":
+            report.message = "submits are held back because of the provider's answers"
+        elif report.problem:
+            report.message = report.message.replace(f"{report.problem})", f"{HIDDEN})")
+        report.problem = report.problem and HIDDEN
+    if isinstance(report, ProviderStatus):
+        report.problems = dict.fromkeys(report.problems, HIDDEN)
+        for stop in report.stops:
+            stop.reason = HIDDEN
+    if isinstance(report, DeploymentStatus):
+        for provider in report.providers:
+            _hide(provider)

@@ -1,0 +1,51 @@
+"""The app on a real server, and HTTP clients for it."""
+
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import httpx
+from fastapi import FastAPI
+
+from sluicegate import Client
+from sluicegate.web import Tokens, create_app
+from sluicegate.web.server import listen, serving
+
+TOKEN = "the-operators-token"
+READ_TOKEN = "the-readers-token"
+
+
+@dataclass
+class Site:
+    url: str
+    """With the prefix, and no slash at the end."""
+    app: FastAPI
+    client: Client
+    stack: AsyncExitStack
+
+    def __post_init__(self):
+        self.operator = self.http(TOKEN)
+        self.reader = self.http(READ_TOKEN)
+        self.stranger = self.http()
+
+    def http(self, token=None, **headers):
+        if token is not None:
+            headers["Authorization"] = f"Bearer {token}"
+        # Without TLS there is no need to load certificates, which is slow.
+        http = httpx.AsyncClient(
+            base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=False
+        )
+        self.stack.push_async_callback(http.aclose)
+        return http
+
+
+@asynccontextmanager
+async def served(client, *, prefix="", listener=None, authenticate=None, **options):
+    """With a `prefix`, the app is mounted in another. A `listener` has a port known beforehand."""
+    authenticate = authenticate or Tokens(TOKEN, READ_TOKEN)
+    outer = app = create_app(client, authenticate=authenticate, **options)
+    if prefix:
+        outer = FastAPI()
+        outer.mount(prefix, app)
+    listener = listener or listen("127.0.0.1", 0)
+    async with serving(outer, listener) as url, AsyncExitStack() as stack:
+        yield Site(url + prefix, app, client, stack)
