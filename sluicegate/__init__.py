@@ -53,7 +53,7 @@ from sluicegate.model.records import (
     TaskSpec,
     TaskSummary,
 )
-from sluicegate.model.reports import DeploymentStatus, Explanation, LimitUse, UsageRow
+from sluicegate.model.reports import Change, DeploymentStatus, Explanation, LimitUse, UsageRow
 from sluicegate.worker import Worker
 
 __all__ = [
@@ -61,6 +61,7 @@ __all__ = [
     "BadInput",
     "BlockingClient",
     "Candidate",
+    "Change",
     "ChatRequest",
     "ChatResult",
     "Client",

@@ -26,6 +26,7 @@ from sluicegate.model.units import parse_duration
 from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
+from sluicegate.workflows.changes import ChangesWorkflow
 from sluicegate.workflows.confirm import ConfirmWorkflow
 from sluicegate.workflows.controls import ControlsWorkflow
 from sluicegate.workflows.job import JobWorkflow
@@ -34,7 +35,7 @@ from sluicegate.workflows.on_final import OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 
-ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow)
+ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow, ChangesWorkflow)
 TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow, ConfirmWorkflow)
 
 RUNNER = UnsandboxedWorkflowRunner()
@@ -119,6 +120,7 @@ class Worker:
                 delivery.offer,
                 delivery.rewrite,
                 delivery.save_controls,
+                delivery.log_changes,
                 Recaller(deployment).recall,
             ],
         )

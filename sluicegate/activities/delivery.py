@@ -26,6 +26,7 @@ from sluicegate.admission.pages import Rewrite, Rewritten, rewrite
 from sluicegate.admission.state import Holder
 from sluicegate.model.logs import log
 from sluicegate.store.blobs import read_page, write_page
+from sluicegate.store.changes import Entries, write_changes
 from sluicegate.store.controls import save_controls
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.retries import warn_retrying
@@ -70,6 +71,10 @@ class Delivery:
     @activity.defn(name="sluicegate.save_controls")
     async def save_controls(self, controls: bytes, at: float) -> None:
         await save_controls(self._deployment, activity.info().workflow_id or "", controls, at)
+
+    @activity.defn(name="sluicegate.log_changes")
+    async def log_changes(self, entries: Entries) -> None:
+        await write_changes(self._deployment, entries)
 
     async def _notify(self, notice: Notice) -> list[Message]:
         deployment = self._deployment

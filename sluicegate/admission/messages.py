@@ -25,6 +25,8 @@ UNKNOWN_FILE = "unknown"
 POOL = "*"
 """As a lane's account: whichever of the provider's pool has room."""
 
+_UNNAMED = "a signal"
+
 Dated = dict[int, dict[str, Amount]]
 """Amounts, by the start of the quarter of an hour that they count in."""
 
@@ -241,6 +243,8 @@ class Lapse:
 @dataclass(frozen=True, slots=True)
 class SetRate:
     rate: tuple[Window, ...] | None
+    by: str = _UNNAMED
+    id: str = ""
     kind: Literal["set_rate"] = "set_rate"
 
 
@@ -248,6 +252,8 @@ class SetRate:
 class SetAccount:
     account: str
     concurrency: int | None
+    by: str = _UNNAMED
+    id: str = ""
     kind: Literal["set_account"] = "set_account"
 
 
@@ -256,20 +262,29 @@ class SetBudget:
     account: str
     """Empty for the provider's own."""
     budget: tuple[Budget, ...] | None
+    by: str = _UNNAMED
+    id: str = ""
     kind: Literal["set_budget"] = "set_budget"
 
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    by: str = "a signal"
+    by: str = _UNNAMED
     reason: str = ""
     seconds: Seconds | None = None
+    id: str = ""
     kind: Literal["pause"] = "pause"
 
 
 @dataclass(frozen=True, slots=True)
 class Resume:
+    by: str = _UNNAMED
+    id: str = ""
     kind: Literal["resume"] = "resume"
+
+
+Control = SetRate | SetAccount | SetBudget | Pause | Resume
+"""An operator's order. Its `id` is that of the entry which its sender has put in the log."""
 
 
 Message = Annotated[

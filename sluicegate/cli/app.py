@@ -71,6 +71,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "usage": usage.usage,
         "pause": controls.pause,
         "resume": controls.resume,
+        "changes": controls.changes,
     },
 }
 for panel, commands in _PANELS.items():

@@ -1,10 +1,11 @@
-"""`pause`, `resume` and `limit`: steering admission at run time."""
+"""`pause`, `resume` and `limit`, which steer admission at run time, and `changes`, their log."""
 
 from typing import Annotated, Any
 
 import typer
 
-from sluicegate.cli.common import AsJson, ConfigFile, command, print_json, say
+from sluicegate.cli import render
+from sluicegate.cli.common import AsJson, ConfigFile, command, print_json, say, show
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
 from sluicegate.model.units import format_duration, parse_duration, parse_rate
@@ -88,6 +89,23 @@ async def limit_tenant(
     change = describe_change(count, reset, tenant=True)
     await (await Client.connect(config=config)).limit_tenant(tenant, count)
     report(f"The quota of tenant {tenant} {change}.", {"tenant": tenant, "quota": count}, as_json)
+
+
+@command
+async def changes(as_json: AsJson = False, config: ConfigFile = None) -> None:
+    """List the last 1,000 pauses, resumes, resolves and changes of limits, newest first."""
+    entries = await (await Client.connect(config=config)).changes()
+    if as_json:
+        for entry in entries:
+            print_json(entry)
+    elif entries:
+        rows = (
+            (render.timestamp(e.at), e.by, e.action, e.subject, e.before, e.after, e.reason or None)
+            for e in entries
+        )
+        show(render.table(("WHEN", "WHO", "ACTION", "OF", "FROM", "TO", "REASON"), rows))
+    else:
+        say("Nothing has been changed at run time.")
 
 
 def describe_change(value: object, reset: bool, *, tenant: bool = False) -> str:

@@ -33,6 +33,7 @@ from sluicegate.client import (
 )
 from sluicegate.client.changing import Changes
 from sluicegate.client.listing import Filters
+from sluicegate.client.logbook import author
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.selection import Chooser, matching
 from sluicegate.client.selectors import Selector
@@ -53,9 +54,10 @@ from sluicegate.model.errors import (
 )
 from sluicegate.model.logs import log
 from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
-from sluicegate.model.reports import DeploymentStatus, Explanation, UsageKey, UsageRow
+from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
+from sluicegate.store.changes import read_changes
 from sluicegate.store.deployment import Deployment
 
 T = TypeVar("T")
@@ -173,12 +175,12 @@ class Client:
         """
         return await restarting.retry(self.deployment, id, may_pay_twice=may_pay_twice)
 
-    async def resolve(self, id: str, *, job_id: str | None) -> Task:
+    async def resolve(self, id: str, *, job_id: str | None, by: str | None = None) -> Task:
         """Settle a `SUBMIT_UNKNOWN`: track its job, or with None, fail it as having none.
 
         The job is polled first. Resolving the task again corrects a mistake.
         """
-        return await resolving.resolve(self.deployment, id, job_id)
+        return await resolving.resolve(self.deployment, id, job_id, by=author(by))
 
     # Many tasks.
 
@@ -234,14 +236,28 @@ class Client:
         async for task in self._each(partial(self.retry, may_pay_twice=may_pay_twice), filters):
             yield task
 
-    async def resolve_many(self, **filters: Unpack[Filters]) -> AsyncIterator[Task]:
+    async def resolve_many(
+        self, *, by: str | None = None, **filters: Unpack[Filters]
+    ) -> AsyncIterator[Task]:
         """Fail every `SUBMIT_UNKNOWN` that the filters match as having no job."""
         if others := set(listing.statuses(filters)) - {Status.SUBMIT_UNKNOWN}:
             raise BadInput(f"a {min(others)} task cannot be resolved")
         filters["status"] = Status.SUBMIT_UNKNOWN
         fail = partial(resolving.resolve, self.deployment, job_id=None, correct=False)
-        async for task in self._each(fail, filters):
-            yield task
+        count = 0
+        try:
+            async for task in self._each(fail, filters):
+                count += 1
+                yield task
+        finally:
+            if count:
+                await resolving.log_resolved(
+                    self.deployment,
+                    author(by),
+                    before=f"{count:,} {Status.SUBMIT_UNKNOWN}",
+                    after="no job",
+                    **{name: filters.get(name) for name in ("provider", "account", "tenant")},
+                )
 
     # Providers and limits.
 
@@ -268,6 +284,11 @@ class Client:
         }
         return await usage(self.deployment, keys, (since, until), only, self.config.timezone)
 
+    async def changes(self) -> builtins.list[Change]:
+        """The last 1,000 pauses, resumes, resolves and changes of limits, newest first."""
+        with connection.reaching_temporal():
+            return await read_changes(self.deployment)
+
     async def pause(
         self,
         provider: str,
@@ -281,26 +302,31 @@ class Client:
         await controls.pause(self.deployment, provider, by, reason, seconds)
         self._chooser.forget(provider)
 
-    async def resume(self, provider: str) -> None:
+    async def resume(self, provider: str, *, by: str | None = None) -> None:
         """End a pause, and reopen what the circuit breaker has stopped."""
-        await controls.tell(self.deployment, provider, Resume())
+        await controls.tell(self.deployment, provider, Resume(author(by)))
         self._chooser.forget(provider)
 
-    async def limit_rate(self, provider: str, rate: str | Sequence[str] | None) -> None:
+    async def limit_rate(
+        self, provider: str, rate: str | Sequence[str] | None, *, by: str | None = None
+    ) -> None:
         """Here and below, None returns to the file's value."""
         windows = None if rate is None else parse_rate(rate)
         self._check_units(f"provider {provider}", windows or (), provider)
         metered = any(window.unit != TASKS for window in windows or ())
-        await controls.tell(self.deployment, provider, SetRate(windows), metered=metered)
+        message = SetRate(windows, author(by))
+        await controls.tell(self.deployment, provider, message, metered=metered)
 
-    async def limit_account(self, provider: str, account: str, concurrency: int | None) -> None:
+    async def limit_account(
+        self, provider: str, account: str, concurrency: int | None, *, by: str | None = None
+    ) -> None:
         self._check_account(provider, account, concurrency)
-        await controls.tell(self.deployment, provider, SetAccount(account, concurrency))
+        await controls.tell(self.deployment, provider, SetAccount(account, concurrency, author(by)))
 
-    async def limit_tenant(self, tenant: str, quota: int | None) -> None:
+    async def limit_tenant(self, tenant: str, quota: int | None, *, by: str | None = None) -> None:
         """This lies over the tenant's plan, and None returns to that."""
         changes = controls.tenant_changes({tenant: {"quota": quota}})
-        await controls.set_tenants(self.deployment, changes, "operator")
+        await controls.set_tenants(self.deployment, changes, "operator", by)
 
     async def limit_budget(
         self,
@@ -309,24 +335,29 @@ class Client:
         tenant: str | None = None,
         provider: str | None = None,
         account: str | None = None,
+        by: str | None = None,
     ) -> None:
         """Set the budgets of a tenant, a provider, or a provider's account. `[]` is no budget."""
         budgets = None if budget is None else parse_budget(budget)
         if tenant is not None and provider is None and account is None:
             self._check_units(f"tenant {tenant}", budgets or (), None)
             changes = controls.tenant_changes({tenant: {"budget": budgets}})
-            await controls.set_tenants(self.deployment, changes, "operator")
+            await controls.set_tenants(self.deployment, changes, "operator", by)
         elif tenant is None and provider is not None:
             if account is not None:
                 self._check_account(provider, account, None)
             self._check_units(f"provider {provider}", budgets or (), provider)
-            message = SetBudget(account or "", budgets)
+            message = SetBudget(account or "", budgets, author(by))
             await controls.tell(self.deployment, provider, message, metered=True)
         else:
             raise BadInput("give a tenant, a provider, or a provider and one of its accounts")
 
     async def set_tenants(
-        self, tenants: Mapping[str, Mapping[str, Any] | None], *, replace: bool = False
+        self,
+        tenants: Mapping[str, Mapping[str, Any] | None],
+        *,
+        replace: bool = False,
+        by: str | None = None,
     ) -> None:
         """Set tenants' plans in one step: `quota`, `weight`, `budget`, `over_budget`, `timezone`.
 
@@ -335,7 +366,7 @@ class Client:
         changes = controls.tenant_changes(tenants)
         budgets = {budget for plan in changes.values() for budget in plan.budget or ()}
         self._check_units("a tenant's plan", sorted(budgets), None)
-        await controls.set_tenants(self.deployment, changes, "plan", replace=replace)
+        await controls.set_tenants(self.deployment, changes, "plan", by, replace=replace)
 
     def _check_account(self, provider: str, account: str, concurrency: int | None) -> None:
         try:

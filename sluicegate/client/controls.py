@@ -1,33 +1,37 @@
 """Changing limits and pausing providers at run time."""
 
 import asyncio
-import getpass
-import socket
 import time
+import uuid
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
-from datetime import timedelta
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 from temporalio.client import WorkflowUpdateFailedError
 
-from sluicegate.admission.messages import Message, Pause
+from sluicegate.admission.changes import asked_for, tenant_term
+from sluicegate.admission.messages import Control, Pause
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.admission.terms import Layer
+from sluicegate.admission.terms import Layer, TenantTerms
 from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, ask, reaching_temporal
 from sluicegate.client.explaining import directory
+from sluicegate.client.logbook import author, record
 from sluicegate.model.budgets import Budgets, OverBudget, Timezone
 from sluicegate.model.config import Count, Table, Weight
 from sluicegate.model.errors import BadInput, describe_invalid, unknown_name
 from sluicegate.model.records import Name
+from sluicegate.model.reports import Change
+from sluicegate.store.changes import with_ids
 from sluicegate.store.controls import has_admission, note_change
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.metering import start_metering
 from sluicegate.store.retries import persistently
-from sluicegate.store.singletons import TenantChanges
+from sluicegate.store.singletons import Replaced, TenantChanges
 
 _IN_FLIGHT = 0.25
 """For a request that left at the last moment to arrive."""
@@ -50,7 +54,7 @@ _TENANTS = TypeAdapter(dict[Name, TenantLimits | None])
 
 
 async def tell(
-    deployment: Deployment, provider: str, message: Message, *, metered: bool = False
+    deployment: Deployment, provider: str, message: Control, *, metered: bool = False
 ) -> None:
     """Once this returns, every later decision takes the message into account."""
     with reaching_temporal():
@@ -60,16 +64,18 @@ async def tell(
     if metered:
         await _within_time(start_metering(deployment.admission(provider), until_found=True))
     # An admission workflow that was terminated or deleted is soon back, if a worker runs.
-    signal = partial(deployment.tell, provider, [message])
+    id, change = uuid.uuid4().hex, asked_for(provider, message, time.time())
+    signal = partial(deployment.tell, provider, [replace(message, id=id)])
     await _within_time(persistently("reach admission", signal, until_found=True))
     with reaching_temporal():
         await note_change(deployment, deployment.names.admission(provider), "receive", [message])
+    await record(deployment, {id: change})
 
 
 async def pause(
     deployment: Deployment, provider: str, by: str | None, reason: str, seconds: float | None
 ) -> None:
-    await tell(deployment, provider, Pause(by or _whoami(), reason, seconds))
+    await tell(deployment, provider, Pause(author(by), reason, seconds))
     # Wait out the grants already made. Admission can tell if that is over sooner.
     quiet = time.monotonic() + LONGEST_TERM + _IN_FLIGHT
     with reaching_temporal(), suppress(NoWorker):
@@ -91,7 +97,12 @@ def tenant_changes(tenants: Mapping[str, Any]) -> dict[str, TenantLimits]:
 
 
 async def set_tenants(
-    deployment: Deployment, tenants: dict[str, TenantLimits], layer: Layer, *, replace: bool = False
+    deployment: Deployment,
+    tenants: dict[str, TenantLimits],
+    layer: Layer,
+    by: str | None,
+    *,
+    replace: bool = False,
 ) -> None:
     values: dict[str, dict[str, Any]] = {}
     removed: defaultdict[str, list[str]] = defaultdict(list)
@@ -111,12 +122,36 @@ async def set_tenants(
         if metered:
             await _within_time(start_metering(deployment.ledger))
         try:
-            await deployment.ledger.execute_update(
+            answer = await deployment.ledger.execute_update(
                 "set_tenants", changes, rpc_timeout=WORKER_TIMEOUT
             )
         except WorkflowUpdateFailedError as error:
             raise BadInput(str(error.cause)) from None
         await note_change(deployment, deployment.names.ledger, "set_tenants", changes)
+    await record(deployment, with_ids(_entries(changes, answer, author(by))))
+
+
+def _entries(changes: TenantChanges, answer: object, by: str) -> Iterator[Change]:
+    """Plans that are set again as they were get none, since applications do that routinely."""
+    entry = partial(Change, at=datetime.now(UTC), by=by)
+    replaced = Replaced.model_validate(answer or {"count": len(changes.tenants), "terms": {}})
+    if changes.layer == "operator":
+        for tenant, values in changes.tenants.items():
+            name: Literal["quota", "budget"] = "quota" if "quota" in values else "budget"
+            words = [tenant_term(terms, name) for terms in replaced.terms.get(tenant, ())]
+            asked = values.get(name)  # all that is known, if a worker of 0.1 has answered
+            before, after = words or (None, "reset" if asked is None else str(asked))
+            yield entry(action=name, tenant=tenant, before=before, after=after)
+    elif replaced.terms:
+        for tenant, (old, new) in replaced.terms.items():
+            yield entry(action="plan", tenant=tenant, before=_plan(old), after=_plan(new))
+    elif replaced.count:
+        yield entry(action="plan", after=f"new plans for {replaced.count:,} tenants")
+
+
+def _plan(terms: TenantTerms) -> str:
+    given = (name for name, value in terms._asdict().items() if value is not None)
+    return "; ".join(f"{name} {tenant_term(terms, name)}" for name in given) or "no plan"
 
 
 async def _within_time(work: Awaitable[None]) -> None:
@@ -125,9 +160,3 @@ async def _within_time(work: Awaitable[None]) -> None:
             await work
     except TimeoutError:
         raise NoWorker from None
-
-
-def _whoami() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return f"{getpass.getuser()}@{socket.gethostname()}"
-    return socket.gethostname()

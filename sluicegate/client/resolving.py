@@ -1,6 +1,8 @@
 """`resolve`: a person says which job an unknown submit created, or that it created none."""
 
 import time
+from datetime import UTC, datetime
+from typing import Any
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
@@ -9,12 +11,14 @@ from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.client.connection import ask, reaching_temporal
 from sluicegate.client.listing import owner_of_job
+from sluicegate.client.logbook import record
 from sluicegate.client.restarting import last_life, restart
 from sluicegate.client.task import Task
 from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
-from sluicegate.model.reports import TenantStatus
+from sluicegate.model.reports import Change, TenantStatus
+from sluicegate.store.changes import with_ids
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking, checked_job_id
 from sluicegate.store.jobs import find_job
@@ -25,9 +29,17 @@ from sluicegate.store.slots import hand_over
 
 
 async def resolve(
-    deployment: Deployment, id: str, job_id: str | None, *, correct: bool = True
+    deployment: Deployment,
+    id: str,
+    job_id: str | None,
+    *,
+    correct: bool = True,
+    by: str | None = None,
 ) -> Task:
-    """Unless it may `correct`, this leaves a task alone that somebody has just resolved."""
+    """Unless it may `correct`, this leaves a task alone that somebody has just resolved.
+
+    It goes into the log of changes if `by` says who asks.
+    """
     if job_id is not None:
         checked_job_id(job_id)
     with reaching_temporal():
@@ -62,7 +74,17 @@ async def resolve(
         task = await restart(deployment, life, past)
         if life.status is Status.SUCCEEDED:
             await _delete(deployment, run)
-        return task
+    if by:
+        whose = life.model_dump(include={"provider", "account", "tenant"})
+        before = f"job {had[:200]}" if had else life.status
+        after = f"job {job_id[:200]}" if job_id else "no job"
+        await log_resolved(deployment, by, task=id, before=before, after=after, **whose)
+    return task
+
+
+async def log_resolved(deployment: Deployment, by: str, **fields: Any) -> None:
+    change = Change(at=datetime.now(UTC), by=by, action="resolve", **fields)
+    await record(deployment, with_ids([change]))
 
 
 async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> PollReport:

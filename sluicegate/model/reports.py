@@ -105,6 +105,34 @@ class UsageRow(BaseModel):
     """The unit `tasks` counts the jobs."""
 
 
+class Change(BaseModel):
+    """An entry in the log of changes."""
+
+    at: datetime
+    by: str
+    action: Literal["pause", "resume", "rate", "concurrency", "quota", "budget", "plan", "resolve"]
+    provider: str | None = None
+    account: str | None = None
+    tenant: str | None = None
+    task: str | None = None
+    before: str | None = None
+    """In words. None until a worker has carried the change out, and for many tenants at once."""
+    after: str
+    reason: str = ""
+
+    @property
+    def subject(self) -> str:
+        """What was changed, such as "account main at acme"."""
+        if self.task:
+            return f"task {self.task}"
+        if self.account and self.provider:
+            return f"account {self.account} at {self.provider}"
+        if self.tenant:
+            return f"tenant {self.tenant}"
+        several = "tenants" if self.action == "plan" else "tasks"
+        return f"provider {self.provider}" if self.provider else several
+
+
 Reason = Literal[
     "ended",
     "submitting",

@@ -11,6 +11,7 @@ TASK_WORKFLOW = "SluicegateTask"
 ADMISSION_WORKFLOW = "SluicegateAdmission"
 LEDGER_WORKFLOW = "SluicegateLedger"
 CONTROLS_WORKFLOW = "SluicegateControls"
+CHANGES_WORKFLOW = "SluicegateChanges"
 JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
 CONFIRM_WORKFLOW = "SluicegateConfirm"
@@ -64,6 +65,10 @@ class Names:
     @property
     def ledger(self) -> str:
         return f"{self.task_queue}/ledger"
+
+    @property
+    def changes(self) -> str:
+        return f"{self.task_queue}/changes"
 
     def task(self, id: str) -> str:
         return f"{self.task_queue}/task/{id}"

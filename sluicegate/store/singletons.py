@@ -57,3 +57,11 @@ class TenantChanges(BaseModel):
     layer: Layer = "plan"
     removed: dict[str, list[Literal["budget", "over_budget", "timezone"]]] = {}
     """Apart from `tenants`, so that release 0.1, which has no such terms, can take the rest."""
+
+
+class Replaced(BaseModel):
+    """The ledger's answer to `TenantChanges`. Release 0.1 gives none."""
+
+    count: int
+    terms: dict[str, tuple[TenantTerms, TenantTerms]]
+    """Before and after, unless there are many. For plans, the plan alone."""

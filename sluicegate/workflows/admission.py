@@ -14,11 +14,13 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.recall import Recaller
+from sluicegate.admission.changes import carry_out
 from sluicegate.admission.closures import Closures, closures, is_closed
 from sluicegate.admission.explain import Standing, provider_status, standing
 from sluicegate.admission.messages import (
     Ask,
     Borrow,
+    Control,
     Dated,
     Entry,
     Grant,
@@ -35,6 +37,7 @@ from sluicegate.admission.state import STATE, Holder
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.model.reports import ProviderStatus
+from sluicegate.store.changes import Entries
 from sluicegate.store.names import ADMISSION_WORKFLOW
 from sluicegate.store.singletons import Exchanged, Renewed
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
@@ -70,6 +73,8 @@ class AdmissionWorkflow:
         self._rewrite: Rewrite | None = None
         self._recall: Recall | None = None
         self._alarms: list[float] = []
+        self._unlogged: Entries = {}
+        self._logging = False
 
     @workflow.run
     async def run(self, state: bytes) -> None:
@@ -205,12 +210,19 @@ class AdmissionWorkflow:
             state.unacknowledged or state.loans.borrow or admission.backlog.rewrite or state.recall
         )
         due = self._run.roll_over or history_is_long(carried, times=1.5 if busy else 1)
-        return due and admission.fits_payload
+        # Entries for the log are in no state, so the run waits a while for them to be written.
+        logged = not self._unlogged or history_is_long(carried, times=3)
+        return due and logged and admission.fits_payload
 
     def _hear(self, signal: str, args: Sequence[Any]) -> list[Message]:
         messages = list(_messages(signal, args))
         for message in messages:
-            self._admission.receive(message, workflow.time())
+            if isinstance(message, Control) and not self._admission.legacy:
+                id = message.id or workflow.uuid4().hex
+                change = carry_out(self._admission, message, workflow.time())
+                self._unlogged.setdefault(id, change)
+            else:
+                self._admission.receive(message, workflow.time())
         self._run.wake()
         return messages
 
@@ -252,6 +264,9 @@ class AdmissionWorkflow:
         if (recall := state.recall) and recall is not self._recall:
             self._recall = recall
             self._spawn(self._recall_tasks(recall))
+        if self._unlogged and not self._logging:
+            self._logging = True
+            self._spawn(self._log(dict(islice(self._unlogged.items(), _NOTICES_AT_ONCE))))
         if (wake := admission.wake_at) and all(wake < alarm - 0.05 for alarm in self._alarms):
             self._alarms.append(wake)
             self._spawn(self._sleep_until(wake))
@@ -307,6 +322,14 @@ class AdmissionWorkflow:
             retry_policy=UNTIL_DONE["retry_policy"],
         )
         self._admission.recalled(order, result)
+
+    async def _log(self, entries: Entries) -> None:
+        await workflow.execute_activity_method(
+            Delivery.log_changes, entries, summary="Add to the log of changes", **UNTIL_DONE
+        )
+        for id in entries:
+            del self._unlogged[id]
+        self._logging = False
 
     async def _sleep_until(self, wake: float) -> None:
         await workflow.sleep(max(wake - workflow.time(), 0.001), summary="Until more may fit")

@@ -17,12 +17,20 @@ from sluicegate.model.config import TenantConfig
 from sluicegate.model.logs import log
 from sluicegate.model.reports import TenantStatus
 from sluicegate.store.names import LEDGER_WORKFLOW
-from sluicegate.store.singletons import DIRECTORY_MEMO, Directory, LedgerSettings, TenantChanges
+from sluicegate.store.singletons import (
+    DIRECTORY_MEMO,
+    Directory,
+    LedgerSettings,
+    Replaced,
+    TenantChanges,
+)
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
 from sluicegate.workflows.singleton import SingletonRun, fail_if_reset
 
 _OVERRIDES_BYTES = 900_000
 """Bytes of the carried state, and of a status, that run-time values may take."""
+_MOST_LISTED = 20
+"""More tenants than this share one entry in the log of changes, so that they do not fill it."""
 
 
 @workflow.defn(name=LEDGER_WORKFLOW)
@@ -81,9 +89,21 @@ class LedgerWorkflow:
         self._run.refuse_if_legacy()
 
     @workflow.update
-    def set_tenants(self, changes: TenantChanges) -> None:
-        self._ledger.set_layers(_changed(self._ledger, changes))
+    def set_tenants(self, changes: TenantChanges) -> Replaced:
+        ledger, old = self._ledger, self._ledger.layers
+        new = _changed(ledger, changes)
+        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+        listed = names if len(names) <= _MOST_LISTED else []
+        if changes.layer == "operator":
+            listed = list(changes.tenants)[:_MOST_LISTED]
+        before = [ledger.terms(name) for name in listed]
+        ledger.set_layers(new)
         self._run.wake()
+        if changes.layer == "plan":  # which an operator's override may hide
+            plans = {t: (old.get(t, Layers()).plan, new.get(t, Layers()).plan) for t in listed}
+            return Replaced(count=len(names), terms=plans)
+        terms = {t: (was, ledger.terms(t)) for t, was in zip(listed, before, strict=True)}
+        return Replaced(count=len(terms), terms=terms)
 
     @set_tenants.validator
     def _check_changes(self, changes: TenantChanges) -> None:

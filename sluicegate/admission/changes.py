@@ -1,0 +1,65 @@
+"""Putting operators' orders and tenants' terms into words, for the log of changes."""
+
+from collections.abc import Iterable
+
+from sluicegate.admission.messages import Control, Pause, Resume, SetAccount, SetBudget, SetRate
+from sluicegate.admission.provider import Admission
+from sluicegate.admission.terms import TenantTerms
+from sluicegate.model.reports import Change
+from sluicegate.model.units import format_duration, utc
+
+_FILES_VALUE = "as in the file"
+
+
+def asked_for(provider: str, order: Control, now: float) -> Change:
+    """What an order says by itself. Only admission knows what it replaces."""
+    change = Change(at=utc(now), by=order.by, action="resume", provider=provider, after="open")
+    match order:
+        case Pause(_, reason, seconds):
+            change.action, change.reason = "pause", reason[:1000]
+            change.after = "paused" + (f" for {format_duration(seconds)}" if seconds else "")
+        case SetRate(rate):
+            change.action, change.after = "rate", _FILES_VALUE if rate is None else _listed(rate)
+        case SetBudget(account, budget):
+            change.action, change.account = "budget", account or None
+            change.after = _FILES_VALUE if budget is None else _listed(budget)
+        case SetAccount(account, count):
+            change.action, change.account = "concurrency", account
+            change.after = _FILES_VALUE if count is None else str(count)
+    return change
+
+
+def carry_out(admission: Admission, order: Control, now: float) -> Change:
+    """Apply an order, and return it with the values in force before and after."""
+    change = asked_for(admission.state.provider, order, now)
+    change.before = _in_force(admission, order, now)
+    admission.receive(order, now)
+    if not isinstance(order, Pause | Resume):
+        change.after = _in_force(admission, order, now)
+    return change
+
+
+def tenant_term(terms: TenantTerms, name: str) -> str:
+    value = getattr(terms, name)
+    if name in ("quota", "budget"):
+        return _listed(value or ()) if name == "budget" else _count(value)
+    return "default" if value is None else f"{value:g}" if name == "weight" else str(value)
+
+
+def _in_force(admission: Admission, order: Control, now: float) -> str:
+    match order:
+        case SetRate():
+            return _listed(admission.limits.windows(""))
+        case SetBudget(account):
+            return _listed(admission.limits.budgets(account))
+        case SetAccount(account):
+            return _count(admission.limits.concurrency(account))
+    return "paused" if admission.pause(now) else "open"
+
+
+def _listed(rules: Iterable[object]) -> str:
+    return ", ".join(map(str, rules)) or "no limit"
+
+
+def _count(limit: int | None) -> str:
+    return "no limit" if limit is None else str(limit)
