@@ -27,6 +27,7 @@ SCENARIOS: dict[str, Scenario] = {
     "throughput": throughput.throughput,
     "submit": latency.submit,
     "hand-off": latency.hand_off,
+    "callbacks": latency.callbacks,
     "in-flight": latency.in_flight,
     "idle": throughput.idle,
     "ceiling": ceiling.one_workflow,

@@ -39,6 +39,19 @@ async def hand_off(quick: bool) -> AsyncIterator[Row]:
     yield Row(title, str(ours), "median 250 ms", ours.median <= 0.25, others)
 
 
+async def callbacks(quick: bool) -> AsyncIterator[Row]:
+    warm_up, tasks = (1, 6) if quick else (4, 25)
+    system = Sluicegate(Setup(concurrency=1, job_seconds=1, poll_wait=20, callbacks=True))
+    async with system.running():
+        await system.load(tasks)
+        await system.provider.wait_for_submits(tasks)
+        log = await system.provider.log()
+    pairs = zip(log.jobs[warm_up:], log.submits[warm_up + 1 :], strict=False)
+    delays = Delays([submit.at - job.end for job, submit in pairs])
+    title = "Job's end to next submit, with callbacks and polls 20 s apart"
+    yield Row(title, str(delays), "median 400 ms", delays.median <= 0.4)
+
+
 async def in_flight(quick: bool) -> AsyncIterator[Row]:
     jobs, probes = (40, 3) if quick else (2000, 15)
     system = Sluicegate(Setup(workers=1, job_seconds=None, poll_wait=None))

@@ -69,19 +69,24 @@ class Provider:
 
 @asynccontextmanager
 async def simulated_provider(
-    job_seconds: float | None = 0, reply_seconds: float = 0, findable: bool = False
+    job_seconds: float | None = 0,
+    reply_seconds: float = 0,
+    findable: bool = False,
+    callbacks: bool = False,
 ) -> AsyncIterator[Provider]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         handler = await asyncio.wrap_future(
-            process.submit(_serve, job_seconds, reply_seconds, findable)
+            process.submit(_serve, job_seconds, reply_seconds, findable, callbacks)
         )
         yield Provider(process, handler)
 
 
-def _serve(job_seconds: float | None, reply_seconds: float, findable: bool) -> dict[str, Any]:
+def _serve(
+    job_seconds: float | None, reply_seconds: float, findable: bool, callbacks: bool
+) -> dict[str, Any]:
     global _served
     _served = SimulatedProvider(
-        job_seconds=job_seconds, reply_seconds=reply_seconds, findable=findable
+        job_seconds=job_seconds, reply_seconds=reply_seconds, findable=findable, callbacks=callbacks
     ).__enter__()
     return _served.handler()
 

@@ -20,6 +20,8 @@ from benchmarks.provider import Provider, simulated_provider
 from benchmarks.report import note
 from benchmarks.server import Server, temporal_server
 from sluicegate import Client, TaskSpec
+from sluicegate.web import create_app
+from sluicegate.web.server import listen, serving
 
 DBOS_PYTHON = ROOT / ".venv-bench/bin/python"
 CALLERS = 8
@@ -34,6 +36,7 @@ class Setup:
     job_seconds: float | None = 0
     reply_seconds: float = 0
     findable: bool = False
+    callbacks: bool = False
     poll_wait: float | None = 0.1
     rate: int | None = None
     token_rate: str | None = None
@@ -59,9 +62,10 @@ class System:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with self._stack:
+            setup = self.setup
             self.provider = await self._stack.enter_async_context(
                 simulated_provider(
-                    self.setup.job_seconds, self.setup.reply_seconds, self.setup.findable
+                    setup.job_seconds, setup.reply_seconds, setup.findable, setup.callbacks
                 )
             )
             await self._start()
@@ -141,6 +145,9 @@ class Sluicegate(OnTemporal):
         if setup.token_rate:
             config["providers"]["acme"]["rate"] = setup.token_rate
             config["handlers"]["job"]["usage"] = {"tokens": "params.tokens"}
+        if setup.callbacks:
+            listener = self._stack.enter_context(listen("127.0.0.1", 0))
+            config["public_url"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
         file.write_text(tomlkit.dumps(config))
         await self._start_workers(
             *(sys.executable, "-m", "sluicegate", "worker", "--log-level=warning"),
@@ -148,6 +155,9 @@ class Sluicegate(OnTemporal):
             TEMPORAL_ADDRESS=self.server.address,
         )
         self.client = Client(self.server.temporal, config=file)
+        if setup.callbacks:  # in this process, which only waits meanwhile
+            app = create_app(self.client, authenticate=lambda _: None)
+            await self._stack.enter_async_context(serving(app, listener))
 
 
 class BareTemporal(OnTemporal):

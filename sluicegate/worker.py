@@ -24,6 +24,7 @@ from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import parse_duration
 from sluicegate.recovery.supervisor import Supervisor
+from sluicegate.store.addresses import ensure_secret
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.changes import ChangesWorkflow
@@ -88,6 +89,8 @@ class Worker:
         stack.push_async_callback(tracker.http.aclose)
         stack.push_async_callback(outbox.close)
         await register_search_attributes(deployment.temporal)
+        if catalog.config.public_url:
+            calls.callback_secret = await ensure_secret(deployment)
 
         identity = f"{deployment.temporal.identity}/{uuid.uuid4().hex[:6]}"
 

@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_jsonable_python
 from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
-from sluicegate.activities.pace import poll_delay
+from sluicegate.activities.pace import Announcements, poll_delay
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import (
     Context,
@@ -27,6 +27,7 @@ from sluicegate.handlers.credentials import mask
 from sluicegate.model.errors import BadInput
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Status
+from sluicegate.store.addresses import callback_url
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, Ending, Tracking, checked_job_id
@@ -43,9 +44,13 @@ class Calls:
         self.deployment = deployment
         self.catalog = catalog
         self.clock = ServerClock()
+        self.announcements = Announcements()
+        self.callback_secret: bytes | None = None
+        """Set before the worker serves, if the deployment has a public address."""
         self._warned: deque[tuple[str, str]] = deque(maxlen=100)
 
     def context(self, call: Call, http: httpx.AsyncClient) -> Context:
+        public, secret = self.catalog.config.public_url, self.callback_secret
         return Context(
             task_id=call.task_id,
             idempotency_key=call.idempotency_key,
@@ -54,6 +59,7 @@ class Calls:
             api_key=self.catalog.api_key(call),
             tenant=call.tenant,
             metadata=call.metadata,
+            callback_url=callback_url(public, secret, call) if public and secret else None,
         )
 
     @contextmanager

@@ -7,7 +7,7 @@ from functools import partial
 
 from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.job_record import Checkpoint, SubmitReport, job_is_unwanted
@@ -27,6 +27,18 @@ async def save_heartbeat(deployment: Deployment, details: object) -> bool:
     with suppress(RPCError, AsyncActivityCancelledError):
         await pending.heartbeat(details, rpc_timeout=RPC_TIMEOUT)
         return True
+    return False
+
+
+async def is_unwanted(deployment: Deployment, details: object) -> bool:
+    """Heartbeat now, and say whether the activity has been cancelled or its workflow has closed."""
+    pending = deployment.temporal.get_async_activity_handle(task_token=activity.info().task_token)
+    try:
+        await pending.heartbeat(details, rpc_timeout=RPC_TIMEOUT)
+    except AsyncActivityCancelledError:
+        return True
+    except RPCError as error:
+        return error.status == RPCStatusCode.NOT_FOUND
     return False
 
 

@@ -1,4 +1,4 @@
-"""Settling an unknown outcome: by our reference, or by a job id that a person gives."""
+"""Settling an unknown outcome: by our reference, or by a job id that somebody names."""
 
 import asyncio
 from datetime import timedelta
@@ -24,6 +24,7 @@ from sluicegate.store.job_record import (
     Tracking,
 )
 from sluicegate.store.names import FIND_ACTIVITY
+from sluicegate.store.owners import other_owner
 from sluicegate.store.shapes import FindOrder
 
 _FIND_TIMEOUT = 120.0
@@ -45,6 +46,9 @@ class Lookups:
     @activity.defn(name=FIND_ACTIVITY)
     async def find(self, order: FindOrder) -> SubmitReport:
         """Each attempt asks once, and the answer stands in for the report that never came."""
+        if order.named:
+            with self._calls.running():
+                return await self._take_up(order, order.named)
         info, job = activity.info(), order.job
         handler = self._calls.catalog.handlers[job.call.handler]
         search = Search.of(info.heartbeat_details)
@@ -76,14 +80,33 @@ class Lookups:
 
     @activity.defn(name="sluicegate.confirm")
     async def confirm(self, call: Call, tracking: Tracking) -> PollReport:
-        """Poll a job until the provider shows it, a few times at most."""
         with self._calls.running():
-            for polls in range(_CONFIRMING_POLLS):
-                await asyncio.sleep(polls)
-                ending = await Poll(self._calls, self._http, call, tracking).run()
-                if tracking.running:
-                    break
+            return await self._poll_until_shown(call, tracking)
+
+    async def _poll_until_shown(self, call: Call, tracking: Tracking) -> PollReport:
+        for polls in range(_CONFIRMING_POLLS):
+            await asyncio.sleep(polls)
+            ending = await Poll(self._calls, self._http, call, tracking).run()
+            if tracking.running:
+                break
         return PollReport(tracking=tracking, ending=ending)
+
+    async def _take_up(self, order: FindOrder, job_id: str) -> SubmitReport:
+        """Accept the job that a callback has named, if it exists and is no other task's."""
+        calls, job, now = self._calls, order.job, self._calls.clock.earliest()
+        if job_id in order.earlier_jobs:
+            problem = "the task had it before it was retried"
+        elif await other_owner(calls.deployment, job.call, job_id):
+            problem = "it is another task's"
+        else:
+            tracking = Tracking(job_id=job_id, submitted=job.sent_at or now, called_back=now)
+            ending = (await self._poll_until_shown(job.call, tracking)).ending
+            if tracking.running:
+                return SubmitReport(settle=Settle(job.grant), tracking=tracking, ending=ending)
+            problem = tracking.error or "no poll has shown it"
+        reason = calls.text(f"a callback named job {job_id[:200]!r}, but {problem}")
+        calls.warn(job.call.task_id, "still unknown", reason)
+        return SubmitReport(settle=Settle(job.grant, Outcome.UNKNOWN, reason=reason))
 
     async def _ask(self, order: FindOrder) -> Tracking | None:
         calls, call = self._calls, order.job.call

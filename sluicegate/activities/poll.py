@@ -68,6 +68,7 @@ class Poll:
             return tracking.earlier_ending
         now = calls.clock.earliest()
         usual = min(poll_delay(self._handler, now - tracking.submitted), self._most_wait)
+        usual = calls.announcements.delay(self._call.handler, tracking, usual, now)
         tracking.next_poll = now + max(usual, self._least_wait or 0)
         return None
 

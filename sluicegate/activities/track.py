@@ -10,7 +10,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sluicegate.activities.calls import Calls, unless_stopped
-from sluicegate.activities.checkpoints import save_heartbeat
+from sluicegate.activities.checkpoints import is_unwanted, save_heartbeat
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.pace import Pace
 from sluicegate.activities.poll import Poll
@@ -28,6 +28,7 @@ _PROMPT_SAVES = 8
 """Changes of a job that are saved at once. Later ones wait for the next regular heartbeat."""
 _POLL_RATE_HEADROOM = 1.1
 _REMINDER_SECONDS = 5.0
+_CHECK_SECONDS = 0.5
 
 
 class Tracker:
@@ -73,8 +74,15 @@ class Tracker:
 
     async def _follow(self, order: TrackOrder, tracking: Tracking) -> PollReport:
         saved, saves = _details(tracking), 0
+        calls, handler, checked = self._calls, order.call.handler, time.monotonic()
+        calls.announcements.began(handler, tracking)
         while True:
             wait = self.next_poll_in(order, tracking)
+            # A callback starts this activity anew, and the SDK would tell the old one too late.
+            due = time.monotonic() + wait > checked + _CHECK_SECONDS
+            if due and wait <= _LONG_WAIT and calls.catalog.config.public_url:
+                await self._wait_unless_replaced(order, tracking, wait)
+                checked = time.monotonic()
             if wait > _LONG_WAIT or not (report := await self._poll_in_turn(order, tracking)):
                 activity.heartbeat(tracking)
                 raise ApplicationError(
@@ -83,6 +91,8 @@ class Tracker:
                     next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
                     category=ApplicationErrorCategory.BENIGN,
                 )
+            if report.ending and not tracking.cancel:
+                calls.announcements.ended(handler, tracking, calls.clock.earliest())
             changed = _details(tracking) != saved
             news = _status(tracking) != _status(order.tracking) or (changed and not order.lean)
             if report.ending or report.overdue or (news and order.report_news):
@@ -91,6 +101,17 @@ class Tracker:
                 saved, saves = _details(tracking), saves + 1
                 activity.heartbeat(tracking)  # or the SDK might yet send an older one
                 await save_heartbeat(self._calls.deployment, tracking)
+
+    async def _wait_unless_replaced(
+        self, order: TrackOrder, tracking: Tracking, wait: float
+    ) -> None:
+        """Wait for the next poll's time, or if that is another activity's now, to be cancelled."""
+        calls = self._calls
+        await unless_stopped(asyncio.sleep(wait))
+        if calls.announcements.arrive_for(order.call.handler):
+            activity.heartbeat(tracking)  # or the SDK might yet send an older one
+            if await is_unwanted(calls.deployment, tracking):
+                await activity.wait_for_worker_shutdown()
 
     async def _poll_in_turn(
         self, order: TrackOrder, tracking: Tracking, *stops: asyncio.Event

@@ -31,6 +31,7 @@ from sluicegate.client import (
     restarting,
     starting,
 )
+from sluicegate.client.callbacks import Callbacks
 from sluicegate.client.changing import Changes
 from sluicegate.client.listing import Filters
 from sluicegate.client.logbook import author
@@ -99,6 +100,7 @@ class Client:
         self.deployment = Deployment(temporal, self.config.task_queue)
         self._handlers = tuple(handlers)
         self._chooser = Chooser(self.deployment, selector)
+        self.callbacks = Callbacks(self.deployment, lambda: self.catalog)
 
     @classmethod
     async def connect(
@@ -181,6 +183,15 @@ class Client:
         The job is polled first. Resolving the task again corrects a mistake.
         """
         return await resolving.resolve(self.deployment, id, job_id, by=author(by))
+
+    async def callback(
+        self, token: str, body: bytes = b"", headers: Mapping[str, str] | None = None
+    ) -> None:
+        """Pass on a provider's request to `{public_url}/callbacks/{token}`: its job is polled now.
+
+        Raises `TaskNotFound` for an address that no task was given.
+        """
+        await self.callbacks.receive(token, body, headers or {})
 
     # Many tasks.
 

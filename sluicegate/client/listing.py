@@ -14,7 +14,7 @@ from sluicegate.model.records import Status, TaskSummary
 from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.names import HANDLER, PROVIDER, STATUS, TASK_WORKFLOW, TENANT, keyword, quoted
-from sluicegate.store.tasks import read_details, read_life, read_summary
+from sluicegate.store.tasks import read_summary
 
 
 class Filters(TypedDict, total=False):
@@ -35,7 +35,6 @@ _CUT_SHORT = {
     Status.CANCELED: "ExecutionStatus IN ('Canceled', 'Terminated')",
     Status.TRACKING_TIMED_OUT: "ExecutionStatus = 'TimedOut'",
 }
-_OWNERS_SEARCHED = 20_000
 _POLLED = (Status.SUBMITTED, Status.RUNNING)
 _NEVER_RETRIED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.COMPLETED)
 
@@ -94,21 +93,6 @@ async def count_tasks(deployment: Deployment, filters: Filters) -> int:
         async for run in temporal.list_workflows(f"{query} AND ({doubtful})"):
             count += await _if_latest(deployment, run) is not None
     return count
-
-
-async def owner_of_job(
-    deployment: Deployment, provider: str, job_id: str, *, but: str
-) -> str | None:
-    """Another task that has or had this job, among the provider's latest tasks that were sent."""
-    sent = [status for status in Status if status is not Status.PENDING_SUBMIT]
-    query = _query(deployment, {"provider": provider, "status": sent})
-    with searching():
-        async for run in deployment.temporal.list_workflows(query, limit=_OWNERS_SEARCHED):
-            task = await read_life(deployment, run)
-            jobs = {task.job_id, *(job.id for job in (await read_details(run)).jobs)}
-            if job_id in jobs and task.id != but and await _if_latest(deployment, run):
-                return task.id
-    return None
 
 
 async def _reset_tasks(deployment: Deployment) -> set[str]:

@@ -10,7 +10,6 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.client.connection import ask, reaching_temporal
-from sluicegate.client.listing import owner_of_job
 from sluicegate.client.logbook import record
 from sluicegate.client.restarting import last_life, restart
 from sluicegate.client.task import Task
@@ -24,6 +23,7 @@ from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking,
 from sluicegate.store.jobs import find_job
 from sluicegate.store.lives import inherit
 from sluicegate.store.names import CONFIRM_WORKFLOW
+from sluicegate.store.owners import other_owner
 from sluicegate.store.shapes import HandOver
 from sluicegate.store.slots import hand_over
 
@@ -90,7 +90,7 @@ async def log_resolved(deployment: Deployment, by: str, **fields: Any) -> None:
 async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> PollReport:
     """What a poll of the job shows. Raises unless the job exists and may be this task's."""
     call, temporal, names = job.call, deployment.temporal, deployment.names
-    if owner := await owner_of_job(deployment, call.provider, job_id, but=call.task_id):
+    if owner := await other_owner(deployment, call, job_id):
         raise BadInput(f"job {job_id!r} belongs to task {owner!r}; nothing was changed")
     await ask(deployment.ledger, "tenant", "*", kind=TenantStatus)  # raises if no worker answers
     try:

@@ -162,6 +162,7 @@ class Catalog:
             usage=usage if self.is_metered(spec) else {},
             lacking=sorted(lacking),
             pooled=self._is_pooled(spec),
+            public_url=self.config.public_url,
             policy=self.config.policy is not None,
             max_waiting=next(most, None) if spec.tenant else None,
         )

@@ -33,7 +33,7 @@ from sluicegate.model.errors import BadInput, ConfigError, describe_invalid
 T = TypeVar("T")
 Hook = Callable[[Any, Context], Any]
 
-ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage"}
+ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage", "callback"}
 
 _ISSUED = "issued key"
 
@@ -52,6 +52,7 @@ class Configured(Handler[Any]):
         self._hook = hook
         self._keys = keys
         self.key = handler.key
+        self.callback = settings.callback
         self.single_request = handler.single_request
         for name in ATTRIBUTES:
             source = settings if name in settings.model_fields_set else handler

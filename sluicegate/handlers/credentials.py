@@ -13,6 +13,7 @@ from sluicegate.model.errors import ConfigError
 _SHORTEST = 8
 """Replacing anything shorter would damage ordinary text."""
 _URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")
+_CALLBACK_TOKEN = re.compile(r"(callbacks(?:\\?/|%2F))[\w-]{30,}")
 _LONGEST_MESSAGE = 2000
 _ISSUED_KEYS_KEPT = 16
 
@@ -52,8 +53,9 @@ class Credentials:
         return data
 
     def scrub_message(self, message: object) -> str:
-        """Also drops the queries of URLs, which is where signed ones keep their signature."""
+        """Also drops the secrets in URLs: a signed one's query, and a callback's token."""
         text = self.scrub(str(message).encode(errors="replace")).decode()
+        text = _CALLBACK_TOKEN.sub(r"\1[redacted]", text)
         return _URL_QUERY.sub(r"\1?[redacted]", text[:_LONGEST_MESSAGE])
 
 

@@ -1,12 +1,14 @@
 """The contents of sluicegate.toml."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -25,6 +27,17 @@ DEFAULT_FILE = Path("sluicegate.toml")
 
 Count = Annotated[StrictInt, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0.001, le=1_000_000)]
+
+
+def _public_url(text: str) -> str:
+    if not re.fullmatch(
+        r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w.~%/-]*)?", text, re.A
+    ):
+        raise ValueError(
+            'must be an address such as "https://gate.example" or "https://app.example/gate", '
+            "with no password, query or fragment"
+        )
+    return text.rstrip("/")
 
 
 class Table(BaseModel):
@@ -77,6 +90,7 @@ class TenantConfig(Table):
 class Config(Table):
     imports: list[str] = []
     task_queue: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] = "sluicegate"
+    public_url: Annotated[str, AfterValidator(_public_url)] | None = None
     require_tenant: bool = False
     on_final: str | None = None
     policy: str | None = None

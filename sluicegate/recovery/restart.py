@@ -29,7 +29,6 @@ from sluicegate.admission.rebuild import (
 )
 from sluicegate.admission.state import STATE, AdmissionState, Holder, Paused
 from sluicegate.model.logs import log
-from sluicegate.model.markdown import code
 from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
@@ -41,6 +40,7 @@ from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
+from sluicegate.workflows.singleton import LEDGER_SUMMARY, SUMMARY_MEMO, admission_summary
 
 _TASK_TIMEOUT = timedelta(seconds=20)
 """A replay that takes longer starts over, but a worker that dies in mid-task stalls us as long."""
@@ -71,14 +71,12 @@ class Restarter:
     async def start_admission(self, provider: str, last: Run) -> None:
         handle = self._deployment.admission(provider)
         if state := await self._admission_state(handle, provider, last):
-            summary = f"Admits tasks to provider {code(provider)}, within its limits"
-            await self._start(handle, AdmissionWorkflow, state, last, summary)
+            await self._start(handle, AdmissionWorkflow, state, last, admission_summary(provider))
 
     async def start_ledger(self, last: Run) -> None:
         handle = self._deployment.ledger
         if state := await self._ledger_state(handle, last):
-            summary = "Keeps each tenant within its quota, across all providers"
-            await self._start(handle, LedgerWorkflow, state, last, summary)
+            await self._start(handle, LedgerWorkflow, state, last, LEDGER_SUMMARY)
 
     async def _admission_state(self, handle: Handle, provider: str, last: Run) -> bytes | None:
         remains = await read_remains(self._deployment, AdmissionWorkflow, handle.id, last)
@@ -191,6 +189,7 @@ class Restarter:
                 task_queue=self._deployment.names.admission_queue,
                 task_timeout=_TASK_TIMEOUT,
                 static_summary=summary,
+                memo={SUMMARY_MEMO: summary},
             )
             if last:
                 log.warning("%s had closed, and goes on from where it was", handle.id)

@@ -69,16 +69,22 @@ class Deployment:
     async def tell_once(self, provider: str, messages: Sequence[Message], signal: str) -> None:
         """Without the SDK's retry, which waits a second if admission is continuing as new."""
         id = self.names.admission(provider)
+        await self.signal_once(id, signal, messages, str(uuid.uuid4()), retry=False)
+
+    async def signal_once(
+        self, id: str, signal: str, argument: object, request_id: str, *, retry: bool = True
+    ) -> None:
+        """A run takes only the first signal with each `request_id`."""
         request = SignalWorkflowExecutionRequest(
             namespace=self.temporal.namespace,
             workflow_execution=WorkflowExecution(workflow_id=id),
             signal_name=signal,
-            input=await self._converter(id).encode_wrapper([messages]),
+            input=await self._converter(id).encode_wrapper([argument]),
             identity=self.temporal.identity,
-            request_id=str(uuid.uuid4()),
+            request_id=request_id,
         )
         await self.temporal.workflow_service.signal_workflow_execution(
-            request, timeout=_RPC_TIMEOUT
+            request, retry=retry, timeout=_RPC_TIMEOUT
         )
 
     async def directory(self) -> Directory:

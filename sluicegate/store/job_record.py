@@ -4,6 +4,7 @@ Temporal stores these, and histories outlive releases: a new field needs a defau
 keeps its meaning. Times are seconds since 1970 on the Temporal server's clock.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,6 +18,10 @@ from sluicegate.model.errors import BadInput
 from sluicegate.model.records import LONGEST_JOB_ID, ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS, Amount
+
+MARK_BYTES = 6
+PROMPT_CALLBACKS = 5
+"""So many callbacks reach a workflow at once. Later ones are thinned out."""
 
 _OUT_OF_REACH = (ErrorCode.JOB_LOST, ErrorCode.NO_RESULT, ErrorCode.RESULT_TOO_LARGE)
 _IN_MEMO: Any = {
@@ -69,6 +74,11 @@ class Call(BaseModel):
     estimate: dict[str, Amount] = {}
     """Empty for a task that has no unit but `tasks`, and no limit that 0.1 lacks."""
 
+    @property
+    def mark(self) -> str:
+        """Ties a callback to this purchase, so that one about an earlier job settles nothing."""
+        return hashlib.sha256(self.idempotency_key.encode()).digest()[:MARK_BYTES].hex()
+
     def usage(self, ending: Ending | None) -> dict[str, Decimal]:
         """What a job has used, as far as is known."""
         return (ending and ending.usage) or self.estimate or {TASKS: Decimal(1)}
@@ -111,6 +121,17 @@ class Tracking(BaseModel):
     """What admission last heard from the job's polls, so that it hears only of changes."""
     earlier_ending: Ending | None = None
     """How the job had ended before its task was retried. It stands if polls only fail now."""
+    callbacks: int = 0
+    called_back: float | None = None
+    """When the last of them came."""
+
+    def after(self, callbacks: Sequence["Callback"], now: float) -> "Tracking":
+        """The tracking for a poll that is to follow these callbacks at once."""
+        seen = [each.tracking for each in callbacks if each.tracking]
+        same = (each for each in seen if each.job_id == self.job_id)
+        latest = max([self, *same], key=lambda each: each.polls)
+        news = {"next_poll": 0, "called_back": now, "callbacks": self.callbacks + len(callbacks)}
+        return latest.model_copy(update=news)
 
     def show(self, summary: TaskSummary) -> None:
         """Write what the polls have shown into a task's summary."""
@@ -120,6 +141,16 @@ class Tracking(BaseModel):
         summary.progress = self.progress
         error = self.error
         summary.error = TaskError(code=ErrorCode.POLL_ERROR, message=error) if error else None
+
+
+class Callback(BaseModel):
+    """A provider has called back, so its job is to be polled now."""
+
+    mark: str
+    job_id: str | None = None
+    """The job that it named, which only a poll can confirm."""
+    tracking: Tracking | None = None
+    """From the heartbeat of the polls that this interrupts."""
 
 
 class Ruling(BaseModel):

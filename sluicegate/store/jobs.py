@@ -6,6 +6,7 @@ the task lived to read them.
 
 from dataclasses import dataclass, field
 
+from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import (
     WorkflowExecution,
@@ -155,6 +156,8 @@ class _Scan:
                     trace.job.answer_by = event.event_time.ToSeconds() + order.submit_timeout
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
                 self._cut_off(self._submits.pop(about.scheduled_event_id), [])
+            case "activity_task_cancel_requested":
+                self._polls.discard(about.scheduled_event_id)
             case "activity_task_failed":
                 self._submits.pop(about.scheduled_event_id, None)
             case "workflow_execution_signaled" if about.signal_name == "report":
@@ -204,11 +207,14 @@ async def _heartbeats(
     deployment: Deployment, run: WorkflowExecutionDescription
 ) -> dict[str, list[object]]:
     """The last heartbeat of each activity that has not ended, by the activity's name."""
+    stopping = PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED
     return {
         pending.activity_type.name: await deployment.decode(
             _handle(deployment, run), pending.heartbeat_details.payloads
         )
         for pending in run.raw_description.pending_activities
+        # Polls that a callback has replaced linger until their next heartbeat.
+        if not (pending.activity_type.name == TRACK_ACTIVITY and pending.state == stopping)
     }
 
 

@@ -40,6 +40,7 @@ class Plan(BaseModel):
     lacking: list[str] = []
     """The units that its job will use, and that have no estimate."""
     pooled: bool = False
+    public_url: str | None = None
 
     @property
     def cost(self) -> str:
@@ -128,6 +129,8 @@ class FindOrder(BaseModel):
     params: Any
     earlier_jobs: list[str]
     believe_none: bool = True
+    named: str | None = None
+    """Poll this job, which a callback has named, in place of a look-up."""
 
 
 class TrackOrder(BaseModel):

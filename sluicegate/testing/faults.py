@@ -30,6 +30,13 @@ class Fault:
     """For how long after the job's start, or after its success."""
     ends_job_as: str | None = None
     """The job fails for good, with this status."""
+    copies: int = 0
+    """How often a callback is sent, if there is no `reply` to send in its place."""
+
+    @classmethod
+    def repeated(cls, times: int = 2) -> Self:
+        """A callback is sent several times at once."""
+        return cls(None, copies=times)
 
     @classmethod
     def throttled(cls, retry_after: float | str | None = None) -> Self:

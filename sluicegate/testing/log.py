@@ -42,6 +42,7 @@ class RequestEntry(_Labelled):
     """The provider's own limit that refused it, if any. An injected 429 names none."""
     reference: str | None = None
     """What a submit called its job, or what a look-up asked for."""
+    callback_url: str | None = None
 
 
 @dataclass
@@ -57,6 +58,7 @@ class JobEntry(_Labelled):
     api_key: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     """What the provider reports when the job has ended."""
+    callback_url: str | None = None
 
     @property
     def running(self) -> bool:
@@ -73,6 +75,8 @@ class Log:
     jobs: list[JobEntry] = field(default_factory=list)
     finds: list[RequestEntry] = field(default_factory=list)
     results: list[RequestEntry] = field(default_factory=list)
+    callbacks: list[RequestEntry] = field(default_factory=list)
+    """Those that the provider has sent, with the status that it got for each."""
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -82,6 +86,7 @@ class Log:
             sorted(self.jobs + other.jobs, key=lambda job: job.start),
             sorted(self.finds + other.finds, key=lambda entry: entry.at),
             sorted(self.results + other.results, key=lambda entry: entry.at),
+            sorted(self.callbacks + other.callbacks, key=lambda entry: entry.at),
         )
 
     @property

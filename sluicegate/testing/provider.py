@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.units import parse_rate
+from sluicegate.testing.callbacks import Caller
 from sluicegate.testing.faults import Faults
 from sluicegate.testing.http import Listener, Reply, Request
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
@@ -69,6 +70,7 @@ class SimulatedProvider:
         findable: bool = False,
         separate_result: bool = False,
         direct: bool = False,
+        callbacks: bool = False,
         usage: Mapping[str, str | Callable[[dict[str, Any]], Any]] | None = None,
         port: int = 0,
     ) -> None:
@@ -82,12 +84,13 @@ class SimulatedProvider:
         self.findable = findable
         self.separate_result = separate_result
         self.direct = direct
+        self.callbacks = callbacks
         self.usage = dict(usage or {})
         """For each unit, the parameter that says how much a job uses, or a function of them all."""
         self.log = Log()
         self._port = port
         self.on_submit, self.on_poll, self.on_cancel = Faults(), Faults(), Faults()
-        self.on_find, self.on_result = Faults(), Faults()
+        self.on_find, self.on_result, self.on_callback = Faults(), Faults(), Faults()
         self._key_expiries: dict[str | None, float] = {}
         self._rate, self._poll_rate = _RateLimit(rate), _RateLimit(poll_rate)
         self._jobs: dict[str, JobEntry] = {}
@@ -95,6 +98,7 @@ class SimulatedProvider:
         self._jobs_by_reference: dict[str | None, list[JobEntry]] = {}
         self._running: list[JobEntry] = []
         self._lock = threading.Condition()
+        self._caller = Caller(self._lock, self.log, self.on_callback)
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -104,6 +108,7 @@ class SimulatedProvider:
 
     def __exit__(self, *_: object) -> None:
         self._listener.close()
+        self._caller.close()
         with self._lock:
             self._closed = True
             self._lock.notify_all()
@@ -142,6 +147,8 @@ class SimulatedProvider:
         }
         if self.cancellable:
             table["cancel"] = {"method": "DELETE", "path": "/jobs/{job_id}"}
+        if self.callbacks:
+            table["callback"] = {"headers": {"X-Callback": "{callback_url}"}, "job_id": "body.id"}
         if self.separate_result:
             table["poll"]["result_path"] = "/jobs/{job_id}/result"
         if self.findable:
@@ -179,6 +186,7 @@ class SimulatedProvider:
         """Forget the faults of every kind of request."""
         for faults in (self.on_submit, self.on_poll, self.on_result, self.on_find, self.on_cancel):
             faults.clear()
+        self.on_callback.clear()
 
     def down(self) -> None:
         """Cut all connections and refuse new ones. Jobs go on."""
@@ -194,6 +202,7 @@ class SimulatedProvider:
             api_key=request.headers.get("Authorization", "").removeprefix("Bearer ") or None,
             idempotency_key=request.headers.get("Idempotency-Key"),
             reference=request.headers.get("X-Reference"),
+            callback_url=request.headers.get("X-Callback"),
         )
         match request.method, request.path.partition("?")[0].split("/"):
             case "POST", ["", "jobs"]:
@@ -241,6 +250,8 @@ class SimulatedProvider:
             if fault and fault.ends_job_as and job:
                 job.error, job.failed_as = f"the job is {fault.ends_job_as}", fault.ends_job_as
                 job.end = min(job.end, time.monotonic())
+            if job and not job.running:  # A cancel or a fault may just have ended it.
+                self._lock.notify_all()
             if fault:
                 reply = fault.reply
             entry.status = reply.status if reply else None
@@ -300,6 +311,7 @@ class SimulatedProvider:
             params=entry.params,
             reference=entry.reference,
             api_key=entry.api_key,
+            callback_url=entry.callback_url,
             usage={
                 unit: source(entry.params) if callable(source) else entry.params.get(source)
                 for unit, source in self.usage.items()
@@ -309,6 +321,8 @@ class SimulatedProvider:
         self._jobs[job.id] = job
         self._running.append(job)
         self.log.jobs.append(job)
+        if self.callbacks and job.callback_url:
+            self._caller.expect(job)
         if self.idempotent and entry.idempotency_key:
             self._jobs_by_key[entry.idempotency_key] = job
         return job

@@ -41,7 +41,7 @@ from sluicegate.store.changes import Entries
 from sluicegate.store.names import ADMISSION_WORKFLOW
 from sluicegate.store.singletons import Exchanged, Renewed
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
-from sluicegate.workflows.singleton import SingletonRun, fail_if_reset
+from sluicegate.workflows.singleton import SingletonRun, admission_summary, fail_if_reset
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
 _NOTICES_AT_ONCE = 200
@@ -355,7 +355,8 @@ class AdmissionWorkflow:
         if paused := admission.pause(workflow.time()):
             why = f" for {code(paused.reason, 200)}" if paused.reason else ""
             headline = f"**Paused** by {code(paused.by)}{why}. The signal `resume` ends the pause."
-        return "\n\n".join([headline, "\n".join(f"- {line}" for line in lines)])
+        facts = "\n".join(f"- {line}" for line in lines)
+        return f"**{admission_summary(state.provider)}**\n\n{headline}\n\n{facts}"
 
 
 def _messages(signal: str, args: Sequence[Any]) -> Iterator[Message]:

@@ -46,6 +46,11 @@ def start_polling(order: TrackOrder, *, bounded: bool) -> workflow.ActivityHandl
     )
 
 
+def abandon(activity: workflow.ActivityHandle[Any]) -> None:
+    activity.add_done_callback(result_of)  # or asyncio would log its end
+    activity.cancel()
+
+
 def result_of(activity: workflow.ActivityHandle[Any]) -> Any:
     """What a finished activity returned, or else what is known of how far it got."""
     try:

@@ -1,13 +1,15 @@
 """A job that has outlived its task: stop it or watch it, and only then free its slot."""
 
+from functools import partial
+
 from temporalio import workflow
 
 from sluicegate.admission.messages import Release
 from sluicegate.model.markdown import code
-from sluicegate.store.job_record import JobRecord, PollReport, Tracking
+from sluicegate.store.job_record import Callback, JobRecord, PollReport, Tracking
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import JOB_MEMO, HandOver, TrackOrder
-from sluicegate.workflows.calls import post, result_of, start_polling
+from sluicegate.workflows.calls import abandon, post, result_of, start_polling
 from sluicegate.workflows.common import uninterrupted, wait_until
 
 
@@ -18,6 +20,7 @@ class JobWorkflow:
         self._job = order.custody
         self._cancel = order.cancel
         self._dismissed = False
+        self._callbacks: list[Callback] = []
 
     @workflow.run
     async def run(self, order: HandOver) -> JobRecord:
@@ -35,6 +38,12 @@ class JobWorkflow:
     @workflow.signal(description="Free the slot now: there is no job, or its task has it again.")
     def dismiss(self) -> None:
         self._dismissed = True
+
+    @workflow.signal
+    def callback(self, callback: Callback) -> None:
+        # The marker keeps workers of 0.1, which would drop this signal, from the rest of the run.
+        if callback.mark == self._job.call.mark and workflow.patched("callbacks"):
+            self._callbacks.append(callback)
 
     async def _hold(self) -> None:
         if self._job.unknown:
@@ -56,13 +65,22 @@ class JobWorkflow:
         if self._cancel:
             tracking = tracking.model_copy(update={"cancel": "wanted", "next_poll": 0})
         deadline = tracking.submitted + job.job_timeout
-        order = TrackOrder(
-            call=job.call, grant=job.grant, tracking=tracking, deadline=deadline, report_news=False
-        )
-        polling = start_polling(order, bounded=True)
-        await workflow.wait_condition(lambda: polling.done() or self._dismissed)
+        order = partial(TrackOrder, call=job.call, grant=job.grant, deadline=deadline)
+        while True:
+            if self._callbacks:
+                tracking, self._callbacks = tracking.after(self._callbacks, workflow.time()), []
+            polling = start_polling(order(tracking=tracking, report_news=False), bounded=True)
+            await self._wait_for_news(polling)
+            if polling.done() or self._dismissed:
+                break
+            abandon(polling)
         if polling.done() and isinstance(report := result_of(polling), PollReport):
             job.tracking, job.ending = report.tracking, report.ending
+
+    async def _wait_for_news(self, polling: workflow.ActivityHandle[PollReport]) -> None:
+        await workflow.wait_condition(
+            lambda: polling.done() or self._dismissed or bool(self._callbacks)
+        )
 
     def _show(self, details: str) -> None:
         workflow.set_current_details(details)

@@ -25,7 +25,7 @@ from sluicegate.store.singletons import (
     TenantChanges,
 )
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
-from sluicegate.workflows.singleton import SingletonRun, fail_if_reset
+from sluicegate.workflows.singleton import LEDGER_SUMMARY, SingletonRun, fail_if_reset
 
 _OVERRIDES_BYTES = 900_000
 """Bytes of the carried state, and of a status, that run-time values may take."""
@@ -162,6 +162,7 @@ class LedgerWorkflow:
             self._directory = directory
             workflow.upsert_memo({DIRECTORY_MEMO: directory})
         workflow.set_current_details(
+            f"**{LEDGER_SUMMARY}**\n\n"
             f"{len(state.tenants)} tenants have active tasks. The query `tenants` lists them."
         )
 

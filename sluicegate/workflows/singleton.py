@@ -6,8 +6,17 @@ from temporalio.exceptions import ApplicationError
 from sluicegate.admission.ledger import LedgerState
 from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.strictest import differ
+from sluicegate.model.markdown import code
 from sluicegate.store.singletons import FILES_MEMO, FilesInForce
 from sluicegate.workflows.copier import Copier
+
+SUMMARY_MEMO = "sluicegate.summary"
+"""Temporal drops a static summary at continue-as-new, so a memo and the details repeat it."""
+LEDGER_SUMMARY = "Keeps each tenant within its quota, across all providers"
+
+
+def admission_summary(provider: str) -> str:
+    return f"Admits tasks to provider {code(provider)}, within its limits"
 
 
 class SingletonRun:

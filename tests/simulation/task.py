@@ -244,7 +244,7 @@ class Life:
             case FindOrder():
                 self.lookups = step
                 worker.find(self, step)
-            case Do.STOP_LOOKUPS:
+            case Do.STOP_ACTIVITY:
                 self.lookups = None
             case TrackOrder():
                 worker.poll(self, step)

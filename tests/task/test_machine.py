@@ -6,10 +6,11 @@ import pytest
 
 from sluicegate import Status, TaskSpec
 from sluicegate.admission.messages import Entry, Grant, Outcome, Release, Settle, Term, Used
-from sluicegate.store.job_record import NoReport, SubmitReport, Tracking
+from sluicegate.store.job_record import Callback, NoReport, SubmitReport, Tracking
 from sluicegate.store.shapes import (
     Carried,
     Details,
+    FindOrder,
     HandOver,
     Inheritance,
     Plan,
@@ -144,3 +145,44 @@ def test_a_grant_for_an_earlier_life_goes_back_unless_that_life_may_have_used_it
     assert m.place.has_mail == returned
     assert not returned or m.place.take_mail() == ("before", [Settle("g0"), Release("g0")])
     assert m.place.entry == (lane, ticket)
+
+
+def naming(m, job_id):
+    return [Callback(mark=m.job.call.mark, job_id=job_id)]
+
+
+def test_a_callback_ends_the_wait_for_a_lost_submit():
+    m = in_line()
+    grant(m)
+    run(m, result=NoReport(None))
+
+    assert only(FindOrder, run(m, callbacks=naming(m, "j1"))).named == "j1"
+    steps = run(m, result=SubmitReport(settle=Settle("g1"), tracking=JOB))
+
+    assert only(TrackOrder, steps).tracking == JOB
+
+
+def test_a_callback_during_the_hand_over_takes_the_job_back():
+    m = in_line()
+    grant(m)
+    run(m, result=NoReport(None))
+    run(m, until=State.HANDING_OVER, now=wake_at(m))
+
+    run(m, callbacks=naming(m, "j1"))
+    assert (m.state, m.summary.status) == (State.IN_LINE, Status.PENDING_SUBMIT)
+    assert only(FindOrder, grant(m, "g2")).named == "j1"
+    steps = run(m, result=SubmitReport(settle=Settle("g2", Outcome.UNKNOWN, reason="no such job")))
+
+    assert only(HandOver, steps).custody.grant == "g2"
+    assert (m.state, m.summary.status) == (State.CLOSED, Status.SUBMIT_UNKNOWN)
+
+
+def test_a_run_of_the_first_release_ignores_callbacks():
+    m = in_line()
+    grant(m)
+    run(m, result=SubmitReport(settle=Settle("g1", Outcome.ANSWERED, True), tracking=JOB))
+
+    m.legacy = True
+    assert run(m, callbacks=naming(m, None)) == []
+    m.legacy = False
+    assert only(TrackOrder, run(m)).tracking.callbacks == 1

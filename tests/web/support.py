@@ -49,3 +49,13 @@ async def served(client, *, prefix="", listener=None, authenticate=None, **optio
     listener = listener or listen("127.0.0.1", 0)
     async with serving(outer, listener) as url, AsyncExitStack() as stack:
         yield Site(url + prefix, app, client, stack)
+
+
+@asynccontextmanager
+async def reachable(deploy, config, *handlers, **options):
+    """A deployment whose `public_url` is served, so that providers can call it back."""
+    with listen("127.0.0.1", 0) as listener:
+        public = {"public_url": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+        client = await deploy(config | public, handlers, **options)
+        async with served(client, listener=listener) as site:
+            yield site

@@ -24,6 +24,7 @@ from sluicegate.handlers.contract import (
     Throttled,
 )
 from sluicegate.handlers.fetch import FetchRefused, download
+from sluicegate.handlers.http.callbacks import asking_for_callback
 from sluicegate.handlers.http.endpoint import Endpoint, Files
 from sluicegate.handlers.http.jobs import (
     last_segment,
@@ -31,7 +32,7 @@ from sluicegate.handlers.http.jobs import (
 )
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import BilledCall, EndpointTable
-from sluicegate.handlers.http.templates import fill, placeholders
+from sluicegate.handlers.http.templates import Values, fill, placeholders
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
 from sluicegate.model.errors import InvalidTask
 
@@ -188,10 +189,14 @@ class TableHandler(Handler[Any], Generic[T]):
                     f"it cannot honour {', '.join(sorted(unused))}; "
                     f"it takes {', '.join(sorted(call.placeholders))}"
                 )
-            body = {name: value for name, value in values.items() if name not in call.upload}
+            body: Values = {
+                name: value for name, value in values.items() if name not in call.upload
+            }
             values = with_built_ins(values, ctx) if ctx else BEFORE_THE_TASK | values
             if missing := call.upload.keys() - fill(call.upload, values).keys():
                 raise ValueError(f"the upload {min(missing)!r} needs {call.upload[min(missing)]}")
+            if ctx:
+                call, body = asking_for_callback(self.table, call, values, body, ctx)
             return self._endpoint.build(call, values, body=body, files=files)
         except (ValueError, httpx.InvalidURL) as error:
             raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None

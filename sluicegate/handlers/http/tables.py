@@ -117,6 +117,33 @@ Statuses = list[Annotated[str, BeforeValidator(lambda value: as_text(value).case
 Codes = list[Annotated[StrictInt | str, BeforeValidator(_code)]]
 
 
+def _unless_false(value: object) -> object:
+    """TOML has no null, so `cancel = false` takes a preset's cancel call away, and so on."""
+    return None if value is False else value
+
+
+class Callback(Table):
+    job_id: Expression | None = None
+
+
+class SubmitCallback(Callback):
+    """What a submit gains where the task has an address."""
+
+    headers: dict[HeaderName, Annotated[str, BeforeValidator(_header_text)]] = {}
+    query: dict[str, JsonValue] = {}
+    body: dict[str, JsonValue] = {}
+    max_url_length: Annotated[StrictInt, Field(gt=0)] | None = None
+
+    @model_validator(mode="after")
+    def _sends_the_address(self) -> Self:
+        parts = [self.headers, self.query, self.body]
+        if unknown := placeholders(parts) - BUILT_IN:
+            raise ValueError(f"cannot use {{{min(unknown)}}}; put the task's parameters in submit")
+        if any(parts) and "callback_url" not in placeholders(parts):
+            raise ValueError("must send {callback_url} in its headers, query or body")
+        return self
+
+
 class Settings(Table):
     """What the table of any handler may set. Only the keys that are present apply."""
 
@@ -139,6 +166,7 @@ class Settings(Table):
     prices: dict[Unit, dict[Unit, GivenAmount]] = {}
     prepare: str | None = None
     credential: str | None = None
+    callback: Annotated[Callback | None, BeforeValidator(_unless_false)] = None
 
 
 class Call(Table):
@@ -281,7 +309,7 @@ class DirectTable(EndpointTable):
     @model_validator(mode="before")
     @classmethod
     def _has_no_job(cls, table: Any) -> Any:
-        if about_jobs := table.keys() & {"submit", "poll", "cancel", "find"}:
+        if about_jobs := table.keys() & {"submit", "poll", "cancel", "find", "callback"}:
             raise ValueError(
                 f"`call` is answered in one request, so it cannot go with `{max(about_jobs)}`"
             )
@@ -291,9 +319,9 @@ class DirectTable(EndpointTable):
 class HttpTable(EndpointTable):
     submit: Submit
     poll: Poll
-    # TOML has no null, so `cancel = false` takes a preset's cancel call away.
-    cancel: Annotated[Cancel | None, BeforeValidator(lambda v: None if v is False else v)] = None
-    find: Annotated[Find | None, BeforeValidator(lambda v: None if v is False else v)] = None
+    cancel: Annotated[Cancel | None, BeforeValidator(_unless_false)] = None
+    find: Annotated[Find | None, BeforeValidator(_unless_false)] = None
+    callback: Annotated[SubmitCallback | None, BeforeValidator(_unless_false)] = None
 
     @model_validator(mode="after")
     def _can_follow_a_job(self) -> Self:
@@ -301,6 +329,9 @@ class HttpTable(EndpointTable):
             raise ValueError("needs poll.path, or submit.poll_url")
         if not self.submit.poll_url and "job_id" not in self.poll.placeholders:
             raise ValueError("poll must use {job_id} in its path, query, headers or body")
+        if self.callback and self.callback.job_id and not self.poll.path:
+            # The id would be a URL, and so a callback could say where the result comes from.
+            raise ValueError("callback.job_id needs poll.path")
         for name, call in (("poll", self.poll), ("cancel", self.cancel)):
             if call and (unknown := call.placeholders - {"job_id", *BUILT_IN}):
                 raise ValueError(

@@ -1,5 +1,7 @@
 """What a task shows of itself: in its memo, its search attributes, the web UI and metrics."""
 
+from urllib.parse import quote
+
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
 
@@ -25,6 +27,7 @@ _WAITS: dict[State, tuple[Reason, str]] = {
     State.WITHDRAWING: _SENDING,
     State.CUT_OFF: ("submitting", "its worker was lost during the submit, and may yet report"),
     State.FINDING: ("submitting", "the outcome of its submit is unknown, so its job is looked up"),
+    State.CONFIRMING: ("submitting", "the job that a callback has named is being polled"),
     State.POLLING: ("running", "its job is being polled"),
     State.RESTARTING: ("in_line", "it was reset, and is looking for the job that it had"),
 }
@@ -64,6 +67,10 @@ class Display:
         }
         when = f", until {utc(waiting.until):%Y-%m-%d %H:%M:%S} UTC" if waiting.until else ""
         why = " `sluicegate why` names the limit in its way." if waiting.entry else ""
+        plan = getattr(self._machine, "plan", None)  # there is none before the check
+        if plan and plan.public_url:
+            page = f"{plan.public_url}/tasks/{quote(task.id, safe='')}"
+            why += f" [Open it in Sluicegate]({page})"
         lines = "\n".join(f"- {name}: {code(fact, 200)}" for name, fact in facts.items() if fact)
         workflow.set_current_details(f"**{task.status}**: {waiting.message}{when}.{why}\n\n{lines}")
 

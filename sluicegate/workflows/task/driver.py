@@ -14,7 +14,7 @@ from sluicegate.activities.policy import POLICY_TIMEOUT, Policy
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.admission.messages import Grant, Refusal
-from sluicegate.store.job_record import SubmitReport
+from sluicegate.store.job_record import Callback, SubmitReport
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.store.shapes import (
     DETAILS_MEMO,
@@ -33,7 +33,7 @@ from sluicegate.store.shapes import (
     TrackOrder,
     Waiting,
 )
-from sluicegate.workflows.calls import post, result_of, start_polling
+from sluicegate.workflows.calls import abandon, post, result_of, start_polling
 from sluicegate.workflows.common import (
     UNTIL_DONE,
     cancel_requested,
@@ -111,6 +111,10 @@ class TaskWorkflow:
     def slow(self) -> None:
         self._inbox.slow = True
 
+    @workflow.signal
+    def callback(self, callback: Callback) -> None:
+        self._inbox.callbacks.append(callback)
+
     @workflow.update
     def change(self, change: Change) -> None:
         self._inbox.change |= change.model_dump()["fields"]
@@ -179,10 +183,9 @@ class TaskWorkflow:
                 self._activity.cancel()
             case FindOrder():
                 self._activity = self._find(step)
-            case Do.STOP_LOOKUPS:
-                assert self._activity is not None
-                self._activity.add_done_callback(result_of)  # or asyncio would log its end
-                self._activity.cancel()
+            case Do.STOP_ACTIVITY:
+                if self._activity:
+                    abandon(self._activity)
                 self._activity = None
             case TrackOrder():
                 self._activity = start_polling(step, bounded=step.lean)
@@ -243,7 +246,7 @@ class TaskWorkflow:
             Lookups.find,
             order,
             task_queue=self._handler_queue(),
-            summary="Look the job up",
+            summary="Poll the job that a callback named" if order.named else "Look the job up",
             schedule_to_close_timeout=timedelta(hours=1),
             heartbeat_timeout=timedelta(seconds=15),
             retry_policy=RetryPolicy(backoff_coefficient=1),

@@ -145,6 +145,10 @@ def submit_answered(m: Machine) -> bool:
     return report is not None and report.certain
 
 
+def job_named(m: Machine) -> bool:
+    return m.named_job is not None
+
+
 def no_job(m: Machine) -> bool:
     return m.job is None
 
@@ -164,7 +168,7 @@ def may_pay_twice(m: Machine) -> bool:
 
 
 def may_resend(m: Machine) -> bool:
-    return m.plan.idempotent and m.resends <= _MOST_RESENDS and m.report.ending is None
+    return m.plan.idempotent and 0 < m.resends <= _MOST_RESENDS and m.report.ending is None
 
 
 # The job.
@@ -190,6 +194,10 @@ def polls_over(m: Machine) -> bool:
     return returned(m) and result.overdue
 
 
+def called_back(m: Machine) -> bool:
+    return bool(m.callbacks_for(m.job)) and not m.last_round
+
+
 def job_may_live(m: Machine) -> bool:
     return m.job is not None and m.job.ending is None
 
@@ -203,3 +211,9 @@ def earlier_job_unwanted(m: Machine) -> bool:
 def job_learnt(m: Machine) -> bool:
     """A late report has come while the task was handing over a job that it knew nothing of."""
     return m.job is not None and m.job.unknown and bool(m.inbox.late_reports)
+
+
+def named_at_last(m: Machine) -> bool:
+    """A callback has named the job while the task was ending as unknown."""
+    unknown = m.ending.status is Status.SUBMIT_UNKNOWN
+    return unknown and m.job is not None and job_named(m) and not interrupted(m)

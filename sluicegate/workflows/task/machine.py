@@ -11,7 +11,7 @@ from sluicegate.admission.messages import Grant, Settle, Ticket
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.model.units import utc
-from sluicegate.store.job_record import Ending, JobRecord, SubmitReport
+from sluicegate.store.job_record import Callback, Ending, JobRecord, SubmitReport
 from sluicegate.store.shapes import Carried, Details, Plan
 from sluicegate.workflows.task.place import Place
 from sluicegate.workflows.task.steps import Step
@@ -36,6 +36,7 @@ class State(Enum):
     REPORTED = auto()  # passing
     FINDING = auto()
     LOOKED_UP = auto()  # passing
+    CONFIRMING = auto()
     TAKING_BACK = auto()  # passing
     HAS_JOB = auto()  # passing
     POLLING = auto()
@@ -73,6 +74,8 @@ class Inbox:
     """The grants whose submits have said by signal that they are sending."""
     late_reports: dict[str, SubmitReport] = field(default_factory=dict)
     """From submits that outlived their activities, by grant."""
+    callbacks: list[Callback] = field(default_factory=list)
+    """Those that no poll has followed yet."""
 
     def take_result(self) -> Any:
         result, self.result = self.result, None
@@ -145,6 +148,18 @@ class Machine:
     @property
     def idempotency_key(self) -> str:
         return self.carried.idempotency_key or self.run.id
+
+    def callbacks_for(self, job: JobRecord | None) -> list[Callback]:
+        if job is None or self.legacy:
+            return []
+        return [each for each in self.inbox.callbacks if each.mark == job.call.mark]
+
+    @property
+    def named_job(self) -> str | None:
+        """The job that a callback says was created by the submit whose outcome is unknown."""
+        job = self.job or (None if self.earlier else self.denied)
+        named = (each.job_id for each in self.callbacks_for(job) if each.job_id)
+        return next(named, None) if job and job.unknown else None
 
     def may_change(self, handler: str, account: str | None) -> bool:
         """Whether the task has this handler and account, and certainly waits with no job."""

@@ -23,7 +23,8 @@ class Do(Enum):
     """Send the mail now, and wait until Temporal has it."""
     STOP_SUBMIT = auto()
     """Ask the submit not to send. One that has sent already goes on."""
-    STOP_LOOKUPS = auto()
+    STOP_ACTIVITY = auto()
+    """Cancel the look-ups or the polls, and take no answer from them."""
     INHERIT = auto()
     """Find out what the runs before a reset left behind."""
     CLOSE = auto()

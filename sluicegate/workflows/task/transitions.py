@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sluicegate.workflows.task import events as on
-from sluicegate.workflows.task.actions import ending, polling, submitting, waiting
+from sluicegate.workflows.task.actions import confirming, ending, polling, submitting, waiting
 from sluicegate.workflows.task.actions.common import flush, nothing, publish
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.machine import State as S
@@ -24,6 +24,7 @@ class Row(NamedTuple):
 
 _INTERRUPTED = Row(on.interrupted, ending.interrupt, S.ENDING)
 _CHANGED = Row(on.changed, flush, S.CONTINUING)
+_JOB_NAMED = Row(on.job_named, confirming.confirm, S.CONFIRMING)
 _CHECKED = [
     Row(on.invalid, waiting.reject, S.ENDING),
     Row(on.inherits_ending, waiting.take_ending, S.ENDING),
@@ -54,6 +55,7 @@ TABLE: dict[S, list[Row]] = {
     S.READY: [
         Row(on.in_line, nothing, S.IN_LINE),
         Row(on.job_turned_up, submitting.adopt, S.READY),
+        _JOB_NAMED,
         _INTERRUPTED,
         _CHANGED,
         Row(on.paused, nothing, S.PAUSED),
@@ -78,6 +80,7 @@ TABLE: dict[S, list[Row]] = {
     ],
     S.IN_LINE: [
         Row(on.stopped, waiting.leave_line, S.READY),
+        Row(on.job_named, waiting.leave_line, S.READY),
         Row(on.granted_slots, polling.take_back, S.TAKING_BACK),
         Row(on.granted, submitting.submit, S.SUBMITTING),
         Row(on.told_to_ask_again, waiting.ask_later, S.READY),
@@ -91,17 +94,20 @@ TABLE: dict[S, list[Row]] = {
     S.WITHDRAWING: [*_SUBMIT_ENDED, Row(on.slow, publish, S.WITHDRAWING)],
     S.CUT_OFF: [
         Row(on.late_report, submitting.note_late_report, S.REPORTED),
+        Row(on.job_named, submitting.note_late_report, S.REPORTED),
         Row(on.can_find, submitting.note_late_report, S.REPORTED),
         Row(on.time_up, submitting.note_late_report, S.REPORTED),
     ],
     S.REPORTED: [
         Row(on.no_job, publish, S.READY),
         Row(on.job_known, nothing, S.HAS_JOB),
+        _JOB_NAMED,
         Row(on.can_find, submitting.find, S.FINDING),
         Row(on.may_resend, publish, S.READY),
         Row(on.otherwise, ending.end_unknown, S.ENDING),
     ],
     S.FINDING: [
+        Row(on.job_named, confirming.confirm_instead, S.CONFIRMING),
         Row(on.returned, submitting.note_lookups, S.LOOKED_UP),
         Row(on.submit_answered, submitting.stop_lookups, S.LOOKED_UP),
     ],
@@ -110,8 +116,10 @@ TABLE: dict[S, list[Row]] = {
         Row(on.job_known, nothing, S.HAS_JOB),
         *_UNSETTLED,
     ],
+    S.CONFIRMING: [Row(on.returned, confirming.note_confirmation, S.REPORTED)],
     S.TAKING_BACK: [
         Row(on.job_known, nothing, S.HAS_JOB),
+        _JOB_NAMED,
         Row(on.can_find, submitting.find, S.FINDING),
         *_UNSETTLED,
     ],
@@ -125,6 +133,7 @@ TABLE: dict[S, list[Row]] = {
         Row(on.polls_over, ending.time_out, S.ENDING),
         Row(on.returned, polling.note_polls, S.HAS_JOB),
         Row(on.cancelled, ending.interrupt, S.ENDING),
+        Row(on.called_back, polling.stop_polls, S.HAS_JOB),
     ],
     S.ENDING: [
         Row(on.job_may_live, ending.hand_over, S.HANDING_OVER),
@@ -134,6 +143,7 @@ TABLE: dict[S, list[Row]] = {
     S.HANDING_OVER: [Row(on.otherwise, ending.release_tenant, S.CLOSING)],
     S.CLOSING: [
         Row(on.job_learnt, ending.hand_over_again, S.CLOSING),
+        Row(on.named_at_last, confirming.reopen, S.READY),
         Row(on.otherwise, ending.close, S.CLOSED),
     ],
     S.RESTARTING: [

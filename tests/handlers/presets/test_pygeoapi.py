@@ -5,6 +5,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.web.support import reachable
+
 PYTHON = Path(__file__).parents[3] / ".venv-pygeoapi/bin/python"
 SERVE = """
 import sys
@@ -76,3 +78,28 @@ async def test_tasks_end_as_they_should_with_one_job_each(config, count, pygeoap
     assert "without echo value" in failed.error.message
     ours = sorted(record.job_id.rpartition("/")[2] for record in records)
     assert sorted(job["jobID"] for job in job_list(pygeoapi)) == ours
+
+
+async def test_its_callbacks_end_tasks_that_would_not_be_polled_for_an_hour(pygeoapi, deploy):
+    table = {
+        "preset": "ogc-processes",
+        "base_url": pygeoapi,
+        "poll_interval": "1h",
+        "defaults": {"process": "echo"},
+        "callback": {
+            "body": {"subscriber": {"successUri": "{callback_url}", "failedUri": "{callback_url}"}}
+        },
+    }
+    # The quickest job may call back before its submit is answered.
+    inputs = [("quick", 0), ("slow", 1)]
+    async with reachable(deploy, {"handlers": {"echo": table}}) as site:
+        tasks = [
+            await site.client.submit("echo", {"inputs": {"echoInput": text, "pause": pause}})
+            for text, pause in inputs
+        ]
+        failing = await site.client.submit("echo", {"inputs": {"pause": 0.5}})
+        records = [await task.wait() for task in tasks]
+        assert (await failing.wait()).error.code == "job_failed"
+
+    assert [r.result["outputs"][0]["value"] for r in records] == [text for text, _ in inputs]
+    assert len(job_list(pygeoapi)) == 3

@@ -30,6 +30,9 @@ def take_back(m: Machine) -> None:
 def poll(m: Machine) -> None:
     job = job_of(m)
     assert job.tracking is not None
+    if callbacks := m.callbacks_for(job):
+        job.tracking = job.tracking.after(callbacks, m.inbox.now)
+    m.inbox.callbacks = []
     m.polls_end = m.polls_end or m.deadline or m.inbox.now + job.job_timeout
     m.details.deadline = utc(m.polls_end)
     m.polling_rounds, m.last_round = m.polling_rounds + 1, m.inbox.now >= m.polls_end
@@ -44,6 +47,12 @@ def poll(m: Machine) -> None:
         lean=not m.legacy,
     )
     m.do(Do.PUBLISH, order)
+
+
+def stop_polls(m: Machine) -> None:
+    """A sleeping activity cannot be woken, so another takes its place."""
+    m.polling_rounds -= 1
+    m.do(Do.STOP_ACTIVITY)
 
 
 def note_polls(m: Machine) -> None:

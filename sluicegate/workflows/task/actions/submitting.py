@@ -158,7 +158,7 @@ def find(m: Machine) -> None:
 
 
 def stop_lookups(m: Machine) -> None:
-    m.do(Do.STOP_LOOKUPS)
+    m.do(Do.STOP_ACTIVITY)
     note_lookups(m)
 
 
