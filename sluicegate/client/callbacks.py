@@ -129,7 +129,7 @@ async def _settle(
     deployment: Deployment, run: WorkflowExecutionDescription, id: str, job_id: str
 ) -> None:
     if not await _may_try(deployment, run):
-        raise Unavailable("too many callbacks have named a job for this task; send it again later")
+        raise Unavailable("too many callbacks have named a job for this task")
     try:
         await resolve(deployment, id, job_id, correct=False)
     except BadInput as error:

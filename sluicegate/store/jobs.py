@@ -157,7 +157,9 @@ class _Scan:
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
                 self._cut_off(self._submits.pop(about.scheduled_event_id), [])
             case "activity_task_cancel_requested":
+                # The workflow takes no answer from these once it has replaced them.
                 self._polls.discard(about.scheduled_event_id)
+                self._finds.discard(about.scheduled_event_id)
             case "activity_task_failed":
                 self._submits.pop(about.scheduled_event_id, None)
             case "workflow_execution_signaled" if about.signal_name == "report":
@@ -213,8 +215,8 @@ async def _heartbeats(
             _handle(deployment, run), pending.heartbeat_details.payloads
         )
         for pending in run.raw_description.pending_activities
-        # Polls that a callback has replaced linger until their next heartbeat.
-        if not (pending.activity_type.name == TRACK_ACTIVITY and pending.state == stopping)
+        # Polls and look-ups that have been replaced linger until their next heartbeat.
+        if pending.activity_type.name == SUBMIT_ACTIVITY or pending.state != stopping
     }
 
 

@@ -8,6 +8,8 @@ from starlette.requests import ClientDisconnect
 
 from sluicegate.client import Client
 from sluicegate.handlers.http.callbacks import LARGEST_CALLBACK
+from sluicegate.model.errors import Unavailable
+from sluicegate.store.retries import warn_retrying
 
 router = APIRouter(include_in_schema=False)
 
@@ -16,8 +18,12 @@ router = APIRouter(include_in_schema=False)
 async def callback(token: str, request: Request) -> dict[str, bool]:
     """The reply says nothing of the task. Some providers count only 200 as received."""
     client: Client = request.app.state.client
-    await client.callbacks.address(token)  # before a stranger's body is read
-    await client.callback(token, await _body(request), request.headers)
+    try:
+        await client.callbacks.address(token)  # before a stranger's body is read
+        await client.callback(token, await _body(request), request.headers)
+    except Unavailable as error:
+        warn_retrying("take providers' callbacks", error)
+        raise Unavailable("send it again later") from None  # the cause is not for strangers
     return {"received": True}
 
 

@@ -27,7 +27,7 @@ def asking_for_callback(
     callback = table.callback
     if not (isinstance(callback, SubmitCallback) and _usable(callback, table, ctx.callback_url)):
         return call, body
-    own = {
+    own: dict[str, Values] = {
         "headers": call.headers,
         "query": call.query,
         "body": body if call.body is None else call.body,
@@ -35,7 +35,7 @@ def asking_for_callback(
     merged: dict[str, Any] = {}
     for part, fields in own.items():
         added = fill(getattr(callback, part), with_built_ins({}, ctx))
-        sent = fields if fields is body else fill(fields, values)
+        sent = fields if fields is body else fill(dict(fields), values)
         if sent.keys() & added.keys():  # The task has a webhook of its own.
             return call, body
         merged[part] = {**fields, **added}
@@ -55,7 +55,8 @@ def _is_public(url: str) -> bool:
     """Whether it is HTTPS, to a name such as the internet has."""
     parsed = httpx.URL(url)
     with suppress(ValueError):
-        return not ip_address(parsed.host)
+        ip_address(parsed.host)
+        return False
     private = parsed.host.endswith((".localhost", ".local", ".internal")) or "." not in parsed.host
     return parsed.scheme == "https" and not private
 
