@@ -43,6 +43,7 @@ from sluicegate.model.errors import (
     TaskConflict,
     TaskNotFound,
     Unavailable,
+    WaitTimeout,
 )
 from sluicegate.model.records import (
     ErrorCode,
@@ -50,6 +51,7 @@ from sluicegate.model.records import (
     Record,
     Status,
     TaskError,
+    TaskPage,
     TaskSpec,
     TaskSummary,
 )
@@ -93,6 +95,7 @@ __all__ = [
     "TaskConflict",
     "TaskError",
     "TaskNotFound",
+    "TaskPage",
     "TaskSpec",
     "TaskSummary",
     "TenantClient",
@@ -102,6 +105,7 @@ __all__ = [
     "VideoRequest",
     "VideoResult",
     "Wait",
+    "WaitTimeout",
     "Worker",
     "consistent_hash",
     "least_active",

@@ -26,6 +26,8 @@ _LONG_WAIT = 50.0
 """Longer waits are left to the server, as the delay before the activity's next attempt."""
 _PROMPT_SAVES = 8
 """Changes of a job that are saved at once. Later ones wait for the next regular heartbeat."""
+_FRESH_SECONDS = 3.0
+"""What a record shows is saved within this time, since regular heartbeats are 24 s apart."""
 _POLL_RATE_HEADROOM = 1.1
 _REMINDER_SECONDS = 5.0
 
@@ -73,6 +75,7 @@ class Tracker:
 
     async def _follow(self, order: TrackOrder, tracking: Tracking) -> PollReport:
         saved, saves = _details(tracking), 0
+        shown, fresh_until = _shown(tracking), 0.0
         while True:
             wait = self.next_poll_in(order, tracking)
             if wait > _LONG_WAIT or not (report := await self._poll_in_turn(order, tracking)):
@@ -87,8 +90,10 @@ class Tracker:
             news = _status(tracking) != _status(order.tracking) or (changed and not order.lean)
             if report.ending or report.overdue or (news and order.report_news):
                 return report
-            if changed and saves < _PROMPT_SAVES:
-                saved, saves = _details(tracking), saves + 1
+            can_wait = time.monotonic() + self.next_poll_in(order, tracking) < fresh_until
+            if (changed and saves < _PROMPT_SAVES) or (_shown(tracking) != shown and not can_wait):
+                saved, saves = _details(tracking), saves + changed
+                shown, fresh_until = _shown(tracking), time.monotonic() + _FRESH_SECONDS
                 activity.heartbeat(tracking)  # or the SDK might yet send an older one
                 await save_heartbeat(self._calls.deployment, tracking)
 
@@ -161,3 +166,7 @@ def _status(tracking: Tracking) -> tuple[bool, bool]:
 
 def _details(tracking: Tracking) -> tuple[object, ...]:
     return tracking.provider_status, tracking.warning, tracking.state
+
+
+def _shown(tracking: Tracking) -> tuple[object, ...]:
+    return *_status(tracking), tracking.provider_status, tracking.progress

@@ -17,6 +17,7 @@ from sluicegate.cli import (
     tasks,
     trial,
     usage,
+    web,
 )
 from sluicegate.cli.common import ConfigFile, say
 
@@ -53,6 +54,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "try": trial.try_handler,
         "dev": serve.dev,
         "worker": serve.worker,
+        "serve": web.serve,
     },
     "Tasks": {
         "submit": tasks.submit,

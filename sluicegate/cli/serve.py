@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from enum import StrEnum
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +19,8 @@ from temporalio.runtime import (
 )
 
 from sluicegate.batch.server import DIRECTORY
-from sluicegate.cli.common import ConfigFile, command, log_to_stderr, note, say
+from sluicegate.cli import web
+from sluicegate.cli.common import ConfigFile, Level, LogLevel, command, log_to_stderr, note, say
 from sluicegate.client import Client
 from sluicegate.embedded import EmbeddedServer, embedded_server
 from sluicegate.handlers.catalog import Catalog
@@ -30,15 +31,6 @@ from sluicegate.worker import Worker
 
 DEFAULT_PORT = 7233
 
-
-class Level(StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
-
-
-LogLevel = Annotated[Level, typer.Option(case_sensitive=False, help="The least that is logged.")]
 MetricsPort = Annotated[
     int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on this port.")
 ]
@@ -62,23 +54,35 @@ async def worker(
 @command
 async def dev(
     port: Annotated[int, typer.Option(help="Temporal's port.")] = DEFAULT_PORT,
-    ui_port: Annotated[int, typer.Option(help="The web UI's port.")] = 8233,
+    ui_port: Annotated[int, typer.Option(help="The port of Temporal's web UI.")] = 8233,
+    web_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port of the dashboard and the API.")
+    ] = web.DEFAULT_PORT,
     data: Annotated[Path, typer.Option(metavar="DIR", help="Where tasks are stored.")] = DIRECTORY,
     metrics_port: MetricsPort = None,
     metrics_host: MetricsHost = "127.0.0.1",
     log_level: LogLevel = Level.INFO,
     config: ConfigFile = None,
 ) -> None:
-    """Run an embedded Temporal, with its web UI, and a worker."""
+    """Run an embedded Temporal, with its web UI, a worker and the dashboard."""
     log_to_stderr(log_level)
     settings = _load(config)
     runtime = _runtime(metrics_host, metrics_port)
-    async with embedded_server(data, port=port, ui_port=ui_port) as server:
+    async with AsyncExitStack() as stack:
+        try:
+            site = stack.enter_context(closing(web.Site("127.0.0.1", web_port, or_any_port=True)))
+        except ImportError as error:
+            site = None
+            note(f"No dashboard: {error}")
+        server = await stack.enter_async_context(embedded_server(data, port=port, ui_port=ui_port))
         say(f"Temporal: {server.address}, stored in {data}")
         say(f"Web UI: {server.ui_url}")
         if port != DEFAULT_PORT:
             say(f"Other commands need: export TEMPORAL_ADDRESS={server.address}")
-        await _serve(await connect_embedded(server, settings, runtime))
+        client = await connect_embedded(server, settings, runtime)
+        if site:
+            await stack.enter_async_context(site.serving(client))
+        await _serve(client)
 
 
 async def connect_embedded(

@@ -27,6 +27,7 @@ from sluicegate.client import (
     controls,
     explaining,
     listing,
+    paging,
     resolving,
     restarting,
     starting,
@@ -53,7 +54,7 @@ from sluicegate.model.errors import (
     unknown_name,
 )
 from sluicegate.model.logs import log
-from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
+from sluicegate.model.records import Name, Record, Status, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
@@ -194,6 +195,13 @@ class Client:
             if limit is not None and (count := count + 1) > limit:
                 return
             yield task
+
+    async def page(
+        self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
+    ) -> TaskPage:
+        """One page of `list`. For the next, pass its `next_cursor` with the same filters."""
+        await self._check_names(filters)
+        return await paging.page(self.deployment, filters, limit, cursor)
 
     async def count(self, **filters: Unpack[Filters]) -> int:
         await self._check_names(filters)

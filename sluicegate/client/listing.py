@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import TypedDict
+from typing import Self, TypedDict
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError
@@ -60,24 +61,53 @@ def searching() -> Iterator[None]:
             raise
 
 
+@dataclass(frozen=True)
+class Search:
+    """Filters as a query of the index, and the checks that the index cannot make.
+
+    It has no account, and has the time at which a task was last retried or changed.
+    """
+
+    deployment: Deployment
+    query: str
+    account: str | None
+    since: datetime
+    until: datetime
+    reset: set[str]
+
+    @classmethod
+    async def begin(cls, deployment: Deployment, filters: Filters) -> Self:
+        return cls(
+            deployment,
+            _query(deployment, filters),
+            filters.get("account"),
+            _moment(filters.get("since")) or datetime.min.replace(tzinfo=UTC),
+            _moment(filters.get("until")) or datetime.max.replace(tzinfo=UTC),
+            await _reset_tasks(deployment),
+        )
+
+    async def match(self, run: WorkflowExecution) -> TaskSummary | None:
+        """The task of a run that the query found, unless it is to be left out."""
+        task = await read_summary(self.deployment, run)
+        if self.account not in (None, task.account):
+            return None
+        if not self.since <= task.created_at < self.until:
+            return None
+        if task.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in self.reset:
+            # The index hears of a job's status, but not of its progress.
+            if (latest := await _if_latest(self.deployment, run)) is None:
+                return None
+            fresh = await read_summary(self.deployment, latest)
+            return fresh if fresh.status is task.status else task
+        return task
+
+
 async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[TaskSummary]:
-    # The index has no account, and has the time at which a task was last retried or changed.
-    account = filters.get("account")
-    since = _moment(filters.get("since")) or datetime.min.replace(tzinfo=UTC)
-    until = _moment(filters.get("until")) or datetime.max.replace(tzinfo=UTC)
     with searching():
-        reset = await _reset_tasks(deployment)
-        async for run in deployment.temporal.list_workflows(_query(deployment, filters)):
-            summary = await read_summary(deployment, run)
-            if not (since <= summary.created_at < until and account in (None, summary.account)):
-                continue
-            if summary.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in reset:
-                # The index hears of a job's status, but not of its progress.
-                if (latest := await _if_latest(deployment, run)) is None:
-                    continue
-                fresh = await read_summary(deployment, latest)
-                summary = fresh if fresh.status is summary.status else summary
-            yield summary
+        search = await Search.begin(deployment, filters)
+        async for run in deployment.temporal.list_workflows(search.query):
+            if task := await search.match(run):
+                yield task
 
 
 async def count_tasks(deployment: Deployment, filters: Filters) -> int:

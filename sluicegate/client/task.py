@@ -1,16 +1,20 @@
 """A handle on one task."""
 
-from collections.abc import Collection
+import asyncio
+from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.model.errors import TaskNotFound
-from sluicegate.model.records import Record, Status
+from sluicegate.model.errors import TaskNotFound, WaitTimeout
+from sluicegate.model.records import Record, Status, TaskSummary
+from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.tasks import describe_task, read_record, read_request, read_summary
+
+_WATCH_INTERVAL = 1.0
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,42 @@ class Task:
         record.id = self.id
         return record
 
-    async def wait(self) -> Record:
-        """The record once the task has ended, whatever its final status."""
-        with reaching_temporal():
-            await self._describe()
-            with suppress(WorkflowFailureError):
-                await self._deployment.task(self._global_id).result()
-        record = await self.get()
-        return record if record.status.final else await self.wait()  # retried meanwhile
+    async def wait(self, timeout: DurationLike | None = None) -> Record:
+        """The record once the task has ended, whatever its final status.
+
+        After `timeout` this raises `WaitTimeout`, and the task goes on.
+        """
+        seconds = None if timeout is None else parse_duration(timeout)
+        end = None if seconds is None else asyncio.get_running_loop().time() + seconds
+        while True:  # again if the task was retried meanwhile
+            with reaching_temporal(), suppress(WorkflowFailureError, TimeoutError):
+                async with asyncio.timeout_at(end) as limit:
+                    await self._describe()
+                    await self._deployment.task(self._global_id).result()
+            if (record := await self.get()).status.final:
+                return record
+            if limit.expired():
+                waited = format_duration(seconds or 0)
+                raise WaitTimeout(f"task {self.id!r} is still {record.status} after {waited}")
+
+    async def watch(self) -> AsyncIterator[Record]:
+        """The record now, and whenever its status, progress or error has changed, to the final one.
+
+        It looks once a second, so it can miss a status that lasts less.
+        """
+        while True:
+            record = await self.get()
+            shown, ended, interval = _news(record), record.status.final, _WATCH_INTERVAL / 8
+            yield record
+            if ended:
+                return
+            while True:
+                await asyncio.sleep(interval)
+                interval = min(2 * interval, _WATCH_INTERVAL)
+                with reaching_temporal():
+                    run = await describe_task(self._deployment, self._global_id)
+                    if _news(await read_summary(self._deployment, run)) != shown:
+                        break
 
     async def cancel(self, *, only: Collection[Status] = tuple(Status)) -> bool:
         """Ask the task to end. False if it had ended already, or its status is not in `only`."""
@@ -81,3 +113,7 @@ class Task:
             if scope is None or (await read_request(deployment, id)).tenant == scope.tenant:
                 return run
         raise TaskNotFound(f"no task has the id {self.id[:200]!r}")
+
+
+def _news(task: TaskSummary) -> tuple[object, ...]:
+    return task.status, task.provider_status, task.progress, task.error

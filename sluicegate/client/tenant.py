@@ -13,7 +13,7 @@ from sluicegate.client.listing import Filters
 from sluicegate.client.task import Scope, Task
 from sluicegate.client.usage import Moment
 from sluicegate.model.errors import BadInput
-from sluicegate.model.records import Record, TaskSummary
+from sluicegate.model.records import Record, TaskPage, TaskSummary
 from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageRow
 
 if TYPE_CHECKING:
@@ -72,20 +72,40 @@ class TenantClient:
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[TaskSummary]:
         async for task in self._client.list(limit=limit, **self._own(filters)):
-            yield task.model_copy(update={"id": task.id.removeprefix(self._scope.prefix)})
+            yield self._with_own_id(task)
+
+    async def page(
+        self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
+    ) -> TaskPage:
+        page = await self._client.page(limit=limit, cursor=cursor, **self._own(filters))
+        page.tasks = [self._with_own_id(task) for task in page.tasks]
+        return page
 
     async def count(self, **filters: Unpack[Filters]) -> int:
         return await self._client.count(**self._own(filters))
 
     async def usage(
-        self, *, by: UsageKey | Sequence[UsageKey] = (), since: Moment = "30d", until: Moment = None
+        self,
+        *,
+        by: UsageKey | Sequence[UsageKey] = (),
+        since: Moment = "30d",
+        until: Moment = None,
+        tenant: str | None = None,
+        provider: str | None = None,
+        handler: str | None = None,
     ) -> builtins.list[UsageRow]:
-        return await self._client.usage(by=by, since=since, until=until, tenant=self.tenant)
+        self._refuse_other(tenant)
+        return await self._client.usage(
+            by=by, since=since, until=until, tenant=self.tenant, provider=provider, handler=handler
+        )
 
     async def budgets(self) -> builtins.list[LimitUse]:
         """The tenant's budgets, and how much of each it has used in the present period."""
         with reaching_temporal():
             return (await ask_tenant(self._client.deployment, self.tenant)).limits
+
+    def _with_own_id(self, task: TaskSummary) -> TaskSummary:
+        return task.model_copy(update={"id": task.id.removeprefix(self._scope.prefix)})
 
     def _own(self, filters: Filters) -> Filters:
         self._refuse_other(filters.get("tenant"))

@@ -94,6 +94,8 @@ def period_of(span: Span, timezone: str | None, quarter: int) -> Period:
     return Period(f"{span} {first:%Y-%m-%d}", first.timestamp(), following.timestamp())
 
 
-Budgets = Annotated[tuple[Budget, ...], BeforeValidator(parse_budget)]
+Budgets = Annotated[
+    tuple[Budget, ...], BeforeValidator(parse_budget, json_schema_input_type=str | list[str])
+]
 Timezone = Annotated[str, AfterValidator(parse_timezone)]
 OverBudget = Literal["fail", "wait"]

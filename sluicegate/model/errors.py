@@ -37,6 +37,10 @@ class Unavailable(SluicegateError):
     """Temporal cannot be reached or started, or no worker answers."""
 
 
+class WaitTimeout(SluicegateError, TimeoutError):
+    """The task did not end in the time that `wait` was given. It goes on."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     """Word the complaint about a name that is probably a typo."""
     nearest = get_close_matches(name, sorted(known), n=1, cutoff=0)

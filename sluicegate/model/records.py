@@ -148,6 +148,12 @@ class TaskSummary(BaseModel):
         return self.model_dump(mode="json", exclude={"id"}, exclude_none=True)
 
 
+class TaskPage(BaseModel):
+    tasks: list[TaskSummary]
+    next_cursor: str | None
+    """None on the last page. Any page may be short, or empty."""
+
+
 class JobSummary(BaseModel):
     """One of the jobs that a task has had."""
 

@@ -101,6 +101,6 @@ def _of_requests(rate: tuple[Window, ...]) -> tuple[Window, ...]:
     return rate
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration)]
+Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=str | float)]
 Rate = Annotated[tuple[Window, ...], BeforeValidator(parse_rate)]
 RequestRate = Annotated[Rate, AfterValidator(_of_requests)]

@@ -1,14 +1,14 @@
 """The HTTP API, the dashboard and providers' callbacks, as one ASGI app."""
 
-from importlib.util import find_spec
+try:
+    import python_multipart  # noqa: F401  FastAPI would miss it only later, with another error
+    import uvicorn  # noqa: F401
 
-if not all(map(find_spec, ("fastapi", "itsdangerous", "jinja2", "python_multipart", "uvicorn"))):
-    raise ModuleNotFoundError(
-        "the dashboard and the HTTP API need the extra `web`: pip install 'sluicegate[web]'",
-        name=__name__,
-    )
-
-from sluicegate.web.app import create_app
-from sluicegate.web.auth import Caller, Tokens
+    from sluicegate.web.app import create_app
+    from sluicegate.web.auth import Caller, Tokens
+except ImportError as error:
+    raise ImportError(
+        f"the extra `web` is not installed ({error}); run: pip install 'sluicegate[web]'"
+    ) from error
 
 __all__ = ["Caller", "Tokens", "create_app"]

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
@@ -47,6 +47,8 @@ class Problem(BaseModel):
 
 class ErrorReply(BaseModel):
     error: Problem
+    done: list[str] | None = None
+    """Of a request for many tasks, the ids of those that were dealt with before the error."""
 
 
 class Unauthenticated(SluicegateError):
@@ -88,10 +90,12 @@ def describe(error: Exception) -> tuple[int, Problem]:
     if isinstance(error, RPCError):
         error = Unavailable(describe_failure(error))
     elif isinstance(error, RequestValidationError):
-        error = BadInput(describe_invalid(error))
+        error = BadInput(_describe_request(error))
     if isinstance(error, HTTPException):
         status, message = error.status_code, str(error.detail)
         code = _STATUSES.get(status, "bad_input" if status < 500 else "internal")
+        if message == "Not Found":
+            message = "nothing has this address; within an id or a name, a slash is %2F"
     elif kind := next((kind for kind in type(error).__mro__ if kind in _KINDS), None):
         (status, code), message = _KINDS[kind], str(error)
     else:
@@ -100,14 +104,25 @@ def describe(error: Exception) -> tuple[int, Problem]:
     return status, Problem(code=code, message=message[:2000].encode(errors="replace").decode())
 
 
+def _describe_request(error: RequestValidationError) -> str:
+    if isinstance(error.body, bytes):
+        return "send the body with `Content-Type: application/json`"
+    if (first := error.errors()[0])["type"] == "json_invalid":
+        return f"the body is not valid JSON: {first['ctx']['error']} at {first['loc'][1]}"
+    return describe_invalid(error)
+
+
 def handle(app: FastAPI) -> None:
     for kind in (SluicegateError, RPCError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply)
 
 
-async def _reply(request: Request, error: Exception) -> JSONResponse:
+async def _reply(request: Request, error: Exception) -> Response:
     status, problem = describe(error)
+    if status == 204:
+        return Response(status_code=status)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if status == 401:
         headers.setdefault("WWW-Authenticate", "Bearer")
-    return JSONResponse(ErrorReply(error=problem).model_dump(), status, headers)
+    reply = ErrorReply(error=problem, done=getattr(request.state, "sluicegate_done", None))
+    return JSONResponse(reply.model_dump(exclude_none=True), status, headers)

@@ -6,12 +6,13 @@ A provider's words often repeat the request, and a job's id can be a signed URL 
 from typing import TypeVar
 
 from sluicegate.model.records import Record, TaskSummary
-from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus
+from sluicegate.model.reports import Change, DeploymentStatus, Explanation, ProviderStatus
 from sluicegate.web.auth import Caller
 
 HIDDEN = "(hidden from readers)"
 
-T = TypeVar("T", bound=TaskSummary | Explanation | ProviderStatus | DeploymentStatus)
+Report = TaskSummary | Explanation | ProviderStatus | DeploymentStatus | Change
+T = TypeVar("T", bound=Report)
 
 
 def seen_by(caller: Caller, report: T) -> T:
@@ -23,7 +24,7 @@ def seen_by(caller: Caller, report: T) -> T:
     return copy
 
 
-def _hide(report: TaskSummary | Explanation | ProviderStatus | DeploymentStatus) -> None:
+def _hide(report: Report) -> None:
     if isinstance(report, TaskSummary):
         report.job_id = report.job_id and HIDDEN
         report.error = report.error and report.error.model_copy(update={"message": HIDDEN})
@@ -46,3 +47,9 @@ def _hide(report: TaskSummary | Explanation | ProviderStatus | DeploymentStatus)
     if isinstance(report, DeploymentStatus):
         for provider in report.providers:
             _hide(provider)
+    if isinstance(report, Change) and report.action == "resolve":
+        report.before, report.after = report.before and _no_id(report.before), _no_id(report.after)
+
+
+def _no_id(words: str) -> str:
+    return f"job {HIDDEN}" if words.startswith("job ") else words

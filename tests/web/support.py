@@ -7,7 +7,7 @@ import httpx
 from fastapi import FastAPI
 
 from sluicegate import Client
-from sluicegate.web import Tokens, create_app
+from sluicegate.web import Caller, Tokens, create_app
 from sluicegate.web.server import listen, serving
 
 TOKEN = "the-operators-token"
@@ -49,3 +49,25 @@ async def served(client, *, prefix="", listener=None, authenticate=None, **optio
     listener = listener or listen("127.0.0.1", 0)
     async with serving(outer, listener) as url, AsyncExitStack() as stack:
         yield Site(url + prefix, app, client, stack)
+
+
+def ok(reply, status=200):
+    assert reply.status_code == status, reply.text
+    return reply.json() if reply.content else None
+
+
+def refusal(reply):
+    """An error's status and code."""
+    return reply.status_code, reply.json()["error"]["code"]
+
+
+def events(text):
+    """The server-sent events in a text, each as a dictionary of its fields."""
+    blocks = [block for block in text.split("\n\n") if "data: " in block]
+    return [dict(line.split(": ", 1) for line in block.split("\n")) for block in blocks]
+
+
+async def by_role(request):
+    """An `authenticate` for tokens such as `tenant:t1`."""
+    role, _, name = request.headers.get("authorization", "").removeprefix("Bearer ").partition(":")
+    return Caller(role, name) if name else None

@@ -1,0 +1,73 @@
+"""`serve`, and the part of `dev` that does the same."""
+
+import asyncio
+import os
+import secrets
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Annotated
+
+import typer
+
+from sluicegate.cli.common import ConfigFile, Level, LogLevel, command, log_to_stderr, note, say
+from sluicegate.client import Client
+from sluicegate.model.errors import BadInput
+
+DEFAULT_PORT = 8240
+
+
+class Site:
+    """The tokens and the port, which are checked before anything slow is started."""
+
+    def __init__(self, host: str, port: int, *, or_any_port: bool = False) -> None:
+        """Raises `ImportError` without the extra `web`."""
+        from sluicegate.web.auth import TOKEN, Tokens
+        from sluicegate.web.server import listen
+
+        self._made_up = None if os.environ.get(TOKEN, "").strip() else secrets.token_hex(24)
+        self._tokens = Tokens.from_environment(otherwise=self._made_up)
+        try:
+            self._listener = listen(host, port)
+        except BadInput as error:
+            if not or_any_port:
+                raise
+            note(f"{error}, so the dashboard is on another port")
+            self._listener = listen(host, 0)
+
+    def close(self) -> None:
+        self._listener.close()
+
+    @asynccontextmanager
+    async def serving(self, client: Client) -> AsyncIterator[None]:
+        from sluicegate.web import create_app
+        from sluicegate.web.server import serving
+
+        async with serving(create_app(client, authenticate=self._tokens), self._listener) as url:
+            link = f"{url}/sign-in?token={self._made_up}" if self._made_up else url
+            say(f"Dashboard and API: {link}")
+            if self._made_up:
+                note("That token lasts until this command ends. Set SLUICEGATE_TOKEN to keep one.")
+            yield
+
+
+@command
+async def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = DEFAULT_PORT,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    log_level: LogLevel = Level.INFO,
+    config: ConfigFile = None,
+) -> None:
+    """Serve the dashboard, the HTTP API and providers' callbacks."""
+    log_to_stderr(log_level)
+    try:
+        site = Site(host, port)
+    except ImportError as error:
+        raise BadInput(str(error)) from None
+    with closing(site):
+        client, stop = await Client.connect(config=config), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with site.serving(client):
+            await stop.wait()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,0 +1,59 @@
+import pytest
+
+from sluicegate import BadInput
+from sluicegate.testing import until
+from tests.tasks import acme, submit
+
+
+async def pages(view, limit, between=None, **filters):
+    found, cursor = [], None
+    while True:
+        page = await view.page(limit=limit, cursor=cursor, **filters)
+        found.append([task.id for task in page.tasks])
+        if not (cursor := page.next_cursor):
+            return found
+        if between:
+            await between()
+
+
+async def test_pages_are_the_list_in_pieces(deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+    for n in range(24):
+        account = "rare" if n in (1, 2, 3, 13, 22) else "usual"
+        await client.for_tenant(f"t{n % 2}").submit(
+            "ocr", {}, id=str(n), account=account, delay="1h"
+        )
+
+    async def counts(number):
+        return await client.count(status="PENDING_SUBMIT") == number
+
+    await until(lambda: counts(24))
+    for view in (client, client.for_tenant("t1")):
+        for filters in ({}, {"account": "rare"}, {"account": "usual"}, {"account": "none"}):
+            whole = [task.id async for task in view.list(**filters)]
+            for limit in (1, 2, 5, 24, 1000):
+                pieces = [whole[start : start + limit] for start in range(0, len(whole), limit)]
+                assert await pages(view, limit, **filters) in (pieces, [*pieces, []])
+
+    # A filter that matches little ends its page early, and still loses nothing.
+    monkeypatch.setattr("sluicegate.client.paging._MOST_SKIPPED", 2)
+    short = await pages(client, 3, account="rare")
+    assert len(short) > 2
+    assert [id for page in short for id in page] == ["t0/22", "t1/13", "t1/3", "t0/2", "t1/1"]
+
+    # New tasks shift no page.
+    whole, added = [task.id async for task in client.list()], []
+
+    async def add_one():
+        added.append(await submit(client, f"new-{len(added)}", delay="1h"))
+        await until(lambda: counts(24 + len(added)))
+
+    assert await pages(client, 10, add_one) == [whole[:10], whole[10:20], whole[20:]]
+
+    cursor = (await client.page(limit=1)).next_cursor
+    for damaged in (cursor[:-3], cursor[1:], "é", "AAAAAA", "5"):
+        with pytest.raises(BadInput, match="cursor"):
+            await client.page(cursor=damaged)
+    for limit in (0, 1001):
+        with pytest.raises(BadInput, match="1 to 1,000"):
+            await client.page(limit=limit)

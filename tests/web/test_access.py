@@ -1,0 +1,186 @@
+"""Who may call what. The routes come from the app itself, so a new one is tested too."""
+
+import re
+
+import pytest
+from fastapi.routing import iter_route_contexts
+
+from sluicegate import Client, Status, Task, TenantClient
+from sluicegate.testing import Fault, until
+from sluicegate.web.paths import segment
+from tests.tasks import acme, reaches, submit, waits_for
+from tests.web.support import READ_TOKEN, TOKEN, by_role, ok, refusal
+
+OPEN = ("/healthz", "/sign-in", "/sign-out", "/static/", "/callbacks/")
+SECRET = "s3cr3t"
+
+BODIES = {
+    "submit": {"handler": "ocr"},
+    "change": {"priority": 1},
+    "resolve": {"job_id": None},
+    "submit_many": {"tasks": []},
+    "change_many": {"filter": {}, "to": {"priority": 1}},
+}
+FOR_TENANTS = {
+    *("submit", "page", "count", "get", "wait", "watch", "why", "cancel", "retry"),
+    *("pause_task", "resume_task", "usage", "budgets", "openapi"),
+}
+
+
+def routes(app, filler="a"):
+    """The name, method and a path of every route that needs a caller."""
+    found = [
+        (route.name, method, re.sub(r"\{[^}]+\}", filler, route.path))
+        for route in iter_route_contexts(app.routes)
+        if not route.path.startswith(OPEN)
+        for method in route.methods - {"HEAD"}
+    ]
+    assert len(found) > 25
+    return found
+
+
+def is_api(path):
+    return path.startswith(("/v1/", "/openapi.json"))
+
+
+async def test_every_method_of_the_client_has_a_route(web, deploy):
+    site = await web(await deploy(worker=False))
+    document = ok(await site.reader.get("/openapi.json"))
+    operations = {op["operationId"] for path in document["paths"].values() for op in path.values()}
+
+    def methods(kind):
+        return {name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))}
+
+    # These make clients and handles, and `page` is `list` over HTTP.
+    wanted = (methods(Client) | methods(TenantClient)) - {"connect", "for_tenant", "task", "list"}
+    wanted |= {f"{name}_task" if name in ("pause", "resume") else name for name in methods(Task)}
+    assert operations == wanted
+
+
+@pytest.mark.parametrize("prefix", ["", "/gate"])
+async def test_every_route_refuses_a_missing_or_wrong_token(web, deploy, prefix):
+    site = await web(await deploy(worker=False), prefix=prefix)
+    port = site.operator.base_url.port
+    strangers = [
+        site.stranger,
+        *(site.http(token) for token in (TOKEN[:-1], TOKEN + "x", TOKEN.upper())),
+        site.http(Authorization="Bearer"),
+        site.http(Authorization=f"Basic {TOKEN}"),
+        site.http(Authorization="Bearer é".encode()),
+        site.http(Cookie=f"sluicegate_{port}={TOKEN}"),
+    ]
+    for _, method, path in routes(site.app):
+        for http in strangers:
+            body = {"content": b"{broken", "headers": {"Content-Type": "application/json"}}
+            reply = await http.request(method, path, **body if is_api(path) else {})
+            if is_api(path):
+                assert refusal(reply) == (401, "unauthenticated"), path
+                assert reply.headers["www-authenticate"] == "Bearer"
+            else:
+                to_sign_in = reply.headers.get("location", "").startswith(f"{prefix}/sign-in")
+                assert reply.status_code == 401 or to_sign_in, (method, path, reply.text)
+
+
+async def test_a_reader_or_another_origin_changes_nothing_and_a_tenant_only_its_tasks(web, deploy):
+    site = await web(await deploy(worker=False), authenticate=by_role)
+    reader, tenant = site.http("reader:ann"), site.http("tenant:t1")
+    foreign = site.http("operator:ann", Cookie="a=b", Origin="https://other.example")
+
+    for name, method, path in routes(site.app):
+        body = BODIES.get(name, {})
+        if method != "GET":
+            assert (await reader.request(method, path, json=body)).status_code == 403, path
+            assert (await foreign.request(method, path, json=body)).status_code == 403, path
+        if not (is_api(path) and name in FOR_TENANTS):
+            assert (await tenant.request(method, path, json=body)).status_code == 403, path
+
+
+async def test_a_reader_sees_nothing_that_can_hold_a_payload(web, deploy, make_provider):
+    provider, refusing = make_provider(job_seconds=None), make_provider()
+    config = acme(provider)
+    config["handlers"]["refused"] = refusing.handler("other")
+    client = await deploy(config)
+    site = await web(client)
+
+    async def start(name, fault=None, handler="ocr"):
+        if fault:
+            provider.on_submit.inject(fault)
+        return await submit(client, name, handler, params={"x": SECRET}, metadata={"x": SECRET})
+
+    done = await start("done")
+    await reaches(done, Status.RUNNING)
+    provider.finish()
+    await done.wait()
+    await (await start("rejected", Fault.answer({"message": f"bad {SECRET}"}, 400))).wait()
+    await (await start("unknown", Fault.answer({"message": SECRET}, 500))).wait()
+    provider.on_poll.always(Fault.answer({"state": "busy"}))
+    await client.resolve("unknown", job_id=f"https://files.example/{SECRET}")
+    provider.on_poll.always(Fault.answer({"message": SECRET}, 500))
+    refusing.on_submit.always(Fault.answer({"message": SECRET}, 401))
+    await waits_for(client, await start("stopped", handler="refused"), "stopped")
+
+    async def troubled():
+        return any(each.problems for each in (await client.status()).providers)
+
+    await until(troubled)
+    ids, shown = ["done", "rejected", "unknown", "stopped"], set()
+    await until(lambda: _listed(client, len(ids)))
+    for name, path in {(n, p) for id in ids for n, m, p in routes(site.app, id) if m == "GET"}:
+        if is_api(path):
+            assert SECRET not in await _first_part(site.reader, name, path), path
+            if SECRET in await _first_part(site.operator, name, path):
+                shown.add(name)
+    assert shown == {"get", "wait", "watch", "why", "page", "status", "changes"}
+
+    record = ok(await site.http(READ_TOKEN).get("/v1/tasks/rejected"))
+    assert (record["status"], record["error"]["code"]) == ("FAILED", "rejected")
+
+
+async def _listed(client, count):
+    return await client.count() == count
+
+
+async def _first_part(http, name, path):
+    async with http.stream("GET", path, params={"timeout": 0} if name == "wait" else {}) as reply:
+        if name == "watch":
+            return await anext(line async for line in reply.aiter_lines() if "data: " in line)
+        return (await reply.aread()).decode()
+
+
+async def test_a_tenant_has_its_own_view(web, deploy, provider):
+    client = await deploy(acme(provider, tenants={"t1": {"budget": "5 tasks/day"}}))
+    site = await web(client, authenticate=by_role)
+    t1, t2, operator = (site.http(token) for token in ("tenant:t1", "tenant:t2", "operator:ann"))
+
+    for http, id in ((t1, "same"), (t2, "same"), (t1, "private")):
+        record = ok(await http.post("/v1/tasks", json={"handler": "ocr", "id": id}), 201)
+        assert record["id"] == id
+        assert ok(await http.get(f"/v1/tasks/{id}/wait"))["status"] == "SUCCEEDED"
+    # An id that looks like the tenant's is not enough.
+    await client.submit("ocr", {}, id="t2/lookalike", tenant="t1", delay="1h")
+    await until(lambda: _listed(client, 4))
+
+    assert ok(await operator.get("/v1/tasks/t1%2Fprivate"))["tenant"] == "t1"
+    for id in ("private", "t1/private", "../t1/private", "lookalike"):
+        for name, method, path in routes(site.app, segment(id)):
+            if path.startswith("/v1/tasks/") and name in FOR_TENANTS:
+                assert refusal(await t2.request(method, path)) == (404, "task_not_found"), path
+    assert [task["id"] for task in ok(await t2.get("/v1/tasks"))["tasks"]] == ["same"]
+    assert ok(await t2.get("/v1/count")) == {"count": 1}
+    assert ok(await t2.get("/v1/usage?by=tenant&provider=acme")) == [
+        {"group": {"tenant": "t2"}, "usage": {"tasks": "1"}}
+    ]
+    assert ok(await t2.get("/v1/budgets")) == []
+    [budget] = ok(await t1.get("/v1/budgets"))
+    assert (budget["limit"], budget["used"]) == ("5", "2")
+    assert ok(await operator.get("/v1/budgets?tenant=t1")) == [budget]
+    for path in ("tasks", "count", "usage", "budgets"):
+        assert refusal(await t2.get(f"/v1/{path}?tenant=t1")) == (400, "bad_input")
+
+    def submit_as_t2(**options):
+        return t2.post("/v1/tasks", json={"handler": "ocr", "delay": "1h", **options})
+
+    assert refusal(await submit_as_t2(tenant="t1")) == (400, "bad_input")
+    for option in ({"priority": 1}, {"account": "a"}, {"provider": "acme"}, {"usage": {"p": 0}}):
+        assert refusal(await submit_as_t2(**option)) == (403, "forbidden")
+    assert ok(await submit_as_t2(priority=-1), 201)["tenant"] == "t2"

@@ -1,0 +1,52 @@
+"""Requests made up from the OpenAPI document get the replies that it describes."""
+
+import asyncio
+import json
+import sys
+
+from sluicegate import Status
+from tests.tasks import acme, submit
+from tests.web.support import TOKEN, ok
+
+# Not `positive_data_acceptance`: a schema cannot say which handlers exist, or what a rate is.
+CHECKS = [
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_schema_conformance",
+    "negative_data_rejection",
+]
+# Known names for the parameters, so that requests get past the first check.
+SETTINGS = """
+[parameters]
+"path.id" = "known"
+"path.provider" = "acme"
+"""
+
+
+async def test_schemathesis_finds_no_fault(web, deploy, provider, tmp_path):
+    client = await deploy(acme(provider))
+    site = await web(client)
+    task = await submit(client, "known", tenant="t1", metadata={"a": 1})
+    assert (await task.wait()).status is Status.SUCCEEDED
+    document = ok(await site.operator.get("/openapi.json"))
+    (tmp_path / "openapi.json").write_text(json.dumps(document))
+    (tmp_path / "schemathesis.toml").write_text(SETTINGS)
+
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", f"--url={site.url}"),
+        f"--header=Authorization: Bearer {TOKEN}",
+        f"--checks={','.join(CHECKS)}",
+        *("--phases=fuzzing", "--max-examples=12", "--seed=1", "--generation-database=none"),
+        *("--suppress-health-check=all", "--request-timeout=60", "--no-color"),
+        cwd=tmp_path,
+        stdout=asyncio.subprocess.PIPE,
+    )
+    try:
+        report = (await process.communicate())[0].decode()
+    finally:
+        if process.returncode is None:
+            process.kill()
+
+    assert process.returncode == 0, report
+    assert f"Tested: {sum(map(len, document['paths'].values()))}" in report, report
