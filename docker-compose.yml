@@ -1,4 +1,4 @@
-# Temporal on PostgreSQL, its web UI and two workers. See docs/deployment.md.
+# Temporal on PostgreSQL, its web UI, two workers and the dashboard. See docs/deployment.md.
 
 x-admin-tools: &admin-tools
   image: temporalio/admin-tools:${TEMPORAL_VERSION:-1.32.0}
@@ -79,6 +79,24 @@ services:
       # - ACME_KEY
     volumes:
       - ${SLUICEGATE_APP:-./docker/app}:/app:ro
+    depends_on:
+      namespace:
+        condition: service_completed_successfully
+
+  web:
+    build: .
+    command: ["serve", "--host", "0.0.0.0"] # inside the container
+    restart: unless-stopped
+    stop_grace_period: 15s
+    environment:
+      - TEMPORAL_ADDRESS=temporal:7233
+      # Without a token from your shell or .env, `docker compose logs web` shows one.
+      - SLUICEGATE_TOKEN
+      - SLUICEGATE_READ_TOKEN
+    volumes:
+      - ${SLUICEGATE_APP:-./docker/app}:/app:ro
+    ports:
+      - "127.0.0.1:8240:8240"
     depends_on:
       namespace:
         condition: service_completed_successfully

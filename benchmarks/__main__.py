@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 
 from benchmarks import ceiling, latency, limits, outage, throughput
+from benchmarks.api import api
 from benchmarks.backlog import backlog
 from benchmarks.crowd import crowd
 from benchmarks.report import Row, note, table
@@ -28,6 +29,7 @@ SCENARIOS: dict[str, Scenario] = {
     "submit": latency.submit,
     "hand-off": latency.hand_off,
     "in-flight": latency.in_flight,
+    "api": api,
     "idle": throughput.idle,
     "ceiling": ceiling.one_workflow,
     "core": ceiling.pure_core,

@@ -3,7 +3,7 @@
 A provider's words often repeat the request, and a job's id can be a signed URL of its result.
 """
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from sluicegate.model.records import Record, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, ProviderStatus
@@ -21,7 +21,7 @@ def seen_by(caller: Caller, report: T) -> T:
         return report
     copy = report.model_copy(deep=not isinstance(report, Record))
     _hide(copy)
-    return copy
+    return cast(T, copy)
 
 
 def _hide(report: Report) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from contextlib import AsyncExitStack
 from unittest.mock import AsyncMock
 
@@ -136,6 +137,17 @@ async def test_many_tasks_are_steered(web, deploy, provider):
     assert await bulk("retry", filter=first, may_pay_twice=True) == ["u1"]
     assert await bulk("resolve", filter={"id_prefix": "u2"}) == ["u2"]
     assert (await client.task("u2").wait()).error.code == "no_job"
+
+
+async def test_work_on_many_tasks_goes_on_when_its_caller_hangs_up(web, deploy, provider):
+    client = await deploy(acme(provider))
+    http, tasks = (await web(client)).operator, [{"handler": "ocr", "delay": "1h"}] * 20
+
+    request = asyncio.create_task(http.post("/v1/bulk/submit", json={"tasks": tasks}))
+    await until(client.count, interval=0.01)
+    request.cancel()
+
+    await has_count(http, 20)
 
 
 async def test_limits_are_changed_under_the_callers_name(web, deploy, provider):
@@ -275,6 +287,15 @@ async def test_without_a_worker_what_needs_one_is_unavailable(web, deploy, provi
 
 
 async def test_a_handler_that_does_not_import_is_the_servers_fault(web, deploy):
-    client = await deploy({"handlers": {"ocr": {"class": "nowhere:Ocr"}}}, worker=False)
+    client = await deploy({"imports": ["nowhere:Ocr"]}, worker=False)
     reply = await (await web(client)).operator.post("/v1/tasks", json={"handler": "ocr"})
     assert refusal(reply) == (500, "misconfigured")
+
+
+def test_replies_are_not_held_back_to_fill_a_packet():
+    with (
+        listen("127.0.0.1", 0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -21,6 +21,8 @@ SETTINGS = """
 [parameters]
 "path.id" = "known"
 "path.provider" = "acme"
+"body.provider" = "acme"
+"body.handler" = "ocr"
 """
 
 
