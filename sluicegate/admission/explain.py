@@ -2,18 +2,20 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 
 from pydantic import BaseModel
 
 from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Stop
+from sluicegate.admission.forecast import Lines, seconds_to_drain, seconds_to_start
 from sluicegate.admission.messages import POOL, Entry, Need, Ticket
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.refusals import never_fits, owner
 from sluicegate.admission.strictest import differ
 from sluicegate.model.reports import (
     AccountStatus,
+    Bottleneck,
     LimitUse,
     PauseStatus,
     ProviderStatus,
@@ -21,12 +23,18 @@ from sluicegate.model.reports import (
     StopStatus,
     WindowUse,
 )
-from sluicegate.model.units import Window, utc
+from sluicegate.model.units import LONGEST, Window, utc
 from sluicegate.model.usage import format_amount
 
 NO_LEDGER = "the tenant ledger does not answer, so tasks that have a tenant wait for it"
 
-_THROUGHPUT_PERIOD = 300.0
+_MOST_BOTTLENECKS = 5
+_MOST_GROUPS = 200
+"""Of lanes that are looked into for a status, which has to stay cheap for admission."""
+_OF_SEVERAL_TENANTS = {
+    "tenant_quota": "tenants use all of their quotas",
+    "tenant_budget": "tenants have too little of their budgets left",
+}
 
 Obstacle = tuple[Reason, str, float]
 """The first limit in the way, and the time before which it certainly stays there."""
@@ -47,11 +55,13 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
     state, backlog = admission.state, admission.backlog
     by_account: Counter[str] = Counter()
     oldest = math.inf
-    for lane, queue in backlog.queues.items():
-        if waiting := len(queue):
-            by_account[lane.account] += waiting
-            known = (*queue.tickets, *(stub.first for stub in queue.stubs))
-            oldest = min(oldest, min(ticket.due for ticket in known) / 1000)
+    lines = [(queue, waiting) for queue in backlog.queues.values() if (waiting := len(queue))]
+    for queue, waiting in lines:
+        by_account[queue.lane.account] += waiting
+        known = (*queue.tickets, *(stub.first for stub in queue.stubs))
+        oldest = min(oldest, min(ticket.due for ticket in known) / 1000)
+    bottlenecks, blocked_until = _bottlenecks(admission, lines, now)
+    drain = max(0, blocked_until - now) + seconds_to_drain(admission, lines, now)
     file, pool = state.limits, state.limits.pool or ()
     by_account.pop(POOL, None)
     accounts = {*file.accounts, *file.account_rates, *file.account_budgets, *pool, *by_account}
@@ -119,7 +129,48 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
             if grant in state.holders
         },
         files_differ=differ(state.files),
+        bottlenecks=bottlenecks,
+        drained_at=utc(now + drain) if lines and drain < LONGEST else None,
+        submits_per_minute=state.sends.histogram(now, width=60, bins=60),
     )
+
+
+def _bottlenecks(admission: Admission, lines: Lines, now: float) -> tuple[list[Bottleneck], float]:
+    """What the lanes wait for, and the time before which one of them certainly cannot move.
+
+    Lanes that differ only in their tenants meet the same limits, so one speaks for them all.
+    """
+    groups: defaultdict[tuple[object, ...], Lines] = defaultdict(list)
+    for queue, waiting in lines:
+        lane = queue.lane
+        parked = admission.picker.parking.get(lane)
+        groups[lane[1:], lane.borrows, admission.loans.is_full(lane.tenant), parked].append(
+            (queue, waiting)
+        )
+    tasks: Counter[tuple[Reason, str]] = Counter()
+    tenants: defaultdict[Reason, dict[str, str]] = defaultdict(dict)
+    latest = 0.0
+    for group in sorted(groups.values(), key=_total, reverse=True)[:_MOST_GROUPS]:
+        first = group[0][0]
+        reason, message, until = _least_obstacle(admission, Entry(first.lane, first.head), now)
+        if reason in _OF_SEVERAL_TENANTS:
+            tenants[reason] |= {queue.lane.tenant: message for queue, _ in group}
+            message = ""
+        tasks[reason, message] += _total(group)
+        latest = max(latest, until)
+
+    def of_tenants(reason: Reason) -> str:
+        message, *others = tenants[reason].values()
+        return f"{len(others) + 1:,} {_OF_SEVERAL_TENANTS[reason]}" if others else message
+
+    return [
+        Bottleneck(reason=reason, message=message or of_tenants(reason), waiting=waiting)
+        for (reason, message), waiting in tasks.most_common(_MOST_BOTTLENECKS)
+    ], latest
+
+
+def _total(lines: Lines) -> int:
+    return sum(waiting for _, waiting in lines)
 
 
 def standing(admission: Admission, entry: Entry, now: float) -> Standing:
@@ -134,7 +185,10 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
         )
     reason, message, blocked_until = _least_obstacle(admission, entry, now)
     place = _place(admission, entry)
-    wait = max(0, blocked_until - now) + _seconds_for(admission, place, now)
+    account, queues = entry.lane.account, admission.backlog.queues.values()
+    ahead = sum(_before(queue, entry.ticket) for queue in queues if queue.lane.account == account)
+    at_account = {account: min(place, ahead + 1)}
+    wait = max(0, blocked_until - now) + seconds_to_start(admission, place, at_account, now)
     return Standing(
         reason=reason, message=message, place=place, wait=wait if wait < math.inf else None
     )
@@ -256,21 +310,6 @@ def _before(queue: LaneQueue, ticket: Ticket) -> int:
     """How many tickets go before this one. A page that it falls within counts whole."""
     paged = sum(stub.tickets for stub in queue.stubs if stub.first < ticket)
     return max(0, bisect_left(queue.tickets, ticket) + paged - bisect_left(queue.dead, ticket))
-
-
-def _seconds_for(admission: Admission, grants: int, now: float) -> float:
-    """How long these grants take at the recent pace, or at the rate if that is slower."""
-    sends = admission.state.sends
-    bounds = [
-        (grants - max(0, int(limit) - int(sends.since(now - seconds)))) * seconds / int(limit)
-        for limit, seconds, _ in admission.limits.pace
-        if limit
-    ]
-    if recent := int(sends.since(now - _THROUGHPUT_PERIOD)):
-        first = sends.times[bisect_left(sends.times, now - _THROUGHPUT_PERIOD)]
-        last = sends.times[-1] if admission.pause(now) else now
-        bounds.append(grants * (last - first) / recent)
-    return max(0, max(bounds, default=math.inf))
 
 
 def _stamp(seconds: float) -> str:

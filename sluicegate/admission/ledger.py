@@ -157,6 +157,13 @@ class Ledger:
             limits=[each.shown(overridden=own.budget is not None) for each in balances],
         )
 
+    def statuses(
+        self, also: Iterable[str], now: float, after: str = "", most: int | None = None
+    ) -> list[TenantStatus]:
+        """Of the tenants that have terms or slots, and of some others, in order of their names."""
+        names = {*self.state.file, *self.state.overrides, *self.state.tenants, *also}
+        return [self.status(name, now) for name in sorted(n for n in names if n > after)[:most]]
+
     def _meter_for(self, tenants: Mapping[str, TenantTerms]) -> None:
         if any(terms.metered for terms in tenants.values()):
             self.meter()

@@ -10,6 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import pairwise
 
 from sluicegate.model.units import Window
 
@@ -37,6 +38,23 @@ class Sends:
 
     def since(self, start: float) -> int | Decimal:
         return self._total(len(self.times)) - self._total(bisect_right(self.times, start))
+
+    def histogram(self, now: float, width: float, bins: int) -> list[int]:
+        """How many arrived in each `width` up to now, oldest first."""
+
+        def total(at: float) -> int:
+            index = bisect_right(self.times, at)
+            before = int(self._total(index))
+            if index == len(self.times):
+                return before
+            # The next entry may stand for merged sends, which are spread over its bucket again.
+            end = self.times[index]
+            start = max(end - (now - end) / 32, self.times[index - 1] if index else 0)
+            share = (at - start) / (end - start) if at > start else 0
+            return before + int(share * int(self.totals[index] - before))
+
+        totals = [total(now - width * back) for back in range(bins, -1, -1)]
+        return [later - earlier for earlier, later in pairwise(totals)]
 
     def earliest(
         self, rate: Sequence[Window], out: int | Decimal, amount: int | Decimal = 1

@@ -76,6 +76,7 @@ def _screen(body: RenderableType) -> Group:
 def _fitted(reading: Reading) -> RenderableType:
     if not isinstance(reading, DeploymentStatus):
         return Text(safe(reading), "red")
-    taken = _FRAME + len(reading.providers) + len(list(render.notes(reading)))
+    lines = [*render.notes(reading), *render.forecasts(reading)]
+    taken = _FRAME + len(reading.providers) + len(lines)
     tables, taken = (3, taken + _TABLE_FRAME) if render.limit_uses(reading) else (2, taken)
     return render.deployment(reading, rows=max(1, (out.height - taken) // tables))

@@ -114,6 +114,7 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
     return Group(
         table(("PROVIDER", "STATE", "RATE", "RUNNING", "WAITING", "OLDEST"), providers),
         *(Text(safe(line), "yellow") for line in notes(status)),
+        *(Text(safe(line)) for line in forecasts(status)),
         *_busiest(("ACCOUNT", "PROVIDER", "RUNNING", "WAITING"), account_rows, rows),
         *_busiest(("TENANT", "WEIGHT", "ACTIVE", "WAITING"), tenant_rows, rows),
         *_busiest(("LIMIT OF", "LIMIT", "USED", "BEGINS AGAIN"), _limit_rows(status), rows),
@@ -190,6 +191,16 @@ def notes(status: DeploymentStatus) -> Iterator[str]:
         yield from _holds(provider)
     if note := differing_files(status):
         yield note
+
+
+def forecasts(status: DeploymentStatus) -> Iterator[str]:
+    """Yield a line for each backlog: what most of it waits for, and how long it will last."""
+    for provider in status.providers:
+        for first in provider.bottlenecks[:1]:
+            when = provider.drained_at and from_now(provider.drained_at)
+            drains = f"; the last should start {when}" if when else ""
+            share = f"{first.waiting:,} of {provider.waiting:,}"
+            yield f"{provider.name}: {share} wait because {first.message}{drains}"
 
 
 def differing_files(status: DeploymentStatus) -> str | None:

@@ -19,6 +19,7 @@ from sluicegate.store.singletons import Directory, files_in_force
 
 _BEFORE_QUOTA = ("not_in_line", "provider_paused", "stopped", "no_ledger")
 """Reasons that matter more than a full tenant."""
+_TENANTS_AT_ONCE = 1000
 
 
 async def directory(deployment: Deployment) -> Directory:
@@ -43,6 +44,22 @@ async def ask_tenant(deployment: Deployment, name: str) -> TenantStatus:
     return tenant
 
 
+async def _ask_tenants(
+    deployment: Deployment, waiting: list[str], *, may_be_old: bool
+) -> list[TenantStatus]:
+    """A page at a time, since thousands of tenants' budgets do not fit one payload."""
+    ask_page = partial(ask, deployment.ledger, "tenants", waiting, kind=list[TenantStatus])
+    if may_be_old:  # A ledger of release 0.1 takes no further argument, and has no budgets.
+        tenants = await ask_page()
+        if not any(tenant.limits for tenant in tenants):
+            return tenants
+    tenants = page = await ask_page(time.time(), "", _TENANTS_AT_ONCE)
+    while len(page) == _TENANTS_AT_ONCE:
+        page = await ask_page(time.time(), page[-1].name, _TENANTS_AT_ONCE)
+        tenants = tenants + page
+    return tenants
+
+
 async def status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
     with reaching_temporal():
         names = {*(await directory(deployment)).providers, *configured}
@@ -51,13 +68,14 @@ async def status(deployment: Deployment, configured: set[str]) -> DeploymentStat
             *(ask_provider_status(deployment, name) for name in started)
         )
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
-        ask_tenants = partial(ask, deployment.ledger, "tenants", list(waiting))
-        tenants = await ask_tenants(kind=list[TenantStatus])
-        if any(tenant.limits for tenant in tenants):  # as in `ask_tenant`
-            tenants = await ask_tenants(time.time(), kind=list[TenantStatus])
         files = await files_in_force(await deployment.ledger.describe())
+        tenants = await _ask_tenants(deployment, list(waiting), may_be_old=files is None)
     for tenant in tenants:
         tenant.waiting = waiting[tenant.name]
+    shut_out = {tenant.name for tenant in tenants if tenant.quota == 0}
+    for provider in providers:
+        if shut_out & provider.waiting_by_tenant.keys():  # Only the ledger knows the quotas.
+            provider.drained_at = None
     return DeploymentStatus(
         providers=providers, tenants=tenants, tenant_files_differ=bool(files and files.differ)
     )

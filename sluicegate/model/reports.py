@@ -8,6 +8,29 @@ from pydantic import BaseModel
 from sluicegate.model.records import Status
 from sluicegate.model.usage import ZERO, Amount
 
+Reason = Literal[
+    "ended",
+    "submitting",
+    "running",
+    "no_worker",
+    "delayed",
+    "task_paused",
+    "backing_off",
+    "policy",
+    "provider_paused",
+    "stopped",
+    "no_ledger",
+    "tenant_quota",
+    "tenant_budget",
+    "budget",
+    "account_concurrency",
+    "provider_concurrency",
+    "unanswered_submits",
+    "rate",
+    "in_line",
+    "not_in_line",
+]
+
 
 class WindowUse(BaseModel):
     rate: str
@@ -57,6 +80,14 @@ class AccountStatus(BaseModel):
     pooled: bool = False
 
 
+class Bottleneck(BaseModel):
+    """A limit, pause or stop that waiting tasks stand behind."""
+
+    reason: Reason
+    message: str
+    waiting: int
+
+
 class ProviderStatus(BaseModel):
     name: str
     rate: list[WindowUse]
@@ -75,6 +106,12 @@ class ProviderStatus(BaseModel):
     """By task, what the polls of its job keep running into. At most 20 are listed."""
     files_differ: bool = False
     """Live workers' files give it different limits. The strictest of each is shown and holds."""
+    bottlenecks: list[Bottleneck] = []
+    """What holds back the most tasks comes first. At most five are listed."""
+    drained_at: datetime | None = None
+    """When the last task now waiting is likely to start. None if none waits, or nobody can tell."""
+    submits_per_minute: list[int] = []
+    """In each of the last 60 minutes, oldest first."""
 
 
 class TenantStatus(BaseModel):
@@ -103,30 +140,6 @@ class UsageRow(BaseModel):
     group: dict[UsageKey, str | None]
     usage: dict[str, Amount]
     """The unit `tasks` counts the jobs."""
-
-
-Reason = Literal[
-    "ended",
-    "submitting",
-    "running",
-    "no_worker",
-    "delayed",
-    "task_paused",
-    "backing_off",
-    "policy",
-    "provider_paused",
-    "stopped",
-    "no_ledger",
-    "tenant_quota",
-    "tenant_budget",
-    "budget",
-    "account_concurrency",
-    "provider_concurrency",
-    "unanswered_submits",
-    "rate",
-    "in_line",
-    "not_in_line",
-]
 
 
 class Explanation(BaseModel):

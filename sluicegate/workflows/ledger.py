@@ -93,10 +93,14 @@ class LedgerWorkflow:
             raise ApplicationError('too many tenants have run-time values; let "*" cover more')
 
     @workflow.query(description="Each tenant's quota, budgets and use.")
-    def tenants(self, also: list[str] | None = None, now: float = 0) -> list[TenantStatus]:
-        state = self._ledger.state
-        names = {*state.file, *state.overrides, *state.tenants, *(also or ())}
-        return [self._ledger.status(name, max(now, workflow.time())) for name in sorted(names)]
+    def tenants(
+        self,
+        also: list[str] | None = None,
+        now: float = 0,
+        after: str = "",
+        most: int | None = None,
+    ) -> list[TenantStatus]:
+        return self._ledger.statuses(also or (), max(now, workflow.time()), after, most)
 
     @workflow.query
     def tenant(self, name: str, now: float = 0) -> TenantStatus:
