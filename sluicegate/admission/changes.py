@@ -18,6 +18,8 @@ def asked_for(provider: str, order: Control, now: float) -> Change:
         case Pause(_, reason, seconds):
             change.action, change.reason = "pause", reason[:1000]
             change.after = "paused" + (f" for {format_duration(seconds)}" if seconds else "")
+        case Resume(reason=reason):
+            change.reason = reason[:1000]
         case SetRate(rate):
             change.action, change.after = "rate", _FILES_VALUE if rate is None else _listed(rate)
         case SetBudget(account, budget):

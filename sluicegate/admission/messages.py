@@ -280,6 +280,7 @@ class Pause:
 class Resume:
     by: str = _UNNAMED
     id: str = ""
+    reason: str = ""
     kind: Literal["resume"] = "resume"
 
 

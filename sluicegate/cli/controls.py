@@ -38,9 +38,14 @@ async def pause(
 
 
 @command
-async def resume(provider: Provider, as_json: AsJson = False, config: ConfigFile = None) -> None:
+async def resume(
+    provider: Provider,
+    reason: Annotated[str, typer.Option(help="Shown by changes.")] = "",
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> None:
     """End a provider's pause, and reopen its stopped handlers and accounts."""
-    await (await Client.connect(config=config)).resume(provider)
+    await (await Client.connect(config=config)).resume(provider, reason=reason)
     report(f"Resumed {provider}.", {"provider": provider, "paused": False}, as_json)
 
 

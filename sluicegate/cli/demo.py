@@ -8,18 +8,21 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Annotated
 
+import typer
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
 from sluicegate.cli import render
 from sluicegate.cli.common import AsJson, command, err, log_to_stderr, note, out, print_json, say
+from sluicegate.cli.demo_web import run_until_stopped
 from sluicegate.cli.serve import connect_embedded
 from sluicegate.client import Client
 from sluicegate.embedded import embedded_server
 from sluicegate.model.config import Config
-from sluicegate.model.errors import Unavailable
+from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.records import ErrorCode, Status, TaskSpec
 from sluicegate.testing import Log, SimulatedProvider
 from sluicegate.worker import Worker
@@ -61,9 +64,19 @@ class Check:
 
 
 @command
-async def demo(as_json: AsJson = False) -> int:
+async def demo(
+    web: Annotated[
+        bool, typer.Option("--web", help="Keep a busy deployment running, with its dashboard.")
+    ] = False,
+    as_json: AsJson = False,
+) -> int:
     """Show the whole product in under a minute, with no set-up."""
     log_to_stderr("error")
+    if web and as_json:
+        raise BadInput("--web shows a dashboard and prints no report, so it takes no --json")
+    if web:
+        await run_until_stopped()
+        return 0
     note("Starting Temporal, a worker and two simulated providers.")
     # These providers refuse nothing, so only Sluicegate can keep to the limits.
     with (

@@ -302,9 +302,9 @@ class Client:
         await controls.pause(self.deployment, provider, by, reason, seconds)
         self._chooser.forget(provider)
 
-    async def resume(self, provider: str, *, by: str | None = None) -> None:
+    async def resume(self, provider: str, *, reason: str = "", by: str | None = None) -> None:
         """End a pause, and reopen what the circuit breaker has stopped."""
-        await controls.tell(self.deployment, provider, Resume(author(by)))
+        await controls.tell(self.deployment, provider, Resume(author(by), reason=reason[:1000]))
         self._chooser.forget(provider)
 
     async def limit_rate(

@@ -10,6 +10,7 @@ from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStat
 from sluicegate.web.auth import Caller
 
 HIDDEN = "(hidden from readers)"
+_STOPPED = "submits are held back because of the provider's answers"
 
 T = TypeVar("T", bound=TaskSummary | Explanation | ProviderStatus | DeploymentStatus)
 
@@ -35,7 +36,7 @@ def _hide(report: TaskSummary | Explanation | ProviderStatus | DeploymentStatus)
         if report.reason == "ended":
             report.message = "the task has ended"
         elif report.reason == "stopped":
-            report.message = "submits are held back because of the provider's answers"
+            report.message = _STOPPED
         elif report.problem:
             report.message = report.message.replace(f"{report.problem})", f"{HIDDEN})")
         report.problem = report.problem and HIDDEN
@@ -43,6 +44,9 @@ def _hide(report: TaskSummary | Explanation | ProviderStatus | DeploymentStatus)
         report.problems = dict.fromkeys(report.problems, HIDDEN)
         for stop in report.stops:
             stop.reason = HIDDEN
+        for bottleneck in report.bottlenecks:
+            if bottleneck.reason == "stopped":
+                bottleneck.message = _STOPPED
     if isinstance(report, DeploymentStatus):
         for provider in report.providers:
             _hide(provider)

@@ -1,0 +1,137 @@
+"""The pages about limits: the overview, a provider, tenants, and the log of changes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Literal
+
+from fastapi import APIRouter, FastAPI, HTTPException, Response
+from fastapi.responses import RedirectResponse
+
+from sluicegate.model.errors import unknown_name
+from sluicegate.model.records import Status
+from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, TenantStatus
+from sluicegate.web.dashboard import gauges
+from sluicegate.web.dashboard.gauges import NEARLY, Gauge
+from sluicegate.web.dashboard.page import AnyPage, Page, PageRoute, StaffPage, rows
+
+Order = Literal["waiting", "active", "budget", "name"]
+
+_ORDERS: dict[Order, Callable[[TenantStatus], float]] = {
+    "waiting": lambda tenant: -tenant.waiting,
+    "active": lambda tenant: -tenant.active,
+    "budget": lambda tenant: -gauges.fullest_budget(tenant.limits),
+    "name": lambda _: 0,  # the order that they come in
+}
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with app.state.monitor.watching():
+        yield
+
+
+router = APIRouter(route_class=PageRoute, lifespan=_lifespan)
+
+
+@router.get("/")
+async def overview(page: AnyPage) -> Response:
+    if page.role == "tenant":
+        return RedirectResponse(page.url("tasks"), 303)
+    status, unknown = await asyncio.gather(
+        page.status(),
+        page.read("unknown", lambda: page.client.count(status=Status.SUBMIT_UNKNOWN), 5),
+    )
+    budgets = _nearly_spent(status) if status else []
+    spenders = [t for t in status.tenants if _is_nearly_spent(t)] if status else []
+    spenders.sort(key=_ORDERS["budget"])
+    return page.render(
+        "overview.html", status=status, unknown=unknown, budgets=budgets, spenders=spenders
+    )
+
+
+@router.get("/providers/{name:segment}")
+async def provider(page: StaffPage, name: str, q: str = "", p: int = 1) -> Response:
+    status, changes = await asyncio.gather(page.status(), _changes(page))
+    known = {each.name: each for each in status.providers} if status else {}
+    if status and name not in known:
+        raise HTTPException(404, unknown_name("provider", name[:100], known))
+    accounts = known[name].accounts if status else []
+    return page.render(
+        "provider.html",
+        name=name,
+        provider=known.get(name),
+        accounts=rows([each for each in accounts if q.casefold() in each.name.casefold()], p),
+        q=q,
+        changes=[change for change in changes or () if change.provider == name],
+    )
+
+
+@router.get("/tenants")
+async def tenants(page: StaffPage, q: str = "", sort: Order = "waiting", p: int = 1) -> Response:
+    found = None
+    if status := await page.status():
+        wanted = q.strip().casefold()
+        matches = (tenant for tenant in status.tenants if wanted in tenant.name.casefold())
+        found = rows(sorted(matches, key=_ORDERS[sort]), p)
+    return page.render("tenants.html", tenants=found, q=q, sort=sort)
+
+
+@router.get("/tenants/{name:segment}")
+async def tenant(page: StaffPage, name: str) -> Response:
+    status, changes = await asyncio.gather(page.status(), _changes(page))
+    return page.render(
+        "tenant.html",
+        name=name,
+        status=status,
+        tenant=status and await find_tenant(page, status, name),
+        changes=[change for change in changes or () if change.tenant == name],
+    )
+
+
+@router.get("/changes")
+async def changes(page: StaffPage, q: str = "", p: int = 1) -> Response:
+    def matches(change: Change) -> bool:
+        words = change.by, change.action, change.subject, change.reason
+        return q.strip().casefold() in " ".join(words).casefold()
+
+    log = await _changes(page)
+    found = None if log is None else rows(list(filter(matches, log)), p)
+    return page.render("changes.html", changes=found, q=q)
+
+
+async def find_tenant(page: Page, status: DeploymentStatus, name: str) -> TenantStatus | None:
+    """A status leaves out a tenant that is idle and has no terms of its own."""
+    listed = {each.name: each for each in status.tenants if each.name in (name, "*")}
+    if name in listed:
+        return listed[name]
+    if (limits := await budgets_of(page, name)) is None:
+        return None
+    quota, weight = (listed["*"].quota, listed["*"].weight) if listed else (None, 1)
+    return TenantStatus(
+        name=name, quota=quota, weight=weight, overridden=False, active=0, limits=limits
+    )
+
+
+async def budgets_of(page: Page, tenant: str) -> list[LimitUse] | None:
+    return await page.read(("budgets", tenant), page.client.for_tenant(tenant).budgets, 5)
+
+
+async def _changes(page: Page) -> list[Change] | None:
+    log = await page.read("changes", page.client.changes, 3)
+    return log and list(map(page.seen, log))
+
+
+def _is_nearly_spent(tenant: TenantStatus) -> bool:
+    return tenant.name != "*" and gauges.fullest_budget(tenant.limits) >= NEARLY
+
+
+def _nearly_spent(status: DeploymentStatus) -> list[Gauge]:
+    """The budgets of providers and their accounts, the fullest first."""
+    found = []
+    for each in status.providers:
+        found += gauges.of_provider(each)
+        for account in gauges.busiest_accounts(each):
+            found += gauges.of_account(each.name, account) if account.limits else ()
+    budgets = (gauge for gauge in found if gauge.kind == "budget" and gauge.share >= NEARLY)
+    return sorted(budgets, key=lambda gauge: -gauge.share)

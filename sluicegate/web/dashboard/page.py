@@ -1,0 +1,200 @@
+"""What every page is made with: its caller, its readings, its links and its template."""
+
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from urllib.parse import urlencode
+
+from fastapi import Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.exceptions import HTTPException
+from temporalio.service import RPCError
+
+from sluicegate.client import Client, TenantClient
+from sluicegate.model.errors import SluicegateError
+from sluicegate.model.reports import DeploymentStatus
+from sluicegate.model.units import utc
+from sluicegate.web import errors
+from sluicegate.web.auth import Anyone, Caller, Operator, OperatorOrReader, OperatorOrTenant, Tokens
+from sluicegate.web.dashboard import assets, charts, gauges
+from sluicegate.web.dashboard.formats import FILTERS
+from sluicegate.web.dashboard.gauges import Gauge, Owner
+from sluicegate.web.dashboard.monitor import BUSIEST, Monitor
+from sluicegate.web.dashboard.readings import Reading
+from sluicegate.web.hiding import seen_by
+from sluicegate.web.paths import segment
+
+T = TypeVar("T")
+
+ROWS = 50
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'"
+}
+EXPECTED = (SluicegateError, RPCError)
+"""Errors whose message is meant for the user."""
+
+templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+templates.filters |= FILTERS
+templates.globals |= {
+    "gauges": gauges,
+    "stacked": charts.stacked,
+    "utc": utc,
+    "ASSETS": assets.VERSION,
+    "BUSIEST": BUSIEST,
+}
+
+
+class Rows(NamedTuple, Generic[T]):
+    """One page of a long table."""
+
+    items: Sequence[T]
+    number: int
+    first: int
+    total: int
+
+
+def rows(items: Sequence[T], number: int) -> Rows[T]:
+    """A number past the end gives the last page, since a live table may shrink."""
+    number = max(1, min(number, -(-len(items) // ROWS)))
+    start = (number - 1) * ROWS
+    return Rows(items[start : start + ROWS], number, start + 1, len(items))
+
+
+class Page:
+    def __init__(self, request: Request, caller: Caller | None) -> None:
+        self.request = request
+        self.caller = caller
+        self.role = caller.role if caller else None
+        self.name = caller.name if caller else ""
+        self.client: Client = request.app.state.client
+        self.monitor: Monitor = request.app.state.monitor
+        self.has_sign_in = isinstance(request.app.state.authenticate, Tokens)
+        self.readings: list[Reading[Any]] = []
+        """Those that the page shows. It says so if one is old, or has failed."""
+        self.span = charts.span_for(time.time() - (self.monitor.since or time.time()))
+
+    @property
+    def view(self) -> Client | TenantClient:
+        """The tasks that the caller may see."""
+        return self.client.for_tenant(self.name) if self.role == "tenant" else self.client
+
+    def seen(self, report: Any) -> Any:
+        assert self.caller is not None
+        return seen_by(self.caller, report)
+
+    async def read(
+        self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
+    ) -> T | None:
+        """None while it is loading, or if it has failed."""
+        whose = self.name if self.role == "tenant" else None
+        return self._shown(await self.monitor.readings.read((whose, key), ask, every, wait=wait))
+
+    async def status(self) -> DeploymentStatus | None:
+        if (status := self._shown(await self.monitor.status())) is None:
+            return None
+        return status.model_copy(update={"providers": list(map(self.seen, status.providers))})
+
+    def _shown(self, reading: Reading[T]) -> T | None:
+        self.readings.append(reading)
+        return reading.value
+
+    @property
+    def current(self) -> bool:
+        return all(reading.current for reading in self.readings)
+
+    @property
+    def failure(self) -> tuple[int, errors.Problem] | None:
+        return next((errors.describe(each.error) for each in self.readings if each.error), None)
+
+    @property
+    def outdated_since(self) -> float | None:
+        """When the oldest figure that is shown, and should have been renewed, was read."""
+        return min((r.at for r in self.readings if r.at and not r.current), default=None)
+
+    def plot(self, gauge: Gauge) -> charts.Plot:
+        return charts.plot(self.monitor.samples(gauge), time.time(), self.span)
+
+    def url(self, *segments: str, **query: object) -> str:
+        path = f"{self.request.scope.get('root_path', '')}/{'/'.join(map(segment, segments))}"
+        return path + _query(query)
+
+    def url_of(self, owner: Owner, **query: object) -> str:
+        if owner.tenant:
+            return self.url("tenants", owner.tenant, **query)
+        return self.url("providers", owner.provider or "", **query)
+
+    def here(self, **changes: object) -> str:
+        """This page, with some of its query changed."""
+        return _query({**self.request.query_params, "done": None, **changes}) or "?"
+
+    def html(self, template: str, **values: Any) -> str:
+        text = templates.get_template(template).render(page=self, **values)
+        return text.encode(errors="backslashreplace").decode()  # JSON can hold lone surrogates
+
+    def render(self, template: str, code: int | None = None, /, **values: Any) -> Response:
+        code = code or (self.failure[0] if self.failure else 200)
+        return HTMLResponse(self.html(template, **values), code, HEADERS)
+
+    def changed(self, url: str) -> Response:
+        self.monitor.readings.forget()
+        return RedirectResponse(url, 303)
+
+
+def _query(values: dict[str, object]) -> str:
+    given = {name: value for name, value in values.items() if value not in (None, "")}
+    return f"?{urlencode(given, safe=',')}" if given else ""
+
+
+def _for_anyone(request: Request, caller: Anyone) -> Page:
+    return Page(request, caller)
+
+
+def _for_staff(request: Request, caller: OperatorOrReader) -> Page:
+    return Page(request, caller)
+
+
+def _for_operator(request: Request, caller: Operator) -> Page:
+    return Page(request, caller)
+
+
+def _for_owner(request: Request, caller: OperatorOrTenant) -> Page:
+    return Page(request, caller)
+
+
+AnyPage = Annotated[Page, Depends(_for_anyone)]
+StaffPage = Annotated[Page, Depends(_for_staff)]
+OperatorPage = Annotated[Page, Depends(_for_operator)]
+OwnerPage = Annotated[Page, Depends(_for_owner)]
+
+
+class PageRoute(APIRoute):
+    """Answers an error with a page, and a stranger with the sign-in form."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            try:
+                return await handler(request)
+            except (*EXPECTED, RequestValidationError, HTTPException) as error:
+                code, problem = errors.describe(error)
+            page = Page(request, getattr(request.state, "sluicegate_caller", None))
+            if code == 401 and page.has_sign_in:
+                wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
+                after = wanted.decode("latin-1").rstrip("?") if request.method == "GET" else ""
+                return page.render("sign_in.html", code, after=after, name="", problem=None)
+            return page.render("error.html", code, code=code, problem=problem)
+
+        return handle

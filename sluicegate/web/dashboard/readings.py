@@ -1,0 +1,95 @@
+"""Answers that all open pages share, so that more tabs do not mean more questions."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from temporalio.service import RPCError
+
+from sluicegate.model.errors import BadInput, SluicegateError
+from sluicegate.model.logs import log
+
+T = TypeVar("T")
+
+PATIENCE = 2.0
+"""How long a page waits for an answer before it says that it is loading."""
+_PATIENCE_WITH_RECENT = 0.2
+_REST = 5
+"""A slow question is not asked again for this many times as long as it took."""
+_LATE = 8.0
+"""An answer that was due for renewal this long ago is no longer shown as current."""
+_MOST_KEPT = 200
+
+
+@dataclass(frozen=True)
+class Reading(Generic[T]):
+    """The last answer, if there has been one, and what has gone wrong since."""
+
+    value: T | None = None
+    at: float = 0
+    error: Exception | None = None
+    late: bool = False
+
+    @property
+    def current(self) -> bool:
+        return self.value is not None and not (self.error or self.late)
+
+
+@dataclass
+class _Question:
+    reading: Reading[Any]
+    due: float = 0
+    asking: asyncio.Task[None] | None = None
+    asked_at: float = 0
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._questions: dict[Hashable, _Question] = {}
+        self._asking: set[asyncio.Task[None]] = set()
+
+    async def read(
+        self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
+    ) -> Reading[T]:
+        """Ask at most once in `every` seconds. Unless told to `wait`, return soon in any case."""
+        # Putting it back last keeps the questions in the order of their use.
+        question = self._questions[key] = self._questions.pop(key, None) or _Question(Reading())
+        if len(self._questions) > _MOST_KEPT:
+            del self._questions[next(iter(self._questions))]
+        now = time.monotonic()
+        if question.asking is None and now >= question.due:
+            question.asked_at = now
+            question.asking = asyncio.create_task(_renew(question, ask, every))
+            self._asking.add(question.asking)
+            question.asking.add_done_callback(self._asking.discard)
+        if question.asking:
+            recent = question.reading.at and now < question.due + _LATE
+            left = question.asked_at + (_PATIENCE_WITH_RECENT if recent else PATIENCE) - now
+            await asyncio.wait([question.asking], timeout=None if wait else max(0, left))
+        late = question.reading.value is not None and time.monotonic() > question.due + _LATE
+        return replace(question.reading, late=late)
+
+    def forget(self) -> None:
+        """After a change, so that the next page shows it."""
+        self._questions.clear()
+
+    async def close(self) -> None:
+        for task in self._asking:
+            task.cancel()
+        await asyncio.gather(*self._asking, return_exceptions=True)
+
+
+async def _renew(question: _Question, ask: Callable[[], Awaitable[Any]], every: float) -> None:
+    try:
+        question.reading = Reading(await ask(), time.time())
+        # The bound keeps one slow answer, as when a worker dies, from freezing the pages.
+        every = min(max(every, _REST * (time.monotonic() - question.asked_at)), 8 * every)
+    except BadInput as error:
+        question.reading = Reading(error=error)
+    except Exception as error:
+        if not isinstance(error, SluicegateError | RPCError):
+            log.exception("the dashboard could not read its figures")
+        question.reading = replace(question.reading, error=error)
+    question.asking, question.due = None, time.monotonic() + every
