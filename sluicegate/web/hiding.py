@@ -10,6 +10,7 @@ from sluicegate.model.reports import Change, DeploymentStatus, Explanation, Prov
 from sluicegate.web.auth import Caller
 
 HIDDEN = "(hidden from readers)"
+_STOPPED = "submits are held back because of the provider's answers"
 
 Report = TaskSummary | Explanation | ProviderStatus | DeploymentStatus | Change
 T = TypeVar("T", bound=Report)
@@ -36,7 +37,7 @@ def _hide(report: Report) -> None:
         if report.reason == "ended":
             report.message = "the task has ended"
         elif report.reason == "stopped":
-            report.message = "submits are held back because of the provider's answers"
+            report.message = _STOPPED
         elif report.problem:
             report.message = report.message.replace(f"{report.problem})", f"{HIDDEN})")
         report.problem = report.problem and HIDDEN
@@ -44,6 +45,9 @@ def _hide(report: Report) -> None:
         report.problems = dict.fromkeys(report.problems, HIDDEN)
         for stop in report.stops:
             stop.reason = HIDDEN
+        for bottleneck in report.bottlenecks:
+            if bottleneck.reason == "stopped":
+                bottleneck.message = _STOPPED
     if isinstance(report, DeploymentStatus):
         for provider in report.providers:
             _hide(provider)
