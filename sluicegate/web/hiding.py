@@ -39,7 +39,7 @@ def _hide(report: Report) -> None:
         elif report.reason == "stopped":
             report.message = _STOPPED
         elif report.problem:
-            report.message = report.message.replace(f"{report.problem})", f"{HIDDEN})")
+            report.message = report.message.replace(report.problem, HIDDEN)
         report.problem = report.problem and HIDDEN
     if isinstance(report, ProviderStatus):
         report.problems = dict.fromkeys(report.problems, HIDDEN)
