@@ -28,6 +28,7 @@ SCENARIOS: dict[str, Scenario] = {
     "throughput": throughput.throughput,
     "submit": latency.submit,
     "hand-off": latency.hand_off,
+    "callbacks": latency.callbacks,
     "in-flight": latency.in_flight,
     "api": api,
     "idle": throughput.idle,

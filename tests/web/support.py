@@ -71,3 +71,13 @@ async def by_role(request):
     """An `authenticate` for tokens such as `tenant:t1`."""
     role, _, name = request.headers.get("authorization", "").removeprefix("Bearer ").partition(":")
     return Caller(role, name) if name else None
+
+
+@asynccontextmanager
+async def reachable(deploy, config, *handlers, **options):
+    """A deployment whose `public_url` is served, so that providers can call it back."""
+    with listen("127.0.0.1", 0) as listener:
+        public = {"public_url": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+        client = await deploy(config | public, handlers, **options)
+        async with served(client, listener=listener) as site:
+            yield site
