@@ -27,6 +27,7 @@ from sluicegate.client import (
     controls,
     explaining,
     listing,
+    paging,
     resolving,
     restarting,
     starting,
@@ -54,7 +55,7 @@ from sluicegate.model.errors import (
     unknown_name,
 )
 from sluicegate.model.logs import log
-from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
+from sluicegate.model.records import Name, Record, Status, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
@@ -206,6 +207,13 @@ class Client:
                 return
             yield task
 
+    async def page(
+        self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
+    ) -> TaskPage:
+        """One page of `list`. For the next, pass its `next_cursor` with the same filters."""
+        await self._check_names(filters)
+        return await paging.page(self.deployment, filters, limit, cursor)
+
     async def count(self, **filters: Unpack[Filters]) -> int:
         await self._check_names(filters)
         return await listing.count_tasks(self.deployment, filters)
@@ -313,9 +321,9 @@ class Client:
         await controls.pause(self.deployment, provider, by, reason, seconds)
         self._chooser.forget(provider)
 
-    async def resume(self, provider: str, *, by: str | None = None) -> None:
+    async def resume(self, provider: str, *, reason: str = "", by: str | None = None) -> None:
         """End a pause, and reopen what the circuit breaker has stopped."""
-        await controls.tell(self.deployment, provider, Resume(author(by)))
+        await controls.tell(self.deployment, provider, Resume(author(by), reason=reason[:1000]))
         self._chooser.forget(provider)
 
     async def limit_rate(
