@@ -1,11 +1,13 @@
 """Drives the real state machine of each task, as its workflow does."""
 
 from decimal import Decimal
+from random import Random
 
 from sluicegate import Status, TaskSpec
 from sluicegate.admission.cost import decode
 from sluicegate.admission.messages import Ask, Grant, Need, Release, Settle
 from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.store.job_record import Callback
 from sluicegate.store.shapes import (
     Carried,
     CheckOrder,
@@ -79,7 +81,16 @@ class Task:
             if self.world.usage:
                 self.world.usage.bought(call, job, resent=resent)
             self.by_key[key] = worker.new_tracking(id, at)
+            self._call_back(call, id, job.end)
         return self.by_key[key].model_copy()
+
+    def _call_back(self, call, id, end):
+        """Some providers do: late or twice, and now and then with the wrong job."""
+        random = Random(f"{self.name} {id}")
+        for _ in range(random.choice((0, 0, 0, 1, 2))):
+            callback = Callback(mark=call.mark, job_id=random.choice((id, id, None, "made-up")))
+            delay = max(0, end - self.world.now + random.choice((-1, 0, 5, 25)) * random.random())
+            self.world.after(delay, lambda each: self.life.call_back(each), callback)
 
     def job_for(self, call, job_id):
         """Only the account that a job was sent to knows it."""
@@ -111,7 +122,7 @@ class Life:
         self.closed, self.requests = False, {}
         self._legacy = task.lives == 1 and not task.plan.usage and random.random() < 0.2
         self._seen, self._settled, self._tenant_slots = set(), set(), set()
-        self._submit = self._stint = self._alarm = self.lookups = None
+        self._submit = self._stint = self._alarm = self.lookups = self.polls = None
         self._start(carried)
         self.provider.lives[task.name, self.m.place.ticket.created] = self
         if random.random() < 0.2:
@@ -154,6 +165,10 @@ class Life:
 
     def finish(self, result):
         self.signal("result", result)
+
+    def call_back(self, callback):
+        self.m.inbox.callbacks.append(callback)
+        self._drive()
 
     def late_report(self, report):
         job = self.m.job
@@ -245,8 +260,9 @@ class Life:
                 self.lookups = step
                 worker.find(self, step)
             case Do.STOP_ACTIVITY:
-                self.lookups = None
+                self.lookups = self.polls = None
             case TrackOrder():
+                self.polls = step
                 worker.poll(self, step)
             case TakeBack(grant) if grant in task.watchers:
                 task.watchers[grant].dismiss()

@@ -40,6 +40,7 @@ def test_every_promise_holds_on_an_unruly_network():
     assert rows - counts.keys() <= {
         # These need a real workflow's timing. The tests on Temporal have them.
         "CLOSING on job_learnt",
+        "CLOSING on named_at_last",
         "READY on job_turned_up",
         "RESTARTING on cancelled",
         "RESTARTING on returned",

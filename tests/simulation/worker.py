@@ -104,6 +104,11 @@ def find(life, order):
         if life.lookups is order:
             life.finish(report)
 
+    if order.named:
+        own = life.task.by_key.get(job.call.idempotency_key)
+        shown = own.model_copy() if own and own.job_id == order.named else None
+        settle = Settle(job.grant, Outcome.UNUSED if shown else Outcome.UNKNOWN)
+        return world.after(1, answer, SubmitReport(settle=settle, tracking=shown))
     if world.random.random() < 0.4:
         return world.after(60, answer, NoReport(None))
     found = life.task.by_key.get(job.call.idempotency_key)
@@ -117,10 +122,15 @@ def poll(life, order):
     world, job = life.world, life.task.job_for(order.call, order.tracking.job_id)
     end = max(world.now, min(job.end, order.deadline))
     report = PollReport(tracking=order.tracking.model_copy(update={"running": True}))
+
+    def finish(result):
+        if life.polls is order:  # or else a callback has replaced this activity
+            life.finish(result)
+
     if world.random.random() < 0.02:  # no worker takes it, so it times out
-        return world.after(max(0, min(order.deadline - world.now, 60)), life.finish, NoReport([]))
+        return world.after(max(0, min(order.deadline - world.now, 60)), finish, NoReport([]))
     if order.report_news and not order.tracking.running and end > world.now + 1:
-        return world.after(1, life.finish, report)
+        return world.after(1, finish, report)
 
     def last_poll():
         report.overdue = job.end > end
@@ -128,7 +138,7 @@ def poll(life, order):
             report.ending, report.released = ending_of(job), world.random.random() < 0.9
             if report.released:
                 life.post(release(order.grant, order.call, report.ending))
-        life.finish(report)
+        finish(report)
 
     return world.after(end - world.now, last_poll)
 
