@@ -15,6 +15,7 @@ import tempfile
 import tomllib
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 from temporalio.client import WorkflowHistory
 from temporalio.runtime import Runtime, TelemetryConfig
@@ -31,6 +32,7 @@ ROOT = Path(__file__).parents[2]
 HISTORIES = Path(__file__).with_name("histories")
 STORED = Path(__file__).with_name("stored")
 
+_HOST = socket.gethostname()
 _AT_ONCE = 16
 _BATCH = "batch"
 _SINGLETONS = ("SluicegateAdmission", "SluicegateLedger")
@@ -55,7 +57,12 @@ def main(arguments=None):
     # The scenarios cause setbacks on purpose, and their warnings would bury a real failure.
     logging.disable(logging.WARNING)
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
-    with tempfile.TemporaryDirectory() as name:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        # The log of changes names the user and the host of each client.
+        patch("getpass.getuser", return_value="recorder"),
+        patch("socket.gethostname", return_value="nowhere"),
+    ):
         scratch = Path(name)
         failed = asyncio.run(_record(args.only or [*SCENARIOS, _BATCH], scratch))
         if failed and args.into == HISTORIES.parent:
@@ -159,7 +166,7 @@ def _anonymous(history):
     text = re.sub(r'"stackTrace": "(?:[^"\\]|\\.)*"', '"stackTrace": ""', history.to_json())
     events = WorkflowHistory.from_json(history.workflow_id, text).events
     data = b"".join(event.SerializeToString() for event in events)
-    for private in (f"@{socket.gethostname()}", f"{sys.prefix}/", f"{ROOT}/"):
+    for private in (f"@{_HOST}", f"{sys.prefix}/", f"{ROOT}/"):
         if private.encode() in data:
             raise ValueError(f"the history of {history.workflow_id} contains {private}")
     return text

@@ -132,5 +132,7 @@ def judge_quotas(logs, quotas):
 def _judge_overlap(promise, name, spans, setting, grace):
     for span in spans:
         count = sum(other.start <= span.start < other.end for other in spans)
-        if count > (limit := setting.loosest(span.start - grace, span.start)):
+        # A resend uses the slot that its first submit took, which a lowered limit leaves to it.
+        since = 0 if getattr(span, "resent", False) else span.start - grace
+        if count > (limit := setting.loosest(since, span.start)):
             raise Violation(promise, f"{name} had {count} at once, with a limit of {limit}")
