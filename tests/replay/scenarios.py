@@ -17,6 +17,7 @@ from sluicegate import (
     Succeeded,
     Throttled,
 )
+from sluicegate.store.jobs import find_job
 
 SCENARIOS = {}
 WITH_SINGLETONS = set()
@@ -617,6 +618,31 @@ async def retry(stage, how):
     await job.result()
     stage.finish(task)
     await stage.ends(task)
+
+
+@scenario("polled", "outlived", "named")
+async def called_back(stage, how):
+    await stage.start(public_url="https://gate.example")
+    if how == "named":
+        sending = stage.gate()
+        task = await stage.submit(submit=[sending, no_reply()], lasts=True)
+        await sending.reached.wait()
+        job = await find_job(stage.client.deployment, await stage.workflow(task).describe())
+        await stage.workflow(task).signal("callback", {"mark": job.call.mark, "job_id": "found"})
+        sending.open()
+        await stage.reaches(task, "RUNNING")
+    else:
+        task = await stage.running()
+    owner = stage.workflow(task)
+    if how == "outlived":
+        stage.work.cancellable = False
+        await task.cancel()
+        await stage.ends(task, "CANCELED")
+        owner = await stage.job()
+    await stage.client.callback(stage.work.callback_url.rpartition("/")[2])
+    await stage.events(owner, "activity_task_cancel_requested")
+    stage.finish(task)
+    await owner.result()
 
 
 @scenario("job", "no-job", "cancelled", "retried", "dismissed", "expired", "open")

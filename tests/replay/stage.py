@@ -73,6 +73,7 @@ class Scripted(Handler[NoParams]):
         return await self._next("prepare", ctx) or params
 
     async def submit(self, params, ctx):
+        self.callback_url = ctx.callback_url
         return await self._next("submit", ctx) or Submitted(f"job-{ctx.task_id}")
 
     async def poll(self, job, ctx):
@@ -165,9 +166,10 @@ class Stage:
 
     # The deployment.
 
-    async def configure(self, tenants=None, on_final=None, **limits):
+    async def configure(self, tenants=None, on_final=None, public_url=None, **limits):
         self._tables = {"providers": {"acme": limits}, "tenants": tenants or {}}
         self._tables |= {"task_queue": self.queue, "on_final": on_final}
+        self._tables |= {"public_url": public_url} if public_url else {}
         self.client = await self._connect([self.work, self.other])
         self.temporal = self.client.temporal
 
