@@ -42,9 +42,7 @@ class Task:
     async def get(self) -> Record:
         """The record as it is now."""
         with reaching_temporal():
-            record = await read_record(self._deployment, await self._describe())
-        record.id = self.id
-        return record
+            return await self._record(await self._describe())
 
     async def wait(self, timeout: DurationLike | None = None) -> Record:
         """The record once the task has ended, whatever its final status.
@@ -69,19 +67,12 @@ class Task:
 
         It looks once a second, so it can miss a status that lasts less.
         """
-        while True:
-            record = await self.get()
-            shown, ended, interval = _news(record), record.status.final, _WATCH_INTERVAL / 8
+        record = await self.get()
+        while not record.status.final:
+            shown = _news(record)
             yield record
-            if ended:
-                return
-            while True:
-                await asyncio.sleep(interval)
-                interval = min(2 * interval, _WATCH_INTERVAL)
-                with reaching_temporal():
-                    run = await describe_task(self._deployment, self._global_id)
-                    if _news(await read_summary(self._deployment, run)) != shown:
-                        break
+            record = await self._changed_from(shown)
+        yield record
 
     async def cancel(self, *, only: Collection[Status] = tuple(Status)) -> bool:
         """Ask the task to end. False if it had ended already, or its status is not in `only`."""
@@ -99,6 +90,24 @@ class Task:
 
     async def resume(self) -> None:
         await self._signal("resume")
+
+    async def _changed_from(self, shown: tuple[object, ...]) -> Record:
+        interval = _WATCH_INTERVAL / 16
+        while True:
+            await asyncio.sleep(interval := min(2 * interval, _WATCH_INTERVAL))
+            with reaching_temporal():
+                run = await describe_task(self._deployment, self._global_id)
+                # Until a workflow has taken in an activity's end, it shows what was before it.
+                if run.raw_description.HasField("pending_workflow_task") and not run.close_time:
+                    continue
+                if _news(await read_summary(self._deployment, run)) != shown:
+                    await self._describe()  # The id may be another tenant's by now.
+                    return await self._record(run)
+
+    async def _record(self, run: WorkflowExecutionDescription) -> Record:
+        record = await read_record(self._deployment, run)
+        record.id = self.id
+        return record
 
     async def _signal(self, name: str) -> None:
         with reaching_temporal():

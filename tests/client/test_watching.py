@@ -38,6 +38,8 @@ class Steered(Handler[Nothing]):
 async def test_watch_gives_each_change_once_and_ends_with_the_result(deploy, monkeypatch):
     # Without the regular heartbeats, which come too late, progress has only the prompt way.
     monkeypatch.setattr("temporalio.activity.heartbeat", lambda *details: None)
+    # Looking all the time also meets the moments between an activity's end and its record.
+    monkeypatch.setattr("sluicegate.client.task._WATCH_INTERVAL", 0.001)
     handler = Steered()
     client = await deploy(handlers=[handler])
     task = await client.for_tenant("t1").submit("steered", {}, id="a")
@@ -49,6 +51,8 @@ async def test_watch_gives_each_change_once_and_ends_with_the_result(deploy, mon
             seen.append(record)
             handler.answer = answers.get(record.progress, handler.answer)
 
+    statuses = [record.status for record in seen]
+    assert statuses == sorted(statuses, key=list(Status).index)
     running = [record.progress for record in seen if record.status is Status.RUNNING]
     assert running == [0.1, 0.5, 0.9]
     assert (seen[-1].id, seen[-1].status, seen[-1].result) == ("a", Status.SUCCEEDED, {"n": 1})

@@ -51,8 +51,9 @@ async def test_every_method_of_the_client_has_a_route(web, deploy):
     def methods(kind):
         return {name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))}
 
-    # These make clients and handles, and `page` is `list` over HTTP.
-    wanted = (methods(Client) | methods(TenantClient)) - {"connect", "for_tenant", "task", "list"}
+    # Three make clients and handles, `page` is `list` over HTTP, and `callback` is for providers.
+    apart = {"connect", "for_tenant", "task", "list", "callback"}
+    wanted = (methods(Client) | methods(TenantClient)) - apart
     wanted |= {f"{name}_task" if name in ("pause", "resume") else name for name in methods(Task)}
     assert operations == wanted
 
