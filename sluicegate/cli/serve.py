@@ -79,6 +79,7 @@ async def dev(
         say(f"Web UI: {server.ui_url}")
         if port != DEFAULT_PORT:
             say(f"Other commands need: export TEMPORAL_ADDRESS={server.address}")
+        settings = settings.model_copy(update={"temporal_ui_url": server.ui_url})
         client = await connect_embedded(server, settings, runtime)
         if site:
             await stack.enter_async_context(site.serving(client))

@@ -82,6 +82,7 @@ class Config(Table):
     policy: str | None = None
     allow_private_urls: bool = False
     timezone: Timezone | None = None
+    temporal_ui_url: Annotated[str, Field(pattern=r"^https?://[^\s?#]+$")] | None = None
     providers: dict[Name, ProviderConfig] = {}
     tenants: dict[Name, TenantConfig] = {}
     handlers: dict[Name, dict[str, Any]] = {}

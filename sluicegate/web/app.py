@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from sluicegate.client import Client
 from sluicegate.web import api, errors
 from sluicegate.web.auth import Authenticate, Tokens
+from sluicegate.web.dashboard import add_dashboard
 from sluicegate.web.middleware import BodyLimit, SafeHeaders
 from sluicegate.web.paths import KeepEscapes
 
@@ -39,6 +40,7 @@ def create_app(
         app.add_middleware(middleware)
     errors.handle(app)
     app.include_router(api.router)
+    add_dashboard(app)
 
     @app.get("/healthz", include_in_schema=False)
     async def healthz() -> dict[str, str]:

@@ -1,11 +1,14 @@
+import re
+import signal
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from sluicegate.cli import demo
 from sluicegate.model.config import Config
 from sluicegate.model.records import Status
-from sluicegate.testing import JobEntry, Log, RequestEntry
+from sluicegate.testing import JobEntry, Log, RequestEntry, until
 
 
 async def test_the_demo_keeps_its_limits_without_a_terminal(spawn, tmp_path, monkeypatch):
@@ -54,3 +57,18 @@ def test_each_check_names_its_own_breach(capsys, ocr, video, check):
     assert demo.report(story, ocr, video, as_json=False) == 1
     [line] = [line for line in capsys.readouterr().out.splitlines() if "EXCEEDED" in line]
     assert check in line
+
+
+async def test_the_web_demo_is_busy_until_it_is_stopped(spawn):
+    process = spawn("demo", "--web")
+    await process.prints("Dashboard and API: ")
+    [link] = re.findall(r"http://\S+", process.out)
+
+    async with httpx.AsyncClient(follow_redirects=True, trust_env=False, timeout=60) as browser:
+
+        async def troubled():
+            page = (await browser.get(link)).text
+            return "1 submit with an unknown outcome" in page and "Longest wait" in page
+
+        await until(troubled, interval=0.5)
+    assert await process.stop(signal.SIGINT) == 0, process.err

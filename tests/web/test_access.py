@@ -25,6 +25,15 @@ FOR_TENANTS = {
     *("submit", "page", "count", "get", "wait", "watch", "why", "cancel", "retry"),
     *("pause_task", "resume_task", "usage", "budgets", "openapi"),
 }
+PAGES_FOR_TENANTS = {
+    "overview",
+    "tasks",
+    "task",
+    "form_for_one",
+    "act_on_one",
+    "usage",
+    "usage_csv",
+}
 
 
 def routes(app, filler="a"):
@@ -91,7 +100,7 @@ async def test_a_reader_or_another_origin_changes_nothing_and_a_tenant_only_its_
         if method != "GET":
             assert (await reader.request(method, path, json=body)).status_code == 403, path
             assert (await foreign.request(method, path, json=body)).status_code == 403, path
-        if not (is_api(path) and name in FOR_TENANTS):
+        if name not in (FOR_TENANTS if is_api(path) else PAGES_FOR_TENANTS):
             assert (await tenant.request(method, path, json=body)).status_code == 403, path
 
 

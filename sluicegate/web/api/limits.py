@@ -55,9 +55,11 @@ async def pause(
 
 
 @router.post("/providers/{provider:segment}/resume", status_code=204)
-async def resume(provider: str, client: WholeClient, caller: Operator) -> None:
+async def resume(
+    provider: str, client: WholeClient, caller: Operator, body: shapes.Resume | None = None
+) -> None:
     """End a pause, and reopen what the circuit breaker has stopped."""
-    await client.resume(provider, by=caller.name)
+    await client.resume(provider, by=caller.name, **(body or shapes.Resume()).arguments())
 
 
 @router.post("/limits/rate", status_code=204)

@@ -136,8 +136,11 @@ class RetryMany(Many, Retry):
     pass
 
 
-class Pause(Given):
+class Resume(Given):
     reason: Annotated[str, Field(max_length=1000)] = ""
+
+
+class Pause(Resume):
     duration: Duration | None = None
 
 

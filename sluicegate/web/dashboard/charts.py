@@ -1,6 +1,7 @@
 """The geometry of charts, in a box of 100 by 100 that the page stretches."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from itertools import groupby
 from typing import NamedTuple
 
@@ -61,14 +62,14 @@ def plot(samples: Sequence[Sample], now: float, span: float) -> Plot:
     return Plot(line, area, limit, max((point.used for point in points), default=0))
 
 
-def stacked(columns: Sequence[Sequence[float]]) -> list[list[Bar]]:
+def stacked(columns: Sequence[Sequence[Decimal | int]]) -> list[list[Bar]]:
     """A bar for each value, on top of the earlier ones of its column."""
     top, step = max(map(sum, columns), default=0) or 1, 100 / (len(columns) or 1)
     stacks = []
     for index, values in enumerate(columns):
         y, bars = 100.0, []
         for value in values:
-            y -= (height := value / top * 100)
+            y -= (height := float(value / top) * 100)
             measures = (index + 0.12) * step, y, 0.76 * step, height
             bars.append(Bar(*(round(measure, 2) for measure in measures)))
         stacks.append(bars)
