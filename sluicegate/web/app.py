@@ -7,7 +7,7 @@ from importlib import metadata
 from fastapi import FastAPI
 
 from sluicegate.client import Client
-from sluicegate.web import api, errors
+from sluicegate.web import api, callbacks, errors
 from sluicegate.web.auth import Authenticate, Tokens
 from sluicegate.web.dashboard import add_dashboard
 from sluicegate.web.middleware import BodyLimit, SafeHeaders
@@ -41,6 +41,7 @@ def create_app(
     errors.handle(app)
     app.include_router(api.router)
     add_dashboard(app)
+    app.include_router(callbacks.router)
 
     @app.get("/healthz", include_in_schema=False)
     async def healthz() -> dict[str, str]:
