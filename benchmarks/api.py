@@ -20,7 +20,7 @@ Call = Callable[[], Awaitable[object]]
 
 
 async def api(quick: bool) -> AsyncIterator[Row]:
-    repeats, listed = (2, 20) if quick else (15, 1000)
+    repeats, listed = (2, 20) if quick else (15, 500)
     system, token = Sluicegate(Setup(workers=1)), secrets.token_hex(24)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

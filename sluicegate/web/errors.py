@@ -21,6 +21,7 @@ from sluicegate.model.errors import (
     Unavailable,
     describe_invalid,
 )
+from sluicegate.model.logs import log
 
 Code = Literal[
     "bad_input",
@@ -85,7 +86,7 @@ _STATUSES: dict[int, Code] = {
 }
 
 
-def describe(error: Exception) -> tuple[int, Problem]:
+def describe(error: Exception, request: Request | None = None) -> tuple[int, Problem]:
     """The HTTP status for an error, and what the caller is told."""
     if isinstance(error, RPCError):
         error = Unavailable(describe_failure(error))
@@ -100,6 +101,11 @@ def describe(error: Exception) -> tuple[int, Problem]:
         (status, code), message = _KINDS[kind], str(error)
     else:
         status, code, message = 500, "internal", "the server has failed; its log says why"
+    caller = getattr(request.state, "sluicegate_caller", None) if request else None
+    if status >= 500 and caller and getattr(caller, "role", None) == "tenant":
+        # The cause is for operators, and may name the deployment's hosts, files or modules.
+        log.warning("a request of tenant %s failed: %s", caller.name, message)
+        message = "the service cannot do this just now"
     # A message may quote input that is huge, or is not valid Unicode.
     return status, Problem(code=code, message=message[:2000].encode(errors="replace").decode())
 
@@ -118,7 +124,7 @@ def handle(app: FastAPI) -> None:
 
 
 async def _reply(request: Request, error: Exception) -> Response:
-    status, problem = describe(error)
+    status, problem = describe(error, request)
     if status == 204:
         return Response(status_code=status)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}

@@ -23,7 +23,7 @@ class _Segment(Convertor[str]):
 
     def convert(self, value: str) -> str:
         text = unquote(value)
-        return text[1:] if text.removeprefix(" ") in _DOTS and text not in _DOTS else text
+        return text[1:] if text[:1] == " " and text[1:] in _DOTS else text
 
     def to_string(self, value: str) -> str:
         return segment(value)

@@ -136,10 +136,9 @@ async def test_a_reader_sees_nothing_that_can_hold_a_payload(web, deploy, make_p
     ids, shown = ["done", "rejected", "unknown", "stopped"], set()
     await until(lambda: _listed(client, len(ids)))
     for name, path in {(n, p) for id in ids for n, m, p in routes(site.app, id) if m == "GET"}:
-        if is_api(path):
-            assert SECRET not in await _first_part(site.reader, name, path), path
-            if SECRET in await _first_part(site.operator, name, path):
-                shown.add(name)
+        assert SECRET not in await _first_part(site.reader, name, path), path
+        if is_api(path) and SECRET in await _first_part(site.operator, name, path):
+            shown.add(name)
     assert shown == {"get", "wait", "watch", "why", "page", "status", "changes"}
 
     record = ok(await site.http(READ_TOKEN).get("/v1/tasks/rejected"))

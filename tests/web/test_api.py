@@ -12,7 +12,7 @@ from sluicegate.web import Tokens, create_app
 from sluicegate.web.paths import segment
 from sluicegate.web.server import listen, serving
 from tests.tasks import acme, reaches, submit, waits_for
-from tests.web.support import TOKEN, events, ok, refusal
+from tests.web.support import TOKEN, by_role, events, ok, refusal
 
 
 def has_count(http, count, **filters):
@@ -288,8 +288,10 @@ async def test_without_a_worker_what_needs_one_is_unavailable(web, deploy, provi
 
 async def test_a_handler_that_does_not_import_is_the_servers_fault(web, deploy):
     client = await deploy({"imports": ["nowhere:Ocr"]}, worker=False)
-    reply = await (await web(client)).operator.post("/v1/tasks", json={"handler": "ocr"})
-    assert refusal(reply) == (500, "misconfigured")
+    site = await web(client, authenticate=by_role)
+    for caller, is_told_why in (("operator:ann", True), ("tenant:t1", False)):
+        reply = await site.http(caller).post("/v1/tasks", json={"handler": "ocr"})
+        assert (refusal(reply), "nowhere" in reply.text) == ((500, "misconfigured"), is_told_why)
 
 
 def test_replies_are_not_held_back_to_fill_a_packet():

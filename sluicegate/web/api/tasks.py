@@ -117,7 +117,7 @@ async def watch(
             yield ServerSentEvent(data=seen_by(caller, record), id=id)
             record = await _unless_closing(request, anext(later, None))
     except SluicegateError as error:
-        yield ServerSentEvent(event="problem", data=describe(error)[1])
+        yield ServerSentEvent(event="problem", data=describe(error, request)[1])
 
 
 @router.get(f"{_TASK}/why")
