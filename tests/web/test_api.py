@@ -280,10 +280,14 @@ async def test_a_stream_says_why_it_ends_early_and_stops_with_its_reader(
 
 
 async def test_without_a_worker_what_needs_one_is_unavailable(web, deploy, provider):
-    http = (await web(await deploy(acme(provider), worker=False))).operator
+    site = await web(await deploy(acme(provider), worker=False), authenticate=by_role)
+    http = site.http("operator:ann")
 
     assert refusal(await http.get("/v1/status")) == (503, "unavailable")
     assert ok(await http.post("/v1/tasks", json={"handler": "ocr"}), 201)["handler"] == "ocr"
+    for caller, is_told_why in (("operator:ann", True), ("tenant:t1", False)):
+        page = await site.http(caller).get("/tasks?handler=ocr")
+        assert (page.status_code, "sluicegate worker" in page.text) == (503, is_told_why)
 
 
 async def test_a_handler_that_does_not_import_is_the_servers_fault(web, deploy):

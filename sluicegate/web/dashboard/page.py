@@ -116,7 +116,8 @@ class Page:
 
     @property
     def failure(self) -> tuple[int, errors.Problem] | None:
-        return next((errors.describe(each.error) for each in self.readings if each.error), None)
+        failed = (each.error for each in self.readings if each.error)
+        return next((errors.describe(error, self.request) for error in failed), None)
 
     @property
     def outdated_since(self) -> float | None:
@@ -189,7 +190,7 @@ class PageRoute(APIRoute):
             try:
                 return await handler(request)
             except (*EXPECTED, RequestValidationError, HTTPException) as error:
-                code, problem = errors.describe(error)
+                code, problem = errors.describe(error, request)
             page = Page(request, getattr(request.state, "sluicegate_caller", None))
             if code == 401 and page.has_sign_in:
                 wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
