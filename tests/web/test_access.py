@@ -25,6 +25,15 @@ FOR_TENANTS = {
     *("submit", "page", "count", "get", "wait", "watch", "why", "cancel", "retry"),
     *("pause_task", "resume_task", "usage", "budgets", "openapi"),
 }
+PAGES_FOR_TENANTS = {
+    "overview",
+    "tasks",
+    "task",
+    "form_for_one",
+    "act_on_one",
+    "usage",
+    "usage_csv",
+}
 
 
 def routes(app, filler="a"):
@@ -51,8 +60,9 @@ async def test_every_method_of_the_client_has_a_route(web, deploy):
     def methods(kind):
         return {name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))}
 
-    # These make clients and handles, and `page` is `list` over HTTP.
-    wanted = (methods(Client) | methods(TenantClient)) - {"connect", "for_tenant", "task", "list"}
+    # Three make clients and handles, `page` is `list` over HTTP, and `callback` is for providers.
+    apart = {"connect", "for_tenant", "task", "list", "callback"}
+    wanted = (methods(Client) | methods(TenantClient)) - apart
     wanted |= {f"{name}_task" if name in ("pause", "resume") else name for name in methods(Task)}
     assert operations == wanted
 
@@ -91,7 +101,7 @@ async def test_a_reader_or_another_origin_changes_nothing_and_a_tenant_only_its_
         if method != "GET":
             assert (await reader.request(method, path, json=body)).status_code == 403, path
             assert (await foreign.request(method, path, json=body)).status_code == 403, path
-        if not (is_api(path) and name in FOR_TENANTS):
+        if name not in (FOR_TENANTS if is_api(path) else PAGES_FOR_TENANTS):
             assert (await tenant.request(method, path, json=body)).status_code == 403, path
 
 
@@ -126,10 +136,9 @@ async def test_a_reader_sees_nothing_that_can_hold_a_payload(web, deploy, make_p
     ids, shown = ["done", "rejected", "unknown", "stopped"], set()
     await until(lambda: _listed(client, len(ids)))
     for name, path in {(n, p) for id in ids for n, m, p in routes(site.app, id) if m == "GET"}:
-        if is_api(path):
-            assert SECRET not in await _first_part(site.reader, name, path), path
-            if SECRET in await _first_part(site.operator, name, path):
-                shown.add(name)
+        assert SECRET not in await _first_part(site.reader, name, path), path
+        if is_api(path) and SECRET in await _first_part(site.operator, name, path):
+            shown.add(name)
     assert shown == {"get", "wait", "watch", "why", "page", "status", "changes"}
 
     record = ok(await site.http(READ_TOKEN).get("/v1/tasks/rejected"))
