@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 
 from benchmarks import ceiling, checking, latency, limits, outage, throughput
+from benchmarks.api import api
 from benchmarks.backlog import backlog
 from benchmarks.crowd import crowd
 from benchmarks.report import Row, note, table
@@ -27,7 +28,9 @@ SCENARIOS: dict[str, Scenario] = {
     "throughput": throughput.throughput,
     "submit": latency.submit,
     "hand-off": latency.hand_off,
+    "callbacks": latency.callbacks,
     "in-flight": latency.in_flight,
+    "api": api,
     "idle": throughput.idle,
     "ceiling": ceiling.one_workflow,
     "core": ceiling.pure_core,

@@ -43,6 +43,7 @@ from sluicegate.model.errors import (
     TaskConflict,
     TaskNotFound,
     Unavailable,
+    WaitTimeout,
 )
 from sluicegate.model.files import File
 from sluicegate.model.records import (
@@ -51,10 +52,11 @@ from sluicegate.model.records import (
     Record,
     Status,
     TaskError,
+    TaskPage,
     TaskSpec,
     TaskSummary,
 )
-from sluicegate.model.reports import DeploymentStatus, Explanation, LimitUse, UsageRow
+from sluicegate.model.reports import Change, DeploymentStatus, Explanation, LimitUse, UsageRow
 from sluicegate.worker import Worker
 
 __all__ = [
@@ -62,6 +64,7 @@ __all__ = [
     "BadInput",
     "BlockingClient",
     "Candidate",
+    "Change",
     "ChatRequest",
     "ChatResult",
     "Client",
@@ -94,6 +97,7 @@ __all__ = [
     "TaskConflict",
     "TaskError",
     "TaskNotFound",
+    "TaskPage",
     "TaskSpec",
     "TaskSummary",
     "TenantClient",
@@ -103,6 +107,7 @@ __all__ = [
     "VideoRequest",
     "VideoResult",
     "Wait",
+    "WaitTimeout",
     "Worker",
     "consistent_hash",
     "least_active",

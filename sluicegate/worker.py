@@ -24,8 +24,10 @@ from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import parse_duration
 from sluicegate.recovery.supervisor import Supervisor
+from sluicegate.store.addresses import ensure_secret
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.workflows.admission import AdmissionWorkflow
+from sluicegate.workflows.changes import ChangesWorkflow
 from sluicegate.workflows.confirm import ConfirmWorkflow
 from sluicegate.workflows.controls import ControlsWorkflow
 from sluicegate.workflows.job import JobWorkflow
@@ -34,7 +36,7 @@ from sluicegate.workflows.on_final import OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 
-ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow)
+ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow, ChangesWorkflow)
 TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow, ConfirmWorkflow)
 
 RUNNER = UnsandboxedWorkflowRunner()
@@ -87,6 +89,8 @@ class Worker:
         stack.push_async_callback(tracker.http.aclose)
         stack.push_async_callback(outbox.close)
         await register_search_attributes(deployment.temporal)
+        if catalog.config.public_url:
+            calls.callback_secret = await ensure_secret(deployment)
 
         identity = f"{deployment.temporal.identity}/{uuid.uuid4().hex[:6]}"
 
@@ -119,6 +123,7 @@ class Worker:
                 delivery.offer,
                 delivery.rewrite,
                 delivery.save_controls,
+                delivery.log_changes,
                 Recaller(deployment).recall,
             ],
         )

@@ -20,10 +20,11 @@ _NOT_XML = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 def write_csv(path: Path, table: Table, separator: str) -> None:
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows(map(_defused, row) for row in table)
+        csv.writer(file, delimiter=separator).writerows(map(csv_cell, row) for row in table)
 
 
-def _defused(text: str) -> str:
+def csv_cell(text: str) -> str:
+    """Keep a spreadsheet from running the text as a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 

@@ -17,6 +17,7 @@ from sluicegate.cli import (
     tasks,
     trial,
     usage,
+    web,
 )
 from sluicegate.cli.common import ConfigFile, say
 
@@ -53,6 +54,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "try": trial.try_handler,
         "dev": serve.dev,
         "worker": serve.worker,
+        "serve": web.serve,
     },
     "Tasks": {
         "submit": tasks.submit,
@@ -71,6 +73,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "usage": usage.usage,
         "pause": controls.pause,
         "resume": controls.resume,
+        "changes": controls.changes,
     },
 }
 for panel, commands in _PANELS.items():

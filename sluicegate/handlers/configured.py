@@ -37,7 +37,7 @@ from sluicegate.model.files import File, files_in, replace_files
 T = TypeVar("T")
 Hook = Callable[[Any, Context], Any]
 
-ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage"}
+ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage", "callback"}
 
 _ISSUED = "issued key"
 
@@ -58,6 +58,7 @@ class Configured(Handler[Any]):
         self._hook = hook
         self._keys = keys
         self.key = handler.key
+        self.callback = settings.callback
         self.single_request = handler.single_request
         for name in ATTRIBUTES:
             source = settings if name in settings.model_fields_set else handler

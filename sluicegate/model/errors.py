@@ -1,9 +1,8 @@
 """What Sluicegate raises. Every message names the cause and is fit to show to a user."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-
-from pydantic import ValidationError
+from typing import Any, Protocol
 
 _MOST_CHOICES = 20
 
@@ -40,6 +39,10 @@ class Unavailable(SluicegateError):
     """Temporal cannot be reached or started, or no worker answers."""
 
 
+class WaitTimeout(SluicegateError, TimeoutError):
+    """The task did not end in the time that `wait` was given. It goes on."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     """Word the complaint about a name: with the one it may be a typo of, or with the choices."""
     choices = sorted(known)
@@ -53,7 +56,13 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; {hint}"
 
 
-def describe_invalid(error: ValidationError, *prefix: str) -> str:
+class Invalid(Protocol):
+    """Pydantic's `ValidationError`, or FastAPI's."""
+
+    def errors(self) -> Sequence[Any]: ...
+
+
+def describe_invalid(error: Invalid, *prefix: str) -> str:
     """List the faulty fields without their values, which may be secret or huge."""
     problems = []
     for problem in error.errors()[:5]:

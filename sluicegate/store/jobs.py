@@ -6,6 +6,7 @@ the task lived to read them.
 
 from dataclasses import dataclass, field
 
+from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import (
     WorkflowExecution,
@@ -155,6 +156,10 @@ class _Scan:
                     trace.job.answer_by = event.event_time.ToSeconds() + order.submit_timeout
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
                 self._cut_off(self._submits.pop(about.scheduled_event_id), [])
+            case "activity_task_cancel_requested":
+                # The workflow takes no answer from these once it has replaced them.
+                self._polls.discard(about.scheduled_event_id)
+                self._finds.discard(about.scheduled_event_id)
             case "activity_task_failed":
                 self._submits.pop(about.scheduled_event_id, None)
             case "workflow_execution_signaled" if about.signal_name == "report":
@@ -204,11 +209,14 @@ async def _heartbeats(
     deployment: Deployment, run: WorkflowExecutionDescription
 ) -> dict[str, list[object]]:
     """The last heartbeat of each activity that has not ended, by the activity's name."""
+    stopping = PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED
     return {
         pending.activity_type.name: await deployment.decode(
             _handle(deployment, run), pending.heartbeat_details.payloads
         )
         for pending in run.raw_description.pending_activities
+        # Polls and look-ups that have been replaced linger until their next heartbeat.
+        if pending.activity_type.name == SUBMIT_ACTIVITY or pending.state != stopping
     }
 
 

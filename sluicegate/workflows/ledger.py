@@ -17,12 +17,20 @@ from sluicegate.model.config import TenantConfig
 from sluicegate.model.logs import log
 from sluicegate.model.reports import TenantStatus
 from sluicegate.store.names import LEDGER_WORKFLOW
-from sluicegate.store.singletons import DIRECTORY_MEMO, Directory, LedgerSettings, TenantChanges
+from sluicegate.store.singletons import (
+    DIRECTORY_MEMO,
+    Directory,
+    LedgerSettings,
+    Replaced,
+    TenantChanges,
+)
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
-from sluicegate.workflows.singleton import SingletonRun, fail_if_reset
+from sluicegate.workflows.singleton import LEDGER_SUMMARY, SingletonRun, fail_if_reset
 
 _OVERRIDES_BYTES = 900_000
 """Bytes of the carried state, and of a status, that run-time values may take."""
+_MOST_LISTED = 20
+"""More tenants than this share one entry in the log of changes, so that they do not fill it."""
 
 
 @workflow.defn(name=LEDGER_WORKFLOW)
@@ -81,9 +89,21 @@ class LedgerWorkflow:
         self._run.refuse_if_legacy()
 
     @workflow.update
-    def set_tenants(self, changes: TenantChanges) -> None:
-        self._ledger.set_layers(_changed(self._ledger, changes))
+    def set_tenants(self, changes: TenantChanges) -> Replaced:
+        ledger, old = self._ledger, self._ledger.layers
+        new = _changed(ledger, changes)
+        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+        listed = names if len(names) <= _MOST_LISTED else []
+        if changes.layer == "operator":
+            listed = list(changes.tenants)[:_MOST_LISTED]
+        before = [ledger.terms(name) for name in listed]
+        ledger.set_layers(new)
         self._run.wake()
+        if changes.layer == "plan":  # which an operator's override may hide
+            plans = {t: (old.get(t, Layers()).plan, new.get(t, Layers()).plan) for t in listed}
+            return Replaced(count=len(names), terms=plans)
+        terms = {t: (was, ledger.terms(t)) for t, was in zip(listed, before, strict=True)}
+        return Replaced(count=len(terms), terms=terms)
 
     @set_tenants.validator
     def _check_changes(self, changes: TenantChanges) -> None:
@@ -93,10 +113,14 @@ class LedgerWorkflow:
             raise ApplicationError('too many tenants have run-time values; let "*" cover more')
 
     @workflow.query(description="Each tenant's quota, budgets and use.")
-    def tenants(self, also: list[str] | None = None, now: float = 0) -> list[TenantStatus]:
-        state = self._ledger.state
-        names = {*state.file, *state.overrides, *state.tenants, *(also or ())}
-        return [self._ledger.status(name, max(now, workflow.time())) for name in sorted(names)]
+    def tenants(
+        self,
+        also: list[str] | None = None,
+        now: float = 0,
+        after: str = "",
+        most: int | None = None,
+    ) -> list[TenantStatus]:
+        return self._ledger.statuses(also or (), max(now, workflow.time()), after, most)
 
     @workflow.query
     def tenant(self, name: str, now: float = 0) -> TenantStatus:
@@ -142,6 +166,7 @@ class LedgerWorkflow:
             self._directory = directory
             workflow.upsert_memo({DIRECTORY_MEMO: directory})
         workflow.set_current_details(
+            f"**{LEDGER_SUMMARY}**\n\n"
             f"{len(state.tenants)} tenants have active tasks. The query `tenants` lists them."
         )
 

@@ -6,6 +6,7 @@ import json
 import os
 import tracemalloc
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -265,6 +266,15 @@ async def test_a_preset_sends_a_file_as_its_vendor_takes_it(serve, send, preset)
     [request] = peer.api.requests
     assert request.route == (f"POST {path}" if path else peer.speaks.submit.partition("?")[0])
     assert is_right(request.body)
+
+
+async def test_llamaparse_is_asked_for_a_callback_within_its_one_field(serve, check, ctx):
+    peer = Peer("llamaparse", serve)
+    peer.on("POST /parse/upload", peer.speaks.accepted)
+    stored = check(peer.table, SCAN | {"model": "fast"})
+    await submit(check.handler, stored, replace(ctx, callback_url="https://us.example/1"))
+    [webhook] = json.loads(peer.api.requests[0].body["configuration"])["webhook_configurations"]
+    assert webhook["webhook_url"] == "https://us.example/1"
 
 
 def test_a_preset_that_takes_no_file_says_so(serve, check):

@@ -25,6 +25,7 @@ from sluicegate.handlers.contract import (
     Throttled,
 )
 from sluicegate.handlers.fetch import FetchRefused, download
+from sluicegate.handlers.http.callbacks import asking_for_callback
 from sluicegate.handlers.http.endpoint import Endpoint, Files
 from sluicegate.handlers.http.inline import FORMS, fill_in
 from sluicegate.handlers.http.jobs import (
@@ -105,6 +106,10 @@ class TableHandler(Handler[Any], Generic[T]):
     def adapt(self, values: dict[str, Any]) -> BilledCall:
         """Return the billed call for these values. A preset may rewrite either, or refuse."""
         return self._billed[1]
+
+    def wrap(self, call: BilledCall) -> BilledCall:
+        """Return the call as it is sent, once its body has every field, a callback's too."""
+        return call
 
     def read_text(self, response: httpx.Response) -> str | None:
         """Return the body of a result whose `result_format` is text."""
@@ -264,7 +269,9 @@ class TableHandler(Handler[Any], Generic[T]):
     ) -> httpx.Request:
         call, values, body = self._adapted(params, ctx)
         try:
-            return self._endpoint.build(call, values, body=body, files=files)
+            if ctx:
+                call, body = asking_for_callback(self.table, call, values, body, ctx)
+            return self._endpoint.build(self.wrap(call), values, body=body, files=files)
         except (ValueError, httpx.InvalidURL) as error:
             raise self._cannot_send(error) from None
 

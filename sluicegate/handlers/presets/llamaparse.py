@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from sluicegate.handlers.contract import Context, Submitted
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.replies import UnexpectedReply
-from sluicegate.handlers.http.tables import Call, Submit
+from sluicegate.handlers.http.tables import BilledCall, Call, Submit
 from sluicegate.handlers.presets.parameters import make_list, require_model, uploading
 from sluicegate.model.files import is_file
 
@@ -26,9 +26,14 @@ class LlamaParse(HttpHandler):
         make_list(values, "language")
         if not is_file(values.get("url")):
             return self.table.submit
-        submit = uploading(self.table.submit, values, "url", "file")
-        form = {"path": f"{submit.path}/upload", "body": {"configuration": submit.body}}
-        return submit.model_copy(update=form)
+        return uploading(self.table.submit, values, "url", "file")
+
+    def wrap(self, call: BilledCall) -> BilledCall:
+        """Beside an upload, all else is one field of JSON."""
+        if not call.upload:
+            return call
+        form = {"path": f"{call.path}/upload", "body": {"configuration": call.body}}
+        return call.model_copy(update=form)
 
     @property
     def can_find(self) -> bool:
