@@ -2,6 +2,8 @@
 
 from sluicegate.client import (
     BlockingClient,
+    BlockingTask,
+    BlockingTenantClient,
     Candidate,
     Client,
     Task,
@@ -60,6 +62,8 @@ __all__ = [
     "AccountRejected",
     "BadInput",
     "BlockingClient",
+    "BlockingTask",
+    "BlockingTenantClient",
     "Candidate",
     "Change",
     "ChatRequest",

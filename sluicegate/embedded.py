@@ -1,7 +1,7 @@
 """Temporal's development server, run as a child of this process on a SQLite file."""
 
 import asyncio
-import fcntl
+import importlib.util
 import os
 import shutil
 import socket
@@ -40,6 +40,9 @@ _SETTINGS = (
     f"--db-filename={DATABASE}",
     "--sqlite-pragma=journal_mode=WAL",
     "--sqlite-pragma=synchronous=FULL",
+    "--sqlite-pragma=secure_delete=ON",  # or what `erase` deletes would stay in the free pages
+    # A run cannot be deleted until the server has noted that its close was dealt with.
+    '--dynamic-config-value=history.transferProcessorUpdateAckInterval="2s"',
     # On one machine, more partitions only make tasks and pollers miss each other.
     "--dynamic-config-value=matching.numTaskqueueReadPartitions=1",
     "--dynamic-config-value=matching.numTaskqueueWritePartitions=1",
@@ -76,6 +79,7 @@ async def embedded_server(
     directory: Path, *, port: int | None = None, ui_port: int | None = None, ui: bool = True
 ) -> AsyncIterator[EmbeddedServer]:
     """Serve the workflows stored in `directory`. A port left as None is any free one."""
+    require_posix()
     program = find_program("temporal") or await _download()
     with ExitStack() as stack:
         try:
@@ -106,6 +110,23 @@ async def embedded_server(
         lock.write(address.encode())
         stack.callback(asyncio.create_task(_watch(process, directory)).cancel)
         yield EmbeddedServer(address, f"http://{HOST}:{ui_port}" if ui else None, process.pid)
+
+
+def require_posix() -> None:
+    """The server needs a shell, process groups and file locks. Nothing else in Sluicegate does."""
+    if importlib.util.find_spec("fcntl") is None:
+        raise Unavailable(
+            "the embedded Temporal server needs Linux or macOS; use WSL, or set TEMPORAL_ADDRESS "
+            "to a server that is running"
+        )
+
+
+def take_lock(file: IO[bytes]) -> None:
+    """Raises `BlockingIOError` if another process has it. Closing the file gives it back."""
+    require_posix()
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def find_program(name: str) -> str | None:
@@ -144,7 +165,7 @@ async def _acquire(lock: IO[bytes], directory: Path) -> None:
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return take_lock(lock)
         except BlockingIOError:
             if time.monotonic() > deadline:
                 lock.seek(0)

@@ -128,7 +128,7 @@ class Calls:
             code = self.label(answer.code) or failure
             ending = Ending.because(Status.FAILED, code, self.text(answer.message))
         else:
-            ending = await self._with_result(answer.result)
+            ending = await self._with_result(call, answer.result)
         ending.job_id = self.label(answer.job_id)
         ending.provider_status = self.label(answer.provider_status)
         if answer.usage is not None:
@@ -139,7 +139,7 @@ class Calls:
                 self.warn(call.task_id, "its estimate stands for its usage", self.text(error))
         return ending
 
-    async def _with_result(self, result: object) -> Ending:
+    async def _with_result(self, call: Call, result: object) -> Ending:
         data = self.catalog.credentials.scrub(_as_json(result))
         if len(data) > MAX_RESULT:
             message = (
@@ -150,7 +150,7 @@ class Calls:
         if len(data) <= PIECE:
             with suppress(ValueError):
                 return Ending(status=Status.SUCCEEDED, result=_inline(data))
-        pages = await write_result(self.deployment, data)
+        pages = await write_result(self.deployment, call.task_id, data)
         return Ending(status=Status.SUCCEEDED, result_pages=pages)
 
 

@@ -6,7 +6,8 @@ from datetime import timedelta
 from functools import partial
 
 from temporalio import activity
-from temporalio.client import AsyncActivityCancelledError
+from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle
+from temporalio.converter import ActivitySerializationContext
 from temporalio.service import RPCError
 
 from sluicegate.store.deployment import Deployment, describe, unless_missing
@@ -23,11 +24,26 @@ _SLOW_AFTER = 4.0
 
 async def save_heartbeat(deployment: Deployment, details: object) -> bool:
     """Heartbeat now, where the SDK would wait. False if Temporal has not certainly taken it."""
-    pending = deployment.temporal.get_async_activity_handle(task_token=activity.info().task_token)
     with suppress(RPCError, AsyncActivityCancelledError):
-        await pending.heartbeat(details, rpc_timeout=RPC_TIMEOUT)
+        await _this_activity(deployment).heartbeat(details, rpc_timeout=RPC_TIMEOUT)
         return True
     return False
+
+
+def _this_activity(deployment: Deployment) -> AsyncActivityHandle:
+    """With the context in which a codec will be asked to decode what is sent through it."""
+    info = activity.info()
+    context = ActivitySerializationContext(
+        namespace=info.namespace,
+        workflow_id=info.workflow_id,
+        workflow_type=info.workflow_type,
+        activity_id=info.activity_id,
+        activity_type=info.activity_type,
+        activity_task_queue=info.task_queue,
+        is_local=info.is_local,
+    )
+    handle = deployment.temporal.get_async_activity_handle(task_token=info.task_token)
+    return handle.with_context(context)
 
 
 class Checkpoints:
@@ -67,11 +83,8 @@ class Checkpoints:
 
     async def _deliver(self, report: SubmitReport) -> None:
         deployment, job = self._deployment, self._order.custody
-        token = activity.info().task_token
         with unless_missing():
-            return await deployment.temporal.get_async_activity_handle(task_token=token).complete(
-                report
-            )
+            return await _this_activity(deployment).complete(report)
         with unless_missing():  # the activity has timed out, and the task waits a while for this
             return await self._task.signal("report", report)
         run = await describe(deployment.task(job.call.task_id))

@@ -1,6 +1,5 @@
 """Finding the Temporal server for a batch, or starting one."""
 
-import fcntl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.envconfig import ClientConfig
 
 from sluicegate.client import Client
-from sluicegate.embedded import AlreadyServing, embedded_server
+from sluicegate.embedded import AlreadyServing, embedded_server, take_lock
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError
 from sluicegate.store.disk import DEFAULT_DIRECTORY
@@ -63,7 +62,7 @@ async def _embedded() -> AsyncIterator[str]:
         try:
             DIRECTORY.mkdir(mode=0o700, exist_ok=True)
             lock = stack.enter_context((DIRECTORY / "run.lock").open("ab"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            take_lock(lock)
         except BlockingIOError:
             raise BadInput(
                 f"another `sluicegate run` is using {DIRECTORY}; wait for it to end. To run"

@@ -50,6 +50,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "demo": demo.demo,
         "init": setup.init,
         "check": setup.check,
+        "keygen": setup.keygen,
         "try": trial.try_handler,
         "dev": serve.dev,
         "worker": serve.worker,
@@ -64,6 +65,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "change": changes.change,
         "retry": changes.retry,
         "resolve": changes.resolve,
+        "erase": changes.erase,
     },
     "Limits": {
         "status": monitor.status,

@@ -1,4 +1,4 @@
-"""`cancel`, `change`, `retry` and `resolve`: changing tasks that exist."""
+"""`cancel`, `change`, `retry`, `resolve` and `erase`: changing tasks that exist."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ from sluicegate.cli.common import (
 )
 from sluicegate.cli.filters import with_filters
 from sluicegate.cli.progress import progress
-from sluicegate.client import Client
+from sluicegate.client import Client, erasing
 from sluicegate.client.changing import Changes
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Status
@@ -31,6 +31,7 @@ from sluicegate.model.records import Status
 Ids = Annotated[
     list[str] | None, typer.Argument(metavar="ID...", help="Tasks by id, in place of filters.")
 ]
+_ID_IS_FREE = "Submitting an erased id again buys a new job."
 
 
 @command
@@ -143,6 +144,39 @@ async def resolve(
         say(f"{id} now tracks job {job_id}.")
     else:
         say(f"{id} has failed with no job, and its slot is free. `sluicegate retry` runs it again.")
+
+
+@command
+@with_filters
+async def erase(
+    filters: dict[str, Any],
+    ids: Ids = None,
+    yes: Yes = False,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> int:
+    """Delete ended tasks for good, by id or filter. An erased id can be bought again."""
+    _ids_or_filters(ids, filters, example=Status.SUCCEEDED)
+    _only(filters, erasing.ENDED, "erased")
+    client = await Client.connect(config=config)
+    if not ids:
+        if not await _agreed(f"Erase {{}}, for good? {_ID_IS_FREE}", client, filters, yes):
+            return 0
+        ids = [task.id async for task in client.list(**filters)]
+    status = erased = 0
+    with progress("Erased", len(ids)) as advance:
+        async for id, refusal in erasing.erase(client.deployment, ids):
+            advance()
+            erased += not refusal
+            if refusal:
+                status = complain(refusal)
+            elif as_json:
+                print_json({"id": id, "erased": True})
+    if not as_json:
+        say(f"Erased {_tasks(erased)}.")
+    if erased:
+        note(f"Budgets still count what was spent. {_ID_IS_FREE}")
+    return status
 
 
 def _ids_or_filters(ids: list[str] | None, filters: dict[str, Any], example: Status) -> None:

@@ -21,6 +21,7 @@ from temporalio.runtime import (
 from sluicegate.batch.server import DIRECTORY
 from sluicegate.cli.common import ConfigFile, command, log_to_stderr, note, say
 from sluicegate.client import Client
+from sluicegate.client.converters import configured_converter
 from sluicegate.embedded import EmbeddedServer, embedded_server
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
@@ -92,6 +93,7 @@ async def connect_embedded(
 def _load(file: Path | None) -> Config:
     """Find every fault of the configuration before a server is started or called."""
     config = Config.load(file)
+    configured_converter(config)
     catalog = Catalog(config)
     catalog.check_credentials()
     if not catalog.handlers:
@@ -121,11 +123,11 @@ def _runtime(host: str, port: int | None) -> Runtime:
 
 
 async def _serve(client: Client) -> None:
-    stop = asyncio.Event()
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
     async with Worker(client):
         # From here on a signal drains the worker, where before it cancelled the start.
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
         gc.freeze()  # or each full collection walks all that was imported, and sends leave late
         say(f"Worker ready. Handlers: {', '.join(client.catalog.handlers)}")
         await stop.wait()

@@ -10,15 +10,17 @@ from temporalio.client import WorkflowUpdateFailedError
 from temporalio.service import RPCError
 
 from sluicegate.batch.server import server_configured
-from sluicegate.cli.common import AsJson, ConfigFile, command, complain, print_json, say
+from sluicegate.cli.common import AsJson, ConfigFile, command, complain, note, print_json, say
 from sluicegate.cli.render import differing_files
 from sluicegate.client import Client
 from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, reaching_temporal
+from sluicegate.client.converters import configured_converter
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import DEFAULT_FILE, Config
 from sluicegate.model.errors import BadInput, ConfigError, SluicegateError, Unavailable
 from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.encryption import PLAIN, Encryption, key_id, new_key
 from sluicegate.store.retries import cause
 
 
@@ -35,6 +37,17 @@ async def init(as_json: AsJson = False, config: ConfigFile = None) -> None:
         print_json({"file": str(path)})
     else:
         say(f"Wrote {path}. Describe your provider in it, then run `sluicegate check`.")
+
+
+@command
+async def keygen(as_json: AsJson = False) -> None:
+    """Print a new encryption key, for the variable that encryption_keys_env names."""
+    key = new_key()
+    if as_json:
+        print_json({"key": key, "id": key_id(key)})
+    else:
+        say(key)
+        note(f"Messages call this key {key_id(key)}. Without it, what it encrypts is lost.")
 
 
 @command
@@ -71,6 +84,8 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
         yield "usage", "; ".join(budgets)
     catalog.check_credentials()
     yield "credentials", "every key variable is set; no provider was called"
+    if converter := configured_converter(config):
+        yield "encryption", _describe_codec(converter.payload_codec, config)
     try:
         client = await Client.connect(config=config)
     except Unavailable:
@@ -87,8 +102,8 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
         return
     yield "worker", "running"
     yield "limits", "in force: " + ", ".join(map(_limits_in_force, status.providers))
-    if note := differing_files(status):
-        yield "files", note
+    if difference := differing_files(status):
+        yield "files", difference
     await _try_an_update(client.deployment)
 
 
@@ -101,6 +116,13 @@ async def _try_an_update(deployment: Deployment) -> None:
             raise Unavailable(
                 f"Temporal refuses workflow updates, which Sluicegate needs: {cause(error)}"
             ) from error
+
+
+def _describe_codec(codec: object, config: Config) -> str:
+    if not isinstance(codec, Encryption):
+        return f"as {config.data_converter} does it" if codec else "none, by data_converter"
+    writes = "writes plain text" if codec.writes == PLAIN else f"writes with key {codec.writes}"
+    return f"{writes}, and reads with {', '.join(sorted(codec.reads))}"
 
 
 def _file_limits(name: str, catalog: Catalog) -> str:

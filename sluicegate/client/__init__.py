@@ -1,6 +1,6 @@
 """Submitting tasks and operating a deployment."""
 
-from sluicegate.client.blocking import BlockingClient
+from sluicegate.client.blocking import BlockingClient, BlockingTask, BlockingTenantClient
 from sluicegate.client.client import Client
 from sluicegate.client.selectors import (
     Candidate,
@@ -14,6 +14,8 @@ from sluicegate.client.tenant import TenantClient
 
 __all__ = [
     "BlockingClient",
+    "BlockingTask",
+    "BlockingTenantClient",
     "Candidate",
     "Client",
     "Task",

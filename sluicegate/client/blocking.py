@@ -1,63 +1,160 @@
-"""The client for code without an event loop: Django, Celery, scripts."""
+"""The client for code without an event loop: Django, Celery, scripts.
+
+Each method is one line that names the async method, from which it takes its signature and its
+documentation, for type checkers too.
+"""
 
 import asyncio
+import builtins
 import functools
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Iterator
-from typing import Any, Self
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
+
+import temporalio.client
 
 from sluicegate.client.client import Client
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.config import Config
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
 
 
-class _Blocking:
+class _Method(Protocol[P, R_co]):
+    """How a type checker sees a method."""
+
+    def __get__(self, instance: object, owner: type, /) -> Callable[P, R_co]: ...
+
+
+@overload
+def _blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[Task] | Task],
+) -> _Method[P, "BlockingTask"]: ...
+@overload
+def _blocking(
+    method: Callable[Concatenate[Any, P], TenantClient],
+) -> _Method[P, "BlockingTenantClient"]: ...
+@overload
+def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> _Method[P, T]: ...
+@overload
+def _blocking(
+    method: Callable[Concatenate[Any, P], AsyncIterator[T]],
+) -> _Method[P, Iterator[T]]: ...
+def _blocking(method: Callable[..., Any]) -> Any:
+    """The method without `await`. An async iterator becomes a plain one."""
+
+    @functools.wraps(method)
+    def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
+        return self._adapt(method(self._target, *args, **kwargs))
+
+    return call
+
+
+@overload
+def _completed(
+    method: Callable[Concatenate[Any, P], AsyncIterator[Task]],
+) -> _Method[P, builtins.list["BlockingTask"]]: ...
+@overload
+def _completed(
+    method: Callable[Concatenate[Any, P], AsyncIterator[T]],
+) -> _Method[P, builtins.list[T]]: ...
+def _completed(method: Callable[..., Any]) -> Any:
+    """For an iterator that changes tasks: a caller who ignored it would change none."""
+
+    @functools.wraps(method)
+    def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
+        return list(self._adapt(method(self._target, *args, **kwargs)))
+
+    return call
+
+
+def _connecting(connect: Callable[P, Coroutine[Any, Any, Client]]) -> _Method[P, "BlockingClient"]:
+    def call(cls: type["BlockingClient"], /, *args: P.args, **kwargs: P.kwargs) -> "BlockingClient":
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=_serve, args=[loop], name="sluicegate", daemon=True).start()
+        try:
+            return cls(_run(connect(*args, **kwargs), loop), loop)
+        except BaseException:
+            loop.call_soon_threadsafe(loop.stop)
+            raise
+
+    return cast("_Method[P, BlockingClient]", classmethod(call))
+
+
+class _Blocking(Generic[T]):
     """Stands in for an object, and runs its coroutines on a loop in another thread."""
 
-    def __init__(self, target: object, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, target: T, loop: asyncio.AbstractEventLoop) -> None:
         self._target = target
         self._loop = loop
 
     def __repr__(self) -> str:
         return repr(self._target)
 
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._target, name)
-        if not inspect.ismethod(attribute):
-            return attribute
-
-        @functools.wraps(attribute)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return self._adapt(attribute(*args, **kwargs))
-
-        return call
-
     def _adapt(self, value: object) -> Any:
         if inspect.isawaitable(value):
             return self._adapt(_run(value, self._loop))
         if isinstance(value, AsyncIterator):
             return self._iterate(value)
-        return _Blocking(value, self._loop) if isinstance(value, Task | TenantClient) else value
+        if isinstance(value, TenantClient):
+            return BlockingTenantClient(value, self._loop)
+        return BlockingTask(value, self._loop) if isinstance(value, Task) else value
 
     def _iterate(self, items: AsyncIterator[object]) -> Iterator[Any]:
         while (item := _run(anext(items, None), self._loop)) is not None:
             yield self._adapt(item)
 
 
-class BlockingClient(_Blocking):
+class BlockingTask(_Blocking[Task]):
+    """`Task` without `await`."""
+
+    @property
+    def id(self) -> str:
+        return self._target.id
+
+    @property
+    def created(self) -> bool:
+        return self._target.created
+
+    get = _blocking(Task.get)
+    wait = _blocking(Task.wait)
+    cancel = _blocking(Task.cancel)
+    pause = _blocking(Task.pause)
+    resume = _blocking(Task.resume)
+
+
+class BlockingTenantClient(_Blocking[TenantClient]):
+    """`TenantClient` without `await`."""
+
+    @property
+    def tenant(self) -> str:
+        return self._target.tenant
+
+    submit = _blocking(TenantClient.submit)
+    task = _blocking(TenantClient.task)
+    get = _blocking(TenantClient.get)
+    cancel = _blocking(TenantClient.cancel)
+    retry = _blocking(TenantClient.retry)
+    erase = _blocking(TenantClient.erase)
+    erase_many = _completed(TenantClient.erase_many)
+    why = _blocking(TenantClient.why)
+    list = _blocking(TenantClient.list)
+    count = _blocking(TenantClient.count)
+    usage = _blocking(TenantClient.usage)
+    budgets = _blocking(TenantClient.budgets)
+
+
+class BlockingClient(_Blocking[Client]):
     """`Client` without `await`. Threads may share one, but forked processes may not."""
 
-    @classmethod
-    def connect(cls, address: str | None = None, **options: Any) -> Self:
-        """Takes the arguments of `Client.connect`."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=_serve, args=[loop], name="sluicegate", daemon=True).start()
-        try:
-            return cls(_run(Client.connect(address, **options), loop), loop)
-        except BaseException:
-            loop.call_soon_threadsafe(loop.stop)
-            raise
+    RETRIED = Client.RETRIED
+
+    connect = _connecting(Client.connect)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -68,14 +165,57 @@ class BlockingClient(_Blocking):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def config(self) -> Config:
+        return self._target.config
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._target.catalog
+
+    @property
+    def temporal(self) -> temporalio.client.Client:
+        return self._target.temporal
+
+    for_tenant = _blocking(Client.for_tenant)
+    submit = _blocking(Client.submit)
+    task = _blocking(Client.task)
+    get = _blocking(Client.get)
+    cancel = _blocking(Client.cancel)
+    why = _blocking(Client.why)
+    change = _blocking(Client.change)
+    retry = _blocking(Client.retry)
+    resolve = _blocking(Client.resolve)
+    erase = _blocking(Client.erase)
+
+    list = _blocking(Client.list)
+    count = _blocking(Client.count)
+    submit_many = _completed(Client.submit_many)
+    cancel_many = _completed(Client.cancel_many)
+    change_many = _completed(Client.change_many)
+    retry_many = _completed(Client.retry_many)
+    resolve_many = _completed(Client.resolve_many)
+    erase_many = _completed(Client.erase_many)
+
+    status = _blocking(Client.status)
+    usage = _blocking(Client.usage)
+    changes = _blocking(Client.changes)
+    pause = _blocking(Client.pause)
+    resume = _blocking(Client.resume)
+    limit_rate = _blocking(Client.limit_rate)
+    limit_account = _blocking(Client.limit_account)
+    limit_tenant = _blocking(Client.limit_tenant)
+    limit_budget = _blocking(Client.limit_budget)
+    set_tenants = _blocking(Client.set_tenants)
+
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     loop.close()
 
 
-def _run(work: Awaitable[Any], loop: asyncio.AbstractEventLoop) -> Any:
-    async def wrapper() -> Any:
+def _run(work: Awaitable[T], loop: asyncio.AbstractEventLoop) -> T:
+    async def wrapper() -> T:
         return await work
 
     future = asyncio.run_coroutine_threadsafe(wrapper(), loop)

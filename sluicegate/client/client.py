@@ -10,6 +10,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
+from temporalio.service import RPCError
 
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
@@ -25,6 +27,7 @@ from sluicegate.client import (
     changing,
     connection,
     controls,
+    erasing,
     explaining,
     listing,
     resolving,
@@ -32,6 +35,7 @@ from sluicegate.client import (
     starting,
 )
 from sluicegate.client.changing import Changes
+from sluicegate.client.converters import configured_converter, with_converter
 from sluicegate.client.listing import Filters
 from sluicegate.client.logbook import author
 from sluicegate.client.pressure import BackPressure
@@ -94,9 +98,9 @@ class Client:
 
         Interceptors do not see a worker's batched signals to admission.
         """
-        self.temporal = temporal
         self.config = config if isinstance(config, Config) else Config.load(config)
-        self.deployment = Deployment(temporal, self.config.task_queue)
+        self.temporal = with_converter(temporal, self.config)
+        self.deployment = Deployment(self.temporal, self.config.task_queue)
         self._handlers = tuple(handlers)
         self._chooser = Chooser(self.deployment, selector)
 
@@ -112,8 +116,12 @@ class Client:
     ) -> Self:
         """Connect by Temporal's conventions: its environment variables and profiles."""
         config = config if isinstance(config, Config) else Config.load(config)
+        configured_converter(config)  # a missing key is reported even if Temporal is away
         temporal = await connection.connect(address, runtime)
-        return cls(temporal, config=config, handlers=handlers, selector=selector)
+        client = cls(temporal, config=config, handlers=handlers, selector=selector)
+        with suppress(RPCError):  # the first call that needs Temporal reports that
+            await client.deployment.keys.can_read()
+        return client
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -181,6 +189,15 @@ class Client:
         The job is polled first. Resolving the task again corrects a mistake.
         """
         return await resolving.resolve(self.deployment, id, job_id, by=author(by))
+
+    async def erase(self, id: str) -> None:
+        """Delete an ended task with all that holds its data, and return when that is gone.
+
+        Budgets still count what it spent. Its id is free again, so a `submit` buys a new job.
+        """
+        async for _, refusal in erasing.erase(self.deployment, [id]):
+            if refusal:
+                raise refusal
 
     # Many tasks.
 
@@ -258,6 +275,17 @@ class Client:
                     after="no job",
                     **{name: filters.get(name) for name in ("provider", "account", "tenant")},
                 )
+
+    async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+        """Erase the ended tasks that the filters match, and yield their ids as they are gone."""
+        wanted = filters["status"] = listing.statuses(filters) or erasing.ENDED
+        if others := set(wanted) - set(erasing.ENDED):
+            raise BadInput(f"a {min(others)} task cannot be erased")
+        async for id, refusal in erasing.erase(self.deployment, await self._ids(filters)):
+            if refusal:
+                log.warning("left alone: %s", refusal)
+            else:
+                yield id
 
     # Providers and limits.
 

@@ -4,9 +4,7 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
-from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
+from temporalio.client import WorkflowFailureError
 from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.client.connection import ask, reaching_temporal
@@ -73,7 +71,7 @@ async def resolve(
                 await deployment.task(id, run.run_id).terminate(reason="It was resolved again.")
         task = await restart(deployment, life, past)
         if life.status is Status.SUCCEEDED:
-            await _delete(deployment, run)
+            await deployment.delete(run.id, run.run_id)  # it holds somebody else's result
     if by:
         whose = life.model_dump(include={"provider", "account", "tenant"})
         before = f"job {had[:200]}" if had else life.status
@@ -110,14 +108,3 @@ async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> Pol
             f"job {job_id!r} is refused, and nothing was changed: {report.tracking.error}"
         )
     return report
-
-
-async def _delete(deployment: Deployment, run: WorkflowExecutionDescription) -> None:
-    """A run that succeeded with the wrong job holds somebody else's result."""
-    execution = WorkflowExecution(workflow_id=run.id, run_id=run.run_id)
-    await deployment.temporal.workflow_service.delete_workflow_execution(
-        DeleteWorkflowExecutionRequest(
-            namespace=deployment.temporal.namespace, workflow_execution=execution
-        ),
-        retry=True,
-    )

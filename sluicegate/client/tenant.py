@@ -60,6 +60,14 @@ class TenantClient:
         await self._client.retry(self._scope.prefix + id, may_pay_twice=may_pay_twice)
         return Task(self._client.deployment, id, created=True, scope=self._scope)
 
+    async def erase(self, id: str) -> None:
+        await self.get(id)
+        await self._client.erase(self._scope.prefix + id)
+
+    async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+        async for id in self._client.erase_many(**self._own(filters)):
+            yield id.removeprefix(self._scope.prefix)
+
     async def why(self, id: str) -> Explanation:
         await self.get(id)
         explanation = await self._client.why(self._scope.prefix + id)

@@ -12,7 +12,7 @@ from sluicegate.model.reports import UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.model.usage import Usage, total
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.purchases import runs_since
+from sluicegate.store.purchases import read_receipts, runs_since
 from sluicegate.store.shapes import Purchase
 from sluicegate.store.tasks import read_life, read_purchases
 
@@ -40,22 +40,25 @@ async def usage(
                 life = await read_life(deployment, run)
                 latest[run.id] = run.start_time, life.tenant, await read_purchases(deployment, run)
 
+        jobs = {job.grant: (tenant, job) for _, tenant, bought in latest.values() for job in bought}
+        for receipt in await read_receipts(deployment, since or 0):
+            jobs |= {job.grant: (receipt.tenant, job) for job in receipt.purchases}
+
     zone = zone_of(timezone)
     sums: defaultdict[tuple[str | None, ...], Usage] = defaultdict(dict)
-    for _, tenant, purchases in latest.values():
-        for job in purchases:
-            facts: dict[UsageKey, str | None] = {
-                "tenant": tenant,
-                "provider": job.provider,
-                # Two providers may each have an account of one name.
-                "account": job.account and f"{job.provider}/{job.account}",
-                "handler": job.handler,
-                "day": f"{datetime.fromtimestamp(job.at, zone):%Y-%m-%d}",
-            }
-            matches = all(value in (None, facts[key]) for key, value in only.items())
-            if matches and (since or 0) <= job.at and (until is None or job.at < until):
-                group = tuple(facts[key] for key in by)
-                sums[group] = total([sums[group], job.usage])
+    for tenant, job in jobs.values():
+        facts: dict[UsageKey, str | None] = {
+            "tenant": tenant,
+            "provider": job.provider,
+            # Two providers may each have an account of one name.
+            "account": job.account and f"{job.provider}/{job.account}",
+            "handler": job.handler,
+            "day": f"{datetime.fromtimestamp(job.at, zone):%Y-%m-%d}",
+        }
+        matches = all(value in (None, facts[key]) for key, value in only.items())
+        if matches and (since or 0) <= job.at and (until is None or job.at < until):
+            group = tuple(facts[key] for key in by)
+            sums[group] = total([sums[group], job.usage])
     return [
         UsageRow(group=dict(zip(by, group, strict=True)), usage=dict(sorted(sums[group].items())))
         for group in sorted(sums, key=lambda group: [name or "" for name in group])

@@ -80,6 +80,8 @@ class Config(Table):
     require_tenant: bool = False
     on_final: str | None = None
     policy: str | None = None
+    encryption_keys_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    data_converter: Annotated[str, Field(min_length=1)] | None = None
     allow_private_urls: bool = False
     timezone: Timezone | None = None
     providers: dict[Name, ProviderConfig] = {}
@@ -88,6 +90,12 @@ class Config(Table):
     """Checked when the handlers are built, since their keys depend on the kind of handler."""
 
     _path: Path | None = PrivateAttr(default=None)
+
+    @model_validator(mode="after")
+    def _one_converter(self) -> Self:
+        if self.encryption_keys_env and self.data_converter:
+            raise ValueError("set either encryption_keys_env or data_converter, not both")
+        return self
 
     @property
     def path(self) -> Path | None:

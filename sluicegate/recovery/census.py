@@ -12,6 +12,7 @@ from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.job_record import JobRecord
 from sluicegate.store.jobs import find_job, read_hand_over
 from sluicegate.store.names import JOB_WORKFLOW, PROVIDER, TASK_WORKFLOW, keyword, quoted
+from sluicegate.store.purchases import read_receipts
 from sluicegate.store.tasks import read_life
 
 _AT_ONCE = 20
@@ -36,6 +37,9 @@ async def take_census(deployment: Deployment, provider: str, sends_since: float)
         for start in range(0, len(handles), _AT_ONCE):
             runs = await asyncio.gather(*map(describe, handles[start : start + _AT_ONCE]))
             await asyncio.gather(*(count(run) for run in runs if run))
+    for receipt in await read_receipts(deployment, sends_since):
+        sends = (job.at for job in receipt.purchases if job.provider == provider)
+        counter.census.sends += [at for at in sends if at > sends_since]
     return counter.census
 
 

@@ -11,7 +11,8 @@ from sluicegate.admission.state import Charge
 from sluicegate.model.budgets import quarter_of
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment, describe
-from sluicegate.store.purchases import runs_since
+from sluicegate.store.purchases import read_receipts, runs_since
+from sluicegate.store.shapes import Purchase
 from sluicegate.store.tasks import read_life, read_purchases
 
 _LONGEST_PERIOD = 32 * 86400
@@ -20,22 +21,29 @@ _AT_ONCE = 20
 
 async def bought_since(deployment: Deployment, since: float) -> dict[str, Bought]:
     """By grant, the jobs of the tasks that were still open at this time, or began later."""
-    temporal, bought = deployment.temporal, {}
-    query = runs_since(deployment, max(since, time.time() - _LONGEST_PERIOD))
+    temporal = deployment.temporal
+    bought: dict[str, Bought] = {}
+    since = max(since, time.time() - _LONGEST_PERIOD)
+    query = runs_since(deployment, since)
     listed = [run async for page in list_pages(deployment, query) for run in page]
+
+    def count(tenant: str | None, life_began: float, purchases: list[Purchase]) -> None:
+        for job in purchases:
+            charge = Charge(tenant or "", job.account or "", quarter_of(job.at), encode(job.usage))
+            bought[job.grant] = Bought(job.provider, job.at, charge, job.final, job.at < life_began)
 
     async def read(id: str) -> None:
         run: WorkflowExecution | None = await describe(temporal.get_workflow_handle(id))
         if run is None:
             return
         life = await read_life(deployment, run)
-        for job in await read_purchases(deployment, run, unpublished=True):
-            who = life.tenant or "", job.account or ""
-            charge = Charge(*who, quarter_of(job.at), encode(job.usage))
-            inherited = job.at < life.created_at.timestamp()
-            bought[job.grant] = Bought(job.provider, job.at, charge, job.final, inherited)
+        purchases = await read_purchases(deployment, run, unpublished=True)
+        count(life.tenant, life.created_at.timestamp(), purchases)
 
     ids = list(dict.fromkeys(run.execution.workflow_id for run in listed))
     for start in range(0, len(ids), _AT_ONCE):
         await asyncio.gather(*map(read, ids[start : start + _AT_ONCE]))
+    # Last, since a task that is being erased has its receipt before it goes.
+    for receipt in await read_receipts(deployment, since):
+        count(receipt.tenant, receipt.life_began, receipt.purchases)
     return bought

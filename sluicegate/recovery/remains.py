@@ -1,10 +1,18 @@
 """What the closed runs of admission or the ledger still tell of its state."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from temporalio import workflow as current
+from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowHistory
+from temporalio.converter import (
+    ActivitySerializationContext,
+    PayloadCodec,
+    SerializationContext,
+    WithSerializationContext,
+)
 from temporalio.worker import (
     ExecuteWorkflowInput,
     Interceptor,
@@ -125,12 +133,36 @@ async def _replay(deployment: Deployment, history: WorkflowHistory) -> bytes:
         def workflow_interceptor_class(self, _: object) -> type[Keeping]:
             return Keeping
 
+    converter = deployment.temporal.data_converter
+    if codec := converter.payload_codec:
+        codec = _OnQueue(codec, deployment.names.admission_queue)
     await Replayer(
         workflows=[AdmissionWorkflow, LedgerWorkflow],
         workflow_runner=UnsandboxedWorkflowRunner(),
         namespace=deployment.temporal.namespace,
-        data_converter=deployment.temporal.data_converter,
+        data_converter=replace(converter, payload_codec=codec),
         interceptors=[Keeper()],
         build_id="sluicegate",
     ).replay_workflow(history)
     return instances[-1].snapshot()
+
+
+@dataclass(frozen=True)
+class _OnQueue(PayloadCodec, WithSerializationContext):
+    """Tells a codec the activities' true task queue, since a replay runs on one of its own."""
+
+    codec: PayloadCodec
+    task_queue: str
+
+    def with_context(self, context: SerializationContext) -> Self:
+        if not isinstance(self.codec, WithSerializationContext):
+            return self
+        if isinstance(context, ActivitySerializationContext):
+            context = replace(context, activity_task_queue=self.task_queue)
+        return replace(self, codec=self.codec.with_context(context))
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return await self.codec.encode(payloads)
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return await self.codec.decode(payloads)

@@ -12,6 +12,7 @@ from temporalio.service import RPCError
 
 from sluicegate.activities.track import Tracker
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.recovery import old_runs
 from sluicegate.recovery.audit import Audit
 from sluicegate.recovery.fallback import Fallback, handlers_with_fallbacks
 from sluicegate.recovery.files import WorkerFile
@@ -72,6 +73,9 @@ class Supervisor:
                 self._spawn(_every(_CHECK_INTERVAL, f"check the fallbacks of {provider}", check))
         self._spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
         self._spawn(Audit(self._deployment, self._identity).run())
+        if self._deployment.temporal.data_converter.payload_codec:
+            renew = partial(old_runs.renew_old_runs, self._deployment)
+            self._spawn(_every(old_runs.INTERVAL, "end old runs", renew))
         if any(provider.poll_rate for provider in providers.values()):
             await self._share_poll_rates()
             self._spawn(_every(_CHECK_INTERVAL, "count the workers", self._share_poll_rates))

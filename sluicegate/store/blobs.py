@@ -1,8 +1,8 @@
 """Data too large for one payload, kept as the input of small page workflows."""
 
 import asyncio
-import hashlib
 import json
+import uuid
 import zlib
 from contextlib import suppress
 from functools import partial
@@ -38,13 +38,13 @@ async def read_page(deployment: Deployment, name: str) -> bytes:
     return data
 
 
-async def write_result(deployment: Deployment, result: bytes) -> list[str]:
-    """Return the pages that hold `result`, which is JSON."""
+async def write_result(deployment: Deployment, task_id: str, result: bytes) -> list[str]:
+    """Return the pages that hold `result`, which is JSON. They are this task's alone."""
     packed = await asyncio.to_thread(zlib.compress, result, 1)
     names = []
     for start in range(0, len(packed), PIECE):
         piece = packed[start : start + PIECE]
-        names.append(hashlib.sha256(piece).hexdigest())
+        names.append(deployment.names.result_prefix(task_id) + uuid.uuid4().hex)
         await write_page(deployment, names[-1], piece, keep=False)
     return names
 

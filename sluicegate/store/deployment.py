@@ -8,17 +8,25 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.api.common.v1 import Payload, WorkflowExecution
-from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
+from temporalio.api.workflowservice.v1 import (
+    DeleteWorkflowExecutionRequest,
+    SignalWorkflowExecutionRequest,
+)
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHandle
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import (
+    ActivitySerializationContext,
     CompositePayloadConverter,
     DataConverter,
+    DefaultFailureConverter,
+    DefaultFailureConverterWithEncodedAttributes,
     WorkflowSerializationContext,
 )
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.admission.messages import Message
+from sluicegate.model.errors import ConfigError
+from sluicegate.store.key_check import KeyCheck
 from sluicegate.store.names import Names
 from sluicegate.store.singletons import DIRECTORY_MEMO, Directory
 
@@ -35,16 +43,34 @@ class _Converter(CompositePayloadConverter):
     def __init__(self) -> None:
         super().__init__(*self._converters)
 
+    def from_payloads(
+        self, payloads: Sequence[Payload], type_hints: list[type] | None = None
+    ) -> list[Any]:
+        for payload in payloads:
+            if (encoding := payload.metadata.get("encoding", b"")) not in self.converters:
+                raise ConfigError(
+                    "this deployment is encrypted or encoded "
+                    f"({encoding.decode(errors='replace')[:50]}), and this process cannot read "
+                    "it; give it the workers' encryption_keys_env or data_converter"
+                )
+        return super().from_payloads(payloads, type_hints)
+
 
 class Deployment:
     def __init__(self, temporal: Client, task_queue: str) -> None:
         # The caller's connection, codec and storage, with a converter that knows our models.
-        settings = temporal.config()
+        settings, converter = temporal.config(), temporal.data_converter
+        failures = converter.failure_converter_class
+        if converter.payload_codec and failures is DefaultFailureConverter:
+            # A failure's message may quote a provider, and would otherwise miss the codec.
+            failures = DefaultFailureConverterWithEncodedAttributes
         settings["data_converter"] = dataclasses.replace(
-            settings["data_converter"], payload_converter_class=_Converter
+            converter, payload_converter_class=_Converter, failure_converter_class=failures
         )
-        self.temporal = Client(**settings)
         self.names = Names(task_queue)
+        self.keys = KeyCheck(Client(**settings), self.names)
+        settings["interceptors"] = [self.keys, *settings["interceptors"]]
+        self.temporal = Client(**settings)
 
     def task(self, id: str, run_id: str | None = None) -> Handle:
         return self.temporal.get_workflow_handle(self.names.task(id), run_id=run_id)
@@ -81,6 +107,15 @@ class Deployment:
             request, timeout=_RPC_TIMEOUT
         )
 
+    async def delete(self, workflow_id: str, run_id: str) -> None:
+        """Returns when Temporal has promised to delete the run, which may take it a minute."""
+        request = DeleteWorkflowExecutionRequest(
+            namespace=self.temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
+        )
+        with unless_missing():
+            await self.temporal.workflow_service.delete_workflow_execution(request, retry=True)
+
     async def directory(self) -> Directory:
         if (ledger := await describe(self.ledger)) is None:
             return Directory()
@@ -89,6 +124,13 @@ class Deployment:
     async def decode(self, handle: Handle, payloads: Sequence[Payload], *types: Any) -> list[Any]:
         converter = self._converter(handle.id)
         return await converter.decode(payloads, list(types[: len(payloads)]) or None)
+
+    async def decode_activity(
+        self, activity: ActivitySerializationContext, payloads: Sequence[Payload], *types: Any
+    ) -> list[Any]:
+        """For an activity's input, result or heartbeat, which a codec may tie to that activity."""
+        converter = self.temporal.data_converter.with_context(activity)
+        return await converter.decode(payloads, list(types) or None) if payloads else []
 
     async def input(self, handle: Handle, *types: Any) -> list[Any]:
         """A run's arguments, read from its history."""

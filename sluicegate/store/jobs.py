@@ -4,14 +4,18 @@ Histories decide, and not memos, since a history has every order and report in i
 the task lived to read them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from temporalio.api.common.v1 import Payload
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import (
     WorkflowExecution,
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
 )
+from temporalio.converter import ActivitySerializationContext
 
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment, Handle, describe
@@ -39,6 +43,10 @@ class Trace:
     """The grants that reached the run."""
     sent: set[str] = field(default_factory=set)
     """The grants under which a request may have left."""
+    providers: set[str] = field(default_factory=set)
+    """Those that its submits were meant for."""
+    first_activity: float | None = None
+    """When it first had a worker do something that may reach a provider."""
 
 
 async def find_job(deployment: Deployment, run: WorkflowExecutionDescription) -> JobRecord | None:
@@ -116,41 +124,52 @@ class _Scan:
         self._polls: set[int] = set()
         self._finds: set[int] = set()
         self._sending: set[str] = set()
+        self._activities: dict[int, ActivitySerializationContext] = {}
 
     async def read(self, event: HistoryEvent) -> None:
-        trace, decode, handle = self._trace, self._deployment.decode, self._handle
-        kind = event.WhichOneof("attributes") or ""
+        trace, kind = self._trace, event.WhichOneof("attributes") or ""
         about = getattr(event, kind)
+        scheduled = getattr(about, "scheduled_event_id", event.event_id)
+        if kind == "activity_task_scheduled_event_attributes":
+            self._activities[scheduled] = _context(trace.run, about, about.task_queue.name)
+            trace.first_activity = trace.first_activity or event.event_time.ToSeconds()
+
+        async def decode(payloads: Sequence[Payload], *types: Any) -> list[Any]:
+            if activity := self._activities.get(scheduled):
+                return await self._deployment.decode_activity(activity, payloads, *types)
+            return await self._deployment.decode(self._handle, payloads, *types)
+
         match kind.removesuffix("_event_attributes"):
             case "workflow_execution_started":
                 trace.was_reset = about.original_execution_run_id not in ("", trace.run.run_id)
-                trace.carried = Carried.of((await decode(handle, about.input.payloads))[1:])
+                trace.carried = Carried.of((await decode(about.input.payloads))[1:])
                 trace.job = trace.carried.earlier
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
-                [order] = await decode(handle, about.input.payloads, SubmitOrder)
+                [order] = await decode(about.input.payloads, SubmitOrder)
                 self._submits[event.event_id] = self._last_order = order
                 trace.job = order.custody
+                trace.providers.add(order.custody.call.provider)
                 trace.received.add(order.grant.id)
                 trace.sent.add(order.grant.id)
             case "activity_task_scheduled" if about.activity_type.name == TRACK_ACTIVITY:
-                [polling] = await decode(handle, about.input.payloads, TrackOrder)
+                [polling] = await decode(about.input.payloads, TrackOrder)
                 self._polls.add(event.event_id)
                 self._polled(PollReport(tracking=polling.tracking))
             case "activity_task_scheduled" if about.activity_type.name == FIND_ACTIVITY:
                 self._finds.add(event.event_id)
-                trace.job = (await decode(handle, about.input.payloads, FindOrder))[0].job
+                trace.job = (await decode(about.input.payloads, FindOrder))[0].job
             case "activity_task_completed" if about.scheduled_event_id in self._finds:
-                [found] = await decode(handle, about.result.payloads, SubmitReport)
+                [found] = await decode(about.result.payloads, SubmitReport)
                 if trace.job and trace.job.unknown:
                     trace.job = trace.job.after(found)
             case "activity_task_completed" if self._submits.pop(about.scheduled_event_id, None):
-                self._reported(*await decode(handle, about.result.payloads, SubmitReport))
+                self._reported(*await decode(about.result.payloads, SubmitReport))
             case "activity_task_completed" if about.scheduled_event_id in self._polls:
-                self._polled(*await decode(handle, about.result.payloads, PollReport))
+                self._polled(*await decode(about.result.payloads, PollReport))
             case "activity_task_timed_out" if about.scheduled_event_id in self._submits:
                 beat = about.failure.timeout_failure_info.last_heartbeat_details.payloads
                 order = self._submits.pop(about.scheduled_event_id)
-                self._cut_off(order, await decode(handle, beat))
+                self._cut_off(order, await decode(beat))
                 if trace.job:
                     trace.job.answer_by = event.event_time.ToSeconds() + order.submit_timeout
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
@@ -158,11 +177,11 @@ class _Scan:
             case "activity_task_failed":
                 self._submits.pop(about.scheduled_event_id, None)
             case "workflow_execution_signaled" if about.signal_name == "report":
-                self._reported(*await decode(handle, about.input.payloads, SubmitReport))
+                self._reported(*await decode(about.input.payloads, SubmitReport))
             case "workflow_execution_signaled" if about.signal_name == "sending":
-                self._sending.update(await decode(handle, about.input.payloads, str))
+                self._sending.update(await decode(about.input.payloads, str))
             case "workflow_execution_signaled" if about.signal_name == "grant":
-                trace.received.add((await decode(handle, about.input.payloads))[0]["id"])
+                trace.received.add((await decode(about.input.payloads))[0]["id"])
 
     async def finish(self) -> Trace:
         trace, run = self._trace, self._trace.run
@@ -205,11 +224,27 @@ async def _heartbeats(
 ) -> dict[str, list[object]]:
     """The last heartbeat of each activity that has not ended, by the activity's name."""
     return {
-        pending.activity_type.name: await deployment.decode(
-            _handle(deployment, run), pending.heartbeat_details.payloads
+        pending.activity_type.name: await deployment.decode_activity(
+            _context(run, pending, pending.activity_options.task_queue.name),
+            pending.heartbeat_details.payloads,
         )
         for pending in run.raw_description.pending_activities
     }
+
+
+def _context(
+    run: WorkflowExecution, activity: Any, task_queue: str
+) -> ActivitySerializationContext:
+    """`activity` is Temporal's account of one that is scheduled or pending."""
+    return ActivitySerializationContext(
+        namespace=run.namespace,
+        workflow_id=run.id,
+        workflow_type=run.workflow_type,
+        activity_id=activity.activity_id,
+        activity_type=activity.activity_type.name,
+        activity_task_queue=task_queue,
+        is_local=False,
+    )
 
 
 async def _shown_job(run: WorkflowExecution) -> JobRecord | None:

@@ -70,6 +70,10 @@ class Names:
     def changes(self) -> str:
         return f"{self.task_queue}/changes"
 
+    @property
+    def keys(self) -> str:
+        return f"{self.task_queue}/keys"
+
     def task(self, id: str) -> str:
         return f"{self.task_queue}/task/{id}"
 
@@ -94,6 +98,13 @@ class Names:
 
     def page(self, name: str) -> str:
         return f"{self.task_queue}/page/{name}"
+
+    def result_prefix(self, task_id: str) -> str:
+        """How the names of a task's pages begin. An id may be too long to be part of another."""
+        return f"result/{hashlib.sha256(task_id.encode()).hexdigest()[:32]}/"
+
+    def receipt(self, run_id: str) -> str:
+        return f"{self.task_queue}/receipt/{run_id}"
 
     def beacon(self, digest: str) -> str:
         """A workflow, and its task queue, that only the workers with this file serve."""

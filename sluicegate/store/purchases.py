@@ -1,8 +1,24 @@
-"""Finding the tasks whose jobs may count in a period."""
+"""Finding the jobs that may count in a period: in tasks, and in the receipts of erased ones."""
+
+from pydantic import BaseModel
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.model.units import utc
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import TASK_WORKFLOW, TENANT, keyword, quoted
+from sluicegate.store.names import PAGE_WORKFLOW, TASK_WORKFLOW, TENANT, keyword, quoted
+from sluicegate.store.shapes import Purchase
+
+_RECEIPT_MEMO = "sluicegate.receipt"
+
+
+class Receipt(BaseModel):
+    """What an erased task's jobs used. It names neither the task nor the jobs."""
+
+    tenant: str | None
+    life_began: float
+    ended: float
+    purchases: list[Purchase]
 
 
 def runs_since(deployment: Deployment, since: float, tenant: str | None = None) -> str:
@@ -14,3 +30,32 @@ def runs_since(deployment: Deployment, since: float, tenant: str | None = None) 
         f"(ExecutionStatus = 'Running' OR CloseTime >= {quoted(utc(max(since, 1)).isoformat())})"
     )
     return query if tenant is None else f"{query} AND {TENANT.name} = {quoted(keyword(tenant))}"
+
+
+async def write_receipt(deployment: Deployment, id: str, receipt: Receipt) -> None:
+    """It closes at once, so retention keeps it at least as long as it would have kept the task."""
+    await deployment.temporal.start_workflow(
+        PAGE_WORKFLOW,
+        args=[b"", False],
+        id=id,
+        task_queue=deployment.names.task_queue,
+        id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+        memo={_RECEIPT_MEMO: receipt},
+        static_summary="Says what an erased task used",
+    )
+
+
+async def read_receipts(deployment: Deployment, since: float) -> list[Receipt]:
+    """Those of the tasks that ended at this time or later."""
+    query = (
+        f"WorkflowId STARTS_WITH {quoted(deployment.names.receipt(''))} AND "
+        f"StartTime >= {quoted(utc(max(since, 1)).isoformat())}"
+    )
+    receipts: dict[str, Receipt] = {}  # an erase that was repeated has left two runs
+    try:
+        async for run in deployment.temporal.list_workflows(query):
+            receipts[run.id] = await run.memo_value(_RECEIPT_MEMO, type_hint=Receipt)
+    except RPCError as error:
+        if error.status != RPCStatusCode.UNIMPLEMENTED:  # the time-skipping server
+            raise
+    return [receipt for receipt in receipts.values() if receipt.ended >= since]

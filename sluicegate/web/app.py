@@ -7,7 +7,7 @@ from importlib import metadata
 from fastapi import FastAPI
 
 from sluicegate.client import Client
-from sluicegate.web import errors
+from sluicegate.web import codec, errors
 from sluicegate.web.auth import Authenticate, Tokens
 from sluicegate.web.middleware import BodyLimit, SafeHeaders
 from sluicegate.web.paths import KeepEscapes
@@ -38,6 +38,7 @@ def create_app(
     for middleware in (KeepEscapes, BodyLimit, SafeHeaders):
         app.add_middleware(middleware)
     errors.handle(app)
+    app.router.routes += codec.routes(trusted_origins)
 
     @app.get("/healthz", include_in_schema=False)
     async def healthz() -> dict[str, str]:

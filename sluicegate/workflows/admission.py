@@ -33,6 +33,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.pages import Rewrite
 from sluicegate.admission.provider import Admission
+from sluicegate.admission.quotes import without_quotes
 from sluicegate.admission.state import STATE, Holder
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
@@ -75,6 +76,7 @@ class AdmissionWorkflow:
         self._alarms: list[float] = []
         self._unlogged: Entries = {}
         self._logging = False
+        self._forget = False
 
     @workflow.run
     async def run(self, state: bytes) -> None:
@@ -117,6 +119,11 @@ class AdmissionWorkflow:
     def roll_over(self, *_: Any) -> None:
         self._run.roll_over = True
         self._run.wake()
+
+    @workflow.signal(description="Continue as new now, without providers' messages.")
+    def forget(self, *_: Any) -> None:
+        self._forget = True
+        self.roll_over()
 
     # Only a run that was reset ends without replying, and the sender then tries again.
     @workflow.update(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
@@ -192,7 +199,8 @@ class AdmissionWorkflow:
         return [grant for grant, holder in self._admission.state.holders.items() if holder.attempt]
 
     def snapshot(self) -> bytes:
-        return STATE.pack(self._admission.dump())
+        state = self._admission.dump()
+        return STATE.pack(without_quotes(state) if self._forget else state)
 
     @staticmethod
     def catch_up(state: bytes, unread: Iterable[Signal]) -> bytes:

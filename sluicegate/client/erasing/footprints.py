@@ -1,0 +1,181 @@
+"""Finding every run that belongs to a task, and whether the task may be erased."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from temporalio.client import (
+    WorkflowExecution,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+)
+
+from sluicegate.client.erasing.runs import Run, list_runs, pauses, search
+from sluicegate.client.restarting import last_life
+from sluicegate.model.errors import BadInput
+from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.job_record import JobRecord
+from sluicegate.store.jobs import trace_job
+from sluicegate.store.names import FINAL_WORKFLOW, TASK_WORKFLOW, quoted
+from sluicegate.store.purchases import Receipt
+from sluicegate.store.shapes import TaskOutcome
+from sluicegate.store.tasks import read_life, read_purchases
+
+_WINDING_UP = 10.0
+"""For this long after a task's end, its job workflow and its on_final are waited for."""
+
+
+@dataclass
+class Footprint:
+    id: str
+    last: WorkflowExecutionDescription
+    receipt: Receipt
+    runs: list[Run] = field(default_factory=list)
+    """In the order of their deletion. The task's latest run is last."""
+    grants: set[str] = field(default_factory=set)
+    providers: set[str] = field(default_factory=set)
+    """Those that it has had a grant for."""
+    active: tuple[float, float] = (0, 0)
+    """From its first submit to the end of its last workflow."""
+    helpers: set[str] = field(default_factory=set)
+    """The ids of its job workflows, its on_final workflows and the one that `resolve` starts."""
+    old_pages: set[str] = field(default_factory=set)
+    """Release 0.1 named a page after its content, so other tasks may have these too."""
+
+
+async def footprints(
+    deployment: Deployment, ids: Sequence[str]
+) -> tuple[list[Footprint], dict[str, BadInput]]:
+    """The tasks that may be erased, and by id why the others may not."""
+    names, tasks, refusals = deployment.names, list[Footprint](), dict[str, BadInput]()
+
+    async def find(id: str) -> None:
+        try:
+            tasks.append(await _ended(deployment, id))
+        except BadInput as error:
+            refusals[id] = error
+
+    async def examine(task: Footprint) -> None:
+        try:
+            await _examine(deployment, task, [run for run in own if run.id == task.last.id])
+        except BadInput as error:
+            refusals[task.id] = error
+
+    await asyncio.gather(*map(find, ids))
+    async for _ in pauses("list the tasks' runs"):
+        own = await list_runs(deployment, [task.last.id for task in tasks])
+        missing = {task.last.run_id: task for task in tasks}.keys() - {run.run_id for run in own}
+        # One that is in no list and no longer exists is being erased by somebody else.
+        unlisted = [task.last for task in tasks if task.last.run_id in missing]
+        if not any([await _describe(deployment, run) for run in unlisted]):
+            break
+    await asyncio.gather(*map(examine, tasks))
+    tasks = [task for task in tasks if task.id not in refusals]
+
+    pages = {task.id: names.page(names.result_prefix(task.id)) for task in tasks}
+    helpers = {id for task in tasks for id in task.helpers}
+    others = await list_runs(deployment, helpers, pages.values())
+    for task in tasks:
+        found = [r for r in others if r.id in task.helpers or r.id.startswith(pages[task.id])]
+        found += await _unshared_pages(deployment, task, tasks)
+        task.runs = list(dict.fromkeys([*(Run(run.id, run.run_id) for run in found), *task.runs]))
+    return tasks, refusals
+
+
+async def _ended(deployment: Deployment, id: str) -> Footprint:
+    run, life = await last_life(deployment, id)
+    if run.close_time is None:
+        raise BadInput(f"task {id!r} is {life.status}; cancel it or let it end, then erase it")
+    began, ended = life.created_at.timestamp(), run.close_time.timestamp()
+    receipt = Receipt(tenant=life.tenant, life_began=began, ended=ended, purchases=[])
+    return Footprint(id, run, receipt)
+
+
+async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowExecution]) -> None:
+    """Fill in the footprint from the task's histories. Raises if its job may be alive."""
+    names, job, submits = deployment.names, None, list[float]()
+    earlier = [await _describe(deployment, run) for run in runs if run.run_id != task.last.run_id]
+    for run in (*filter(None, earlier), task.last):
+        trace = await trace_job(deployment, run)
+        job = trace.job
+        jobs = [each for each in (trace.carried.earlier, job) if each]
+        task.grants |= trace.received | {g for each in jobs for g in (each.grant, each.attempt)}
+        task.providers |= trace.providers | {each.call.provider for each in jobs}
+        submits += filter(None, [trace.first_activity])
+        task.helpers.add(names.on_final(run.run_id))
+        task.runs.append(Run(run.id, run.run_id))
+        for ending in (each.ending for each in jobs if each.ending):
+            task.old_pages |= {page for page in ending.result_pages if "/" not in page}
+    task.helpers |= {names.confirmation(task.id), *map(names.job, task.grants)}
+
+    ends = [task.receipt.ended]
+    for id in task.helpers:
+        if helper := await _wound_up(deployment, task, id):
+            task.runs.insert(0, Run(id, helper.run_id))  # lists may not show it yet
+            ends.append((helper.close_time or helper.start_time).timestamp())
+    await _refuse_live_job(deployment, task, job)
+    task.active = min(submits, default=task.receipt.life_began), max(ends)
+    purchases = await read_purchases(deployment, task.last)
+    task.receipt.purchases = [each.model_copy(update={"job_id": None}) for each in purchases]
+
+
+async def _wound_up(deployment: Deployment, task: Footprint, id: str) -> WorkflowExecution | None:
+    handle = deployment.temporal.get_workflow_handle(id)
+    while (run := await describe(handle)) and run.close_time is None:
+        if time.time() < task.receipt.ended + _WINDING_UP:
+            await asyncio.sleep(0.2)
+        elif run.workflow_type == FINAL_WORKFLOW:
+            raise BadInput(
+                f"on_final has not yet taken task {task.id!r}; let it, or terminate the "
+                f"workflow {id}, then erase the task"
+            )
+        else:
+            raise _may_be_alive(task)
+    return run
+
+
+async def _refuse_live_job(deployment: Deployment, task: Footprint, job: JobRecord | None) -> None:
+    if job is None or job.ending:
+        return
+    # A job workflow that has completed has cancelled the job, or watched it for its whole timeout.
+    watcher = await describe(deployment.job(job.grant))
+    if job.unknown or not watcher or watcher.status != WorkflowExecutionStatus.COMPLETED:
+        raise _may_be_alive(task)
+
+
+def _may_be_alive(task: Footprint) -> BadInput:
+    return BadInput(
+        f"task {task.id!r} may have a job that is still running; wait for that to end, or "
+        "resolve the task if its outcome is unknown, then erase it"
+    )
+
+
+async def _unshared_pages(
+    deployment: Deployment, task: Footprint, erased: list[Footprint]
+) -> list[WorkflowExecution]:
+    """The runs of a task's old pages, unless a task that stays has the very same result."""
+    names = deployment.names
+    runs = await list_runs(deployment, [names.page(page) for page in task.old_pages])
+    if not runs:
+        return []
+    written = runs[0].start_time, runs[-1].close_time or runs[-1].start_time
+    query = (
+        f"WorkflowType = {quoted(TASK_WORKFLOW)} AND TaskQueue = {quoted(names.task_queue)} AND "
+        f"ExecutionStatus = 'Completed' AND CloseTime >= {quoted(written[0].isoformat())} AND "
+        f"StartTime <= {quoted(written[1].isoformat())}"
+    )
+    shared: set[str] = set()
+    for other in await search(deployment, query):
+        life = await read_life(deployment, other)
+        if all(each.id != life.id for each in erased):
+            with unless_missing():
+                outcome = await deployment.task(life.id, other.run_id).result()
+                shared.update(map(names.page, TaskOutcome.model_validate(outcome).result_pages))
+    return [run for run in runs if run.id not in shared]
+
+
+async def _describe(
+    deployment: Deployment, run: WorkflowExecution
+) -> WorkflowExecutionDescription | None:
+    return await describe(deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id))

@@ -1,0 +1,45 @@
+"""Listing the runs of workflows, and waiting for Temporal's lists to catch up."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Collection, Iterable
+from itertools import count
+from typing import NamedTuple
+
+from temporalio.client import WorkflowExecution
+
+from sluicegate.model.backoff import backoff
+from sluicegate.model.errors import Unavailable
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.names import quoted
+
+_PATIENCE = 300
+
+
+class Run(NamedTuple):
+    id: str
+    run_id: str
+
+
+async def list_runs(
+    deployment: Deployment, ids: Collection[str], prefixes: Iterable[str] = ()
+) -> list[WorkflowExecution]:
+    """Every run of the workflows with these ids, or ids that begin so. The oldest is first."""
+    terms = [f"WorkflowId IN ({', '.join(map(quoted, ids))})"] if ids else []
+    terms += [f"WorkflowId STARTS_WITH {quoted(prefix)}" for prefix in prefixes]
+    return await search(deployment, " OR ".join(terms)) if terms else []
+
+
+async def search(deployment: Deployment, query: str) -> list[WorkflowExecution]:
+    runs = [run async for run in deployment.temporal.list_workflows(query)]
+    return sorted(runs, key=lambda run: run.start_time)
+
+
+async def pauses(what: str) -> AsyncIterator[None]:
+    """Paces a loop that waits for Temporal. `what` completes "has taken too long to"."""
+    give_up = time.monotonic() + _PATIENCE
+    for attempt in count():
+        yield
+        if time.monotonic() > give_up:
+            raise Unavailable(f"Temporal has taken over {_PATIENCE} s to {what}")
+        await asyncio.sleep(backoff(attempt, first=0.1, longest=1))

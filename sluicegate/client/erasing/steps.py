@@ -1,0 +1,90 @@
+"""The order of an erase. A task's own runs lead to all the rest, so they are deleted last, and an
+erase that was cut short can be repeated."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+
+from sluicegate.client.connection import reaching_temporal
+from sluicegate.client.erasing.admissions import Admissions
+from sluicegate.client.erasing.footprints import Footprint, footprints
+from sluicegate.client.erasing.runs import Run, list_runs, pauses
+from sluicegate.model.errors import BadInput
+from sluicegate.model.records import Status
+from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.purchases import write_receipt
+from sluicegate.store.tasks import read_details
+
+ENDED = tuple(status for status in Status if status.final)
+
+_AT_ONCE = 40
+"""Tasks that share their list calls, of which a cluster allows only ten a second."""
+
+
+async def erase(
+    deployment: Deployment, ids: Iterable[str]
+) -> AsyncIterator[tuple[str, BadInput | None]]:
+    """Yield each id with the reason why it is left alone, or with None once it is gone."""
+    ids = list(dict.fromkeys(ids))
+    batches: list[tuple[list[Footprint], list[Run]]] = []
+    with reaching_temporal():
+        await deployment.keys.before_write()
+        admissions = Admissions(deployment)
+        for start in range(0, len(ids), _AT_ONCE):
+            tasks, refusals = await footprints(deployment, ids[start : start + _AT_ONCE])
+            for refusal in refusals.items():
+                yield refusal
+            if tasks:
+                batches.append((tasks, await _delete(deployment, tasks, admissions)))
+        # Temporal takes a while to delete a run, so all are asked for before any is waited for.
+        for tasks, runs in batches:
+            await _until_gone(deployment, runs)
+            for task in tasks:
+                yield task.id, await _unless_retried(deployment, task)
+
+
+async def _delete(
+    deployment: Deployment, tasks: list[Footprint], admissions: Admissions
+) -> list[Run]:
+    quoting = await admissions.quoting(tasks)
+    await _leave_receipts(deployment, tasks)
+
+    async def one_by_one(runs: Sequence[Run]) -> None:
+        for run in runs:
+            await deployment.delete(*run)
+
+    await one_by_one(quoting)
+    await asyncio.gather(*(one_by_one(task.runs) for task in tasks))
+    return [*quoting, *(run for task in tasks for run in task.runs)]
+
+
+async def _leave_receipts(deployment: Deployment, tasks: list[Footprint]) -> None:
+    """Returns when lists show them, since that is how a rebuild finds what was spent."""
+    receipts = {
+        deployment.names.receipt(task.runs[-1].run_id): task.receipt
+        for task in tasks
+        if task.receipt.purchases
+    }
+    await asyncio.gather(*(write_receipt(deployment, *each) for each in receipts.items()))
+    async for _ in pauses("list what the tasks have used"):
+        if {run.id for run in await list_runs(deployment, receipts)} == receipts.keys():
+            return
+
+
+async def _until_gone(deployment: Deployment, runs: list[Run]) -> None:
+    """From the store, and from the search index, which has a copy of each memo."""
+    handle = deployment.temporal.get_workflow_handle
+    left = list(runs)
+    async for _ in pauses("delete the tasks, and will still do so"):
+        while left and not await describe(handle(left[-1].id, run_id=left[-1].run_id)):
+            left.pop()
+        if not left:
+            listed = await list_runs(deployment, {run.id for run in runs})
+            if {Run(run.id, run.run_id) for run in listed}.isdisjoint(runs):
+                return
+
+
+async def _unless_retried(deployment: Deployment, task: Footprint) -> BadInput | None:
+    run = await describe(deployment.task(task.id))
+    if run and (await read_details(run)).created_at:
+        return BadInput(f"task {task.id!r} was retried while it was being erased; erase it again")
+    return None

@@ -1,0 +1,49 @@
+"""Temporal's codec protocol, with which its web UI and its CLI show encrypted payloads."""
+
+from collections.abc import Collection
+
+from fastapi import Request, Response
+from google.protobuf import json_format
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+from temporalio.api.common.v1 import Payloads
+
+from sluicegate.client import Client
+from sluicegate.model.errors import BadInput
+from sluicegate.web.auth import identify
+from sluicegate.web.errors import Forbidden
+
+
+def routes(origins: Collection[str]) -> list[Route]:
+    """Pages of `origins` may call these routes with an operator's cookie, and read the replies."""
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=list(origins),
+        allow_methods=["POST"],
+        allow_headers=["Authorization", "Authorization-Extras", "X-Namespace"],
+        allow_credentials=True,
+    )
+    return [
+        Route(f"/codec/{way}", _convert, methods=["POST", "OPTIONS"], middleware=[cors])
+        for way in ("encode", "decode")
+    ]
+
+
+async def _convert(request: Request) -> Response:
+    if (caller := await identify(request)).role != "operator":
+        raise Forbidden(f"a {caller.role} may not do this")
+    try:
+        payloads = json_format.Parse(await request.body(), Payloads(), ignore_unknown_fields=True)
+    except (json_format.ParseError, UnicodeDecodeError):
+        raise BadInput('the body must be {"payloads": [...]}, as Temporal sends it') from None
+    client: Client = request.app.state.client
+    if codec := client.temporal.data_converter.payload_codec:
+        encoding = request.url.path.endswith("/encode")
+        if encoding:
+            await client.deployment.keys.before_write()
+        try:
+            await (codec.encode_wrapper if encoding else codec.decode_wrapper)(payloads)
+        except Exception as error:  # A user's codec may raise anything.
+            raise BadInput(f"the codec refuses these payloads: {error}") from error
+    return Response(json_format.MessageToJson(payloads, indent=None), media_type="application/json")
