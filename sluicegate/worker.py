@@ -79,7 +79,7 @@ class Worker:
         if not catalog.handlers:
             raise ConfigError("no handler is configured; `sluicegate init` writes a starter file")
         catalog.check_credentials()
-        await deployment.keys.admit_worker()
+        await stack.enter_async_context(deployment.keys.as_worker())
         calls = Calls(deployment, catalog)
         outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
         tracker = Tracker(calls, outbox)

@@ -33,10 +33,6 @@ class _Method(Protocol[P, R_co]):
 
 @overload
 def _blocking(
-    method: Callable[Concatenate[Any, P], Awaitable[Task] | Task],
-) -> _Method[P, "BlockingTask"]: ...
-@overload
-def _blocking(
     method: Callable[Concatenate[Any, P], TenantClient],
 ) -> _Method[P, "BlockingTenantClient"]: ...
 @overload
@@ -55,22 +51,31 @@ def _blocking(method: Callable[..., Any]) -> Any:
     return call
 
 
-@overload
-def _completed(
-    method: Callable[Concatenate[Any, P], AsyncIterator[Task]],
-) -> _Method[P, builtins.list["BlockingTask"]]: ...
-@overload
 def _completed(
     method: Callable[Concatenate[Any, P], AsyncIterator[T]],
-) -> _Method[P, builtins.list[T]]: ...
-def _completed(method: Callable[..., Any]) -> Any:
+) -> _Method[P, builtins.list[T]]:
     """For an iterator that changes tasks: a caller who ignored it would change none."""
 
     @functools.wraps(method)
     def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
         return list(self._adapt(method(self._target, *args, **kwargs)))
 
-    return call
+    return cast("_Method[P, builtins.list[T]]", call)
+
+
+# These two differ only in their types. As overloads, they would make some results `Any`.
+
+
+def _task(
+    method: Callable[Concatenate[Any, P], Awaitable[Task] | Task],
+) -> _Method[P, "BlockingTask"]:
+    return cast("_Method[P, BlockingTask]", _blocking(cast(Any, method)))
+
+
+def _tasks(
+    method: Callable[Concatenate[Any, P], AsyncIterator[Task]],
+) -> _Method[P, builtins.list["BlockingTask"]]:
+    return cast("_Method[P, builtins.list[BlockingTask]]", _completed(method))
 
 
 def _connecting(connect: Callable[P, Coroutine[Any, Any, Client]]) -> _Method[P, "BlockingClient"]:
@@ -135,11 +140,11 @@ class BlockingTenantClient(_Blocking[TenantClient]):
     def tenant(self) -> str:
         return self._target.tenant
 
-    submit = _blocking(TenantClient.submit)
-    task = _blocking(TenantClient.task)
+    submit = _task(TenantClient.submit)
+    task = _task(TenantClient.task)
     get = _blocking(TenantClient.get)
     cancel = _blocking(TenantClient.cancel)
-    retry = _blocking(TenantClient.retry)
+    retry = _task(TenantClient.retry)
     erase = _blocking(TenantClient.erase)
     erase_many = _completed(TenantClient.erase_many)
     why = _blocking(TenantClient.why)
@@ -178,23 +183,23 @@ class BlockingClient(_Blocking[Client]):
         return self._target.temporal
 
     for_tenant = _blocking(Client.for_tenant)
-    submit = _blocking(Client.submit)
-    task = _blocking(Client.task)
+    submit = _task(Client.submit)
+    task = _task(Client.task)
     get = _blocking(Client.get)
     cancel = _blocking(Client.cancel)
     why = _blocking(Client.why)
     change = _blocking(Client.change)
-    retry = _blocking(Client.retry)
-    resolve = _blocking(Client.resolve)
+    retry = _task(Client.retry)
+    resolve = _task(Client.resolve)
     erase = _blocking(Client.erase)
 
     list = _blocking(Client.list)
     count = _blocking(Client.count)
-    submit_many = _completed(Client.submit_many)
+    submit_many = _tasks(Client.submit_many)
     cancel_many = _completed(Client.cancel_many)
     change_many = _completed(Client.change_many)
-    retry_many = _completed(Client.retry_many)
-    resolve_many = _completed(Client.resolve_many)
+    retry_many = _tasks(Client.retry_many)
+    resolve_many = _tasks(Client.resolve_many)
     erase_many = _completed(Client.erase_many)
 
     status = _blocking(Client.status)

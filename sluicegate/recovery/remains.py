@@ -24,7 +24,7 @@ from temporalio.worker import (
 from sluicegate.model.logs import log
 from sluicegate.recovery.listing import first_page
 from sluicegate.store.deployment import Deployment, describe
-from sluicegate.store.names import quoted
+from sluicegate.store.names import with_id
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
@@ -53,7 +53,7 @@ async def read_remains(
             return await _read(deployment, kind, history)
         reset = history
 
-    listed = await first_page(deployment, f"WorkflowId = {quoted(id)}")
+    listed = [r for r in await first_page(deployment, with_id(id)) if r.execution.workflow_id == id]
     for each in sorted(listed, key=lambda run: run.start_time.ToNanoseconds(), reverse=True):
         handle = deployment.temporal.get_workflow_handle(id, run_id=each.execution.run_id)
         if (run := await describe(handle)) is None or run.close_time is None:

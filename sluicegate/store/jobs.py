@@ -27,7 +27,7 @@ from sluicegate.store.job_record import (
     SubmitReport,
     Tracking,
 )
-from sluicegate.store.names import FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY, quoted
+from sluicegate.store.names import FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY, with_id
 from sluicegate.store.shapes import JOB_MEMO, Carried, FindOrder, HandOver, SubmitOrder, TrackOrder
 
 
@@ -93,8 +93,9 @@ async def read_progress(
 
 async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
     """The last run that no reset made. A reset run has a copy of an old past, and adds nothing."""
-    listed = deployment.temporal.list_workflows(f"WorkflowId = {quoted(run.id)}")
-    runs = sorted([each async for each in listed], key=lambda each: each.start_time, reverse=True)
+    listed = deployment.temporal.list_workflows(with_id(run.id))
+    runs = [each async for each in listed if each.id == run.id]
+    runs.sort(key=lambda each: each.start_time, reverse=True)
     if not any(each.run_id == run.run_id for each in runs):
         raise Unavailable(f"Temporal has not yet indexed the runs of {run.id}")
     for each in runs:

@@ -7,7 +7,8 @@ page, and every process compares its own with that record.
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -52,6 +53,7 @@ class KeyCheck(client.Interceptor):
     def __init__(self, temporal: client.Client, names: Names) -> None:
         self._temporal = temporal
         self._names = names
+        self._workers = 0
         self._trusted_until = 0.0
         self._checking: asyncio.Future[None] | None = None
 
@@ -64,14 +66,23 @@ class KeyCheck(client.Interceptor):
 
     async def before_write(self) -> None:
         """A client may outlive a change of keys, so its check is repeated now and then."""
-        if time.monotonic() < self._trusted_until:
+        if self._workers or time.monotonic() < self._trusted_until:
             return
         if self._checking is None or self._checking.done():
             self._checking = asyncio.ensure_future(self._check_client())
         await asyncio.shield(self._checking)
 
-    async def admit_worker(self) -> None:
-        """Unlike a client, a worker may change the keys. It is not checked again."""
+    @asynccontextmanager
+    async def as_worker(self) -> AsyncIterator[None]:
+        """A worker may change the keys, and is not checked again, since it must finish its work."""
+        await self._check_worker()
+        self._workers += 1
+        try:
+            yield
+        finally:
+            self._workers -= 1
+
+    async def _check_worker(self) -> None:
         own, record = await self._own(), await self._read()
         if record:
             own.retired = {
@@ -87,7 +98,6 @@ class KeyCheck(client.Interceptor):
             own.retired = {k: at for k, at in own.retired.items() if k not in (PLAIN, own.writes)}
         if own != (record or KeyRecord()):
             await self._write(own, WorkflowIDConflictPolicy.TERMINATE_EXISTING)
-        self._trusted_until = float("inf")
 
     async def _check_client(self) -> None:
         own, record = await self._own(), await self._read()
@@ -102,7 +112,7 @@ class KeyCheck(client.Interceptor):
                     f"it; give it the workers' keys, in their order ({_DOCS})"
                 )
             _require_workers_read(own, record)
-        self._trusted_until = max(self._trusted_until, time.monotonic() + _TRUSTED_SECONDS)
+        self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
 
     async def _own(self) -> KeyRecord:
         codec = self._codec(self._names.keys)

@@ -1,6 +1,7 @@
 """What things are called in Temporal."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 
 from temporalio.common import SearchAttributeKey, SearchAttributePair
@@ -45,6 +46,12 @@ def keyword(name: str) -> str:
 def quoted(text: str) -> str:
     """A string literal of Temporal's list queries."""
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+def with_id(workflow_id: str) -> str:
+    """A list query for a workflow's runs. Where `keyword` would be needed, it finds others too."""
+    start = re.split(r'["\\]', workflow_id)[0]
+    return f"WorkflowId {'=' if start == workflow_id else 'STARTS_WITH'} {quoted(start)}"
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ PROGRAM = """
 from collections.abc import Iterator
 from typing import assert_type
 
-from sluicegate import BlockingClient, BlockingTask, Record, TaskSummary
+from sluicegate import BlockingClient, BlockingTask, BlockingTenantClient, Record, TaskSummary
 
 with BlockingClient.connect("localhost:7233", config="sluicegate.toml") as client:
     task = client.submit("ocr", {"url": "x"}, priority=1)
@@ -47,8 +47,20 @@ with BlockingClient.connect("localhost:7233", config="sluicegate.toml") as clien
 """
 
 
-def test_mypy_finds_each_mistake_and_nothing_else(tmp_path):
-    (program := tmp_path / "program.py").write_text(PROGRAM)
+PAIRS = [(BlockingClient, Client), (BlockingTask, Task), (BlockingTenantClient, TenantClient)]
+
+
+def methods(kind):
+    return [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"]
+
+
+def test_mypy_finds_each_mistake_and_knows_each_result(tmp_path):
+    reveals = [
+        f"def _{blocking.__name__}_{name}(it: {blocking.__name__}) -> None: reveal_type(it.{name})"
+        for blocking, original in PAIRS
+        for name in methods(original)
+    ]
+    (program := tmp_path / "program.py").write_text(PROGRAM + "\n".join(reveals))
 
     report = subprocess.run(
         [sys.executable, "-m", "mypy", "--follow-imports=silent", program],
@@ -61,20 +73,21 @@ def test_mypy_finds_each_mistake_and_nothing_else(tmp_path):
     lines = enumerate(PROGRAM.splitlines(), 1)
     marked = [(str(number), line.partition("  # ")[2]) for number, line in lines if "  # " in line]
     assert found == marked, report.stdout + report.stderr
+    results = re.findall(
+        r'Revealed type is "def .*\) -> (.*)"|Revealed type is "def ', report.stdout
+    )
+    assert len(results) == len(reveals)
+    assert [each for each in results if re.search(r"Any|Coroutine|Async|\.task\.Task", each)] == []
 
 
-@pytest.mark.parametrize(
-    ("blocking", "original"),
-    [(BlockingClient, Client), (BlockingTask, Task), (BlockingTenantClient, TenantClient)],
-)
+@pytest.mark.parametrize(("blocking", "original"), PAIRS)
 def test_it_has_each_method_of_the_async_client(blocking, original):
     public = {name for name in dir(original) if not name.startswith("_")}
     assert public - set(dir(blocking)) == set()
-    for name in public:
-        if inspect.isfunction(method := getattr(original, name)):
-            assert getattr(blocking, name).__wrapped__ is method
-            completes = getattr(blocking, name).__code__.co_qualname.startswith("_completed")
-            assert completes == name.endswith("_many"), name
+    for name in methods(original):
+        assert getattr(blocking, name).__wrapped__ is getattr(original, name)
+        completes = getattr(blocking, name).__code__.co_qualname.startswith("_completed")
+        assert completes == name.endswith("_many"), name
 
 
 async def test_methods_for_many_tasks_are_done_when_they_return(deploy, provider, temporal_server):

@@ -9,17 +9,16 @@ import pytest
 from sluicegate import BadInput, Status, TaskNotFound
 from sluicegate.client.erasing import footprints
 from sluicegate.store import blobs
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
 from sluicegate.testing import Fault, until
+from tests.faults.test_rebuilding import damage  # noqa: F401
 from tests.privacy.support import in_database
 from tests.tasks import (
     acme,
     all_succeed,
-    delete,
     nothing_is_held,
     reaches,
     reset,
-    settles,
     status_of,
     submit,
     waits_for,
@@ -48,10 +47,11 @@ async def test_nothing_of_a_task_is_left_in_the_database(private_server, make_pr
 
     # Admission hears the provider's words, and this task has three lives.
     provider.on_submit.inject(Fault.answer({"message": marker["throttle"]}, 429))
-    provider.on_poll.inject(Fault.answer({"message": marker["poll"]}, 500))
+    provider.on_poll.always(Fault.answer({"message": marker["poll"]}, 500))
     params, metadata = {"text": marker["params"], **ENDLESS}, {"text": marker["metadata"]}
     retried = await submit(client, "retried", params=params, metadata=metadata)
-    await reaches(retried, Status.RUNNING)
+    await until(lambda: problems(client))
+    provider.calm()
     provider.finish(error="it has failed")
     await retried.wait()
     await client.retry("retried")
@@ -91,6 +91,10 @@ async def test_nothing_of_a_task_is_left_in_the_database(private_server, make_pr
     await all_succeed([again])
 
 
+async def problems(client):
+    return (await status_of(client)).problems
+
+
 async def test_a_stop_that_quotes_the_task_holds_without_the_quote(
     private_server, provider, tmp_path
 ):
@@ -117,7 +121,8 @@ async def is_another_run(handle, run_id):
     return (await handle.describe()).run_id != run_id
 
 
-async def test_budgets_and_rates_count_an_erased_task_after_a_rebuild(deploy, provider):
+@pytest.mark.parametrize("damage", ["deleted"], indirect=True)
+async def test_budgets_and_rates_count_an_erased_task_after_a_rebuild(deploy, provider, damage):  # noqa: F811
     budget = {"budget": "20 pages/month"}
     client = await deploy(metered(provider, tenants={"t": budget}, rate="2/h", **budget))
     await all_succeed([await read(client, "a", 9, used=4, tenant="t")])
@@ -131,11 +136,10 @@ async def test_budgets_and_rates_count_an_erased_task_after_a_rebuild(deploy, pr
     assert await client.usage(tenant="other") == []
     await counts(client, used=7)
     deployment = client.deployment
-    await delete(client, deployment.admission("acme"), deployment.ledger)
+    await damage(client, deployment.admission("acme"))
+    await damage(client, deployment.ledger)
     await client.resume("acme")
     await waits_for(client, await read(client, "c", 0), "rate")
-    await settles(client, waiting=1)
-    await until(lambda: describe(deployment.ledger))
     await counts(client, used=7)
 
 

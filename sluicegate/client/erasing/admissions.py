@@ -19,7 +19,7 @@ from sluicegate.client.erasing.footprints import Footprint
 from sluicegate.client.erasing.runs import Run, pauses, search
 from sluicegate.model.units import utc
 from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
-from sluicegate.store.names import quoted
+from sluicegate.store.names import quoted, with_id
 
 _LATE_MESSAGES = 60.0
 """How long after a task's end its workers' messages may still reach admission."""
@@ -75,11 +75,11 @@ class Admissions:
         admission = self._deployment.admission(provider)
         present = await describe(admission)
         query = (
-            f"WorkflowId = {quoted(admission.id)} AND "
+            f"{with_id(admission.id)} AND "
             f"(ExecutionStatus = 'Running' OR CloseTime >= {quoted(utc(since).isoformat())})"
         )
         async for _ in pauses("list the runs of admission"):
-            runs = await search(self._deployment, query)
+            runs = [run for run in await search(self._deployment, query) if run.id == admission.id]
             if not present or present.close_time or present.run_id in {r.run_id for r in runs}:
                 break
         return runs

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from temporalio.client import (
     WorkflowExecution,
     WorkflowExecutionDescription,
-    WorkflowExecutionStatus,
 )
 
+from sluicegate.admission.state import Holder
+from sluicegate.client.connection import ask
 from sluicegate.client.erasing.runs import Run, list_runs, pauses, search
 from sluicegate.client.restarting import last_life
 from sluicegate.model.errors import BadInput
 from sluicegate.store.deployment import Deployment, describe, unless_missing
-from sluicegate.store.job_record import JobRecord
-from sluicegate.store.jobs import trace_job
+from sluicegate.store.jobs import find_job, trace_job
 from sluicegate.store.names import FINAL_WORKFLOW, TASK_WORKFLOW, quoted
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.shapes import TaskOutcome
@@ -75,7 +75,7 @@ async def footprints(
 
     pages = {task.id: names.page(names.result_prefix(task.id)) for task in tasks}
     helpers = {id for task in tasks for id in task.helpers}
-    others = await list_runs(deployment, helpers, pages.values())
+    others = await list_runs(deployment, helpers, tuple(pages.values()))
     for task in tasks:
         found = [r for r in others if r.id in task.helpers or r.id.startswith(pages[task.id])]
         found += await _unshared_pages(deployment, task, tasks)
@@ -94,27 +94,27 @@ async def _ended(deployment: Deployment, id: str) -> Footprint:
 
 async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowExecution]) -> None:
     """Fill in the footprint from the task's histories. Raises if its job may be alive."""
-    names, job, submits = deployment.names, None, list[float]()
+    names, submits = deployment.names, list[float]()
     earlier = [await _describe(deployment, run) for run in runs if run.run_id != task.last.run_id]
     for run in (*filter(None, earlier), task.last):
         trace = await trace_job(deployment, run)
-        job = trace.job
-        jobs = [each for each in (trace.carried.earlier, job) if each]
+        jobs = [each for each in (trace.carried.earlier, trace.job) if each]
         task.grants |= trace.received | {g for each in jobs for g in (each.grant, each.attempt)}
         task.providers |= trace.providers | {each.call.provider for each in jobs}
         submits += filter(None, [trace.first_activity])
-        task.helpers.add(names.on_final(run.run_id))
         task.runs.append(Run(run.id, run.run_id))
         for ending in (each.ending for each in jobs if each.ending):
             task.old_pages |= {page for page in ending.result_pages if "/" not in page}
-    task.helpers |= {names.confirmation(task.id), *map(names.job, task.grants)}
+    helpers = [names.confirmation(task.id), *map(names.job, task.grants)]
+    helpers += [names.on_final(run.run_id) for run in task.runs]
 
     ends = [task.receipt.ended]
-    for id in task.helpers:
+    for id in helpers:
         if helper := await _wound_up(deployment, task, id):
+            task.helpers.add(id)
             task.runs.insert(0, Run(id, helper.run_id))  # lists may not show it yet
             ends.append((helper.close_time or helper.start_time).timestamp())
-    await _refuse_live_job(deployment, task, job)
+    await _refuse_live_job(deployment, task)
     task.active = min(submits, default=task.receipt.life_began), max(ends)
     purchases = await read_purchases(deployment, task.last)
     task.receipt.purchases = [each.model_copy(update={"job_id": None}) for each in purchases]
@@ -135,12 +135,15 @@ async def _wound_up(deployment: Deployment, task: Footprint, id: str) -> Workflo
     return run
 
 
-async def _refuse_live_job(deployment: Deployment, task: Footprint, job: JobRecord | None) -> None:
+async def _refuse_live_job(deployment: Deployment, task: Footprint) -> None:
+    job = await find_job(deployment, task.last)
     if job is None or job.ending:
         return
-    # A job workflow that has completed has cancelled the job, or watched it for its whole timeout.
-    watcher = await describe(deployment.job(job.grant))
-    if job.unknown or not watcher or watcher.status != WorkflowExecutionStatus.COMPLETED:
+    if job.unknown:
+        raise _may_be_alive(task)
+    # No history has its end, as when the task was terminated. Its slot is held while it lives.
+    holders = await ask(deployment.admission(job.call.provider), "grants", kind=dict[str, Holder])
+    if any(holders[grant].job for grant in task.grants & holders.keys()):
         raise _may_be_alive(task)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection
 from itertools import count
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from temporalio.client import WorkflowExecution
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import quoted
+from sluicegate.store.names import quoted, with_id
 
 _PATIENCE = 300
 
@@ -22,12 +22,12 @@ class Run(NamedTuple):
 
 
 async def list_runs(
-    deployment: Deployment, ids: Collection[str], prefixes: Iterable[str] = ()
+    deployment: Deployment, ids: Collection[str], prefixes: tuple[str, ...] = ()
 ) -> list[WorkflowExecution]:
     """Every run of the workflows with these ids, or ids that begin so. The oldest is first."""
-    terms = [f"WorkflowId IN ({', '.join(map(quoted, ids))})"] if ids else []
-    terms += [f"WorkflowId STARTS_WITH {quoted(prefix)}" for prefix in prefixes]
-    return await search(deployment, " OR ".join(terms)) if terms else []
+    terms = [*map(with_id, ids), *(f"WorkflowId STARTS_WITH {quoted(each)}" for each in prefixes)]
+    runs = await search(deployment, " OR ".join(terms)) if terms else []
+    return [run for run in runs if run.id in ids or run.id.startswith(prefixes)]
 
 
 async def search(deployment: Deployment, query: str) -> list[WorkflowExecution]:
