@@ -45,6 +45,7 @@ from sluicegate.model.errors import (
     TaskConflict,
     TaskNotFound,
     Unavailable,
+    WaitTimeout,
 )
 from sluicegate.model.records import (
     ErrorCode,
@@ -52,6 +53,7 @@ from sluicegate.model.records import (
     Record,
     Status,
     TaskError,
+    TaskPage,
     TaskSpec,
     TaskSummary,
 )
@@ -97,6 +99,7 @@ __all__ = [
     "TaskConflict",
     "TaskError",
     "TaskNotFound",
+    "TaskPage",
     "TaskSpec",
     "TaskSummary",
     "TenantClient",
@@ -106,6 +109,7 @@ __all__ = [
     "VideoRequest",
     "VideoResult",
     "Wait",
+    "WaitTimeout",
     "Worker",
     "consistent_hash",
     "least_active",

@@ -8,7 +8,7 @@ from functools import partial
 from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle
 from temporalio.converter import ActivitySerializationContext
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.job_record import Checkpoint, SubmitReport, job_is_unwanted
@@ -44,6 +44,17 @@ def _this_activity(deployment: Deployment) -> AsyncActivityHandle:
     )
     handle = deployment.temporal.get_async_activity_handle(task_token=info.task_token)
     return handle.with_context(context)
+
+
+async def is_unwanted(deployment: Deployment, details: object) -> bool:
+    """Heartbeat now, and say whether the activity has been cancelled or its workflow has closed."""
+    try:
+        await _this_activity(deployment).heartbeat(details, rpc_timeout=RPC_TIMEOUT)
+    except AsyncActivityCancelledError:
+        return True
+    except RPCError as error:
+        return error.status == RPCStatusCode.NOT_FOUND
+    return False
 
 
 class Checkpoints:

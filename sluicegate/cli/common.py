@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, ParamSpec
 
@@ -49,6 +50,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a l
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+LogLevel = Annotated[Level, typer.Option(case_sensitive=False, help="The least that is logged.")]
+
+
 def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[P, None]:
     """Make a typer command of an async function that returns its exit status (None is 0).
 
@@ -65,6 +76,18 @@ def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[
         raise typer.Exit(status or 0)
 
     return run
+
+
+def on_stop(action: Callable[[], object]) -> None:
+    """From now on, Ctrl-C and SIGTERM call this. asyncio's own way to do so fails on Windows."""
+    loop = asyncio.get_running_loop()
+
+    def handle(*_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(action)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
 
 
 def _require_text(arguments: Iterable[object]) -> None:

@@ -128,6 +128,7 @@ class BlockingTask(_Blocking[Task]):
 
     get = _blocking(Task.get)
     wait = _blocking(Task.wait)
+    watch = _blocking(Task.watch)
     cancel = _blocking(Task.cancel)
     pause = _blocking(Task.pause)
     resume = _blocking(Task.resume)
@@ -149,6 +150,7 @@ class BlockingTenantClient(_Blocking[TenantClient]):
     erase_many = _completed(TenantClient.erase_many)
     why = _blocking(TenantClient.why)
     list = _blocking(TenantClient.list)
+    page = _blocking(TenantClient.page)
     count = _blocking(TenantClient.count)
     usage = _blocking(TenantClient.usage)
     budgets = _blocking(TenantClient.budgets)
@@ -192,8 +194,10 @@ class BlockingClient(_Blocking[Client]):
     retry = _task(Client.retry)
     resolve = _task(Client.resolve)
     erase = _blocking(Client.erase)
+    callback = _blocking(Client.callback)
 
     list = _blocking(Client.list)
+    page = _blocking(Client.page)
     count = _blocking(Client.count)
     submit_many = _tasks(Client.submit_many)
     cancel_many = _completed(Client.cancel_many)

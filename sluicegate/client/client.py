@@ -30,10 +30,12 @@ from sluicegate.client import (
     erasing,
     explaining,
     listing,
+    paging,
     resolving,
     restarting,
     starting,
 )
+from sluicegate.client.callbacks import Callbacks
 from sluicegate.client.changing import Changes
 from sluicegate.client.converters import configured_converter, with_converter
 from sluicegate.client.listing import Filters
@@ -57,7 +59,7 @@ from sluicegate.model.errors import (
     unknown_name,
 )
 from sluicegate.model.logs import log
-from sluicegate.model.records import Name, Record, Status, TaskSpec, TaskSummary
+from sluicegate.model.records import Name, Record, Status, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
@@ -103,6 +105,7 @@ class Client:
         self.deployment = Deployment(self.temporal, self.config.task_queue)
         self._handlers = tuple(handlers)
         self._chooser = Chooser(self.deployment, selector)
+        self.callbacks = Callbacks(self.deployment, lambda: self.catalog)
 
     @classmethod
     async def connect(
@@ -199,6 +202,15 @@ class Client:
             if refusal:
                 raise refusal
 
+    async def callback(
+        self, token: str, body: bytes = b"", headers: Mapping[str, str] | None = None
+    ) -> None:
+        """Pass on a provider's request to `{public_url}/callbacks/{token}`: its job is polled now.
+
+        Raises `TaskNotFound` for an address that no task was given.
+        """
+        await self.callbacks.receive(token, body, headers or {})
+
     # Many tasks.
 
     async def list(
@@ -211,6 +223,13 @@ class Client:
             if limit is not None and (count := count + 1) > limit:
                 return
             yield task
+
+    async def page(
+        self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
+    ) -> TaskPage:
+        """One page of `list`. For the next, pass its `next_cursor` with the same filters."""
+        await self._check_names(filters)
+        return await paging.page(self.deployment, filters, limit, cursor)
 
     async def count(self, **filters: Unpack[Filters]) -> int:
         await self._check_names(filters)
@@ -330,9 +349,9 @@ class Client:
         await controls.pause(self.deployment, provider, by, reason, seconds)
         self._chooser.forget(provider)
 
-    async def resume(self, provider: str, *, by: str | None = None) -> None:
+    async def resume(self, provider: str, *, reason: str = "", by: str | None = None) -> None:
         """End a pause, and reopen what the circuit breaker has stopped."""
-        await controls.tell(self.deployment, provider, Resume(author(by)))
+        await controls.tell(self.deployment, provider, Resume(author(by), reason=reason[:1000]))
         self._chooser.forget(provider)
 
     async def limit_rate(

@@ -7,6 +7,7 @@ import time
 
 from sluicegate.model.units import utc
 from sluicegate.recovery.listing import first_page
+from sluicegate.store.addresses import store_secret_again
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.names import quoted
 
@@ -15,10 +16,11 @@ LONGEST_RUN = 86400.0
 
 
 async def renew_old_runs(deployment: Deployment) -> None:
-    before = utc(time.time() - LONGEST_RUN).isoformat()
+    before = time.time() - LONGEST_RUN
+    await store_secret_again(deployment, older_than=before)
     query = (
         f"TaskQueue = {quoted(deployment.names.admission_queue)} AND "
-        f"ExecutionStatus = 'Running' AND StartTime < {quoted(before)}"
+        f"ExecutionStatus = 'Running' AND StartTime < {quoted(utc(before).isoformat())}"
     )
     for run in await first_page(deployment, query):
         id, run_id = run.execution.workflow_id, run.execution.run_id

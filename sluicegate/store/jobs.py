@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import (
     WorkflowExecution,
@@ -175,6 +176,10 @@ class _Scan:
                     trace.job.answer_by = event.event_time.ToSeconds() + order.submit_timeout
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
                 self._cut_off(self._submits.pop(about.scheduled_event_id), [])
+            case "activity_task_cancel_requested":
+                # The workflow takes no answer from these once it has replaced them.
+                self._polls.discard(about.scheduled_event_id)
+                self._finds.discard(about.scheduled_event_id)
             case "activity_task_failed":
                 self._submits.pop(about.scheduled_event_id, None)
             case "workflow_execution_signaled" if about.signal_name == "report":
@@ -224,12 +229,15 @@ async def _heartbeats(
     deployment: Deployment, run: WorkflowExecutionDescription
 ) -> dict[str, list[object]]:
     """The last heartbeat of each activity that has not ended, by the activity's name."""
+    stopping = PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED
     return {
         pending.activity_type.name: await deployment.decode_activity(
             _context(run, pending, pending.activity_options.task_queue.name),
             pending.heartbeat_details.payloads,
         )
         for pending in run.raw_description.pending_activities
+        # Polls and look-ups that have been replaced linger until their next heartbeat.
+        if pending.activity_type.name == SUBMIT_ACTIVITY or pending.state != stopping
     }
 
 

@@ -7,8 +7,9 @@ from importlib import metadata
 from fastapi import FastAPI
 
 from sluicegate.client import Client
-from sluicegate.web import codec, errors
+from sluicegate.web import api, callbacks, codec, errors
 from sluicegate.web.auth import Authenticate, Tokens
+from sluicegate.web.dashboard import add_dashboard
 from sluicegate.web.middleware import BodyLimit, SafeHeaders
 from sluicegate.web.paths import KeepEscapes
 
@@ -38,7 +39,10 @@ def create_app(
     for middleware in (KeepEscapes, BodyLimit, SafeHeaders):
         app.add_middleware(middleware)
     errors.handle(app)
-    app.router.routes += codec.routes(trusted_origins)
+    app.router.routes += codec.routes(client.config.temporal_ui_url)
+    app.include_router(api.router)
+    add_dashboard(app)
+    app.include_router(callbacks.router)
 
     @app.get("/healthz", include_in_schema=False)
     async def healthz() -> dict[str, str]:

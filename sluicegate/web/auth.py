@@ -158,7 +158,8 @@ def refuse_other_sites(request: Request) -> None:
     if request.method in _SAFE_METHODS or (_bearer(request) and "cookie" not in headers):
         return
     origin = headers.get("origin")
-    if origin in request.app.state.trusted_origins:
+    of_route = getattr(request.state, "sluicegate_origins", ())
+    if origin in request.app.state.trusted_origins or origin in of_route:
         return
     if site := headers.get("sec-fetch-site"):
         own = site in ("same-origin", "none")

@@ -1,6 +1,6 @@
 """Temporal's codec protocol, with which its web UI and its CLI show encrypted payloads."""
 
-from collections.abc import Collection
+from urllib.parse import urlsplit
 
 from fastapi import Request, Response
 from google.protobuf import json_format
@@ -15,17 +15,23 @@ from sluicegate.web.auth import identify
 from sluicegate.web.errors import Forbidden
 
 
-def routes(origins: Collection[str]) -> list[Route]:
-    """Pages of `origins` may call these routes with an operator's cookie, and read the replies."""
+def routes(ui_url: str | None) -> list[Route]:
+    """Temporal's UI may call these routes, and no others, with the cookie of the dashboard."""
+    origins = ["{0.scheme}://{0.netloc}".format(urlsplit(ui_url))] if ui_url else []
+
+    async def codec(request: Request) -> Response:
+        request.state.sluicegate_origins = origins
+        return await _convert(request)
+
     cors = Middleware(
         CORSMiddleware,
-        allow_origins=list(origins),
+        allow_origins=origins,
         allow_methods=["POST"],
         allow_headers=["Authorization", "Authorization-Extras", "X-Namespace"],
         allow_credentials=True,
     )
     return [
-        Route(f"/codec/{way}", _convert, methods=["POST", "OPTIONS"], middleware=[cors])
+        Route(f"/codec/{way}", codec, methods=["POST", "OPTIONS"], middleware=[cors])
         for way in ("encode", "decode")
     ]
 

@@ -25,7 +25,7 @@ from sluicegate.store.singletons import (
     TenantChanges,
 )
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
-from sluicegate.workflows.singleton import SingletonRun, fail_if_reset
+from sluicegate.workflows.singleton import LEDGER_SUMMARY, SingletonRun, fail_if_reset
 
 _OVERRIDES_BYTES = 900_000
 """Bytes of the carried state, and of a status, that run-time values may take."""
@@ -113,10 +113,14 @@ class LedgerWorkflow:
             raise ApplicationError('too many tenants have run-time values; let "*" cover more')
 
     @workflow.query(description="Each tenant's quota, budgets and use.")
-    def tenants(self, also: list[str] | None = None, now: float = 0) -> list[TenantStatus]:
-        state = self._ledger.state
-        names = {*state.file, *state.overrides, *state.tenants, *(also or ())}
-        return [self._ledger.status(name, max(now, workflow.time())) for name in sorted(names)]
+    def tenants(
+        self,
+        also: list[str] | None = None,
+        now: float = 0,
+        after: str = "",
+        most: int | None = None,
+    ) -> list[TenantStatus]:
+        return self._ledger.statuses(also or (), max(now, workflow.time()), after, most)
 
     @workflow.query
     def tenant(self, name: str, now: float = 0) -> TenantStatus:
@@ -162,6 +166,7 @@ class LedgerWorkflow:
             self._directory = directory
             workflow.upsert_memo({DIRECTORY_MEMO: directory})
         workflow.set_current_details(
+            f"**{LEDGER_SUMMARY}**\n\n"
             f"{len(state.tenants)} tenants have active tasks. The query `tenants` lists them."
         )
 

@@ -1,26 +1,17 @@
 """Processes whose keys do not fit are kept out, and changing keys loses nothing."""
 
+import time
 from contextlib import AsyncExitStack
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from sluicegate import ConfigError, Status, Worker
 from sluicegate.recovery import old_runs
 from sluicegate.store import key_check
+from sluicegate.store.addresses import read_secret
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, reaches, submit
-
-
-async def workflows(client):
-    """Each run of the deployment, with the number of its events."""
-    query = f"WorkflowId STARTS_WITH '{client.config.task_queue}/'"
-    handle = client.temporal.get_workflow_handle
-    return {
-        run.run_id: (await handle(run.id, run_id=run.run_id).describe()).history_length
-        async for run in client.temporal.list_workflows(query)
-    }
-
 
 COMMANDS = [
     ["submit", "ocr", '{"name": "y"}', "--id", "y"],
@@ -157,23 +148,23 @@ async def test_rolling_restarts_turn_it_on_and_rotate_with_tasks_in_flight(
 
 
 async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, monkeypatch):
-    config = acme(provider)
+    config = acme(provider) | {"public_url": "https://gate.example"}
     old = await deploy(keys(config, "a", "b"), worker=False)
     async with Worker(old):
         await old.pause("acme", reason="set under the old key")
         await until(lambda: old.changes())
-    await until(lambda: workflows(old))
-    before = await workflows(old)
+    secret = await read_secret(old.deployment)
 
     new = await deploy(keys(config, "b", "a"), worker=False)
     async with Worker(new):
-        with monkeypatch.context() as patch:
-            patch.setattr(old_runs, "LONGEST_RUN", 0)
-            await old_runs.renew_old_runs(new.deployment)
+        rotated = datetime.now(UTC)
 
         async def retention_has_passed():
             query = f"WorkflowId STARTS_WITH '{new.config.task_queue}/'"
-            runs = [run async for run in new.temporal.list_workflows(query) if run.run_id in before]
+            runs = [r async for r in new.temporal.list_workflows(query) if r.start_time < rotated]
+            runs = [run for run in runs if run.close_time or run.id != new.deployment.names.keys]
+            monkeypatch.setattr(old_runs, "LONGEST_RUN", time.time() - rotated.timestamp())
+            await old_runs.renew_old_runs(new.deployment)
             for run in runs:
                 if run.close_time:
                     await new.deployment.delete(run.id, run.run_id)
@@ -185,5 +176,6 @@ async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, m
 
     assert (await last.status()).providers[0].pause.reason == "set under the old key"
     assert len(await last.changes()) == 1
+    assert await read_secret(last.deployment) == secret
     await last.resume("acme")
     await all_succeed([await submit(last, "x")])
