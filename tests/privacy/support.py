@@ -40,8 +40,9 @@ def found_in(chunks, markers):
 
 
 def cells(directory):
-    """Each value in each table. SQLite splits a long one over its file, so it is read whole."""
+    """The database as it is now, and each value in it, since SQLite splits up a long one."""
     with closing(sqlite3.connect(f"file:{directory / DATABASE}?mode=ro", uri=True)) as database:
+        yield database.serialize()  # with its free pages
         database.text_factory = bytes
         for (table,) in database.execute(
             "SELECT name FROM sqlite_master WHERE rootpage AND type = 'table'"
@@ -51,7 +52,7 @@ def cells(directory):
 
 
 def in_database(directory, markers, *, files=True):
-    """With `files`, the search includes free pages, the write-ahead log and the server's log."""
+    """With `files`, the search includes the write-ahead log and the server's log."""
     raw = [file.read_bytes() for file in directory.iterdir()] if files else []
     found = {marker for marker in markers for data in raw if marker.encode() in data}
     return found | found_in(cells(directory), markers)

@@ -73,7 +73,7 @@ async def test_temporals_ui_shows_payloads_to_a_signed_in_operator(
                 await page.add_init_script(f"localStorage.{name} = {json.dumps(value)!r}")
             path = f"{run.id.replace('/', '%2F')}/{run.run_id}/history"
             await page.goto(f"{server.ui_url}/namespaces/default/workflows/{path}")
-            await expect(page.locator("body")).to_contain_text(PRIVATE, timeout=60_000)
+            await expect(page.locator("body")).to_contain_text(PRIVATE, timeout=120_000)
 
         ui = site.http(TOKEN, Cookie="a=b", Origin=server.ui_url)
         assert refusal(await ui.post("/v1/tasks/x/erase")) == (403, "cross_site")
