@@ -445,6 +445,8 @@ class Client:
         for id in reversed(await self._ids(filters)):
             try:
                 yield await change(id)
+            except ConfigError:  # it would be the same for every task
+                raise
             except BadInput as error:
                 log.warning("left alone: %s", error)
             else:

@@ -115,7 +115,7 @@ class Deployment:
         )
 
     async def delete(self, workflow_id: str, run_id: str) -> None:
-        """Returns when Temporal has promised to delete the run, which may take it a minute."""
+        """Returns when Temporal has promised to delete the run, which takes it a while."""
         request = DeleteWorkflowExecutionRequest(
             namespace=self.temporal.namespace,
             workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),

@@ -55,6 +55,7 @@ async def test_nothing_of_a_task_is_left_in_the_database(private_server, make_pr
     provider.finish(error="it has failed")
     await retried.wait()
     await client.retry("retried")
+    await until(lambda: len(provider.log.jobs) == 3)
     await reaches(retried, Status.RUNNING)
     await reset(client, "retried")
     await reaches(retried, Status.RUNNING)

@@ -169,7 +169,7 @@ async def resolve(id: str, body: shapes.Resolve, client: WholeClient, caller: Op
 
 @router.post(f"{_TASK}/erase", status_code=204)
 async def erase(id: str, view: View, caller: OperatorOrTenant) -> None:
-    """Delete an ended task for good, which may take a minute. Its id can then buy a new job."""
+    """Delete an ended task for good, which takes some seconds. Its id can then buy a new job."""
     await view.erase(id)
 
 
