@@ -78,6 +78,18 @@ def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[
     return run
 
 
+def on_stop(action: Callable[[], object]) -> None:
+    """From now on, Ctrl-C and SIGTERM call this. asyncio's own way to do so fails on Windows."""
+    loop = asyncio.get_running_loop()
+
+    def handle(*_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(action)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+
+
 def _require_text(arguments: Iterable[object]) -> None:
     for argument in arguments:
         if isinstance(argument, list):

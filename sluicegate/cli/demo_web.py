@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, closing, suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
-from sluicegate.cli.common import note
+from sluicegate.cli.common import note, on_stop
 from sluicegate.cli.serve import connect_embedded
 from sluicegate.cli.web import DEFAULT_PORT, Site
 from sluicegate.client import Client
@@ -47,8 +46,7 @@ async def run_until_stopped() -> None:
         await stack.enter_async_context(site.serving(client))
         note("One submit loses its answer, and a key runs dry now and then. Ctrl-C ends the demo.")
         feeding = asyncio.create_task(_feed(client))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, feeding.cancel)
+        on_stop(feeding.cancel)
         with suppress(asyncio.CancelledError):
             await feeding
 

@@ -10,7 +10,16 @@ from typing import Annotated
 
 import typer
 
-from sluicegate.cli.common import ConfigFile, Level, LogLevel, command, log_to_stderr, note, say
+from sluicegate.cli.common import (
+    ConfigFile,
+    Level,
+    LogLevel,
+    command,
+    log_to_stderr,
+    note,
+    on_stop,
+    say,
+)
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
 
@@ -66,8 +75,7 @@ async def serve(
         raise BadInput(str(error)) from None
     with closing(site):
         client, stop = await Client.connect(config=config), asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        on_stop(stop.set)
         async with site.serving(client):
             await stop.wait()
             signal.signal(signal.SIGINT, signal.SIG_DFL)

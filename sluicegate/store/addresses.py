@@ -12,6 +12,7 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
+from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.store.deployment import Deployment, describe
@@ -57,14 +58,32 @@ async def read_secret(deployment: Deployment) -> bytes | None:
 async def ensure_secret(deployment: Deployment) -> bytes:
     while (secret := await read_secret(deployment)) is None:
         with suppress(WorkflowAlreadyStartedError):
-            await deployment.temporal.start_workflow(
-                PAGE_WORKFLOW,
-                args=[secrets.token_bytes(32), True],
-                id=deployment.names.page(_SECRET_PAGE),
-                task_queue=deployment.names.task_queue,
-                static_summary="Keeps the secret that signs the addresses of callbacks",
-            )
+            await _write_secret(deployment, secrets.token_bytes(32), WorkflowIDConflictPolicy.FAIL)
     return secret
+
+
+async def store_secret_again(deployment: Deployment, older_than: float) -> None:
+    """Move the same secret to a new page, which has today's encryption key."""
+    run = await describe(deployment.page(_SECRET_PAGE))
+    if (
+        run
+        and run.start_time.timestamp() < older_than
+        and (secret := await read_secret(deployment))
+    ):
+        await _write_secret(deployment, secret, WorkflowIDConflictPolicy.TERMINATE_EXISTING)
+
+
+async def _write_secret(
+    deployment: Deployment, secret: bytes, conflict: WorkflowIDConflictPolicy
+) -> None:
+    await deployment.temporal.start_workflow(
+        PAGE_WORKFLOW,
+        args=[secret, True],
+        id=deployment.names.page(_SECRET_PAGE),
+        task_queue=deployment.names.task_queue,
+        id_conflict_policy=conflict,
+        static_summary="Keeps the secret that signs the addresses of callbacks",
+    )
 
 
 def _sign(secret: bytes, plain: bytes) -> bytes:

@@ -23,7 +23,7 @@ BODIES = {
 }
 FOR_TENANTS = {
     *("submit", "page", "count", "get", "wait", "watch", "why", "cancel", "retry"),
-    *("pause_task", "resume_task", "usage", "budgets", "openapi"),
+    *("pause_task", "resume_task", "erase", "usage", "budgets", "openapi"),
 }
 PAGES_FOR_TENANTS = {
     "overview",

@@ -55,6 +55,14 @@ async def resolve_many(
     return await _collect(request, client.resolve_many(by=caller.name, **body.filter.arguments()))
 
 
+@router.post("/bulk/erase")
+async def erase_many(
+    body: shapes.Many, request: Request, client: WholeClient, caller: Operator
+) -> shapes.Done:
+    """Delete for good the ended tasks that the filter matches. Their ids can then buy new jobs."""
+    return await _collect(request, client.erase_many(**body.filter.arguments()))
+
+
 async def _collect(request: Request, tasks: AsyncIterator[Task | str]) -> shapes.Done:
     ids: list[str] = []
     request.state.sluicegate_done = ids  # for the reply to an error part of the way through

@@ -167,6 +167,12 @@ async def resolve(id: str, body: shapes.Resolve, client: WholeClient, caller: Op
     return await (await client.resolve(id, job_id=body.job_id, by=caller.name)).get()
 
 
+@router.post(f"{_TASK}/erase", status_code=204)
+async def erase(id: str, view: View, caller: OperatorOrTenant) -> None:
+    """Delete an ended task for good, which takes some seconds. Its id can then buy a new job."""
+    await view.erase(id)
+
+
 async def _unless_closing(request: Request, work: Awaitable[T]) -> T | None:
     """None if the server stops first. The caller then asks another copy, or this one later."""
     working = asyncio.ensure_future(work)
