@@ -51,7 +51,7 @@ class Speed:
         return self.grants / (self.core_seconds + self.page_seconds)
 
 
-class _Loop:
+class Loop:
     """Answers whatever admission asks, at once."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class _Loop:
 
 
 def measure(waiting: int, tenants: int) -> Speed:
-    loop = _Loop()
+    loop = Loop()
     loop.load(waiting, tenants)
     loop.page_seconds = 0
     state, started = loop.admission.state, time.process_time()

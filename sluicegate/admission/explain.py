@@ -10,6 +10,7 @@ from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Stop
 from sluicegate.admission.forecast import Lines, seconds_to_drain, seconds_to_start
 from sluicegate.admission.messages import POOL, Entry, Need, Ticket
+from sluicegate.admission.picker import LOOKAHEAD
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.refusals import never_fits, owner
 from sluicegate.admission.strictest import differ
@@ -201,7 +202,7 @@ def _least_obstacle(admission: Admission, entry: Entry, now: float) -> Obstacle:
         return "account_concurrency", "no account is in the pool of every worker's file", math.inf
     obstacles = [obstacle(admission, entry, account, now) for account in accounts]
     reason, message, until = min(obstacles, key=lambda each: each[2])
-    if len({message for _, message, _ in obstacles}) > 1:
+    if reason != "in_line" and len({message for _, message, _ in obstacles}) > 1:
         message = f"{message}, and no other account of the pool has room sooner"
     return reason, message, until
 
@@ -247,8 +248,10 @@ def obstacle(admission: Admission, entry: Entry, account: str, now: float) -> Ob
     if admission.limits.pace:
         out = admission.holders.tokens_out
         window = max(admission.limits.pace, key=lambda w: state.sends.earliest([w], out))
-        free = state.sends.earliest([window], out)
-        return "rate", f"{name} admits {window}, and all is in use", 0 if free == math.inf else free
+        # A rate that has had room for a while is not what the task waits for.
+        if (free := state.sends.earliest([window], out)) > now - LOOKAHEAD:
+            message = f"{name} admits {window}, and all is in use"
+            return "rate", message, 0 if free == math.inf else free
     return "in_line", f"{name} is admitting the tasks ahead of it", 0
 
 

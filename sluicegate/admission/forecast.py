@@ -38,8 +38,10 @@ def seconds_to_start(
         job = fmean(state.job_seconds)
         if slots := state.limits.concurrency:
             bounds.append((grants + holders.running_total - slots) * job / slots)
+        stops = (*state.stops.active.values(), *state.symptoms.stops)
+        stopped = {stop.name for stop in stops if stop.scope == "account" and stop.breaker}
         for name, tasks in by_account.items():
-            accounts = limits.choices(name)
+            accounts = [account for account in limits.choices(name) if account not in stopped]
             each = [limits.concurrency(account) for account in accounts]
             if None not in each and (slots := sum(filter(None, each))):
                 running = sum(holders.running[account] for account in accounts)

@@ -1,5 +1,6 @@
 """Finding tasks through Temporal's visibility, which may lag by a moment."""
 
+import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ _CUT_SHORT = {
     Status.CANCELED: "ExecutionStatus IN ('Canceled', 'Terminated')",
     Status.TRACKING_TIMED_OUT: "ExecutionStatus = 'TimedOut'",
 }
+_UNSEARCHABLE = re.compile(r'["\\].*')
+"""The part of a prefix that Temporal's SQL stores cannot match."""
 _POLLED = (Status.SUBMITTED, Status.RUNNING)
 _NEVER_RETRIED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.COMPLETED)
 
@@ -70,6 +73,7 @@ class Search:
     deployment: Deployment
     query: str
     account: str | None
+    id_prefix: str
     since: datetime
     until: datetime
     reset: set[str]
@@ -80,6 +84,7 @@ class Search:
             deployment,
             _query(deployment, filters),
             filters.get("account"),
+            filters.get("id_prefix") or "",
             _moment(filters.get("since")) or datetime.min.replace(tzinfo=UTC),
             _moment(filters.get("until")) or datetime.max.replace(tzinfo=UTC),
             await _reset_tasks(deployment),
@@ -88,7 +93,7 @@ class Search:
     async def match(self, run: WorkflowExecution) -> TaskSummary | None:
         """The task of a run that the query found, unless it is to be left out."""
         task = await read_summary(self.deployment, run)
-        if self.account not in (None, task.account):
+        if self.account not in (None, task.account) or not task.id.startswith(self.id_prefix):
             return None
         if not self.since <= task.created_at < self.until:
             return None
@@ -110,7 +115,8 @@ async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[
 
 
 async def count_tasks(deployment: Deployment, filters: Filters) -> int:
-    if any(filters.get(name) is not None for name in ("account", "since", "until")):
+    unindexed = any(filters.get(name) is not None for name in ("account", "since", "until"))
+    if unindexed or _UNSEARCHABLE.search(filters.get("id_prefix") or ""):
         return sum([1 async for _ in list_tasks(deployment, filters)])
     query, temporal = _query(deployment, filters), deployment.temporal
     with searching():
@@ -154,7 +160,7 @@ def _query(deployment: Deployment, filters: Filters) -> str:
     for key, value in zip((TENANT, PROVIDER, HANDLER), values, strict=True):
         if value is not None:
             terms.append(f"{key.name} = {quoted(keyword(value))}")
-    if prefix := filters.get("id_prefix"):
+    if prefix := _UNSEARCHABLE.sub("", filters.get("id_prefix") or ""):
         terms.append(f"WorkflowId STARTS_WITH {quoted(deployment.names.task(prefix))}")
     if wanted := statuses(filters):
         terms.append(f"({' OR '.join(map(_has_status, wanted))})")

@@ -33,6 +33,15 @@ def test_each_limit_is_named_with_the_tasks_behind_it():
     assert bottlenecks(rig) == [("tenant_quota", "2 tenants use all of their quotas", 10), full]
 
 
+def test_a_rate_with_room_is_not_blamed():
+    rig = Rig("5/s")
+    rig.ask("t")
+    assert [reason for reason, _, _ in bottlenecks(rig)] == ["in_line"]
+    rig.ask_many("more", 20)
+    rig.grants()
+    assert [reason for reason, _, _ in bottlenecks(rig)] == ["rate"]
+
+
 def test_an_empty_line_has_no_bottleneck_and_no_forecast():
     status = provider_status(Rig("1/s").core, START)
     assert (status.bottlenecks, status.drained_at) == ([], None)

@@ -100,11 +100,11 @@ async def test_five_thousand_tenants_are_paged_and_searched(web, deploy, provide
 
     first = await shows(http, "/tenants?sort=name", "of 5,001")
     assert first.text.count("<tr data-key") == 50
-    last = await shows(http, "/tenants?sort=name&p=999", "customer-4999", "0 of 999/month")
+    last = await shows(http, "/tenants?sort=name&p=999", "customer-4999", "0 of 999 tasks/month")
     assert last.text.count("<tr data-key") == 1
     found = await shows(http, "/tenants?q=MER-123", "customer-1239")
     assert found.text.count("<tr data-key") == 10
-    await shows(http, "/tenants/idle", "Quota none", "9/hour, 99/day, 999/month")
+    await shows(http, "/tenants/idle", "Quota none", "9 tasks/hour, 99 tasks/day")
 
 
 async def test_without_a_worker_pages_say_so_and_a_pause_still_works(
@@ -165,10 +165,10 @@ async def test_a_tenant_sees_and_changes_only_its_own(web, deploy, provider):
     # Her pages are read first, so that an answer shared with him would show.
     await shows(ann, "/tasks", "2 tasks", "hers")
     await shows(ann, "/tasks/same", SECRET)
-    await shows(ann, "/usage", "1 of 10/month", "1 tasks")
+    await shows(ann, "/usage", "1 of 10 tasks/month", "1 tasks")
     assert "hers" not in words(await shows(bob, "/tasks", "1 task"))
     assert SECRET not in (await shows(bob, "/tasks/same", "Why it waits")).text
-    await shows(bob, "/usage", "0 of 10/month", "No job was submitted")
+    await shows(bob, "/usage", "0 of 10 tasks/month", "No job was submitted")
     assert (await bob.get("/usage.csv")).text.splitlines()[1:] == []
     for path in ("/tasks?tenant=ann", "/usage?tenant=ann", "/usage.csv?tenant=ann"):
         await shows(bob, path, "is for tenant 'bob' alone")
@@ -236,9 +236,9 @@ async def test_each_limit_is_changed_and_reset(web, deploy, provider):
     for path, value, shown in [
         ("/limits/rate?provider=acme", "2/s, 50/min", "Submits per minute"),
         ("/limits/budget?provider=acme", "7/day", "Budget, tasks per day 0 of 7"),
-        ("/limits/budget?provider=acme&account=main", "6/week", "0 of 6/week"),
+        ("/limits/budget?provider=acme&account=main", "6/week", "0 of 6 tasks/week"),
         ("/limits/quota?tenant=t1", "9", "Quota 9"),
-        ("/limits/budget?tenant=t1", "8/month", "Budget 8/month"),
+        ("/limits/budget?tenant=t1", "8/month", "Budget 8 tasks/month"),
         ("/limits/budget?tenant=t1", "none", "Budget none"),
     ]:
         for wrong in ("", "-1", "1,000"):
