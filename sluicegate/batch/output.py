@@ -126,7 +126,7 @@ def _write_csv(file: IO[str], rows: Spool, lines: Iterable[dict[str, Any]]) -> N
             column = f"output_{column}"
         header.append(column)
     writer = csv.writer(file)
-    writer.writerow(map(csv_cell, header))
+    writer.writerow(map(_cell, header))
     for line in lines:
         result, error = line["result"], line["error"] or {}
         outcome = line | {
@@ -136,10 +136,10 @@ def _write_csv(file: IO[str], rows: Spool, lines: Iterable[dict[str, Any]]) -> N
             "error_message": error.get("message"),
         }
         values = (*map(line["input"].get, names), *map(outcome.get, _COLUMNS))
-        writer.writerow(map(csv_cell, values))
+        writer.writerow(map(_cell, values))
 
 
-def csv_cell(value: Any) -> str:
+def _cell(value: Any) -> str:
     if value is None:
         return ""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
