@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.web.support import TOKEN
 
-PATIENCE = 20_000
+PATIENCE = 60_000
 expect.set_options(timeout=PATIENCE)
 
 

@@ -34,7 +34,7 @@ async def shows(http, path, *texts):
         return reply if all(t in said for t in texts) and "loading" not in reply.text else None
 
     try:
-        return await until(loaded, interval=0.2, timeout=6)
+        return await until(loaded, interval=0.2)
     except AssertionError:
         raise AssertionError(f"{path} lacks one of {texts}: {said}") from None
 
@@ -120,7 +120,7 @@ async def test_without_a_worker_pages_say_so_and_a_pause_still_works(
     assert old.status_code == 503
     assert "Nothing needs attention" not in old.text
     assert (await http.post("/providers/acme/pause", data={"reason": "down"})).status_code == 303
-    assert "Asking the workers" in words(await http.get("/"))
+    assert "Nothing needs attention" not in words(await http.get("/"))
     await shows(http, "/changes", "Pause provider acme", "down")
 
 

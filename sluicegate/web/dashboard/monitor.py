@@ -15,7 +15,7 @@ from sluicegate.web.dashboard.gauges import Gauge, Owner
 from sluicegate.web.dashboard.readings import Reading, Readings
 
 KEPT = 3600
-BUSIEST = 50
+BUSIEST = 20
 """Of tenants, and of each provider's accounts, only so many are followed at a time."""
 STATUS_EVERY = 2.0
 _UNWATCHED_EVERY = 15.0

@@ -61,7 +61,8 @@ class Choices(BaseModel):
     outcome: Literal["job", "none"] | None = None
     job_id: str = ""
     counted: int = 0
-    counted_at: str = ""
+    created_before: str = ""
+    """Later tasks were not counted, so nobody has agreed to change them."""
 
     def changes(self) -> Changes:
         if not (self.priority or self.account or self.handler):
@@ -134,11 +135,9 @@ async def act_on_many(
 ) -> Response:
     client, chosen = page.client, _chosen(action, typed)
     try:
-        if not (choices.counted and choices.counted_at):
+        if not (choices.counted and choices.created_before):
             raise BadInput("look at the count first")
-        # Tasks that were created after the count were not agreed to.
-        counted_at = filters.moment(choices.counted_at)
-        chosen["until"] = min(counted_at, filters.moment(typed.get("until", "0s")))
+        chosen["until"] = filters.moment(choices.created_before)
         risky = action == "resolve" or choices.may_pay_twice
         if risky and await client.count(**chosen) > choices.counted:
             raise BadInput("more tasks match than were counted, so nothing was done")
@@ -172,8 +171,9 @@ def _chosen(action: Action, typed: dict[str, str]) -> Filters:
 async def _counted_form(
     page: Page, action: Action, given: dict[str, str], code: int = 200, **values: Any
 ) -> Response:
-    chosen, now = _chosen(action, given), datetime.now(UTC)
-    values |= {"count": await page.client.count(**chosen), "counted_at": now.isoformat()}
+    chosen = _chosen(action, given)
+    before = min(datetime.now(UTC), filters.moment(given.get("until", "0s")))
+    values |= {"count": await page.client.count(**chosen), "created_before": before.isoformat()}
     values |= {"filters": given, "statuses": statuses(chosen)}
     return page.render("act.html", code, action=action, task=None, **values)
 

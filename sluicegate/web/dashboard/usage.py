@@ -10,8 +10,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 
-from sluicegate.batch.output import csv_cell
 from sluicegate.model.budgets import zone_of
+from sluicegate.model.cells import defused
 from sluicegate.model.reports import UsageRow
 from sluicegate.model.usage import TASKS, ZERO, Usage, format_amount, total
 from sluicegate.web.dashboard import gauges
@@ -75,7 +75,7 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
     writer.writerow(["day", "tenant", *units])
     for row in found:
         amounts = (format_amount(row.usage.get(unit, ZERO)) for unit in units)
-        writer.writerow([row.group["day"], csv_cell(row.group["tenant"]), *amounts])
+        writer.writerow([row.group["day"], defused(row.group["tenant"] or ""), *amounts])
     headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
     return Response(file.getvalue().encode("utf-8-sig"), headers=headers, media_type="text/csv")
