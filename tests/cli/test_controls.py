@@ -24,6 +24,8 @@ async def test_pause_why_and_resume(cli, serve, provider):
     status = (await cli("status")).out
     assert "paused" in status
     assert "maintenance" in status
+    assert "acme: 1 of 1 wait because provider acme was paused" in status
+    assert "the last should start in " in " ".join(status.split())
     assert not provider.log.submits
 
     assert (await cli("resume", "acme", "--json")).json == {"provider": "acme", "paused": False}

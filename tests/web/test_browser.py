@@ -179,7 +179,7 @@ async def test_users_text_stays_text_and_every_page_fits_a_phone(browser, web, d
         "/tasks": text,
         f"/tasks?id_prefix={segment(text)}": text,
         f"/tasks/{segment(text)}": text,
-        f"/tasks/{segment('..')}": text,
+        f"/tasks/{segment('..')}": "<script>alert(1)</script>",
         "/tasks/stopped": text,
         f"/tasks/x{segment(text)}": "onerror=alert(1)",
         f"/many/cancel?id_prefix={segment(text)}": text,

@@ -12,6 +12,7 @@ from temporalio.client import WorkflowHandle
 
 from sluicegate import Status
 from sluicegate.testing import Fault, until
+from sluicegate.web.dashboard import readings
 from sluicegate.web.dashboard.monitor import STATUS_EVERY
 from sluicegate.web.hiding import HIDDEN
 from tests.tasks import acme, all_succeed, reaches, settles, status_of, submit, waits_for
@@ -122,6 +123,48 @@ async def test_without_a_worker_pages_say_so_and_a_pause_still_works(
     assert (await http.post("/providers/acme/pause", data={"reason": "down"})).status_code == 303
     assert "Nothing needs attention" not in words(await http.get("/"))
     await shows(http, "/changes", "Pause provider acme", "down")
+
+
+async def test_a_slow_answer_is_shown_as_loading_and_then_as_late(
+    web, deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider, rate="7/s"))
+    http, answers, status = (await web(client)).operator, asyncio.Semaphore(0), client.status
+
+    async def when_allowed():
+        await answers.acquire()
+        return await status()
+
+    monkeypatch.setattr(client, "status", when_allowed)
+    monkeypatch.setattr(readings, "PATIENCE", 0.1)
+    monkeypatch.setattr(readings, "_REST", 0)
+    monkeypatch.setattr(readings, "_LATE", 0.1)
+    loading = words(await http.get("/"))
+    assert "Asking the workers" in loading
+    answers.release()
+    late = await shows(http, "/", "Waiting for an answer", "0 of 7")
+    assert "Nothing needs attention" not in loading + late.text
+
+
+async def test_leaving_the_page_stops_a_change_to_many(web, deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+    http, stopped = (await web(client)).operator, asyncio.Event()
+
+    async def endless(**filters):
+        try:
+            yield "first"
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    monkeypatch.setattr(client, "cancel_many", endless)
+    form = {"counted": "9", "created_before": "0s"}
+    async with http.stream("POST", "/many/cancel", data=form) as reply:
+        async for line in reply.aiter_lines():
+            if "Canceled 1 so far" in line:
+                assert not stopped.is_set()
+                break
+    await until(stopped.is_set)
 
 
 async def test_a_reader_sees_no_payload_and_no_button(web, deploy, make_provider):

@@ -55,7 +55,7 @@ class Readings:
     ) -> Reading[T]:
         """Ask at most once in `every` seconds. Unless told to `wait`, return soon in any case."""
         # Putting it back last keeps the questions in the order of their use.
-        question = self._questions[key] = self._questions.pop(key, None) or _Question(Reading())
+        question = self._questions[key] = self._questions.pop(key, _Question(Reading()))
         if len(self._questions) > _MOST_KEPT:
             del self._questions[next(iter(self._questions))]
         now = time.monotonic()

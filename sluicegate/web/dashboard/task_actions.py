@@ -17,7 +17,6 @@ from sluicegate.client.listing import Filters, statuses
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Record, Status
 from sluicegate.web import errors
-from sluicegate.web.auth import Forbidden
 from sluicegate.web.dashboard import filters
 from sluicegate.web.dashboard.controls import attempt, whole_number
 from sluicegate.web.dashboard.filters import Typed
@@ -94,7 +93,7 @@ def _allowed(page: Page) -> list[Action]:
 
 def _check(page: Page, action: Action) -> None:
     if action not in _allowed(page):
-        raise Forbidden(f"a {page.role} may not do this")
+        raise errors.Forbidden(f"a {page.role} may not do this")
 
 
 @router.get("/tasks/{id:segment}/{action}")

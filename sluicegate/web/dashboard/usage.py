@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from sluicegate.model.budgets import zone_of
 from sluicegate.model.cells import defused
-from sluicegate.model.reports import UsageRow
+from sluicegate.model.reports import UsageKey, UsageRow
 from sluicegate.model.usage import TASKS, ZERO, Usage, format_amount, total
 from sluicegate.web.dashboard import gauges
 from sluicegate.web.dashboard.limits import budgets_of
@@ -86,7 +86,7 @@ async def _read(page: Page, asked: Asked, *, wait: bool = False) -> list[UsageRo
     tenant, provider = asked.tenant.strip() or None, asked.provider.strip() or None
 
     async def ask() -> list[UsageRow]:
-        by = ("day", "tenant")
+        by: list[UsageKey] = ["day", "tenant"]
         return await page.view.usage(by=by, since=since, tenant=tenant, provider=provider)
 
     return await page.read(("usage", since, tenant, provider), ask, every=30, wait=wait)
