@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 from decimal import Decimal
-from statistics import fmean
 
 from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.cost import decode
@@ -35,7 +34,7 @@ def seconds_to_start(
         last = sends.times[-1] if admission.pause(now) else now
         bounds.append(grants * (last - first) / recent)
     if state.job_seconds:
-        job = fmean(state.job_seconds)
+        job = sum(state.job_seconds) / len(state.job_seconds)
         if slots := state.limits.concurrency:
             bounds.append((grants + holders.running_total - slots) * job / slots)
         stops = (*state.stops.active.values(), *state.symptoms.stops)
