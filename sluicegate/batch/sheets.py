@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from sluicegate.model.cells import defused
+
 LONGEST_CELL = 32_767
 """Excel's limit, in units of UTF-16."""
 MOST_ROWS = 2**20 - 1
@@ -12,20 +14,13 @@ MOST_ROWS = 2**20 - 1
 
 Table = Iterable[Sequence[str]]
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 _NOT_XML = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 def write_csv(path: Path, table: Table, separator: str) -> None:
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows(map(csv_cell, row) for row in table)
-
-
-def csv_cell(text: str) -> str:
-    """Keep a spreadsheet from running the text as a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+        csv.writer(file, delimiter=separator).writerows(map(defused, row) for row in table)
 
 
 def write_workbook(path: Path, table: Table, set_aside: Callable[[str], str]) -> None:
@@ -47,7 +42,7 @@ def write_workbook(path: Path, table: Table, set_aside: Callable[[str], str]) ->
             escaped = set_aside(text)
         made = WriteOnlyCell(sheet, escaped)
         # As text, also once somebody has edited it. openpyxl would take "=" to begin a formula.
-        made.data_type, made.quotePrefix = "s", bool(_FORMULA.match(text) or _NUMBER.match(text))
+        made.data_type, made.quotePrefix = "s", not text[0].isalpha()
         return made
 
     for row in table:

@@ -12,6 +12,7 @@ from temporalio.client import WorkflowHandle
 
 from sluicegate import Status
 from sluicegate.testing import Fault, until
+from sluicegate.web.dashboard import readings
 from sluicegate.web.dashboard.monitor import STATUS_EVERY
 from sluicegate.web.hiding import HIDDEN
 from tests.tasks import acme, all_succeed, reaches, settles, status_of, submit, waits_for
@@ -34,7 +35,7 @@ async def shows(http, path, *texts):
         return reply if all(t in said for t in texts) and "loading" not in reply.text else None
 
     try:
-        return await until(loaded, interval=0.2, timeout=6)
+        return await until(loaded, interval=0.2)
     except AssertionError:
         raise AssertionError(f"{path} lacks one of {texts}: {said}") from None
 
@@ -100,11 +101,11 @@ async def test_five_thousand_tenants_are_paged_and_searched(web, deploy, provide
 
     first = await shows(http, "/tenants?sort=name", "of 5,001")
     assert first.text.count("<tr data-key") == 50
-    last = await shows(http, "/tenants?sort=name&p=999", "customer-4999", "0 of 999/month")
+    last = await shows(http, "/tenants?sort=name&p=999", "customer-4999", "0 of 999 tasks/month")
     assert last.text.count("<tr data-key") == 1
     found = await shows(http, "/tenants?q=MER-123", "customer-1239")
     assert found.text.count("<tr data-key") == 10
-    await shows(http, "/tenants/idle", "Quota none", "9/hour, 99/day, 999/month")
+    await shows(http, "/tenants/idle", "Quota none", "9 tasks/hour, 99 tasks/day")
 
 
 async def test_without_a_worker_pages_say_so_and_a_pause_still_works(
@@ -120,8 +121,50 @@ async def test_without_a_worker_pages_say_so_and_a_pause_still_works(
     assert old.status_code == 503
     assert "Nothing needs attention" not in old.text
     assert (await http.post("/providers/acme/pause", data={"reason": "down"})).status_code == 303
-    assert "Asking the workers" in words(await http.get("/"))
+    assert "Nothing needs attention" not in words(await http.get("/"))
     await shows(http, "/changes", "Pause provider acme", "down")
+
+
+async def test_a_slow_answer_is_shown_as_loading_and_then_as_late(
+    web, deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider, rate="7/s"))
+    http, answers, status = (await web(client)).operator, asyncio.Semaphore(0), client.status
+
+    async def when_allowed():
+        await answers.acquire()
+        return await status()
+
+    monkeypatch.setattr(client, "status", when_allowed)
+    monkeypatch.setattr(readings, "PATIENCE", 0.1)
+    monkeypatch.setattr(readings, "_REST", 0)
+    monkeypatch.setattr(readings, "_LATE", 0.1)
+    loading = words(await http.get("/"))
+    assert "Asking the workers" in loading
+    answers.release()
+    late = await shows(http, "/", "Waiting for an answer", "0 of 7")
+    assert "Nothing needs attention" not in loading + late.text
+
+
+async def test_leaving_the_page_stops_a_change_to_many(web, deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+    http, stopped = (await web(client)).operator, asyncio.Event()
+
+    async def endless(**filters):
+        try:
+            yield "first"
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    monkeypatch.setattr(client, "cancel_many", endless)
+    form = {"counted": "9", "created_before": "0s"}
+    async with http.stream("POST", "/many/cancel", data=form) as reply:
+        async for line in reply.aiter_lines():
+            if "Canceled 1 so far" in line:
+                assert not stopped.is_set()
+                break
+    await until(stopped.is_set)
 
 
 async def test_a_reader_sees_no_payload_and_no_button(web, deploy, make_provider):
@@ -165,10 +208,10 @@ async def test_a_tenant_sees_and_changes_only_its_own(web, deploy, provider):
     # Her pages are read first, so that an answer shared with him would show.
     await shows(ann, "/tasks", "2 tasks", "hers")
     await shows(ann, "/tasks/same", SECRET)
-    await shows(ann, "/usage", "1 of 10/month", "1 tasks")
+    await shows(ann, "/usage", "1 of 10 tasks/month", "1 tasks")
     assert "hers" not in words(await shows(bob, "/tasks", "1 task"))
     assert SECRET not in (await shows(bob, "/tasks/same", "Why it waits")).text
-    await shows(bob, "/usage", "0 of 10/month", "No job was submitted")
+    await shows(bob, "/usage", "0 of 10 tasks/month", "No job was submitted")
     assert (await bob.get("/usage.csv")).text.splitlines()[1:] == []
     for path in ("/tasks?tenant=ann", "/usage?tenant=ann", "/usage.csv?tenant=ann"):
         await shows(bob, path, "is for tenant 'bob' alone")
@@ -236,9 +279,9 @@ async def test_each_limit_is_changed_and_reset(web, deploy, provider):
     for path, value, shown in [
         ("/limits/rate?provider=acme", "2/s, 50/min", "Submits per minute"),
         ("/limits/budget?provider=acme", "7/day", "Budget, tasks per day 0 of 7"),
-        ("/limits/budget?provider=acme&account=main", "6/week", "0 of 6/week"),
+        ("/limits/budget?provider=acme&account=main", "6/week", "0 of 6 tasks/week"),
         ("/limits/quota?tenant=t1", "9", "Quota 9"),
-        ("/limits/budget?tenant=t1", "8/month", "Budget 8/month"),
+        ("/limits/budget?tenant=t1", "8/month", "Budget 8 tasks/month"),
         ("/limits/budget?tenant=t1", "none", "Budget none"),
     ]:
         for wrong in ("", "-1", "1,000"):

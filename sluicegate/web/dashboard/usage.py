@@ -10,9 +10,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 
-from sluicegate.batch.sheets import csv_cell
 from sluicegate.model.budgets import zone_of
-from sluicegate.model.reports import UsageRow
+from sluicegate.model.cells import defused
+from sluicegate.model.reports import UsageKey, UsageRow
 from sluicegate.model.usage import TASKS, ZERO, Usage, format_amount, total
 from sluicegate.web.dashboard import gauges
 from sluicegate.web.dashboard.limits import budgets_of
@@ -75,7 +75,7 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
     writer.writerow(["day", "tenant", *units])
     for row in found:
         amounts = (format_amount(row.usage.get(unit, ZERO)) for unit in units)
-        writer.writerow([row.group["day"], csv_cell(row.group["tenant"] or ""), *amounts])
+        writer.writerow([row.group["day"], defused(row.group["tenant"] or ""), *amounts])
     headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
     return Response(file.getvalue().encode("utf-8-sig"), headers=headers, media_type="text/csv")
@@ -86,7 +86,7 @@ async def _read(page: Page, asked: Asked, *, wait: bool = False) -> list[UsageRo
     tenant, provider = asked.tenant.strip() or None, asked.provider.strip() or None
 
     async def ask() -> list[UsageRow]:
-        by = ("day", "tenant")
+        by: list[UsageKey] = ["day", "tenant"]
         return await page.view.usage(by=by, since=since, tenant=tenant, provider=provider)
 
     return await page.read(("usage", since, tenant, provider), ask, every=30, wait=wait)
