@@ -2,6 +2,8 @@
 
 from sluicegate.client import (
     BlockingClient,
+    BlockingTask,
+    BlockingTenantClient,
     Candidate,
     Client,
     Task,
@@ -43,24 +45,30 @@ from sluicegate.model.errors import (
     TaskConflict,
     TaskNotFound,
     Unavailable,
+    WaitTimeout,
 )
+from sluicegate.model.files import File
 from sluicegate.model.records import (
     ErrorCode,
     JobSummary,
     Record,
     Status,
     TaskError,
+    TaskPage,
     TaskSpec,
     TaskSummary,
 )
-from sluicegate.model.reports import DeploymentStatus, Explanation, LimitUse, UsageRow
+from sluicegate.model.reports import Change, DeploymentStatus, Explanation, LimitUse, UsageRow
 from sluicegate.worker import Worker
 
 __all__ = [
     "AccountRejected",
     "BadInput",
     "BlockingClient",
+    "BlockingTask",
+    "BlockingTenantClient",
     "Candidate",
+    "Change",
     "ChatRequest",
     "ChatResult",
     "Client",
@@ -71,6 +79,7 @@ __all__ = [
     "ErrorCode",
     "Explanation",
     "Failed",
+    "File",
     "Handler",
     "InvalidTask",
     "Job",
@@ -92,6 +101,7 @@ __all__ = [
     "TaskConflict",
     "TaskError",
     "TaskNotFound",
+    "TaskPage",
     "TaskSpec",
     "TaskSummary",
     "TenantClient",
@@ -101,6 +111,7 @@ __all__ = [
     "VideoRequest",
     "VideoResult",
     "Wait",
+    "WaitTimeout",
     "Worker",
     "consistent_hash",
     "least_active",

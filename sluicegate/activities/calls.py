@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_jsonable_python
 from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
-from sluicegate.activities.pace import poll_delay
+from sluicegate.activities.pace import Announcements, poll_delay
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import (
     Context,
@@ -27,6 +27,7 @@ from sluicegate.handlers.credentials import mask
 from sluicegate.model.errors import BadInput
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Status
+from sluicegate.store.addresses import callback_url
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, Ending, Tracking, checked_job_id
@@ -43,9 +44,13 @@ class Calls:
         self.deployment = deployment
         self.catalog = catalog
         self.clock = ServerClock()
+        self.announcements = Announcements()
+        self.callback_secret: bytes | None = None
+        """Set before the worker serves, if the deployment has a public address."""
         self._warned: deque[tuple[str, str]] = deque(maxlen=100)
 
     def context(self, call: Call, http: httpx.AsyncClient) -> Context:
+        public, secret = self.catalog.config.public_url, self.callback_secret
         return Context(
             task_id=call.task_id,
             idempotency_key=call.idempotency_key,
@@ -54,6 +59,7 @@ class Calls:
             api_key=self.catalog.api_key(call),
             tenant=call.tenant,
             metadata=call.metadata,
+            callback_url=callback_url(public, secret, call) if public and secret else None,
         )
 
     @contextmanager
@@ -128,7 +134,7 @@ class Calls:
             code = self.label(answer.code) or failure
             ending = Ending.because(Status.FAILED, code, self.text(answer.message))
         else:
-            ending = await self._with_result(answer.result)
+            ending = await self._with_result(call, answer.result)
         ending.job_id = self.label(answer.job_id)
         ending.provider_status = self.label(answer.provider_status)
         if answer.usage is not None:
@@ -139,7 +145,7 @@ class Calls:
                 self.warn(call.task_id, "its estimate stands for its usage", self.text(error))
         return ending
 
-    async def _with_result(self, result: object) -> Ending:
+    async def _with_result(self, call: Call, result: object) -> Ending:
         data = self.catalog.credentials.scrub(_as_json(result))
         if len(data) > MAX_RESULT:
             message = (
@@ -150,7 +156,7 @@ class Calls:
         if len(data) <= PIECE:
             with suppress(ValueError):
                 return Ending(status=Status.SUCCEEDED, result=_inline(data))
-        pages = await write_result(self.deployment, data)
+        pages = await write_result(self.deployment, call.task_id, data)
         return Ending(status=Status.SUCCEEDED, result_pages=pages)
 
 

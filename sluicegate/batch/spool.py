@@ -2,25 +2,29 @@
 
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import IO
 
 from sluicegate.batch.input.taskfile import Entry
 
 
 class Spool:
-    def __init__(self, file: IO[bytes], offsets: list[int]) -> None:
+    def __init__(self, file: IO[bytes], offsets: Sequence[int]) -> None:
         self._file = file
         self._offsets = offsets
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Entry:
-        self._file.seek(self._offsets[index])
-        entry: Entry = pickle.load(self._file)
-        return entry
+        self._file.seek(start := self._offsets[index])
+        fields, task, has_id, content, amounts = pickle.loads(
+            self._file.read(self._offsets[index + 1] - start)
+        )
+        return Entry(fields, task, has_id, content, {u: Decimal(n) for u, n in amounts.items()})
 
     def __iter__(self) -> Iterator[Entry]:
         return (self[index] for index in range(len(self)))
@@ -28,9 +32,10 @@ class Spool:
 
 @contextmanager
 def spooled(entries: Iterable[Entry]) -> Iterator[Spool]:
-    with tempfile.TemporaryFile() as file:
-        offsets = []
-        for entry in entries:
-            offsets.append(file.tell())
-            pickle.dump(entry, file)
+    with tempfile.TemporaryFile(buffering=2**16) as file:
+        offsets = array("q", [0])
+        for *plain, estimate in entries:
+            # Pickling one Decimal takes longer than all the rest.
+            plain.append({unit: str(amount) for unit, amount in estimate.items()})
+            offsets.append(offsets[-1] + file.write(pickle.dumps(plain)))
         yield Spool(file, offsets)

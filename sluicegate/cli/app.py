@@ -17,6 +17,7 @@ from sluicegate.cli import (
     tasks,
     trial,
     usage,
+    web,
 )
 from sluicegate.cli.common import ConfigFile, say
 
@@ -50,9 +51,11 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "demo": demo.demo,
         "init": setup.init,
         "check": setup.check,
+        "keygen": setup.keygen,
         "try": trial.try_handler,
         "dev": serve.dev,
         "worker": serve.worker,
+        "serve": web.serve,
     },
     "Tasks": {
         "submit": tasks.submit,
@@ -64,6 +67,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "change": changes.change,
         "retry": changes.retry,
         "resolve": changes.resolve,
+        "erase": changes.erase,
     },
     "Limits": {
         "status": monitor.status,
@@ -71,6 +75,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "usage": usage.usage,
         "pause": controls.pause,
         "resume": controls.resume,
+        "changes": controls.changes,
     },
 }
 for panel, commands in _PANELS.items():

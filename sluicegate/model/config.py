@@ -1,12 +1,14 @@
 """The contents of sluicegate.toml."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -25,6 +27,17 @@ DEFAULT_FILE = Path("sluicegate.toml")
 
 Count = Annotated[StrictInt, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0.001, le=1_000_000)]
+
+
+def _public_url(text: str) -> str:
+    if not re.fullmatch(
+        r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w.~%/-]*)?", text, re.A
+    ):
+        raise ValueError(
+            'must be an address such as "https://gate.example" or "https://app.example/gate", '
+            "with no password, query or fragment"
+        )
+    return text.rstrip("/")
 
 
 class Table(BaseModel):
@@ -77,17 +90,29 @@ class TenantConfig(Table):
 class Config(Table):
     imports: list[str] = []
     task_queue: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] = "sluicegate"
+    public_url: Annotated[str, AfterValidator(_public_url)] | None = None
     require_tenant: bool = False
     on_final: str | None = None
     policy: str | None = None
+    encryption_keys_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    data_converter: Annotated[str, Field(min_length=1)] | None = None
     allow_private_urls: bool = False
+    files: Path | None = None
+    """The folder of tasks' local files. In a file, it starts at that file's own folder."""
     timezone: Timezone | None = None
+    temporal_ui_url: Annotated[str, Field(pattern=r"^https?://[^\s?#]+$")] | None = None
     providers: dict[Name, ProviderConfig] = {}
     tenants: dict[Name, TenantConfig] = {}
     handlers: dict[Name, dict[str, Any]] = {}
     """Checked when the handlers are built, since their keys depend on the kind of handler."""
 
     _path: Path | None = PrivateAttr(default=None)
+
+    @model_validator(mode="after")
+    def _one_converter(self) -> Self:
+        if self.encryption_keys_env and self.data_converter:
+            raise ValueError("set either encryption_keys_env or data_converter, not both")
+        return self
 
     @property
     def path(self) -> Path | None:
@@ -101,6 +126,8 @@ class Config(Table):
             return cls.model_validate(tomllib.loads(source) if isinstance(source, str) else source)
         except tomllib.TOMLDecodeError as error:
             raise ConfigError(f"not valid TOML: {error}") from None
+        except RecursionError:
+            raise ConfigError("its values are nested too deeply") from None
         except ValidationError as error:
             raise ConfigError(describe_invalid(error)) from None
 
@@ -120,4 +147,10 @@ class Config(Table):
         except ConfigError as error:
             raise ConfigError(f"{file}: {error}") from None
         config._path = file.resolve()
+        if config.files:
+            return config.model_copy(update={"files": file.absolute().parent / config.files})
         return config
+
+    def with_files(self, folder: Path) -> Self:
+        """For a command that is its own worker, `folder` serves where no `files` is set."""
+        return self if self.files else self.model_copy(update={"files": folder.absolute()})

@@ -1,9 +1,10 @@
 """What Sluicegate raises. Every message names the cause and is fit to show to a user."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Any, Protocol
 
-from pydantic import ValidationError
+_MOST_CHOICES = 20
 
 
 class SluicegateError(Exception):
@@ -38,14 +39,30 @@ class Unavailable(SluicegateError):
     """Temporal cannot be reached or started, or no worker answers."""
 
 
+class WaitTimeout(SluicegateError, TimeoutError):
+    """The task did not end in the time that `wait` was given. It goes on."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
-    """Word the complaint about a name that is probably a typo."""
-    nearest = get_close_matches(name, sorted(known), n=1, cutoff=0)
-    hint = f"the nearest known {kind} is {nearest[0]!r}" if nearest else "none is configured"
+    """Word the complaint about a name: with the one it may be a typo of, or with the choices."""
+    choices = sorted(known)
+    if nearest := get_close_matches(name, choices, n=1):
+        hint = f"the nearest known {kind} is {nearest[0]!r}"
+    elif choices:
+        more = f" and {len(choices) - _MOST_CHOICES:,} more" * (len(choices) > _MOST_CHOICES)
+        hint = f"the choices are {', '.join(map(repr, choices[:_MOST_CHOICES]))}{more}"
+    else:
+        hint = "none is configured"
     return f"unknown {kind} {name!r}; {hint}"
 
 
-def describe_invalid(error: ValidationError, *prefix: str) -> str:
+class Invalid(Protocol):
+    """Pydantic's `ValidationError`, or FastAPI's."""
+
+    def errors(self) -> Sequence[Any]: ...
+
+
+def describe_invalid(error: Invalid, *prefix: str) -> str:
     """List the faulty fields without their values, which may be secret or huge."""
     problems = []
     for problem in error.errors()[:5]:

@@ -94,8 +94,8 @@ class TaskSpec(BaseModel):
     delay: Duration | None = None
     at: AwareDatetime | None = None
     timeout: Duration | None = None
-    metadata: dict[str, Any] = {}
-    usage: GivenUsage = {}
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    usage: GivenUsage = Field(default_factory=dict)
     """The caller's estimate, which outweighs the handler's in the units that it names."""
 
     @classmethod
@@ -146,6 +146,12 @@ class TaskSummary(BaseModel):
 
     def for_memo(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"id"}, exclude_none=True)
+
+
+class TaskPage(BaseModel):
+    tasks: list[TaskSummary]
+    next_cursor: str | None
+    """None on the last page. Any page may be short, or empty."""
 
 
 class JobSummary(BaseModel):

@@ -1,6 +1,7 @@
 """What things are called in Temporal."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 
 from temporalio.common import SearchAttributeKey, SearchAttributePair
@@ -11,6 +12,7 @@ TASK_WORKFLOW = "SluicegateTask"
 ADMISSION_WORKFLOW = "SluicegateAdmission"
 LEDGER_WORKFLOW = "SluicegateLedger"
 CONTROLS_WORKFLOW = "SluicegateControls"
+CHANGES_WORKFLOW = "SluicegateChanges"
 JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
 CONFIRM_WORKFLOW = "SluicegateConfirm"
@@ -46,6 +48,12 @@ def quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
+def with_id(workflow_id: str) -> str:
+    """A list query for a workflow's runs. Where `keyword` would be needed, it finds others too."""
+    start = re.split(r'["\\]', workflow_id)[0]
+    return f"WorkflowId {'=' if start == workflow_id else 'STARTS_WITH'} {quoted(start)}"
+
+
 @dataclass(frozen=True)
 class Names:
     """The workflow ids and task queues of one deployment."""
@@ -64,6 +72,14 @@ class Names:
     @property
     def ledger(self) -> str:
         return f"{self.task_queue}/ledger"
+
+    @property
+    def changes(self) -> str:
+        return f"{self.task_queue}/changes"
+
+    @property
+    def keys(self) -> str:
+        return f"{self.task_queue}/keys"
 
     def task(self, id: str) -> str:
         return f"{self.task_queue}/task/{id}"
@@ -89,6 +105,13 @@ class Names:
 
     def page(self, name: str) -> str:
         return f"{self.task_queue}/page/{name}"
+
+    def result_prefix(self, task_id: str) -> str:
+        """How the names of a task's pages begin. An id may be too long to be part of another."""
+        return f"result/{hashlib.sha256(task_id.encode()).hexdigest()[:32]}/"
+
+    def receipt(self, run_id: str) -> str:
+        return f"{self.task_queue}/receipt/{run_id}"
 
     def beacon(self, digest: str) -> str:
         """A workflow, and its task queue, that only the workers with this file serve."""

@@ -3,7 +3,9 @@
 # pydantic copies mutable defaults, and ruff cannot see that a Table is a model.
 # ruff: noqa: RUF012
 
+from collections.abc import Mapping
 from decimal import Decimal
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import httpx
@@ -23,7 +25,7 @@ from pydantic import (
 )
 
 from sluicegate.handlers.bodies import MAX_REPLY_BYTES
-from sluicegate.handlers.http.templates import as_text, header_value, placeholders
+from sluicegate.handlers.http.templates import as_text, can_fail, header_value, placeholders
 from sluicegate.model.config import Table
 from sluicegate.model.records import Name
 from sluicegate.model.units import Duration, Rate
@@ -31,7 +33,8 @@ from sluicegate.model.usage import GivenAmount, Unit, parse_amount
 
 BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
 """The placeholders that any call may use. Each is the field of `Context` with that name."""
-
+INLINE = ("base64", "data_url")
+"""The forms of a placeholder that stand for a file's content."""
 
 _REPLY = ("status", "headers", "body", "links", "poll")
 
@@ -117,6 +120,33 @@ Statuses = list[Annotated[str, BeforeValidator(lambda value: as_text(value).case
 Codes = list[Annotated[StrictInt | str, BeforeValidator(_code)]]
 
 
+def _unless_false(value: object) -> object:
+    """TOML has no null, so `cancel = false` takes a preset's cancel call away, and so on."""
+    return None if value is False else value
+
+
+class Callback(Table):
+    job_id: Expression | None = None
+
+
+class SubmitCallback(Callback):
+    """What a submit gains where the task has an address."""
+
+    headers: dict[HeaderName, Annotated[str, BeforeValidator(_header_text)]] = {}
+    query: dict[str, JsonValue] = {}
+    body: dict[str, JsonValue] = {}
+    max_url_length: Annotated[StrictInt, Field(gt=0)] | None = None
+
+    @model_validator(mode="after")
+    def _sends_the_address(self) -> Self:
+        parts = [self.headers, self.query, self.body]
+        if unknown := placeholders(parts) - BUILT_IN:
+            raise ValueError(f"cannot use {{{min(unknown)}}}; put the task's parameters in submit")
+        if any(parts) and "callback_url" not in placeholders(parts):
+            raise ValueError("must send {callback_url} in its headers, query or body")
+        return self
+
+
 class Settings(Table):
     """What the table of any handler may set. Only the keys that are present apply."""
 
@@ -139,6 +169,7 @@ class Settings(Table):
     prices: dict[Unit, dict[Unit, GivenAmount]] = {}
     prepare: str | None = None
     credential: str | None = None
+    callback: Annotated[Callback | None, BeforeValidator(_unless_false)] = None
 
 
 class Call(Table):
@@ -149,9 +180,28 @@ class Call(Table):
     body: dict[str, JsonValue] | None = None
     encoding: Literal["json", "form", "multipart"] = "json"
 
-    @property
+    @cached_property
     def placeholders(self) -> set[str]:
         return placeholders(list(dict(self).values()))
+
+    @cached_property
+    def checked_parts(self) -> set[str]:
+        """The parts whose templates may refuse a task's values."""
+        parts = {name for name in ("path", "headers", "query") if placeholders(getattr(self, name))}
+        return parts | {"body"} if can_fail(self.body) else parts
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        for cached in ("placeholders", "checked_parts"):
+            vars(copy).pop(cached, None)
+        return copy
+
+    @model_validator(mode="after")
+    def _sends_files_in_a_billed_body(self) -> Self:
+        body = None if isinstance(self, BilledCall) else self.body
+        if names := placeholders([self.path, self.headers, self.query, body], INLINE):
+            raise ValueError(f"the content of {min(names)} can only be in the body of a submit")
+        return self
 
 
 class JobCall(Call):
@@ -177,6 +227,8 @@ class BilledCall(Call):
 
     path: UrlPath
     upload: dict[str, str] = {}
+    inline_files: Literal["base64", "data_url"] | None = None
+    """How a file in the body is sent where no placeholder says."""
     max_upload_bytes: Annotated[int, Field(gt=0)] = 100 * 2**20
 
     @model_validator(mode="after")
@@ -268,6 +320,7 @@ class EndpointTable(Settings):
     request: Literal["json", "ocr", "video"] = "json"
     max_reply_bytes: Annotated[int, Field(gt=0)] = MAX_REPLY_BYTES
     defaults: dict[str, JsonValue] = {}
+    file_params: list[str] = []
     errors: Errors = Errors()
 
     @property
@@ -281,7 +334,7 @@ class DirectTable(EndpointTable):
     @model_validator(mode="before")
     @classmethod
     def _has_no_job(cls, table: Any) -> Any:
-        if about_jobs := table.keys() & {"submit", "poll", "cancel", "find"}:
+        if about_jobs := table.keys() & {"submit", "poll", "cancel", "find", "callback"}:
             raise ValueError(
                 f"`call` is answered in one request, so it cannot go with `{max(about_jobs)}`"
             )
@@ -291,9 +344,9 @@ class DirectTable(EndpointTable):
 class HttpTable(EndpointTable):
     submit: Submit
     poll: Poll
-    # TOML has no null, so `cancel = false` takes a preset's cancel call away.
-    cancel: Annotated[Cancel | None, BeforeValidator(lambda v: None if v is False else v)] = None
-    find: Annotated[Find | None, BeforeValidator(lambda v: None if v is False else v)] = None
+    cancel: Annotated[Cancel | None, BeforeValidator(_unless_false)] = None
+    find: Annotated[Find | None, BeforeValidator(_unless_false)] = None
+    callback: Annotated[SubmitCallback | None, BeforeValidator(_unless_false)] = None
 
     @model_validator(mode="after")
     def _can_follow_a_job(self) -> Self:
@@ -301,6 +354,9 @@ class HttpTable(EndpointTable):
             raise ValueError("needs poll.path, or submit.poll_url")
         if not self.submit.poll_url and "job_id" not in self.poll.placeholders:
             raise ValueError("poll must use {job_id} in its path, query, headers or body")
+        if self.callback and self.callback.job_id and not self.poll.path:
+            # The id would be a URL, and so a callback could say where the result comes from.
+            raise ValueError("callback.job_id needs poll.path")
         for name, call in (("poll", self.poll), ("cancel", self.cancel)):
             if call and (unknown := call.placeholders - {"job_id", *BUILT_IN}):
                 raise ValueError(

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 from sluicegate.handlers.contract import Context, Submitted
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.replies import UnexpectedReply
-from sluicegate.handlers.http.tables import Call, Submit
-from sluicegate.handlers.presets.parameters import make_list, require_model
+from sluicegate.handlers.http.tables import BilledCall, Call, Submit
+from sluicegate.handlers.presets.parameters import make_list, require_model, uploading
+from sluicegate.model.files import is_file
 
 _MAX_PAGES = 50
 _LIST = Call(method="GET", path="/parse", query={"page_size": 100, "page_token": "{token}"})
@@ -23,7 +24,16 @@ class LlamaParse(HttpHandler):
     def adapt(self, values: dict[str, Any]) -> Submit:
         require_model(values, "cost_effective")
         make_list(values, "language")
-        return self.table.submit
+        if not is_file(values.get("url")):
+            return self.table.submit
+        return uploading(self.table.submit, values, "url", "file")
+
+    def wrap(self, call: BilledCall) -> BilledCall:
+        """Beside an upload, all else is one field of JSON."""
+        if not call.upload:
+            return call
+        form = {"path": f"{call.path}/upload", "body": {"configuration": call.body}}
+        return call.model_copy(update=form)
 
     @property
     def can_find(self) -> bool:
