@@ -33,7 +33,7 @@ from sluicegate.admission.state import Charge, Recent
 from sluicegate.model.budgets import Budget, parse_budget
 from tests.admission.rig import START, Rig
 
-PAYLOAD = 2 * 2**20
+PAYLOAD = 2 * 2**20 - 150  # less what encryption adds
 PRINTABLE = string.digits + string.ascii_letters + string.punctuation
 
 
