@@ -11,7 +11,7 @@ from sluicegate.testing import until
 from sluicegate.testing.deployment import Deploy
 from tests.tasks import acme, all_succeed, submit
 from tests.web.browser import chromium, signed_in
-from tests.web.support import READ_TOKEN, TOKEN, by_role, ok, refusal, served
+from tests.web.support import TOKEN, by_role, ok, refusal, served
 
 PRIVATE = "for-operators-only"
 
@@ -24,11 +24,11 @@ async def test_temporals_cli_reads_and_writes_with_an_operators_token(
 
     async with served(client) as site:
 
-        async def temporal(token, *args):
+        async def temporal(*args):
             process = await asyncio.create_subprocess_exec(
                 *(find_program("temporal"), "workflow", *args, f"--workflow-id={id}"),
                 f"--address={temporal_server.address}",
-                *(f"--codec-endpoint={site.url}/codec", f"--codec-auth=Bearer {token}"),
+                *(f"--codec-endpoint={site.url}/codec", f"--codec-auth=Bearer {TOKEN}"),
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
             )
@@ -36,12 +36,12 @@ async def test_temporals_cli_reads_and_writes_with_an_operators_token(
 
         request = json.dumps({"handler": "ocr", "params": {"name": PRIVATE}})
         await temporal(
-            TOKEN, "start", "--type=SluicegateTask", f"--task-queue={queue}", f"--input={request}"
+            "start", "--type=SluicegateTask", f"--task-queue={queue}", f"--input={request}"
         )
         await all_succeed([client.task("x")])
 
-        assert PRIVATE in await temporal(TOKEN, "result")
-        assert PRIVATE not in await temporal(READ_TOKEN, "result")
+        assert PRIVATE in await temporal("result")
+        assert refusal(await site.reader.post("/codec/decode", json={})) == (403, "forbidden")
         for body in (b"", b"[1]", b"\xff", b'{"payloads": [{"data": 5}]}'):
             reply = await site.operator.post("/codec/decode", content=body)
             assert refusal(reply) == (400, "bad_input")
