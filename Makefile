@@ -33,7 +33,7 @@ histories: $(VENV)/installed
 	$(VENV)/bin/python -m tests.replay.record
 
 lock:
-	$(LOCK) pyproject.toml requirements/dev.in -o requirements/dev.txt
+	$(LOCK) --all-extras pyproject.toml requirements/dev.in -o requirements/dev.txt
 	$(LOCK) requirements/pygeoapi.in -o requirements/pygeoapi.txt
 	$(LOCK) requirements/bench.in -o requirements/bench.txt
 

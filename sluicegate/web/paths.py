@@ -5,25 +5,19 @@ from the events of the task "a". So slashes and percent signs are kept escaped u
 """
 
 from dataclasses import dataclass
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_DOTS = (".", "..")
-"""Browsers drop these segments, even if escaped. They get a space, which no id begins with."""
-
-
-def segment(text: str) -> str:
-    return quote(f" {text}" if text in _DOTS else text, safe="")
+from sluicegate.model.segments import read_segment, segment
 
 
 class _Segment(Convertor[str]):
     regex = "[^/]+"
 
     def convert(self, value: str) -> str:
-        text = unquote(value)
-        return text[1:] if text[:1] == " " and text[1:] in _DOTS else text
+        return read_segment(value)
 
     def to_string(self, value: str) -> str:
         return segment(value)

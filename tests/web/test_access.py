@@ -6,8 +6,8 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from sluicegate import Client, Status, Task, TenantClient
+from sluicegate.model.segments import segment
 from sluicegate.testing import Fault, until
-from sluicegate.web.paths import segment
 from tests.tasks import acme, reaches, submit, waits_for
 from tests.web.support import READ_TOKEN, TOKEN, by_role, ok, refusal
 

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack
 from unittest.mock import AsyncMock
 
 from sluicegate import Status, Unavailable
+from sluicegate.model.segments import segment
 from sluicegate.testing import Fault, until
 from sluicegate.web import Tokens, create_app
-from sluicegate.web.paths import segment
 from sluicegate.web.server import listen, serving
 from tests.tasks import acme, reaches, submit, waits_for
 from tests.web.support import TOKEN, by_role, events, ok, refusal

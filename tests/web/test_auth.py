@@ -6,9 +6,9 @@ import pytest
 from fastapi import Request, Response
 
 from sluicegate import ConfigError
+from sluicegate.model.segments import segment
 from sluicegate.web import Caller, Tokens, create_app
 from sluicegate.web.auth import Anyone, Operator
-from sluicegate.web.paths import segment
 from tests.web.support import READ_TOKEN, TOKEN
 
 

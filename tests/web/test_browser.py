@@ -9,8 +9,8 @@ from fastapi.responses import HTMLResponse
 from playwright.async_api import expect
 
 from sluicegate import Status
+from sluicegate.model.segments import segment
 from sluicegate.testing import Fault, until
-from sluicegate.web.paths import segment
 from sluicegate.web.server import listen, serving
 from tests.tasks import acme, reaches, settles, status_of, submit, submit_each, waits_for
 from tests.web.browser import chromium, follow, send, signed_in

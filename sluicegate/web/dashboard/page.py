@@ -16,6 +16,7 @@ from temporalio.service import RPCError
 from sluicegate.client import Client, TenantClient
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.reports import DeploymentStatus
+from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
 from sluicegate.web import errors
 from sluicegate.web.auth import Anyone, Caller, Operator, OperatorOrReader, OperatorOrTenant, Tokens
@@ -25,7 +26,6 @@ from sluicegate.web.dashboard.gauges import Gauge, Owner
 from sluicegate.web.dashboard.monitor import BUSIEST, Monitor
 from sluicegate.web.dashboard.readings import Reading
 from sluicegate.web.hiding import seen_by
-from sluicegate.web.paths import segment
 
 T = TypeVar("T")
 

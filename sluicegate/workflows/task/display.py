@@ -1,7 +1,5 @@
 """What a task shows of itself: in its memo, its search attributes, the web UI and metrics."""
 
-from urllib.parse import quote
-
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
 
@@ -9,6 +7,7 @@ from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.reports import Reason
+from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
 from sluicegate.store.names import ADMISSION_WAIT, search_attributes
 from sluicegate.store.shapes import DETAILS_MEMO, JOB_MEMO, SUMMARY_MEMO, TaskOutcome, Waiting
@@ -69,7 +68,7 @@ class Display:
         why = " `sluicegate why` names the limit in its way." if waiting.entry else ""
         plan = getattr(self._machine, "plan", None)  # there is none before the check
         if plan and plan.public_url:
-            page = f"{plan.public_url}/tasks/{quote(task.id, safe='')}"
+            page = f"{plan.public_url}/tasks/{segment(task.id)}"
             why += f" [Open it in Sluicegate]({page})"
         lines = "\n".join(f"- {name}: {code(fact, 200)}" for name, fact in facts.items() if fact)
         workflow.set_current_details(f"**{task.status}**: {waiting.message}{when}.{why}\n\n{lines}")
