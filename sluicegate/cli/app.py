@@ -12,6 +12,7 @@ from sluicegate.cli import (
     controls,
     demo,
     monitor,
+    practice,
     serve,
     setup,
     tasks,
@@ -49,6 +50,7 @@ def sluicegate(
 _PANELS: dict[str, dict[str, Callable[..., None]]] = {
     "Start": {
         "demo": demo.demo,
+        "practice": practice.practice,
         "init": setup.init,
         "check": setup.check,
         "keygen": setup.keygen,

@@ -1,4 +1,4 @@
-"""Thin, deterministic drivers. docs/upgrades.md says how to change them safely."""
+"""Thin, deterministic drivers. docs/architecture.md says how to change them safely."""
 
 from sluicegate.workflows.child import run_task
 

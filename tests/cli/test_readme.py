@@ -1,44 +1,97 @@
-"""The README's snippets, run as they are printed but for the provider's address."""
+"""The README's first task and the tutorial, run as they are printed but for the ports."""
 
 import asyncio
-import csv
 import re
 import shlex
+import signal
+import socket
 import sys
-import tomllib
 from pathlib import Path
+
+from sluicegate.cli.app import app
+from sluicegate.testing import until
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
+PRACTICE = "http://127.0.0.1:8250"
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
-async def test_the_snippets_run(serve, cli, make_provider, monkeypatch, tmp_path):
-    provider = make_provider(api_keys=["the-readers-key"])
-    monkeypatch.setenv("ACME_KEY", "the-readers-key")
-    (toml,) = blocks("toml")
-    await serve(tomllib.loads(toml.replace("https://api.acme.example", provider.url)))
-    (tmp_path / "scans.csv").write_text("url\nhttps://files.example/1.pdf\n")
+def lines(text):
+    """Leave out what differs from run to run: times, ages, the user and the columns' widths."""
+    text = re.sub(r"\S+T\S+Z|\S+@\S+|( +[\d.]+m?s?)+s *$", "", text, flags=re.MULTILINE)
+    return {" ".join(line.split()) for line in text.splitlines()} - {"..."}
 
-    commands = re.findall(r"^sluicegate (.*)", "".join(blocks("sh")), re.MULTILINE)
-    for command in commands:
-        outcome = await cli(*shlex.split(command))
-        assert outcome.status == 0, outcome.err
-    (script,) = blocks("python")
+
+async def test_the_tutorial_and_the_first_task_run(cli, spawn, free_port, monkeypatch, tmp_path):
+    [toml], [_, start], [script] = (blocks(README, kind) for kind in ("toml", "sh", "python"))
+    practice, dev, submit = (shlex.split(line, comments=True)[1:] for line in start.splitlines())
+    port, provider_port = free_port(), free_port()
+    url = f"http://127.0.0.1:{provider_port}"
+    monkeypatch.setenv("TEMPORAL_ADDRESS", f"127.0.0.1:{port}")
+    (tmp_path / "sluicegate.toml").write_text(toml.replace(PRACTICE, url))
+    (tmp_path / "scans.csv").write_text(*blocks(TUTORIAL, "csv"))
+    provider = spawn(*practice, "--port", provider_port)
+    server = spawn(*dev, "--port", port, "--ui-port", free_port(), "--web-port", 0)
+    await provider.prints(url)
+    await server.prints("Worker ready")
+
+    async def check(command, *shown):
+        args, expected = shlex.split(command), lines("\n".join(shown).replace(PRACTICE, url))
+        printed = set()
+
+        async def run():
+            nonlocal printed
+            outcome = await cli(*args)
+            printed = lines(outcome.out + outcome.err)
+            # These only look, and a test can ask sooner than the answer has settled.
+            return expected <= printed or args[0] not in ("why", "status", "usage", "changes")
+
+        try:
+            await until(run)
+        finally:
+            assert expected <= printed, command
+
+    _, *steps = "".join(blocks(TUTORIAL, "console")).split("$ sluicegate ")
+    assert steps
+    for step in steps:
+        await check(*step.splitlines())
+
+    assert (await cli(*submit)).status == 0
     python = await asyncio.create_subprocess_exec(sys.executable, "-c", script, stdout=-1)
     printed, _ = await python.communicate()
-
     assert printed.decode() == "SUCCEEDED {'url': 'https://files.example/17.pdf'}\n"
-    rows = csv.DictReader((tmp_path / "results.csv").read_text("utf-8-sig").splitlines())
-    assert [row["status"] for row in rows] == ["SUCCEEDED"]
-    assert len(provider.log.jobs) == 3
+    assert await provider.stop(signal.SIGINT) == 0
+    assert re.search("`(Job j5: .*?)`", TUTORIAL)[1] in provider.out
+    assert "Jobs: 10." in provider.out  # The tutorial's eight, and the README's two.
+
+
+async def test_the_readme_and_init_name_the_practice_providers_own_port(cli, tmp_path):
+    await cli("init")
+    assert PRACTICE in (tmp_path / "sluicegate.toml").read_text()
+    assert PRACTICE in README
+    assert "default: 8250" in (await cli("practice", "--help")).out
+
+
+async def test_practice_names_a_port_that_is_taken(spawn):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        practice = spawn("practice", "--port", port)
+        assert await practice.ended() == 2
+    assert f"cannot listen on port {port}" in practice.err
+
+
+def test_every_command_is_in_the_manual():
+    page = (ROOT / "docs/commands.md").read_text()
+    assert [each.name for each in app.registered_commands if f"`{each.name}`" not in page] == []
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
     for page in pages:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
