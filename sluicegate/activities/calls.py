@@ -133,6 +133,9 @@ class Calls:
         if isinstance(answer, Failed):
             code = self.label(answer.code) or failure
             ending = Ending.because(Status.FAILED, code, self.text(answer.message))
+            if code == ErrorCode.TRUNCATED and answer.partial_result is not None:
+                kept = await self._with_result(call, answer.partial_result)
+                ending.result, ending.result_pages = kept.result, kept.result_pages
         else:
             ending = await self._with_result(call, answer.result)
         ending.job_id = self.label(answer.job_id)

@@ -50,8 +50,9 @@ def save_texts(folder: Path, rows: Spool, state: State) -> int:
 
     try:
         for entry in rows:
-            key = task_key(entry)
-            if isinstance(text := text_of(state.outcome(key)["result"]), str):
+            outcome = state.outcome(key := task_key(entry))
+            # A file would not show that a failed row's text is cut off.
+            if not outcome["error"] and isinstance(text := text_of(outcome["result"]), str):
                 save(key, _input_name(entry, key), text.encode(errors="replace"))
                 count += 1
     except OSError as error:

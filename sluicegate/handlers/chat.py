@@ -42,6 +42,6 @@ class ChatResult(BaseModel):
     text: str = ""
     tool_calls: list[ToolCall] = []
     truncated: bool = False
-    """The answer was cut off, and the handler has `allow_truncated`."""
+    """The answer was cut off. Its task has failed, unless the handler has `allow_truncated`."""
     raw: Any = None
     """The provider's own reply."""

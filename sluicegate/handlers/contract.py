@@ -109,6 +109,8 @@ class Failed:
     """The handler is probably at fault, as with "no such path or model". Three in a row stop it."""
     usage: UsageLike | None = None
     """As for `Succeeded`. A rejected submit without this or a `job_id` has used nothing."""
+    partial_result: Any = None
+    """With the code `truncated`: as much as was paid for. It becomes the record's `result`."""
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 from contextlib import suppress
 from decimal import Decimal
+from typing import Any
 
 from pydantic import ValidationError
 from temporalio.client import (
     WorkflowExecution,
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
+    WorkflowFailureError,
 )
+from temporalio.exceptions import ApplicationError
 
 from sluicegate.model.errors import TaskNotFound
 from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
@@ -89,11 +92,9 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
     if request.timeout is not None:
         details.deadline = utc(summary.created_at.timestamp() + request.timeout)
 
-    result = None
-    if summary.status is Status.SUCCEEDED:
-        outcome = TaskOutcome.model_validate(await deployment.task(summary.id, run.run_id).result())
-        pages = outcome.result_pages
-        result = await read_result(deployment, pages) if pages else outcome.result
+    truncated = summary.error is not None and summary.error.code == ErrorCode.TRUNCATED
+    has_result = summary.status is Status.SUCCEEDED or (truncated and summary.status.final)
+    result = await _read_result(deployment, summary.id, run.run_id) if has_result else None
     # The job's id may have turned up after the task had ended.
     doubtful = summary.status in (Status.CANCELED, Status.SUBMIT_UNKNOWN) and not summary.job_id
     if doubtful and (job := await find_job(deployment, run)) and job.tracking:
@@ -104,6 +105,18 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
     details.purchases = await read_purchases(deployment, run)
     fields = dict(summary) | details.for_record()
     return Record(**fields, params=request.params, metadata=request.metadata, result=result)
+
+
+async def _read_result(deployment: Deployment, id: str, run_id: str) -> Any:
+    try:
+        stored = await deployment.task(id, run_id).result()
+    except WorkflowFailureError as error:
+        if not (isinstance(error.cause, ApplicationError) and error.cause.details):
+            return None
+        stored = error.cause.details[0]
+    outcome = TaskOutcome.model_validate(stored)
+    pages = outcome.result_pages
+    return await read_result(deployment, pages) if pages else outcome.result
 
 
 async def read_purchases(

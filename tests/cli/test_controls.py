@@ -97,9 +97,9 @@ def test_a_short_screen_shows_the_busiest_tenants():
 async def test_changes_lists_who_changed_what(cli, serve, provider):
     client = await serve({"handlers": {"ocr": provider.handler()}})
     assert "Nothing has been changed" in (await cli("changes")).out
-    await client.pause("acme", reason="red \x1b[31m", by="ana")
+    await client.pause("acme", reason="red \x1b[31m", by="on-call")
 
     row = (await cli("changes")).out.splitlines()[1]
-    assert row.split()[1:5] == ["ana", "pause", "provider", "acme"]
+    assert row.split()[1:5] == ["on-call", "pause", "provider", "acme"]
     assert row.rstrip().endswith(r"red \x1b[31m")
     assert (await cli("changes", "--json")).json["after"] == "paused"

@@ -23,29 +23,29 @@ async def test_every_control_is_logged_with_the_values_in_force(deploy, provider
     client = await deploy(config | {"tenants": {"*": {"quota": 3}}})
     assert await client.changes() == []
 
-    await client.pause("acme", reason="billing", duration="10m", by="ana")
+    await client.pause("acme", reason="billing", duration="10m", by="on-call")
     await client.resume("acme", by="bo")
-    await client.limit_rate("acme", "9/s", by="ana")
+    await client.limit_rate("acme", "9/s", by="on-call")
     await client.deployment.admission("acme").signal("roll_over")
-    await client.limit_rate("acme", None, by="ana")
-    await client.limit_account("acme", "main", 0, by="ana")
-    await client.limit_budget("7 tasks/day", provider="acme", by="ana")
-    await client.limit_tenant("t", 4, by="ana")
-    await client.limit_budget("6 tasks/month", tenant="t", by="ana")
+    await client.limit_rate("acme", None, by="on-call")
+    await client.limit_account("acme", "main", 0, by="on-call")
+    await client.limit_budget("7 tasks/day", provider="acme", by="on-call")
+    await client.limit_tenant("t", 4, by="on-call")
+    await client.limit_budget("6 tasks/month", tenant="t", by="on-call")
     for _ in range(2):
         await client.set_tenants({"t": {"quota": 9, "weight": 2}}, by="billing")
     await client.set_tenants({}, replace=True, by="billing")
     await client.deployment.admission("acme").signal("pause", "by hand")
 
     assert await logged(client, 11) == [
-        ("ana", "pause", "provider acme", "open", "paused for 10m"),
+        ("on-call", "pause", "provider acme", "open", "paused for 10m"),
         ("bo", "resume", "provider acme", "paused", "open"),
-        ("ana", "rate", "provider acme", "5/s", "9/s"),
-        ("ana", "rate", "provider acme", "9/s", "5/s"),
-        ("ana", "concurrency", "account main at acme", "2", "0"),
-        ("ana", "budget", "provider acme", "no limit", "7 tasks/day"),
-        ("ana", "quota", "tenant t", "3", "4"),
-        ("ana", "budget", "tenant t", "no limit", "6 tasks/month"),
+        ("on-call", "rate", "provider acme", "5/s", "9/s"),
+        ("on-call", "rate", "provider acme", "9/s", "5/s"),
+        ("on-call", "concurrency", "account main at acme", "2", "0"),
+        ("on-call", "budget", "provider acme", "no limit", "7 tasks/day"),
+        ("on-call", "quota", "tenant t", "3", "4"),
+        ("on-call", "budget", "tenant t", "no limit", "6 tasks/month"),
         ("billing", "plan", "tenant t", "no plan", "quota 9; weight 2"),
         ("billing", "plan", "tenant t", "quota 9; weight 2", "no plan"),
         ("a signal", "pause", "provider acme", "open", "paused"),
@@ -61,12 +61,12 @@ async def test_the_log_needs_no_worker_and_outlives_admission(deploy, provider):
     client = await deploy(config := acme(provider, rate="5/s"))
     await deploy.workers.aclose()
 
-    await client.limit_rate("acme", "7/h", by="ana")
+    await client.limit_rate("acme", "7/h", by="on-call")
     [alone] = await client.changes()
-    assert (alone.by, alone.before, alone.after) == ("ana", None, "7/h")
+    assert (alone.by, alone.before, alone.after) == ("on-call", None, "7/h")
 
     await deploy(config)
-    assert await logged(client, 1) == [("ana", "rate", "provider acme", "5/s", "7/h")]
+    assert await logged(client, 1) == [("on-call", "rate", "provider acme", "5/s", "7/h")]
     await deploy.workers.aclose()
     await client.deployment.admission("acme").terminate()
     await delete(client, client.deployment.admission("acme"))
@@ -79,7 +79,7 @@ async def test_resolves_are_logged_and_a_filter_makes_one_entry(deploy, provider
     tasks = [await submit(client, name) for name in "abc"]
     assert await outcomes(tasks) == [Status.SUBMIT_UNKNOWN] * 3
 
-    await client.resolve("a", job_id=None, by="ana")
+    await client.resolve("a", job_id=None, by="on-call")
 
     async def indexed():
         return {task.id async for task in client.list(status="SUBMIT_UNKNOWN")} == {"b", "c"}
@@ -88,7 +88,7 @@ async def test_resolves_are_logged_and_a_filter_makes_one_entry(deploy, provider
     assert len([task async for task in client.resolve_many(provider="acme", by="bo")]) == 2
 
     assert await logged(client, 2) == [
-        ("ana", "resolve", "task a", "SUBMIT_UNKNOWN", "no job"),
+        ("on-call", "resolve", "task a", "SUBMIT_UNKNOWN", "no job"),
         ("bo", "resolve", "provider acme", "2 SUBMIT_UNKNOWN", "no job"),
     ]
 
@@ -96,7 +96,7 @@ async def test_resolves_are_logged_and_a_filter_makes_one_entry(deploy, provider
 async def test_the_latest_thousand_survive_continuing_as_new(deploy, provider):
     client = await deploy(acme(provider))
     handle = client.temporal.get_workflow_handle(client.deployment.names.changes)
-    change = Change(at=datetime.now(UTC), by="ana", action="rate", after="")
+    change = Change(at=datetime.now(UTC), by="on-call", action="rate", after="")
     changes = [change.model_copy(update={"after": str(n)}) for n in range(KEPT + 5)]
     await write_changes(client.deployment, with_ids(changes))
     first = (await handle.describe()).run_id

@@ -79,7 +79,8 @@ async def probe(call: Call | None, table: EndpointTable, endpoint: Endpoint, ctx
     request = endpoint.build(call or Call(method="GET"), {**made_up, **table.defaults})
     reply = await endpoint.send(request, ctx)
     listed, status = reply.listed(table.errors), reply.response.status_code
-    down = reply.response.is_server_error and listed != "lost"
+    # A server that only takes POST may answer 501, and always will.
+    down = reply.response.is_server_error and status != 501 and listed != "lost"
     # A 403 may only mean that the made-up job is not ours, and `base_url` may refuse everybody.
     refused = call and reply.key_sent and (listed == "account_rejected" or status in (401, 402))
     if down or refused:

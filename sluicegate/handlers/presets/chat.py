@@ -9,6 +9,7 @@ import jmespath
 from jmespath.parser import ParsedResult
 from pydantic import BaseModel, StrictBool, ValidationError
 
+from sluicegate.handlers.bodies import Unusable
 from sluicegate.handlers.chat import ChatRequest, ChatResult
 from sluicegate.handlers.contract import Failed, Succeeded
 from sluicegate.handlers.documents import parse
@@ -111,9 +112,18 @@ class Chat(DirectHandler):
                 f"the answer was cut off ({stop}); raise max_tokens, which counts a model's "
                 f"reasoning too, or set allow_truncated = true: {reply}"
             )
-            return Failed(message, ErrorCode.TRUNCATED, stop)
+            partial = None
+            with suppress(NotNow, Unusable):
+                partial = self._answer(reply, reader, stop, truncated=True)
+            kept = partial.result if isinstance(partial, Succeeded) else None
+            return Failed(message, ErrorCode.TRUNCATED, stop, partial_result=kept)
         if problem and not truncated:
             return Failed(f"the model stopped with {stop!r}: {reply}", problem, stop)
+        return self._answer(reply, reader, stop, truncated=truncated)
+
+    def _answer(
+        self, reply: Reply, reader: ResultReader, stop: str | None, *, truncated: bool
+    ) -> Succeeded | Failed:
         answer = super()._read(reply, reader)
         if isinstance(answer, Failed):
             return answer

@@ -14,7 +14,7 @@ from tests.handlers.presets.protocols.chat import (
     message,
     openai_error,
 )
-from tests.handlers.stub import Answer, load, submit
+from tests.handlers.stub import KEY, Answer, load, submit
 
 OPENAI, ANTHROPIC = "openai-chat", "anthropic-messages"
 both = pytest.mark.parametrize("preset", [OPENAI, ANTHROPIC])
@@ -171,6 +171,30 @@ async def test_less_than_a_whole_answer_fails_and_is_counted(ask, preset, reply,
     answer = await ask(preset, reply)
     assert (answer.code, answer.usage, answer.misconfigured) == (code, USED, False)
     assert words in answer.message
+
+
+@pytest.mark.parametrize("text", ["Half", "Half" * 400_000], ids=["short", "paged"])
+async def test_the_paid_part_of_a_truncated_answer_is_in_the_record(
+    deploy, serve, monkeypatch, text
+):
+    monkeypatch.setenv("CHAT_KEY", KEY)
+    peer = Peer(OPENAI, serve)
+    peer.on_submit(completion("length", content=text))
+    client = await deploy({"handlers": {"chat": peer.table | {"api_key_env": "CHAT_KEY"}}})
+
+    record = await (await client.submit("chat", peer.speaks.params)).wait()
+
+    assert (record.status, record.error.code) == ("FAILED", "truncated")
+    assert (record.result["text"], record.result["truncated"]) == (text, True)
+
+
+async def test_a_server_that_takes_no_get_is_not_thought_to_be_down(serve, ctx):
+    peer = Peer(OPENAI, serve)
+    peer.api.routes["GET /"] = Answer({}, 501)
+    await peer.handler.probe(ctx)
+    peer.api.routes["GET /"] = Answer({}, 502)
+    with pytest.raises(Exception, match="still down"):
+        await peer.handler.probe(ctx)
 
 
 async def test_a_truncated_answer_can_be_kept_unless_it_is_empty(ask):
