@@ -17,7 +17,7 @@ from sluicegate.handlers.connections import http_client
 from sluicegate.handlers.contract import Context, Job, NotSent, Succeeded
 from sluicegate.handlers.credentials import unmask
 from sluicegate.handlers.fetch import FetchFailed, FileMissing
-from sluicegate.model.errors import SluicegateError
+from sluicegate.model.errors import InvalidTask, SluicegateError
 from sluicegate.model.logs import log
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.units import parse_duration
@@ -68,11 +68,16 @@ class Downloads:
         A file may be late and a link may have expired, so for the handler's `result_wait` a missing
         one is asked for again, by the link that a new poll of its job gives.
         """
-        handler = self._catalog.handlers[spec.handler]
-        ctx = self._catalog.direct_context(task_id, spec, self._http)
         urls = result_urls(outcome["result"], spec.params)
         paths: list[str | None] = outcome["files"] or [None] * len(urls)
         wanted = [index for index, path in enumerate(paths) if not path]
+        if not wanted:
+            return paths, None
+        try:  # The task may have moved to a handler or an account that only the workers know.
+            handler = self._catalog.handler(spec.handler)
+            ctx = self._catalog.direct_context(task_id, spec, self._http)
+        except InvalidTask as error:
+            return paths, str(error)
         problems: dict[int, str] = {}
         deadline, pause = None, 0.0
         while True:

@@ -200,10 +200,8 @@ class Runner:
     async def _download(self, step: Step) -> None:
         if self._downloads:
             task_id, outcome = self._state.task_id(step.key), self._state.outcome(step.key)
-            spec = self._rows[step.index].spec
-            spec = spec.model_copy(
-                update={"account": self._state.account(step.key) or spec.account}
-            )
+            ran_with = self._state.ran_with(step.key) | {"provider": None}  # that of the handler
+            spec = self._rows[step.index].spec.model_copy(update=ran_with)
             paths, error = await self._downloads.save(step.key, task_id, spec, outcome)
             self._state.set_files(step.key, paths, error)
 

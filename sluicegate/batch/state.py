@@ -23,6 +23,7 @@ TASK_ID = re.compile(r"batch-[0-9a-f]{12}-")
 """Matches the start of the id of any batch's task."""
 
 _NOT_PLAIN = re.compile(r"[^A-Za-z0-9]+")
+_RAN_WITH = {"handler", "account"}
 _APPLICATION = int.from_bytes(b"SLGB")
 _SCHEMA = f"""
 CREATE TABLE batch (id TEXT NOT NULL, server TEXT);
@@ -108,17 +109,15 @@ class State:
         """Return the `job_id`, `result` and `error` of a task that has ended, and its `files`."""
         query = "SELECT outcome, files FROM tasks WHERE key = ?"
         outcome, files = self._db.execute(query, (key,)).fetchone() or (None, None)
-        blank = {"job_id": None, "result": None, "error": None}
         stored = json.loads(outcome or "{}")
-        stored.pop("account", None)
-        return {**blank, **stored, "files": json.loads(files or "[]")}
+        ended = {name: stored.get(name) for name in ("job_id", "result", "error")}
+        return ended | {"files": json.loads(files or "[]")}
 
-    def account(self, key: str) -> str | None:
-        """The one that an ended task ran under, which its pool may have chosen."""
+    def ran_with(self, key: str) -> dict[str, str | None]:
+        """Where an ended task ran, which a pool, a fallback or `change` may have chosen."""
         query = "SELECT outcome FROM tasks WHERE key = ?"
         (outcome,) = self._db.execute(query, (key,)).fetchone() or (None,)
-        account: str | None = json.loads(outcome or "{}").get("account")
-        return account
+        return {name: v for name, v in json.loads(outcome or "{}").items() if name in _RAN_WITH}
 
     def bind(self, server: str) -> None:
         """Tie the batch to the server that knows which of its rows were paid for."""
@@ -149,7 +148,7 @@ class State:
     def end(self, key: str, record: Record) -> None:
         error = record.error and record.error.model_dump()
         ended = {"job_id": record.job_id, "result": record.result, "error": error}
-        outcome = json.dumps(ended | {"account": record.account})
+        outcome = json.dumps(ended | record.model_dump(include=_RAN_WITH))
         self._db.execute(
             "UPDATE tasks SET status = ?, outcome = ? WHERE key = ?", (record.status, outcome, key)
         )

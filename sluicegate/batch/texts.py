@@ -41,6 +41,7 @@ def save_texts(folder: Path, rows: Spool, state: State) -> int:
                 outdated = old and old.input == str(source) and old.key not in current
                 if not (old and outdated and _digest(path.read_bytes()) == old.sha256):
                     continue
+                path.unlink()  # First, or after a failure it would pass for the new text.
             saved[str(path)] = SavedText(key, str(source), _digest(content))
             state.set_text(str(path), saved[str(path)])
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -59,6 +59,7 @@ from sluicegate.model.errors import (
     describe_invalid,
     unknown_name,
 )
+from sluicegate.model.files import files_in
 from sluicegate.model.logs import log
 from sluicegate.model.records import Name, Record, Status, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
@@ -150,15 +151,20 @@ class Client:
         self, handler: str | BaseModel, params: Any, options: Options, within: str = ""
     ) -> Task:
         """`within` is the part of the shared folder that the task's files must lie in."""
+        keys: Sequence[str] = ()
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)
-            return await self._start(self.catalog.check(await self._attach(spec, within)))
-        if params is not None:
+            spec = self.catalog.check(await self._attach(spec, within))
+        elif params is not None:
             raise InvalidTask("give a handler's key and its parameters, or a request alone")
-        keys = matching(self.catalog, handler)
-        spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
-        chosen = await self._chooser.choose(self.catalog, await self._attach(spec, within), keys)
-        return await self._start(chosen, alike=keys)
+        else:
+            keys = matching(self.catalog, handler)
+            spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
+            spec = await self._chooser.choose(self.catalog, await self._attach(spec, within), keys)
+        # As JSON, the parameters also show the files that a dataclass or the like held.
+        if within and files_in(spec.params):
+            await self._attach(spec, within)
+        return await self._start(spec, alike=keys)
 
     async def submit_many(
         self, specs: Iterable[TaskSpec] | AsyncIterable[TaskSpec]

@@ -68,6 +68,11 @@ class Catalog:
     def check_credentials(self) -> None:
         self.credentials.check()
 
+    def handler(self, key: str) -> Configured:
+        if key not in self.handlers:
+            raise InvalidTask(unknown_name("handler", key, self.handlers))
+        return self.handlers[key]
+
     def attach(self, spec: TaskSpec, within: str = "") -> TaskSpec:
         """Return the task with the digests of its local files, which it reads. Then `check` it."""
         handler = self.handlers.get(spec.handler)
@@ -82,9 +87,7 @@ class Catalog:
     def check_and_estimate(
         self, spec: TaskSpec, created: datetime | None = None
     ) -> tuple[TaskSpec, Estimate]:
-        handler = self.handlers.get(spec.handler)
-        if handler is None:
-            raise InvalidTask(unknown_name("handler", spec.handler, self.handlers))
+        handler = self.handler(spec.handler)
         provider = spec.provider or provider_of(handler)
         if provider not in self.providers:
             raise InvalidTask(unknown_name("provider", provider, self.providers))
@@ -333,7 +336,7 @@ def _params_as_json(handler: Configured, params: object) -> tuple[bytes, BaseMod
         raise InvalidTask(f"params cannot be stored as JSON: {error}") from None
     if model is not JsonParams:
         check_storable(validated, "params")
-    if _NAMES_A_FILE in data:
+    if _NAMES_A_FILE in data or files_in(validated):
         handler.check_takes_files(from_json(data), validated)
     handler.check(validated)
     # What was given is stored, not what validators made of it: the worker validates it again.

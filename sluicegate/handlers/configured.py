@@ -100,12 +100,19 @@ class Configured(Handler[Any]):
         self._handler.check(params)
 
     def check_takes_files(self, given: object, params: BaseModel) -> None:
-        """A model must not drop a file, or keep it as plain data that would be sent for it."""
+        """A model must not drop a file, or keep it as plain data that would be sent for it.
+
+        Nor may it make a stored one of other data, since nobody has checked whose that is.
+        """
         taken: list[object] = []
         replace_files(params, taken.append)
+        named = files_in(given)
+        for file in map(File.of, taken):
+            if file.sha256 and file not in named:
+                raise InvalidTask(f'write the file {file.path[:200]!r} as {{"$file": path}}')
         if not isinstance(self._handler, TableHandler):
             taken = [file for file in taken if isinstance(file, File)]
-        if len(taken) < len(files_in(given)):
+        if len(taken) < len(named):
             raise InvalidTask(
                 f"handler {self.key!r} takes no local file in that parameter; upload the file and "
                 "pass its URL, or give the field of its model the type `File`"

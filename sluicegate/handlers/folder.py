@@ -110,7 +110,7 @@ class Folder:
         if not (base.is_relative_to(root) and all(end.is_relative_to(base) for end in ends)):
             raise InvalidTask(f"the file {written[:200]!r} is outside the folder {base}")
         # A task file from somebody else must not be able to send off .env or a database.
-        if any(part.startswith(".") for part in path.relative_to(root).parts):
+        if any(part.startswith(".") for end in ends for part in end.relative_to(root).parts):
             raise InvalidTask(f"the file {written[:200]!r} is hidden, so it is not read")
         return path
 

@@ -140,3 +140,31 @@ async def test_a_file_is_fetched_with_the_key_that_the_pool_chose(
     assert [Path(line["files"][0]).read_bytes().decode() for line in batch.lines()] == [
         keys[line["job_id"]] for line in batch.lines()
     ]
+
+
+async def test_a_file_is_fetched_by_the_handler_that_its_task_fell_back_to(
+    batch, serve, provider, make_provider, monkeypatch
+):
+    monkeypatch.setenv("SPARE_KEY", KEY)
+    spare = make_provider()
+    with Stub({"GET /f": guarded}) as api:
+        handlers = {
+            "ocr": provider.handler(fallback=["ocr2"], fallback_after=0, result_wait=0),
+            "ocr2": spare.handler("spare", api_key_env="SPARE_KEY", trusted_origins=[api.url]),
+        }
+        tables = {"handlers": handlers, "providers": {"acme": {"accounts": {"main": {}}}}}
+        client = await serve(provider, allow_private_urls=True, **tables)
+        await client.pause("acme")
+        spare.result_of = lambda job: {"files": [f"{api.url}/f"]}
+        batch.write("name,account", "a,main")
+        await batch.run()
+
+    assert Path(batch.lines()[0]["files"][0]).read_bytes() == b"file"
+    assert not provider.log.jobs
+
+
+async def test_a_handler_that_only_the_workers_have_costs_a_row_no_more_than_its_files(tmp_path):
+    outcome = {"job_id": "j", "result": {"files": ["http://127.0.0.1:9/f"]}, "files": []}
+    async with Downloads(tmp_path, Catalog(Config.parse({}))) as downloads:
+        paths, error = await downloads.save("row", "t1", TaskSpec(handler="theirs"), outcome)
+    assert (paths, "unknown handler 'theirs'" in error) == ([None], True)

@@ -2,9 +2,11 @@
 
 import asyncio
 import base64
+import errno
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -72,6 +74,23 @@ async def test_a_folder_is_paid_for_once_and_again_only_where_a_file_was_replace
         5,
     )
     assert provider.log.jobs_per_name() == {"a.pdf": 2, "a.png": 1, "b.PDF": 1, "c.pdf": 1}
+
+
+async def test_a_text_that_could_not_be_replaced_is_written_by_the_next_run(
+    batch, serve, provider, monkeypatch
+):
+    await serve(provider)
+    batch.write("id,text", "a,first")
+    await batch.run("--text-dir", "texts")
+    batch.write("id,text", "a,second")
+
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(Path, "write_bytes", Mock(side_effect=OSError(errno.ENOSPC, "No room")))
+        failed = await batch.invoke(*batch.arguments("--text-dir", "texts", "--yes"))
+    assert "the same command writes the texts out" in failed.stderr
+
+    await batch.run("--text-dir", "texts")
+    assert {path.name: path.read_text() for path in Path("texts").iterdir()} == {"a.txt": "second"}
 
 
 async def test_a_file_that_is_gone_or_changed_by_its_turn_fails_its_row_unbilled(

@@ -148,6 +148,8 @@ REFUSED = [
     ("a.csv", "id,url\n1,a\n1,b\n", "line 3: the id '1' is on line 2 too"),
     ("a.csv", "id,url\n1,a\n2,\n", "line 3: all its parameters are empty"),
     ("a.csv", "name,pages\na,1\nTotal,1\n", "line 3 .* totals"),
+    ("a.csv", ",name,pages\n,a,1\n,Total,1\n", "line 3 .* totals"),
+    ("a.csv", ",name,pages\n0,a,1\n1,Total,1\n", "line 3 .* totals"),
     ("a.csv", "https://a.example/1\nhttps://a.example/2\n", "add a first row that names"),
     ("a.csv", "prompt\na fox, red\na dog, running\n", "cannot tell whether the header is line 1"),
     ("a.csv", "Films\n\nprompt\na fox\n", "cannot tell whether the header is line 1"),
@@ -238,6 +240,12 @@ def test_a_header_that_could_be_a_row_is_shown(read):
 
 def test_a_batch_of_release_0_1_keeps_a_header_that_looks_like_data(read):
     assert params(read("My prompt\na fox\n", legacy=True)) == [{"My prompt": "a fox"}]
+
+
+def test_a_batch_of_release_0_1_keeps_cells_whose_correction_would_be_paid_for(read, tmp_path):
+    (tmp_path / "a.pdf").write_text("%PDF")
+    specs = read("url;page_count\na.pdf;2\nb;1.000\n", handler="typed", legacy=True)
+    assert [list(each.values()) for each in params(specs)] == [["a.pdf", "2"], ["b", "1.000"]]
 
 
 def test_a_named_separator_settles_a_tie(read):

@@ -103,6 +103,14 @@ def test_a_header_of_two_rows_is_refused(read):
         read(workbook(rows, lambda sheet: sheet.merge_cells("A1:A2")), "a.xlsx", columns=["url"])
 
 
+@pytest.mark.parametrize("margin", [[], [None]])
+@pytest.mark.parametrize("total", [1, "=SUM(C2:C2)", None])
+def test_a_row_of_totals_is_refused(read, margin, total):
+    rows = [["url", "pages"], ["a", 1], ["Total", total]]
+    with pytest.raises(BadInput, match=r"row 3 .* totals"):
+        read(workbook([[*margin, *row] for row in rows]), "a.xlsx", columns=["url"])
+
+
 UNUSABLE = {
     "no stored value": workbook([["url", "note"], ["a", "=1+1"]]),
     "recalculate": with_formula("=1+1"),

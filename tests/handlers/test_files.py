@@ -6,7 +6,7 @@ import json
 import os
 import tracemalloc
 import unicodedata
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -78,6 +78,7 @@ def test_nothing_outside_the_folder_and_nothing_odd_within_it_is_read(check, fol
     (folder / "link.png").symlink_to(secret)
     (folder / "up").symlink_to(tmp_path)
     (folder / ".env").write_text("KEY=1")
+    (folder / "env.png").symlink_to(".env")
     (folder / "empty.png").touch()
     (folder / "loop").symlink_to("loop")
     os.mkfifo(folder / "pipe")
@@ -86,6 +87,7 @@ def test_nothing_outside_the_folder_and_nothing_odd_within_it_is_read(check, fol
         *((name, "outside the folder") for name in outside),
         ({"$file": "../secret.png", "sha256": "0" * 64, "size": 6}, "outside the folder"),
         (".env", "hidden"),
+        ("env.png", "hidden"),
         ("empty.png", "is empty"),
         ("pipe", "not a regular file"),
         (".", "not a regular file"),
@@ -375,6 +377,13 @@ async def test_a_tenants_view_reaches_only_the_folder_of_its_name(deploy, folder
     for tenant, params in [("acme", {"pages": ["../é.png"]}), ("acme", others), (".", others)]:
         with pytest.raises(InvalidTask, match="outside the folder"):
             await client.for_tenant(tenant).submit("x", params)
+    with pytest.raises(InvalidTask, match="outside the folder"):
+        await client.for_tenant("acme").submit("x", make_dataclass("Own", ["pages"])(**others))
+    # A model also takes a file by the names of its fields.
+    dumped = File.of(others["pages"][0]).model_dump(by_alias=False)
+    for pages in ([dumped], ["own.png", dumped]):
+        with pytest.raises(InvalidTask, match=r"write the file 'é.png' as \{\"\$file"):
+            await client.for_tenant("acme").submit("x", {"pages": pages})
 
 
 def test_the_folder_starts_at_the_configuration_file(tmp_path):

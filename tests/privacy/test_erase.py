@@ -204,6 +204,32 @@ async def test_an_erase_that_was_cut_short_can_be_repeated(deploy, provider):
     assert await pages(client) == 0
 
 
+async def test_a_task_that_is_retried_meanwhile_keeps_its_new_job(deploy, make_provider):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(acme(provider))
+    await reaches(task := await submit(client, "x"), Status.RUNNING)
+    provider.finish(error="it has failed")
+    await task.wait()
+    list_runs = footprints.list_runs
+
+    async def listed():
+        return await client.count(status="RUNNING")
+
+    async def after_a_retry(*arguments):
+        if len(provider.log.jobs) == 1:
+            await reaches(await client.retry("x"), Status.RUNNING)
+            await until(lambda: len(provider.log.jobs) == 2)
+            await until(listed)
+        return await list_runs(*arguments)
+
+    refused = pytest.raises(BadInput, match="started again while it was being erased")
+    with patch.object(footprints, "list_runs", after_a_retry), refused:
+        await client.erase("x")
+
+    provider.finish()
+    await all_succeed([task])
+
+
 async def pages(client):
     query = f"WorkflowId STARTS_WITH '{client.deployment.names.page('')}'"
     return (await client.temporal.count_workflows(query)).count

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, dropwhile, islice, zip_longest
+from itertools import chain, dropwhile, islice, takewhile, zip_longest
+from operator import not_
 from typing import NamedTuple
 
-from sluicegate.batch.input.rows import Hints, KnownNames, Row, Unnamed
+from sluicegate.batch.input.rows import Hints, KnownNames, Row, Unnamed, Unusable
 from sluicegate.model.errors import BadInput
 
 HEAD = 30
 """The header is looked for in this many lines."""
 
-_TOTALS = re.compile(r"((grand |sub)?totals?:?|合计|总计)\n[-\d.,\s]*", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|合计|总计", re.IGNORECASE)
+_AMOUNT = re.compile(r"[-\d.,\s]*")
 _UNIT = re.compile(r"[-=:\u2013\u2014]*|\([^\d()]{1,8}\)|\[[^\d\[\]\"]{1,8}\]")
 _DATA = re.compile(r".*://.*|[-+\d.,]+|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.I)
 _NO_HEADER = "add a first row that names the columns, or pass --no-header --columns NAME,..."
@@ -53,12 +55,14 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
     if ragged and head and head[0].cells != names and any(map(_is_repeated, names, head[0].cells)):
         raise BadInput(f"the header seems to go on in {head[0]}; give it one row")
     regular = all(names)
+    # The label of a total stands in the first named column or before it, and never in the last.
+    labels = min(len(list(takewhile(not_, names))) + 1, len(names) - 1)
     for record in chain(head, records):
         cells = record.cells
         # Exports that were joined end to end repeat their header.
         if cells == names:
             continue
-        if _TOTALS.fullmatch("\n".join(cells)):
+        if _is_totals(cells, labels):
             raise BadInput(f"{record} looks like a row of totals; delete it")
         if regular and len(cells) == len(names):
             yield Row(record.place, dict(zip(names, cells, strict=True)))
@@ -147,6 +151,13 @@ def _width(record: Record) -> int:
 
 def _is_repeated(name: str, cell: str) -> bool:
     return bool(name) and cell == name
+
+
+def _is_totals(cells: list[str], labels: int) -> bool:
+    for after, cell in enumerate(cells[:labels], 1):
+        if _TOTAL.fullmatch(cell):
+            return all(type(each) is Unusable or _AMOUNT.fullmatch(each) for each in cells[after:])
+    return False
 
 
 def _is_remark(record: Record) -> bool:

@@ -20,7 +20,7 @@ from sluicegate.batch.input.rows import Hints, Row, Rows
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import mentions
 from sluicegate.handlers.folder import Folder, refuse_paths_as_text
-from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid, unknown_name
+from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid
 from sluicegate.model.files import KEY, files_in
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.usage import Usage
@@ -77,9 +77,7 @@ class TaskFile:
     has_files: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        if self.handler not in self.catalog.handlers:
-            raise InvalidTask(unknown_name("handler", self.handler, self.catalog.handlers))
-        handler = self.catalog.handlers[self.handler]
+        handler = self.catalog.handler(self.handler)
         fields = {i.alias or name: i for name, i in handler.params_model.model_fields.items()}
         self._file_params = handler.file_params
         self._columns = Columns(
@@ -128,7 +126,7 @@ class TaskFile:
     def _entries(self, problems: dict[str, list[str]]) -> Iterator[Entry]:
         source, row = self._read(), None
         # A point may mark thousands wherever a comma can mark decimals.
-        points_may_group = source.separator not in (None, ",")
+        points_may_group = source.separator not in (None, ",") and not self.legacy
         with closing(_Ids()) as ids:
             for row in source.rows:
                 try:
@@ -176,7 +174,8 @@ class TaskFile:
         if not plain or not params.keys().isdisjoint(self._file_params):
             params = self._folder.attach(params, self._file_params)
             self.has_files = self.has_files or bool(files_in(params))
-        refuse_paths_as_text(params, self.catalog.handlers[self.handler], self._start)
+        if not self.legacy:
+            refuse_paths_as_text(params, self.catalog.handlers[self.handler], self._start)
         return params
 
     def _refuse_ambiguous_numbers(self, values: dict[str, Any]) -> None:

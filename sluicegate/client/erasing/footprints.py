@@ -62,6 +62,11 @@ async def footprints(
         except BadInput as error:
             refusals[task.id] = error
 
+    async def confirm(task: Footprint) -> None:
+        latest = await describe(deployment.task(task.id))
+        if latest and latest.run_id != task.last.run_id:
+            refusals[task.id] = started_again(task.id)
+
     await asyncio.gather(*map(find, ids))
     async for _ in pauses("list the tasks' runs"):
         own = await list_runs(deployment, [task.last.id for task in tasks])
@@ -80,7 +85,13 @@ async def footprints(
         found = [r for r in others if r.id in task.helpers or r.id.startswith(pages[task.id])]
         found += await _unshared_pages(deployment, task, tasks)
         task.runs = list(dict.fromkeys([*(Run(run.id, run.run_id) for run in found), *task.runs]))
-    return tasks, refusals
+    # The lists above may have the workflows of a life that has begun since, and that must go on.
+    await asyncio.gather(*map(confirm, tasks))
+    return [task for task in tasks if task.id not in refusals], refusals
+
+
+def started_again(id: str) -> BadInput:
+    return BadInput(f"task {id!r} was started again while it was being erased; erase it again")
 
 
 async def _ended(deployment: Deployment, id: str) -> Footprint:

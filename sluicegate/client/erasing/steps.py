@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.erasing.admissions import Admissions
-from sluicegate.client.erasing.footprints import Footprint, footprints
+from sluicegate.client.erasing.footprints import Footprint, footprints, started_again
 from sluicegate.client.erasing.runs import Run, list_runs, pauses
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Status
@@ -86,5 +86,5 @@ async def _until_gone(deployment: Deployment, runs: list[Run]) -> None:
 async def _unless_retried(deployment: Deployment, task: Footprint) -> BadInput | None:
     run = await describe(deployment.task(task.id))
     if run and (await read_details(run)).created_at:
-        return BadInput(f"task {task.id!r} was retried while it was being erased; erase it again")
+        return started_again(task.id)
     return None
