@@ -76,7 +76,11 @@ class Catalog:
     def attach(self, spec: TaskSpec, within: str = "") -> TaskSpec:
         """Return the task with the digests of its local files, which it reads. Then `check` it."""
         handler = self.handlers.get(spec.handler)
-        folder = Folder(self.config.files, within)
+        # A request may yet go to another handler, which takes larger files.
+        settled = not isinstance(spec.params, BaseModel)
+        folder = Folder(
+            self.config.files, within, handler.check_size if handler and settled else None
+        )
         params = folder.attach(spec.params, handler.file_params if handler else ())
         return spec.model_copy(update={"params": params})
 

@@ -99,6 +99,10 @@ class Configured(Handler[Any]):
         replace_files(params, self._check_file)
         self._handler.check(params)
 
+    def check_size(self, file: File) -> None:
+        if isinstance(self._handler, TableHandler):
+            self._handler.check_sizes([file])
+
     def check_takes_files(self, given: object, params: BaseModel) -> None:
         """A model must not drop a file, or keep it as plain data that would be sent for it.
 

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -29,9 +29,16 @@ class Folder:
     """`root` is the configuration's `files`, if it has any.
 
     Given `within`, a folder below the root, paths start there and must stay there.
+    `check_size` may refuse a file before it is read.
     """
 
-    def __init__(self, root: Path | None, within: str | Path = "") -> None:
+    def __init__(
+        self,
+        root: Path | None,
+        within: str | Path = "",
+        check_size: Callable[[File], None] | None = None,
+    ) -> None:
+        self._check_size = check_size
         self._root = root
         self._within = within
 
@@ -90,6 +97,8 @@ class Folder:
             return given
         path = self._locate(file.path, self._base)
         with self._open(path, file.path) as source:
+            if self._check_size:
+                self._check_size(File(path=file.path, size=os.fstat(source.fileno()).st_size))
             digest, size = hashlib.file_digest(source, "sha256").hexdigest(), source.tell()
         if not size:
             raise InvalidTask(f"the file {file.path!r} is empty")

@@ -13,6 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 from sluicegate import (
+    BadInput,
     Config,
     ConfigError,
     File,
@@ -24,6 +25,7 @@ from sluicegate import (
     Succeeded,
     TaskSpec,
 )
+from sluicegate.batch.input.taskfile import TaskFile
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Job
 from sluicegate.handlers.folder import _open_below
@@ -177,6 +179,16 @@ async def test_a_file_is_never_in_memory_whole(check, ctx, folder, call):
 def test_a_file_that_cannot_be_sent_is_refused_before_a_task_exists(check, table, params, cause):
     with pytest.raises(InvalidTask, match=cause):
         check(table, params)
+
+
+def test_a_file_over_the_limit_is_refused_unread(check, folder, monkeypatch):
+    monkeypatch.delattr(hashlib, "file_digest")
+    table = acme(submit=UPLOAD | {"max_upload_bytes": 9})
+    with pytest.raises(InvalidTask, match="at most 9"):
+        check(table, {"file": "é.png"})
+    catalog = Catalog(Config.parse({"handlers": {"x": table}, "files": folder}))
+    with pytest.raises(BadInput, match="at most 9"):
+        list(TaskFile(None, "x", catalog, print, dir=folder))
 
 
 def test_content_can_only_be_in_the_body_of_a_submit(check):

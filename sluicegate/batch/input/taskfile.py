@@ -94,7 +94,7 @@ class TaskFile:
         ]
         self._defaults = {name: value for name, value in self.defaults.items() if value is not None}
         root = self.catalog.config.files
-        self._folder = Folder(root, self.dir.absolute() if self.dir else "")
+        self._folder = Folder(root, self.dir.absolute() if self.dir else "", handler.check_size)
         self._start = self.dir or root or (self.path.parent if self.path else Path())
 
     def __iter__(self) -> Iterator[Entry]:

@@ -131,7 +131,7 @@ class TableHandler(Handler[Any], Generic[T]):
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
         self._submit_request(params, (), ctx)
         call, values, _ = self._adapted(params, ctx)
-        self._check_sizes(local := files_in(params), call)
+        self.check_sizes(local := files_in(params))
         if not (call.upload or local):
             return params
         uploads = [
@@ -223,19 +223,20 @@ class TableHandler(Handler[Any], Generic[T]):
         call, values, _ = self._adapted(params)
         if files := files_in(params):
             self._submit_request(params, ())
-            self._check_sizes(files, call)
+            self.check_sizes(files)
             return
         try:
             self._endpoint.check(call, values)
         except (ValueError, httpx.InvalidURL) as error:
             raise self._cannot_send(error) from None
 
-    def _check_sizes(self, files: list[File], call: BilledCall) -> None:
+    def check_sizes(self, files: list[File]) -> None:
+        most = self._billed[1].max_upload_bytes
         for file in files:
-            if (file.size or 0) > call.max_upload_bytes:
+            if (file.size or 0) > most:
                 raise InvalidTask(
                     f"the file {file.path!r} has {file.size:,} bytes, and handler {self.key!r} "
-                    f"sends at most {call.max_upload_bytes:,} (max_upload_bytes)"
+                    f"sends at most {most:,} (max_upload_bytes)"
                 )
 
     def _adapted(
