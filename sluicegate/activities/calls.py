@@ -27,7 +27,7 @@ from sluicegate.handlers.credentials import mask
 from sluicegate.model.errors import BadInput
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Status
-from sluicegate.store.addresses import callback_url
+from sluicegate.store.addresses import callback_url, make_token
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, Ending, Tracking, checked_job_id
@@ -147,6 +147,8 @@ class Calls:
 
     async def _with_result(self, call: Call, result: object) -> Ending:
         data = self.catalog.credentials.scrub(_as_json(result))
+        if self.callback_secret:  # Some providers repeat the whole request in their answer.
+            data = data.replace(make_token(self.callback_secret, call).encode(), b"[redacted]")
         if len(data) > MAX_RESULT:
             message = (
                 f"the result has {math.ceil(len(data) / PIECE)} MiB, and at most "

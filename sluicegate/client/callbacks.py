@@ -7,8 +7,9 @@ are passed on: Temporal's own records say how many have been.
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Hashable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.common import WorkflowIDReusePolicy
@@ -44,16 +45,12 @@ class Callbacks:
         self._catalog = catalog
         self._secret: bytes | None = None
         self._secret_expires = 0.0
-        self._reading = asyncio.Lock()
-        self._under_way: dict[tuple[Address, str | None], asyncio.Task[None]] = {}
+        self._under_way: dict[Hashable, asyncio.Task[None]] = {}
 
     async def address(self, token: str) -> Address:
         """Raises `TaskNotFound` for a token that no task was given."""
-        async with self._reading:
-            if time.monotonic() > self._secret_expires:
-                with reaching_temporal():
-                    self._secret = await read_secret(self._deployment)
-                self._secret_expires = time.monotonic() + (_SECRET_SECONDS if self._secret else 1)
+        if time.monotonic() > self._secret_expires:
+            await self._share("secret", self._read_secret)
         if self._secret and (address := read_token(self._secret, token)):
             return address
         raise TaskNotFound("no task has this address")
@@ -69,13 +66,21 @@ class Callbacks:
             with warning_on_failure("read the job's id from callbacks"):
                 if handler := self._catalog().handlers.get(life.handler):
                     job_id = named_job(handler.callback, body, headers)
-            # Repeats that come at once share one delivery, which outlasts a sender's patience.
-            key = address, job_id
-            if (work := self._under_way.get(key)) is None:
-                work = asyncio.create_task(_deliver(self._deployment, run, address, job_id))
-                work.add_done_callback(lambda _: self._under_way.pop(key))
-                self._under_way[key] = work
-            await asyncio.shield(work)
+            await self._share(
+                (address, job_id), lambda: _deliver(self._deployment, run, address, job_id)
+            )
+
+    async def _read_secret(self) -> None:
+        with reaching_temporal():
+            self._secret = await read_secret(self._deployment)
+        self._secret_expires = time.monotonic() + (_SECRET_SECONDS if self._secret else 1)
+
+    async def _share(self, key: Hashable, begin: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Callbacks that come at once share one try, which outlasts a sender's patience."""
+        if (work := self._under_way.get(key)) is None:
+            work = self._under_way[key] = asyncio.create_task(begin())
+            work.add_done_callback(lambda _: self._under_way.pop(key))
+        await asyncio.shield(work)
 
 
 async def _deliver(
@@ -131,7 +136,8 @@ async def _settle(
     if not await _may_try(deployment, run):
         raise Unavailable("too many callbacks have named a job for this task")
     try:
-        await resolve(deployment, id, job_id, correct=False)
+        # A person who still takes the task for unknown must not discard its job and its result.
+        await resolve(deployment, id, job_id, correct=False, correctable=False)
     except BadInput as error:
         log.warning("task %s: a callback did not settle it: %r", id, str(error))
 

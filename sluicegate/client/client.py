@@ -447,7 +447,10 @@ class Client:
             catalog = self.catalog
         except ConfigError:
             return
-        catalog.check_units(where, rules, provider)
+        try:
+            catalog.check_units(where, rules, provider)
+        except ConfigError as error:  # Here the mistake is the caller's, and not the file's.
+            raise BadInput(str(error)) from None
 
     async def _each(
         self, change: Callable[[str], Awaitable[T]], filters: Filters

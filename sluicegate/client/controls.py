@@ -75,7 +75,9 @@ async def tell(
 async def pause(
     deployment: Deployment, provider: str, by: str | None, reason: str, seconds: float | None
 ) -> None:
-    await tell(deployment, provider, Pause(author(by), reason, seconds))
+    if seconds == 0:  # It would hold nothing back, and would end the pause that is in force.
+        raise BadInput("a pause must be longer than 0")
+    await tell(deployment, provider, Pause(author(by), reason[:1000], seconds))
     # Wait out the grants already made. Admission can tell if that is over sooner.
     quiet = time.monotonic() + LONGEST_TERM + _IN_FLIGHT
     with reaching_temporal(), suppress(NoWorker):

@@ -32,10 +32,12 @@ async def resolve(
     job_id: str | None,
     *,
     correct: bool = True,
+    correctable: bool = True,
     by: str | None = None,
 ) -> Task:
     """Unless it may `correct`, this leaves a task alone that somebody has just resolved.
 
+    Unless it is `correctable`, the answer stands like a submit's own, and no later call undoes it.
     It goes into the log of changes if `by` says who asks.
     """
     if job_id is not None:
@@ -62,7 +64,7 @@ async def resolve(
                 Status.FAILED, ErrorCode.NO_JOB, "it was resolved as having no job"
             )
             job.tracking, job.ending = (report.tracking, report.ending) if report else (None, none)
-            job.resolved = True
+            job.resolved = correctable
         if report and not report.ending:
             # The task may have to wait for its tenant's quota, and the slot must not lapse.
             await hand_over(deployment, HandOver(custody=job, cancel=False))

@@ -77,6 +77,8 @@ class TenantClient:
         # Those messages name operators, give their spending, or quote another tenant's request.
         if explanation.reason in ("stopped", "provider_paused", "budget"):
             explanation.message = "the provider is not taking submits just now"
+        elif explanation.reason == "no_worker":  # That one may name the server's folders.
+            explanation.message = "no worker can take the task just now"
         return explanation.model_copy(update={"id": id})
 
     async def list(

@@ -13,7 +13,7 @@ from sluicegate.model.errors import ConfigError
 _SHORTEST = 8
 """Replacing anything shorter would damage ordinary text."""
 _URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")
-_CALLBACK_TOKEN = re.compile(r"(callbacks(?:\\?/|%2F))[\w-]{30,}")
+_CALLBACK_TOKEN = re.compile(r"(callbacks(?:\\*/|%(?:25)?2F|&#(?:x2F|47);))[\w-]{30,}", re.I)
 _LONGEST_MESSAGE = 2000
 _ISSUED_KEYS_KEPT = 16
 

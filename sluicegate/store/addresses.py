@@ -30,14 +30,18 @@ class Address(NamedTuple):
 
 
 def callback_url(public_url: str, secret: bytes, call: Call) -> str:
+    return f"{public_url}/callbacks/{make_token(secret, call)}"
+
+
+def make_token(secret: bytes, call: Call) -> str:
     plain = bytes.fromhex(call.mark) + call.task_id.encode()
     signature = _sign(secret, plain)
     token = base64.urlsafe_b64encode(signature + _veil(secret, signature, plain))
-    return f"{public_url}/callbacks/{token.decode().rstrip('=')}"
+    return token.decode().rstrip("=")
 
 
 def read_token(secret: bytes, token: str) -> Address | None:
-    """None unless the last segment of a `callback_url` is `token`."""
+    """None unless `make_token` has made it."""
     with suppress(ValueError):
         data = base64.b64decode(token + "=" * (-len(token) % 4), "-_", validate=True)
         signature = data[:_SIGNATURE_BYTES]

@@ -187,7 +187,7 @@ async def identify(request: Request) -> Caller:
     return known
 
 
-def _one_of(*roles: Role) -> Callable[[Request], Awaitable[Caller]]:
+def one_of(*roles: Role) -> Callable[[Request], Awaitable[Caller]]:
     async def check(request: Request) -> Caller:
         if (caller := await identify(request)).role not in roles:
             raise Forbidden(f"a {caller.role} may not do this")
@@ -197,6 +197,6 @@ def _one_of(*roles: Role) -> Callable[[Request], Awaitable[Caller]]:
 
 
 Anyone = Annotated[Caller, Depends(identify)]
-Operator = Annotated[Caller, Depends(_one_of("operator"))]
-OperatorOrReader = Annotated[Caller, Depends(_one_of("operator", "reader"))]
-OperatorOrTenant = Annotated[Caller, Depends(_one_of("operator", "tenant"))]
+Operator = Annotated[Caller, Depends(one_of("operator"))]
+OperatorOrReader = Annotated[Caller, Depends(one_of("operator", "reader"))]
+OperatorOrTenant = Annotated[Caller, Depends(one_of("operator", "tenant"))]

@@ -8,8 +8,6 @@ from starlette.requests import ClientDisconnect
 
 from sluicegate.client import Client
 from sluicegate.handlers.http.callbacks import LARGEST_CALLBACK
-from sluicegate.model.errors import Unavailable
-from sluicegate.store.retries import warn_retrying
 
 router = APIRouter(include_in_schema=False)
 
@@ -18,12 +16,8 @@ router = APIRouter(include_in_schema=False)
 async def callback(token: str, request: Request) -> dict[str, bool]:
     """The reply says nothing of the task. Some providers count only 200 as received."""
     client: Client = request.app.state.client
-    try:
-        await client.callbacks.address(token)  # before a stranger's body is read
-        await client.callback(token, await _body(request), request.headers)
-    except Unavailable as error:
-        warn_retrying("take providers' callbacks", error)
-        raise Unavailable("send it again later") from None  # the cause is not for strangers
+    await client.callbacks.address(token)  # before a stranger's body is read
+    await client.callback(token, await _body(request), request.headers)
     return {"received": True}
 
 

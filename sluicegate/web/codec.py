@@ -11,8 +11,7 @@ from temporalio.api.common.v1 import Payloads
 
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
-from sluicegate.web.auth import identify
-from sluicegate.web.errors import Forbidden
+from sluicegate.web.auth import one_of
 
 
 def routes(ui_url: str | None) -> list[Route]:
@@ -37,8 +36,7 @@ def routes(ui_url: str | None) -> list[Route]:
 
 
 async def _convert(request: Request) -> Response:
-    if (caller := await identify(request)).role != "operator":
-        raise Forbidden(f"a {caller.role} may not do this")
+    await one_of("operator")(request)
     try:
         payloads = json_format.Parse(await request.body(), Payloads(), ignore_unknown_fields=True)
     except (json_format.ParseError, UnicodeDecodeError):

@@ -21,7 +21,7 @@ from sluicegate.model.errors import (
     Unavailable,
     describe_invalid,
 )
-from sluicegate.model.logs import log
+from sluicegate.store.retries import warn_retrying
 
 Code = Literal[
     "bad_input",
@@ -86,7 +86,7 @@ _STATUSES: dict[int, Code] = {
 }
 
 
-def describe(error: Exception, request: Request | None = None) -> tuple[int, Problem]:
+def describe(error: Exception, request: Request) -> tuple[int, Problem]:
     """The HTTP status for an error, and what the caller is told."""
     if isinstance(error, RPCError):
         error = Unavailable(describe_failure(error))
@@ -101,10 +101,10 @@ def describe(error: Exception, request: Request | None = None) -> tuple[int, Pro
         (status, code), message = _KINDS[kind], str(error)
     else:
         status, code, message = 500, "internal", "the server has failed; its log says why"
-    caller = getattr(request.state, "sluicegate_caller", None) if request else None
-    if status >= 500 and caller and getattr(caller, "role", None) == "tenant":
+    caller = getattr(request.state, "sluicegate_caller", None)
+    if status >= 500 and getattr(caller, "role", None) not in ("operator", "reader"):
         # The cause is for operators, and may name the deployment's hosts, files or modules.
-        log.warning("a request of tenant %s failed: %s", caller.name, message)
+        warn_retrying("serve tenants or providers' callbacks", error)
         message = "the service cannot do this just now"
     # A message may quote input that is huge, or is not valid Unicode.
     return status, Problem(code=code, message=message[:2000].encode(errors="replace").decode())

@@ -128,3 +128,5 @@ def test_an_address_shows_no_task_id_and_messages_show_no_address():
     assert read_token(b"another", token) is None
     assert b"acme" not in base64.urlsafe_b64decode(token + "==")
     assert token not in Credentials().scrub_message(f'{{"webhook": "{url}"}}')
+    for slash in ("\\/", "\\\\\\/", "%2F", "%2f", "%252F", "&#x2F;", "&#47;"):
+        assert token not in Credentials().scrub_message(url.replace("/", slash)), slash

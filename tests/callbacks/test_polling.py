@@ -3,7 +3,9 @@
 import asyncio
 import time
 
-from sluicegate import Client, Status
+import pytest
+
+from sluicegate import Client, ConfigError, Status, Unavailable
 from sluicegate.store.job_record import PROMPT_CALLBACKS
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, events_of, nothing_is_held, polled_again, reaches, submit
@@ -196,3 +198,40 @@ async def test_a_task_without_callbacks_has_the_same_history_as_without_an_addre
         return [kind for kind in kinds if kind.startswith(("activity", "timer", "upsert"))]
 
     assert await commands("a") == await commands("b", public_url="https://gate.example")
+
+
+async def test_a_result_that_repeats_the_address_is_stored_without_it(serve, provider, monkeypatch):
+    client = (await serve(provider)).client
+    article = "https://docs.example/callbacks/how-to-receive-them-in-your-own-application"
+    monkeypatch.setattr(provider, "result_of", lambda job: [job.callback_url, article])
+    task = await polling(client, "a")
+
+    provider.finish()
+
+    hidden = f"{client.config.public_url}/callbacks/[redacted]"
+    assert (await task.wait()).result == [hidden, article]
+
+
+@pytest.mark.parametrize(("kind", "status"), [(Unavailable, 503), (ConfigError, 500)])
+async def test_callbacks_share_one_failure_and_are_not_told_its_cause(
+    deploy, monkeypatch, kind, status
+):
+    client, arrived, reads = await deploy(worker=False), [], []
+    address = client.callbacks.address
+
+    async def arriving(token):
+        arrived.append(token)
+        return await address(token)
+
+    async def failing(deployment):
+        reads.append(deployment)
+        await until(lambda: len(arrived) == 5)
+        raise kind("the cause")
+
+    monkeypatch.setattr(client.callbacks, "address", arriving)
+    monkeypatch.setattr("sluicegate.client.callbacks.read_secret", failing)
+    async with served(client) as site:
+        replies = await asyncio.gather(*(site.stranger.post("/callbacks/a") for _ in range(5)))
+
+    assert {(each.status_code, "the cause" in each.text) for each in replies} == {(status, False)}
+    assert len(reads) == 1  # One after another, each would wait out all the timeouts before it.

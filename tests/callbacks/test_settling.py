@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sluicegate import Status
+from sluicegate import BadInput, Status
 from sluicegate.testing import Fault, until
 from tests.tasks import all_succeed, nothing_is_held, reaches, submit
 
@@ -137,3 +137,15 @@ async def test_a_flood_of_made_up_jobs_is_polled_only_a_few_times(serve, provide
 
     assert {reply.status_code for reply in replies} <= {200, 503}
     assert 1 <= len({poll.job_id for poll in provider.log.polls}) <= 9
+
+
+async def test_a_person_who_has_missed_it_cannot_discard_the_job_that_it_named(serve, provider):
+    client = (await serve(provider)).client
+    task = await unknown(client, provider, "a")
+    provider.finish()
+    await reaches(task, Status.SUCCEEDED)
+
+    with pytest.raises(BadInput, match="is SUCCEEDED"):
+        await client.resolve("a", job_id=None)
+
+    assert (await task.get()).result["name"] == "a"

@@ -216,6 +216,7 @@ async def test_bad_input_gets_a_code_and_names_its_cause(web, deploy, provider):
         ("GET /v1/budgets", None, 400, "bad_input", "tenant"),
         ("POST /v1/providers/acne/pause", None, 400, "bad_input", "'acme'"),
         ("POST /v1/providers/acme/pause", '{"reason": "\\ud800"}', 400, "bad_input", "reason"),
+        ("POST /v1/providers/acme/pause", '{"duration": 0}', 400, "bad_input", "longer than 0"),
         ("POST /v1/limits/rate", '{"provider": "acme"}', 400, "bad_input", "rate"),
         ("POST /v1/limits/rate", '{"provider": "acme", "rate": "5 x/s"}', 400, "bad_input", "unit"),
     ]:

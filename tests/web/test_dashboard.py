@@ -4,15 +4,18 @@ import asyncio
 import csv
 import html
 import io
+import json
 import re
 import time
 from collections import Counter
+from unittest.mock import AsyncMock
 
 from temporalio.client import WorkflowHandle
 
 from sluicegate import Status
+from sluicegate.client.connection import NoWorker
 from sluicegate.testing import Fault, until
-from sluicegate.web.dashboard import readings
+from sluicegate.web.dashboard import formats, readings
 from sluicegate.web.dashboard.monitor import STATUS_EVERY
 from sluicegate.web.hiding import HIDDEN
 from tests.tasks import acme, all_succeed, reaches, settles, status_of, submit, waits_for
@@ -284,7 +287,7 @@ async def test_each_limit_is_changed_and_reset(web, deploy, provider):
         ("/limits/budget?tenant=t1", "8/month", "Budget 8 tasks/month"),
         ("/limits/budget?tenant=t1", "none", "Budget none"),
     ]:
-        for wrong in ("", "-1", "1,000"):
+        for wrong in ("", "-1", "1,000", "5 typos/day"):
             refused = await http.post(path, data={"value": wrong})
             assert (refused.status_code, f'value="{wrong}"' in refused.text) == (400, True)
         reply = await http.post(path, data={"value": value})
@@ -335,3 +338,65 @@ async def test_a_wrong_address_gets_a_page_that_names_the_cause(web, deploy, pro
         assert (await shows(http, path, cause)).status_code == code
     await shows(http, "/tasks?since=2027-01-31+14:00", "No task matches")
     await shows(http, "/tasks", "There is no task yet")
+
+
+async def test_a_form_that_was_left_open_does_not_undo_a_colleagues_resolve(web, deploy, provider):
+    client = await deploy(acme(provider))
+    http = (await web(client)).operator
+    provider.on_submit.inject(Fault.dropped())
+    await (await submit(client, "a")).wait()
+    await shows(http, "/tasks/a/resolve", "It has no job")
+    await all_succeed([await client.resolve("a", job_id=provider.log.jobs[0].id)])
+
+    reply = await http.post("/tasks/a/resolve", data={"outcome": "none"})
+
+    assert (reply.status_code, "is SUCCEEDED by now" in words(reply)) == (400, True)
+    assert (await client.get("a")).result["name"] == "a"
+
+
+async def test_a_tenant_is_not_told_what_is_wrong_with_the_server(
+    web, deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider), worker=False)
+    site = await web(client, authenticate=by_role)
+    await client.for_tenant("ann").submit("ocr", id="a")
+    monkeypatch.setattr("sluicegate.client.connection.full_disk", lambda: f"/{SECRET} is full")
+    for target in ("explaining.ask", "task.Task.cancel"):
+        monkeypatch.setattr(f"sluicegate.client.{target}", AsyncMock(side_effect=NoWorker))
+
+    for caller, id, is_told in (("operator:bob", "ann%2Fa", True), ("tenant:ann", "a", False)):
+        http = site.http(caller)
+        assert (SECRET in (await http.get(f"/v1/tasks/{id}/why")).text) == is_told
+        assert (SECRET in (await http.post(f"/tasks/{id}/cancel")).text) == is_told
+
+
+async def test_a_tenants_change_leaves_others_their_answers(web, deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+    site = await web(client, authenticate=by_role)
+    reader, ann = site.http("reader:bob"), site.http("tenant:ann")
+    await client.for_tenant("ann").submit("ocr", id="a", delay="1h")
+
+    async def endless(**query):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(client, "usage", usage := AsyncMock(side_effect=endless))
+    monkeypatch.setattr(readings, "PATIENCE", 0.1)
+
+    await reader.get("/usage")
+    assert (await ann.post("/tasks/a/cancel")).status_code == 303
+    await reader.get("/usage")
+
+    assert usage.await_count == 1
+
+
+def test_only_the_start_of_a_long_value_is_formatted():
+    text = formats.as_json([*range(1000), object()], 50)  # Its end cannot be formatted at all.
+    assert text[:50] == json.dumps([*range(1000)], indent=2)[:50]
+    assert len(text) > 50
+
+
+async def test_a_long_result_is_cut_short_and_not_fetched_again(web, deploy, provider):
+    client = await deploy(acme(provider))
+    await all_succeed([await submit(client, "a", params={"result_bytes": 30_000})])
+    page = await shows((await web(client)).operator, "/tasks/a", "The first 20,000 characters")
+    assert "data-every" not in page.text

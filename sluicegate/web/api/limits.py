@@ -1,13 +1,11 @@
 """Routes for providers, limits and usage."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 from fastapi import Query
 
 from sluicegate.client import TenantClient
-from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Name
 from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, UsageRow
 from sluicegate.web.api import shapes
@@ -65,8 +63,7 @@ async def resume(
 @router.post("/limits/rate", status_code=204)
 async def limit_rate(body: shapes.RateLimit, client: WholeClient, caller: Operator) -> None:
     """Set a provider's rate."""
-    with _callers_limit():
-        await client.limit_rate(by=caller.name, **body.arguments())
+    await client.limit_rate(by=caller.name, **body.arguments())
 
 
 @router.post("/limits/account", status_code=204)
@@ -84,21 +81,10 @@ async def limit_tenant(body: shapes.TenantLimit, client: WholeClient, caller: Op
 @router.post("/limits/budget", status_code=204)
 async def limit_budget(body: shapes.BudgetLimit, client: WholeClient, caller: Operator) -> None:
     """Set the budgets of a tenant, a provider or an account."""
-    with _callers_limit():
-        await client.limit_budget(by=caller.name, **body.arguments())
+    await client.limit_budget(by=caller.name, **body.arguments())
 
 
 @router.post("/tenants", status_code=204)
 async def set_tenants(body: shapes.Plans, client: WholeClient, caller: Operator) -> None:
     """Set tenants' plans in one step."""
-    with _callers_limit():
-        await client.set_tenants(by=caller.name, **body.arguments())
-
-
-@contextmanager
-def _callers_limit() -> Iterator[None]:
-    """The client refuses a limit in an unknown unit as it would in the file. Here it is input."""
-    try:
-        yield
-    except ConfigError as error:
-        raise BadInput(str(error)) from None
+    await client.set_tenants(by=caller.name, **body.arguments())

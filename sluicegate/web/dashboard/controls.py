@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Form, Response
 
 from sluicegate.model.errors import BadInput
-from sluicegate.model.units import parse_duration
 from sluicegate.web import errors
 from sluicegate.web.dashboard import gauges
 from sluicegate.web.dashboard.gauges import Gauge, Owner
@@ -28,7 +27,7 @@ async def attempt(
     try:
         await change()
     except EXPECTED as error:
-        code, problem = errors.describe(error)
+        code, problem = errors.describe(error, page.request)
         return form(code, problem=problem.message, typed=await page.request.form())
     return page.changed(then)
 
@@ -49,12 +48,13 @@ async def pause_form(page: OperatorPage, name: str, action: Literal["pause", "re
 async def pause(
     page: OperatorPage, name: str, reason: Field = "", duration: Field = ""
 ) -> Response:
-    async def change() -> None:
-        seconds = parse_duration(duration) if duration.strip() else None
-        if seconds == 0:
-            raise BadInput("a pause must be longer than 0")
-        await page.client.pause(name, reason=reason.strip(), duration=seconds, by=page.name)
-
+    change = partial(
+        page.client.pause,
+        name,
+        reason=reason.strip(),
+        duration=duration.strip() or None,
+        by=page.name,
+    )
     then = page.url("providers", name, done="pause")
     return await attempt(page, change, then, partial(page.render, "pause.html", name=name))
 

@@ -59,8 +59,13 @@ def status_name(status: Status) -> str:
     return _STATUSES.get(status, status.capitalize())
 
 
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=2)
+def as_json(value: object, longest: int) -> str:
+    """It stops soon after `longest` characters, since a large result would hold up the server."""
+    text = ""
+    for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(value):
+        if len(text := text + piece) > longest:
+            break
+    return text
 
 
 FILTERS: dict[str, Callable[..., Any]] = {

@@ -36,7 +36,7 @@ class Monitor:
         self._samples: defaultdict[tuple[Owner, str], deque[Sample]] = defaultdict(deque)
 
     async def status(self) -> Reading[DeploymentStatus]:
-        return await self.readings.read("status", self._sample, STATUS_EVERY)
+        return await self.readings.read((None, "status"), self._sample, STATUS_EVERY)
 
     def samples(self, gauge: Gauge) -> Sequence[Sample]:
         return self._samples.get((gauge.owner, gauge.label), ())

@@ -78,6 +78,7 @@ class Page:
         self.caller = caller
         self.role = caller.role if caller else None
         self.name = caller.name if caller else ""
+        self._tenant = self.name if self.role == "tenant" else None
         self.client: Client = request.app.state.client
         self.monitor: Monitor = request.app.state.monitor
         self.has_sign_in = isinstance(request.app.state.authenticate, Tokens)
@@ -88,7 +89,7 @@ class Page:
     @property
     def view(self) -> Client | TenantClient:
         """The tasks that the caller may see."""
-        return self.client.for_tenant(self.name) if self.role == "tenant" else self.client
+        return self.client.for_tenant(self._tenant) if self._tenant else self.client
 
     def seen(self, report: Any) -> Any:
         assert self.caller is not None
@@ -98,8 +99,8 @@ class Page:
         self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
     ) -> T | None:
         """None while it is loading, or if it has failed."""
-        whose = self.name if self.role == "tenant" else None
-        return self._shown(await self.monitor.readings.read((whose, key), ask, every, wait=wait))
+        reading = await self.monitor.readings.read((self._tenant, key), ask, every, wait=wait)
+        return self._shown(reading)
 
     async def status(self) -> DeploymentStatus | None:
         if (status := self._shown(await self.monitor.status())) is None:
@@ -149,7 +150,7 @@ class Page:
         return HTMLResponse(self.html(template, **values), code, HEADERS)
 
     def changed(self, url: str) -> Response:
-        self.monitor.readings.forget()
+        self.monitor.readings.forget(self._tenant)
         return RedirectResponse(url, 303)
 
 

@@ -12,6 +12,8 @@ from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.logs import log
 
 T = TypeVar("T")
+Key = tuple[str | None, Hashable]
+"""The tenant that asks, if it is one, and what is asked."""
 
 PATIENCE = 2.0
 """How long a page waits for an answer before it says that it is loading."""
@@ -47,11 +49,11 @@ class _Question:
 
 class Readings:
     def __init__(self) -> None:
-        self._questions: dict[Hashable, _Question] = {}
+        self._questions: dict[Key, _Question] = {}
         self._asking: set[asyncio.Task[None]] = set()
 
     async def read(
-        self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
+        self, key: Key, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
     ) -> Reading[T]:
         """Ask at most once in `every` seconds. Unless told to `wait`, return soon in any case."""
         # Putting it back last keeps the questions in the order of their use.
@@ -71,9 +73,10 @@ class Readings:
         late = question.reading.value is not None and time.monotonic() > question.due + _LATE
         return replace(question.reading, late=late)
 
-    def forget(self) -> None:
-        """After a change, so that the next page shows it."""
-        self._questions.clear()
+    def forget(self, tenant: str | None = None) -> None:
+        """After a change, so that the next page shows it. A tenant forgets only what it asked."""
+        for key in [key for key in self._questions if tenant in (None, key[0])]:
+            del self._questions[key]
 
     async def close(self) -> None:
         for task in self._asking:

@@ -111,6 +111,9 @@ async def act_on_one(
 
     async def act() -> None:
         if action == "resolve":
+            # The form may be old, and a second resolve would discard the job that the first named.
+            if task.status is not Status.SUBMIT_UNKNOWN:
+                raise BadInput(f"the task is {task.status} by now, so nothing was changed")
             await page.client.resolve(id, job_id=choices.job(), by=page.name)
         elif action == "retry":
             await page.view.retry(id, may_pay_twice=choices.may_pay_twice)
@@ -189,7 +192,7 @@ async def _progress(
             async for _ in changed:
                 done += 1
         except EXPECTED as error:
-            problem = errors.describe(error)[1].message
+            problem = errors.describe(error, page.request)[1].message
 
     head, _, tail = page.html("acting.html", progress=_PROGRESS, **values).partition(_PROGRESS)
     step = partial(page.html, "acting_step.html", **values)
