@@ -1,9 +1,12 @@
 """A handle on one task."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 
@@ -14,6 +17,8 @@ from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.tasks import describe_task, read_record, read_request, read_summary
 
+T = TypeVar("T", bound=TaskSummary)
+
 _WATCH_INTERVAL = 1.0
 
 
@@ -23,6 +28,22 @@ class Scope:
 
     tenant: str
     prefix: str
+    files: Path | None
+
+    def text(self, message: str) -> str:
+        """Where the server keeps its files is not for tenants to know."""
+        if self.files is None:
+            return message
+        forms = self.files.resolve(), self.files.absolute()
+        paths = "|".join(re.escape(str(path)) for path in forms)
+        return re.sub(rf"(?<![\w/])(?:{paths})(?![\w-])", "[files]", message)
+
+    def task(self, task: T) -> T:
+        """The task as its tenant sees it."""
+        error = task.error and task.error.model_copy(
+            update={"message": self.text(task.error.message)}
+        )
+        return task.model_copy(update={"id": task.id.removeprefix(self.prefix), "error": error})
 
 
 class Task:
@@ -106,8 +127,7 @@ class Task:
 
     async def _record(self, run: WorkflowExecutionDescription) -> Record:
         record = await read_record(self._deployment, run)
-        record.id = self.id
-        return record
+        return self._scope.task(record) if self._scope else record
 
     async def _signal(self, name: str) -> None:
         with reaching_temporal():

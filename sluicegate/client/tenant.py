@@ -13,7 +13,7 @@ from sluicegate.client.explaining import ask_tenant
 from sluicegate.client.listing import Filters
 from sluicegate.client.task import Scope, Task
 from sluicegate.client.usage import Moment
-from sluicegate.model.errors import BadInput
+from sluicegate.model.errors import BadInput, InvalidTask
 from sluicegate.model.records import Record, TaskPage, TaskSummary
 from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageRow
 
@@ -35,7 +35,7 @@ class TenantClient:
             raise BadInput("the tenant is empty")
         self.tenant = tenant
         self._client = client
-        self._scope = Scope(tenant, prefix=f"{tenant.translate(_ESCAPES)}/")
+        self._scope = Scope(tenant, f"{tenant.translate(_ESCAPES)}/", client.config.files)
 
     async def submit(
         self, handler: str | BaseModel, params: Any = None, **options: "Unpack[Options]"
@@ -46,7 +46,10 @@ class TenantClient:
         options["id"], options["tenant"] = id and self._scope.prefix + id, self.tenant
         # A tenant's files are those in the folder of its name, which "." must not make the whole.
         folder = re.sub(r"^\.", "%2E", self._scope.prefix)
-        task = await self._client._submit(handler, params, options, within=folder)
+        try:
+            task = await self._client._submit(handler, params, options, within=folder)
+        except InvalidTask as error:
+            raise InvalidTask(self._scope.text(str(error))) from None
         return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
     def task(self, id: str) -> Task:
@@ -79,19 +82,21 @@ class TenantClient:
             explanation.message = "the provider is not taking submits just now"
         elif explanation.reason == "no_worker":  # That one may name the server's folders.
             explanation.message = "no worker can take the task just now"
-        return explanation.model_copy(update={"id": id})
+        explanation.id, explanation.message = id, self._scope.text(explanation.message)
+        explanation.problem = explanation.problem and self._scope.text(explanation.problem)
+        return explanation
 
     async def list(
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[TaskSummary]:
         async for task in self._client.list(limit=limit, **self._own(filters)):
-            yield self._with_own_id(task)
+            yield self._scope.task(task)
 
     async def page(
         self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> TaskPage:
         page = await self._client.page(limit=limit, cursor=cursor, **self._own(filters))
-        page.tasks = [self._with_own_id(task) for task in page.tasks]
+        page.tasks = [self._scope.task(task) for task in page.tasks]
         return page
 
     async def count(self, **filters: Unpack[Filters]) -> int:
@@ -116,9 +121,6 @@ class TenantClient:
         """The tenant's budgets, and how much of each it has used in the present period."""
         with reaching_temporal():
             return (await ask_tenant(self._client.deployment, self.tenant)).limits
-
-    def _with_own_id(self, task: TaskSummary) -> TaskSummary:
-        return task.model_copy(update={"id": task.id.removeprefix(self._scope.prefix)})
 
     def _own(self, filters: Filters) -> Filters:
         self._refuse_other(filters.get("tenant"))

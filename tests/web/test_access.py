@@ -193,3 +193,33 @@ async def test_a_tenant_has_its_own_view(web, deploy, provider):
     for option in ({"priority": 1}, {"account": "a"}, {"provider": "acme"}, {"usage": {"p": 0}}):
         assert refusal(await submit_as_t2(**option)) == (403, "forbidden")
     assert ok(await submit_as_t2(priority=-1), 201)["tenant"] == "t2"
+
+
+async def test_a_tenant_is_not_told_where_the_servers_files_are(web, deploy, provider, tmp_path):
+    (own := tmp_path / SECRET / "t1").mkdir(parents=True)
+    (own / "gone.png").write_text("a scan")
+    config = acme(provider, {"file_params": ["scan"]}) | {"files": str(own.parent)}
+    config["handlers"]["ocr"]["submit"]["inline_files"] = "data_url"
+    client = await deploy(config)
+    site = await web(client, authenticate=by_role)
+    tenant, operator = site.http("tenant:t1"), site.http("operator:ann")
+
+    def send(path):
+        task = {"handler": "ocr", "id": "a", "params": {"scan": path}}
+        return tenant.post("/v1/tasks", json=task)
+
+    for path in ("missing.png", "../other.png", "file:a.png"):
+        reply = await send(path)
+        assert (refusal(reply), SECRET in reply.text) == ((400, "invalid_task"), False)
+        assert path in reply.text
+    await client.pause("acme")
+    ok(await send("gone.png"), 201)
+    (own / "gone.png").unlink()
+    await client.resume("acme")
+    await client.task("t1/a").wait()
+    await until(lambda: client.count(status=Status.FAILED))
+
+    assert SECRET in (await operator.get("/v1/tasks/t1%2Fa")).text
+    for path in ("", "/a", "/a/why", "/a/wait", "/a/events"):
+        text = (await tenant.get(f"/v1/tasks{path}")).text
+        assert ("there is no file" in text, SECRET in text) == (True, False), path

@@ -116,7 +116,8 @@ async def test_many_tasks_are_steered(web, deploy, provider):
     tasks = [{"handler": "ocr", "id": id, "tenant": id[0], "delay": "1h"} for id in ("x1", "y1")]
     reply = await http.post("/v1/bulk/submit", json={"tasks": [*tasks, {"handler": "orc"}]})
     assert (refusal(reply), reply.json()["done"]) == ((400, "invalid_task"), ["x1", "y1"])
-    assert await bulk("submit", tasks=[*tasks, tasks[0] | {"id": "x2"}]) == ["x1", "x2", "y1"]
+    third = tasks[0] | {"id": "x2", "params": None}  # Null is unset, as for one task.
+    assert await bulk("submit", tasks=[*tasks, third]) == ["x1", "x2", "y1"]
     await has_count(http, 3, status="PENDING_SUBMIT")
 
     for careless in ({}, {"tenant": "x"}, {"filter": {"tennant": "x"}}, {"filter": {"tenant": ""}}):

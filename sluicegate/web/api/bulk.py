@@ -6,6 +6,7 @@ from fastapi import Request
 
 from sluicegate.client import Task
 from sluicegate.client.changing import Changes
+from sluicegate.model.records import TaskSpec
 from sluicegate.web.api import shapes
 from sluicegate.web.api.common import WholeClient, new_router
 from sluicegate.web.auth import Operator
@@ -18,7 +19,8 @@ async def submit_many(
     body: shapes.SubmitMany, request: Request, client: WholeClient, caller: Operator
 ) -> shapes.Done:
     """Create tasks in order, up to the first that is refused."""
-    return await _collect(request, client.submit_many(body.tasks))
+    specs = (TaskSpec.parse(**task.arguments()) for task in body.tasks)
+    return await _collect(request, client.submit_many(specs))
 
 
 @router.post("/bulk/cancel")
