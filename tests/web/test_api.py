@@ -116,7 +116,8 @@ async def test_many_tasks_are_steered(web, deploy, provider):
     tasks = [{"handler": "ocr", "id": id, "tenant": id[0], "delay": "1h"} for id in ("x1", "y1")]
     reply = await http.post("/v1/bulk/submit", json={"tasks": [*tasks, {"handler": "orc"}]})
     assert (refusal(reply), reply.json()["done"]) == ((400, "invalid_task"), ["x1", "y1"])
-    assert await bulk("submit", tasks=[*tasks, tasks[0] | {"id": "x2"}]) == ["x1", "x2", "y1"]
+    third = tasks[0] | {"id": "x2", "params": None}  # Null is unset, as for one task.
+    assert await bulk("submit", tasks=[*tasks, third]) == ["x1", "x2", "y1"]
     await has_count(http, 3, status="PENDING_SUBMIT")
 
     for careless in ({}, {"tenant": "x"}, {"filter": {"tennant": "x"}}, {"filter": {"tenant": ""}}):
@@ -216,6 +217,7 @@ async def test_bad_input_gets_a_code_and_names_its_cause(web, deploy, provider):
         ("GET /v1/budgets", None, 400, "bad_input", "tenant"),
         ("POST /v1/providers/acne/pause", None, 400, "bad_input", "'acme'"),
         ("POST /v1/providers/acme/pause", '{"reason": "\\ud800"}', 400, "bad_input", "reason"),
+        ("POST /v1/providers/acme/pause", '{"duration": 0}', 400, "bad_input", "longer than 0"),
         ("POST /v1/limits/rate", '{"provider": "acme"}', 400, "bad_input", "rate"),
         ("POST /v1/limits/rate", '{"provider": "acme", "rate": "5 x/s"}', 400, "bad_input", "unit"),
     ]:
