@@ -16,6 +16,7 @@ from sluicegate.activities.pace import Pace
 from sluicegate.activities.poll import Poll
 from sluicegate.admission.messages import Message, Release, Symptom
 from sluicegate.handlers.connections import http_client
+from sluicegate.model.records import Status
 from sluicegate.store.deployment import describe
 from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking
 from sluicegate.store.names import TRACK_ACTIVITY
@@ -157,8 +158,10 @@ class Tracker:
     async def _release(self, order: TrackOrder, tracking: Tracking, ending: Ending | None) -> bool:
         """False leaves it to the workflow: a stopping worker must not wait for admission."""
         age = max(0, self._calls.clock.earliest() - tracking.submitted)
-        # A job that we cut short says nothing of how long an unknown one may run.
-        seconds = None if tracking.cancel else age
+        # A job that was cut short says nothing of how long an unknown one may run. Its failure may
+        # be our own cancel, which polls that outlive their task know nothing of.
+        cut_short = tracking.cancel or (ending and ending.status is not Status.SUCCEEDED)
+        seconds = None if cut_short else age
         used = order.call.used(order.call.usage(ending)) if ending else None
         release = Release(order.grant, tenant=False, job_seconds=seconds, used=used)
         mail: list[Message] = [order.settle, release] if order.settle else [release]

@@ -94,12 +94,15 @@ async def test_an_unknown_task_is_retried_only_by_one_who_may_pay_twice(deploy, 
     await all_succeed([again, lost])
 
 
-async def test_a_job_that_we_cancelled_does_not_shorten_the_hold(deploy, make_provider):
+async def test_a_job_that_was_cut_short_does_not_shorten_the_hold(deploy, make_provider):
     provider = make_provider(job_seconds=None, cancellable=True)
     client = await deploy(acme(provider))
     cancelled = await submit(client, "cancelled")
     await reaches(cancelled, Status.RUNNING)
     await cancelled.cancel()
+    await nothing_is_held(client)
+    provider.job_seconds = 0
+    assert (await (await client.submit("ocr", {"fail": True})).wait()).status == Status.FAILED
     await nothing_is_held(client)
 
     provider.on_submit.inject(Fault.dropped())
