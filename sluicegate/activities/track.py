@@ -57,8 +57,13 @@ class Tracker:
             with self._calls.running(lambda: (tracking,)):
                 return await self._follow(order, tracking)
         except asyncio.CancelledError:
+            if not ((why := activity.cancellation_details()) and why.not_found):
+                raise
             await self._keep_if_deleted(order, tracking)
-            raise
+            # Polls outlive their task as a rule, and the SDK would log a traceback for each.
+            raise ApplicationError(
+                "nothing waits for these polls any more", category=ApplicationErrorCategory.BENIGN
+            ) from None
 
     async def poll_briefly(self, order: TrackOrder, seconds: float) -> PollReport | None:
         """Make the polls that can start within `seconds`. Return a report if the job has ended."""
@@ -170,8 +175,8 @@ class Tracker:
 
     async def _keep_if_deleted(self, order: TrackOrder, tracking: Tracking) -> None:
         """Once a workflow has been deleted, only this activity still knows its job."""
-        deployment, why = self._calls.deployment, activity.cancellation_details()
-        if why and why.not_found and not await describe(deployment.task(order.call.task_id)):
+        deployment = self._calls.deployment
+        if not await describe(deployment.task(order.call.task_id)):
             job = JobRecord(
                 call=order.call,
                 grant=order.grant,
