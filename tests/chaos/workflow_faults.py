@@ -175,6 +175,10 @@ class WorkflowFaults:
                         raise
                     self._stage.note(f"Temporal refused to reset {handle.id}: {error.message}")
                     return False
+                cancel = "workflow_execution_cancel_requested_event_attributes"
+                if any(event.HasField(cancel) for event in history.events[:point]):
+                    # The new run has a copy of that request, which undoes a later retry.
+                    self._evidence.revived.discard(self._deployment.names.task_id(handle.id))
                 return True
         return False
 

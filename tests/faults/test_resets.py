@@ -141,6 +141,24 @@ async def test_on_final_hears_of_a_task_that_is_cancelled_just_after_its_reset(
     assert [record.error.code for record in records] == ["canceled"]
 
 
+async def test_a_reset_to_after_a_cancel_cancels_again_and_retry_has_the_result(deploy, provider):
+    client = await deploy(acme(provider))
+    await client.pause("acme")
+    task = await submit(client, "x")
+    await waits_for(client, task, "provider_paused")
+    await task.cancel()
+    await task.wait()
+    cancelled_run = (await client.deployment.task("x").describe()).run_id
+    await client.resume("acme")
+    await all_succeed([await client.retry("x")])
+
+    await reset(client, "x", -1, cancelled_run)
+
+    assert (await task.wait()).status is Status.CANCELED
+    assert (await (await client.retry("x")).wait()).result == {"name": "x"}
+    assert len(provider.log.submits) == 1
+
+
 async def test_a_reset_of_a_reset_does_not_trust_what_the_first_one_found(deploy, provider):
     client = await deploy(acme(provider))
     await client.pause("acme")
