@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
@@ -12,7 +13,16 @@ from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeou
 from temporalio.service import RPCError
 
 from sluicegate.activities.clock import ServerClock
-from sluicegate.admission.messages import Ask, Entry, Grant, Message, Observed, Symptom, Term
+from sluicegate.admission.messages import (
+    Ask,
+    Entry,
+    Grant,
+    Message,
+    Observed,
+    Symptom,
+    Term,
+    Withdraw,
+)
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call
@@ -25,6 +35,10 @@ U = TypeVar("U", Exchanged, Renewed)
 
 _GATHER = 0.02
 """The least time between two batches. The first after a quiet spell leaves at once."""
+_SLOW_GATHER = 0.2
+"""The same for tasks that leave the line, or join a long one. No capacity waits for those, and a
+batch costs admission nearly as much for one task as for ten."""
+_LONG_LINE = 50
 _CLOCK_INTERVAL = 3.0
 _REPLY_PATIENCE = 3.0
 _ROUTINE_INTERVAL = 5.0
@@ -41,8 +55,13 @@ _LAST_WORDS = 1.0
 class _Batches(Generic[T, R]):
     """Per provider, one call is in flight, and the next takes all that has gathered."""
 
-    def __init__(self, send: Callable[[str, list[T]], Awaitable[R]]) -> None:
+    def __init__(
+        self,
+        send: Callable[[str, list[T]], Awaitable[R]],
+        can_wait: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         self._send = send
+        self._can_wait = can_wait
         self._next: dict[str, tuple[list[T], asyncio.Future[R]]] = {}
         self._senders: dict[str, asyncio.Task[None]] = {}
 
@@ -68,7 +87,7 @@ class _Batches(Generic[T, R]):
                 done.set_result(await self._send(provider, items))
             except Exception as error:
                 done.set_exception(error)
-            await asyncio.sleep(_GATHER)
+            await asyncio.sleep(_SLOW_GATHER if self._can_wait(provider) else _GATHER)
         del self._senders[provider]
 
 
@@ -77,7 +96,9 @@ class Outbox:
         self._deployment = deployment
         self._clock = clock
         self._messages = _Batches(self._tell)
-        self._asks = _Batches(self._exchange)
+        self._withdrawals = _Batches(self._tell, lambda _: True)
+        self._asks = _Batches(self._exchange, lambda provider: self._long_line[provider])
+        self._long_line: defaultdict[str, bool] = defaultdict(bool)
         self._renewals = _Batches(self._renew)
         self._clock_asked = -math.inf
         self._routine_at: dict[tuple[str, str, str | None], float] = {}
@@ -85,7 +106,9 @@ class Outbox:
     @activity.defn(name="sluicegate.post")
     async def post(self, provider: str, messages: list[Message]) -> None:
         """Returns when Temporal has the messages."""
-        await asyncio.shield(self._messages.add(provider, messages))
+        leaving = all(isinstance(each, Withdraw) for each in messages)
+        batches = self._withdrawals if leaving else self._messages
+        await asyncio.shield(batches.add(provider, messages))
 
     async def ask(self, provider: str, ask: Ask) -> Grant | None:
         """Join the line. Returns the grant if there is room now; otherwise a signal brings it."""
@@ -116,6 +139,7 @@ class Outbox:
 
     async def close(self) -> None:
         await self._messages.close(_LAST_WORDS)
+        await self._withdrawals.close(0)
         await self._asks.close(0)
         await self._renewals.close(0)
 
@@ -137,6 +161,7 @@ class Outbox:
             log.debug("asking admission by signal, after: %s", cause(error))
             await self._tell(provider, asks)
             return {}
+        self._long_line[provider] = not reply.grants and reply.waiting >= _LONG_LINE
         return {grant.entry: grant for grant in reply.grants}
 
     async def _renew(self, provider: str, grants: list[str]) -> Renewed:

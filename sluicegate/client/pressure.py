@@ -7,8 +7,11 @@ from collections import deque
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.store.deployment import Deployment
 
-_LEAD = 3
-"""A bulk change stays between one and two times this many tasks ahead of the workers."""
+_LEAD = 15
+"""A bulk change stays between one and two times this many tasks ahead of the workers.
+
+That lets a worker gather their messages to admission, and leaves it some of its 40 workflow task
+slots for the tasks that are running."""
 _PATIENCE = 5.0
 
 
@@ -30,5 +33,5 @@ class BackPressure:
                 if time.monotonic() >= give_up:
                     self._patience = 0  # no worker is running, so there is none to spare
                     return
-                await asyncio.sleep(0.02)
+                await asyncio.sleep(0.05)
         self._patience = _PATIENCE

@@ -37,6 +37,8 @@ class Trace:
     """What one run's history says about its job and its grants."""
 
     run: WorkflowExecutionDescription
+    request: Any = None
+    """The run's first input."""
     job: JobRecord | None = None
     carried: Carried = field(default_factory=Carried)
     was_reset: bool = False
@@ -144,7 +146,8 @@ class _Scan:
         match kind.removesuffix("_event_attributes"):
             case "workflow_execution_started":
                 trace.was_reset = about.original_execution_run_id not in ("", trace.run.run_id)
-                trace.carried = Carried.of((await decode(about.input.payloads))[1:])
+                trace.request, *more = await decode(about.input.payloads) or [None]
+                trace.carried = Carried.of(more)
                 trace.job = trace.carried.earlier
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
                 [order] = await decode(about.input.payloads, SubmitOrder)

@@ -7,13 +7,7 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.jobs import trace_job
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
 from sluicegate.store.slots import keep_watching
-from sluicegate.store.tasks import (
-    read_details,
-    read_life,
-    read_purchases,
-    read_record,
-    read_request,
-)
+from sluicegate.store.tasks import parse_request, read_memos, read_purchases
 
 _KEPT = {"first_handler", "first_account", "metered"}
 
@@ -21,9 +15,14 @@ _KEPT = {"first_handler", "first_account", "metered"}
 async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:
     """Gather the task's past. A job that may be alive has a job workflow by the time of return."""
     trace = await trace_job(deployment, run)
-    record = await read_record(deployment, trace.run)
-    kept = (await read_details(trace.run)).model_dump(include=_KEPT)
-    details = Details(created_at=record.created_at, jobs=record.jobs, **kept)
+    life, shown = await read_memos(deployment, trace.run)
+    details = Details(
+        created_at=shown.created_at or life.created_at,
+        jobs=shown.jobs,
+        **shown.model_dump(include=_KEPT),
+    )
+    if life.job_id:
+        details.note(life.job_id, life.submitted_at)
     details.purchases = await read_purchases(deployment, trace.run)
     job = trace.job
     carried = Carried(earlier=job)
@@ -36,11 +35,10 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
         await keep_watching(deployment, job.grant, HandOver(custody=job, cancel=False))
     if job and (tracking := job.tracking):
         # Its job workflow may have cancelled it already, but the new life must not.
-        tracking.cancel = None if record.status is Status.SUBMIT_UNKNOWN else "asked"
+        tracking.cancel = None if life.status is Status.SUBMIT_UNKNOWN else "asked"
         tracking.next_poll = tracking.errors = 0
         for doubt in tracking.doubts.values():
             doubt.polls = 0  # their time has passed, but the provider is asked afresh
         details.note(tracking.job_id, job.submitted_at, tracking.polls)
-    spec = await read_request(deployment, record.id, trace.run.run_id)
-    again = spec.again((await read_life(deployment, trace.run)).created_at)
-    return Inheritance(carried=carried, details=details, spec=again if spec.handler else None)
+    spec = parse_request(trace.request).again(life.created_at)
+    return Inheritance(carried=carried, details=details, spec=spec if spec.handler else None)

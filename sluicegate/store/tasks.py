@@ -70,21 +70,25 @@ async def read_details(run: WorkflowExecution) -> Details:
 
 async def read_summary(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
     """Exact for a described run. For a listed one it is what the search index has."""
-    summary, details = await _read(deployment, run)
+    summary, details = await read_memos(deployment, run)
     summary.created_at = details.created_at or summary.created_at
     return summary
 
 
 async def read_request(deployment: Deployment, id: str, run_id: str | None = None) -> TaskSpec:
-    """The task as it was started. A plain Temporal client may have sent anything."""
-    request = (await deployment.input(deployment.task(id, run_id)) or [None])[0]
+    """The task as it was started."""
+    return parse_request((await deployment.input(deployment.task(id, run_id)) or [None])[0])
+
+
+def parse_request(request: Any) -> TaskSpec:
+    """A plain Temporal client may have sent anything."""
     with suppress(ValidationError):
         return TaskSpec.model_validate(request)
     return TaskSpec.model_construct(handler="", params=request)
 
 
 async def read_record(deployment: Deployment, run: WorkflowExecutionDescription) -> Record:
-    summary, details = await _read(deployment, run)
+    summary, details = await read_memos(deployment, run)
     request = await read_request(deployment, summary.id, run.run_id)
     if not summary.handler:  # started from plain Temporal, and no worker has published it yet
         for field in ("handler", "provider", "account", "tenant", "priority"):
@@ -151,7 +155,7 @@ async def read_purchases(
     return [purchase]
 
 
-async def _read(deployment: Deployment, run: WorkflowExecution) -> tuple[TaskSummary, Details]:
+async def read_memos(deployment: Deployment, run: WorkflowExecution) -> tuple[TaskSummary, Details]:
     """The memos, brought up to date by what the run's activity has saved since."""
     summary, details = await read_life(deployment, run), await read_details(run)
     if not isinstance(run, WorkflowExecutionDescription):

@@ -133,7 +133,8 @@ class AdmissionWorkflow:
         reply = _Reply({message.entry for message in messages if isinstance(message, Ask)})
         self._replies.append(reply)
         await workflow.wait_condition(lambda: reply.ready)
-        return Exchanged(now=workflow.time(), grants=list(reply.grants.values()))
+        waiting = self._admission.backlog.total
+        return Exchanged(now=workflow.time(), grants=list(reply.grants.values()), waiting=waiting)
 
     @exchange.validator
     def _check_exchange(self, batch: list[Any]) -> None:
