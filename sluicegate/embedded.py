@@ -25,7 +25,7 @@ from temporalio.testing import WorkflowEnvironment
 from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.logs import log as logger
 from sluicegate.store.disk import full_disk, serving
-from sluicegate.store.names import SEARCH_ATTRIBUTES
+from sluicegate.store.names import SEARCH_ATTRIBUTES, type_name
 
 HOST = "127.0.0.1"
 RETENTION = timedelta(days=30)
@@ -49,7 +49,7 @@ _SETTINGS = (
     "--dynamic-config-value=frontend.enableServerVersionCheck=false",
     # The development server would read their definitions from disk 30 times for each task.
     "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false",
-    *(f"--search-attribute={key.name}=Keyword" for key in SEARCH_ATTRIBUTES),
+    *(f"--search-attribute={key.name}={type_name(key)}" for key in SEARCH_ATTRIBUTES),
 )
 
 # The shell becomes the server, leaving behind a watcher that kills it once its standard input

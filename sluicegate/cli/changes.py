@@ -1,6 +1,6 @@
 """`cancel`, `change`, `retry`, `resolve` and `erase`: changing tasks that exist."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -23,7 +23,7 @@ from sluicegate.cli.common import (
 )
 from sluicegate.cli.filters import with_filters
 from sluicegate.cli.progress import progress
-from sluicegate.client import Client, erasing
+from sluicegate.client import Client, actions, erasing
 from sluicegate.client.changing import Changes
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Status
@@ -45,12 +45,10 @@ async def cancel(
 ) -> int:
     """Cancel tasks, by id or filter. A filter takes waiting tasks unless --status says more."""
     _ids_or_filters(ids, filters, example=Status.PENDING_SUBMIT)
-    if final := [each for each in filters.get("status", ()) if each.final]:
-        raise BadInput(f"a {final[0]} task has ended, so it cannot be canceled")
+    filters["status"] = actions.CANCEL.statuses(filters.get("status", ()))
     client = await Client.connect(config=config)
     if ids:
         return await _by_id("canceled", client.cancel, ids, as_json)
-    filters.setdefault("status", [Status.PENDING_SUBMIT])
     if total := await _agreed("Cancel {}?", client, filters, yes):
         await _by_filter("canceled", client.cancel_many(**filters), total, as_json)
     return 0
@@ -73,7 +71,7 @@ async def change(
     if not given(**to):
         raise BadInput("give what is to change: --priority, --account or --handler")
     _ids_or_filters(ids, filters, example=Status.PENDING_SUBMIT)
-    _only(filters, [Status.PENDING_SUBMIT], "changed")
+    filters["status"] = actions.CHANGE.statuses(filters.get("status", ()))
     client = await Client.connect(config=config)
     if ids:
         return await _by_id("changed", partial(client.change, **to), ids, as_json)
@@ -94,9 +92,8 @@ async def retry(
 ) -> int:
     """Run unsuccessful tasks again, by id or filter. Each asks about its old job first."""
     _ids_or_filters(ids, filters, example=Status.FAILED)
-    _only(filters, Client.RETRIED, "retried", also=Status.SUBMIT_UNKNOWN)
-    if Status.SUBMIT_UNKNOWN in filters["status"] and not may_pay_twice:
-        raise BadInput("a SUBMIT_UNKNOWN task may have a job; resolve it, or pass --may-pay-twice")
+    wanted = filters.get("status", ())
+    filters["status"] = actions.RETRY.statuses(wanted, may_pay_twice=may_pay_twice)
     client = await Client.connect(config=config)
     if ids:
         again = partial(client.retry, may_pay_twice=may_pay_twice)
@@ -130,7 +127,7 @@ async def resolve(
     _ids_or_filters([id] if id else None, filters, example=Status.SUBMIT_UNKNOWN)
     if job_id and not id:
         raise BadInput("--job-id needs the id of one task, and filters go with --no-job")
-    _only(filters, [Status.SUBMIT_UNKNOWN], "resolved")
+    filters["status"] = actions.RESOLVE.statuses(filters.get("status", ()))
     client = await Client.connect(config=config)
     if not id:
         if total := await _agreed("Declare that {} created no job?", client, filters, yes):
@@ -157,7 +154,7 @@ async def erase(
 ) -> int:
     """Delete ended tasks for good, by id or filter. An erased id can be bought again."""
     _ids_or_filters(ids, filters, example=Status.SUCCEEDED)
-    _only(filters, erasing.ENDED, "erased")
+    filters["status"] = actions.ERASE.statuses(filters.get("status", ()))
     client = await Client.connect(config=config)
     if not ids:
         if not await _agreed(f"Erase {{}}, for good? {_ID_IS_FREE}", client, filters, yes):
@@ -182,16 +179,6 @@ async def erase(
 def _ids_or_filters(ids: list[str] | None, filters: dict[str, Any], example: Status) -> None:
     if bool(ids) == bool(filters):
         raise BadInput(f"give either the ids of tasks, or filters such as --status {example}")
-
-
-def _only(
-    filters: dict[str, Any], usual: Sequence[Status], done: str, also: Status | None = None
-) -> None:
-    """Filter by the `usual` statuses unless some are given, and refuse any that cannot apply."""
-    if others := [
-        each for each in filters.setdefault("status", usual) if each not in (*usual, also)
-    ]:
-        raise BadInput(f"a {others[0]} task cannot be {done}")
 
 
 async def _by_id(

@@ -54,11 +54,21 @@ def _blocking(method: Callable[..., Any]) -> Any:
 def _completed(
     method: Callable[Concatenate[Any, P], AsyncIterator[T]],
 ) -> _Method[P, builtins.list[T]]:
-    """For an iterator that changes tasks: a caller who ignored it would change none."""
+    """For an iterator that changes tasks: a caller who ignored it would change none.
+
+    Whatever interrupts it takes along the list so far, as `done`.
+    """
 
     @functools.wraps(method)
     def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
-        return list(self._adapt(method(self._target, *args, **kwargs)))
+        done: builtins.list[Any] = []
+        try:
+            done.extend(self._adapt(method(self._target, *args, **kwargs)))
+        except BaseException as error:  # also Ctrl-C, or a fault in the caller's own iterator
+            vars(error)["done"] = done
+            error.add_note(f"{method.__name__} had done {len(done):,} tasks, listed in `done`.")
+            raise
+        return done
 
     return cast("_Method[P, builtins.list[T]]", call)
 

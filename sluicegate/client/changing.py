@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import TypedDict
 
+from sluicegate.client.actions import CHANGE
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.moves import moved
 from sluicegate.model.errors import BadInput, unknown_name
-from sluicegate.model.records import Status, TaskSpec
+from sluicegate.model.records import TaskSpec
 from sluicegate.store.changing import change_task
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.shapes import Change
@@ -29,7 +30,7 @@ async def change(
     TaskSpec.parse(**{"handler": "-"} | {k: v for k, v in to.items() if v is not None})
     with reaching_temporal():
         life = await read_life(deployment, await describe_task(deployment, id))
-        if life.status is not Status.PENDING_SUBMIT:
+        if life.status not in CHANGE.possible:
             raise BadInput(f"task {id!r} is {life.status}; only one that waits can be changed")
         new = old = await read_request(deployment, id)
         if to.get("handler") or to.get("account"):

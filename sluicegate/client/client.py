@@ -5,17 +5,15 @@ import builtins
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
-    Awaitable,
-    Callable,
     Iterable,
     Mapping,
     Sequence,
 )
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -25,9 +23,12 @@ from temporalio.service import RPCError
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
 from sluicegate.client import (
+    actions,
+    bulk,
     changing,
     connection,
     controls,
+    counting,
     erasing,
     explaining,
     listing,
@@ -55,20 +56,15 @@ from sluicegate.model.errors import (
     BadInput,
     ConfigError,
     InvalidTask,
-    MayPayTwice,
     describe_invalid,
-    unknown_name,
 )
 from sluicegate.model.files import files_in
-from sluicegate.model.logs import log
-from sluicegate.model.records import Name, Record, Status, TaskPage, TaskSpec, TaskSummary
+from sluicegate.model.records import Name, Record, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
 from sluicegate.store.changes import read_changes
 from sluicegate.store.deployment import Deployment
-
-T = TypeVar("T")
 
 _ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
 
@@ -87,7 +83,7 @@ class Options(TypedDict, total=False):
 
 
 class Client:
-    RETRIED = (Status.FAILED, Status.CANCELED, Status.TRACKING_TIMED_OUT)
+    RETRIED = actions.RETRY.usual
     """What `retry_many` takes unless told otherwise."""
 
     def __init__(
@@ -230,7 +226,6 @@ class Client:
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[TaskSummary]:
         """Unfinished tasks first, then the latest to end."""
-        await self._check_names(filters)
         count = 0
         async for task in listing.list_tasks(self.deployment, filters):
             if limit is not None and (count := count + 1) > limit:
@@ -241,83 +236,34 @@ class Client:
         self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> TaskPage:
         """One page of `list`. For the next, pass its `next_cursor` with the same filters."""
-        await self._check_names(filters)
         return await paging.page(self.deployment, filters, limit, cursor)
 
     async def count(self, **filters: Unpack[Filters]) -> int:
-        await self._check_names(filters)
-        return await listing.count_tasks(self.deployment, filters)
+        return await counting.count_tasks(self.deployment, filters)
 
-    async def cancel_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def cancel_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Cancel by filter, by default only tasks that wait, and yield their ids."""
-        only = filters["status"] = listing.statuses(filters) or [Status.PENDING_SUBMIT]
-        pressure = BackPressure(self.deployment)
-        # Oldest first, as those are next to be billed. One that has started meanwhile is spared.
-        for id in reversed(await self._ids(filters)):
-            if await self.task(id).cancel(only=only):
-                yield id
-                await pressure.after(id)
+        return bulk.cancel(self.deployment, filters)
 
-    async def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Change the waiting tasks that the filters match, and yield their ids."""
-        if others := set(listing.statuses(filters)) - {Status.PENDING_SUBMIT}:
-            raise BadInput(f"a {min(others)} task cannot be changed")
-        filters["status"] = Status.PENDING_SUBMIT
+        return bulk.change(self.deployment, filters, to, lambda: self.catalog)
 
-        async def change(id: str) -> str:
-            await self.change(id, **to)
-            return id
-
-        async for id in self._each(change, filters):
-            yield id
-
-    async def retry_many(
+    def retry_many(
         self, *, may_pay_twice: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Retry by filter. A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`."""
-        wanted = filters["status"] = listing.statuses(filters) or self.RETRIED
-        if others := set(wanted) - {*self.RETRIED, Status.SUBMIT_UNKNOWN}:
-            raise BadInput(f"a {min(others)} task cannot be retried")
-        if Status.SUBMIT_UNKNOWN in wanted and not may_pay_twice:
-            raise MayPayTwice(
-                "SUBMIT_UNKNOWN tasks are not retried by filter without --may-pay-twice"
-            )
-        async for task in self._each(partial(self.retry, may_pay_twice=may_pay_twice), filters):
-            yield task
+        return bulk.retry(self.deployment, filters, may_pay_twice=may_pay_twice)
 
-    async def resolve_many(
+    def resolve_many(
         self, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Fail every `SUBMIT_UNKNOWN` that the filters match as having no job."""
-        if others := set(listing.statuses(filters)) - {Status.SUBMIT_UNKNOWN}:
-            raise BadInput(f"a {min(others)} task cannot be resolved")
-        filters["status"] = Status.SUBMIT_UNKNOWN
-        fail = partial(resolving.resolve, self.deployment, job_id=None, correct=False)
-        count = 0
-        try:
-            async for task in self._each(fail, filters):
-                count += 1
-                yield task
-        finally:
-            if count:
-                await resolving.log_resolved(
-                    self.deployment,
-                    author(by),
-                    before=f"{count:,} {Status.SUBMIT_UNKNOWN}",
-                    after="no job",
-                    **{name: filters.get(name) for name in ("provider", "account", "tenant")},
-                )
+        return bulk.resolve(self.deployment, filters, by)
 
-    async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Erase the ended tasks that the filters match, and yield their ids as they are gone."""
-        wanted = filters["status"] = listing.statuses(filters) or erasing.ENDED
-        if others := set(wanted) - set(erasing.ENDED):
-            raise BadInput(f"a {min(others)} task cannot be erased")
-        async for id, refusal in erasing.erase(self.deployment, await self._ids(filters)):
-            if refusal:
-                log.warning("left alone: %s", refusal)
-            else:
-                yield id
+        return bulk.erase(self.deployment, filters)
 
     # Providers and limits.
 
@@ -335,7 +281,6 @@ class Client:
         handler: str | None = None,
     ) -> builtins.list[UsageRow]:
         """Add up the jobs submitted in a time, those of earlier tries too, with a row per group."""
-        await self._check_names({"provider": provider, "handler": handler})
         keys = [by] if isinstance(by, str) else by
         only: dict[UsageKey, str | None] = {
             "tenant": tenant,
@@ -457,35 +402,6 @@ class Client:
             catalog.check_units(where, rules, provider)
         except ConfigError as error:  # Here the mistake is the caller's, and not the file's.
             raise BadInput(str(error)) from None
-
-    async def _each(
-        self, change: Callable[[str], Awaitable[T]], filters: Filters
-    ) -> AsyncIterator[T]:
-        """Oldest first. A task that cannot be changed is logged, and holds up no other."""
-        pressure = BackPressure(self.deployment)
-        for id in reversed(await self._ids(filters)):
-            try:
-                yield await change(id)
-            except ConfigError:  # it would be the same for every task
-                raise
-            except BadInput as error:
-                log.warning("left alone: %s", error)
-            else:
-                await pressure.after(id)
-
-    async def _ids(self, filters: Filters) -> builtins.list[str]:
-        """All of them first, since changing tasks reorders the pages of a list."""
-        return [task.id async for task in self.list(**filters)]
-
-    async def _check_names(self, filters: Filters) -> None:
-        provider, handler = filters.get("provider"), filters.get("handler")
-        if provider is not None or handler is not None:
-            with connection.reaching_temporal():
-                known = await explaining.directory(self.deployment)
-            if provider is not None and provider not in known.providers:
-                raise BadInput(unknown_name("provider", provider, known.providers))
-            if handler is not None and handler not in known.handlers:
-                raise BadInput(unknown_name("handler", handler, known.handlers))
 
 
 async def _streamed(specs: Iterable[TaskSpec]) -> AsyncIterator[TaskSpec]:

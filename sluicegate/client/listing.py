@@ -1,21 +1,32 @@
 """Finding tasks through Temporal's visibility, which may lag by a moment."""
 
-import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Self, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from sluicegate.client.connection import NoWorker, reaching_temporal
+from sluicegate.client.explaining import directory
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Status, TaskSummary
 from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.store.deployment import Deployment, describe
-from sluicegate.store.names import HANDLER, PROVIDER, STATUS, TASK_WORKFLOW, TENANT, keyword, quoted
+from sluicegate.store.names import (
+    ACCOUNT,
+    FIRST_RUN,
+    HANDLER,
+    PROVIDER,
+    STATUS,
+    TASK_WORKFLOW,
+    TENANT,
+    keyword,
+    quoted,
+    searchable,
+)
 from sluicegate.store.tasks import read_summary
 
 
@@ -37,8 +48,9 @@ _CUT_SHORT = {
     Status.CANCELED: "ExecutionStatus IN ('Canceled', 'Terminated')",
     Status.TRACKING_TIMED_OUT: "ExecutionStatus = 'TimedOut'",
 }
-_UNSEARCHABLE = re.compile(r'["\\].*')
-"""The part of a prefix that Temporal's SQL stores cannot match."""
+LATER_RUN = f"{FIRST_RUN.name} IS NULL"
+"""A query for the runs that may not be their tasks' first."""
+_LAST_CHARACTER = "\uffff"
 _POLLED = (Status.SUBMITTED, Status.RUNNING)
 _NEVER_RETRIED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.COMPLETED)
 
@@ -63,43 +75,66 @@ def searching() -> Iterator[None]:
             raise
 
 
+async def check_names(deployment: Deployment, provider: str | None, handler: str | None) -> None:
+    if provider is None and handler is None:
+        return
+    with reaching_temporal():
+        known = await directory(deployment)
+    if provider is not None and provider not in known.providers:
+        raise BadInput(unknown_name("provider", provider, known.providers))
+    if handler is not None and handler not in known.handlers:
+        raise BadInput(unknown_name("handler", handler, known.handlers))
+
+
+class Doubt(NamedTuple):
+    """Two queries that divide the runs found for a filter, by whether they may fail to match it."""
+
+    some: str
+    none: str
+
+
 @dataclass(frozen=True)
 class Search:
-    """Filters as a query of the index, and the checks that the index cannot make.
-
-    It has no account, and has the time at which a task was last retried or changed.
-    """
+    """Filters as a query of the index, and the checks that the index cannot make for every run."""
 
     deployment: Deployment
     query: str
+    doubts: list[Doubt]
     account: str | None
     id_prefix: str
-    since: datetime
-    until: datetime
+    since: datetime | None
+    until: datetime | None
     reset: set[str]
 
     @classmethod
     async def begin(cls, deployment: Deployment, filters: Filters) -> Self:
-        return cls(
-            deployment,
-            _query(deployment, filters),
-            filters.get("account"),
-            filters.get("id_prefix") or "",
-            _moment(filters.get("since")) or datetime.min.replace(tzinfo=UTC),
-            _moment(filters.get("until")) or datetime.max.replace(tzinfo=UTC),
-            await _reset_tasks(deployment),
+        if unknown := filters.keys() - Filters.__optional_keys__:
+            raise BadInput(unknown_name("filter", min(unknown), Filters.__optional_keys__))
+        account, prefix = filters.get("account"), filters.get("id_prefix") or ""
+        since, until = moment(filters.get("since")), moment(filters.get("until"))
+        inexact = list(_inexact_terms(deployment, account, prefix, since, until))
+        query = " AND ".join([*_exact_terms(deployment, filters), *(term for term, _ in inexact)])
+        doubts = [doubt for _, doubt in inexact]
+        await check_names(deployment, filters.get("provider"), filters.get("handler"))
+        reset = await _reset_tasks(deployment)
+        return cls(deployment, query, doubts, account, prefix, since, until, reset)
+
+    def accepts(self, task: TaskSummary) -> bool:
+        return (
+            self.account in (None, task.account)
+            and task.id.startswith(self.id_prefix)
+            and (self.since is None or self.since <= task.created_at)
+            and (self.until is None or task.created_at < self.until)
         )
 
     async def match(self, run: WorkflowExecution) -> TaskSummary | None:
         """The task of a run that the query found, unless it is to be left out."""
-        task = await read_summary(self.deployment, run)
-        if self.account not in (None, task.account) or not task.id.startswith(self.id_prefix):
-            return None
-        if not self.since <= task.created_at < self.until:
+        if not self.accepts(task := await read_summary(self.deployment, run)):
             return None
         if task.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in self.reset:
-            # The index hears of a job's status, but not of its progress.
-            if (latest := await _if_latest(self.deployment, run)) is None:
+            # The index lists every run of a task. It hears of a job's status, but not its progress.
+            latest = await describe(self.deployment.task(task.id))
+            if latest is None or latest.run_id != run.run_id:
                 return None
             fresh = await read_summary(self.deployment, latest)
             return fresh if fresh.status is task.status else task
@@ -114,21 +149,24 @@ async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[
                 yield task
 
 
-async def count_tasks(deployment: Deployment, filters: Filters) -> int:
-    unindexed = any(filters.get(name) is not None for name in ("account", "since", "until"))
-    if unindexed or _UNSEARCHABLE.search(filters.get("id_prefix") or ""):
-        return sum([1 async for _ in list_tasks(deployment, filters)])
-    query, temporal = _query(deployment, filters), deployment.temporal
+async def all_runs(deployment: Deployment, filters: Filters) -> list[tuple[str, str]]:
+    """The id of the task and of the run, for each run that matches. It may not be the latest.
+
+    They are all read before any is acted on, since changing tasks reorders the pages of a list.
+    """
+    runs = []
     with searching():
-        sure = "ExecutionStatus IN ('Running', 'Completed')"
-        doubtful = "ExecutionStatus NOT IN ('Running', 'Completed')"
-        if reset := ", ".join(map(quoted, await _reset_tasks(deployment))):
-            sure += f" AND WorkflowId NOT IN ({reset})"
-            doubtful += f" OR WorkflowId IN ({reset})"
-        count = (await temporal.count_workflows(f"{query} AND {sure}")).count
-        async for run in temporal.list_workflows(f"{query} AND ({doubtful})"):
-            count += await _if_latest(deployment, run) is not None
-    return count
+        search = await Search.begin(deployment, filters)
+        async for run in deployment.temporal.list_workflows(search.query):
+            if search.accepts(task := await read_summary(deployment, run)):
+                runs.append((task.id, run.run_id))
+    return runs
+
+
+async def is_latest(deployment: Deployment, id: str, run_id: str) -> bool:
+    with reaching_temporal():
+        latest = await describe(deployment.task(id))
+    return latest is not None and latest.run_id == run_id
 
 
 async def _reset_tasks(deployment: Deployment) -> set[str]:
@@ -137,39 +175,57 @@ async def _reset_tasks(deployment: Deployment) -> set[str]:
     Only the run that a reset makes records a patch, before it continues as new.
     """
     terms = "ExecutionStatus = 'ContinuedAsNew' AND TemporalChangeVersion IS NOT NULL"
-    query = f"{_all_tasks(deployment)} AND {terms}"
+    query = f"{all_tasks(deployment)} AND {terms}"
     return {run.id async for run in deployment.temporal.list_workflows(query)}
 
 
-async def _if_latest(deployment: Deployment, run: WorkflowExecution) -> WorkflowExecution | None:
-    """Visibility lists every run, and a task that was retried has several."""
-    latest = await describe(deployment.temporal.get_workflow_handle(run.id))
-    return latest if latest and latest.run_id == run.run_id else None
-
-
-def _all_tasks(deployment: Deployment) -> str:
+def all_tasks(deployment: Deployment) -> str:
     queue = quoted(deployment.names.task_queue)
     return f"WorkflowType = {quoted(TASK_WORKFLOW)} AND TaskQueue = {queue}"
 
 
-def _query(deployment: Deployment, filters: Filters) -> str:
-    if unknown := filters.keys() - Filters.__optional_keys__:
-        raise BadInput(unknown_name("filter", min(unknown), Filters.__optional_keys__))
-    terms = [_all_tasks(deployment), "ExecutionStatus != 'ContinuedAsNew'"]
+def _exact_terms(deployment: Deployment, filters: Filters) -> Iterator[str]:
+    yield f"{all_tasks(deployment)} AND ExecutionStatus != 'ContinuedAsNew'"
     values = filters.get("tenant"), filters.get("provider"), filters.get("handler")
     for key, value in zip((TENANT, PROVIDER, HANDLER), values, strict=True):
         if value is not None:
-            terms.append(f"{key.name} = {quoted(keyword(value))}")
-    if prefix := _UNSEARCHABLE.sub("", filters.get("id_prefix") or ""):
-        terms.append(f"WorkflowId STARTS_WITH {quoted(deployment.names.task(prefix))}")
+            yield f"{key.name} = {quoted(keyword(value))}"
     if wanted := statuses(filters):
-        terms.append(f"({' OR '.join(map(_has_status, wanted))})")
-    if since := _moment(filters.get("since")):
-        terms.append(f"StartTime >= {quoted(since.isoformat())}")
-    return " AND ".join(terms)
+        yield f"({' OR '.join(map(_has_status, wanted))})"
 
 
-def _moment(given: datetime | DurationLike | None) -> datetime | None:
+def _inexact_terms(
+    deployment: Deployment,
+    account: str | None,
+    prefix: str,
+    since: datetime | None,
+    until: datetime | None,
+) -> Iterator[tuple[str, Doubt]]:
+    """For each of these filters, a query that finds all its tasks and may find others."""
+    if account is not None:
+        doubt = Doubt(f"{ACCOUNT.name} IS NULL", f"{ACCOUNT.name} IS NOT NULL")
+        named = f"{ACCOUNT.name} = {quoted(keyword(account))}"
+        yield f"({named} OR {doubt.some} AND {LATER_RUN})", doubt
+    if prefix:
+        start = deployment.names.task(searchable(prefix))
+        # SQLite's STARTS_WITH ignores case, and PostgreSQL's order may ignore punctuation. An id
+        # that passes both tests has the prefix.
+        span = f"BETWEEN {quoted(start)} AND {quoted(start + _LAST_CHARACTER)}"
+        doubt = Doubt(f"WorkflowId NOT {span}", f"WorkflowId {span}")
+        if searchable(prefix) != prefix:
+            doubt = Doubt("WorkflowId IS NOT NULL", "WorkflowId IS NULL")
+        yield f"WorkflowId STARTS_WITH {quoted(start)}", doubt
+    # A task is older than its run if it has been retried or changed.
+    if since:
+        doubt = Doubt(LATER_RUN, f"{FIRST_RUN.name} IS NOT NULL")
+        yield f"StartTime >= {quoted(since.isoformat())}", doubt
+    if until:
+        end = quoted(until.isoformat())
+        doubt = Doubt(f"StartTime >= {end}", f"StartTime < {end}")
+        yield f"({doubt.none} OR {LATER_RUN})", doubt
+
+
+def moment(given: datetime | DurationLike | None) -> datetime | None:
     if given is None or isinstance(given, datetime):
         return given and given.astimezone(UTC)
     return datetime.now(UTC) - timedelta(seconds=parse_duration(given))

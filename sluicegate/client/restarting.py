@@ -3,6 +3,7 @@
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from sluicegate.client.actions import RETRY
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.starting import start_run
 from sluicegate.client.task import Task
@@ -15,10 +16,15 @@ from sluicegate.store.shapes import Carried, Inheritance
 from sluicegate.store.tasks import describe_task, read_life
 
 
-async def retry(deployment: Deployment, id: str, *, may_pay_twice: bool) -> Task:
+async def retry(
+    deployment: Deployment, id: str, *, may_pay_twice: bool, after: str | None = None
+) -> Task:
+    """If another run has followed the one named `after`, the task is left as it is."""
     with reaching_temporal():
         run, life = await last_life(deployment, id)
-        if not life.status.final or life.status is Status.SUCCEEDED:
+        if after not in (None, run.run_id):
+            return Task(deployment, id)
+        if life.status not in RETRY.possible:
             raise BadInput(f"task {id!r} is {life.status}; only an unsuccessful one is retried")
         past = await inherit(deployment, run)
         if job := past.carried.earlier:

@@ -4,17 +4,18 @@ import uuid
 from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
-from temporalio.common import TypedSearchAttributes, WorkflowIDReusePolicy
+from temporalio.common import SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.client.connection import reaching_temporal
+from sluicegate.client.connection import describe_failure, reaching_temporal
 from sluicegate.client.task import Task
-from sluicegate.model.errors import TaskConflict
+from sluicegate.model.errors import TaskConflict, Unavailable
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import TASK_WORKFLOW, search_attributes
+from sluicegate.store.names import ACCOUNT, FIRST_RUN, TASK_WORKFLOW, keyword, search_attributes
 from sluicegate.store.shapes import Inheritance, first_memo
 from sluicegate.store.tasks import describe_task, read_details, read_request
 
@@ -42,6 +43,12 @@ async def start(
                     f"the id {id!r} belongs to a task with another {' and '.join(different)}"
                 ) from None
             return Task(deployment, id)
+        except RPCError as error:
+            if spec.id:
+                raise
+            # The caller could not otherwise find out, and a second submit would have another id.
+            doubt = f"the task may have been created all the same, with the id {id!r}"
+            raise Unavailable(f"{describe_failure(error)}; {doubt}") from error
     return Task(deployment, id, created=True)
 
 
@@ -70,8 +77,13 @@ async def start_run(
         ),
         static_summary=spec.headline(),
     )
+    attributes: list[SearchAttributePair[Any]] = [*search_attributes(summary)]
+    if spec.account:
+        attributes.append(SearchAttributePair(ACCOUNT, keyword(spec.account)))
+    if past is None:
+        attributes.append(SearchAttributePair(FIRST_RUN, True))
     try:
-        await call(search_attributes=TypedSearchAttributes(search_attributes(summary)))
+        await call(search_attributes=TypedSearchAttributes(attributes))
     except RPCError as error:
         if error.status != RPCStatusCode.INVALID_ARGUMENT:
             raise

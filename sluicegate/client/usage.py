@@ -1,17 +1,20 @@
 """`usage`: what jobs have used, added up from the records that Temporal retains."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import get_args
 
-from sluicegate.client.listing import searching
+from sluicegate.client.listing import LATER_RUN, check_names, moment, searching
 from sluicegate.model.budgets import zone_of
 from sluicegate.model.errors import BadInput, unknown_name
+from sluicegate.model.records import Status
 from sluicegate.model.reports import UsageKey, UsageRow
-from sluicegate.model.units import DurationLike, parse_duration
+from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import Usage, total
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.names import HANDLER, PROVIDER, STATUS, keyword, quoted
 from sluicegate.store.purchases import read_receipts, runs_since
 from sluicegate.store.shapes import Purchase
 from sluicegate.store.tasks import read_life, read_purchases
@@ -29,19 +32,20 @@ async def usage(
     for key in by:
         if key not in get_args(UsageKey):
             raise BadInput(unknown_name("grouping", key, get_args(UsageKey)))
-    since, until = (_seconds(moment) for moment in period)
+    await check_names(deployment, only.get("provider"), only.get("handler"))
+    start, end = map(moment, period)
+    since, until = start.timestamp() if start else 0, end.timestamp() if end else math.inf
+    query = f"{runs_since(deployment, since, only.get('tenant'))} AND {_may_have_jobs(end, only)}"
     latest: dict[str, tuple[datetime, str | None, list[Purchase]]] = {}
     with searching():
-        async for run in deployment.temporal.list_workflows(
-            runs_since(deployment, since or 0, only.get("tenant"))
-        ):
+        async for run in deployment.temporal.list_workflows(query):
             # A task's last run lists the jobs of all its earlier ones.
             if run.id not in latest or latest[run.id][0] < run.start_time:
                 life = await read_life(deployment, run)
                 latest[run.id] = run.start_time, life.tenant, await read_purchases(deployment, run)
 
         jobs = {job.grant: (tenant, job) for _, tenant, bought in latest.values() for job in bought}
-        for receipt in await read_receipts(deployment, since or 0):
+        for receipt in await read_receipts(deployment, since):
             jobs |= {job.grant: (receipt.tenant, job) for job in receipt.purchases}
 
     zone = zone_of(timezone)
@@ -56,7 +60,7 @@ async def usage(
             "day": f"{datetime.fromtimestamp(job.at, zone):%Y-%m-%d}",
         }
         matches = all(value in (None, facts[key]) for key, value in only.items())
-        if matches and (since or 0) <= job.at and (until is None or job.at < until):
+        if matches and since <= job.at < until:
             group = tuple(facts[key] for key in by)
             sums[group] = total([sums[group], job.usage])
     return [
@@ -65,9 +69,15 @@ async def usage(
     ]
 
 
-def _seconds(moment: Moment) -> float | None:
-    if moment is None:
-        return None
-    if isinstance(moment, datetime):
-        return moment.timestamp()
-    return (datetime.now(UTC) - timedelta(seconds=parse_duration(moment))).timestamp()
+def _may_have_jobs(end: datetime | None, only: dict[UsageKey, str | None]) -> str:
+    """A query that leaves out the backlog, and other first runs that can have no job to count.
+
+    A later run may list earlier jobs, from any time and of any handler.
+    """
+    terms = [f"({STATUS.name} != {quoted(Status.PENDING_SUBMIT)} OR ExecutionStatus != 'Running')"]
+    if end:
+        terms.append(f"StartTime < {quoted(end.isoformat())}")
+    for key, value in (PROVIDER, only.get("provider")), (HANDLER, only.get("handler")):
+        if value is not None:
+            terms.append(f"{key.name} = {quoted(keyword(value))}")
+    return f"({LATER_RUN} OR {' AND '.join(terms)})"

@@ -10,6 +10,9 @@ _MOST_CHOICES = 20
 class SluicegateError(Exception):
     """The base of every error below."""
 
+    done: Sequence[Any] = ()
+    """What a `*_many` method of the blocking client had done before this, as it would return it."""
+
 
 class BadInput(SluicegateError, ValueError):
     """The caller asked for something that cannot be done. Nothing was changed."""

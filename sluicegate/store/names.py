@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from temporalio.common import SearchAttributeKey, SearchAttributePair
 
@@ -29,13 +31,23 @@ STATUS = SearchAttributeKey.for_keyword("SluicegateStatus")
 HANDLER = SearchAttributeKey.for_keyword("SluicegateHandler")
 PROVIDER = SearchAttributeKey.for_keyword("SluicegateProvider")
 TENANT = SearchAttributeKey.for_keyword("SluicegateTenant")
-SEARCH_ATTRIBUTES = (STATUS, HANDLER, PROVIDER, TENANT)
+ACCOUNT = SearchAttributeKey.for_keyword("SluicegateAccount")
+"""Release 0.1 did not set this or the next."""
+FIRST_RUN = SearchAttributeKey.for_bool("SluicegateFirstRun")
+"""Set by a client that creates a task. Such a run follows no other, it started when its task was
+created, and it has an `ACCOUNT` unless the task has none. Any other run has to be read to know."""
+SEARCH_ATTRIBUTES = (STATUS, HANDLER, PROVIDER, TENANT, ACCOUNT, FIRST_RUN)
 
 
 def search_attributes(task: TaskSummary) -> list[SearchAttributePair[str]]:
     values = (task.status.value, task.handler, task.provider, task.tenant)
-    pairs = zip(SEARCH_ATTRIBUTES, values, strict=True)
+    pairs = zip((STATUS, HANDLER, PROVIDER, TENANT), values, strict=True)
     return [SearchAttributePair(key, keyword(value)) for key, value in pairs if value]
+
+
+def type_name(key: SearchAttributeKey[Any]) -> str:
+    """As Temporal's commands write it."""
+    return key.indexed_value_type.name.capitalize()
 
 
 def keyword(name: str) -> str:
@@ -48,10 +60,23 @@ def quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
-def with_id(workflow_id: str) -> str:
-    """A list query for a workflow's runs. Where `keyword` would be needed, it finds others too."""
-    start = re.split(r'["\\]', workflow_id)[0]
-    return f"WorkflowId {'=' if start == workflow_id else 'STARTS_WITH'} {quoted(start)}"
+def one_of(texts: Iterable[str]) -> str:
+    """What follows IN in a list query."""
+    return f"({', '.join(map(quoted, texts))})"
+
+
+def searchable(text: str) -> str:
+    """As much of its beginning as a list query can match."""
+    return re.split(r'["\\]', text)[0]
+
+
+def with_id(*workflow_ids: str) -> str:
+    """A list query for workflows' runs. Where `keyword` would be needed, it finds others too."""
+    whole = [id for id in workflow_ids if searchable(id) == id]
+    starts = {searchable(id) for id in workflow_ids if searchable(id) != id}
+    terms = [f"WorkflowId IN {one_of(whole)}"] if whole else []
+    terms += [f"WorkflowId STARTS_WITH {quoted(start)}" for start in sorted(starts)]
+    return f"({' OR '.join(terms)})"
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ class Renewed(BaseModel):
 class Exchanged(BaseModel):
     now: float
     grants: list[Grant]
-    waiting: int = 0
-    """The tasks in line."""
     """For the batch's asks that fitted at once. The other asks are answered by signal."""
+    waiting: int = 0
+    """How many tasks stand in line."""
 
 
 class Directory(BaseModel):

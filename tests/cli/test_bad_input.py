@@ -47,7 +47,7 @@ def _configured(config_file, provider):
         ("cancel", "either the ids of tasks, or filters"),
         ("cancel a --tenant t1", "either the ids of tasks, or filters"),
         ("cancel --tenant '' --yes", "--tenant is empty"),
-        ("cancel --status succeeded", "has ended"),
+        ("cancel --status succeeded", "cannot be canceled"),
         ("retry --status failed,submit_unknown --yes", "--may-pay-twice"),
         ("resolve a", "--job-id"),
         ("resolve --job-id j1 --tenant t", "the id of one task"),

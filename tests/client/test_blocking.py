@@ -15,6 +15,7 @@ from sluicegate import (
     BlockingTask,
     BlockingTenantClient,
     Client,
+    InvalidTask,
     Status,
     Task,
     TaskSpec,
@@ -99,7 +100,11 @@ async def test_methods_for_many_tasks_are_done_when_they_return(deploy, provider
 
     connect = BlockingClient.connect
     with await asyncio.to_thread(connect, temporal_server.address, config=client.config) as sync:
-        await asyncio.to_thread(sync.submit_many, specs)
+        with pytest.raises(InvalidTask) as midway:
+            await asyncio.to_thread(sync.submit_many, [specs[0], TaskSpec(handler="orc"), specs[1]])
+        [first] = midway.value.done
+        assert (type(first), first.id, first.created) == (BlockingTask, "a", True)
+        await asyncio.to_thread(sync.submit_many, specs[1:])
         await until(lambda: listed(Status.PENDING_SUBMIT))
         await asyncio.to_thread(sync.cancel_many, tenant="t")
         assert await outcomes([client.task(id) for id in "ab"]) == [Status.CANCELED] * 2

@@ -47,6 +47,61 @@ async def test_records_and_lists_need_no_worker(deploy, provider):
         await client.count(provider="acne")
 
 
+async def test_a_count_is_exact_although_the_index_has_every_run(deploy, provider, monkeypatch):
+    monkeypatch.setattr("sluicegate.client.counting._AT_ONCE", 2)
+    client = await deploy(acme(provider))
+    ids = ["Ab", "aB", "ab", "abé", 'ab"', "moved"]
+    for id in ids:
+        await client.submit("ocr", id=id, account="one", delay="1h")
+    # Like a task of release 0.1, it starts without the newer search attributes.
+    await client.temporal.start_workflow(
+        "SluicegateTask",
+        {"handler": "ocr", "account": "one", "delay": 3600},
+        id=client.deployment.names.task("plain"),
+        task_queue=client.config.task_queue,
+    )
+    ids.append("plain")
+    await lists(client, ids, account="one")
+    middle = (await client.get("ab")).created_at
+
+    await client.change("moved", account="two")
+    ended = [id async for id in client.cancel_many(id_prefix="ab")]
+    await lists(client, ended, status="CANCELED")
+    await lists(client, ids)
+    await client.retry('ab"')
+    await (await client.retry("ab")).cancel()
+    await client.task("ab").wait()
+    now = datetime.now(UTC)
+
+    await lists(client, ids)
+    await lists(client, ["ab", "abé"], status="CANCELED")
+    await lists(client, ["ab", "abé", 'ab"'], id_prefix="ab")
+    await lists(client, ["Ab"], id_prefix="A")
+    await lists(client, ['ab"'], id_prefix='ab"')
+    await lists(client, ["moved"], account="two")
+    await lists(client, set(ids) - {"moved"}, account="one")
+    await lists(client, ids[:2], until=middle)
+    await lists(client, ids[2:], since=middle, until=now)
+    await lists(
+        client, [], since=(await client.get("plain")).created_at + timedelta(microseconds=1)
+    )
+    # The earlier run of "ab" matches too, and must not retry it a second time.
+    assert [task.id async for task in client.retry_many()] == ["abé", "ab"]
+
+
+async def test_a_count_reads_no_task_that_has_run_once(deploy, provider, monkeypatch):
+    client = await deploy(acme(provider, pool=["k"], accounts={"k": {"concurrency": 5}}))
+    provider.on_submit.inject(Fault.error(400), times=3)
+    assert set(await outcomes(await submit_each(client, "abc"))) == {Status.FAILED}
+    filters = {"status": "FAILED", "account": "k", "since": "1h", "until": "0s", "id_prefix": "b"}
+    await lists(client, "abc", status="FAILED")
+
+    monkeypatch.delattr("sluicegate.client.listing.read_summary")
+    monkeypatch.delattr("sluicegate.client.counting.list_runs")
+
+    assert (await client.count(), await client.count(**filters)) == (3, 1)
+
+
 async def test_cancelling_by_filter_takes_waiting_tasks(deploy, make_provider):
     provider = make_provider(job_seconds=None)
     client = await deploy(acme(provider, concurrency=1))

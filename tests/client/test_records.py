@@ -70,7 +70,7 @@ async def test_a_job_that_runs_is_published_once_and_still_shows_its_progress(de
     assert (await writes(client, "x"))[:2] == (["submit", "track"], 2)
     assert record.progress == running.progress == 0.9
     assert record.polls > running.polls > 1
-    assert abs(record.deadline - record.submitted_at - timedelta(days=1)) < timedelta(minutes=1)
+    assert record.deadline is running.deadline is None
 
 
 async def test_a_submit_in_flight_shows_at_once_in_get_and_soon_in_lists(deploy, provider):

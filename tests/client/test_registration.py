@@ -67,7 +67,18 @@ async def test_on_temporal_cloud_the_advice_is_clouds_own(
 ):
     temporal = (await private_server.deploy(acme(provider), worker=False)).temporal
     loopback = temporal.service_client.config
-    names = ["SluicegateStatus", "SluicegateHandler", "SluicegateProvider", "SluicegateTenant"]
+    # Those of release 0.1 are there already.
+    old = [f"Sluicegate{name}" for name in ("Status", "Handler", "Provider", "Tenant")]
+    command = [find_program("temporal"), "operator", "search-attribute", "create"]
+    command += [word for name in old for word in ("--name", name, "--type", "Keyword")]
+    adding = await asyncio.create_subprocess_exec(*command, "--address", private_server.address)
+    assert await adding.wait() == 0
+
+    async def usable():
+        with contextlib.suppress(RPCError):
+            return await temporal.count_workflows("SluicegateTenant = '-'")
+
+    await until(usable)
     for settings in (
         {"target_host": "documents.a1b2c.tmprl.cloud:7233"},
         {"target_host": "us-east-1.aws.api.temporal.io:7233"},
@@ -75,9 +86,10 @@ async def test_on_temporal_cloud_the_advice_is_clouds_own(
     ):
         # The connection is made already, so the calls still go to the test's own server.
         temporal.service_client.config = replace(loopback, **settings)
-        with pytest.raises(ConfigError, match=", ".join(names) + ".*web UI") as refusal:
+        with pytest.raises(ConfigError, match=r"Account, SluicegateFirstRun.*web UI") as refusal:
             await register_search_attributes(temporal)
         assert str(refusal.value).splitlines()[-1].strip() == (
             "tcld namespace search-attributes add --namespace default "
-            + " ".join(f"--search-attribute {name}=Keyword" for name in names)
+            "--search-attribute SluicegateAccount=Keyword "
+            "--search-attribute SluicegateFirstRun=Bool"
         )

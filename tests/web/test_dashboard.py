@@ -333,7 +333,7 @@ async def test_a_wrong_address_gets_a_page_that_names_the_cause(web, deploy, pro
         ("/tasks/none", 404, "No task has the id 'none'"),
         ("/providers/acne", 404, "the nearest known provider is 'acme'"),
         ("/usage?days=9999", 400, "days"),
-        ("/many/cancel?status=FAILED", 400, "does not apply to a FAILED task"),
+        ("/many/cancel?status=FAILED", 400, "FAILED task cannot be canceled"),
     ]:
         assert (await shows(http, path, cause)).status_code == code
     await shows(http, "/tasks?since=2027-01-31+14:00", "No task matches")

@@ -1,5 +1,5 @@
 """`erase`: deleting ended tasks, with every workflow that holds their data."""
 
-from sluicegate.client.erasing.steps import ENDED, erase
+from sluicegate.client.erasing.steps import erase
 
-__all__ = ["ENDED", "erase"]
+__all__ = ["erase"]

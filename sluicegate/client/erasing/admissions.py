@@ -16,7 +16,7 @@ from sluicegate.admission.quotes import has_quotes
 from sluicegate.admission.state import STATE
 from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker
 from sluicegate.client.erasing.footprints import Footprint
-from sluicegate.client.erasing.runs import Run, pauses, search
+from sluicegate.client.runs import Run, pauses, search
 from sluicegate.model.units import utc
 from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
 from sluicegate.store.names import quoted, with_id

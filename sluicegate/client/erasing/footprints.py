@@ -12,8 +12,8 @@ from temporalio.client import (
 
 from sluicegate.admission.state import Holder
 from sluicegate.client.connection import ask
-from sluicegate.client.erasing.runs import Run, list_runs, pauses, search
 from sluicegate.client.restarting import last_life
+from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput
 from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.jobs import find_job, trace_job

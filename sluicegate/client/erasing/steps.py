@@ -7,14 +7,11 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.erasing.admissions import Admissions
 from sluicegate.client.erasing.footprints import Footprint, footprints, started_again
-from sluicegate.client.erasing.runs import Run, list_runs, pauses
+from sluicegate.client.runs import Run, list_runs, pauses
 from sluicegate.model.errors import BadInput
-from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.purchases import write_receipt
 from sluicegate.store.tasks import read_details
-
-ENDED = tuple(status for status in Status if status.final)
 
 _AT_ONCE = 40
 """Tasks that share their list calls, of which a cluster allows only ten a second."""

@@ -41,9 +41,7 @@ class Gauge:
 
     @property
     def share(self) -> float:
-        if self.limit is None:
-            return 0
-        return float(self.used / self.limit) if self.limit else 1
+        return 0 if self.limit is None else _share(self.used, self.limit)
 
 
 def of_provider(provider: ProviderStatus) -> list[Gauge]:
@@ -82,12 +80,11 @@ def busiest_accounts(provider: ProviderStatus) -> list[AccountStatus]:
 
 
 def fullest_budget(limits: Iterable[LimitUse]) -> float:
-    shares = (
-        float(each.used / each.limit) if each.limit else 1
-        for each in limits
-        if each.kind == "budget"
-    )
-    return max(shares, default=0)
+    return max((_share(it.used, it.limit) for it in limits if it.kind == "budget"), default=0)
+
+
+def _share(used: Decimal | int, limit: Decimal | int) -> float:
+    return float(used / limit) if limit else 1
 
 
 def _slots(owner: Owner, kind: Kind, used: int, limit: int | None, overridden: bool) -> Gauge:

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from markupsafe import Markup
 from pydantic import BaseModel, ConfigDict
 
-from sluicegate.client import Client
+from sluicegate.client import actions
 from sluicegate.client.changing import Changes
 from sluicegate.client.listing import Filters, statuses
 from sluicegate.model.errors import BadInput
@@ -31,18 +31,13 @@ from sluicegate.web.dashboard.page import (
 
 Action = Literal["resolve", "retry", "change", "cancel"]
 
-_USUAL: dict[Action, tuple[Status, ...]] = {
-    "resolve": (Status.SUBMIT_UNKNOWN,),
-    "retry": Client.RETRIED,
-    "change": (Status.PENDING_SUBMIT,),
-    "cancel": (Status.PENDING_SUBMIT,),
+_RULES: dict[Action, actions.Action] = {
+    "resolve": actions.RESOLVE,
+    "retry": actions.RETRY,
+    "change": actions.CHANGE,
+    "cancel": actions.CANCEL,
 }
-"""The statuses that each action takes when the filters name none."""
-_POSSIBLE = _USUAL | {
-    "retry": (*Client.RETRIED, Status.SUBMIT_UNKNOWN),
-    "cancel": tuple(status for status in Status if not status.final),
-}
-_ALLOWED = {"operator": tuple(_USUAL), "tenant": ("retry", "cancel")}
+_ALLOWED = {"operator": tuple(_RULES), "tenant": ("retry", "cancel")}
 _PROGRESS = Markup("<!-- progress -->")
 
 router = APIRouter(route_class=PageRoute)
@@ -78,17 +73,17 @@ class Choices(BaseModel):
 
 
 def for_task(page: Page, task: Record) -> list[Action]:
-    return [action for action in _allowed(page) if task.status in _POSSIBLE[action]]
+    return [action for action in _allowed(page) if task.status in _RULES[action].possible]
 
 
 def for_filters(page: Page, typed: dict[str, str]) -> list[Action]:
     wanted = set(filter(None, typed.get("status", "").split(",")))
-    actions = _allowed(page) if page.role == "operator" else []
-    return [action for action in actions if wanted <= set(_POSSIBLE[action])]
+    allowed = _allowed(page) if page.role == "operator" else []
+    return [action for action in allowed if wanted <= set(_RULES[action].possible)]
 
 
 def _allowed(page: Page) -> list[Action]:
-    return [action for action in _USUAL if action in _ALLOWED.get(page.role or "", ())]
+    return [action for action in _RULES if action in _ALLOWED.get(page.role or "", ())]
 
 
 def _check(page: Page, action: Action) -> None:
@@ -143,7 +138,7 @@ async def act_on_many(
         risky = action == "resolve" or choices.may_pay_twice
         if risky and await client.count(**chosen) > choices.counted:
             raise BadInput("more tasks match than were counted, so nothing was done")
-        if action == "retry" and Status.SUBMIT_UNKNOWN in statuses(chosen) and not risky:
+        if not risky and set(statuses(chosen)) & set(_RULES[action].risky):
             raise BadInput("these tasks may have jobs; resolve them, or allow paying twice")
         changed: AsyncIterator[object]
         if action == "resolve":
@@ -164,9 +159,8 @@ async def act_on_many(
 
 def _chosen(action: Action, typed: dict[str, str]) -> Filters:
     chosen = filters.parse(typed)
-    wanted = chosen["status"] = statuses(chosen) or _USUAL[action]
-    if others := set(wanted) - set(_POSSIBLE[action]):
-        raise BadInput(f"{action} does not apply to a {min(others)} task")
+    # The form asks whether the user is willing to pay twice.
+    chosen["status"] = _RULES[action].statuses(statuses(chosen), may_pay_twice=True)
     return chosen
 
 

@@ -1,6 +1,7 @@
 """What a task shows of itself: in its memo, its search attributes, the web UI and metrics."""
 
 from temporalio import workflow
+from temporalio.common import TypedSearchAttributes
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, CancelledError
 
 from sluicegate.model.logs import log
@@ -9,7 +10,7 @@ from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.reports import Reason
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
-from sluicegate.store.names import ADMISSION_WAIT, search_attributes
+from sluicegate.store.names import ACCOUNT, ADMISSION_WAIT, FIRST_RUN, keyword, search_attributes
 from sluicegate.store.shapes import DETAILS_MEMO, JOB_MEMO, SUMMARY_MEMO, TaskOutcome, Waiting
 from sluicegate.workflows.task.machine import Machine, State
 from sluicegate.workflows.task.steps import CountGrant, CountSubmit
@@ -82,8 +83,19 @@ class Display:
             self._memo |= changed
             workflow.upsert_memo(changed | {DETAILS_MEMO: m.details})
         current = workflow.info().typed_search_attributes
-        if pairs := [p for p in search_attributes(m.summary) if current.get(p.key) != p.value]:
-            workflow.upsert_search_attributes([pair.key.value_set(pair.value) for pair in pairs])
+        pairs = [p for p in search_attributes(m.summary) if current.get(p.key) != p.value]
+        updates = [pair.key.value_set(pair.value) for pair in pairs]
+        account = m.summary.account and keyword(m.summary.account)
+        if account != current.get(ACCOUNT) and not m.legacy:
+            updates.append(ACCOUNT.value_set(account) if account else ACCOUNT.value_unset())
+        if updates:
+            workflow.upsert_search_attributes(updates)
+
+    def for_next_run(self) -> TypedSearchAttributes:
+        """The search attributes, less those that may be true of this run alone."""
+        current = workflow.info().typed_search_attributes
+        own = ACCOUNT.name, FIRST_RUN.name
+        return TypedSearchAttributes([pair for pair in current if pair.key.name not in own])
 
     def count(self, step: CountGrant | CountSubmit) -> None:
         if isinstance(step, CountSubmit):

@@ -204,7 +204,8 @@ class TaskWorkflow:
                     TaskActivities.inherit, summary="Find the job of earlier runs", **UNTIL_DONE
                 )
             case ContinueAsNew(request, carried, memo):
-                workflow.continue_as_new(args=[request, carried], memo=memo)
+                kept = self._display.for_next_run()
+                workflow.continue_as_new(args=[request, carried], memo=memo, search_attributes=kept)
             case CountGrant() | CountSubmit():
                 self._display.count(step)
             case Do.CLOSE:

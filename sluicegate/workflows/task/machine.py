@@ -125,6 +125,7 @@ class Machine:
         self.policy_waits = 0
         self.summary = TaskSummary.of(spec, run.task_id, utc(created))
         self.details = run.details
+        self.details.deadline = None if self.deadline is None else utc(self.deadline)
         born = round(self.summary.created_at.timestamp() * 1000)
         self.place = Place(
             Ticket(-spec.priority, round(self.due * 1000), born, run.task_id, self.carried.attempt)

@@ -1,7 +1,6 @@
 """Following a job that is known, from this life or an earlier one."""
 
 from sluicegate.model.records import Status, TaskSummary
-from sluicegate.model.units import utc
 from sluicegate.store.job_record import (
     PollReport,
     Tracking,
@@ -34,7 +33,6 @@ def poll(m: Machine) -> None:
         job.tracking = job.tracking.after(callbacks, m.inbox.now)
     m.inbox.callbacks = []
     m.polls_end = m.polls_end or m.deadline or m.inbox.now + job.job_timeout
-    m.details.deadline = utc(m.polls_end)
     m.polling_rounds, m.last_round = m.polling_rounds + 1, m.inbox.now >= m.polls_end
     show(m, job, job.tracking)
     order = TrackOrder(
@@ -74,6 +72,6 @@ def buy_again(m: Machine) -> None:
     m.details.book(job, m.inbox.now)
     drop(m, job, job.used)
     m.summary = TaskSummary.of(m.spec, m.summary.id, m.summary.created_at)
-    m.summary.provider, m.details.deadline = m.plan.provider, None
+    m.summary.provider = m.plan.provider
     m.polls_end, m.polling_rounds, m.released = None, 0, False
     m.do(Do.PUBLISH)

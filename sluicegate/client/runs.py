@@ -25,7 +25,8 @@ async def list_runs(
     deployment: Deployment, ids: Collection[str], prefixes: tuple[str, ...] = ()
 ) -> list[WorkflowExecution]:
     """Every run of the workflows with these ids, or ids that begin so. The oldest is first."""
-    terms = [*map(with_id, ids), *(f"WorkflowId STARTS_WITH {quoted(each)}" for each in prefixes)]
+    terms = [with_id(*ids)] if ids else []
+    terms += [f"WorkflowId STARTS_WITH {quoted(each)}" for each in prefixes]
     runs = await search(deployment, " OR ".join(terms)) if terms else []
     return [run for run in runs if run.id in ids or run.id.startswith(prefixes)]
 

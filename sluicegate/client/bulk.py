@@ -1,0 +1,116 @@
+"""Actions on all the tasks that some filters match."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from sluicegate.client import actions, changing, erasing, listing, resolving, restarting
+from sluicegate.client.changing import Changes
+from sluicegate.client.listing import Filters
+from sluicegate.client.logbook import author
+from sluicegate.client.pressure import BackPressure
+from sluicegate.client.task import Task
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.model.logs import log
+from sluicegate.model.records import Status
+from sluicegate.store.deployment import Deployment
+
+_AT_ONCE = 5
+"""One at a time would spend a third of the time waiting for replies."""
+
+
+async def cancel(deployment: Deployment, filters: Filters) -> AsyncIterator[str]:
+    only = filters["status"] = actions.CANCEL.statuses(listing.statuses(filters))
+
+    async def cancel_one(id: str, _: str) -> bool:
+        return await Task(deployment, id).cancel(only=only)  # spares one that has just started
+
+    async for id in _each(deployment, filters, cancel_one):
+        yield id
+
+
+async def change(
+    deployment: Deployment, filters: Filters, to: Changes, catalog: Callable[[], Catalog]
+) -> AsyncIterator[str]:
+    filters["status"] = actions.CHANGE.statuses(listing.statuses(filters))
+
+    async def change_one(id: str, _: str) -> bool:
+        await changing.change(deployment, id, to, catalog)
+        return True
+
+    async for id in _each(deployment, filters, change_one):
+        yield id
+
+
+async def retry(
+    deployment: Deployment, filters: Filters, *, may_pay_twice: bool
+) -> AsyncIterator[Task]:
+    wanted = listing.statuses(filters)
+    filters["status"] = actions.RETRY.statuses(wanted, may_pay_twice=may_pay_twice)
+
+    async def retry_one(id: str, run_id: str) -> bool:
+        task = await restarting.retry(deployment, id, may_pay_twice=may_pay_twice, after=run_id)
+        return task.created
+
+    async for id in _each(deployment, filters, retry_one):
+        yield Task(deployment, id, created=True)
+
+
+async def resolve(deployment: Deployment, filters: Filters, by: str | None) -> AsyncIterator[Task]:
+    filters["status"] = actions.RESOLVE.statuses(listing.statuses(filters))
+    count = 0
+
+    async def resolve_one(id: str, run_id: str) -> bool:
+        nonlocal count
+        if not await listing.is_latest(deployment, id, run_id):
+            return False
+        await resolving.resolve(deployment, id, job_id=None, correct=False)
+        count += 1
+        return True
+
+    try:
+        async for id in _each(deployment, filters, resolve_one):
+            yield Task(deployment, id, created=True)
+    finally:
+        if count:
+            await resolving.log_resolved(
+                deployment,
+                author(by),
+                before=f"{count:,} {Status.SUBMIT_UNKNOWN}",
+                after="no job",
+                **{name: filters.get(name) for name in ("provider", "account", "tenant")},
+            )
+
+
+async def erase(deployment: Deployment, filters: Filters) -> AsyncIterator[str]:
+    filters["status"] = actions.ERASE.statuses(listing.statuses(filters))
+    ids = [task.id async for task in listing.list_tasks(deployment, filters)]
+    async for id, refusal in erasing.erase(deployment, ids):
+        if refusal:
+            log.warning("left alone: %s", refusal)
+        else:
+            yield id
+
+
+async def _each(
+    deployment: Deployment, filters: Filters, act: Callable[[str, str], Awaitable[bool]]
+) -> AsyncIterator[str]:
+    """Yield the ids of the tasks that `act` has changed. It is given a task's id and a run's.
+
+    Oldest first, as those are next to be billed. A task that cannot be changed is logged, and holds
+    up no other. After any other error, the tasks that were changed beside it are still yielded.
+    """
+    runs, pressure = (await listing.all_runs(deployment, filters))[::-1], BackPressure(deployment)
+    for start in range(0, len(runs), _AT_ONCE):
+        group = runs[start : start + _AT_ONCE]
+        outcomes = await asyncio.gather(*(act(*run) for run in group), return_exceptions=True)
+        changed = [id for (id, _), done in zip(group, outcomes, strict=True) if done is True]
+        for id in changed:
+            yield id
+        for error in (each for each in outcomes if isinstance(each, BaseException)):
+            # A fault of the configuration would be the same for every task.
+            if isinstance(error, ConfigError) or not isinstance(error, BadInput):
+                raise error
+            log.warning("left alone: %s", error)
+        for id in changed:
+            await pressure.after(id)
