@@ -23,6 +23,7 @@ from sluicegate.store.names import (
     STATUS,
     TASK_WORKFLOW,
     TENANT,
+    digest,
     keyword,
     quoted,
     searchable,
@@ -204,7 +205,7 @@ def _inexact_terms(
     """For each of these filters, a query that finds all its tasks and may find others."""
     if account is not None:
         doubt = Doubt(f"{ACCOUNT.name} IS NULL", f"{ACCOUNT.name} IS NOT NULL")
-        named = f"{ACCOUNT.name} = {quoted(keyword(account))}"
+        named = f"{ACCOUNT.name} = {quoted(digest(account))}"
         yield f"({named} OR {doubt.some} AND {LATER_RUN})", doubt
     if prefix:
         start = deployment.names.task(searchable(prefix))

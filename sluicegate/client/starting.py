@@ -15,7 +15,7 @@ from sluicegate.client.task import Task
 from sluicegate.model.errors import TaskConflict, Unavailable
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import ACCOUNT, FIRST_RUN, TASK_WORKFLOW, keyword, search_attributes
+from sluicegate.store.names import ACCOUNT, FIRST_RUN, TASK_WORKFLOW, digest, search_attributes
 from sluicegate.store.shapes import Inheritance, first_memo
 from sluicegate.store.tasks import describe_task, read_details, read_request
 
@@ -79,7 +79,7 @@ async def start_run(
     )
     attributes: list[SearchAttributePair[Any]] = [*search_attributes(summary)]
     if spec.account:
-        attributes.append(SearchAttributePair(ACCOUNT, keyword(spec.account)))
+        attributes.append(SearchAttributePair(ACCOUNT, digest(spec.account)))
     if past is None:
         attributes.append(SearchAttributePair(FIRST_RUN, True))
     try:

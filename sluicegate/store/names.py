@@ -32,7 +32,7 @@ HANDLER = SearchAttributeKey.for_keyword("SluicegateHandler")
 PROVIDER = SearchAttributeKey.for_keyword("SluicegateProvider")
 TENANT = SearchAttributeKey.for_keyword("SluicegateTenant")
 ACCOUNT = SearchAttributeKey.for_keyword("SluicegateAccount")
-"""Release 0.1 did not set this or the next."""
+"""It holds a `digest`, since encryption hides accounts' names. Release 0.1 did not set it."""
 FIRST_RUN = SearchAttributeKey.for_bool("SluicegateFirstRun")
 """Set by a client that creates a task. Such a run follows no other, it started when its task was
 created, and it has an `ACCOUNT` unless the task has none. Any other run has to be read to know."""
@@ -52,7 +52,11 @@ def type_name(key: SearchAttributeKey[Any]) -> str:
 
 def keyword(name: str) -> str:
     """A name as a search attribute. Temporal's SQL stores cannot match these two characters."""
-    return hashlib.sha512(name.encode()).hexdigest() if {'"', "\\"} & set(name) else name
+    return name if searchable(name) == name else digest(name)
+
+
+def digest(name: str) -> str:
+    return hashlib.sha512(name.encode()).hexdigest()
 
 
 def quoted(text: str) -> str:

@@ -10,7 +10,7 @@ from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.reports import Reason
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
-from sluicegate.store.names import ACCOUNT, ADMISSION_WAIT, FIRST_RUN, keyword, search_attributes
+from sluicegate.store.names import ACCOUNT, ADMISSION_WAIT, FIRST_RUN, digest, search_attributes
 from sluicegate.store.shapes import DETAILS_MEMO, JOB_MEMO, SUMMARY_MEMO, TaskOutcome, Waiting
 from sluicegate.workflows.task.machine import Machine, State
 from sluicegate.workflows.task.steps import CountGrant, CountSubmit
@@ -85,7 +85,7 @@ class Display:
         current = workflow.info().typed_search_attributes
         pairs = [p for p in search_attributes(m.summary) if current.get(p.key) != p.value]
         updates = [pair.key.value_set(pair.value) for pair in pairs]
-        account = m.summary.account and keyword(m.summary.account)
+        account = m.summary.account and digest(m.summary.account)
         if account != current.get(ACCOUNT) and not m.legacy:
             updates.append(ACCOUNT.value_set(account) if account else ACCOUNT.value_unset())
         if updates:
