@@ -84,7 +84,7 @@ async def test_an_unknown_task_is_retried_only_by_one_who_may_pay_twice(deploy, 
 
     retried = [task async for task in client.retry_many()]
     await all_succeed(retried)
-    with pytest.raises(BadInput, match="SUBMIT_UNKNOWN tasks are not retried by filter"):
+    with pytest.raises(BadInput, match="SUBMIT_UNKNOWN tasks may have jobs"):
         await anext(client.retry_many(status=Status.SUBMIT_UNKNOWN))
     with pytest.raises(MayPayTwice, match="may have a job"):
         await client.retry("lost")
