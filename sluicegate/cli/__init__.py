@@ -1,8 +1,7 @@
 """The `sluicegate` command."""
 
+import gc
 import signal
-
-from temporalio.runtime import Runtime, TelemetryConfig
 
 from sluicegate.cli.app import app
 
@@ -13,6 +12,9 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
-    # The SDK's core would log to standard output, in the middle of reports.
-    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
-    app(prog_name="sluicegate")
+    # Importing makes many objects and hardly any garbage. `common.command` turns this on again.
+    gc.disable()
+    try:
+        app(prog_name="sluicegate")
+    finally:
+        gc.freeze()  # or Python's exit spends its time searching them for garbage

@@ -1,40 +1,148 @@
-"""The table of commands."""
+"""The table of commands. Only the one that is run is imported, so their help is written here."""
 
+import pkgutil
 from collections.abc import Callable
-from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
+from typer.main import get_command
 
-from sluicegate.cli import (
-    batch,
-    changes,
-    controls,
-    demo,
-    monitor,
-    practice,
-    serve,
-    setup,
-    tasks,
-    trial,
-    usage,
-    web,
-)
-from sluicegate.cli.common import ConfigFile, say
+from sluicegate.cli.options import ConfigFile
+
+Commands = dict[str, tuple[str, str]]
+"""By its name, each command's function in this folder, and its help."""
+
+_START: Commands = {
+    "demo": ("demo:demo", "Show the whole product in under a minute, with no set-up."),
+    "practice": (
+        "practice:practice",
+        "Run a simulated provider on this machine, to try tasks on for free.",
+    ),
+    "init": (
+        "setup:init",
+        "Write a commented starter file. An existing file is never overwritten.",
+    ),
+    "check": ("check:check", "Validate the file, its credentials and the connection to Temporal."),
+    "keygen": (
+        "setup:keygen",
+        "Print a new encryption key, for the variable that encryption_keys_env names.",
+    ),
+    "try": (
+        "trial:try_handler",
+        "Pay for one job, with no server, and show each request, reply and expression.",
+    ),
+    "dev": ("serve:dev", "Run an embedded Temporal, with its web UI, a worker and the dashboard."),
+    "worker": ("serve:worker", "Run a worker on an existing Temporal."),
+    "serve": ("web:serve", "Serve the dashboard, the HTTP API and providers' callbacks."),
+}
+_TASKS: Commands = {
+    "submit": (
+        "submit:submit",
+        "Create a task and print its id, or create many from a file or a folder.",
+    ),
+    "run": (
+        "batch:run",
+        "Run a file's rows, or a folder's files, to the end. The same command resumes.",
+    ),
+    "get": ("tasks:get", "Show a task's record, with its result."),
+    "list": ("tasks:list_tasks", "List tasks: unfinished ones first, then the latest to end."),
+    "why": ("tasks:why", "Say what a task waits for, its place in line and its estimated start."),
+    "cancel": (
+        "changes:cancel",
+        "Cancel tasks, by id or filter. A filter takes waiting tasks unless --status says more.",
+    ),
+    "change": (
+        "changes:change",
+        "Change tasks that wait, by id or filter. They keep their ids and their age.",
+    ),
+    "retry": (
+        "changes:retry",
+        "Run unsuccessful tasks again, by id or filter. Each asks about its old job first.",
+    ),
+    "resolve": (
+        "changes:resolve",
+        "Settle SUBMIT_UNKNOWN tasks with what the provider's own records show.",
+    ),
+    "erase": (
+        "changes:erase",
+        "Delete ended tasks for good, by id or filter. An erased id can be bought again.",
+    ),
+}
+_LIMITS: Commands = {
+    "status": ("monitor:status", "Show limits, their use, backlog and pauses."),
+    "top": ("monitor:top", "Show the same as `status`, live, until Ctrl-C."),
+    "usage": (
+        "usage:usage",
+        "Add up what jobs have used, as far back as Temporal retains their tasks.",
+    ),
+    "pause": (
+        "controls:pause",
+        "Start no new submit at a provider. Its running jobs are still polled.",
+    ),
+    "resume": (
+        "controls:resume",
+        "End a provider's pause, and reopen its stopped handlers and accounts.",
+    ),
+    "changes": (
+        "controls:changes",
+        "List the last 1,000 pauses, resumes, resolves and changes of limits, newest first.",
+    ),
+}
+_LIMIT: Commands = {
+    "rate": ("controls:limit_rate", "Set how many submits a provider gets in any window."),
+    "account": ("controls:limit_account", "Set how many jobs an account runs at once."),
+    "tenant": (
+        "controls:limit_tenant",
+        "Set how many active tasks a tenant has, over all providers.",
+    ),
+}
+_BUDGET: Commands = {
+    "tenant": ("usage:tenant_budget", "Set how much a tenant may use, over all providers."),
+    "provider": ("usage:provider_budget", "Set how much may be used at a provider."),
+    "account": ("usage:account_budget", "Set how much an account may use."),
+}
+
+
+class _Group(TyperGroup):
+    """Lists placeholders, and swaps in the real command for the one that was typed."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, listed, rest = super().resolve_command(ctx, args)
+        if isinstance(listed, TyperGroup) or not (listed and listed.callback):
+            return name, listed, rest
+        real = typer.Typer(add_completion=False)
+        real.command(name, help=listed.help)(listed.callback())
+        return name, get_command(real), rest
+
+
+def _add(group: typer.Typer, commands: Commands, panel: str | None = None) -> None:
+    for name, (function, help) in commands.items():
+        group.command(name, help=help, rich_help_panel=panel)(_placeholder(function))
+
+
+def _placeholder(function: str) -> Callable[[], object]:
+    return lambda: pkgutil.resolve_name(f"sluicegate.cli.{function}")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata  # It is slow to import, and `--help` does not need it.
+
+        print(f"sluicegate {metadata.version('sluicegate')}")
+        raise typer.Exit
+
 
 app = typer.Typer(
+    cls=_Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Exit status: 0 done, 1 a task did not succeed or Temporal is unreachable, 2 bad input.",
 )
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        say(f"sluicegate {metadata.version('sluicegate')}")
-        raise typer.Exit
+limit = typer.Typer(cls=_Group, no_args_is_help=True)
+budget = typer.Typer(cls=_Group, no_args_is_help=True)
 
 
 @app.callback()
@@ -47,56 +155,9 @@ def sluicegate(
     """Run submit-and-poll jobs on Temporal, under strict provider, account and tenant limits."""
 
 
-_PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Start": {
-        "demo": demo.demo,
-        "practice": practice.practice,
-        "init": setup.init,
-        "check": setup.check,
-        "keygen": setup.keygen,
-        "try": trial.try_handler,
-        "dev": serve.dev,
-        "worker": serve.worker,
-        "serve": web.serve,
-    },
-    "Tasks": {
-        "submit": tasks.submit,
-        "run": batch.run,
-        "get": tasks.get,
-        "list": tasks.list_tasks,
-        "why": tasks.why,
-        "cancel": changes.cancel,
-        "change": changes.change,
-        "retry": changes.retry,
-        "resolve": changes.resolve,
-        "erase": changes.erase,
-    },
-    "Limits": {
-        "status": monitor.status,
-        "top": monitor.top,
-        "usage": usage.usage,
-        "pause": controls.pause,
-        "resume": controls.resume,
-        "changes": controls.changes,
-    },
-}
-for panel, commands in _PANELS.items():
-    for name, function in commands.items():
-        app.command(name, rich_help_panel=panel)(function)
-
-limit = typer.Typer(no_args_is_help=True)
-
-
 @limit.callback()
 def limits(config: ConfigFile = None) -> None:
     """Change a limit at run time. It overrides the file until --reset."""
-
-
-limit.command("rate")(controls.limit_rate)
-limit.command("account")(controls.limit_account)
-limit.command("tenant")(controls.limit_tenant)
-
-budget = typer.Typer(no_args_is_help=True)
 
 
 @budget.callback()
@@ -104,8 +165,10 @@ def budgets(config: ConfigFile = None) -> None:
     """Set how much may be used in each hour, day, week or month."""
 
 
-budget.command("tenant")(usage.tenant_budget)
-budget.command("provider")(usage.provider_budget)
-budget.command("account")(usage.account_budget)
+_add(app, _START, "Start")
+_add(app, _TASKS, "Tasks")
+_add(app, _LIMITS, "Limits")
+_add(limit, _LIMIT)
+_add(budget, _BUDGET)
 limit.add_typer(budget, name="budget")
 app.add_typer(limit, name="limit", rich_help_panel="Limits")

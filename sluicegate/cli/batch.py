@@ -1,10 +1,8 @@
-"""`run` and `submit --file`: the commands that take a task file."""
+"""`run`: a task file, from its rows to an output file."""
 
 import asyncio
 import json
 import sys
-from collections import Counter
-from collections.abc import Mapping
 from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from itertools import islice
@@ -24,23 +22,13 @@ from sluicegate.batch.spool import Spool, spooled
 from sluicegate.batch.state import Stage, State, open_state
 from sluicegate.cli import costs
 from sluicegate.cli.arguments import MayPayTwiceFlag
-from sluicegate.cli.common import (
-    AsJson,
-    ConfigFile,
-    Yes,
-    command,
-    confirm,
-    log_to_stderr,
-    note,
-    print_json,
-    say,
-)
+from sluicegate.cli.common import command, confirm, log_to_stderr, note, print_json, say
+from sluicegate.cli.options import AsJson, ConfigFile, Yes
 from sluicegate.cli.progress import progress
-from sluicegate.cli.rows import RowOptions, checking, with_rows
-from sluicegate.client import Client
+from sluicegate.cli.rows import RowOptions, checking, count_rows, with_rows
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
-from sluicegate.model.errors import BadInput, SluicegateError, TaskConflict
+from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage
 from sluicegate.worker import Worker
@@ -99,7 +87,6 @@ async def run(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Run a file's rows, or a folder's files, to the end. The same command resumes."""
     if not (origin := rows.file or rows.dir):
         raise BadInput("give the rows with --file, or a folder with --dir")
     if may_pay_twice and not retry_failed:
@@ -165,64 +152,10 @@ async def run(
         return _report(write(), plan, spending, output, as_json)
 
 
-async def submit_file(
-    config: Config,
-    handler: str,
-    options: RowOptions,
-    *,
-    defaults: Mapping[str, Any],
-    as_json: bool,
-    wait: bool,
-) -> int:
-    """Create a task for each row, once all rows have been checked. Return the exit status."""
-    source = options.source(handler, Catalog(config), defaults=defaults)
-    with spooled(checking(source)) as rows:
-        client = await Client.connect(config=config)
-        ids, created = [], 0
-        with progress("Submitting", len(rows)) as advance:
-            try:
-                async for task in client.submit_many(entry.spec for entry in rows):
-                    ids.append(task.id)
-                    created += task.created
-                    advance()
-                    if as_json and not wait:
-                        print_json({"id": task.id, "created": task.created})
-                    elif not wait:
-                        say(task.id)
-            except TaskConflict as error:
-                raise TaskConflict(
-                    f"{error}. The rows before it were submitted, and the file can be submitted"
-                    " again without creating them twice"
-                ) from None
-    note(f"{_rows(len(ids))}: {created:,} created, {len(ids) - created:,} there already.")
-    return await _wait_for_all(client, ids, as_json) if wait else 0
-
-
-async def _wait_for_all(client: Client, ids: list[str], as_json: bool) -> int:
-    statuses: Counter[str] = Counter()
-    with progress("Waiting", len(ids)) as advance:
-        for id in ids:
-            record = await client.task(id).wait()
-            statuses[record.status] += 1
-            advance()
-            if as_json:
-                print_json(record)
-            else:
-                say(
-                    f"{id}  {record.status}  {record.error.message if record.error else ''}".strip()
-                )
-    note(", ".join(f"{count:,} {status}" for status, count in statuses.most_common()))
-    return int(statuses[Status.SUCCEEDED] < len(ids))
-
-
 def _no_input(output: Output, state: State | None, config: Config) -> list[Path]:
     """What is never a row of --dir. That includes the texts of earlier runs."""
     texts = map(Path, state.texts() if state else ())
     return [*output.own_paths, *texts, *filter(None, [config.path])]
-
-
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def _describe(plan: Plan) -> str:
@@ -231,8 +164,10 @@ def _describe(plan: Plan) -> str:
         for need, count in plan.counts.items()
         if count or need in (Need.DONE, Need.NEW, Need.CHANGED)
     )
-    removed = f" Left out, as no longer in the file: {_rows(plan.removed)}." if plan.removed else ""
-    return f"{_rows(plan.rows)}: {', '.join(counts)}.{removed}"
+    removed = (
+        f" Left out, as no longer in the file: {count_rows(plan.removed)}." if plan.removed else ""
+    )
+    return f"{count_rows(plan.rows)}: {', '.join(counts)}.{removed}"
 
 
 def _preview(
@@ -250,7 +185,7 @@ def _preview(
     say(_describe(plan))
     for line in costs.describe(ahead, maximum):
         say(line)
-    say(f"This is a dry run. Without --dry-run, {_rows(ahead.within)} would run.")
+    say(f"This is a dry run. Without --dry-run, {count_rows(ahead.within)} would run.")
     for task in first:
         say(f"  {json.dumps(task, ensure_ascii=False)[:400]}")
 
@@ -263,7 +198,7 @@ def _plan_json(plan: Plan) -> dict[str, Any]:
 def _ask(ahead: Forecast, maximum: Usage, yes: bool) -> None:
     resumed = ahead.needs[Need.UNFINISHED]
     fresh = ahead.needs.total() - resumed
-    question = f"Pay for {_rows(fresh)}"
+    question = f"Pay for {count_rows(fresh)}"
     if resumed:
         question += f" and {resumed:,} unfinished"
     question += costs.price_tag(ahead, maximum)
@@ -327,12 +262,12 @@ def _report(tally: Tally, plan: Plan, spending: Spending, output: Output, as_jso
             advice = f"  ({_ADVICE[status]})" if status in _ADVICE else ""
             say(f"{count:>8,}  {status}{advice}")
         for error, count in tally.download_errors.most_common(3):
-            say(f"Files of {_rows(count)} are missing, and the next run tries again: {error}")
+            say(f"Files of {count_rows(count)} are missing, and the next run tries again: {error}")
         for line in costs.sum_up(spending):
             say(line)
         files = f", with files in {output.files}" if output.files.exists() else ""
         say(f"Wrote {output.path}{files}.")
         if output.text_dir:
-            say(f"{output.text_dir} has the text of {_rows(tally.texts)}.")
+            say(f"{output.text_dir} has the text of {count_rows(tally.texts)}.")
     unsuccessful = tally.statuses.keys() - {Status.SUCCEEDED, NOT_STARTED, UNFINISHED}
     return int(bool(unsuccessful or undownloaded))

@@ -10,18 +10,9 @@ from sluicegate.cli.arguments import (
     MayPayTwiceFlag,
     given,
 )
-from sluicegate.cli.common import (
-    AsJson,
-    ConfigFile,
-    Yes,
-    command,
-    complain,
-    confirm,
-    note,
-    print_json,
-    say,
-)
+from sluicegate.cli.common import command, complain, confirm, note, print_json, say
 from sluicegate.cli.filters import with_filters
+from sluicegate.cli.options import AsJson, ConfigFile, Yes
 from sluicegate.cli.progress import progress
 from sluicegate.client import Client, erasing
 from sluicegate.client.changing import Changes
@@ -43,7 +34,6 @@ async def cancel(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Cancel tasks, by id or filter. A filter takes waiting tasks unless --status says more."""
     _ids_or_filters(ids, filters, example=Status.PENDING_SUBMIT)
     if final := [each for each in filters.get("status", ()) if each.final]:
         raise BadInput(f"a {final[0]} task has ended, so it cannot be canceled")
@@ -68,7 +58,6 @@ async def change(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Change tasks that wait, by id or filter. They keep their ids and their age."""
     to = Changes(priority=priority, account=account, handler=handler)
     if not given(**to):
         raise BadInput("give what is to change: --priority, --account or --handler")
@@ -92,7 +81,6 @@ async def retry(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Run unsuccessful tasks again, by id or filter. Each asks about its old job first."""
     _ids_or_filters(ids, filters, example=Status.FAILED)
     _only(filters, Client.RETRIED, "retried", also=Status.SUBMIT_UNKNOWN)
     if Status.SUBMIT_UNKNOWN in filters["status"] and not may_pay_twice:
@@ -124,7 +112,6 @@ async def resolve(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Settle SUBMIT_UNKNOWN tasks with what the provider's own records show."""
     if no_job == (job_id is not None) or job_id == "":
         raise BadInput("give either --job-id with the provider's id of the job, or --no-job")
     _ids_or_filters([id] if id else None, filters, example=Status.SUBMIT_UNKNOWN)
@@ -155,7 +142,6 @@ async def erase(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Delete ended tasks for good, by id or filter. An erased id can be bought again."""
     _ids_or_filters(ids, filters, example=Status.SUCCEEDED)
     _only(filters, erasing.ENDED, "erased")
     client = await Client.connect(config=config)

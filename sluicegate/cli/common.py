@@ -2,21 +2,21 @@
 
 import asyncio
 import functools
+import gc
 import json
 import logging
 import re
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import Any, ParamSpec
 
 import typer
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 from rich.console import Console, RenderableType
 from rich.segment import Segments
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from sluicegate.client.connection import describe_failure
@@ -29,37 +29,6 @@ out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
-def _inherit_config(ctx: typer.Context, file: Path | None) -> Path | None:
-    """Let a command see the `-c` that came before its name."""
-    if file:
-        ctx.meta["config"] = file
-    return ctx.meta.get("config")
-
-
-ConfigFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--config",
-        "-c",
-        metavar="FILE",
-        callback=_inherit_config,
-        help="The configuration, in place of $SLUICEGATE_CONFIG or ./sluicegate.toml.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-
-
-class Level(StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
-
-
-LogLevel = Annotated[Level, typer.Option(case_sensitive=False, help="The least that is logged.")]
-
-
 def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[P, None]:
     """Make a typer command of an async function that returns its exit status (None is 0).
 
@@ -68,6 +37,7 @@ def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        _prepare_process()
         try:
             _require_text(kwargs.values())
             status = asyncio.run(function(*args, **kwargs))
@@ -76,6 +46,16 @@ def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[
         raise typer.Exit(status or 0)
 
     return run
+
+
+@functools.cache
+def _prepare_process() -> None:
+    gc.freeze()  # What has been imported stays, so collections need not walk it.
+    gc.enable()
+    # The SDK's core would log to standard output, in the middle of reports.
+    Runtime.set_default(
+        Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False
+    )
 
 
 def on_stop(action: Callable[[], object]) -> None:

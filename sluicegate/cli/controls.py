@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from sluicegate.cli import render
-from sluicegate.cli.common import AsJson, ConfigFile, command, print_json, say, show
+from sluicegate.cli.common import command, print_json, say, show
+from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
 from sluicegate.model.units import format_duration, parse_duration, parse_rate
@@ -27,7 +28,6 @@ async def pause(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Start no new submit at a provider. Its running jobs are still polled."""
     seconds = None if duration is None else parse_duration(duration)
     if seconds == 0:
         raise BadInput("--for must be longer than 0")
@@ -44,7 +44,6 @@ async def resume(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """End a provider's pause, and reopen its stopped handlers and accounts."""
     await (await Client.connect(config=config)).resume(provider, reason=reason)
     report(f"Resumed {provider}.", {"provider": provider, "paused": False}, as_json)
 
@@ -59,7 +58,6 @@ async def limit_rate(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Set how many submits a provider gets in any window."""
     windows = [str(window) for window in parse_rate(rates)] if rates else None
     change = describe_change(windows and ", ".join(windows), reset)
     await (await Client.connect(config=config)).limit_rate(provider, windows)
@@ -75,7 +73,6 @@ async def limit_account(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Set how many jobs an account runs at once."""
     change = describe_change(count, reset)
     await (await Client.connect(config=config)).limit_account(provider, account, count)
     facts = {"provider": provider, "account": account, "concurrency": count}
@@ -90,7 +87,6 @@ async def limit_tenant(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Set how many active tasks a tenant has, over all providers."""
     change = describe_change(count, reset, tenant=True)
     await (await Client.connect(config=config)).limit_tenant(tenant, count)
     report(f"The quota of tenant {tenant} {change}.", {"tenant": tenant, "quota": count}, as_json)
@@ -98,7 +94,6 @@ async def limit_tenant(
 
 @command
 async def changes(as_json: AsJson = False, config: ConfigFile = None) -> None:
-    """List the last 1,000 pauses, resumes, resolves and changes of limits, newest first."""
     entries = await (await Client.connect(config=config)).changes()
     if as_json:
         for entry in entries:

@@ -1,7 +1,6 @@
 """`demo`: a burst of tasks through two simulated providers, judged from their own logs."""
 
 import asyncio
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,8 +15,9 @@ from rich.live import Live
 from rich.text import Text
 
 from sluicegate.cli import render
-from sluicegate.cli.common import AsJson, command, err, log_to_stderr, note, out, print_json, say
-from sluicegate.cli.demo_web import run_until_stopped
+from sluicegate.cli.common import command, err, log_to_stderr, note, out, print_json, say
+from sluicegate.cli.demo_web import pool_of, run_until_stopped
+from sluicegate.cli.options import AsJson
 from sluicegate.cli.serve import connect_embedded
 from sluicegate.client import Client
 from sluicegate.embedded import embedded_server
@@ -70,7 +70,6 @@ async def demo(
     ] = False,
     as_json: AsJson = False,
 ) -> int:
-    """Show the whole product in under a minute, with no set-up."""
     log_to_stderr("error")
     if web and as_json:
         raise BadInput("--web shows a dashboard and prints no report, so it takes no --json")
@@ -97,14 +96,10 @@ async def demo(
 def configuration(ocr: SimulatedProvider, video: SimulatedProvider) -> Config:
     # The providers share this busy process, so they may note an arrival late: hence the margin.
     limits = {name: {"rate": f"{rate}/s", "rate_margin": "1s"} for name, rate in RATES.items()}
-    variables = {key: f"SLUICEGATE_DEMO_KEY_{n}" for n, key in enumerate(POOL)}
-    os.environ.update({variable: key for key, variable in variables.items()})
-    accounts = {key: {"concurrency": POOL[key], "api_key_env": variables[key]} for key in POOL}
     quotas = {tenant: {"quota": quota} for tenant, quota in QUOTAS.items()}
     return Config.parse(
         {
-            "providers": limits
-            | {"video": limits["video"] | {"pool": [*POOL], "accounts": accounts}},
+            "providers": limits | {"video": limits["video"] | pool_of(POOL)},
             "tenants": quotas | {"trial": {"budget": f"{TRIAL_BUDGET} pages/month"}},
             "handlers": {
                 "ocr": ocr.handler("ocr", usage={"pages": "params.pages"}),

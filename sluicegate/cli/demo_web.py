@@ -51,17 +51,22 @@ async def run_until_stopped() -> None:
             await feeding
 
 
-def _configuration(ocr: SimulatedProvider, video: SimulatedProvider, ui: str | None) -> Config:
-    variables = {key: f"SLUICEGATE_DEMO_KEY_{n}" for n, key in enumerate(_KEYS)}
+def pool_of(keys: dict[str, int]) -> dict[str, object]:
+    """A provider's settings for made-up keys and their slots. The keys go into the environment."""
+    variables = {key: f"SLUICEGATE_DEMO_KEY_{n}" for n, key in enumerate(keys)}
     os.environ.update({variable: key for key, variable in variables.items()})
-    accounts = {key: {"concurrency": _KEYS[key], "api_key_env": variables[key]} for key in _KEYS}
+    accounts = {key: {"concurrency": keys[key], "api_key_env": variables[key]} for key in keys}
+    return {"pool": [*keys], "accounts": accounts}
+
+
+def _configuration(ocr: SimulatedProvider, video: SimulatedProvider, ui: str | None) -> Config:
     by_page = {"usage": {"pages": "params.pages"}, "prices": {"usd": {"pages": 0.0015}}}
     return Config.parse(
         {
             "temporal_ui_url": ui,
             "providers": {
                 "ocr": {"rate": "15/10s", "concurrency": 12, "budget": "100 usd/hour"},
-                "video": {"rate": "2/s", "pool": [*_KEYS], "accounts": accounts},
+                "video": {"rate": "2/s", **pool_of(_KEYS)},
             },
             "tenants": {
                 "*": {"quota": 8},

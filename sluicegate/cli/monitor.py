@@ -12,7 +12,8 @@ from rich.text import Text
 from temporalio.service import RPCError
 
 from sluicegate.cli import render
-from sluicegate.cli.common import AsJson, ConfigFile, command, complain, out, print_json, safe, show
+from sluicegate.cli.common import command, complain, out, print_json, safe, show
+from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.reports import DeploymentStatus
@@ -27,7 +28,6 @@ _TABLE_FRAME = 3
 
 @command
 async def status(as_json: AsJson = False, config: ConfigFile = None) -> None:
-    """Show limits, their use, backlog and pauses."""
     report = await (await Client.connect(config=config)).status()
     if as_json:
         print_json(report)
@@ -41,7 +41,6 @@ async def top(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Show the same as `status`, live, until Ctrl-C."""
     seconds = parse_duration(interval)
     if seconds < 0.1:
         raise BadInput("--interval must be at least 100ms")

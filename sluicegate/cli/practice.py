@@ -16,7 +16,6 @@ from sluicegate.testing import Fault, RequestEntry, SimulatedProvider
 async def practice(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = 8250,
 ) -> None:
-    """Run a simulated provider on this machine, to try tasks on for free."""
     provider = SimulatedProvider(job_seconds=1, port=port)
     provider.on_submit.rule = _lose_answer_if_asked
     stop = asyncio.Event()

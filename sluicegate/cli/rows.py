@@ -127,6 +127,10 @@ def checking(source: TaskFile) -> Iterator[Entry]:
         yield from source
 
 
+def count_rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
 def _parse_mapping(text: str) -> tuple[str, str]:
     name, _, column = map(str.strip, text.partition("="))
     if not (name and column):

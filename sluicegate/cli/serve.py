@@ -20,16 +20,8 @@ from temporalio.runtime import (
 
 from sluicegate.batch.server import DIRECTORY
 from sluicegate.cli import web
-from sluicegate.cli.common import (
-    ConfigFile,
-    Level,
-    LogLevel,
-    command,
-    log_to_stderr,
-    note,
-    on_stop,
-    say,
-)
+from sluicegate.cli.common import command, log_to_stderr, note, on_stop, say
+from sluicegate.cli.options import ConfigFile, Level, LogLevel
 from sluicegate.client import Client
 from sluicegate.client.converters import configured_converter
 from sluicegate.embedded import EmbeddedServer, embedded_server
@@ -54,7 +46,6 @@ async def worker(
     log_level: LogLevel = Level.INFO,
     config: ConfigFile = None,
 ) -> None:
-    """Run a worker on an existing Temporal."""
     log_to_stderr(log_level)
     settings = _load(config)
     runtime = _runtime(metrics_host, metrics_port)
@@ -74,7 +65,6 @@ async def dev(
     log_level: LogLevel = Level.INFO,
     config: ConfigFile = None,
 ) -> None:
-    """Run an embedded Temporal, with its web UI, a worker and the dashboard."""
     log_to_stderr(log_level)
     settings = _load(config)
     runtime = _runtime(metrics_host, metrics_port)

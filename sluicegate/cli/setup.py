@@ -1,32 +1,18 @@
-"""`init` and `check`: writing a configuration and validating it."""
+"""`init` and `keygen`: what a new deployment starts from."""
 
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
-from temporalio.client import WorkflowUpdateFailedError
-from temporalio.service import RPCError
-
-from sluicegate.batch.server import server_configured
-from sluicegate.cli.common import AsJson, ConfigFile, command, complain, note, print_json, say
-from sluicegate.cli.render import differing_files
-from sluicegate.client import Client
-from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, reaching_temporal
-from sluicegate.client.converters import configured_converter
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.model.config import DEFAULT_FILE, Config
-from sluicegate.model.errors import BadInput, ConfigError, SluicegateError, Unavailable
-from sluicegate.model.reports import ProviderStatus
-from sluicegate.store.deployment import Deployment
-from sluicegate.store.encryption import PLAIN, Encryption, key_id, new_key
-from sluicegate.store.retries import cause
+from sluicegate.cli.common import command, note, print_json, say
+from sluicegate.cli.options import AsJson, ConfigFile
+from sluicegate.model.config import DEFAULT_FILE
+from sluicegate.model.errors import BadInput
+from sluicegate.store.encryption import key_id, new_key
 
 
 @command
 async def init(as_json: AsJson = False, config: ConfigFile = None) -> None:
-    """Write a commented starter file. An existing file is never overwritten."""
     path = Path(config or os.environ.get("SLUICEGATE_CONFIG") or DEFAULT_FILE)
     try:
         with path.open("xb") as file:  # noqa: ASYNC230
@@ -41,118 +27,9 @@ async def init(as_json: AsJson = False, config: ConfigFile = None) -> None:
 
 @command
 async def keygen(as_json: AsJson = False) -> None:
-    """Print a new encryption key, for the variable that encryption_keys_env names."""
     key = new_key()
     if as_json:
         print_json({"key": key, "id": key_id(key)})
     else:
         say(key)
         note(f"Messages call this key {key_id(key)}. Without it, what it encrypts is lost.")
-
-
-@command
-async def check(as_json: AsJson = False, config: ConfigFile = None) -> int:
-    """Validate the file, its credentials and the connection to Temporal."""
-    findings: dict[str, str] = {}
-    status = 0
-    try:
-        async for subject, finding in _examine(config):
-            findings[subject] = finding
-            if not as_json:
-                say(f"{subject:<12} {finding}")
-    except SluicegateError as error:
-        findings["error"] = str(error)
-        status = complain(error)
-    if as_json:
-        print_json({"ok": not status, **findings})
-    return status
-
-
-async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
-    """Yield what is found, up to the first fault."""
-    config = Config.load(file)
-    if not config.path:
-        raise ConfigError(f"there is no {DEFAULT_FILE} here; `sluicegate init` writes one")
-    catalog = Catalog(config)
-    yield "file", str(config.path)
-    yield "handlers", ", ".join(catalog.handlers) or "none"
-    yield (
-        "providers",
-        ", ".join(_file_limits(name, catalog) for name in catalog.providers) or "none",
-    )
-    if budgets := list(_other_limits(catalog)):
-        yield "usage", "; ".join(budgets)
-    catalog.check_credentials()
-    yield "credentials", "every key variable is set; no provider was called"
-    if converter := configured_converter(config):
-        yield "encryption", _describe_codec(converter.payload_codec, config)
-    try:
-        client = await Client.connect(config=config)
-    except Unavailable:
-        if server_configured():
-            raise
-        yield "temporal", "none is configured or running; `dev` and `run` bring their own"
-        return
-    address = client.temporal.service_client.config.target_host
-    yield "temporal", f"connected to {address}, namespace {client.temporal.namespace}"
-    try:
-        status = await client.status()
-    except NoWorker:
-        yield "worker", "none answers, so tasks will wait; start `sluicegate worker`"
-        return
-    yield "worker", "running"
-    yield "limits", "in force: " + ", ".join(map(_limits_in_force, status.providers))
-    if difference := differing_files(status):
-        yield "files", difference
-    await _try_an_update(client.deployment)
-
-
-async def _try_an_update(deployment: Deployment) -> None:
-    """The ledger has no update of this name, so a worker rejects it and nothing is written."""
-    with reaching_temporal(), suppress(WorkflowUpdateFailedError):
-        try:
-            await deployment.ledger.execute_update("check", rpc_timeout=WORKER_TIMEOUT)
-        except RPCError as error:
-            raise Unavailable(
-                f"Temporal refuses workflow updates, which Sluicegate needs: {cause(error)}"
-            ) from error
-
-
-def _describe_codec(codec: object, config: Config) -> str:
-    if not isinstance(codec, Encryption):
-        return f"as {config.data_converter} does it" if codec else "none, by data_converter"
-    writes = "writes plain text" if codec.writes == PLAIN else f"writes with key {codec.writes}"
-    return f"{writes}, and reads with {', '.join(sorted(codec.reads))}"
-
-
-def _file_limits(name: str, catalog: Catalog) -> str:
-    limits = catalog.limits(name)
-    rules = [*limits.rate, *limits.budget]
-    return _limits(name, map(str, rules), limits.concurrency, limits.pool or ())
-
-
-def _other_limits(catalog: Catalog) -> Iterator[str]:
-    """The file's rates and budgets for accounts and tenants."""
-    config = catalog.config
-    rules: dict[str, Sequence[object]] = {
-        f"tenant {name}": tenant.budget or () for name, tenant in config.tenants.items()
-    }
-    for provider, table in config.providers.items():
-        for name, account in table.accounts.items():
-            rules[f"account {provider}/{name}"] = [*(account.rate or ()), *(account.budget or ())]
-    return (f"{owner}: {', '.join(map(str, each))}" for owner, each in rules.items() if each)
-
-
-def _limits_in_force(provider: ProviderStatus) -> str:
-    rules = [*(window.rate for window in provider.rate), *(each.name for each in provider.limits)]
-    pool = [account.name for account in provider.accounts if account.pooled]
-    return _limits(provider.name, rules, provider.concurrency, pool)
-
-
-def _limits(name: str, rules: Iterable[str], concurrency: int | None, pool: Sequence[str]) -> str:
-    limits = list(rules) or ["no rate limit"]
-    if concurrency is not None:
-        limits.append(f"{concurrency} at once")
-    if pool:
-        limits.append(f"a pool of {len(pool)}")
-    return f"{name} ({', '.join(limits)})"

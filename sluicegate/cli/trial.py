@@ -18,7 +18,8 @@ from pydantic_core import to_jsonable_python
 from sluicegate.activities.pace import poll_delay
 from sluicegate.cli import costs
 from sluicegate.cli.arguments import parse_json
-from sluicegate.cli.common import AsJson, ConfigFile, command, note
+from sluicegate.cli.common import command, note
+from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.cli.transcript import Transcript
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.connections import http_client
@@ -68,7 +69,6 @@ async def try_handler(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> int:
-    """Pay for one job, with no server, and show each request, reply and expression."""
     catalog = Catalog(Config.load(config).with_files(Path()))
     spec = TaskSpec.parse(
         handler=handler, params=parse_json("PARAMS_JSON", params), account=account

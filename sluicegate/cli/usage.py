@@ -5,9 +5,10 @@ from typing import Annotated, Any, cast
 import typer
 
 from sluicegate.cli import render
-from sluicegate.cli.common import AsJson, ConfigFile, command, print_json, say, show
+from sluicegate.cli.common import command, print_json, say, show
 from sluicegate.cli.controls import Provider, Reset, describe_change, report
 from sluicegate.cli.filters import parse_moment
+from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
 from sluicegate.model.budgets import parse_budget
 from sluicegate.model.reports import UsageKey
@@ -39,7 +40,6 @@ async def usage(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Add up what jobs have used, as far back as Temporal retains their tasks."""
     keys = cast(list[UsageKey], list(dict.fromkeys(",".join(by or ["provider"]).split(","))))
     start = parse_moment("--since", since)
     end = None if until is None else parse_moment("--until", until)
@@ -69,7 +69,6 @@ async def tenant_budget(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Set how much a tenant may use, over all providers."""
     await _set(f"tenant {tenant}", budgets, reset, as_json, config, tenant=tenant)
 
 
@@ -81,7 +80,6 @@ async def provider_budget(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Set how much may be used at a provider."""
     await _set(provider, budgets, reset, as_json, config, provider=provider)
 
 
@@ -94,7 +92,6 @@ async def account_budget(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Set how much an account may use."""
     owner = f"account {account} at {provider}"
     await _set(owner, budgets, reset, as_json, config, provider=provider, account=account)
 

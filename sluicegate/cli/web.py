@@ -10,16 +10,8 @@ from typing import Annotated
 
 import typer
 
-from sluicegate.cli.common import (
-    ConfigFile,
-    Level,
-    LogLevel,
-    command,
-    log_to_stderr,
-    note,
-    on_stop,
-    say,
-)
+from sluicegate.cli.common import command, log_to_stderr, note, on_stop, say
+from sluicegate.cli.options import ConfigFile, Level, LogLevel
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
 
@@ -67,7 +59,6 @@ async def serve(
     log_level: LogLevel = Level.INFO,
     config: ConfigFile = None,
 ) -> None:
-    """Serve the dashboard, the HTTP API and providers' callbacks."""
     log_to_stderr(log_level)
     try:
         site = Site(host, port)

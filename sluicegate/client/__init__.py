@@ -1,27 +1,29 @@
 """Submitting tasks and operating a deployment."""
 
-from sluicegate.client.blocking import BlockingClient, BlockingTask, BlockingTenantClient
-from sluicegate.client.client import Client
-from sluicegate.client.selectors import (
-    Candidate,
-    consistent_hash,
-    least_active,
-    round_robin,
-    weighted,
-)
-from sluicegate.client.task import Task
-from sluicegate.client.tenant import TenantClient
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "BlockingClient",
-    "BlockingTask",
-    "BlockingTenantClient",
-    "Candidate",
-    "Client",
-    "Task",
-    "TenantClient",
-    "consistent_hash",
-    "least_active",
-    "round_robin",
-    "weighted",
-]
+from sluicegate.model.exports import export_lazily
+
+if TYPE_CHECKING:
+    from sluicegate.client.blocking import BlockingClient as BlockingClient
+    from sluicegate.client.blocking import BlockingTask as BlockingTask
+    from sluicegate.client.blocking import BlockingTenantClient as BlockingTenantClient
+    from sluicegate.client.client import Client as Client
+    from sluicegate.client.selectors import Candidate as Candidate
+    from sluicegate.client.selectors import consistent_hash as consistent_hash
+    from sluicegate.client.selectors import least_active as least_active
+    from sluicegate.client.selectors import round_robin as round_robin
+    from sluicegate.client.selectors import weighted as weighted
+    from sluicegate.client.task import Task as Task
+    from sluicegate.client.tenant import TenantClient as TenantClient
+
+export_lazily(
+    __name__,
+    {
+        "blocking": ["BlockingClient", "BlockingTask", "BlockingTenantClient"],
+        "client": ["Client"],
+        "selectors": ["Candidate", "consistent_hash", "least_active", "round_robin", "weighted"],
+        "task": ["Task"],
+        "tenant": ["TenantClient"],
+    },
+)

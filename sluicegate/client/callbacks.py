@@ -4,22 +4,23 @@ Nothing here decides an outcome. However many callbacks come, to however many pr
 are passed on: Temporal's own records say how many have been.
 """
 
+from __future__ import annotations
+
 import asyncio
 import time
 import uuid
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from sluicegate import handlers
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.resolving import resolve
 from sluicegate.client.restarting import last_life
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.http.callbacks import named_job
 from sluicegate.model.errors import BadInput, TaskNotFound, Unavailable
 from sluicegate.model.logs import log
 from sluicegate.model.records import Status
@@ -31,6 +32,9 @@ from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import JOB_MEMO
 from sluicegate.store.tasks import read_life
+
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
 
 _SIGNAL = "callback"
 _SECRET_SECONDS = 10.0
@@ -65,7 +69,7 @@ class Callbacks:
             # A process in which the handlers do not import can still have the job polled.
             with warning_on_failure("read the job's id from callbacks"):
                 if handler := self._catalog().handlers.get(life.handler):
-                    job_id = named_job(handler.callback, body, headers)
+                    job_id = handlers.named_job(handler.callback, body, headers)
             await self._share(
                 (address, job_id), lambda: _deliver(self._deployment, run, address, job_id)
             )

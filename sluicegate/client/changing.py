@@ -1,17 +1,21 @@
 """`change`: another priority, account or handler for a task that waits."""
 
-from collections.abc import Callable
-from typing import TypedDict
+from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypedDict
+
+from sluicegate import handlers
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.moves import moved
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Status, TaskSpec
 from sluicegate.store.changing import change_task
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.shapes import Change
 from sluicegate.store.tasks import describe_task, read_life, read_request
+
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
 
 
 class Changes(TypedDict, total=False):
@@ -33,7 +37,9 @@ async def change(
             raise BadInput(f"task {id!r} is {life.status}; only one that waits can be changed")
         new = old = await read_request(deployment, id)
         if to.get("handler") or to.get("account"):
-            new = moved(catalog(), old, life.created_at, to.get("handler"), to.get("account"))
+            new = handlers.moved(
+                catalog(), old, life.created_at, to.get("handler"), to.get("account")
+            )
         if (priority := to.get("priority")) is not None:
             new = new.model_copy(update={"priority": priority})
         if not await change_task(deployment, id, Change.between(old, new)):

@@ -1,5 +1,7 @@
 """The client: a method for each command."""
 
+from __future__ import annotations
+
 import asyncio
 import builtins
 from collections.abc import (
@@ -15,13 +17,14 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError
 
+import sluicegate.handlers
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
 from sluicegate.client import (
@@ -47,8 +50,6 @@ from sluicegate.client.selectors import Selector
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.client.usage import Moment, usage
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.contract import Handler
 from sluicegate.model.budgets import parse_budget
 from sluicegate.model.config import Config, Count
 from sluicegate.model.errors import (
@@ -56,6 +57,7 @@ from sluicegate.model.errors import (
     ConfigError,
     InvalidTask,
     MayPayTwice,
+    Unavailable,
     describe_invalid,
     unknown_name,
 )
@@ -67,6 +69,10 @@ from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
 from sluicegate.store.changes import read_changes
 from sluicegate.store.deployment import Deployment
+
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
+    from sluicegate.handlers.contract import Handler
 
 T = TypeVar("T")
 
@@ -121,8 +127,11 @@ class Client:
     ) -> Self:
         """Connect by Temporal's conventions: its environment variables and profiles."""
         config = config if isinstance(config, Config) else Config.load(config)
-        configured_converter(config)  # a missing key is reported even if Temporal is away
-        temporal = await connection.connect(address, runtime)
+        try:
+            temporal = await connection.connect(address, runtime)
+        except Unavailable:
+            configured_converter(config)  # a missing key is reported even if Temporal is away
+            raise
         client = cls(temporal, config=config, handlers=handlers, selector=selector)
         with suppress(RPCError):  # the first call that needs Temporal reports that
             await client.deployment.keys.can_read()
@@ -131,7 +140,7 @@ class Client:
     @cached_property
     def catalog(self) -> Catalog:
         """Built on first use, so that an operator can pause while a handler fails to import."""
-        return Catalog(self.config, self._handlers)
+        return sluicegate.handlers.Catalog(self.config, self._handlers)
 
     def for_tenant(self, tenant: str) -> TenantClient:
         return TenantClient(self, tenant)

@@ -6,7 +6,7 @@ import os
 from temporalio.client import Client
 from temporalio.converter import DataConverter, DefaultFailureConverterWithEncodedAttributes
 
-from sluicegate.handlers.loading import load_object
+from sluicegate import handlers
 from sluicegate.model.config import Config
 from sluicegate.model.errors import ConfigError
 from sluicegate.store.encryption import Encryption
@@ -17,7 +17,7 @@ def configured_converter(
 ) -> DataConverter | None:
     """None if the configuration leaves the converter alone."""
     if config.data_converter:
-        converter = load_object(config.data_converter, config)
+        converter = handlers.load_object(config.data_converter, config)
         if not isinstance(converter, DataConverter):
             raise ConfigError(
                 f"data_converter: {config.data_converter!r} is a {type(converter).__name__}, "

@@ -1,21 +1,26 @@
 """Choosing a handler for a request by its type."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.explaining import ask_provider_status
 from sluicegate.client.selectors import Candidate, Selector
-from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.errors import InvalidTask, Unavailable, unknown_name
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.deployment import Deployment
+
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
 
 _STATUS_LIFETIME = 1.0
 
