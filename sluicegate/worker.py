@@ -117,7 +117,7 @@ class Worker:
         names = deployment.names
         await serve(
             names.admission_queue,
-            workflows=ADMISSION_WORKFLOWS,
+            workflows=[*ADMISSION_WORKFLOWS, PageWorkflow],  # a page here is a roll call
             activities=[
                 delivery.notify,
                 delivery.borrow,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict
 
 from sluicegate import handlers
-from sluicegate.client.connection import reaching_temporal
+from sluicegate.client.connection import needing_a_worker, reaching_temporal
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Status, TaskSpec
 from sluicegate.store.changing import change_task
@@ -42,5 +42,7 @@ async def change(
             )
         if (priority := to.get("priority")) is not None:
             new = new.model_copy(update={"priority": priority})
-        if not await change_task(deployment, id, Change.between(old, new)):
+        async with needing_a_worker(deployment):
+            changed = await change_task(deployment, id, Change.between(old, new))
+        if not changed:
             raise BadInput(f"task {id!r} has a job or has just moved on, so it was not changed")

@@ -1,7 +1,8 @@
 """Connecting to Temporal, and saying plainly when it or the workers do not answer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,14 +16,17 @@ from temporalio.runtime import Runtime
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.model.errors import ConfigError, Unavailable
-from sluicegate.store.deployment import Handle
+from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.disk import full_disk, with_disk_cause
+from sluicegate.store.roll_call import nobody_answers
 
 T = TypeVar("T")
 
 DEFAULT_ADDRESS = "127.0.0.1:7233"
 WORKER_TIMEOUT = timedelta(seconds=10)
 """Longer than a dead worker's workflows wait for it."""
+_SLOW_SECONDS = 0.75
+"""After this long without an answer, a roll call asks whether any worker runs."""
 
 
 class NoWorker(Unavailable):
@@ -63,12 +67,41 @@ def reaching_temporal() -> Iterator[None]:
         raise NoWorker from error
 
 
+@asynccontextmanager
+async def needing_a_worker(
+    deployment: Deployment, within: timedelta | None = None
+) -> AsyncIterator[None]:
+    """End the block with `NoWorker` once it is known that none runs, or after `within`."""
+
+    async def watch() -> None:
+        await asyncio.sleep(_SLOW_SECONDS)
+        with suppress(RPCError, ConfigError):  # A client that may not write just goes on waiting.
+            if await nobody_answers(deployment) and not limit.expired():
+                limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(within.total_seconds() if within else None) as limit:
+            watching = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        raise NoWorker from None
+
+
 async def ask(
-    handle: Handle, query: str, *args: Any, kind: type[T], within: timedelta = WORKER_TIMEOUT
+    deployment: Deployment,
+    handle: Handle,
+    query: str,
+    *args: Any,
+    kind: type[T],
+    within: timedelta = WORKER_TIMEOUT,
 ) -> T:
     """Query a workflow, which takes a worker."""
     try:
-        answer: T = await handle.query(query, args=args, result_type=kind, rpc_timeout=within)
+        async with needing_a_worker(deployment):
+            answer: T = await handle.query(query, args=args, result_type=kind, rpc_timeout=within)
     except RPCError as error:
         if error.status in (
             RPCStatusCode.DEADLINE_EXCEEDED,

@@ -18,7 +18,13 @@ from sluicegate.admission.changes import asked_for, tenant_term
 from sluicegate.admission.messages import Control, Pause
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.admission.terms import Layer, TenantTerms
-from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, ask, reaching_temporal
+from sluicegate.client.connection import (
+    WORKER_TIMEOUT,
+    NoWorker,
+    ask,
+    needing_a_worker,
+    reaching_temporal,
+)
 from sluicegate.client.explaining import directory
 from sluicegate.client.logbook import author, record
 from sluicegate.model.budgets import Budgets, OverBudget, Timezone
@@ -62,7 +68,8 @@ async def tell(
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
     if metered:
-        await _within_time(start_metering(deployment.admission(provider), until_found=True))
+        async with needing_a_worker(deployment, WORKER_TIMEOUT):
+            await start_metering(deployment.admission(provider), until_found=True)
     # An admission workflow that was terminated or deleted is soon back, if a worker runs.
     id, change = uuid.uuid4().hex, asked_for(provider, message, time.time())
     signal = partial(deployment.tell, provider, [replace(message, id=id)])
@@ -82,7 +89,7 @@ async def pause(
     quiet = time.monotonic() + LONGEST_TERM + _IN_FLIGHT
     with reaching_temporal(), suppress(NoWorker):
         admission, within = deployment.admission(provider), timedelta(seconds=LONGEST_TERM)
-        left = await ask(admission, "quiet_in", kind=float, within=within)
+        left = await ask(deployment, admission, "quiet_in", kind=float, within=within)
         quiet = min(quiet, time.monotonic() + (left and left + _IN_FLIGHT))
     await asyncio.sleep(quiet - time.monotonic())
 
@@ -122,11 +129,13 @@ async def set_tenants(
     with reaching_temporal():
         await directory(deployment)
         if metered:
-            await _within_time(start_metering(deployment.ledger))
+            async with needing_a_worker(deployment, WORKER_TIMEOUT):
+                await start_metering(deployment.ledger)
         try:
-            answer = await deployment.ledger.execute_update(
-                "set_tenants", changes, rpc_timeout=WORKER_TIMEOUT
-            )
+            async with needing_a_worker(deployment):
+                answer = await deployment.ledger.execute_update(
+                    "set_tenants", changes, rpc_timeout=WORKER_TIMEOUT
+                )
         except WorkflowUpdateFailedError as error:
             raise BadInput(str(error.cause)) from None
         await note_change(deployment, deployment.names.ledger, "set_tenants", changes)

@@ -6,6 +6,8 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from temporalio.client import WorkflowExecutionDescription
+
 from sluicegate.admission.explain import NO_LEDGER, Standing
 from sluicegate.admission.messages import Entry
 from sluicegate.client.connection import NoWorker, ask, reaching_temporal
@@ -13,9 +15,9 @@ from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Record
 from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
 from sluicegate.model.usage import format_amount
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.shapes import Waiting
-from sluicegate.store.singletons import Directory, files_in_force
+from sluicegate.store.singletons import Directory, files_in_force, read_directory
 
 _BEFORE_QUOTA = ("not_in_line", "provider_paused", "stopped", "no_ledger")
 """Reasons that matter more than a full tenant."""
@@ -23,24 +25,32 @@ _TENANTS_AT_ONCE = 1000
 
 
 async def directory(deployment: Deployment) -> Directory:
-    """The names that workers have served. The first worker may only just have started."""
-    known = await deployment.directory()
-    if not known.providers:
-        if await describe(deployment.ledger) is None:
-            raise NoWorker
-        await ask(deployment.ledger, "tenant", "*", kind=TenantStatus)
-        known = await deployment.directory()
-    return known
+    """The names that workers have served."""
+    return await read_directory(await _served_ledger(deployment))
+
+
+async def _served_ledger(deployment: Deployment) -> WorkflowExecutionDescription:
+    """The first worker may only just have started."""
+    if (ledger := await describe(deployment.ledger)) is None:
+        raise NoWorker
+    if (await read_directory(ledger)).providers:
+        return ledger
+    await ask(deployment, deployment.ledger, "tenant", "*", kind=TenantStatus)
+    return await deployment.ledger.describe()
 
 
 async def ask_provider_status(deployment: Deployment, provider: str) -> ProviderStatus:
-    return await ask(deployment.admission(provider), "status", time.time(), kind=ProviderStatus)
+    return await ask(
+        deployment, deployment.admission(provider), "status", time.time(), kind=ProviderStatus
+    )
 
 
 async def ask_tenant(deployment: Deployment, name: str) -> TenantStatus:
-    tenant = await ask(deployment.ledger, "tenant", name, kind=TenantStatus)
+    tenant = await ask(deployment, deployment.ledger, "tenant", name, kind=TenantStatus)
     if tenant.limits:  # Budgets depend on the time, which a ledger of release 0.1 would not take.
-        return await ask(deployment.ledger, "tenant", name, time.time(), kind=TenantStatus)
+        return await ask(
+            deployment, deployment.ledger, "tenant", name, time.time(), kind=TenantStatus
+        )
     return tenant
 
 
@@ -48,7 +58,9 @@ async def _ask_tenants(
     deployment: Deployment, waiting: list[str], *, may_be_old: bool
 ) -> list[TenantStatus]:
     """A page at a time, since thousands of tenants' budgets do not fit one payload."""
-    ask_page = partial(ask, deployment.ledger, "tenants", waiting, kind=list[TenantStatus])
+    ask_page = partial(
+        ask, deployment, deployment.ledger, "tenants", waiting, kind=list[TenantStatus]
+    )
     if may_be_old:  # A ledger of release 0.1 takes no further argument, and has no budgets.
         tenants = await ask_page()
         if not any(tenant.limits for tenant in tenants):
@@ -60,15 +72,20 @@ async def _ask_tenants(
     return tenants
 
 
+async def _status_if_started(deployment: Deployment, provider: str) -> ProviderStatus | None:
+    with unless_missing():
+        return await ask_provider_status(deployment, provider)
+    return None
+
+
 async def status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
     with reaching_temporal():
-        names = {*(await directory(deployment)).providers, *configured}
-        started = [name for name in sorted(names) if await describe(deployment.admission(name))]
-        providers = await asyncio.gather(
-            *(ask_provider_status(deployment, name) for name in started)
-        )
+        ledger = await _served_ledger(deployment)
+        names = sorted({*(await read_directory(ledger)).providers, *configured})
+        answers = await asyncio.gather(*(_status_if_started(deployment, name) for name in names))
+        providers = [answer for answer in answers if answer]
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
-        files = await files_in_force(await deployment.ledger.describe())
+        files = await files_in_force(ledger)
         tenants = await _ask_tenants(deployment, list(waiting), may_be_old=files is None)
     for tenant in tenants:
         tenant.waiting = waiting[tenant.name]
@@ -88,7 +105,7 @@ async def why(deployment: Deployment, record: Record, id: str) -> Explanation:
         return explanation
     with reaching_temporal():
         try:
-            waiting = await ask(deployment.task(id), "waiting", kind=Waiting)
+            waiting = await ask(deployment, deployment.task(id), "waiting", kind=Waiting)
             explanation.reason, explanation.message = waiting.reason, waiting.message
             if waiting.until:
                 explanation.estimated_start = datetime.fromtimestamp(waiting.until, UTC)
@@ -113,7 +130,7 @@ async def _add_standing(
         explanation.reason = "not_in_line"
         explanation.message = f"the admission of provider {provider} is being rebuilt"
         return
-    standing = await ask(admission, "standing", entry, time.time(), kind=Standing)
+    standing = await ask(deployment, admission, "standing", entry, time.time(), kind=Standing)
     explanation.reason, explanation.message = standing.reason, standing.message
     explanation.place = standing.place or None
     if standing.wait is not None:

@@ -92,7 +92,9 @@ async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> Pol
     call, temporal, names = job.call, deployment.temporal, deployment.names
     if owner := await other_owner(deployment, call, job_id):
         raise BadInput(f"job {job_id!r} belongs to task {owner!r}; nothing was changed")
-    await ask(deployment.ledger, "tenant", "*", kind=TenantStatus)  # raises if no worker answers
+    await ask(
+        deployment, deployment.ledger, "tenant", "*", kind=TenantStatus
+    )  # raises if no worker answers
     try:
         report: PollReport = await temporal.execute_workflow(
             CONFIRM_WORKFLOW,

@@ -12,6 +12,7 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
+from temporalio.client import WorkflowExecution
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
@@ -52,11 +53,7 @@ def read_token(secret: bytes, token: str) -> Address | None:
 
 
 async def read_secret(deployment: Deployment) -> bytes | None:
-    handle = deployment.page(_SECRET_PAGE)
-    if (run := await describe(handle)) is None or run.close_time:
-        return None
-    secret: bytes = (await deployment.input(handle))[0]
-    return secret
+    return await _secret_in(deployment, await describe(deployment.page(_SECRET_PAGE)))
 
 
 async def ensure_secret(deployment: Deployment) -> bytes:
@@ -72,9 +69,16 @@ async def store_secret_again(deployment: Deployment, older_than: float) -> None:
     if (
         run
         and run.start_time.timestamp() < older_than
-        and (secret := await read_secret(deployment))
+        and (secret := await _secret_in(deployment, run))
     ):
         await _write_secret(deployment, secret, WorkflowIDConflictPolicy.TERMINATE_EXISTING)
+
+
+async def _secret_in(deployment: Deployment, run: WorkflowExecution | None) -> bytes | None:
+    if run is None or run.close_time:
+        return None
+    secret: bytes = (await deployment.input(deployment.page(_SECRET_PAGE)))[0]
+    return secret
 
 
 async def _write_secret(

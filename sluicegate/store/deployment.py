@@ -28,7 +28,7 @@ from sluicegate.admission.messages import Message
 from sluicegate.model.errors import ConfigError
 from sluicegate.store.key_check import KeyCheck
 from sluicegate.store.names import Names
-from sluicegate.store.singletons import DIRECTORY_MEMO, Directory
+from sluicegate.store.singletons import Directory, read_directory
 
 Handle = WorkflowHandle[Any, Any]
 
@@ -68,7 +68,7 @@ class Deployment:
             converter, payload_converter_class=_Converter, failure_converter_class=failures
         )
         self.names = Names(task_queue)
-        self.keys = KeyCheck(Client(**settings), self.names)
+        self.keys = KeyCheck(Client(**settings), self.names, describe)
         settings["interceptors"] = [self.keys, *settings["interceptors"]]
         self.temporal = Client(**settings)
 
@@ -124,9 +124,8 @@ class Deployment:
             await self.temporal.workflow_service.delete_workflow_execution(request, retry=True)
 
     async def directory(self) -> Directory:
-        if (ledger := await describe(self.ledger)) is None:
-            return Directory()
-        return await ledger.memo_value(DIRECTORY_MEMO, Directory(), type_hint=Directory)
+        ledger = await describe(self.ledger)
+        return await read_directory(ledger) if ledger else Directory()
 
     async def decode(self, handle: Handle, payloads: Sequence[Payload], *types: Any) -> list[Any]:
         converter = self._converter(handle.id)

@@ -7,7 +7,7 @@ page, and every process compares its own with that record.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -17,7 +17,7 @@ from temporalio import client
 from temporalio.api.common.v1 import Payload
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.converter import PayloadCodec, WorkflowSerializationContext
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import utc
@@ -29,9 +29,12 @@ _OWN_CODEC = "custom"
 """Stands for the key of a codec that is not ours."""
 _MEMO = "sluicegate.keys"
 _TRUSTED_SECONDS = 5.0
-_RPC_TIMEOUT = timedelta(seconds=10)
 _WORKER_TIMEOUT = timedelta(seconds=5)
 _DOCS = 'see "Changing keys" in docs/privacy.md'
+
+_Describe = Callable[
+    [client.WorkflowHandle[Any, Any]], Awaitable[client.WorkflowExecutionDescription | None]
+]
 
 
 class KeyRecord(BaseModel):
@@ -50,10 +53,12 @@ class KeyRecord(BaseModel):
 class KeyCheck(client.Interceptor):
     """As an interceptor, it checks before each call that sends a workflow something."""
 
-    def __init__(self, temporal: client.Client, names: Names) -> None:
+    def __init__(self, temporal: client.Client, names: Names, describe: _Describe) -> None:
         self._temporal = temporal
         self._names = names
+        self._describe = describe
         self._workers = 0
+        self._at_connect: tuple[KeyRecord | None, float] = None, 0.0
         self._trusted_until = 0.0
         self._checking: asyncio.Future[None] | None = None
 
@@ -62,7 +67,7 @@ class KeyCheck(client.Interceptor):
 
     async def can_read(self) -> None:
         """Raises unless this process can decode what the workers write."""
-        await self._read()
+        self._at_connect = await self._read(), time.monotonic()
 
     async def before_write(self) -> None:
         """A client may outlive a change of keys, so its check is repeated now and then."""
@@ -100,7 +105,10 @@ class KeyCheck(client.Interceptor):
             await self._write(own, WorkflowIDConflictPolicy.TERMINATE_EXISTING)
 
     async def _check_client(self) -> None:
-        own, record = await self._own(), await self._read()
+        own, (record, read_at) = await self._own(), self._at_connect
+        if record is None or time.monotonic() > read_at + _TRUSTED_SECONDS:
+            record, read_at = await self._read(), time.monotonic()
+        self._at_connect = None, 0.0  # After a refusal, the next try looks again.
         if record is None and own.writes != PLAIN:  # it is here before the first worker
             await self._write(own, WorkflowIDConflictPolicy.USE_EXISTING)
             record = await self._read()
@@ -112,7 +120,7 @@ class KeyCheck(client.Interceptor):
                     f"it; give it the workers' keys, in their order ({_DOCS})"
                 )
             _require_workers_read(own, record)
-        self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
+        self._trusted_until = read_at + _TRUSTED_SECONDS
 
     async def _own(self) -> KeyRecord:
         codec = self._codec(self._names.keys)
@@ -126,10 +134,12 @@ class KeyCheck(client.Interceptor):
 
     async def _read(self) -> KeyRecord | None:
         """None if nobody has used the deployment. Raises if this process cannot decode it."""
-        if page := await self._describe(self._names.keys):
+        handles = map(self._temporal.get_workflow_handle, (self._names.keys, self._names.ledger))
+        page, ledger = await asyncio.gather(*map(self._describe, handles))
+        if page:
             return KeyRecord.model_validate(await _decoded(page, _MEMO))
         # Workers without a codec write no record, and nor did release 0.1.
-        if (ledger := await self._describe(self._names.ledger)) is None:
+        if ledger is None:
             return None
         await _decoded(ledger, DIRECTORY_MEMO)
         stored = ledger.raw_info.memo.fields.get(DIRECTORY_MEMO)
@@ -147,14 +157,6 @@ class KeyCheck(client.Interceptor):
             memo={_MEMO: record},
             static_summary="Records which keys the workers have",
         )
-
-    async def _describe(self, id: str) -> client.WorkflowExecutionDescription | None:
-        try:
-            return await self._temporal.get_workflow_handle(id).describe(rpc_timeout=_RPC_TIMEOUT)
-        except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
-                raise
-        return None
 
     async def _stores_anything_from_before(self, moment: float) -> bool:
         names = self._names

@@ -81,6 +81,10 @@ class Names:
     def keys(self) -> str:
         return f"{self.task_queue}/keys"
 
+    @property
+    def roll_call(self) -> str:
+        return f"{self.task_queue}/roll-call"
+
     def task(self, id: str) -> str:
         return f"{self.task_queue}/task/{id}"
 

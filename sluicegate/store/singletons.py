@@ -31,6 +31,10 @@ class Directory(BaseModel):
     handlers: list[str] = []
 
 
+async def read_directory(ledger: WorkflowExecution) -> Directory:
+    return await ledger.memo_value(DIRECTORY_MEMO, Directory(), type_hint=Directory)
+
+
 class LedgerSettings(Directory):
     tenants: dict[str, TenantTerms]
     digest: str = UNKNOWN_FILE

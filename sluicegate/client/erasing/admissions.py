@@ -5,7 +5,6 @@ run to run while they explain a stop. The ledger hears only of tenants and amoun
 """
 
 import asyncio
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.quotes import has_quotes
 from sluicegate.admission.state import STATE
-from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker
+from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, needing_a_worker
 from sluicegate.client.erasing.footprints import Footprint
 from sluicegate.client.erasing.runs import Run, pauses, search
 from sluicegate.model.units import utc
@@ -100,15 +99,14 @@ class Admissions:
 
     async def _end(self, run: WorkflowExecution) -> None:
         """Have an open run continue as new without any message, which takes a worker."""
-        handle, give_up = self._handle(run), time.monotonic() + 2 * WORKER_TIMEOUT.total_seconds()
+        handle = self._handle(run)
         if run.close_time:
             return
         with unless_missing():
             await handle.signal("forget")
-        while (now := await describe(handle)) and now.close_time is None:
-            if time.monotonic() > give_up:
-                raise NoWorker
-            await asyncio.sleep(0.1)
+        async with needing_a_worker(self._deployment, 2 * WORKER_TIMEOUT):
+            while (now := await describe(handle)) and now.close_time is None:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
 
     def _handle(self, run: WorkflowExecution) -> Handle:
         return self._deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)

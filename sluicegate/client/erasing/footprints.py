@@ -153,7 +153,9 @@ async def _refuse_live_job(deployment: Deployment, task: Footprint) -> None:
     if job.unknown:
         raise _may_be_alive(task)
     # No history has its end, as when the task was terminated. Its slot is held while it lives.
-    holders = await ask(deployment.admission(job.call.provider), "grants", kind=dict[str, Holder])
+    holders = await ask(
+        deployment, deployment.admission(job.call.provider), "grants", kind=dict[str, Holder]
+    )
     if any(holders[grant].job for grant in task.grants & holders.keys()):
         raise _may_be_alive(task)
 
