@@ -4,36 +4,21 @@ Each method is one line that names the async method, from which it takes its sig
 documentation, for type checkers too.
 """
 
-from __future__ import annotations
-
 import asyncio
 import builtins
 import functools
 import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Concatenate,
-    Generic,
-    ParamSpec,
-    Protocol,
-    Self,
-    TypeVar,
-    cast,
-    overload,
-)
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import temporalio.client
 
+from sluicegate import handlers
 from sluicegate.client.client import Client
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.model.config import Config
-
-if TYPE_CHECKING:
-    from sluicegate.handlers.catalog import Catalog
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,7 +34,7 @@ class _Method(Protocol[P, R_co]):
 @overload
 def _blocking(
     method: Callable[Concatenate[Any, P], TenantClient],
-) -> _Method[P, BlockingTenantClient]: ...
+) -> _Method[P, "BlockingTenantClient"]: ...
 @overload
 def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> _Method[P, T]: ...
 @overload
@@ -60,7 +45,7 @@ def _blocking(method: Callable[..., Any]) -> Any:
     """The method without `await`. An async iterator becomes a plain one."""
 
     @functools.wraps(method)
-    def call(self: _Blocking[Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
         return self._adapt(method(self._target, *args, **kwargs))
 
     return call
@@ -72,7 +57,7 @@ def _completed(
     """For an iterator that changes tasks: a caller who ignored it would change none."""
 
     @functools.wraps(method)
-    def call(self: _Blocking[Any], *args: Any, **kwargs: Any) -> Any:
+    def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
         return list(self._adapt(method(self._target, *args, **kwargs)))
 
     return cast("_Method[P, builtins.list[T]]", call)
@@ -83,18 +68,18 @@ def _completed(
 
 def _task(
     method: Callable[Concatenate[Any, P], Awaitable[Task] | Task],
-) -> _Method[P, BlockingTask]:
+) -> _Method[P, "BlockingTask"]:
     return cast("_Method[P, BlockingTask]", _blocking(cast(Any, method)))
 
 
 def _tasks(
     method: Callable[Concatenate[Any, P], AsyncIterator[Task]],
-) -> _Method[P, builtins.list[BlockingTask]]:
+) -> _Method[P, builtins.list["BlockingTask"]]:
     return cast("_Method[P, builtins.list[BlockingTask]]", _completed(method))
 
 
-def _connecting(connect: Callable[P, Coroutine[Any, Any, Client]]) -> _Method[P, BlockingClient]:
-    def call(cls: type[BlockingClient], /, *args: P.args, **kwargs: P.kwargs) -> BlockingClient:
+def _connecting(connect: Callable[P, Coroutine[Any, Any, Client]]) -> _Method[P, "BlockingClient"]:
+    def call(cls: type["BlockingClient"], /, *args: P.args, **kwargs: P.kwargs) -> "BlockingClient":
         loop = asyncio.new_event_loop()
         threading.Thread(target=_serve, args=[loop], name="sluicegate", daemon=True).start()
         try:
@@ -192,7 +177,7 @@ class BlockingClient(_Blocking[Client]):
         return self._target.config
 
     @property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> "handlers.Catalog":
         return self._target.catalog
 
     @property

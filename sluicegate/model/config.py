@@ -43,7 +43,8 @@ def _public_url(text: str) -> str:
 class Table(BaseModel):
     """A table of the file. Unknown keys are errors, so that a typo never lifts a limit."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    # A command builds only the tables that it reads.
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class AccountConfig(Table):
