@@ -9,71 +9,104 @@ import sys
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
+from itertools import chain
 
-from benchmarks import ceiling, checking, latency, limits, outage, throughput
-from benchmarks.api import api
+from benchmarks import actions, ceiling, checking, latency, limits, outage, polling, throughput
 from benchmarks.backlog import backlog
+from benchmarks.bulk import bulk
+from benchmarks.commands import commands
 from benchmarks.crowd import crowd
+from benchmarks.interfaces import interfaces
 from benchmarks.report import Row, note, table
+from benchmarks.systems import Setup
 
 Scenario = Callable[[bool], AsyncIterator[Row]]
 
-SCENARIOS: dict[str, Scenario] = {
-    "rate": partial(limits.rate, reply_seconds=0, target=0.97),
-    "slow-replies": partial(limits.rate, reply_seconds=2, target=0.93),
+_SIDE_BY_SIDE = ("polling", "varied-polling", "idle")
+"""They mostly wait, and their figures do not hang on milliseconds."""
+_IN_THE_BACKGROUND = ("hour", "whole-hour")
+"""They only count, and sleep meanwhile."""
+_LEAST_BACKLOG = 1000
+
+
+def usual(runs: int) -> dict[str, Scenario]:
+    """Those that need the whole machine come last, when `hour` is over."""
+    fast = Setup(rate=20, job_seconds=3)
+    return {
+        "hour": partial(actions.hour, parts=10),
+        "polling": polling.alike,
+        "varied-polling": polling.varied,
+        "idle": actions.idle,
+        "hand-off": latency.hand_off,
+        "commands": partial(commands, runs=runs),
+        "rate": partial(limits.rate, runs=runs, setup=Setup(rate=10), target=0.985),
+        "bulk": bulk,
+        "fast-rate": partial(limits.rate, runs=runs, setup=fast, target=0.95, baselines=False),
+        "throughput": partial(throughput.quick_jobs, runs=runs),
+        "longer-jobs": partial(throughput.longer_jobs, runs=runs),
+    }
+
+
+MORE: dict[str, Scenario] = {
+    "slow-replies": partial(
+        limits.rate, runs=1, setup=Setup(rate=10, reply_seconds=2), target=0.93
+    ),
     "tokens": limits.tokens,
     "slots": limits.slots,
     "outage": partial(outage.outage, only_submits=False),
     "failing-submits": partial(outage.outage, only_submits=True),
-    "throughput": throughput.throughput,
     "submit": latency.submit,
-    "hand-off": latency.hand_off,
     "callbacks": latency.callbacks,
     "in-flight": latency.in_flight,
-    "api": api,
-    "idle": throughput.idle,
     "ceiling": ceiling.one_workflow,
     "core": ceiling.pure_core,
     "check": checking.check,
 }
-
-_LEAST_BACKLOG = 100
-_BACKLOG_ROWS = [
-    Row(measure, "needs `--backlog 100000`", target)
-    for measure, target in (
-        ("An urgent task, or a new tenant's, behind 100,000", "2 s"),
-        ("Use of a 5/s limit while 20,000 tasks are loaded", "90%"),
-        ("From 10,000 to 100,000 waiting", "CPU per grant 1.5 times; worker 1 GiB"),
-    )
-]
+_BY_NAME: dict[str, Scenario] = {
+    "interfaces": interfaces,
+    "whole-hour": partial(actions.hour, parts=1),
+}
 
 
 async def run(scenarios: Mapping[str, Scenario], quick: bool) -> bool:
     """Return whether every scenario gave its figures. A missed target is a figure too."""
     machine = f"{os.cpu_count()} cores ({platform.machine()}), load {os.getloadavg()[0]:.1f}"
-    rows, whole = [], True
-    for name, scenario in scenarios.items():
+    rows: dict[str, list[Row]] = {name: [] for name in scenarios}
+    failed = []
+
+    async def measure(name: str) -> None:
         note(f"== {name}")
         try:
-            async for row in scenario(quick):
+            async for row in scenarios[name](quick):
                 note(row)
-                rows.append(row)
+                rows[name].append(row)
         except Exception as error:
             traceback.print_exc()
-            rows.append(Row(name, f"FAILED: {error!r}"))
-            whole = False
+            rows[name].append(Row(name, f"FAILED: {error!r}"))
+            failed.append(name)
+
+    async with asyncio.TaskGroup() as background:
+        for name in scenarios.keys() & _IN_THE_BACKGROUND:
+            background.create_task(measure(name))
+        await asyncio.gather(*map(measure, scenarios.keys() & _SIDE_BY_SIDE))
+        for name in scenarios:
+            if name not in _SIDE_BY_SIDE + _IN_THE_BACKGROUND:
+                await measure(name)
     print(f"\n{machine} at the start, Python {platform.python_version()}")
     if quick:
         print("These sizes only show that the benchmark works: do not quote the figures.")
-    print(f"\n{table(rows + _BACKLOG_ROWS if scenarios == SCENARIOS else rows)}")
-    return whole
+    print(f"\n{table(chain(*rows.values()))}")
+    return not failed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    names = [*usual(1), *MORE, *_BY_NAME]
     parser.add_argument(
-        "--only", nargs="+", action="extend", choices=SCENARIOS, metavar="NAME", help="%(choices)s"
+        "--only", nargs="+", action="extend", choices=names, metavar="NAME", help="%(choices)s"
     )
+    parser.add_argument("--more", action="store_true", help=f"run {', '.join(MORE)}")
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="for each ratio; 3")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it works")
     parser.add_argument("--backlog", type=int, metavar="N", help="load N tasks behind a 5/s limit")
     parser.add_argument("--tenants", type=int, metavar="N", help="load 3 tasks each for N tenants")
@@ -81,8 +114,11 @@ def main() -> int:
     args = parser.parse_args()
     if args.backlog is not None and args.backlog < _LEAST_BACKLOG:
         parser.error(f"--backlog must be at least {_LEAST_BACKLOG}")
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
 
-    chosen = {name: SCENARIOS[name] for name in args.only or ()}
+    known = usual(args.runs) | MORE | _BY_NAME
+    chosen = {name: known[name] for name in args.only or ()} | (MORE if args.more else {})
     if args.backlog:
         chosen["backlog"] = partial(backlog, size=args.backlog)
     if args.tenants:
@@ -93,7 +129,7 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        return 0 if asyncio.run(run(chosen or SCENARIOS, args.quick)) else 1
+        return 0 if asyncio.run(run(chosen or usual(args.runs), args.quick)) else 1
     except KeyboardInterrupt:
         return 130
 

@@ -11,8 +11,8 @@ from benchmarks.report import Row, note
 from benchmarks.systems import Setup, Sluicegate
 
 _RATE = 5
-_FIRST = 20_000
-"""The use of the rate is judged while this many load."""
+_FIRST = 5000
+"""The use of the rate is judged while this many load. The last of them go onto pages."""
 _STREAMS = 4
 """For the rest, which only has to get there."""
 _STEP = 1000
@@ -22,7 +22,7 @@ _STEP = 1000
 class _Import:
     def __init__(self, system: Sluicegate, quick: bool) -> None:
         self._system = system
-        self._settle, self._window, self._probes = (1, 4, 1) if quick else (5, 40, 5)
+        self._settle, self._window, self._probes = (1, 4, 1) if quick else (5, 20, 5)
         self.loaded = 0
         self.seconds = 0.0
         """Spent loading."""
@@ -44,13 +44,13 @@ class _Import:
             pace = f"{step / seconds:.0f}/s, using {sent / seconds / _RATE:.0%} of the rate"
             note(f"{self.loaded:,} loaded, the last {step:,} at {pace}")
 
-    async def fill(self, waiting: int, streams: int = 1) -> None:
+    async def fill(self, waiting: int) -> None:
         """Load until so many will still wait when `inspect` has let things settle."""
+        await self._system.client.pause("acme")  # so that all the CPU goes to loading
         leaving = _RATE * (self._settle + 1)
-        while (before := await self._waiting()) < waiting + leaving:
-            await self.load(waiting + 2 * leaving - before, streams)
-            if await self._waiting() <= before:
-                raise RuntimeError(f"tasks load no faster than {_RATE}/s; is the machine busy?")
+        await self.load(waiting + leaving - await self._waiting(), _STREAMS)
+        await self._system.wait_for_line(await self._waiting())
+        await self._system.client.resume("acme")
 
     async def inspect(self) -> AsyncIterator[Row]:
         system, provider = self._system, self._system.provider
@@ -78,24 +78,19 @@ class _Import:
 
 
 async def backlog(quick: bool, size: int) -> AsyncIterator[Row]:
-    system = Sluicegate(Setup(rate=_RATE, tenants=1, poll_wait=None))
+    system = Sluicegate(Setup(rate=_RATE, tenants=1))
     async with system.running():
         run = _Import(system, quick)
-        await run.fill(min(size // 10, _FIRST))
-        async for row in run.inspect():
-            yield row
-
-        await run.load(min(size, _FIRST) - run.loaded)
+        await run.load(min(size // 10, _FIRST))
         share = run.sent / run.seconds / _RATE
         title = f"Use of a {_RATE}/s limit while {run.loaded:,} tasks are loaded"
         yield Row(title, f"{share:.1%}", "90%", share >= 0.9)
         yield Row("Loading them through `submit_many`", f"{run.loaded / run.seconds:.0f} tasks/s")
 
-        await system.client.pause("acme")  # so that all the CPU goes to loading
-        await run.fill(size, _STREAMS)
-        await system.client.resume("acme")
-        async for row in run.inspect():
-            yield row
+        for waiting in size // 10, size:
+            await run.fill(waiting)
+            async for row in run.inspect():
+                yield row
         growth = run.costs[1] / run.costs[0]
         title = "CPU per grant, the larger backlog against the smaller"
         yield Row(title, f"{growth:.2f} times", "1.5 times", growth <= 1.5)

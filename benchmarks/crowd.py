@@ -16,6 +16,8 @@ _ROUNDS = 3
 _HURRIED = 50
 """One in so many of the last round has a deadline that passes while it waits."""
 _DEADLINE = 60
+_SAMPLED = 5
+"""One part in so many of the last round is run, which is enough to read several pages."""
 
 
 async def crowd(quick: bool, tenants: int) -> AsyncIterator[Row]:
@@ -54,12 +56,12 @@ async def crowd(quick: bool, tenants: int) -> AsyncIterator[Row]:
         yield Row(f"Latest of {len(ends)} ends after a deadline", f"{late - _DEADLINE:.1f} s")
 
         await client.resume("acme")
-        await provider.wait_for_polls(len(live))
+        await provider.wait_for_submits(tenants + tenants // _SAMPLED)
         sent = [submit.name for submit in (await provider.log()).submits]
         extra = len(sent) - len(set(sent) & set(live))
         yield Row("Submits of dead tasks, and repeats", str(extra), "0", extra == 0)
         places = {id: place for place, id in enumerate(live)}
         off = max(abs(places.get(name, place) - place) for place, name in enumerate(sent))
-        title = f"Places from its turn, for {len(live):,} tasks of {tenants:,} tenants"
+        title = f"Places from its turn, for the first {len(sent):,} tasks of {tenants:,} tenants"
         yield Row(title, f"at most {off}")
         yield Row("Peak memory of a worker", f"{max(map(peak_mib, system.worker_pids)):.0f} MiB")

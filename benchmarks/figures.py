@@ -25,14 +25,31 @@ class Delays:
         return f"median {self.median * 1000:,.0f} ms, worst {max(self.seconds) * 1000:,.0f} ms"
 
 
-def use(starts: Sequence[float], limit: int, seconds: float) -> float:
-    """The share that was used of `limit` starts in each `seconds`.
+def per_second(times: Sequence[float], size: int) -> float:
+    """How often something happened, timed over whole rounds of this size.
 
-    It times whole rounds of `limit` starts, from each start of the first round to its fellow in
-    the last, so that a system which sends in bursts neither gains nor loses at the edges.
+    It times from each of the first round to its fellow in the last, so that a system which works
+    in bursts neither gains nor loses at the edges.
     """
-    rounds = len(starts) // limit - 1
-    return rounds * seconds / fmean(starts[i + rounds * limit] - starts[i] for i in range(limit))
+    apart = (len(times) // size - 1) * size
+    return apart / fmean(times[i + apart] - times[i] for i in range(size))
+
+
+def use(starts: Sequence[float], limit: int, seconds: float) -> float:
+    """The share that was used of `limit` starts in each `seconds`."""
+    return per_second(starts, limit) * seconds / limit
+
+
+def spread(figures: Sequence[float], form: str) -> str:
+    """The median, and each run's figure if there are several."""
+    each = ", ".join(format(figure, form) for figure in figures)
+    return f"{median(figures):{form}} ({each})" if len(figures) > 1 else each
+
+
+async def timed(work: Awaitable[object]) -> float:
+    began = time.monotonic()
+    await work
+    return time.monotonic() - began
 
 
 async def delay(system: System, name: str, submit: Callable[[str], Awaitable[None]]) -> float:

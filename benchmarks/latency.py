@@ -14,7 +14,7 @@ async def submit(quick: bool) -> AsyncIterator[Row]:
         await submit_delays(system, 1)  # to warm up
         return await submit_delays(system, 3 if quick else 15)
 
-    setup = Setup(workers=1)
+    setup = Setup(workers=1, poll_wait=0.1)
     others = await compare(measure, [Sluicegate(setup), BareTemporal(setup), *both_dbos(setup)])
     ours = others.pop(Sluicegate.name)
     title = "Submit to provider call, idle system"
@@ -22,21 +22,21 @@ async def submit(quick: bool) -> AsyncIterator[Row]:
 
 
 async def hand_off(quick: bool) -> AsyncIterator[Row]:
-    warm_up, tasks = (1, 5) if quick else (4, 25)
+    warm_up, tasks = (1, 4) if quick else (2, 18)
 
     async def measure(system: System) -> Delays:
         await system.load(tasks)
         await system.provider.wait_for_submits(tasks)
-        log = await system.provider.log()
-        # Jobs take no time, so each has one poll.
-        pairs = zip(log.polls[warm_up:], log.submits[warm_up + 1 :], strict=False)
-        return Delays([submit.at - poll.at for poll, submit in pairs])
+        ends, submits = await system.ends(), (await system.provider.log()).submits
+        pairs = zip(ends[warm_up:], submits[warm_up + 1 :], strict=False)
+        return Delays([submit.at - end for end, submit in pairs])
 
-    setup = Setup(concurrency=1)
-    others = await compare(measure, [Sluicegate(setup), *both_dbos(setup)])
+    # A wait of a second would end each job just after DBOS had looked at its queue.
+    peers = both_dbos(Setup(concurrency=1, poll_wait=0.55))
+    others = await compare(measure, [Sluicegate(Setup(concurrency=1)), *peers])
     ours = others.pop(Sluicegate.name)
     title = "Job seen finished to next submit, concurrency 1"
-    yield Row(title, str(ours), "median 250 ms", ours.median <= 0.25, others)
+    yield Row(title, str(ours), "median 120 ms", ours.median <= 0.12, others)
 
 
 async def callbacks(quick: bool) -> AsyncIterator[Row]:
@@ -54,7 +54,7 @@ async def callbacks(quick: bool) -> AsyncIterator[Row]:
 
 async def in_flight(quick: bool) -> AsyncIterator[Row]:
     jobs, probes = (40, 3) if quick else (2000, 15)
-    system = Sluicegate(Setup(workers=1, job_seconds=None, poll_wait=None))
+    system = Sluicegate(Setup(workers=1, job_seconds=None))
     async with system.running():
         provider, step = system.provider, jobs // 4
         for loaded in range(step, jobs + 1, step):

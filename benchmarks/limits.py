@@ -1,15 +1,16 @@
 """How much of a limit is used while tasks wait behind it."""
 
-import asyncio
 import random
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from statistics import median
 
-from benchmarks.figures import compare, use
+from benchmarks.figures import compare, spread, use
 from benchmarks.report import Row
 from benchmarks.systems import BareTemporal, Setup, Sluicegate, System, both_dbos
 
-_RATE = 10
+_AHEAD = 7
+"""So many seconds' worth of tasks are kept unfinished."""
 _SLOTS = 20
 _TOKENS = 60_000
 _WINDOW = 10
@@ -25,25 +26,30 @@ class RateUse:
         return f"{self.share:.1%}, worst second {self.worst_second}"
 
 
-async def rate(quick: bool, reply_seconds: float, target: float) -> AsyncIterator[Row]:
-    warm_up, tasks = (10, 40) if quick else (30, 180)
+async def rate(
+    quick: bool, runs: int, setup: Setup, target: float, *, baselines: bool = True
+) -> AsyncIterator[Row]:
+    limit = setup.rate
+    assert limit is not None
+    warm_up, seconds = (1, 3) if quick else (4, 13)
 
     async def measure(system: System) -> RateUse:
-        await system.load(tasks)
-        await system.provider.wait_for_submits(tasks)
+        """Tasks are created as fast as they end, and enough of them that some always wait."""
+        await system.keep_busy(_AHEAD * limit, seconds * limit)
         log = await system.provider.log()
-        starts = [submit.at for submit in log.submits[warm_up:]]
-        return RateUse(use(starts, _RATE, 1), log.peak_rate())
+        starts = [submit.at for submit in log.submits[warm_up * limit :]]
+        return RateUse(use(starts, limit, 1), log.peak_rate())
 
-    setup = Setup(rate=_RATE, reply_seconds=reply_seconds)
-    others = await compare(measure, [Sluicegate(setup), BareTemporal(setup), *both_dbos(setup)])
-    ours = others.pop(Sluicegate.name)
-    replies = f"replies after {reply_seconds:g} s" if reply_seconds else "prompt replies"
+    ours = [(await compare(measure, [Sluicegate(setup)]))[Sluicegate.name] for _ in range(runs)]
+    others = await compare(measure, [BareTemporal(setup), *both_dbos(setup)] if baselines else [])
+    shares, worst = [run.share for run in ours], max(run.worst_second for run in ours)
+    replies = f"replies after {setup.reply_seconds:g} s" if setup.reply_seconds else ""
+    jobs = f"jobs of {setup.job_seconds:g} s" if setup.job_seconds else "jobs that end at once"
     yield Row(
-        f"Use of a {_RATE}/s limit, {replies}",
-        str(ours),
-        f"{target:.0%}, worst second {_RATE}",
-        ours.share >= target and ours.worst_second <= _RATE,
+        f"Use of a {limit}/s limit, {replies or jobs}",
+        f"{spread(shares, '.1%')}, worst second {worst}",
+        f"{target:.1%}, worst second {limit}",
+        median(shares) >= target and worst <= limit,
         others,
     )
 
@@ -55,8 +61,7 @@ async def tokens(quick: bool) -> AsyncIterator[Row]:
         await system.client.pause("acme")
         for name, size in zip(system.names(len(sizes)), sizes, strict=True):
             await system.submit(name, params={"name": name, "tokens": size})
-        while (await system.client.status()).providers[0].waiting < len(sizes):  # noqa: ASYNC110
-            await asyncio.sleep(0.5)
+        await system.wait_for_line(len(sizes))
         await system.client.resume("acme")
         await system.provider.wait_for_submits(len(sizes))
         log = await system.provider.log()

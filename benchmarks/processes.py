@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -28,14 +28,29 @@ async def child(
 @asynccontextmanager
 async def ready_child(*command: str | Path, **environment: str) -> AsyncIterator[Process]:
     """A child that has printed its first line. Its warnings go to our standard error."""
-    # Settings for the user's own Temporal must not lead a worker there.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TEMPORAL_")}
-    env = inherited | {"TEMPORAL_CONFIG_FILE": os.devnull} | environment
+    env = _environment(environment)
     async with child(*command, cwd=ROOT, env=env, stdin=PIPE, stdout=PIPE) as process:
         assert process.stdout is not None
         if not await process.stdout.readline():
             raise RuntimeError(f"{' '.join(map(str, command[:3]))} ended before it was ready")
         yield process
+
+
+async def run(*command: str | Path, status: int = 0, **environment: str) -> None:
+    """Run a child to its end, which must come with this exit status."""
+    pipes = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE}
+    async with child(*command, cwd=ROOT, env=_environment(environment), **pipes) as process:
+        _, errors = await process.communicate()
+    if process.returncode != status:
+        words = " ".join(map(str, command))[:200]
+        raise RuntimeError(f"{words} ended with {process.returncode}: {errors.decode()[-1000:]}")
+
+
+def _environment(own: dict[str, str]) -> dict[str, str]:
+    # Settings for the user's own Temporal must not lead a child there.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TEMPORAL_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
+    return inherited | {"TEMPORAL_CONFIG_FILE": os.devnull} | own
 
 
 def cpu_seconds(*pids: int) -> float:

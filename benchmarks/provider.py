@@ -9,15 +9,25 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from sluicegate.testing import Fault, SimulatedProvider
-from sluicegate.testing.log import Log
+from sluicegate.testing.log import JobEntry, Log
 
 T = TypeVar("T")
 
-_STALL = 90.0
+STALL = 90.0
 """Seconds without progress after which a scenario is given up."""
 
+# In the provider's process only.
 _served: SimulatedProvider
-"""In the provider's process only."""
+_seen_at: dict[str, float] = {}
+
+
+class _Noting(SimulatedProvider):
+    """The log has no answers, and a poll's time alone cannot tell whether it saw the job's end."""
+
+    @staticmethod
+    def result_of(job: JobEntry) -> dict[str, Any]:
+        _seen_at.setdefault(job.id, time.monotonic())
+        return SimulatedProvider.result_of(job)
 
 
 class Provider:
@@ -37,31 +47,29 @@ class Provider:
     async def polls(self) -> int:
         return await self._call(_polls)
 
+    async def seen(self) -> dict[str, float]:
+        """For each job that a poll has found done, when that was. The earliest come first."""
+        return await self._call(_seen)
+
     async def fail(self, seconds: float, *, only_submits: bool) -> float:
         """Answer 503 for a while, and return when that will end."""
         return await self._call(_fail, seconds, only_submits)
 
     async def wait_for_submits(self, count: int) -> None:
-        await self._wait(_submits, count)
-
-    async def wait_for_polls(self, count: int) -> None:
-        await self._wait(_polls, count)
+        seen, since = 0, time.monotonic()
+        while (now := await self.submits()) < count:
+            if now > seen:
+                seen, since = now, time.monotonic()
+            elif time.monotonic() > since + STALL:
+                raise TimeoutError(f"the provider saw {seen} of {count} submits, then no more")
+            await asyncio.sleep(0.2)
 
     async def arrival(self, name: str) -> float:
         """Wait for the submit of the task with this name, and return when it came."""
-        async with asyncio.timeout(_STALL):
+        async with asyncio.timeout(STALL):
             while (at := await self._call(_arrival, name)) is None:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
         return at
-
-    async def _wait(self, counter: Callable[[], int], count: int) -> None:
-        seen, since = 0, time.monotonic()
-        while (now := await self._call(counter)) < count:
-            if now > seen:
-                seen, since = now, time.monotonic()
-            elif time.monotonic() > since + _STALL:
-                raise TimeoutError(f"the provider saw {seen} of {count} requests, then no more")
-            await asyncio.sleep(0.2)
 
     async def _call(self, function: Callable[..., T], *args: object) -> T:
         return await asyncio.wrap_future(self._process.submit(function, *args))
@@ -85,7 +93,7 @@ def _serve(
     job_seconds: float | None, reply_seconds: float, findable: bool, callbacks: bool
 ) -> dict[str, Any]:
     global _served
-    _served = SimulatedProvider(
+    _served = _Noting(
         job_seconds=job_seconds, reply_seconds=reply_seconds, findable=findable, callbacks=callbacks
     ).__enter__()
     return _served.handler()
@@ -103,6 +111,10 @@ def _fail(seconds: float, only_submits: bool) -> float:
 
 def _log() -> Log:
     return _served.log + Log()  # a copy, in order of arrival
+
+
+def _seen() -> dict[str, float]:
+    return _seen_at.copy()
 
 
 def _submits() -> int:

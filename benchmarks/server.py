@@ -35,19 +35,24 @@ class Server:
             events[run.workflow_type] += length
         return events
 
-    async def actions(self) -> int:
-        """The server's `action` metric, which is its estimate of what Temporal Cloud bills."""
+    async def actions(self) -> Counter[str]:
+        """By kind, the server's `action` metric: its estimate of what Temporal Cloud bills."""
         await asyncio.sleep(METRICS_LAG)
         port = re.findall(r":(\d+)/metrics", (self.directory / LOG).read_text())[0]
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             metrics = (await http.get(f"http://127.0.0.1:{port}/metrics")).text
-        counts = re.findall(r'^action\{.*\bnamespace="default".*\} (\S+)$', metrics, re.MULTILINE)
-        if not counts:
+        actions: Counter[str] = Counter()
+        for labels, count in re.findall(r"^action\{(.*)\} (\S+)$", metrics, re.MULTILINE):
+            label = dict(re.findall(r'(\w+)="([^"]*)"', labels))
+            if label["namespace"] == "default":
+                actions[label["action_type"]] += round(float(count))
+        if not actions:
             raise RuntimeError("this Temporal server has no `action` metric")
-        return round(sum(map(float, counts)))
+        return actions
 
-    async def completed(self) -> int:
-        return (await self.temporal.count_workflows("ExecutionStatus = 'Completed'")).count
+    async def completed(self, workflow: str) -> int:
+        query = f"WorkflowType = '{workflow}' AND ExecutionStatus = 'Completed'"
+        return (await self.temporal.count_workflows(query)).count
 
 
 @asynccontextmanager

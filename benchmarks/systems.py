@@ -6,26 +6,30 @@ import sys
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from itertools import count, cycle
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
-from benchmarks.peers.bare_worker import LIMITED_QUEUE, QUEUE
-from benchmarks.peers.bare_workflow import Bare
+from benchmarks import on_final
+from benchmarks.peers.bare_worker import LIMITED_QUEUE, QUEUE, Bare
 from benchmarks.postgres import postgres
-from benchmarks.processes import ROOT, ready_child
-from benchmarks.provider import Provider, simulated_provider
+from benchmarks.processes import ROOT, ready_child, run
+from benchmarks.provider import STALL, Provider, simulated_provider
 from benchmarks.report import note
 from benchmarks.server import Server, temporal_server
 from sluicegate import Client, TaskSpec
+from sluicegate.store.names import TASK_WORKFLOW
+from sluicegate.testing import until
 from sluicegate.web import create_app
 from sluicegate.web.server import listen, serving
 
 DBOS_PYTHON = ROOT / ".venv-bench/bin/python"
 CALLERS = 8
 """Tasks that are being created at once, in a flood."""
+KEYS = "BENCHMARK_KEYS"
+"""The variable with the key of a deployment that is encrypted."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,8 @@ class Setup:
     reply_seconds: float = 0
     findable: bool = False
     callbacks: bool = False
-    poll_wait: float | None = 0.1
+    poll_wait: float | None = None
+    """The baselines have no default, and wait as long as Sluicegate does for a young job."""
     rate: int | None = None
     token_rate: str | None = None
     concurrency: int | None = None
@@ -45,6 +50,14 @@ class Setup:
     tenants: int = 0
     """Tasks belong to this many tenants in turn."""
     quota: int | None = None
+    budget: int | None = None
+    """Each tenant's, in pages. A task uses three."""
+    paused: tuple[str, ...] = ()
+    """Further providers, which have no limit and begin paused."""
+    on_final: bool = False
+    encrypted: bool = False
+    program: str = "sluicegate"
+    """The module whose command `worker` is run."""
 
 
 class System:
@@ -56,24 +69,28 @@ class System:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.worker_pids: list[int] = []
+        self.created = 0
+        """The names that have been given out."""
         self._stack = AsyncExitStack()
-        self._numbers = count()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with self._stack:
-            setup = self.setup
-            self.provider = await self._stack.enter_async_context(
-                simulated_provider(
-                    setup.job_seconds, setup.reply_seconds, setup.findable, setup.callbacks
-                )
+            setup, enter = self.setup, self._stack.enter_async_context
+            provider = simulated_provider(
+                setup.job_seconds, setup.reply_seconds, setup.findable, setup.callbacks
             )
-            await self._start()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._start_store())
+                self.provider = await enter(provider)
+            await self._start_workers()
             note(f"{self.name}: worker pids {' '.join(map(str, self.worker_pids))}")
             yield
 
     def names(self, tasks: int) -> Iterable[str]:
-        return (f"task-{next(self._numbers)}" for _ in range(tasks))
+        for _ in range(tasks):
+            self.created += 1
+            yield f"task-{self.created - 1}"
 
     async def submit(self, name: str) -> None:
         raise NotImplementedError
@@ -93,25 +110,62 @@ class System:
 
         await asyncio.gather(*(caller() for _ in range(CALLERS)))
 
-    async def _start(self) -> None:
+    async def ends(self) -> list[float]:
+        """When each task that has ended did so, in order."""
+        return list((await self.provider.seen()).values())
+
+    async def keep_busy(self, at_once: int, ends: int) -> None:
+        """Create a task for each that ends, so that `at_once` are unfinished, up to `ends`."""
+        async with asyncio.timeout(STALL) as stall:
+            while (ended := len(await self.ends())) < ends:
+                if lacking := ended + at_once - self.created:
+                    stall.reschedule(asyncio.get_running_loop().time() + STALL)
+                    await self.flood(lacking)
+                await asyncio.sleep(0.05)
+
+    async def _start_store(self) -> None:
         raise NotImplementedError
 
-    async def _start_workers(self, *command: str | Path, **environment: str) -> None:
-        for _ in range(self.setup.workers):
-            worker = await self._stack.enter_async_context(ready_child(*command, **environment))
-            self.worker_pids.append(worker.pid)
+    async def _start_workers(self) -> None:
+        raise NotImplementedError
+
+    async def _start_worker(self, *command: str | Path, **environment: str) -> None:
+        worker = await self._stack.enter_async_context(ready_child(*command, **environment))
+        self.worker_pids.append(worker.pid)
 
 
 class OnTemporal(System):
     server: Server
+    workflow: str
+    """The type of its tasks' workflows."""
 
-    async def _start(self) -> None:
+    async def drain(self) -> None:
+        """Wait until every task has succeeded."""
+
+        async def ended() -> bool:
+            return len(await self.ends()) >= self.created
+
+        async def completed() -> bool:
+            return await self.server.completed(self.workflow) >= self.created
+
+        for condition in ended, completed:
+            await until(condition, interval=0.2, timeout=2 * STALL)
+
+    async def _start_store(self) -> None:
         self.server = await self._stack.enter_async_context(temporal_server())
+
+    async def _start_together(self, *command: str | Path, **environment: str) -> None:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(self.setup.workers):
+                group.create_task(self._start_worker(*command, **environment))
 
 
 class Sluicegate(OnTemporal):
     name = "Sluicegate"
+    workflow = TASK_WORKFLOW
     client: Client
+    environment: dict[str, str]
+    """It leads a command to this deployment."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -125,36 +179,65 @@ class Sluicegate(OnTemporal):
         async for _ in self.client.submit_many(specs):
             pass
 
+    async def ends(self) -> list[float]:
+        if self.setup.on_final:  # or its calls could fall ever further behind, and cost nothing
+            return sorted(map(float, self._finals.read_text().split()))
+        return await super().ends()
+
+    async def command(self, *arguments: str, status: int = 0) -> None:
+        await run(sys.executable, "-m", "sluicegate", *arguments, status=status, **self.environment)
+
+    async def waiting(self, tenant: str | None = None) -> int:
+        (acme,) = (each for each in (await self.client.status()).providers if each.name == "acme")
+        return acme.waiting_by_tenant.get(tenant, 0) if tenant else acme.waiting
+
+    async def wait_for_line(self, tasks: int, tenant: str | None = None) -> None:
+        async def in_line() -> bool:
+            return await self.waiting(tenant) == tasks
+
+        await until(in_line, interval=0.25, timeout=STALL)
+
     def _fields(self, name: str) -> dict[str, Any]:
         labels = {"tenant": next(self._tenants), "account": self.setup.account_slots and "main"}
         return {"params": {"name": name} | labels} | labels
 
-    async def _start(self) -> None:
-        await super()._start()
-        setup, file = self.setup, self.server.directory / "sluicegate.toml"
+    def _config(self) -> dict[str, Any]:
+        setup = self.setup
         limits = {
-            "rate": setup.rate and f"{setup.rate}/s",
+            "rate": setup.token_rate or (setup.rate and f"{setup.rate}/s"),
             "concurrency": setup.concurrency,
             "accounts": setup.account_slots and {"main": {"concurrency": setup.account_slots}},
         }
-        config: dict[str, Any] = {
-            "providers": {"acme": _given(limits)},
-            "tenants": {"*": _given({"quota": setup.quota})},
-            "handlers": {"job": _given(self.provider.handler | {"poll_interval": setup.poll_wait})},
+        terms = {"quota": setup.quota, "budget": setup.budget and f"{setup.budget} pages/month"}
+        usage = {"tokens": setup.token_rate and "params.tokens", "pages": setup.budget and 3}
+        handler = {"poll_interval": setup.poll_wait, "usage": _given(usage) or None}
+        return {
+            "on_final": f"{on_final.__name__}:note" if setup.on_final else None,
+            "encryption_keys_env": KEYS if setup.encrypted else None,
+            "providers": {"acme": _given(limits)} | {name: {} for name in setup.paused},
+            "tenants": {"*": _given(terms)},
+            "handlers": {"job": _given(self.provider.handler | handler)},
         }
-        if setup.token_rate:
-            config["providers"]["acme"]["rate"] = setup.token_rate
-            config["handlers"]["job"]["usage"] = {"tokens": "params.tokens"}
+
+    async def _start_workers(self) -> None:
+        setup, config = self.setup, _given(self._config())
         if setup.callbacks:
             listener = self._stack.enter_context(listen("127.0.0.1", 0))
             config["public_url"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        file = self.server.directory / "sluicegate.toml"
         file.write_text(tomlkit.dumps(config))
-        await self._start_workers(
-            *(sys.executable, "-m", "sluicegate", "worker", "--log-level=warning"),
-            SLUICEGATE_CONFIG=str(file),
-            TEMPORAL_ADDRESS=self.server.address,
+        self._finals = self.server.directory / "finals"
+        self._finals.touch()
+        self.environment = {
+            "SLUICEGATE_CONFIG": str(file),
+            "TEMPORAL_ADDRESS": self.server.address,
+            on_final.FILE: str(self._finals),
+        }
+        await self._start_together(
+            sys.executable, "-m", setup.program, "worker", "--log-level=warning", **self.environment
         )
         self.client = Client(self.server.temporal, config=file)
+        await asyncio.gather(*map(self.client.pause, setup.paused))
         if setup.callbacks:  # in this process, which only waits meanwhile
             app = create_app(self.client, authenticate=lambda _: None)
             await self._stack.enter_async_context(serving(app, listener))
@@ -162,6 +245,8 @@ class Sluicegate(OnTemporal):
 
 class BareTemporal(OnTemporal):
     """Of the limits it knows only the rate, as that of a task queue."""
+
+    workflow = Bare.__name__
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -171,15 +256,14 @@ class BareTemporal(OnTemporal):
         args = [name, LIMITED_QUEUE if self.setup.rate else QUEUE]
         await self.server.temporal.start_workflow(Bare.run, args=args, id=name, task_queue=QUEUE)
 
-    async def _start(self) -> None:
-        await super()._start()
+    async def _start_workers(self) -> None:
         settings = {
             "address": self.server.address,
             "url": self.provider.url,
-            "poll_wait": self.setup.poll_wait,
+            "poll_wait": self.setup.poll_wait or 1,
             "rate": self.setup.rate,
         }
-        await self._start_workers(
+        await self._start_together(
             sys.executable, "-m", "benchmarks.peers.bare_worker", json.dumps(settings)
         )
 
@@ -197,20 +281,24 @@ class Dbos(System):
         self._caller.stdin.write(f"{name}\n".encode())
         await self._caller.stdin.drain()
 
-    async def _start(self) -> None:
-        setup, app = self.setup, (DBOS_PYTHON, "-m", "benchmarks.peers.dbos_app")
-        database = await self._stack.enter_async_context(postgres())
+    async def _start_store(self) -> None:
+        self._database = await self._stack.enter_async_context(postgres())
+
+    async def _start_workers(self) -> None:
+        setup, database = self.setup, self._database
+        app = DBOS_PYTHON, "-m", "benchmarks.peers.dbos_app"
         settings = {
             "database": database,
             "url": self.provider.url,
-            "poll_wait": setup.poll_wait,
+            "poll_wait": setup.poll_wait or 1,
             "queue": {
                 "limiter": setup.rate and {"limit": setup.rate, "period": 1},
                 "global_concurrency": setup.concurrency,
                 "polling_interval_sec": self.queue_polling,
             },
         }
-        await self._start_workers(*app, "work", json.dumps(settings))
+        for _ in range(setup.workers):  # in turn, since the first creates the database
+            await self._start_worker(*app, "work", json.dumps(settings))
         self._caller = await self._stack.enter_async_context(
             ready_child(*app, "enqueue", json.dumps({"database": database, "at_once": CALLERS}))
         )

@@ -1,108 +1,137 @@
-"""Tasks a second while no limit binds, and what Temporal stores and bills for them."""
+"""Tasks a second while no limit binds, and what one task costs."""
 
-import asyncio
-import time
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
 
-from benchmarks.figures import compare
+from benchmarks.figures import per_second, spread
 from benchmarks.processes import cpu_seconds
 from benchmarks.report import Row, note
-from benchmarks.server import METRICS_LAG
-from benchmarks.systems import BareTemporal, OnTemporal, Setup, Sluicegate, System, both_dbos
+from benchmarks.systems import BareTemporal, Dbos, OnTemporal, Setup, Sluicegate, System
 from sluicegate.store.names import ADMISSION_WORKFLOW, LEDGER_WORKFLOW
-from sluicegate.testing import until
 
-_WARM_UP = 10
-_IDLE_SECONDS = 10
+_POLL_WAIT = 1.0
+"""The default for a young job. It is set, so that every system makes the same polls."""
+_LOOSE = Setup(poll_wait=_POLL_WAIT, rate=10_000, concurrency=10_000)
+_SCALE = min(max(os.cpu_count() or 2, 2), 8) // 2
+"""A faster machine needs more tasks at once to keep it busy."""
+_BARE, _PLAIN = "bare Temporal", "Sluicegate"
+_METERED, _ON_FINAL = "with a tenant quota and a budget", "with `on_final`"
+
+
+@dataclass(frozen=True)
+class Flow:
+    """`at_once` tasks are kept unfinished until `rounds` times as many have ended."""
+
+    at_once: int
+    rounds: int
+    quick: bool
+
+    async def speed(self, system: System) -> float:
+        """The first round is left out, since it began with an empty system."""
+        await system.keep_busy(self.at_once, self.rounds * self.at_once)
+        speed = per_second((await system.ends())[self.at_once :], self.at_once)
+        least_seconds = (system.setup.job_seconds or 0) + _POLL_WAIT
+        if speed * least_seconds > 0.85 * self.at_once and not self.quick:
+            raise RuntimeError(f"{self.at_once} tasks at once do not keep {system.name} busy here")
+        return speed
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Tasks a second, and the cost of one."""
+    """Of one task."""
 
-    speed: float
+    polls: float
     worker_cpu: float
     server_cpu: float
     actions: float
     own_events: float
     shared_events: float
 
-    @property
-    def cpu(self) -> str:
-        return f"workers {self.worker_cpu * 1000:.1f} ms, server {self.server_cpu * 1000:.1f} ms"
-
-    @property
-    def stored(self) -> str:
+    def __str__(self) -> str:
         shared = f" + {self.shared_events:.1f} in admission" if self.shared_events else ""
-        return f"{self.actions:.1f} actions, {self.own_events:.1f} events{shared}"
+        return (
+            f"CPU of workers {self.worker_cpu * 1000:.0f} ms, server {self.server_cpu * 1000:.0f}"
+            f" ms, {self.polls:.1f} polls, {self.actions:.1f} actions,"
+            f" {self.own_events:.1f} events{shared}"
+        )
 
 
-async def throughput(quick: bool) -> AsyncIterator[Row]:
-    tasks = 30 if quick else 400
-    loose = Setup(rate=10_000, concurrency=10_000)
-    bare = await _cost(BareTemporal(Setup()), tasks)
-    plain = await _cost(Sluicegate(loose), tasks)
-    quotas = await _cost(Sluicegate(replace(loose, tenants=10, quota=1000)), tasks)
+async def quick_jobs(quick: bool, runs: int) -> AsyncIterator[Row]:
+    flow = Flow(8, 3, quick) if quick else Flow(100 * _SCALE, 4, quick)
+    systems = _pair(0) | {
+        _METERED: partial(Sluicegate, replace(_LOOSE, tenants=10, quota=1000, budget=10**9)),
+        _ON_FINAL: partial(Sluicegate, replace(_LOOSE, on_final=True)),
+    }
+    speeds, costs = await _in_turns(systems, flow, runs)
+    title = "jobs that end at once"
+    yield _ratio(f"Tasks/s against bare Temporal, {title}", speeds, _PLAIN, _BARE, 0.8)
+    for case, target in (_METERED, 0.9), (_ON_FINAL, 0.8):
+        yield _ratio(f"The same {case}, against without", speeds, case, _PLAIN, target)
+    yield Row(f"Per task, {title}", str(costs[_PLAIN]), baselines={_BARE: costs[_BARE]})
+    for case in _METERED, _ON_FINAL:
+        yield Row(f"The same {case}", str(costs[case]))
+    actions = costs[_PLAIN].actions
+    yield Row("Temporal actions of a quick job, among many", f"{actions:.1f}", "10", actions <= 10)
 
-    async def measure(system: System) -> float:
-        await _speed(system, _WARM_UP)
-        return await _speed(system, tasks)
-
-    speeds = {"bare Temporal": bare.speed} | await compare(measure, both_dbos(Setup()))
-    others = {name: f"{speed:.1f}/s" for name, speed in speeds.items()}
-    for case, ours, target in ("limits not binding", plain, 0.7), ("tenant quotas on", quotas, 0.6):
-        ratio = ours.speed / bare.speed
-        figure = f"{ratio:.2f} ({ours.speed:.1f}/s)"
-        title = f"Tasks/s against bare Temporal, {case}"
-        yield Row(title, figure, f"{target:.2f}", ratio >= target, others)
-        yield Row(f"CPU per task, {case}", ours.cpu, baselines={"bare Temporal": bare.cpu})
-        title = f"Temporal actions and history per task, {case}"
-        yield Row(title, ours.stored, baselines={"bare Temporal": bare.stored})
-
-
-async def idle(quick: bool) -> AsyncIterator[Row]:
-    system = Sluicegate(Setup(rate=10, tenants=2, quota=5))
-    async with system.running():
-        server = system.server
-        await system.load(_WARM_UP)
-        await _completion(system, _WARM_UP)
-        await asyncio.sleep(2)  # for the last releases to reach the ledger
-        events, actions = await server.events(), await server.actions()
-        await asyncio.sleep(_IDLE_SECONDS - METRICS_LAG)
-        actions, events = await server.actions() - actions, await server.events() - events
-    figure = f"{events.total()} history events, {actions} actions"
-    yield Row(f"An idle deployment of two workers, in {_IDLE_SECONDS} s", figure)
+    dbos = Dbos(Setup(poll_wait=_POLL_WAIT), queue_polling=1)
+    async with dbos.running():
+        speed = await Flow(5 * flow.at_once, 3, quick).speed(dbos)
+    ours = f"{median(speeds[_PLAIN]):.1f}/s"
+    yield Row(f"Tasks/s, {title}", ours, baselines={dbos.name: f"{speed:.1f}/s"})
 
 
-async def _speed(system: System, tasks: int) -> float:
-    """From the first call until the provider sees the last poll. Each job has one."""
-    polls, began = await system.provider.polls(), time.monotonic()
-    await system.flood(tasks)
-    await system.provider.wait_for_polls(polls + tasks)
-    return tasks / ((await system.provider.log()).polls[-1].at - began)
+async def longer_jobs(quick: bool, runs: int) -> AsyncIterator[Row]:
+    flow = Flow(8 if quick else 200 * _SCALE, 3, quick)
+    speeds, costs = await _in_turns(_pair(3), flow, runs)
+    title = "jobs of 3 s that are seen running"
+    yield _ratio(f"Tasks/s against bare Temporal, {title}", speeds, _PLAIN, _BARE, 0.7)
+    yield Row(f"Per task, {title}", str(costs[_PLAIN]), baselines={_BARE: costs[_BARE]})
 
 
-async def _cost(system: OnTemporal, tasks: int) -> Cost:
-    async with system.running():
-        server = system.server
-        await _speed(system, _WARM_UP)
-        await _completion(system, _WARM_UP)
-        events, actions = await server.events(), await server.actions()
-        worker_cpu, server_cpu = cpu_seconds(*system.worker_pids), cpu_seconds(server.pid)
-        speed = await _speed(system, tasks)
-        await _completion(system, _WARM_UP + tasks)
-        worker_cpu = cpu_seconds(*system.worker_pids) - worker_cpu
-        server_cpu = cpu_seconds(server.pid) - server_cpu
-        events, actions = await server.events() - events, await server.actions() - actions
-    note(f"{system.name}: {speed:.1f} tasks/s")
+def _pair(job_seconds: float) -> dict[str, Callable[[], OnTemporal]]:
+    return {
+        _BARE: partial(BareTemporal, Setup(poll_wait=_POLL_WAIT, job_seconds=job_seconds)),
+        _PLAIN: partial(Sluicegate, replace(_LOOSE, job_seconds=job_seconds)),
+    }
+
+
+async def _in_turns(
+    systems: Mapping[str, Callable[[], OnTemporal]], flow: Flow, runs: int
+) -> tuple[dict[str, list[float]], dict[str, Cost]]:
+    """Each run starts every system afresh, one at a time. The first run also gives the costs."""
+    speeds: dict[str, list[float]] = {name: [] for name in systems}
+    costs = {}
+    for _ in range(runs):
+        for name, make in systems.items():
+            async with (system := make()).running():
+                starting = _cpu(system)
+                speeds[name].append(await flow.speed(system))
+                note(f"{name}: {speeds[name][-1]:.1f} tasks/s")
+                if name not in costs:
+                    costs[name] = await _cost(system, starting)
+    return speeds, costs
+
+
+def _cpu(system: OnTemporal) -> tuple[float, float]:
+    return cpu_seconds(*system.worker_pids), cpu_seconds(system.server.pid)
+
+
+async def _cost(system: OnTemporal, starting: tuple[float, float]) -> Cost:
+    await system.drain()
+    cpu = [now - before for now, before in zip(_cpu(system), starting, strict=True)]
+    actions, events = await system.server.actions(), await system.server.events()
     shared = events[ADMISSION_WORKFLOW] + events[LEDGER_WORKFLOW]
-    totals = worker_cpu, server_cpu, actions, events.total() - shared, shared
-    return Cost(speed, *(total / tasks for total in totals))
+    totals = await system.provider.polls(), *cpu, actions.total(), events.total() - shared, shared
+    return Cost(*(total / system.created for total in totals))
 
 
-async def _completion(system: OnTemporal, tasks: int) -> None:
-    async def completed() -> bool:
-        return await system.server.completed() >= tasks
-
-    await until(completed, interval=0.2)
+def _ratio(
+    title: str, speeds: Mapping[str, Sequence[float]], case: str, baseline: str, target: float
+) -> Row:
+    ratios = [ours / theirs for ours, theirs in zip(speeds[case], speeds[baseline], strict=True)]
+    figure = f"{spread(ratios, '.2f')}, at {median(speeds[case]):.1f}/s"
+    baselines = {baseline: f"{median(speeds[baseline]):.1f}/s"}
+    return Row(title, figure, f"{target:.2f}", median(ratios) >= target, baselines)
