@@ -15,15 +15,16 @@ _ROUNDS = 3
 """Admission keeps two tickets of each lane, so pages take the third."""
 _HURRIED = 50
 """One in so many of the last round has a deadline that passes while it waits."""
-_DEADLINE = 60
 _SAMPLED = 5
 """One part in so many of the last round is run, which is enough to read several pages."""
 
 
 async def crowd(quick: bool, tenants: int) -> AsyncIterator[Row]:
+    deadline = 5 if quick else 60
+
     def spec(round: int, tenant: int) -> TaskSpec:
         name, hurried = f"{round}-{tenant}", round == _ROUNDS - 1 and tenant % _HURRIED == 0
-        options = {"tenant": f"tenant-{tenant}", "timeout": _DEADLINE if hurried else None}
+        options = {"tenant": f"tenant-{tenant}", "timeout": deadline if hurried else None}
         return TaskSpec.parse(handler="job", params={"name": name}, id=name, **options)
 
     rounds = [[spec(round, tenant) for tenant in range(tenants)] for round in range(_ROUNDS)]
@@ -53,7 +54,7 @@ async def crowd(quick: bool, tenants: int) -> AsyncIterator[Row]:
         ends = await asyncio.gather(*(task.wait() for task in expiring))
         assert {end.status for end in ends} == {Status.TRACKING_TIMED_OUT}
         late = max((e.ended_at - e.created_at).total_seconds() for e in ends if e.ended_at)
-        yield Row(f"Latest of {len(ends)} ends after a deadline", f"{late - _DEADLINE:.1f} s")
+        yield Row(f"Latest of {len(ends)} ends after a deadline", f"{late - deadline:.1f} s")
 
         await client.resume("acme")
         await provider.wait_for_submits(tenants + tenants // _SAMPLED)

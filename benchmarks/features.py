@@ -50,10 +50,7 @@ def reads(ended: int, result: str, waiting: str) -> list[Feature]:
         ),
         Feature("count", lambda client: client.count(), api=("/count", None)),
         Feature(
-            "count by time",
-            lambda client: client.count(since="1h"),
-            api=("/count?since=1h", None),
-            page=("/many/cancel?since=1h", None),
+            "count by time", lambda client: client.count(since="1h"), api=("/count?since=1h", None)
         ),
         Feature(
             "why",

@@ -22,7 +22,7 @@ async def submit(quick: bool) -> AsyncIterator[Row]:
 
 
 async def hand_off(quick: bool) -> AsyncIterator[Row]:
-    warm_up, tasks = (1, 4) if quick else (2, 18)
+    warm_up, tasks = (1, 4) if quick else (2, 16)
 
     async def measure(system: System) -> Delays:
         await system.load(tasks)
@@ -31,12 +31,16 @@ async def hand_off(quick: bool) -> AsyncIterator[Row]:
         pairs = zip(ends[warm_up:], submits[warm_up + 1 :], strict=False)
         return Delays([submit.at - end for end, submit in pairs])
 
-    # A wait of a second would end each job just after DBOS had looked at its queue.
-    peers = both_dbos(Setup(concurrency=1, poll_wait=0.55))
-    others = await compare(measure, [Sluicegate(Setup(concurrency=1)), *peers])
-    ours = others.pop(Sluicegate.name)
-    title = "Job seen finished to next submit, concurrency 1"
-    yield Row(title, str(ours), "median 120 ms", ours.median <= 0.12, others)
+    # Hand-offs that follow each other closely can be slower, since messages are then batched.
+    hurried = Setup(concurrency=1, poll_wait=0.1)
+    for case, systems in (
+        ("default polling", [Sluicegate(Setup(concurrency=1))]),
+        ("polls after 0.1 s", [Sluicegate(hurried), *both_dbos(hurried)]),
+    ):
+        others = await compare(measure, systems)
+        ours = others.pop(Sluicegate.name)
+        title = f"Job seen finished to next submit, concurrency 1, {case}"
+        yield Row(title, str(ours), "median 120 ms", ours.median <= 0.12, others)
 
 
 async def callbacks(quick: bool) -> AsyncIterator[Row]:

@@ -33,8 +33,8 @@ class Flow:
         """The first round is left out, since it began with an empty system."""
         await system.keep_busy(self.at_once, self.rounds * self.at_once)
         speed = per_second((await system.ends())[self.at_once :], self.at_once)
-        least_seconds = (system.setup.job_seconds or 0) + _POLL_WAIT
-        if speed * least_seconds > 0.85 * self.at_once and not self.quick:
+        asleep = speed * max((system.setup.job_seconds or 0) + _POLL_WAIT / 2, _POLL_WAIT)
+        if asleep > 0.85 * self.at_once and not self.quick:
             raise RuntimeError(f"{self.at_once} tasks at once do not keep {system.name} busy here")
         return speed
 
