@@ -30,10 +30,9 @@ _LEAST_BACKLOG = 1000
 
 
 def usual(runs: int) -> dict[str, Scenario]:
-    """Those that need the whole machine come last, when `hour` is over."""
     fast = Setup(rate=20, job_seconds=3)
     return {
-        "hour": partial(actions.hour, parts=10),
+        "hour": partial(actions.hour, parts=6),
         "polling": polling.alike,
         "varied-polling": polling.varied,
         "idle": actions.idle,
@@ -41,9 +40,10 @@ def usual(runs: int) -> dict[str, Scenario]:
         "commands": partial(commands, runs=runs),
         "rate": partial(limits.rate, runs=runs, setup=Setup(rate=10), target=0.985),
         "bulk": bulk,
-        "fast-rate": partial(limits.rate, runs=runs, setup=fast, target=0.95, baselines=False),
         "throughput": partial(throughput.quick_jobs, runs=runs),
         "longer-jobs": partial(throughput.longer_jobs, runs=runs),
+        # Last, when `hour` is over: it needs the whole machine, and has no baseline to share with.
+        "fast-rate": partial(limits.rate, runs=runs, setup=fast, target=0.95, baselines=False),
     }
 
 

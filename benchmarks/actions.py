@@ -9,15 +9,15 @@ from benchmarks.server import METRICS_LAG
 from benchmarks.systems import Setup, Sluicegate
 
 _HOUR = 3600
-_YOUNG = 10
-"""The seconds of a job that count with its start and its end."""
+_YOUNG = 45
+"""The seconds of a job that count with its start and its end. One whose start is set back needs
+as long to be treated as old, since its second poll may be 30 s away."""
 _IDLE_SECONDS = 10
-_QUERIES = "grpc_QueryWorkflow"
 
 
 async def hour(quick: bool, parts: int) -> AsyncIterator[Row]:
     """Jobs of different ages each live through one part of the hour, side by side."""
-    seconds = 5 if quick else (_HOUR - _YOUNG) / parts
+    youth, seconds = (3, 3) if quick else (_YOUNG, (_HOUR - _YOUNG) / parts)
     system = Sluicegate(Setup(workers=1, program="benchmarks.aged_worker"))
 
     async def start(seconds: float, age: float = 0) -> None:
@@ -25,9 +25,9 @@ async def hour(quick: bool, parts: int) -> AsyncIterator[Row]:
             await system.submit(name, params={"seconds": seconds}, metadata={"age": age})
 
     async def billed() -> Counter[str]:
+        """Without queries, which workers make at their own pace whether or not jobs run."""
         actions = await system.server.actions()
-        del actions[_QUERIES]  # Workers make these at their own pace, whether or not jobs run.
-        return actions
+        return Counter({kind: count for kind, count in actions.items() if "Query" not in kind})
 
     async def whole_life(seconds: float) -> Counter[str]:
         before = await billed()
@@ -39,10 +39,10 @@ async def hour(quick: bool, parts: int) -> AsyncIterator[Row]:
         await whole_life(0)  # to warm up
         lone = await whole_life(0)
         yield Row("Temporal actions of a quick job, alone", f"{lone.total()}: {_kinds(lone)}")
-        young = await whole_life(_YOUNG)
+        young = await whole_life(youth)
         for part in range(parts):
             await start(2 * _HOUR, age=part * seconds)
-        await asyncio.sleep(_YOUNG - METRICS_LAG)
+        await asyncio.sleep(youth - METRICS_LAG)
         before = await billed()
         await asyncio.sleep(seconds - METRICS_LAG)
         older = await billed() - before

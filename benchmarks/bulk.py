@@ -20,7 +20,7 @@ _RUNNING, _FAILING, _UNWANTED = "running", "failing", "unwanted"
 
 
 async def bulk(quick: bool) -> AsyncIterator[Row]:
-    running, many = (150, 40) if quick else (800, 600)
+    running, many = (140, 10) if quick else (800, 600)
     total = running + 2 * many
     system = Sluicegate(Setup(rate=_RATE))
     async with system.running():
