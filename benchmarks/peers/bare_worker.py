@@ -5,6 +5,7 @@ since doing without them is part of what Sluicegate's promises cost.
 """
 
 import asyncio
+import gc
 import json
 import random
 import sys
@@ -73,4 +74,5 @@ async def serve(address: str, url: str, poll_wait: float, rate: int | None) -> N
 
 
 if __name__ == "__main__":
+    gc.freeze()  # as the `sluicegate` command does
     asyncio.run(serve(**json.loads(sys.argv[1])))
