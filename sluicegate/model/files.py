@@ -2,7 +2,7 @@
 
 import mimetypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, TypeGuard
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -11,6 +11,9 @@ from sluicegate.model.errors import InvalidTask, describe_invalid
 
 KEY = "$file"
 """In JSON, an object with this key is a `File`."""
+
+MAX_TOTAL_BYTES = 2**31
+"""Of several files of one task, since a worker keeps copies of them all while it sends them."""
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _MORE_TYPES = {".webp": "image/webp", ".heic": "image/heic", ".md": "text/markdown"}
@@ -81,6 +84,25 @@ def replace_files(value: Any, change: Callable[[Any], Any]) -> Any:
     if not changed:
         return value
     return value | changed if isinstance(value, dict) else value.model_copy(update=changed)
+
+
+def check_total(sizes: Collection[int]) -> None:
+    """A single file is as large as its handler allows."""
+    if len(sizes) > 1 and sum(sizes) > MAX_TOTAL_BYTES:
+        raise InvalidTask(
+            f"the task's files have more than {MAX_TOTAL_BYTES // 2**30} GiB together; "
+            "divide them between several tasks"
+        )
+
+
+def by_content(params: Any) -> Any:
+    """The parameters without their files' folders, which may move while the work stays the same."""
+
+    def described(given: object) -> list[str | None]:
+        file = File.of(given)
+        return [file.name, file.sha256]
+
+    return replace_files(params, described)
 
 
 def files_in(value: object) -> list[File]:

@@ -4,7 +4,8 @@ import dataclasses
 import io
 import math
 import os
-from collections.abc import AsyncIterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from itertools import chain
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticSerializationError, to_json
@@ -13,6 +14,7 @@ from sluicegate.model.errors import InvalidTask
 
 MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 64
+_SCALARS = (str, int, float, type(None))
 
 _UPLOAD = "upload it and pass a URL that outlives the wait"
 _USE_ENV = "name its variable in api_key_env, and the handler gets it as ctx.api_key"
@@ -24,71 +26,71 @@ _REFUSED: tuple[tuple[tuple[type, ...], str, str], ...] = (
 )
 
 
+_Place = str | tuple["_Place", object, bool]
+"""A name, or a parent with a key and whether that is an index. It is worded only for an error."""
+
+
 def check_storable(value: object, path: str) -> None:
     """Raise `InvalidTask`, naming the field, for anything that is not plain, small data."""
-    if not _is_plainly_small(value):
-        _measure(value, path, 0)
-
-
-def _is_plainly_small(value: object) -> bool:
-    """A quick yes for the usual parameters, a few short texts, since a file may have millions."""
-    if isinstance(value, BaseModel):
-        value = value.__dict__ | (value.__pydantic_extra__ or {})
-    if type(value) is not dict or len(value) > 30:
-        return False
-    for item in value.values():
-        if type(item) is str:
-            if len(item) > 1000 or not item.isprintable() or item[:7].lower() == "file://":
-                return False
-        elif item is not None and type(item) is not int and (type(item) is not dict or item):
-            return False
-    return True
+    _measure(value, path, 0)
 
 
 def too_large(path: str) -> InvalidTask:
     return InvalidTask(f"{path} is larger than {MAX_BYTES // 1024} KiB; {_UPLOAD}")
 
 
-def _measure(value: object, path: str, depth: int) -> int:
+def _measure(value: object, place: _Place, depth: int) -> int:
     """Return a lower bound of the size as JSON, stopping as soon as it is past the limit."""
     if depth > _MAX_DEPTH:
-        raise InvalidTask(f"{path[:80]}... is nested more than {_MAX_DEPTH} levels deep")
-    children = _children(value, path)
-    size = _leaf_size(value, path) if children is None else 1
-    for name, child in children or ():
-        size += _measure(child, name, depth + 1) + 1
-        if size > MAX_BYTES:
-            break
+        raise InvalidTask(f"{_worded(place)[:80]}... is nested more than {_MAX_DEPTH} levels deep")
+    if isinstance(value, _SCALARS) or (children := _children(value)) is None:
+        size = _leaf_size(value, place)
+    else:
+        size, indexed = 1, isinstance(children, enumerate)
+        for key, child in children:
+            size += _measure(child, (place, key, indexed), depth + 1) + 1
+            if size > MAX_BYTES:
+                break
     if size > MAX_BYTES:
-        raise too_large(path)
+        raise too_large(_worded(place))
     return size
 
 
-def _children(value: object, path: str) -> Iterator[tuple[str, object]] | None:
+def _children(value: object) -> Iterable[tuple[object, object]] | None:
+    if isinstance(value, (dict, Mapping)):
+        return value.items()
     if isinstance(value, BaseModel):
-        return ((f"{path}.{name}", child) for name, child in value)
-    if isinstance(value, Mapping):
-        return ((f"{path}.{str(key)[:60]}", child) for key, child in value.items())
+        return chain(value.__dict__.items(), (value.__pydantic_extra__ or {}).items())
     if isinstance(value, list | tuple | set | frozenset):
-        return ((f"{path}[{index}]", child) for index, child in enumerate(value))
+        return enumerate(value)
     if dataclasses.is_dataclass(value):
-        return ((f"{path}.{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value))
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     return None
 
 
-def _leaf_size(value: object, path: str) -> int:
-    if not isinstance(value, str | int | float | None):
+def _leaf_size(value: object, place: _Place) -> int:
+    if isinstance(value, str):
+        if value[:7].lower() == "file://":
+            raise _cannot_store(place, "a local path", _UPLOAD)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise InvalidTask(f"{_worded(place)} is {value}, which JSON cannot hold")
+    elif not isinstance(value, _SCALARS):
         for kinds, what, advice in _REFUSED:
             if isinstance(value, kinds):
-                raise InvalidTask(f"{path} is {what}, which cannot be stored; {advice}")
-    elif isinstance(value, float) and not math.isfinite(value):
-        raise InvalidTask(f"{path} is {value}, which JSON cannot hold")
-    elif isinstance(value, str) and value[:7].lower() == "file://":
-        raise InvalidTask(f"{path} is a local path, which cannot be stored; {_UPLOAD}")
+                raise _cannot_store(place, what, advice)
     try:
         return len(to_json(value))
     except PydanticSerializationError:
         what = "not valid Unicode" if isinstance(value, str) else f"a {type(value).__name__}"
-        raise InvalidTask(
-            f"{path} is {what}, which cannot be stored; pass plain data, or {_UPLOAD}"
-        ) from None
+        raise _cannot_store(place, what, f"pass plain data, or {_UPLOAD}") from None
+
+
+def _cannot_store(place: _Place, what: str, advice: str) -> InvalidTask:
+    return InvalidTask(f"{_worded(place)} is {what}, which cannot be stored; {advice}")
+
+
+def _worded(place: _Place) -> str:
+    if isinstance(place, str):
+        return place
+    parent, key, indexed = place
+    return _worded(parent) + (f"[{key}]" if indexed else f".{str(key)[:60]}")

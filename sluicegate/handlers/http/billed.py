@@ -1,6 +1,7 @@
 """What every handler that a table describes does: build, send and judge the billed request."""
 
 import asyncio
+import os
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
@@ -37,7 +38,7 @@ from sluicegate.handlers.http.tables import INLINE, BilledCall, EndpointTable
 from sluicegate.handlers.http.templates import Values, fill, lone_placeholders, placeholders
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
 from sluicegate.model.errors import InvalidTask
-from sluicegate.model.files import File, files_in, is_file
+from sluicegate.model.files import File, check_total, files_in, is_file
 
 T = TypeVar("T", bound=EndpointTable)
 
@@ -134,11 +135,11 @@ class TableHandler(Handler[Any], Generic[T]):
         self.check_sizes(local := files_in(params))
         if not (call.upload or local):
             return params
-        uploads = [
-            (field, await self._upload(field, each, values, ctx))
-            for field, given in fill(call.upload, values).items()
-            for each in (given if isinstance(given, list) else [given])
-        ]
+        uploads = []
+        for field, given in fill(call.upload, values).items():
+            for each in given if isinstance(given, list) else [given]:
+                uploads.append((field, await self._upload(field, each, values, ctx)))
+                check_total([os.fstat(copy.fileno()).st_size for copy in ctx.copies.values()])
         request = self._submit_request(params, uploads, ctx)
         if local and (call.inline_files or placeholders(call.body, INLINE) or not call.upload):
             request, ctx.copies["body"] = await asyncio.to_thread(fill_in, request, ctx.copies)
@@ -220,20 +221,16 @@ class TableHandler(Handler[Any], Generic[T]):
         return "file_name" in self._billed[1].placeholders
 
     def _check(self, params: BaseModel) -> None:
-        call, values, _ = self._adapted(params)
-        if files := files_in(params):
-            self._submit_request(params, ())
-            self.check_sizes(files)
-            return
+        call, values, body = self._adapted(params)
         try:
-            self._endpoint.check(call, values)
-        except (ValueError, httpx.InvalidURL) as error:
+            self._endpoint.fill(self.wrap(call), values, body=body)
+        except ValueError as error:
             raise self._cannot_send(error) from None
+        self.check_sizes(files_in(params))
 
     def check_sizes(self, files: list[File]) -> None:
-        most = self._billed[1].max_upload_bytes
         for file in files:
-            if (file.size or 0) > most:
+            if (file.size or 0) > (most := self._billed[1].max_upload_bytes):
                 raise InvalidTask(
                     f"the file {file.path!r} has {file.size:,} bytes, and handler {self.key!r} "
                     f"sends at most {most:,} (max_upload_bytes)"

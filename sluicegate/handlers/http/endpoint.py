@@ -1,7 +1,8 @@
 """Builds and sends a table's requests. Only the origins that it trusts ever see the key."""
 
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+from urllib.parse import urlencode
 
 import httpx
 
@@ -16,8 +17,8 @@ from sluicegate.handlers.http.templates import (
     Values,
     as_text,
     fill,
-    fill_headers,
     fill_path,
+    header_value,
 )
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.files import File, replace_files
@@ -25,8 +26,17 @@ from sluicegate.model.files import File, replace_files
 Files = Sequence[tuple[str, tuple[str, IO[bytes], str]]]
 """Each upload's field, with the name, content and media type of its file."""
 
-_SURELY_SHORT = 5000
-"""A path and query of this many characters fit a URL however they are escaped."""
+_LONGEST_URL = 65_536
+"""httpx refuses a longer one."""
+
+
+class Filled(NamedTuple):
+    """A call with its values, ready to be encoded."""
+
+    url: str
+    query: dict[str, list[str]]
+    headers: dict[str, bytes]
+    body: Values | None
 
 
 class Endpoint:
@@ -36,18 +46,24 @@ class Endpoint:
         self._origins = {origin_of(self._base), *table.trusted_origins}
         self._allow_private = allow_private
 
-    def check(self, call: Call, values: Values) -> None:
-        """Raise what `build` would for values without files, in a fraction of its time."""
-        if not (parts := call.checked_parts):
-            return
-        if "body" in parts:
-            fill(call.body, values)
-        if "headers" in parts:
-            fill_headers(call.headers, values)
-        path = fill_path(call.path or "", values) if "path" in parts else ""
-        query = str(fill(call.query, values)) if "query" in parts else ""
-        if len(path) + len(query) > _SURELY_SHORT:
-            self.build(call, values)
+    def fill(
+        self, call: Call, values: Values, *, url: str | None = None, body: Values | None = None
+    ) -> Filled:
+        """Fill in a call. `url` replaces its path, and `body` serves if it has none of its own.
+
+        Whatever is wrong with the values raises `ValueError` here, so this also checks a task.
+        """
+        url = url or self._table.base_url + fill_path(call.path or "", values)
+        query = _fields(replace_files(fill(call.query, values), _refuse_file)) if call.query else {}
+        if len(url) + (len(urlencode(query, doseq=True)) + 1 if query else 0) > _LONGEST_URL:
+            raise ValueError("the URL would be too long")
+        headers = replace_files(fill(call.headers, values), _refuse_file) if call.headers else {}
+        form = call.inline_files if isinstance(call, BilledCall) else None
+        body = replace_files(
+            body if call.body is None else fill(call.body, values),
+            (lambda file: FORMS[form](File.of(file))) if form else _refuse_file,
+        )
+        return Filled(url, query, {k: header_value(k, v) for k, v in headers.items()}, body)
 
     def build(
         self,
@@ -58,25 +74,16 @@ class Endpoint:
         body: Values | None = None,
         files: Files | None = None,
     ) -> httpx.Request:
-        """Fill in a call. `url` replaces its path, and `body` serves if it has none of its own."""
-        target = httpx.URL(url or self._table.base_url + fill_path(call.path or "", values))
-        if not self.trusts(target):
+        url, query, own_headers, body = self.fill(call, values, url=url, body=body)
+        if not self.trusts(target := httpx.URL(url)):
             return httpx.Request("GET", target)
         # What a reply's URL has in its query stays byte for byte, since it may be signed.
-        query = _fields(replace_files(fill(call.query, values), _refuse_file))
         if added := str(httpx.QueryParams({k: query[k] for k in query if k not in target.params})):
             target = target.copy_with(query=b"&".join(filter(None, [target.query, added.encode()])))
         headers = httpx.Headers({"Accept": "application/json", "User-Agent": "sluicegate"})
-        headers.update([(k.encode(), v) for k, v in fill_headers(call.headers, values).items()])
-        replace_files(fill(call.headers, values), _refuse_file)
-        content = body if call.body is None else fill(call.body, values)
-        form = call.inline_files if isinstance(call, BilledCall) else None
-        content = replace_files(
-            content, (lambda f: FORMS[form](File.of(f))) if form else _refuse_file
-        )
-        return httpx.Request(
-            call.method, target, headers=headers, **_encode(call, content, files or ())
-        )
+        headers.update([(name.encode(), value) for name, value in own_headers.items()])
+        content = _encode(call, body, files or ())
+        return httpx.Request(call.method, target, headers=headers, **content)
 
     def trusts(self, url: httpx.URL) -> bool:
         return origin_of(url) in self._origins

@@ -25,7 +25,7 @@ from pydantic import (
 )
 
 from sluicegate.handlers.bodies import MAX_REPLY_BYTES
-from sluicegate.handlers.http.templates import as_text, can_fail, header_value, placeholders
+from sluicegate.handlers.http.templates import as_text, header_value, placeholders
 from sluicegate.model.config import Table
 from sluicegate.model.records import Name
 from sluicegate.model.units import Duration, Rate
@@ -184,16 +184,9 @@ class Call(Table):
     def placeholders(self) -> set[str]:
         return placeholders(list(dict(self).values()))
 
-    @cached_property
-    def checked_parts(self) -> set[str]:
-        """The parts whose templates may refuse a task's values."""
-        parts = {name for name in ("path", "headers", "query") if placeholders(getattr(self, name))}
-        return parts | {"body"} if can_fail(self.body) else parts
-
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
-        for cached in ("placeholders", "checked_parts"):
-            vars(copy).pop(cached, None)
+        vars(copy).pop("placeholders", None)
         return copy
 
     @model_validator(mode="after")

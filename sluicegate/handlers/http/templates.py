@@ -29,12 +29,6 @@ def lone_placeholders(template: object) -> set[str]:
     return {match[1] for match in map(_PLACEHOLDER.fullmatch, _strings(template)) if match}
 
 
-def can_fail(template: object) -> bool:
-    """Whether `fill` may refuse values: a placeholder is among other text, or wants a file."""
-    texts = [text for text in _strings(template) if not _PLACEHOLDER.fullmatch(text)]
-    return bool(placeholders(texts) or placeholders(template, FORMS))
-
-
 def _strings(template: object) -> Iterator[str]:
     if isinstance(template, str):
         yield template
@@ -65,10 +59,6 @@ def fill(template: Any, values: Values) -> Any:
 def fill_path(template: str, values: Values) -> str:
     """Fill a URL's path. Only `{+name}` can add segments, and no value can climb out of one."""
     return _substitute(template, values, _segments)
-
-
-def fill_headers(templates: Mapping[str, str], values: Values) -> dict[str, bytes]:
-    return {name: header_value(name, item) for name, item in fill(templates, values).items()}
 
 
 def header_value(name: str, value: object) -> bytes:
