@@ -163,16 +163,17 @@ class Client:
         keys: Sequence[str] = ()
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)
-            spec = self.catalog.check(await self._attach(spec, within))
+            spec = self.catalog.check(attached := await self._attach(spec, within))
         elif params is not None:
             raise InvalidTask("give a handler's key and its parameters, or a request alone")
         else:
             keys = matching(self.catalog, handler)
             spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
-            spec = await self._chooser.choose(self.catalog, await self._attach(spec, within), keys)
+            attached = await self._attach(spec, within)
+            spec = await self._chooser.choose(self.catalog, attached, keys)
         # As JSON, the parameters also show the files that a dataclass or the like held.
-        if within and files_in(spec.params):
-            await self._attach(spec, within)
+        if within and not set(files_in(spec.params)) <= set(files_in(attached.params)):
+            raise InvalidTask("a tenant's file must be in a dict, a list or a pydantic model")
         return await self._start(spec, alike=keys)
 
     async def submit_many(

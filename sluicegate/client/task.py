@@ -1,11 +1,9 @@
 """A handle on one task."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
@@ -15,6 +13,7 @@ from sluicegate.model.errors import TaskNotFound, WaitTimeout
 from sluicegate.model.records import Record, Status, TaskSummary
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.shapes import BY_TENANT
 from sluicegate.store.tasks import describe_task, read_record, read_request, read_summary
 
 T = TypeVar("T", bound=TaskSummary)
@@ -28,22 +27,10 @@ class Scope:
 
     tenant: str
     prefix: str
-    files: Path | None
-
-    def text(self, message: str) -> str:
-        """Where the server keeps its files is not for tenants to know."""
-        if self.files is None:
-            return message
-        forms = self.files.resolve(), self.files.absolute()
-        paths = "|".join(re.escape(str(path)) for path in forms)
-        return re.sub(rf"(?<![\w/])(?:{paths})(?![\w-])", "[files]", message)
 
     def task(self, task: T) -> T:
         """The task as its tenant sees it."""
-        error = task.error and task.error.model_copy(
-            update={"message": self.text(task.error.message)}
-        )
-        return task.model_copy(update={"id": task.id.removeprefix(self.prefix), "error": error})
+        return task.model_copy(update={"id": task.id.removeprefix(self.prefix)})
 
 
 class Task:
@@ -110,6 +97,7 @@ class Task:
         await self._signal("pause")
 
     async def resume(self) -> None:
+        """Through a tenant's view, this ends only a pause that was made through it."""
         await self._signal("resume")
 
     async def _changed_from(self, shown: tuple[object, ...]) -> Record:
@@ -133,7 +121,8 @@ class Task:
         with reaching_temporal():
             await self._describe()
             with unless_missing():
-                await self._deployment.task(self._global_id).signal(name)
+                by = [BY_TENANT] if self._scope else []
+                await self._deployment.task(self._global_id).signal(name, args=by)
 
     async def _describe(self) -> WorkflowExecutionDescription:
         deployment, scope, id = self._deployment, self._scope, self._global_id

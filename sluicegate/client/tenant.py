@@ -13,7 +13,7 @@ from sluicegate.client.explaining import ask_tenant
 from sluicegate.client.listing import Filters
 from sluicegate.client.task import Scope, Task
 from sluicegate.client.usage import Moment
-from sluicegate.model.errors import BadInput, InvalidTask
+from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Record, TaskPage, TaskSummary
 from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageRow
 
@@ -35,7 +35,7 @@ class TenantClient:
             raise BadInput("the tenant is empty")
         self.tenant = tenant
         self._client = client
-        self._scope = Scope(tenant, f"{tenant.translate(_ESCAPES)}/", client.config.files)
+        self._scope = Scope(tenant, f"{tenant.translate(_ESCAPES)}/")
 
     async def submit(
         self, handler: str | BaseModel, params: Any = None, **options: "Unpack[Options]"
@@ -46,10 +46,7 @@ class TenantClient:
         options["id"], options["tenant"] = id and self._scope.prefix + id, self.tenant
         # A tenant's files are those in the folder of its name, which "." must not make the whole.
         folder = re.sub(r"^\.", "%2E", self._scope.prefix)
-        try:
-            task = await self._client._submit(handler, params, options, within=folder)
-        except InvalidTask as error:
-            raise InvalidTask(self._scope.text(str(error))) from None
+        task = await self._client._submit(handler, params, options, within=folder)
         return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
     def task(self, id: str) -> Task:
@@ -82,8 +79,7 @@ class TenantClient:
             explanation.message = "the provider is not taking submits just now"
         elif explanation.reason == "no_worker":  # That one may name the server's folders.
             explanation.message = "no worker can take the task just now"
-        explanation.id, explanation.message = id, self._scope.text(explanation.message)
-        explanation.problem = explanation.problem and self._scope.text(explanation.problem)
+        explanation.id = id
         return explanation
 
     async def list(

@@ -78,9 +78,8 @@ class Catalog:
         handler = self.handlers.get(spec.handler)
         # A request may yet go to another handler, which takes larger files.
         settled = not isinstance(spec.params, BaseModel)
-        folder = Folder(
-            self.config.files, within, handler.check_size if handler and settled else None
-        )
+        check_size = handler.check_size if handler and settled else None
+        folder = Folder(self.config.files, within, check_size, private=bool(within))
         params = folder.attach(spec.params, handler.file_params if handler else ())
         return spec.model_copy(update={"params": params})
 

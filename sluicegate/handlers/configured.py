@@ -32,7 +32,7 @@ from sluicegate.handlers.http.billed import JsonParams, TableHandler
 from sluicegate.handlers.http.tables import Settings, origin_of
 from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
-from sluicegate.model.files import File, files_in, replace_files
+from sluicegate.model.files import File, check_total, files_in, replace_files
 
 T = TypeVar("T")
 Hook = Callable[[Any, Context], Any]
@@ -96,7 +96,14 @@ class Configured(Handler[Any]):
         return self._handler.direct
 
     def check(self, params: BaseModel) -> None:
-        replace_files(params, self._check_file)
+        files = files_in(params)
+        for file in files:
+            if file.sha256 is None or file.size is None:
+                raise InvalidTask(
+                    f"the file {file.path!r} lacks its sha256 and size, which `Client.submit` adds "
+                    'to a `File` and to {"$file": path}'
+                )
+        check_total([file.size or 0 for file in files])
         self._handler.check(params)
 
     def check_size(self, file: File) -> None:
@@ -121,15 +128,6 @@ class Configured(Handler[Any]):
                 f"handler {self.key!r} takes no local file in that parameter; upload the file and "
                 "pass its URL, or give the field of its model the type `File`"
             )
-
-    def _check_file(self, given: object) -> object:
-        file = File.of(given)
-        if file.sha256 is None or file.size is None:
-            raise InvalidTask(
-                f"the file {file.path!r} lacks its sha256 and size, which `Client.submit` adds to "
-                'a `File` and to {"$file": path}'
-            )
-        return given
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
         for file in files_in(params):

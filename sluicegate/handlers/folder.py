@@ -7,13 +7,14 @@ import stat
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 from sluicegate.handlers.contract import Handler
 from sluicegate.model.errors import ConfigError, InvalidTask
-from sluicegate.model.files import KEY, File, files_in, replace_files
+from sluicegate.model.files import KEY, File, check_total, files_in, replace_files
 from sluicegate.model.params import check_storable
 
 _NO_FOLDER = (
@@ -30,6 +31,7 @@ class Folder:
 
     Given `within`, a folder below the root, paths start there and must stay there.
     `check_size` may refuse a file before it is read.
+    Errors say where the folder is only if it is not `private`, since a tenant may read them.
     """
 
     def __init__(
@@ -37,7 +39,10 @@ class Folder:
         root: Path | None,
         within: str | Path = "",
         check_size: Callable[[File], None] | None = None,
+        *,
+        private: bool = True,
     ) -> None:
+        self._private = private
         self._check_size = check_size
         self._root = root
         self._within = within
@@ -50,7 +55,7 @@ class Folder:
         for name in names:
             params = _marked(params, name.split("."))
         check_storable(params, "params")
-        return replace_files(params, self._refer)
+        return replace_files(params, partial(self._refer, sizes=[]))
 
     def copy(self, file: File) -> IO[bytes]:
         """Return a temporary copy, so that what is sent is what was checked.
@@ -61,7 +66,7 @@ class Folder:
         if self._root is None:
             raise ConfigError(f"this worker has no folder for files: {_NO_FOLDER}")
         if not self._root.is_dir():
-            raise ConfigError(f"files: there is no folder {self._root}")
+            raise ConfigError("this worker has no folder where its `files` setting says")
         with ExitStack() as on_failure:
             copy = on_failure.enter_context(TemporaryFile())
             with self._open(self._locate(file.path, self._base), file.path) as source:
@@ -86,19 +91,25 @@ class Folder:
     def _base(self) -> Path:
         return Path(os.path.realpath(self._real_root / self._within))
 
-    def _refer(self, given: File | dict[str, Any]) -> File | dict[str, Any]:
+    def _named(self, folder: Path) -> str:
+        return "the folder of files" if self._private else f"the folder {folder}"
+
+    def _refer(self, given: File | dict[str, Any], sizes: list[int]) -> File | dict[str, Any]:
+        """`sizes` are those of the task's files that have been read so far."""
         file = File.of(given)
         if file.sha256:  # It has been attached before, so its path starts at the root.
             root = self._real_root
             if self._within:
                 self._locate(file.path, root)
             elif not Path(os.path.normpath(root / file.path)).is_relative_to(root):
-                raise InvalidTask(f"the file {file.path[:200]!r} is outside the folder {root}")
+                raise InvalidTask(f"the file {file.path[:200]!r} is outside {self._named(root)}")
             return given
         path = self._locate(file.path, self._base)
         with self._open(path, file.path) as source:
+            sizes.append(os.fstat(source.fileno()).st_size)
             if self._check_size:
-                self._check_size(File(path=file.path, size=os.fstat(source.fileno()).st_size))
+                self._check_size(File(path=file.path, size=sizes[-1]))
+            check_total(sizes)
             digest, size = hashlib.file_digest(source, "sha256").hexdigest(), source.tell()
         if not size:
             raise InvalidTask(f"the file {file.path!r} is empty")
@@ -109,7 +120,8 @@ class Folder:
         """Return the path with its folders resolved. Its last part may be a link that stays in."""
         root, base = self._real_root, self._base
         if "\0" in written or written[:5].lower() == "file:":
-            raise InvalidTask(f"{written[:200]!r} is not a path; write one within {base}")
+            within = self._named(base)
+            raise InvalidTask(f"{written[:200]!r} is not a path; write one within {within}")
         text = written.replace("\\", "/")
         # An accent may be a character of its own in a file's name or in the cell that names it.
         spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
@@ -117,7 +129,7 @@ class Folder:
         path = Path(os.path.realpath(path.parent), path.name)
         ends = path, Path(os.path.realpath(path))
         if not (base.is_relative_to(root) and all(end.is_relative_to(base) for end in ends)):
-            raise InvalidTask(f"the file {written[:200]!r} is outside the folder {base}")
+            raise InvalidTask(f"the file {written[:200]!r} is outside {self._named(base)}")
         # A task file from somebody else must not be able to send off .env or a database.
         if any(part.startswith(".") for end in ends for part in end.relative_to(root).parts):
             raise InvalidTask(f"the file {written[:200]!r} is hidden, so it is not read")
@@ -131,7 +143,8 @@ class Folder:
                 raise InvalidTask(f"{written[:200]!r} is not a regular file")
             descriptor = _open_below(root, real.relative_to(root).parts)
         except FileNotFoundError:
-            raise InvalidTask(f"there is no file {written[:200]!r} in {self._base}") from None
+            folder = self._named(self._base)
+            raise InvalidTask(f"there is no file {written[:200]!r} in {folder}") from None
         except OSError as error:
             raise InvalidTask(f"cannot read {written[:200]!r}: {error.strerror}") from None
         with os.fdopen(descriptor, "rb") as source:

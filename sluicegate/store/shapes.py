@@ -21,6 +21,8 @@ from sluicegate.store.job_record import Call, JobRecord, Tracking
 SUMMARY_MEMO = "sluicegate.task"
 JOB_MEMO = "sluicegate.custody"
 DETAILS_MEMO = "sluicegate.details"
+BY_TENANT = "by its tenant"
+"""The argument of a task's signals `pause` and `resume` when a tenant's view sends them."""
 NOT_WAITING = "NotWaiting"
 """The type of the error with which a task refuses a `Change`."""
 
@@ -85,6 +87,8 @@ class Opening(BaseModel):
 
     verdict: Verdict
     grant: Grant | None = None
+    repeats: bool = False
+    """A plain Temporal client has started the task again, so it must take over its past."""
 
 
 class PolicyOrder(BaseModel):
@@ -166,6 +170,7 @@ class Carried(BaseModel):
     attempt: int = 0
     setbacks: int = 0
     paused: bool = False
+    tenant_may_resume: bool = False
     idempotency_key: str | None = None
     account: str | None = None
     """Where that key was sent. Another account of the pool would not know it."""

@@ -377,6 +377,18 @@ async def test_a_python_handler_reads_files_that_never_enter_temporal(deploy, fo
             await client.submit("x", {"pages": []} | misplaced)
 
 
+async def test_a_tasks_files_have_a_total_size(check, folder, serve, send, monkeypatch):
+    monkeypatch.setattr("sluicegate.model.files.MAX_TOTAL_BYTES", len(PNG) - 1)
+    [stored] = check(None, {"pages": ["é.png"]}, [Measure()])["pages"]
+    # The missing file shows that the client stops reading.
+    for pages in (["é.png", "é.png", "missing.png"], [stored, stored]):
+        with pytest.raises(InvalidTask, match="GiB together"):
+            check(None, {"pages": pages}, [Measure()])
+    api = serve({"GET /a": Answer(PNG)})
+    with pytest.raises(InvalidTask, match="GiB together"):
+        await send(acme(api.url, UPLOAD), {"file": [f"{api.url}/a"] * 2})
+
+
 async def test_a_tenants_view_reaches_only_the_folder_of_its_name(deploy, folder):
     (folder / "acme").mkdir()
     (folder / "acme/own.png").write_text("own")
@@ -389,7 +401,7 @@ async def test_a_tenants_view_reaches_only_the_folder_of_its_name(deploy, folder
     for tenant, params in [("acme", {"pages": ["../é.png"]}), ("acme", others), (".", others)]:
         with pytest.raises(InvalidTask, match="outside the folder"):
             await client.for_tenant(tenant).submit("x", params)
-    with pytest.raises(InvalidTask, match="outside the folder"):
+    with pytest.raises(InvalidTask, match="must be in a dict"):
         await client.for_tenant("acme").submit("x", make_dataclass("Own", ["pages"])(**others))
     # A model also takes a file by the names of its fields.
     dumped = File.of(others["pages"][0]).model_dump(by_alias=False)

@@ -120,3 +120,20 @@ async def test_a_typo_pauses_nothing_and_says_so(deploy, provider):
     client = await deploy(acme(provider))
     with pytest.raises(BadInput, match=r"unknown provider 'acne'.*'acme'"):
         await client.pause("acne")
+
+
+async def test_a_tenant_ends_its_own_pause_and_not_an_operators(deploy, provider):
+    client = await deploy(acme(provider))
+    view = client.for_tenant("t")
+    held, own = [await view.submit("ocr", {"name": id}, id=id, delay="1h") for id in "ab"]
+    await client.task("t/a").pause()
+    for task in (held, own):
+        await task.pause()
+        await client.change(f"t/{task.id}", priority=1)  # which goes on in a new run
+        await waits_for(view, task, "task_paused")
+        await task.resume()
+
+    await waits_for(view, own, "delayed")
+    assert (await view.why("a")).reason == "task_paused"
+    await client.task("t/a").resume()
+    await waits_for(view, held, "delayed")

@@ -1,6 +1,7 @@
 """Who may call what. The routes come from the app itself, so a new one is tested too."""
 
 import re
+import shutil
 
 import pytest
 from fastapi.routing import iter_route_contexts
@@ -201,8 +202,10 @@ async def test_a_tenant_is_not_told_where_the_servers_files_are(web, deploy, pro
     config = acme(provider, {"file_params": ["scan"]}) | {"files": str(own.parent)}
     config["handlers"]["ocr"]["submit"]["inline_files"] = "data_url"
     client = await deploy(config)
-    site = await web(client, authenticate=by_role)
-    tenant, operator = site.http("tenant:t1"), site.http("operator:ann")
+    # The web server has the workers' folder at another path.
+    shutil.copytree(own.parent, copy := tmp_path / f"{SECRET}-of-the-web")
+    web_client = await deploy(config | {"files": str(copy)}, worker=False)
+    tenant = (await web(web_client, authenticate=by_role)).http("tenant:t1")
 
     def send(path):
         task = {"handler": "ocr", "id": "a", "params": {"scan": path}}
@@ -219,7 +222,6 @@ async def test_a_tenant_is_not_told_where_the_servers_files_are(web, deploy, pro
     await client.task("t1/a").wait()
     await until(lambda: client.count(status=Status.FAILED))
 
-    assert SECRET in (await operator.get("/v1/tasks/t1%2Fa")).text
     for path in ("", "/a", "/a/why", "/a/wait", "/a/events"):
         text = (await tenant.get(f"/v1/tasks{path}")).text
         assert ("there is no file" in text, SECRET in text) == (True, False), path

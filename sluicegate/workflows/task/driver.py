@@ -17,6 +17,7 @@ from sluicegate.admission.messages import Grant, Refusal
 from sluicegate.store.job_record import Callback, SubmitReport
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.store.shapes import (
+    BY_TENANT,
     DETAILS_MEMO,
     NOT_WAITING,
     SUMMARY_MEMO,
@@ -84,12 +85,12 @@ class TaskWorkflow:
     # Signals that people send take any arguments, since one too many would fail the workflow task.
 
     @workflow.signal(description="Hold this task before its submit.")
-    def pause(self, *_: Any) -> None:
-        self._inbox.paused = self._inbox.pause_unseen = True
+    def pause(self, *by: Any) -> None:
+        self._inbox.pause(by_tenant=BY_TENANT in by)
 
     @workflow.signal(description="Let a paused task go on.")
-    def resume(self, *_: Any) -> None:
-        self._inbox.paused = False
+    def resume(self, *by: Any) -> None:
+        self._inbox.resume(by_tenant=BY_TENANT in by)
 
     @workflow.signal
     def grant(self, grant: Grant, provider: str) -> None:
@@ -221,6 +222,8 @@ class TaskWorkflow:
             **UNTIL_DONE,
         )
         if isinstance(answer, Opening):
+            if answer.repeats:  # Lists know by a patch that a task may have succeeded twice.
+                self._inbox.reset = workflow.patched("started again")
             if answer.grant and answer.verdict.plan:
                 self._place.granted(answer.grant, answer.verdict.plan.provider)
             self._machine.legacy, answer = False, answer.verdict

@@ -62,6 +62,8 @@ class Inbox:
     reset: bool = False
     history_is_long: bool = False
     paused: bool = False
+    tenant_may_resume: bool = False
+    """Nobody but its tenant has paused the task."""
     pause_unseen: bool = False
     """A pause has come since the task last joined the line, even if a resume has followed it."""
     change: dict[str, Any] = field(default_factory=dict)
@@ -76,6 +78,14 @@ class Inbox:
     """From submits that outlived their activities, by grant."""
     callbacks: list[Callback] = field(default_factory=list)
     """Those that no poll has followed yet."""
+
+    def pause(self, *, by_tenant: bool) -> None:
+        self.tenant_may_resume = by_tenant and (self.tenant_may_resume or not self.paused)
+        self.paused = self.pause_unseen = True
+
+    def resume(self, *, by_tenant: bool) -> None:
+        if self.tenant_may_resume or not by_tenant:
+            self.paused = False
 
     def take_result(self) -> Any:
         result, self.result = self.result, None
@@ -109,6 +119,7 @@ class Machine:
         self.steps: list[Step] = []
         self.spec, self.carried, self.problem = _parse(*run.inputs)
         self.inbox = Inbox(run.started, paused=self.carried.paused)
+        self.inbox.tenant_may_resume = self.carried.tenant_may_resume
         self.legacy = True
         """Release 0.1 began this run, which must therefore go on taking the steps of 0.1."""
 

@@ -115,7 +115,7 @@ def inherit(m: Machine) -> None:
 
 def restart(m: Machine) -> None:
     past: Inheritance = m.inbox.take_result()
-    past.carried.paused = m.inbox.paused
+    past.carried.paused, past.carried.tenant_may_resume = m.inbox.paused, m.inbox.tenant_may_resume
     spec = past.spec or m.spec
     summary = TaskSummary.of(spec, m.summary.id, m.summary.created_at)
     memo = first_memo(summary, past.details, metered=past.details.metered)

@@ -97,6 +97,7 @@ def continue_as_new(m: Machine) -> None:
         "attempt": m.place.ticket.attempt,
         "idempotency_key": m.idempotency_key,
         "paused": m.inbox.paused,
+        "tenant_may_resume": m.inbox.tenant_may_resume,
         "earlier": m.earlier,
     }
     carried = m.carried.model_copy(update=same_life)
