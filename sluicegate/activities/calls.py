@@ -25,7 +25,7 @@ from sluicegate.handlers.contract import (
 )
 from sluicegate.handlers.credentials import mask
 from sluicegate.model.errors import BadInput
-from sluicegate.model.logs import log
+from sluicegate.model.logs import log, loggable
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.addresses import callback_url, make_token
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
@@ -93,7 +93,8 @@ class Calls:
         return message
 
     def warn(self, task_id: str, what: str, message: str) -> None:
-        log.warning("task %s: %s: %r", task_id, what, message, extra={"task_id": task_id})
+        words = loggable(message, encrypted=self.deployment.encrypted)
+        log.warning("task %s: %s: %s", task_id, what, words, extra={"task_id": task_id})
 
     def warn_once(self, call: Call, warning: str) -> str:
         """Log a handler's warning for the first task that meets it, and return its words."""

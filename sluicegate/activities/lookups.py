@@ -123,7 +123,6 @@ class Lookups:
                 f"it gave job {found.job_id!r}, which the task had before it was retried; "
                 "look jobs up by {idempotency_key}, which is new for each"
             )
-        log.info(
-            "task %s: found job %r", call.task_id, found.job_id, extra={"task_id": call.task_id}
-        )
+        shown = calls.text(found.job_id)  # It may be a signed URL.
+        log.info("task %s: found job %r", call.task_id, shown, extra={"task_id": call.task_id})
         return found

@@ -60,21 +60,19 @@ class Transcript(Watcher):
 
     def result(self, result: object) -> None:
         """Print it whole and with its links intact, since it was paid for and is kept nowhere."""
-        text = self._scrub(json.dumps(result, ensure_ascii=False))
+        data = json.dumps(result, ensure_ascii=False).encode(errors="replace")
+        text = self._credentials.scrub(data).decode()
         if self._as_json:
             print_json({"event": "succeeded", "result": json.loads(text)})
         else:
             say(f"succeeded: {text}")
 
     def clean(self, text: str) -> str:
-        text = self._scrub(text)
+        text = self._credentials.scrub_text(text)
         shown = _QUERY_FIELD.sub(
             lambda m: f"{m[1]}{m[2]}={_masked(m[2], m[3])}", text[:_LONGEST_TEXT]
         )
         return shown + "..." * (len(text) > _LONGEST_TEXT)
-
-    def _scrub(self, text: str) -> str:
-        return self._credentials.scrub(text.encode(errors="replace")).decode()
 
     def _message(
         self, kind: str, mark: str, line: str, headers: httpx.Headers, body: bytes

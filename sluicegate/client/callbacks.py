@@ -22,7 +22,7 @@ from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.resolving import resolve
 from sluicegate.client.restarting import last_life
 from sluicegate.model.errors import BadInput, TaskNotFound, Unavailable
-from sluicegate.model.logs import log
+from sluicegate.model.logs import log, loggable
 from sluicegate.model.records import Status
 from sluicegate.store.addresses import Address, read_secret, read_token
 from sluicegate.store.deployment import Deployment, describe, unless_missing
@@ -143,7 +143,8 @@ async def _settle(
         # A person who still takes the task for unknown must not discard its job and its result.
         await resolve(deployment, id, job_id, correct=False, correctable=False)
     except BadInput as error:
-        log.warning("task %s: a callback did not settle it: %r", id, str(error))
+        words = loggable(str(error), encrypted=deployment.encrypted)
+        log.warning("task %s: a callback did not settle it: %s", id, words)
 
 
 async def _may_try(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:

@@ -72,6 +72,10 @@ class Deployment:
         settings["interceptors"] = [self.keys, *settings["interceptors"]]
         self.temporal = Client(**settings)
 
+    @property
+    def encrypted(self) -> bool:
+        return self.temporal.data_converter.payload_codec is not None
+
     def task(self, id: str, run_id: str | None = None) -> Handle:
         return self.temporal.get_workflow_handle(self.names.task(id), run_id=run_id)
 

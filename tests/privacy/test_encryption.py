@@ -1,5 +1,6 @@
 """What encryption keeps out of Temporal's database."""
 
+import logging
 import os
 
 import pytest
@@ -17,8 +18,9 @@ MARKERS = {place: f"marker-in-{place}" for place in PLACES}
 
 @pytest.mark.parametrize("encrypted", [True, False])
 async def test_markers_are_in_the_database_unless_it_is_encrypted(
-    private_server, provider, keys, tmp_path, encrypted
+    private_server, provider, keys, tmp_path, caplog, encrypted
 ):
+    caplog.set_level(logging.INFO)
     config = keys(acme(provider), "a") if encrypted else acme(provider)
     client = await private_server.deploy(config)
     large = {"text": MARKERS["large"] + "." * 1_200_000}
@@ -44,6 +46,8 @@ async def test_markers_are_in_the_database_unless_it_is_encrypted(
     assert (failed.status, failed.error.message) == (Status.FAILED, MARKERS["failure"])
     found = in_database(tmp_path / "server", MARKERS.values())
     assert found == (set() if encrypted else set(MARKERS.values()))
+    assert "submit throttled" in caplog.text
+    assert ("marker-in" in caplog.text) != encrypted
 
 
 async def test_the_largest_payload_grows_by_little():

@@ -209,3 +209,22 @@ async def test_a_key_inside_a_poll_url_is_usable_but_not_stored(deploy, monkeypa
 
     assert record.result == [True, True]
     assert "0123456789" not in record.model_dump_json()
+
+
+async def test_a_short_key_is_kept_out_of_errors_and_poll_urls(deploy, monkeypatch, caplog):
+    class Short(KeyInUrl):
+        async def poll(self, job, ctx):
+            if self.first("error"):
+                raise RuntimeError(f"no access for Bearer%20{ctx.api_key}")
+            return Failed(f"{httpx.URL(job.id).params['key']!r} is no s3cretary")
+
+    monkeypatch.setenv("PLANTED_KEY", "s3cret")
+    caplog.set_level(logging.INFO)
+    client = await deploy("", [Short()])
+
+    record = await (await client.submit("leaky")).wait()
+
+    assert record.error.message == "'[redacted]' is no s3cretary"
+    assert "Bearer%20[redacted]" in caplog.text
+    assert "https://api.example/j?[redacted]" in caplog.text
+    assert "s3cret" not in record.job_id + caplog.text

@@ -102,7 +102,7 @@ class Display:
         self._count_usage()
         message = task.error.message if task.error else ""
         if not workflow.unsafe.is_replaying():
-            why = f": {message!r}" if task.error else ""
+            why = f": {task.error.code!r}" if task.error else ""
             log.info("task %s: %s%s", task.id, task.status, why, extra={"task_id": task.id})
         fields = dict(task) | m.details.for_record()
         outcome = TaskOutcome(**fields, result=m.ending.result, result_pages=m.ending.result_pages)
