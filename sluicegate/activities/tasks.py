@@ -13,11 +13,11 @@ from sluicegate.handlers.contract import describe_error
 from sluicegate.handlers.loading import load_function
 from sluicegate.handlers.renewal import call_hook
 from sluicegate.model.errors import InvalidTask, unknown_name
-from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode
 from sluicegate.store.deployment import unless_missing
 from sluicegate.store.jobs import read_progress
 from sluicegate.store.lives import inherit
+from sluicegate.store.repeats import repeated_run
 from sluicegate.store.shapes import CheckOrder, HandOver, Inheritance, Opening, Verdict
 from sluicegate.store.slots import hand_over
 from sluicegate.store.tasks import describe_task, read_record
@@ -38,6 +38,8 @@ class TaskActivities:
     @activity.defn(name="sluicegate.check")
     async def check(self, order: CheckOrder) -> Opening | Verdict:
         verdict, grant = await self._verdict(order), None
+        if verdict.plan and order.opening and not order.vouched and await self._is_repeat():
+            return Opening(verdict=verdict, repeats=True)
         if verdict.plan and verdict.plan.usage:
             await self._meter(verdict.plan.provider)
             if order.spec and order.spec.tenant:
@@ -47,6 +49,12 @@ class TaskActivities:
             entry = plan.complete(order.entry) if order.opening else order.entry
             grant = await self._outbox.ask(plan.provider, Ask(entry, plan.max_waiting))
         return Opening(verdict=verdict, grant=grant) if order.opening else verdict
+
+    async def _is_repeat(self) -> bool:
+        info, deployment = activity.info(), self._deployment
+        id = deployment.names.task_id(info.workflow_id or "")
+        run = await describe_task(deployment, id, info.workflow_run_id)
+        return await repeated_run(deployment, run) is not None
 
     async def _verdict(self, order: CheckOrder) -> Verdict:
         catalog, prefix = self._calls.catalog, self._deployment.names.task("")
@@ -120,5 +128,6 @@ class TaskActivities:
                 await call_hook(self._on_final, record)
             except Exception as error:
                 message = self._calls.text(describe_error(error))
-                log.warning("task %s: on_final: %r", task_id, message, extra={"task_id": task_id})
-                raise ApplicationError(message) from None
+                self._calls.warn(task_id, "on_final", message)
+                # The SDK would log any other kind of failure again, message and all.
+                raise ApplicationError(message, category=ApplicationErrorCategory.BENIGN) from None

@@ -5,6 +5,7 @@ from temporalio.client import WorkflowExecutionDescription
 from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.jobs import trace_job
+from sluicegate.store.repeats import repeated_run
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
 from sluicegate.store.slots import keep_watching
 from sluicegate.store.tasks import (
@@ -20,6 +21,7 @@ _KEPT = {"first_handler", "first_account", "metered"}
 
 async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:
     """Gather the task's past. A job that may be alive has a job workflow by the time of return."""
+    run = await repeated_run(deployment, run) or run
     trace = await trace_job(deployment, run)
     record = await read_record(deployment, trace.run)
     kept = (await read_details(trace.run)).model_dump(include=_KEPT)

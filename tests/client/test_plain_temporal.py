@@ -8,8 +8,8 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 
 from sluicegate import Status
 from sluicegate.embedded import find_program
-from sluicegate.testing import Fault
-from tests.tasks import acme, status_of, submit, waits_for
+from sluicegate.testing import Fault, until
+from tests.tasks import acme, reaches, status_of, submit, waits_for
 
 
 async def test_the_temporal_cli_starts_pauses_and_cancels(deploy, provider, temporal_server):
@@ -45,6 +45,35 @@ async def test_the_temporal_cli_starts_pauses_and_cancels(deploy, provider, temp
         WorkflowExecutionStatus.COMPLETED,
         WorkflowExecutionStatus.CANCELED,
     ]
+
+
+async def test_starting_an_id_again_takes_over_its_job_or_its_result(deploy, make_provider):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(acme(provider))
+    queue = client.config.task_queue
+
+    async def start(name):
+        request = {"handler": "ocr", "params": {"name": name}}
+        options = {"id": f"{queue}/task/x", "task_queue": queue}
+        return await client.temporal.start_workflow("SluicegateTask", request, **options)
+
+    first = await start("x")
+    await reaches(client.task("x"), Status.RUNNING)
+    await first.terminate()
+    second = await start("x")
+    await reaches(client.task("x"), Status.RUNNING)
+    provider.job_seconds = 0
+    provider.finish()
+    results = [await second.result(), await (await start("x")).result()]
+
+    assert [(each["job_id"], each["result"]) for each in results] == [("j1", {"name": "x"})] * 2
+
+    async def listed_once():
+        return [task.status async for task in client.list()] == [Status.SUCCEEDED]
+
+    await until(listed_once)
+    assert (await (await start("other")).result())["result"] == {"name": "other"}
+    assert provider.log.names == ["x", "other"]
 
 
 async def test_a_bad_task_fails_with_its_cause(deploy, provider):
