@@ -41,10 +41,12 @@ class KeyRecord(BaseModel):
     reads: set[str] = {PLAIN}
     retired: dict[str, float] = {}
     """The keys that stored data may still need, and when each stopped being the one that writes."""
+    ahead: set[str] = set()
+    """The keys that clients have written with before any worker did."""
 
     @property
     def needed(self) -> set[str]:
-        return {self.writes, *self.retired}
+        return {self.writes, *self.retired, *self.ahead}
 
 
 class KeyCheck(client.Interceptor):
@@ -90,7 +92,8 @@ class KeyCheck(client.Interceptor):
                 for key, at in record.retired.items()
                 if key in own.reads or await self._stores_anything_from_before(at)
             }
-            _require(own.reads, {record.writes, *own.retired})
+            own.ahead = record.ahead - {own.writes}
+            _require(own.reads, {record.writes, *own.retired, *own.ahead})
             if own.writes not in record.reads and await self._a_worker_answers():
                 # That may be one that has started together with this one.
                 _require_workers_read(own, await self._read() or record)
@@ -112,6 +115,9 @@ class KeyCheck(client.Interceptor):
                     f"it; give it the workers' keys, in their order ({_DOCS})"
                 )
             _require_workers_read(own, record)
+            if own.writes not in record.needed:
+                record.ahead.add(own.writes)
+                await self._write(record, WorkflowIDConflictPolicy.TERMINATE_EXISTING)
         self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
 
     async def _own(self) -> KeyRecord:

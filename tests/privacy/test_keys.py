@@ -82,6 +82,16 @@ async def test_a_key_that_running_workers_lack_is_refused(deploy, provider, keys
     await all_succeed([await submit(plain, "x")])
 
 
+async def test_a_key_that_only_clients_have_written_with_cannot_go(deploy, provider, keys):
+    config = acme(provider)
+    await deploy(keys(config, "a", "b"))
+    await submit(await deploy(keys(config, "b", "a"), worker=False), "x", delay="1h")
+    await deploy(keys(config, "a", "b"))
+
+    with pytest.raises(ConfigError, match="key"):
+        await deploy(keys(config, "a"))
+
+
 async def test_a_task_from_before_the_first_worker_keeps_out_one_without_its_key(
     deploy, provider, keys
 ):
