@@ -1,5 +1,6 @@
 """`resolve`: a person says which job an unknown submit created, or that it created none."""
 
+import hashlib
 import time
 from datetime import UTC, datetime
 from typing import Any
@@ -15,6 +16,7 @@ from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.reports import Change, TenantStatus
+from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.changes import with_ids
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking, checked_job_id
@@ -55,6 +57,9 @@ async def resolve(
             raise BadInput(f"the answer to task {id!r} has come since; retry it to take that up")
         report = None if job_id in (None, had) else await _confirmed(deployment, job, job_id or "")
 
+        if had and had != job_id and job.tracking and job.ending and not job.ending.error:
+            await _set_aside(deployment, id, PollReport(tracking=job.tracking, ending=job.ending))
+
         # Nothing has changed up to here. From here on, the job that was named before is left alone.
         past = await inherit(deployment, run)
         job = past.carried.earlier or job
@@ -73,7 +78,7 @@ async def resolve(
                 await deployment.task(id, run.run_id).terminate(reason="It was resolved again.")
         task = await restart(deployment, life, past)
         if life.status is Status.SUCCEEDED:
-            await deployment.delete(run.id, run.run_id)  # it holds somebody else's result
+            await deployment.delete(run.id, run.run_id)  # or lists would show the task twice
     if by:
         whose = life.model_dump(include={"provider", "account", "tenant"})
         before = f"job {had[:200]}" if had else life.status
@@ -87,11 +92,25 @@ async def log_resolved(deployment: Deployment, by: str, **fields: Any) -> None:
     await record(deployment, with_ids([change]))
 
 
+async def _set_aside(deployment: Deployment, id: str, report: PollReport) -> None:
+    """Keep a result, since the correction may be the mistake, and providers forget their jobs."""
+    page = _page_for(deployment, id, report.tracking.job_id)
+    await write_page(deployment, page, report.model_dump_json().encode(), keep=False)
+
+
+def _page_for(deployment: Deployment, id: str, job_id: str) -> str:
+    """Among the pages of the task's results, where `erase` finds it."""
+    return deployment.names.result_prefix(id) + hashlib.sha256(job_id.encode()).hexdigest()[:32]
+
+
 async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> PollReport:
     """What a poll of the job shows. Raises unless the job exists and may be this task's."""
     call, temporal, names = job.call, deployment.temporal, deployment.names
     if owner := await other_owner(deployment, call, job_id):
         raise BadInput(f"job {job_id!r} belongs to task {owner!r}; nothing was changed")
+    with unless_missing():
+        page = await read_page(deployment, _page_for(deployment, call.task_id, job_id))
+        return PollReport.model_validate_json(page)
     await ask(deployment.ledger, "tenant", "*", kind=TenantStatus)  # raises if no worker answers
     try:
         report: PollReport = await temporal.execute_workflow(

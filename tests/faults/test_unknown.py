@@ -187,6 +187,20 @@ async def test_resolve_can_be_corrected(deploy, make_provider, wrong):
     await until(counted_once)
 
 
+async def test_a_result_survives_a_mistaken_correction(deploy, provider):
+    client = await deploy(acme(provider))
+    lost = await unknown(client, provider, Fault.dropped())
+    await all_succeed([await client.resolve("lost", job_id="j1")])
+    provider.on_poll.always(Fault.not_found())
+    assert (await (await client.resolve("lost", job_id=None)).wait()).result is None
+
+    await client.resolve("lost", job_id="j1")
+
+    record = await lost.wait()
+    assert (record.job_id, record.result["name"]) == ("j1", "lost")
+    await nothing_is_held(client)
+
+
 async def test_many_unknown_tasks_are_resolved_by_filter(deploy, provider):
     client = await deploy(acme(provider))
     provider.on_submit.inject(Fault.error(503), times=2)
