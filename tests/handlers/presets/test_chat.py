@@ -212,6 +212,8 @@ async def test_a_truncated_answer_can_be_kept_unless_it_is_empty(ask):
         (OPENAI, Answer({"error": "slow down"}, 429), Throttled),
         (OPENAI, openai_error(503, "overloaded", "server_error"), Throttled),
         (OPENAI, Answer(b"upstream reset", 503), UnexpectedReply),
+        (OPENAI, openai_error(503, "the upstream connection was lost"), UnexpectedReply),
+        (ANTHROPIC, Answer(b"upstream reset", 529), UnexpectedReply),
         (OPENAI, openai_error(500, "oops", "server_error"), UnexpectedReply),
         (
             ANTHROPIC,
