@@ -20,7 +20,7 @@ from sluicegate.batch.state import TASK_ID, Stage, State
 from sluicegate.client.pressure import BackPressure
 from sluicegate.model.errors import MayPayTwice, TaskNotFound
 from sluicegate.model.logs import log
-from sluicegate.model.records import Record, Status
+from sluicegate.model.records import ErrorCode, Record, Status
 
 T = TypeVar("T")
 
@@ -211,11 +211,14 @@ class Runner:
             await self._client.task(id).resume()
             return
         self._open[key] = Status.PENDING_SUBMIT
-        if key in self._tasks and (record := await self._get(key)):
-            await self._restart(key, record)
-            return
-        self._spending.set_aside(step)
         entry = self._rows[step.index]
+        if key in self._tasks and (record := await self._get(key)):
+            unsent = record.error and record.error.code == ErrorCode.INVALID_REQUEST
+            if not unsent or record.params == entry.task["params"]:
+                await self._restart(key, record)
+                return
+            await self._client.erase(id)  # Its file has moved, and a retry would keep the old path.
+        self._spending.set_aside(step)
         options: dict[str, Any] = entry.task | {"id": id}
         if delay := entry.task["delay"]:
             # A delay counts from the start of the run, however late the window reaches its row.

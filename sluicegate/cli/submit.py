@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from sluicegate.batch.spool import spooled
+from sluicegate.batch.state import Stage
+from sluicegate.batch.submitted import submit_rows
 from sluicegate.cli.arguments import (
     given,
     parse_json,
@@ -22,7 +24,7 @@ from sluicegate.client import Client
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.folder import refuse_paths_as_text
 from sluicegate.model.config import Config
-from sluicegate.model.errors import BadInput, TaskConflict
+from sluicegate.model.errors import BadInput, TaskConflict, TaskNotFound
 from sluicegate.model.records import Status, TaskSpec
 
 
@@ -55,6 +57,9 @@ async def submit(
     usage: Annotated[
         str | None, typer.Option(metavar="JSON", help='Your own estimate, such as {"pages": 7}.')
     ] = None,
+    may_pay_twice: Annotated[
+        bool, typer.Option("--may-pay-twice", help="Also create rows that Temporal has forgotten.")
+    ] = False,
     wait: Wait = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
@@ -75,8 +80,16 @@ async def submit(
         if params is not None or id is not None:
             raise BadInput("with --file or --dir, parameters and ids come from its rows")
         return await _submit_file(
-            settings, handler, rows, defaults=options, as_json=as_json, wait=wait
+            settings,
+            handler,
+            rows,
+            defaults=options,
+            as_json=as_json,
+            wait=wait,
+            may_pay_twice=may_pay_twice,
         )
+    if may_pay_twice:
+        raise BadInput("--may-pay-twice needs --file or --dir")
 
     values = {} if params is None else parse_json("PARAMS_JSON", params)
     catalog = Catalog(settings)
@@ -105,15 +118,17 @@ async def _submit_file(
     defaults: Mapping[str, Any],
     as_json: bool,
     wait: bool,
+    may_pay_twice: bool,
 ) -> int:
     """Create a task for each row, once all rows have been checked. Return the exit status."""
     source = options.source(handler, Catalog(config), defaults=defaults)
     with spooled(checking(source)) as rows:
+        source.refuse_unsure_ids()
         client = await Client.connect(config=config)
         ids, created = [], 0
         with progress("Submitting", len(rows)) as advance:
             try:
-                async for task in client.submit_many(entry.spec for entry in rows):
+                async for task in submit_rows(client, rows, note, may_pay_twice=may_pay_twice):
                     ids.append(task.id)
                     created += task.created
                     advance()
@@ -134,14 +149,17 @@ async def _wait_for_all(client: Client, ids: list[str], as_json: bool) -> int:
     statuses: Counter[str] = Counter()
     with progress("Waiting", len(ids)) as advance:
         for id in ids:
-            record = await client.task(id).wait()
-            statuses[record.status] += 1
+            try:
+                record = await client.task(id).wait()
+            except TaskNotFound:
+                record = None
+            status = record.status if record else Stage.UNKNOWN
+            statuses[status] += 1
             advance()
             if as_json:
-                print_json(record)
+                print_json(record or {"id": id, "status": status})
             else:
-                say(
-                    f"{id}  {record.status}  {record.error.message if record.error else ''}".strip()
-                )
+                why = record.error.message if record and record.error else ""
+                say(f"{id}  {status}  {why}".strip())
     note(", ".join(f"{count:,} {status}" for status, count in statuses.most_common()))
     return int(statuses[Status.SUCCEEDED] < len(ids))

@@ -12,6 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.task import Task
 from sluicegate.model.errors import TaskConflict
+from sluicegate.model.files import by_content
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.names import TASK_WORKFLOW, search_attributes
@@ -35,7 +36,7 @@ async def start(
                     (spec.handler, *alike)
                 ),
                 "tenant": first.tenant != spec.tenant,
-                "set of parameters": first.params != spec.params,
+                "set of parameters": by_content(first.params) != by_content(spec.params),
             }
             if different := [name for name, differs in differences.items() if differs]:
                 raise TaskConflict(

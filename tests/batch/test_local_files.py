@@ -128,6 +128,9 @@ async def test_submit_reads_the_same_rows(batch, serve_files, provider):
     batch.write("x;a.pdf", "y;sub/c.pdf")
     command = "submit", "ocr", "--file", "rows.csv", "--no-header", "--columns", ",file", "--wait"
     assert "1 created, 1 there already" in (await batch.invoke(*command)).stderr
+    Path("scans/sub").rename("scans/moved")
+    moved = await batch.invoke("submit", "ocr", "--dir", "scans/moved")
+    assert "0 created, 1 there already" in moved.stderr
     assert provider.log.jobs_per_name() == {"a.pdf": 1, "b.PDF": 1, "c.pdf": 1}
 
 
@@ -155,3 +158,25 @@ async def test_a_batch_of_release_0_1_keeps_its_ids_under_columns(batch, serve, 
         database.executescript(Path(__file__).with_name("format_1.sql").read_text())
     batch.write("id,name,note", "1,a,x", ",b,y")
     assert "2 done, 0 new" in (await batch.run("--dry-run", "--columns", "name")).stdout
+
+
+async def test_files_that_have_moved_are_not_paid_for_again(batch, serve_files, provider, scans):
+    client = await serve_files(tenants={"t": {"quota": 0}})
+    Path("rows.csv").write_text("tenant,file\n,a.pdf\nt,a.png\n")
+    running = asyncio.create_task(batch.run(status=1))
+    try:
+
+        async def one_waits():
+            return running.done() or (await client.count() == 2 and provider.log.jobs)
+
+        await until(one_waits)
+        for name in ("a.pdf", "a.png"):
+            (scans / name).rename(scans / "sub" / name)
+    finally:
+        await client.limit_tenant("t", 9)
+        await running
+    assert batch.statuses() == ["SUCCEEDED", "FAILED"]
+
+    await batch.run("--dir", "scans/sub", "--retry-failed", "--yes")
+
+    assert provider.log.jobs_per_name() == {"a.pdf": 1, "a.png": 1}

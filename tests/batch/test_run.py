@@ -11,6 +11,7 @@ import pytest
 
 from sluicegate.batch.state import open_state
 from sluicegate.testing import Fault, until
+from tests.tasks import delete
 
 
 def sql(statement):
@@ -189,6 +190,25 @@ async def test_submitting_a_file_again_creates_nothing(batch, serve, provider):
     assert [(record["id"], record["tenant"]) for record in records] == [
         (task["id"], "t1") for task in tasks
     ]
+    assert provider.log.jobs_per_name() == {"a": 2, "b": 1}
+
+
+async def test_a_row_that_temporal_has_forgotten_is_not_submitted_again(batch, serve, provider):
+    client = await serve(provider)
+    submit = "submit", "ocr", "--file", "rows.csv", "--wait"
+    batch.write("id,name", "1,a")
+    await batch.invoke(*submit)
+    await delete(client, client.deployment.task("1"))  # as at the end of its retention
+
+    batch.write("id,name", "1,a", "2,b")
+    result = await batch.invoke(*submit)
+
+    assert (result.exit_code, result.stdout) == (1, "1  UNKNOWN\n2  SUCCEEDED\n")
+    assert provider.log.jobs_per_name() == {"a": 1, "b": 1}
+    # Release 0.1 took the ids from this column whatever --columns said.
+    refused = await batch.invoke(*submit, "--columns", "name")
+    assert (refused.exit_code, "--columns leaves out 'id'" in refused.stderr) == (2, True)
+    assert (await batch.invoke(*submit, "--may-pay-twice")).exit_code == 0
     assert provider.log.jobs_per_name() == {"a": 2, "b": 1}
 
 

@@ -111,6 +111,36 @@ def test_a_row_of_totals_is_refused(read, margin, total):
         read(workbook([[*margin, *row] for row in rows]), "a.xlsx", columns=["url"])
 
 
+SCANS = [["url", "pages"], ["https://f.example/1", 1], ["https://f.example/2", 2]]
+PROMPTS = [["prompt", "seed"], ["a fox", 1], ["a dog", 2]]
+FOOTERS = {
+    "a sum without a label": [*PROMPTS, [None, "=SUM(B2:B3)"]],
+    "a table's own total": [*PROMPTS, ["All films", "=SUBTOTAL(109,[seed])"]],
+    "a total in German": [*PROMPTS, ["Summe", 3]],
+    "words under documents": [*SCANS, ["All scans", 3]],
+    "a note apart": [*PROMPTS, [], ["Exported by Ada"], ["Page 1 of 1"]],
+    "a note under one column": [["prompt"], ["a fox"], ["a dog"], [], ["Exported by Ada"]],
+}
+
+
+@pytest.mark.parametrize("rows", FOOTERS.values(), ids=FOOTERS)
+def test_a_footer_is_refused(read, rows):
+    with pytest.raises(BadInput, match=r"row [45] .* (footer|totals)"):
+        read(workbook(rows), "a.xlsx", columns=rows[0][:1])
+
+
+def test_last_rows_that_only_differ_a_little_are_no_footer(read):
+    for rows in (
+        [*PROMPTS, ["a cat"]],
+        [*PROMPTS, [], ["a cat", 3]],
+        [*PROMPTS, ["a cat", "=COUNT(B$1:B3)"]],
+        [*SCANS, [], ["scan 3.bmp"]],
+        [["prompt"], ["a fox"], [], ["a dog"], [], ["a cat"], [], ["an owl"], [], ["a bee"]],
+    ):
+        specs = read(workbook(rows), "a.xlsx", columns=rows[0][:1])
+        assert len(specs) == sum(map(bool, rows)) - 1
+
+
 UNUSABLE = {
     "no stored value": workbook([["url", "note"], ["a", "=1+1"]]),
     "recalculate": with_formula("=1+1"),

@@ -83,14 +83,18 @@ class Columns:
                 problem = unknown_name("column", source, self._seen.values())
                 raise BadInput(f"{self._flags.get(source, '--columns')}: {problem}")
 
+    @property
+    def unused_options(self) -> list[str]:
+        """The options that the rows have fields for, which `columns` and `mapping` leave out."""
+        if self._legacy or not self.chosen:
+            return []
+        return [n for n in OPTIONS if n in self._seen and n not in self._sources.values()]
+
     def report(self, warn: Callable[[str], None]) -> None:
         """Name the fields that a user may think are used, and that are not."""
         if self._beside_params:
             warn(f"Not sent, as they are outside `params`: {', '.join(self._beside_params)}")
-        unused = [
-            self._seen[n] for n in OPTIONS if n in self._seen and n not in self._sources.values()
-        ]
-        if unused and self.chosen and not self._legacy:
+        if unused := [self._seen[name] for name in self.unused_options]:
             warn(
                 f"Not taken as options, as --columns and --map leave them out: {', '.join(unused)}"
             )

@@ -1,6 +1,7 @@
 """The rows of a table, in text or in a workbook. Whatever may be misread is refused."""
 
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile, islice, takewhile, zip_longest
 from operator import not_
@@ -12,10 +13,19 @@ from sluicegate.model.errors import BadInput
 HEAD = 30
 """The header is looked for in this many lines."""
 
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|合计|总计", re.IGNORECASE)
+_FOOT = 3
+"""A footer has at most this many lines."""
+
+_TOTAL = re.compile(
+    r"((grand |sub-?|sous-)?total[se]?( général| general)?|sum(m[ea])?|somme|gesamt|totaal|итого"
+    r"|合计|总计|合計) ?:?",
+    re.IGNORECASE,
+)
 _AMOUNT = re.compile(r"[-\d.,\s]*")
 _UNIT = re.compile(r"[-=:\u2013\u2014]*|\([^\d()]{1,8}\)|\[[^\d\[\]\"]{1,8}\]")
-_DATA = re.compile(r".*://.*|[-+\d.,]+|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.I)
+_DOCUMENT = re.compile(r".*://.*|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.IGNORECASE)
+_DATA = re.compile(rf"{_DOCUMENT.pattern}|[-+\d.,]+", re.IGNORECASE)
+_FILE = re.compile(r".*\.[A-Za-z]\w{1,4}|data:.*")
 _NO_HEADER = "add a first row that names the columns, or pass --no-header --columns NAME,..."
 
 
@@ -25,6 +35,8 @@ class Record(NamedTuple):
     place: str
     cells: list[str]
     after_blank: bool
+    sums_up: bool = False
+    """It has a formula that adds up the cells above."""
 
     @property
     def filled(self) -> int:
@@ -57,17 +69,21 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
     regular = all(names)
     # The label of a total stands in the first named column or before it, and never in the last.
     labels = min(len(list(takewhile(not_, names))) + 1, len(names) - 1)
+    tail: deque[Record] = deque(maxlen=_FOOT)
     for record in chain(head, records):
         cells = record.cells
         # Exports that were joined end to end repeat their header.
         if cells == names:
             continue
-        if _is_totals(cells, labels):
+        tail.append(record)
+        if (record.sums_up and not hints.header_accepted) or _is_totals(cells, labels):
             raise BadInput(f"{record} looks like a row of totals; delete it")
         if regular and len(cells) == len(names):
             yield Row(record.place, dict(zip(names, cells, strict=True)))
         else:
             yield Row(record.place, _irregular(header, record, hints, ragged))
+    if tail and not hints.header_accepted:
+        _refuse_footer([record for record in head if record.cells != names], list(tail))
 
 
 class Head:
@@ -158,6 +174,22 @@ def _is_totals(cells: list[str], labels: int) -> bool:
         if _TOTAL.fullmatch(cell):
             return all(type(each) is Unusable or _AMOUNT.fullmatch(each) for each in cells[after:])
     return False
+
+
+def _refuse_footer(head: list[Record], tail: list[Record]) -> None:
+    """Refuse last lines that are unlike the table's first rows."""
+    gap = next((index for index, record in enumerate(tail) if record.after_blank), None)
+    foot = tail[-1:] if gap is None else tail[gap:]
+    above, last = [record for record in head if record not in foot], tail[-1]
+    column, text = next((column, cell) for column, cell in enumerate(last.cells) if cell)
+    if not above or _DATA.fullmatch(text) or _FILE.fullmatch(text):
+        return
+    over = ("".join(record.cells[column : column + 1]) for record in above)
+    if all(map(_DOCUMENT.fullmatch, over)):
+        raise BadInput(f"{last} looks like a footer, since it has no URL or file; delete it")
+    apart = gap is not None and not any(record.after_blank for record in above[1:])
+    if apart and last.filled < max(2, min(record.filled for record in above)):
+        raise BadInput(f"{foot[0]} looks like a footer; delete it, or else the blank row above it")
 
 
 def _is_remark(record: Record) -> bool:

@@ -21,7 +21,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import mentions
 from sluicegate.handlers.folder import Folder, refuse_paths_as_text
 from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid
-from sluicegate.model.files import KEY, files_in
+from sluicegate.model.files import KEY, by_content, files_in
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.usage import Usage
 
@@ -94,7 +94,8 @@ class TaskFile:
         ]
         self._defaults = {name: value for name, value in self.defaults.items() if value is not None}
         root = self.catalog.config.files
-        self._folder = Folder(root, self.dir.absolute() if self.dir else "", handler.check_size)
+        within = self.dir.absolute() if self.dir else ""
+        self._folder = Folder(root, within, handler.check_size, private=False)
         self._start = self.dir or root or (self.path.parent if self.path else Path())
 
     def __iter__(self) -> Iterator[Entry]:
@@ -111,6 +112,15 @@ class TaskFile:
             problems = (f"{', '.join(at)}: {what}" if at else what for what, at in places.items())
             raise BadInput(f"{self.path or self.dir}: {'. Also '.join(problems)}")
         self._columns.report(self.warn)
+
+    def refuse_unsure_ids(self) -> None:
+        """For `submit`, which has no state to say if release 0.1 sent the file under other ids."""
+        left = {"id", "tenant"}.intersection(self._columns.unused_options)
+        if left and not self.mapping:
+            raise BadInput(
+                f"--columns leaves out {min(left)!r}, so a row that was submitted with it would be"
+                " paid for again; add it to --columns, or to do without it, use --map NAME=COLUMN"
+            )
 
     def _read(self) -> Rows:
         if self.path is None:
@@ -164,7 +174,9 @@ class TaskFile:
             raise InvalidTask(describe_invalid(error) + typed) from None
         spec, (estimate, _) = self.catalog.check_and_estimate(spec)
         # The parameters as written: a model's defaults may change from one release to the next.
-        content = digest(self.handler, spec.tenant, params)
+        content = digest(
+            self.handler, spec.tenant, by_content(params) if self.has_files else params
+        )
         task = vars(spec)
         task["id"] = ids.claim(spec.id, row.place) if spec.id else ids.derive(content, row.place)
         return Entry(row.fields, task, "id" in options, content, estimate)

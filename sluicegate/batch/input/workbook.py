@@ -24,6 +24,10 @@ MAX_ROWS = 2**20
 
 _MERGED = re.compile(rb'mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
+_SUM = re.compile(
+    r"=(?:SUM|AVERAGE|COUNTA?|SUBTOTAL)\((?:\d+,)?(?:([A-Z]+)\d+:\1(\d+)|\w*\[[^@#\[\]]+\])\)"
+)
+"""Over a range or a table's column. One with `$` is filled down, as for a running count."""
 _ZERO_PADDED = re.compile(r"0[-0 ]*0")
 
 
@@ -92,7 +96,8 @@ def _records(file: Path, hints: Hints, stack: ExitStack) -> Iterator[Record]:
                 cells.pop()
             if sum(map(len, cells)) > MAX_ROW:
                 raise too_large(f"row {number}")
-            yield Record(f"row {number}", cells, after_blank)
+            sums_up = any(_adds_its_column(row[column]) for column in formulas)
+            yield Record(f"row {number}", cells, after_blank, sums_up)
         after_blank = not any(cells)
 
 
@@ -137,6 +142,13 @@ def _merged_down(archive: ZipFile, part: str) -> dict[int, list[tuple[int, int]]
                 if left and top and bottom and bottom > top:
                     merged.setdefault(top, []).append((left - 1, bottom))
     return merged
+
+
+def _adds_its_column(cell: Any) -> bool:
+    if not (found := _SUM.fullmatch(str(cell.value).upper())):
+        return False
+    column, last = found.groups()
+    return column is None or (column == cell.column_letter and int(last) < cell.row)
 
 
 def _formula(cell: Any, unworked: bool) -> str:
