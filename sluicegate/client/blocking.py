@@ -14,10 +14,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 import temporalio.client
 
+from sluicegate import handlers
 from sluicegate.client.client import Client
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
-from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
 
 P = ParamSpec("P")
@@ -187,7 +187,7 @@ class BlockingClient(_Blocking[Client]):
         return self._target.config
 
     @property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> "handlers.Catalog":
         return self._target.catalog
 
     @property

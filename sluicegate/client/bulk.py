@@ -1,7 +1,10 @@
 """Actions on all the tasks that some filters match."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from sluicegate.client import actions, changing, erasing, listing, resolving, restarting
 from sluicegate.client.changing import Changes
@@ -9,11 +12,13 @@ from sluicegate.client.listing import Filters
 from sluicegate.client.logbook import author
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.task import Task
-from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.errors import BadInput, ConfigError
 from sluicegate.model.logs import log
 from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment
+
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
 
 _AT_ONCE = 5
 """One at a time would spend a third of the time waiting for replies."""

@@ -1,5 +1,7 @@
 """The client: a method for each command."""
 
+from __future__ import annotations
+
 import asyncio
 import builtins
 from collections.abc import (
@@ -13,13 +15,14 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError
 
+import sluicegate.handlers
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
 from sluicegate.client import (
@@ -48,14 +51,13 @@ from sluicegate.client.selectors import Selector
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.client.usage import Moment, usage
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.contract import Handler
 from sluicegate.model.budgets import parse_budget
 from sluicegate.model.config import Config, Count
 from sluicegate.model.errors import (
     BadInput,
     ConfigError,
     InvalidTask,
+    Unavailable,
     describe_invalid,
 )
 from sluicegate.model.files import files_in
@@ -65,6 +67,10 @@ from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
 from sluicegate.store.changes import read_changes
 from sluicegate.store.deployment import Deployment
+
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
+    from sluicegate.handlers.contract import Handler
 
 _ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
 
@@ -117,8 +123,11 @@ class Client:
     ) -> Self:
         """Connect by Temporal's conventions: its environment variables and profiles."""
         config = config if isinstance(config, Config) else Config.load(config)
-        configured_converter(config)  # a missing key is reported even if Temporal is away
-        temporal = await connection.connect(address, runtime)
+        try:
+            temporal = await connection.connect(address, runtime)
+        except Unavailable:
+            configured_converter(config)  # a missing key is reported even if Temporal is away
+            raise
         client = cls(temporal, config=config, handlers=handlers, selector=selector)
         with suppress(RPCError):  # the first call that needs Temporal reports that
             await client.deployment.keys.can_read()
@@ -127,7 +136,7 @@ class Client:
     @cached_property
     def catalog(self) -> Catalog:
         """Built on first use, so that an operator can pause while a handler fails to import."""
-        return Catalog(self.config, self._handlers)
+        return sluicegate.handlers.Catalog(self.config, self._handlers)
 
     def for_tenant(self, tenant: str) -> TenantClient:
         return TenantClient(self, tenant)
@@ -150,16 +159,17 @@ class Client:
         keys: Sequence[str] = ()
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)
-            spec = self.catalog.check(await self._attach(spec, within))
+            spec = self.catalog.check(attached := await self._attach(spec, within))
         elif params is not None:
             raise InvalidTask("give a handler's key and its parameters, or a request alone")
         else:
             keys = matching(self.catalog, handler)
             spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
-            spec = await self._chooser.choose(self.catalog, await self._attach(spec, within), keys)
+            attached = await self._attach(spec, within)
+            spec = await self._chooser.choose(self.catalog, attached, keys)
         # As JSON, the parameters also show the files that a dataclass or the like held.
-        if within and files_in(spec.params):
-            await self._attach(spec, within)
+        if within and not set(files_in(spec.params)) <= set(files_in(attached.params)):
+            raise InvalidTask("a tenant's file must be in a dict, a list or a pydantic model")
         return await self._start(spec, alike=keys)
 
     async def submit_many(
