@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -19,9 +18,6 @@ from sluicegate.store.deployment import Deployment
 
 if TYPE_CHECKING:
     from sluicegate.handlers.catalog import Catalog
-
-_AT_ONCE = 5
-"""One at a time would spend a third of the time waiting for replies."""
 
 
 async def cancel(deployment: Deployment, filters: Filters) -> AsyncIterator[str]:
@@ -103,19 +99,15 @@ async def _each(
     """Yield the ids of the tasks that `act` has changed. It is given a task's id and a run's.
 
     Oldest first, as those are next to be billed. A task that cannot be changed is logged, and holds
-    up no other. After any other error, the tasks that were changed beside it are still yielded.
+    up no other. Several at once would be quicker, but would slow the tasks that are running.
     """
-    runs, pressure = (await listing.all_runs(deployment, filters))[::-1], BackPressure(deployment)
-    for start in range(0, len(runs), _AT_ONCE):
-        group = runs[start : start + _AT_ONCE]
-        outcomes = await asyncio.gather(*(act(*run) for run in group), return_exceptions=True)
-        changed = [id for (id, _), done in zip(group, outcomes, strict=True) if done is True]
-        for id in changed:
-            yield id
-        for error in (each for each in outcomes if isinstance(each, BaseException)):
-            # A fault of the configuration would be the same for every task.
-            if isinstance(error, ConfigError) or not isinstance(error, BadInput):
-                raise error
+    pressure = BackPressure(deployment)
+    for id, run_id in reversed(await listing.all_runs(deployment, filters)):
+        try:
+            if await act(id, run_id):
+                yield id
+                await pressure.after(id)
+        except ConfigError:  # it would be the same for every task
+            raise
+        except BadInput as error:
             log.warning("left alone: %s", error)
-        for id in changed:
-            await pressure.after(id)
