@@ -30,7 +30,7 @@ from sluicegate.store.jobs import find_job, read_progress
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import JOB_MEMO
-from sluicegate.store.tasks import read_life
+from sluicegate.store.tasks import read_details, read_life
 
 _SIGNAL = "callback"
 _SECRET_SECONDS = 10.0
@@ -88,6 +88,8 @@ async def _deliver(
 ) -> None:
     callback = Callback(mark=address.mark, job_id=job_id)
     life = await read_life(deployment, run)
+    if job_id and job_id != life.job_id:
+        await _warn_if_stray(deployment, run, address, job_id)
     if not life.status.final:
         if not await _signal(deployment, run, callback):
             run, life = await last_life(deployment, address.task_id)
@@ -103,6 +105,23 @@ async def _deliver(
         await _settle(deployment, run, address.task_id, job_id)
     elif job.running and (watcher := await describe(deployment.job(job.grant))):
         await _signal(deployment, watcher, callback)
+
+
+async def _warn_if_stray(
+    deployment: Deployment, run: WorkflowExecutionDescription, address: Address, job_id: str
+) -> None:
+    """A submit that was taken to have created nothing may have, and only a person can stop that."""
+    if any(each.id == job_id for each in (await read_details(run)).jobs):
+        return
+    job = await find_job(deployment, run)
+    if job is None or job.call.mark != address.mark or job.resolved:
+        log.warning(
+            "task %s: a callback named job %r, from a submit that the task has given up; "
+            "check whether the provider bills it",
+            address.task_id,
+            job_id[:200],
+            extra={"task_id": address.task_id},
+        )
 
 
 async def _signal(

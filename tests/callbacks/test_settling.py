@@ -149,3 +149,17 @@ async def test_a_person_who_has_missed_it_cannot_discard_the_job_that_it_named(s
         await client.resolve("a", job_id=None)
 
     assert (await task.get()).result["name"] == "a"
+
+
+async def test_a_job_that_was_resolved_not_to_exist_is_logged_when_it_calls_back(
+    serve, provider, caplog
+):
+    client = (await serve(provider)).client
+    task = await unknown(client, provider, "a")
+    await client.resolve("a", job_id=None)
+    await reaches(task, Status.FAILED)
+
+    provider.finish()
+
+    await until(lambda: "given up" in caplog.text)
+    assert "task a: a callback named job 'j1'" in caplog.text
