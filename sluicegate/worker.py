@@ -164,6 +164,8 @@ class Worker:
                     policy.ask,
                 ],
                 max_concurrent_activities=_JOBS_PER_HANDLER,
+                # These activities time their own heartbeats, and the SDK would hold them back.
+                max_heartbeat_throttle_interval=timedelta(milliseconds=100),
             )
         # All at once. One that stopped later would be handed the work that draining causes just
         # as it stopped, and that work would be lost until it timed out.

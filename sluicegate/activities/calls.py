@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -14,7 +14,9 @@ from pydantic_core import from_json, to_jsonable_python
 from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
+from sluicegate.activities.heartbeats import Heartbeats
 from sluicegate.activities.pace import Announcements, poll_delay
+from sluicegate.activities.schedule import REMEMBERED, End
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import (
     Context,
@@ -45,6 +47,8 @@ class Calls:
         self.catalog = catalog
         self.clock = ServerClock()
         self.announcements = Announcements()
+        self.ends: defaultdict[str, deque[End]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
+        """When each handler's latest jobs ended."""
         self.callback_secret: bytes | None = None
         """Set before the worker serves, if the deployment has a public address."""
         self._warned: deque[tuple[str, str]] = deque(maxlen=100)
@@ -63,25 +67,14 @@ class Calls:
         )
 
     @contextmanager
-    def running(self, details: Callable[[], tuple[Any, ...]] = tuple) -> Iterator[None]:
+    def running(self, details: Callable[[], tuple[Any, ...]] = tuple) -> Iterator[Heartbeats]:
         """Read the server's clock off the current activity, and heartbeat until the block ends."""
-        info = activity.info()
-        self.clock.stamped(info.started_time.timestamp())
-        assert info.heartbeat_timeout is not None
-        interval = info.heartbeat_timeout.total_seconds() / 3
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def beat() -> None:
-            nonlocal timer
-            timer = loop.call_later(interval, beat)
-            activity.heartbeat(*details())
-
-        timer = loop.call_later(interval, beat)
+        self.clock.stamped(activity.info().started_time.timestamp())
+        heartbeats = Heartbeats(details)
         try:
-            yield
+            yield heartbeats
         finally:
-            timer.cancel()
+            heartbeats.stop()
 
     def complain(self, task_id: str, what: str, error: BaseException) -> str:
         """Log an error from a handler, and return the words for the record."""
@@ -121,11 +114,13 @@ class Calls:
 
     def tracking(self, answer: Submitted, call: Call, ctx: Context) -> Tracking:
         now, handler = self.clock.earliest(), self.catalog.handlers[call.handler]
+        asked = number(answer.retry_after) or 0
         return Tracking(
             job_id=mask(checked_job_id(answer.job_id), ctx.api_key),
             state=self.state(answer.state or {}, ctx),
             submitted=now,
-            next_poll=now + poll_delay(handler, 0, number(answer.retry_after)),
+            next_poll=now + max(poll_delay(handler, 0), asked),
+            asked_wait=asked,
             provider_status=self.label(answer.provider_status),
         )
 

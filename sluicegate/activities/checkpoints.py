@@ -8,6 +8,7 @@ from functools import partial
 from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError, AsyncActivityHandle
 from temporalio.converter import ActivitySerializationContext
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.store.deployment import Deployment, describe, unless_missing
@@ -22,8 +23,8 @@ _SLOW_AFTER = 4.0
 """Most submits are over by then, so lists need not hear that they were ever submitting."""
 
 
-async def save_heartbeat(deployment: Deployment, details: object) -> bool:
-    """Heartbeat now, where the SDK would wait. False if Temporal has not certainly taken it."""
+async def _save_heartbeat(deployment: Deployment, details: object) -> bool:
+    """Heartbeat, and wait for the reply. False if Temporal has not certainly taken it."""
     with suppress(RPCError, AsyncActivityCancelledError):
         await _this_activity(deployment).heartbeat(details, rpc_timeout=RPC_TIMEOUT)
         return True
@@ -57,6 +58,27 @@ async def is_unwanted(deployment: Deployment, details: object) -> bool:
     return False
 
 
+async def retry_in(
+    deployment: Deployment, seconds: float, details: object, message: str, kind: str
+) -> bool:
+    """End this attempt, and leave `details` to the next. False if Temporal has not taken that.
+
+    The SDK would need a heartbeat for the details. That is billed, and if its reply cancels an
+    activity that has just ended, the SDK warns.
+    """
+    error = ApplicationError(
+        message,
+        type=kind,
+        next_retry_delay=timedelta(seconds=max(seconds, 0.01)),
+        category=ApplicationErrorCategory.BENIGN,
+    )
+    with suppress(RPCError):
+        this = _this_activity(deployment)
+        await this.fail(error, last_heartbeat_details=[details], rpc_timeout=RPC_TIMEOUT)
+        return True
+    return False
+
+
 class Checkpoints:
     def __init__(self, deployment: Deployment, order: SubmitOrder) -> None:
         self._deployment = deployment
@@ -77,7 +99,7 @@ class Checkpoints:
                 await self._task.signal("sending", self._order.grant.id, rpc_timeout=RPC_TIMEOUT)
             except RPCError:
                 return False
-        return await save_heartbeat(self._deployment, checkpoint)
+        return await _save_heartbeat(self._deployment, checkpoint)
 
     async def tell_when_slow(self) -> None:
         """Have the task publish that it is submitting. Cancel this once the submit is over."""

@@ -8,6 +8,8 @@ _DRIFT = 100e-6
 _TOLERANCE = 0.05
 """How far the hosts of one cluster are assumed to disagree, at most."""
 _TRUSTED_FOR = 60.0
+_LAG = 1.0
+"""How far `earliest` is assumed to be behind, at most, while there is no `latest` to tell."""
 
 
 class ServerClock:
@@ -32,6 +34,11 @@ class ServerClock:
         if now - self.asked_at > _TRUSTED_FOR:
             return math.inf
         return now + self._high + _DRIFT * (now - self._high_at)
+
+    def start_of_wait(self) -> float:
+        """A time to count a wait from. `earliest` would cut it short by catching up meanwhile."""
+        latest = self.latest()
+        return latest if latest < math.inf else self.earliest() + _LAG
 
     def stamped(self, server_time: float, asked_at: float | None = None) -> None:
         now = time.monotonic()

@@ -1,14 +1,15 @@
 """Settling an unknown outcome: by our reference, or by a job id that somebody names."""
 
 import asyncio
-from datetime import timedelta
+import time
 
 import httpx
 from temporalio import activity
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sluicegate.activities.attempt import stored_params
 from sluicegate.activities.calls import Calls, number
+from sluicegate.activities.checkpoints import retry_in
+from sluicegate.activities.pace import sleep_until
 from sluicegate.activities.poll import Poll
 from sluicegate.admission.messages import Outcome, Settle
 from sluicegate.handlers.contract import Submitted, Throttled
@@ -70,13 +71,9 @@ class Lookups:
                     return SubmitReport.no_job(job.grant)
                 return SubmitReport(settle=Settle(job.grant, Outcome.UNKNOWN, reason=_DISBELIEF))
             wait = min(wait, max(early, 1))
-        activity.heartbeat(search)
-        raise ApplicationError(
-            search.error or "The job has not been found. This is the wait before the next look-up.",
-            type="NextLookup",
-            next_retry_delay=timedelta(seconds=wait),
-            category=ApplicationErrorCategory.BENIGN,
-        )
+        why = "The job has not been found. This is the wait before the next look-up."
+        await retry_in(self._calls.deployment, wait, search, search.error or why, "NextLookup")
+        return activity.raise_complete_async()
 
     @activity.defn(name="sluicegate.confirm")
     async def confirm(self, call: Call, tracking: Tracking) -> PollReport:
@@ -85,9 +82,9 @@ class Lookups:
 
     async def _poll_until_shown(self, call: Call, tracking: Tracking) -> PollReport:
         for polls in range(_CONFIRMING_POLLS):
-            await asyncio.sleep(polls)
+            await sleep_until(time.monotonic() + max(polls, tracking.asked_wait))
             ending = await Poll(self._calls, self._http, call, tracking).run()
-            if tracking.running:
+            if tracking.running or tracking.asked_wait > _LONGEST_WAIT:
                 break
         return PollReport(tracking=tracking, ending=ending)
 

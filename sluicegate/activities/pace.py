@@ -3,8 +3,10 @@
 import asyncio
 import random
 import time
+from collections.abc import Collection
 from typing import Any
 
+from sluicegate.activities.schedule import End, poll_wait
 from sluicegate.handlers.contract import Handler
 from sluicegate.model.units import parse_duration
 from sluicegate.store.job_record import PROMPT_CALLBACKS, Tracking
@@ -21,10 +23,12 @@ _SLOWER = 5
 _SLOWEST = 120.0
 
 
-def poll_delay(handler: Handler[Any], age: float, retry_after: float | None = None) -> float:
-    interval = handler.poll_interval
-    usual = min(max(1, age / 10), 30) if interval is None else parse_duration(interval)
-    return max(usual * random.uniform(0.9, 1.1), retry_after or 0)
+def poll_delay(handler: Handler[Any], age: float, ends: Collection[End] = ()) -> float:
+    if handler.poll_interval is not None:
+        return parse_duration(handler.poll_interval) * random.uniform(0.9, 1.1)
+    wait = poll_wait(age, ends)
+    # A long wait aims at the age at which jobs begin to end, so it varies no more than a usual one.
+    return wait + min(wait, poll_wait(age)) * random.uniform(-0.1, 0.1)
 
 
 class Announcements:
@@ -58,6 +62,12 @@ class Announcements:
         return max(usual, min(_SLOWER * usual, _SLOWEST))
 
 
+async def sleep_until(due: float) -> None:
+    """By the monotonic clock, and never less: some event loops round their timers down."""
+    while (wait := due - time.monotonic()) > 0:  # noqa: ASYNC110
+        await asyncio.sleep(wait)
+
+
 class Pace:
     def __init__(self) -> None:
         self.gap = 0.0
@@ -65,9 +75,9 @@ class Pace:
         self._line = asyncio.Lock()
         self._last = self._last_cpu = 0.0
 
-    async def turn(self, after: float) -> None:
+    async def turn(self, due: float) -> None:
         """Wait for a moment of our own and for one of `at_once`, which the caller releases."""
-        await asyncio.sleep(after)
+        await sleep_until(due)
         async with self._line:
             while (wait := self._next() - time.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(wait)

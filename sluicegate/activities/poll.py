@@ -7,11 +7,13 @@ late, or absent from one of its replicas.
 import asyncio
 import json
 import random
+from collections.abc import Collection
 
 import httpx
 
 from sluicegate.activities.calls import Calls, number
 from sluicegate.activities.pace import poll_delay
+from sluicegate.activities.schedule import End
 from sluicegate.admission.messages import Symptom
 from sluicegate.handlers.contract import (
     AccountRejected,
@@ -46,7 +48,7 @@ class Poll:
         self._tracking = tracking
         self._handler = calls.catalog.handlers[call.handler]
         self._asked_at = 0.0
-        self._least_wait: float | None = None
+        self._backoff = 0.0
         self._most_wait = float("inf")
 
     async def run(self) -> Ending | None:
@@ -54,7 +56,7 @@ class Poll:
         calls, tracking = self._calls, self._tracking
         if tracking.cancel == "wanted" and not tracking.finished:
             await self._cancel()
-        tracking.polls += 1
+        tracking.polls, tracking.asked_wait = tracking.polls + 1, 0
         self._asked_at = calls.clock.earliest()
         try:
             async with asyncio.timeout(_CALL_TIMEOUT):
@@ -67,10 +69,25 @@ class Poll:
         if tracking.earlier_ending and tracking.errors >= _LASTING:
             return tracking.earlier_ending
         now = calls.clock.earliest()
-        usual = min(poll_delay(self._handler, now - tracking.submitted), self._most_wait)
+        usual = poll_delay(self._handler, now - tracking.submitted, self._guide())
+        usual = min(usual, self._most_wait)
         usual = calls.announcements.delay(self._call.handler, tracking, usual, now)
-        tracking.next_poll = now + max(usual, self._least_wait or 0)
+        tracking.next_poll = now + max(usual, self._backoff, tracking.asked_wait)
         return None
+
+    def _guide(self) -> Collection[End]:
+        """The ends of other jobs, if waiting for its end is all that this job's polls are for."""
+        calls, tracking, handler = self._calls, self._tracking, self._call.handler
+        odd = tracking.error or tracking.cancel or tracking.progress is not None
+        return () if odd or calls.announcements.arrive_for(handler) else calls.ends[handler]
+
+    def _note_age(self, answer: object) -> None:
+        tracking = self._tracking
+        age = max(self._asked_at - tracking.submitted, tracking.running_at)
+        if isinstance(answer, Running):
+            tracking.running_at = age
+        elif not (tracking.cancel or tracking.finished or tracking.earlier_ending):
+            self._calls.ends[self._call.handler].append(End(tracking.running_at, age))
 
     def _note(self, answer: object, ctx: Context) -> Succeeded | Failed | None:
         """Return the answer that ends the job, if there is one."""
@@ -88,6 +105,7 @@ class Poll:
         self.symptom, tracking.running, tracking.warning = Symptom.SHOWN, True, None
         tracking.provider_status = self._calls.label(answer.provider_status)
         tracking.doubts.pop(ErrorCode.JOB_LOST, None)
+        self._note_age(answer)
         if isinstance(answer, NoResult):
             return self._note_no_result(answer)
         tracking.error, tracking.errors = None, 0
@@ -105,7 +123,7 @@ class Poll:
             tracking.progress = progress
         if answer.warning:
             tracking.warning = calls.warn_once(self._call, answer.warning)
-        self._least_wait = number(answer.retry_after)
+        tracking.asked_wait = number(answer.retry_after) or 0
         return None
 
     def _note_no_result(self, answer: NoResult) -> Failed | None:
@@ -118,12 +136,8 @@ class Poll:
 
     def _believed(self, code: ErrorCode, message: str, patience: DurationLike) -> bool:
         """Count one more poll that says this, and tell whether they are now enough."""
-        tracking, now, seconds = (
-            self._tracking,
-            self._calls.clock.earliest(),
-            parse_duration(patience),
-        )
-        doubt = tracking.doubts.setdefault(code, Doubt(since=now))
+        tracking, clock, seconds = self._tracking, self._calls.clock, parse_duration(patience)
+        doubt = tracking.doubts.setdefault(code, Doubt(since=clock.start_of_wait()))
         doubt.polls += 1
         tracking.error, tracking.errors = self._calls.text(message), 0
         if doubt.polls == 1:
@@ -131,15 +145,17 @@ class Poll:
             self._calls.warn(self._call.task_id, waiting, tracking.error)
         if doubt.polls >= _LASTING:
             self.symptom = self.symptom or Symptom.FAILING
-        self._most_wait = max(1, seconds / (_LASTING - 1))
+        left = doubt.since + seconds - clock.earliest()
+        self._most_wait = max(1, left / max(1, _LASTING - doubt.polls))
         # An answer that was long on its way says nothing of the time since it was asked for.
         return doubt.polls >= _LASTING and self._asked_at >= doubt.since + seconds
 
     def _note_error(self, error: Exception) -> None:
         tracking = self._tracking
         tracking.error = self._calls.complain(self._call.task_id, "poll failed", error)
-        asked = number(error.retry_after) if isinstance(error, Throttled) else None
-        self._least_wait = max(backoff(tracking.errors) * random.uniform(0.9, 1), asked or 0)
+        if isinstance(error, Throttled):
+            tracking.asked_wait = number(error.retry_after) or 0
+        self._backoff = backoff(tracking.errors) * random.uniform(0.9, 1)
         tracking.errors += 1
         if isinstance(error, AccountRejected):
             self.symptom = Symptom.KEY_REFUSED

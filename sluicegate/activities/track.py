@@ -3,17 +3,20 @@
 import asyncio
 import time
 from collections import defaultdict
-from datetime import timedelta
+from contextlib import suppress
 
 import httpx
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 
 from sluicegate.activities.calls import Calls, unless_stopped
-from sluicegate.activities.checkpoints import is_unwanted, save_heartbeat
+from sluicegate.activities.checkpoints import is_unwanted, retry_in
+from sluicegate.activities.heartbeats import Heartbeats
 from sluicegate.activities.outbox import Outbox
-from sluicegate.activities.pace import Pace
+from sluicegate.activities.pace import Pace, sleep_until
 from sluicegate.activities.poll import Poll
+from sluicegate.activities.schedule import heartbeat_timeout, save_gap
 from sluicegate.admission.messages import Message, Release, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.model.records import Status
@@ -26,9 +29,8 @@ from sluicegate.store.slots import hand_over
 _LONG_WAIT = 50.0
 """Longer waits are left to the server, as the delay before the activity's next attempt."""
 _PROMPT_SAVES = 8
-"""Changes of a job that are saved at once. Later ones wait for the next regular heartbeat."""
-_FRESH_SECONDS = 3.0
-"""What a record shows is saved within this time, since regular heartbeats are 24 s apart."""
+"""Changes of a job's state or status that are saved at once. Later ones wait, as progress does."""
+_STILL_RUNNING = "The job is still running. This is the wait before its next poll."
 _POLL_RATE_HEADROOM = 1.1
 _REMINDER_SECONDS = 5.0
 _CHECK_SECONDS = 0.5
@@ -54,8 +56,8 @@ class Tracker:
             Tracking.model_validate(details[0]) if details else order.tracking.model_copy(deep=True)
         )
         try:
-            with self._calls.running(lambda: (tracking,)):
-                return await self._follow(order, tracking)
+            with self._calls.running(lambda: (tracking,)) as heartbeats:
+                outcome = await self._follow(order, tracking, heartbeats)
         except asyncio.CancelledError:
             if not ((why := activity.cancellation_details()) and why.not_found):
                 raise
@@ -64,13 +66,22 @@ class Tracker:
             raise ApplicationError(
                 "nothing waits for these polls any more", category=ApplicationErrorCategory.BENIGN
             ) from None
+        if isinstance(outcome, PollReport):
+            return outcome
+        tracking.asked_wait = 0  # the server waits it out
+        if not await retry_in(
+            self._calls.deployment, outcome, tracking, _STILL_RUNNING, "NextPoll"
+        ):
+            with suppress(RPCError):
+                await self._keep_if_deleted(order, tracking)
+        return activity.raise_complete_async()
 
     async def poll_briefly(self, order: TrackOrder, seconds: float) -> PollReport | None:
         """Make the polls that can start within `seconds`. Return a report if the job has ended."""
         over, end = asyncio.Event(), time.monotonic() + seconds
         asyncio.get_running_loop().call_later(seconds, over.set)
-        while self.next_poll_in(order, order.tracking) < end - time.monotonic():
-            report = await self._poll_in_turn(order, order.tracking, over)
+        while (due := time.monotonic() + self.next_poll_in(order, order.tracking)) < end:
+            report = await self._poll_in_turn(order, order.tracking, due, over)
             if report is None or report.overdue:
                 break
             if report.ending:
@@ -78,58 +89,64 @@ class Tracker:
         return None
 
     def next_poll_in(self, order: TrackOrder, tracking: Tracking) -> float:
-        return max(0, min(tracking.next_poll, order.deadline) - self._calls.clock.earliest())
+        now = self._calls.clock.earliest()
+        wait = max(tracking.next_poll - now, tracking.asked_wait) if tracking.next_poll else 0
+        return max(0, min(wait, order.deadline - now))
 
-    async def _follow(self, order: TrackOrder, tracking: Tracking) -> PollReport:
-        saved, saves = _details(tracking), 0
-        shown, fresh_until = _shown(tracking), 0.0
+    async def _follow(
+        self, order: TrackOrder, tracking: Tracking, heartbeats: Heartbeats
+    ) -> PollReport | float:
+        """Return a report, or the seconds after which the activity's next attempt is to go on."""
         calls, handler, checked = self._calls, order.call.handler, time.monotonic()
         calls.announcements.began(handler, tracking)
         while True:
-            wait = self.next_poll_in(order, tracking)
+            if (wait := self.next_poll_in(order, tracking)) > _LONG_WAIT:
+                return wait
+            due = time.monotonic() + wait
             # A callback starts this activity anew, and the SDK would tell the old one too late.
-            due = time.monotonic() + wait > checked + _CHECK_SECONDS
-            if due and wait <= _LONG_WAIT and calls.catalog.config.public_url:
-                await self._wait_unless_replaced(order, tracking, wait)
+            if due > checked + _CHECK_SECONDS and calls.catalog.config.public_url:
+                await self._wait_unless_replaced(order, tracking, due)
                 checked = time.monotonic()
-            if wait > _LONG_WAIT or not (report := await self._poll_in_turn(order, tracking)):
-                activity.heartbeat(tracking)
-                raise ApplicationError(
-                    "The job is still running. This is the wait before its next poll.",
-                    type="NextPoll",
-                    next_retry_delay=timedelta(seconds=wait if wait > _LONG_WAIT else 0.01),
-                    category=ApplicationErrorCategory.BENIGN,
-                )
+            details, shown = _details(tracking), _shown(tracking)
+            if not (report := await self._poll_in_turn(order, tracking, due)):
+                return due - time.monotonic()
+            now = calls.clock.earliest()
             if report.ending and not tracking.cancel:
-                calls.announcements.ended(handler, tracking, calls.clock.earliest())
-            changed = _details(tracking) != saved
+                calls.announcements.ended(handler, tracking, now)
+            changed = _details(tracking) != details
             news = _status(tracking) != _status(order.tracking) or (changed and not order.lean)
             if report.ending or report.overdue or (news and order.report_news):
                 return report
-            can_wait = time.monotonic() + self.next_poll_in(order, tracking) < fresh_until
-            if (changed and saves < _PROMPT_SAVES) or (_shown(tracking) != shown and not can_wait):
-                saved, saves = _details(tracking), saves + changed
-                shown, fresh_until = _shown(tracking), time.monotonic() + _FRESH_SECONDS
-                activity.heartbeat(tracking)  # or the SDK might yet send an older one
-                await save_heartbeat(self._calls.deployment, tracking)
+            # Whoever sets an interval wants old jobs followed as closely as young ones.
+            age = now - tracking.submitted
+            age = age if calls.catalog.handlers[handler].poll_interval is None else 0
+            # Only a new activity can have another timeout, and only today's tasks will start one.
+            if order.lean and heartbeat_timeout(age) > tracking.heartbeat_timeout:
+                tracking.heartbeat_timeout = heartbeat_timeout(age)
+                return report
+            if changed and tracking.prompt_saves < _PROMPT_SAVES:
+                tracking.prompt_saves += 1
+                heartbeats.hasten(0)
+            elif _shown(tracking) != shown:
+                heartbeats.hasten(save_gap(age))
 
     async def _wait_unless_replaced(
-        self, order: TrackOrder, tracking: Tracking, wait: float
+        self, order: TrackOrder, tracking: Tracking, due: float
     ) -> None:
         """Wait for the next poll's time, or if that is another activity's now, to be cancelled."""
         calls = self._calls
-        await unless_stopped(asyncio.sleep(wait))
-        if calls.announcements.arrive_for(order.call.handler):
-            activity.heartbeat(tracking)  # or the SDK might yet send an older one
-            if await is_unwanted(calls.deployment, tracking):
-                await activity.wait_for_worker_shutdown()
+        await unless_stopped(sleep_until(due))
+        replaceable = calls.announcements.arrive_for(order.call.handler)
+        if replaceable and await is_unwanted(calls.deployment, tracking):
+            activity.heartbeat(tracking)  # so that the SDK hears of it too
+            await activity.wait_for_worker_shutdown()
 
     async def _poll_in_turn(
-        self, order: TrackOrder, tracking: Tracking, *stops: asyncio.Event
+        self, order: TrackOrder, tracking: Tracking, due: float, *stops: asyncio.Event
     ) -> PollReport | None:
         """None if the worker, or one of `stops`, cut the wait for the poll short."""
         pace = self._paces[order.call.provider]
-        if not (await unless_stopped(pace.turn(self.next_poll_in(order, tracking)), *stops)).done():
+        if not (await unless_stopped(pace.turn(due), *stops)).done():
             return None
         overdue = self._calls.clock.earliest() >= order.deadline
         poll = Poll(self._calls, self.http, order.call, tracking)

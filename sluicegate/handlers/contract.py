@@ -160,7 +160,7 @@ class Handler(ABC, Generic[P]):
     """Defaults to `key`."""
     api_key_env: str | None = None
     poll_interval: DurationLike | None = None
-    """Unset, it starts at 1 s and grows with the job's age, up to 30 s."""
+    """Unset, polls follow the job's age and when recent jobs ended, at most 30 s apart."""
     submit_timeout: DurationLike = cast(DurationLike, _DefaultSubmitTimeout())
     """Unset, it is 60 s, or 5 minutes for a direct call, which does all its work in that time."""
     job_timeout: DurationLike = "24h"

@@ -22,6 +22,8 @@ from sluicegate.model.usage import TASKS, Amount
 MARK_BYTES = 6
 PROMPT_CALLBACKS = 5
 """So many callbacks reach a workflow at once. Later ones are thinned out."""
+HEARTBEAT_TIMEOUT = 30.0
+"""That of a young job's polls."""
 
 _OUT_OF_REACH = (ErrorCode.JOB_LOST, ErrorCode.NO_RESULT, ErrorCode.RESULT_TOO_LARGE)
 _IN_MEMO: Any = {
@@ -102,6 +104,10 @@ class Tracking(BaseModel):
     state: dict[str, Any] = {}
     submitted: float
     next_poll: float = 0
+    """0 means at once, whatever the provider has asked."""
+    asked_wait: float = 0
+    """The provider's last Retry-After. Whoever polls next first waits all of it, since two readings
+    of the server's clock can differ by more than the time between them."""
     running: bool = False
     """A poll has shown the job."""
     provider_status: str | None = None
@@ -124,6 +130,11 @@ class Tracking(BaseModel):
     callbacks: int = 0
     called_back: float | None = None
     """When the last of them came."""
+    running_at: float = 0
+    """The job's age at the last poll that showed it running."""
+    prompt_saves: int = 0
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT
+    """For the next activity that polls the job."""
 
     def after(self, callbacks: Sequence["Callback"], now: float) -> "Tracking":
         """The tracking for a poll that is to follow these callbacks at once."""

@@ -173,7 +173,8 @@ class _Scan:
                 order = self._submits.pop(about.scheduled_event_id)
                 self._cut_off(order, await decode(beat))
                 if trace.job:
-                    trace.job.answer_by = event.event_time.ToSeconds() + order.submit_timeout
+                    timed_out = event.event_time.ToNanoseconds() / 1e9
+                    trace.job.answer_by = timed_out + order.submit_timeout
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
                 self._cut_off(self._submits.pop(about.scheduled_event_id), [])
             case "activity_task_cancel_requested":

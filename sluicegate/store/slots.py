@@ -21,7 +21,7 @@ from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import HandOver
 from sluicegate.store.tasks import read_details, read_life
 
-_DELETED_HOLD = 90.0
+_DELETED_HOLD = 300.0
 """Longer than the poller of a deleted task takes to notice, and to say which job it had."""
 
 

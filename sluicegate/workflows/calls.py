@@ -41,7 +41,7 @@ def start_polling(order: TrackOrder, *, bounded: bool) -> workflow.ActivityHandl
         start_to_close_timeout=timedelta(days=3650),
         schedule_to_close_timeout=left + _LAST_POLL_GRACE if bounded and early else None,
         schedule_to_start_timeout=_LAST_POLL_GRACE if bounded and not early else None,
-        heartbeat_timeout=timedelta(seconds=30),
+        heartbeat_timeout=timedelta(seconds=order.tracking.heartbeat_timeout),
         retry_policy=RetryPolicy(backoff_coefficient=1),
     )
 

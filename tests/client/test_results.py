@@ -5,6 +5,8 @@ import json
 from pydantic import BaseModel
 
 from sluicegate import Failed, Handler, Status, Submitted, Succeeded
+from sluicegate.activities.clock import ServerClock
+from sluicegate.activities.poll import Poll
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, submit, submit_each
 
@@ -53,6 +55,26 @@ async def test_a_throttled_poll_honours_retry_after(deploy, provider):
 
     refused, answered = provider.log.polls
     assert answered.at - refused.at >= 3
+
+
+async def test_no_wait_is_cut_short_when_the_clock_catches_up(deploy, provider, monkeypatch):
+    """The worker thinks that it is 0.8 s earlier, until just after the provider has answered."""
+    earliest, run, lag = ServerClock.earliest, Poll.run, [0.8]
+
+    async def run_and_catch_up(poll):
+        ending = await run(poll)
+        lag[0] = 0
+        return ending
+
+    monkeypatch.setattr(ServerClock, "earliest", lambda clock: earliest(clock) - lag[0])
+    monkeypatch.setattr(Poll, "run", run_and_catch_up)
+    client = await deploy(acme(provider))
+    provider.on_poll.inject(Fault.throttled(2))
+
+    await all_succeed([await submit(client, "x")])
+
+    refused, answered = provider.log.polls
+    assert answered.at - refused.at >= 2
 
 
 class Nothing(BaseModel):

@@ -37,7 +37,7 @@ class Steered(Handler[Nothing]):
 
 async def test_watch_gives_each_change_once_and_ends_with_the_result(deploy, monkeypatch):
     # Without the regular heartbeats, which come too late, progress has only the prompt way.
-    monkeypatch.setattr("temporalio.activity.heartbeat", lambda *details: None)
+    monkeypatch.setattr("sluicegate.activities.heartbeats.heartbeat_gap", lambda *_, **__: 3600)
     # Looking all the time also meets the moments between an activity's end and its record.
     monkeypatch.setattr("sluicegate.client.task._WATCH_INTERVAL", 0.001)
     handler = Steered()

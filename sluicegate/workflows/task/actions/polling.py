@@ -58,6 +58,8 @@ def stop_polls(m: Machine) -> None:
 def note_polls(m: Machine) -> None:
     report, job = m.inbox.take_result(), job_of(m)
     if isinstance(report, PollReport):
+        if job.tracking and report.tracking.heartbeat_timeout > job.tracking.heartbeat_timeout:
+            m.polling_rounds -= 1  # the polls returned only to be given that timeout
         job.tracking, job.ending, m.released = report.tracking, report.ending, report.released
     elif report.heartbeat:
         job.tracking = Tracking.model_validate(report.heartbeat[0])
