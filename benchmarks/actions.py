@@ -24,16 +24,11 @@ async def hour(quick: bool, parts: int) -> AsyncIterator[Row]:
         for name in system.names(1):
             await system.submit(name, params={"seconds": seconds}, metadata={"age": age})
 
-    async def billed() -> Counter[str]:
-        """Without queries, which workers make at their own pace whether or not jobs run."""
-        actions = await system.server.actions()
-        return Counter({kind: count for kind, count in actions.items() if "Query" not in kind})
-
     async def whole_life(seconds: float) -> Counter[str]:
-        before = await billed()
+        before = await system.server.actions()
         await start(seconds)
         await system.drain()
-        return await billed() - before
+        return await system.server.actions() - before
 
     async with system.running():
         await whole_life(0)  # to warm up
@@ -43,9 +38,9 @@ async def hour(quick: bool, parts: int) -> AsyncIterator[Row]:
         for part in range(parts):
             await start(2 * _HOUR, age=part * seconds)
         await asyncio.sleep(youth - METRICS_LAG)
-        before = await billed()
+        before = await system.server.actions()
         await asyncio.sleep(seconds - METRICS_LAG)
-        older = await billed() - before
+        older = await system.server.actions() - before
     # Each cut loses the part of a wait between heartbeats that it falls in: half, on average.
     doubt = (parts - 1) / 2
     total = young.total() + older.total() + doubt

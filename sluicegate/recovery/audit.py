@@ -46,7 +46,8 @@ class Audit:
         self._identity = identity
         self._checked_at: dict[str, float] = {}
         """When this worker last looked into each grant of its last round, or 0."""
-        self._idle_at: dict[str, tuple[str, int]] = {}
+        self._answers: dict[str, tuple[tuple[str, int], list[_Held]]] = {}
+        """Each admission's holders, and its run and length then. Temporal Cloud bills a query."""
         self._pages = 1
 
     async def run(self) -> None:
@@ -81,16 +82,17 @@ class Audit:
             run = await describe(admission)
             if run is None or run.close_time:
                 return []
-            if self._idle_at.get(provider) == (run.run_id, run.history_length):
-                return []
+            version = run.run_id, run.history_length
+            if (known := self._answers.get(provider)) and known[0] == version:
+                return known[1]
             if run.raw_description.pending_workflow_task.attempt > 1:
                 return []  # admission is struggling to replay, and a query would be one more replay
             holders: dict[str, Holder] = await admission.query(
                 "grants", result_type=dict[str, Holder], rpc_timeout=_QUERY_TIMEOUT
             )
-            if not holders:
-                self._idle_at[provider] = run.run_id, run.history_length
-            return [_Held(provider, grant, holder) for grant, holder in holders.items()]
+            held = [_Held(provider, grant, holder) for grant, holder in holders.items()]
+            self._answers[provider] = version, held
+            return held
         return []
 
     async def _open_workflows(self) -> dict[str, int]:
