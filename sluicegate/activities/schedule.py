@@ -60,11 +60,6 @@ def _first_end(ends: Collection[End]) -> float:
     return age + poll_wait(age) / 4
 
 
-def save_gap(age: float) -> float:
-    """The least time between heartbeats that only bring news, since Temporal Cloud bills each."""
-    return max(3, age / 3)
-
-
 def heartbeat_timeout(age: float) -> float:
     """How long a dead worker may go unnoticed. It doubles thrice, within a quarter of the age."""
     longer = (HEARTBEAT_TIMEOUT * times for times in (8, 4, 2))

@@ -16,7 +16,7 @@ from sluicegate.activities.heartbeats import Heartbeats
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.pace import Pace, sleep_until
 from sluicegate.activities.poll import Poll
-from sluicegate.activities.schedule import heartbeat_timeout, save_gap
+from sluicegate.activities.schedule import heartbeat_timeout
 from sluicegate.admission.messages import Message, Release, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.model.records import Status
@@ -30,6 +30,8 @@ _LONG_WAIT = 50.0
 """Longer waits are left to the server, as the delay before the activity's next attempt."""
 _PROMPT_SAVES = 8
 """Changes of a job's state or status that are saved at once. Later ones wait, as progress does."""
+_FRESH_SECONDS = 3.0
+"""What a record shows is saved within this time, since regular heartbeats are far apart."""
 _STILL_RUNNING = "The job is still running. This is the wait before its next poll."
 _POLL_RATE_HEADROOM = 1.1
 _REMINDER_SECONDS = 5.0
@@ -128,7 +130,7 @@ class Tracker:
                 tracking.prompt_saves += 1
                 heartbeats.hasten(0)
             elif _shown(tracking) != shown:
-                heartbeats.hasten(save_gap(age))
+                heartbeats.hasten(_FRESH_SECONDS)
 
     async def _wait_unless_replaced(
         self, order: TrackOrder, tracking: Tracking, due: float

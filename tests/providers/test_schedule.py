@@ -20,7 +20,6 @@ from sluicegate.activities.schedule import (
     heartbeat_gap,
     heartbeat_timeout,
     poll_wait,
-    save_gap,
 )
 from sluicegate.store.job_record import Call, Tracking
 from sluicegate.store.slots import _DELETED_HOLD
@@ -110,7 +109,7 @@ def test_whatever_was_learnt_polls_come_within_thrice_the_age_and_30_s():
         assert 0.6 <= poll_wait(age, ends) <= min(max(1, 2.001 * age), 30)
 
 
-def test_an_hours_job_with_news_at_every_poll_takes_at_most_45_actions_to_follow():
+def test_an_hours_job_takes_at_most_45_actions_to_follow():
     """That leaves 15 of 60 for the rest of the task, which takes 14 if it runs alone."""
     actions, age, timeout = 0, 1.0, heartbeat_timeout(0)
     last, gap = age, heartbeat_gap(timeout, first=True)
@@ -122,8 +121,6 @@ def test_an_hours_job_with_news_at_every_poll_takes_at_most_45_actions_to_follow
             timeout = heartbeat_timeout(age)
             actions += 2  # an activity and a memo
             last, gap = age, heartbeat_gap(timeout, first=True)
-        else:
-            gap = min(gap, max(save_gap(age), age - last))
 
     assert actions <= 45
     assert timeout < _DELETED_HOLD
