@@ -20,7 +20,6 @@ from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.client import Client
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
-from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.logs import log as logger
@@ -141,6 +140,8 @@ async def _download() -> str:
     program = cache.absolute() / "temporal"
     if program.exists():
         return str(program)
+    from temporalio.testing import WorkflowEnvironment  # It is slow to import, and needed once.
+
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
