@@ -7,3 +7,7 @@ matching.numTaskqueueReadPartitions:
   - value: 1
 matching.numTaskqueueWritePartitions:
   - value: 1
+
+# A shard would hand out work only 20 times a second, so each step of a busy one would wait 50 ms.
+history.transferProcessorMaxPollRPS:
+  - value: 50

@@ -46,6 +46,8 @@ _SETTINGS = (
     # On one machine, more partitions only make tasks and pollers miss each other.
     "--dynamic-config-value=matching.numTaskqueueReadPartitions=1",
     "--dynamic-config-value=matching.numTaskqueueWritePartitions=1",
+    # Its one shard would hand out work only 20 times a second, so each step would wait 50 ms.
+    "--dynamic-config-value=history.transferProcessorMaxPollRPS=50",
     "--dynamic-config-value=frontend.enableServerVersionCheck=false",
     # The development server would read their definitions from disk 30 times for each task.
     "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false",
