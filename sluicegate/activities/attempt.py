@@ -145,7 +145,7 @@ class Attempt:
             finally:
                 current_guard.set(None)
                 guard.close()
-                sent = replace(self._unused, sent=True, at=guard.time())
+                sent = replace(self._unused, sent=True, at=guard.arrived_by())
             sent = replace(sent, outcome=Outcome.ANSWERED, seconds=time.monotonic() - started)
             return await self._answered(answer, ctx, sent)
         except Exception as error:

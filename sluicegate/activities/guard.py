@@ -72,6 +72,8 @@ class Guard:
         self.began = False
         """Some of a request may be on the wire."""
         self._written_at: float | None = None
+        self._unanswered = 0
+        self._answered_at: float | None = None
         self._order = order
         self._checkpoints = checkpoints
         self._marked = False
@@ -112,12 +114,17 @@ class Guard:
         if self._written_at is not None:
             self.route.replies.append(time.monotonic() - self._written_at)
 
+    def arrived_by(self) -> float | None:
+        """A request has arrived once its reply begins, however long that then takes to read."""
+        return self._answered_at if self.began and not self._unanswered else self.time()
+
     def time(self, later: float = 0) -> float | None:
         latest = self._clock.latest() + later
         return latest if latest < math.inf else None
 
     async def trace(self, event: str, info: dict[str, Any]) -> None:
         if event.endswith("send_request_headers.started"):
+            self._unanswered += 1
             if not self.began and info["request"].method != b"CONNECT":
                 await self.wait()  # connecting takes time, too
                 self.began = True
@@ -127,6 +134,9 @@ class Guard:
             self._early_report = asyncio.get_running_loop().call_later(
                 self.route.patience, self._outbox.hint, self._provider, sent
             )
+        elif event.endswith("receive_response_headers.complete"):
+            self._unanswered -= 1
+            self._answered_at = self.time()
 
     async def _renew(self) -> bool:
         if activity.is_worker_shutdown():
