@@ -5,11 +5,13 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.exceptions import FailureError, WorkflowAlreadyStartedError
 
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.store.names import FINAL_WORKFLOW
 from sluicegate.workflows.common import UNTIL_DONE, cancel_requested, names, uninterrupted
+
+_TIMEOUT = timedelta(minutes=10)
 
 
 @workflow.defn(name=FINAL_WORKFLOW)
@@ -18,39 +20,67 @@ class OnFinalWorkflow:
     about, so it also hears of a terminated task, which runs no code of its own."""
 
     @workflow.run
-    async def run(self, task_id: str, run_id: str) -> None:
-        await uninterrupted(self._deliver(task_id, run_id))
+    async def run(self, task_id: str, run_id: str, lean: bool = False) -> None:
+        """If `lean`, the first try is a local activity, which spares the server four writes."""
+        await uninterrupted(self._deliver([task_id, run_id], lean))
 
-    async def _deliver(self, task_id: str, run_id: str) -> None:
+    async def _deliver(self, args: list[str], lean: bool) -> None:
         await workflow.wait_condition(cancel_requested)
+        if lean:
+            with suppress(FailureError):  # a local activity does not wrap it in an ActivityError
+                await workflow.execute_local_activity_method(
+                    TaskActivities.on_final,
+                    args=args,
+                    summary="Call on_final",
+                    start_to_close_timeout=_TIMEOUT,
+                    retry_policy=RetryPolicy(maximum_attempts=1),
+                )
+                return
         await workflow.execute_activity_method(
             TaskActivities.on_final,
-            args=[task_id, run_id],
+            args=args,
             summary="Call on_final",
-            start_to_close_timeout=timedelta(minutes=10),
+            start_to_close_timeout=_TIMEOUT,
             heartbeat_timeout=timedelta(seconds=30),
             retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=5)),
         )
 
 
-async def replace_on_final(task_id: str) -> None:
-    """Temporal tells no child that its parent was reset, so the new run must end the old one."""
-    if run_id := await workflow.execute_activity_method(
-        TaskActivities.dismiss_on_final,
-        workflow.info().original_execution_run_id,
-        summary="End the on_final workflow of the run before the reset",
-        **UNTIL_DONE,
-    ):
-        await start_on_final(task_id, run_id)
+class OnFinalChild:
+    """A task's side of that workflow."""
 
+    def __init__(self, task_id: str) -> None:
+        self._task_id = task_id
+        self._run_id = ""
+        self._watched: workflow.ChildWorkflowHandle[OnFinalWorkflow, None] | None = None
 
-async def start_on_final(task_id: str, run_id: str) -> None:
-    """A reset must replay the same child, so `run_id` must be one that the history has."""
-    with suppress(WorkflowAlreadyStartedError):  # by the run before a reset
-        await workflow.start_child_workflow(
-            OnFinalWorkflow.run,
-            args=[task_id, run_id],
-            id=names().on_final(run_id),
-            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-            static_summary="Calls on_final once its task has ended",
-        )
+    @property
+    def terminated(self) -> bool:
+        child = self._watched
+        return bool(child and child.done() and not child.cancelled() and child.exception())
+
+    async def start(self, run_id: str, *, legacy: bool = False) -> None:
+        """A reset must replay the same child, so `run_id` must be one that the history has."""
+        self._run_id, self._watched = run_id, None
+        with suppress(WorkflowAlreadyStartedError):  # by the run before a reset
+            child = await workflow.start_child_workflow(
+                OnFinalWorkflow.run,
+                args=[self._task_id, run_id] if legacy else [self._task_id, run_id, True],
+                id=names().on_final(run_id),
+                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                static_summary="Calls on_final once its task has ended",
+            )
+            self._watched = None if legacy else child
+
+    async def restart(self) -> None:
+        await self.start(self._run_id)
+
+    async def replace(self) -> None:
+        """Temporal tells no child that its parent was reset, so the new run must end the old."""
+        if run_id := await workflow.execute_activity_method(
+            TaskActivities.dismiss_on_final,
+            workflow.info().original_execution_run_id,
+            summary="End the on_final workflow of the run before the reset",
+            **UNTIL_DONE,
+        ):
+            await self.start(run_id)

@@ -42,7 +42,7 @@ from sluicegate.workflows.common import (
     uninterrupted,
     wait_until,
 )
-from sluicegate.workflows.on_final import replace_on_final, start_on_final
+from sluicegate.workflows.on_final import OnFinalChild
 from sluicegate.workflows.task.display import Display
 from sluicegate.workflows.task.machine import Machine, Run, State
 from sluicegate.workflows.task.steps import (
@@ -72,6 +72,7 @@ class TaskWorkflow:
         self._machine = Machine(run, workflow.random())
         self._inbox, self._place = self._machine.inbox, self._machine.place
         self._display = Display(self._machine)
+        self._on_final = OnFinalChild(run.task_id)
         self._activity: workflow.ActivityHandle[Any] | None = None
 
     @workflow.run
@@ -132,7 +133,9 @@ class TaskWorkflow:
         machine = self._machine
         while machine.state is not State.CLOSED:
             self._inbox.now = workflow.time()
-            if row := self._next_row():
+            if self._on_final.terminated:
+                await self._on_final.restart()
+            elif row := self._next_row():
                 for step in advance(machine, row):
                     await self._take(step)
             elif self._place.has_mail:
@@ -140,7 +143,7 @@ class TaskWorkflow:
             else:
                 self._display.explain()
                 await wait_until(
-                    lambda: self._next_row() or self._place.has_mail,
+                    lambda: self._next_row() or self._place.has_mail or self._on_final.terminated,
                     wake_at(machine),
                     "Until the wait is over" if machine.alarm else "Until the deadline",
                 )
@@ -199,7 +202,7 @@ class TaskWorkflow:
                     TaskActivities.hand_over, step, summary=summary, **UNTIL_DONE
                 )
             case Do.INHERIT:
-                await replace_on_final(self._machine.summary.id)
+                await self._on_final.replace()
                 self._activity = workflow.start_activity_method(
                     TaskActivities.inherit, summary="Find the job of earlier runs", **UNTIL_DONE
                 )
@@ -225,7 +228,7 @@ class TaskWorkflow:
                 self._place.granted(answer.grant, answer.verdict.plan.provider)
             self._machine.legacy, answer = False, answer.verdict
         if answer.on_final:
-            await start_on_final(self._machine.summary.id, self._machine.run.id)
+            await self._on_final.start(self._machine.run.id, legacy=self._machine.legacy)
         self._inbox.result = answer
 
     def _submit(self, order: SubmitOrder) -> workflow.ActivityHandle[SubmitReport]:

@@ -48,6 +48,7 @@ class State(Enum):
 
 
 _LEAVING = (State.RESTARTING, State.ENDING, State.CLOSED)
+_NO_SPEC = TaskSpec.model_construct(handler="")
 
 
 @dataclass
@@ -175,7 +176,7 @@ class Machine:
 
 def _parse(request: Any = None, *more: Any) -> tuple[TaskSpec, Carried, str | None]:
     """Plain Temporal clients may send anything, and a mistake must fail the task, not hang it."""
-    spec = TaskSpec.model_construct(handler="")
+    spec = _NO_SPEC
     try:
         spec = TaskSpec.model_validate(request)
         if more and isinstance(more[0], dict) and "version" in more[0]:
