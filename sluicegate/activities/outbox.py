@@ -5,6 +5,8 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -19,6 +21,9 @@ from sluicegate.admission.messages import (
     Grant,
     Message,
     Observed,
+    Outcome,
+    Release,
+    Settle,
     Symptom,
     Term,
     Withdraw,
@@ -36,11 +41,13 @@ U = TypeVar("U", Exchanged, Renewed)
 _GATHER = 0.02
 """The least time between two batches. The first after a quiet spell leaves at once."""
 _SLOW_GATHER = 0.2
-"""The same for tasks that leave the line, or join a long one. No capacity waits for those, and a
-batch costs admission nearly as much for one task as for ten."""
+"""The same while no capacity waits for anything in the batch. A batch costs admission nearly as
+much for one message as for ten."""
 _LONG_LINE = 50
 _CLOCK_INTERVAL = 3.0
 _REPLY_PATIENCE = 3.0
+_SLACK_HOLDS = 4.0
+"""How long a worker believes that admission has slack. While it submits, it hears sooner."""
 _ROUTINE_INTERVAL = 5.0
 _NO_REPLY = (
     TimeoutError,
@@ -52,42 +59,54 @@ _LAST_WORDS = 1.0
 """How long a stopping worker waits for its hints to leave."""
 
 
+@dataclass
+class _Sender(Generic[T, R]):
+    """One provider's next batch, and the task that will send it."""
+
+    task: asyncio.Task[None]
+    items: list[T] = field(default_factory=list)
+    done: asyncio.Future[R] | None = None
+    urgent: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class _Batches(Generic[T, R]):
     """Per provider, one call is in flight, and the next takes all that has gathered."""
 
-    def __init__(
-        self,
-        send: Callable[[str, list[T]], Awaitable[R]],
-        can_wait: Callable[[str], bool] = lambda _: False,
-    ) -> None:
+    def __init__(self, send: Callable[[str, list[T]], Awaitable[R]]) -> None:
         self._send = send
-        self._can_wait = can_wait
-        self._next: dict[str, tuple[list[T], asyncio.Future[R]]] = {}
-        self._senders: dict[str, asyncio.Task[None]] = {}
+        self._senders: dict[str, _Sender[T, R]] = {}
 
-    def add(self, provider: str, items: Sequence[T]) -> asyncio.Future[R]:
-        if provider not in self._next:
-            self._next[provider] = [], asyncio.get_running_loop().create_future()
-        gathered, done = self._next[provider]
-        gathered += items
+    def add(self, provider: str, items: Sequence[T], can_wait: bool = False) -> asyncio.Future[R]:
         if provider not in self._senders:
-            self._senders[provider] = asyncio.create_task(self._drain(provider))
-        return done
+            self._senders[provider] = _Sender(asyncio.create_task(self._drain(provider)))
+        sender = self._senders[provider]
+        sender.items += items
+        sender.done = sender.done or asyncio.get_running_loop().create_future()
+        if not can_wait:
+            sender.urgent.set()
+        return sender.done
 
     async def close(self, patience: float) -> None:
-        if self._senders:
-            await asyncio.wait(self._senders.values(), timeout=patience)
         for sender in self._senders.values():
-            sender.cancel()
+            sender.urgent.set()
+        if tasks := [sender.task for sender in self._senders.values()]:
+            await asyncio.wait(tasks, timeout=patience)
+        for task in tasks:
+            task.cancel()
 
     async def _drain(self, provider: str) -> None:
-        while provider in self._next:
-            items, done = self._next.pop(provider)
+        sender = self._senders[provider]
+        while done := sender.done:
+            items, sender.items, sender.done = sender.items, [], None
+            sender.urgent.clear()
             try:
                 done.set_result(await self._send(provider, items))
             except Exception as error:
                 done.set_exception(error)
-            await asyncio.sleep(_SLOW_GATHER if self._can_wait(provider) else _GATHER)
+            await asyncio.sleep(_GATHER)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SLOW_GATHER - _GATHER):
+                    await sender.urgent.wait()
         del self._senders[provider]
 
 
@@ -96,27 +115,26 @@ class Outbox:
         self._deployment = deployment
         self._clock = clock
         self._messages = _Batches(self._tell)
-        self._withdrawals = _Batches(self._tell, lambda _: True)
-        self._asks = _Batches(self._exchange, lambda provider: self._long_line[provider])
+        self._asks = _Batches(self._exchange)
         self._long_line: defaultdict[str, bool] = defaultdict(bool)
         self._renewals = _Batches(self._renew)
+        self._slack_until: dict[str, float] = {}
         self._clock_asked = -math.inf
         self._routine_at: dict[tuple[str, str, str | None], float] = {}
 
     @activity.defn(name="sluicegate.post")
     async def post(self, provider: str, messages: list[Message]) -> None:
         """Returns when Temporal has the messages."""
-        leaving = all(isinstance(each, Withdraw) for each in messages)
-        batches = self._withdrawals if leaving else self._messages
-        await asyncio.shield(batches.add(provider, messages))
+        await asyncio.shield(self._add(provider, messages))
 
     async def ask(self, provider: str, ask: Ask) -> Grant | None:
         """Join the line. Returns the grant if there is room now; otherwise a signal brings it."""
-        return (await asyncio.shield(self._asks.add(provider, [ask]))).get(ask.entry)
+        grants = await asyncio.shield(self._asks.add(provider, [ask], self._long_line[provider]))
+        return grants.get(ask.entry)
 
     def hint(self, provider: str, message: Message) -> None:
         """Send a message that only speeds things up, and is lost if the worker dies."""
-        self._messages.add(provider, [message])
+        self._add(provider, [message])
 
     def observe(
         self, call: Call, grant: str, symptom: Symptom, reason: str = "", *, routine: bool = False
@@ -139,9 +157,13 @@ class Outbox:
 
     async def close(self) -> None:
         await self._messages.close(_LAST_WORDS)
-        await self._withdrawals.close(0)
         await self._asks.close(0)
         await self._renewals.close(0)
+
+    def _add(self, provider: str, messages: list[Message]) -> asyncio.Future[None]:
+        slack = time.monotonic() < self._slack_until.get(provider, -math.inf)
+        can_wait = all(isinstance(m, Withdraw) or (slack and _is_routine(m)) for m in messages)
+        return self._messages.add(provider, messages, can_wait)
 
     async def _tell(self, provider: str, messages: Sequence[Message]) -> None:
         # Symptoms go first, so that a stop holds before the slot is freed. They have a signal of
@@ -169,9 +191,18 @@ class Outbox:
         return await persistently("send admission an update", update, until_found=True)
 
     async def _update(self, provider: str, name: str, argument: object, kind: type[U]) -> U:
-        """Each reply also tells the server's time."""
+        """Each reply also tells the server's time, and whether admission has slack."""
         asked_at = time.monotonic()
         admission = self._deployment.admission(provider)
         reply: U = await admission.execute_update(name, argument, result_type=kind)
         self._clock.stamped(reply.now, asked_at)
+        self._slack_until[provider] = asked_at + _SLACK_HOLDS if reply.slack else -math.inf
         return reply
+
+
+def _is_routine(message: Message) -> bool:
+    """Admission's slack says nothing of a tenant's slot, which another provider may wait for."""
+    match message:
+        case Settle(outcome=Outcome.ANSWERED) | Release(tenant=False):
+            return True
+    return False

@@ -28,6 +28,7 @@ class Holders:
         self._state = state
         self._meters = meters
         self._loans = loans
+        self._sizes: dict[str, int] = {}
         self._size = 0
         self._uncorrected_size = sum(map(charge_size, state.uncorrected.values()))
         for grant, holder in state.holders.items():
@@ -108,7 +109,7 @@ class Holders:
         del state.holders[grant]
         state.symptoms.problems.pop(grant, None)
         self.grant_of.pop(holder.entry, None)
-        self._size -= _holder_size(holder)
+        self._size -= self._sizes.pop(grant)
         self.end_reservation(holder)
         if holder.quarter:
             state.uncorrected[grant] = holder.charge
@@ -119,7 +120,8 @@ class Holders:
     def _count(self, grant: str, holder: Holder) -> None:
         lane = holder.lane
         self.grant_of[holder.entry] = grant
-        self._size += _holder_size(holder)
+        self._sizes[grant] = grant_size(holder.entry) + len(holder.account.encode())
+        self._size += self._sizes[grant]
         if holder.attempt:
             self.unsettled[grant] = holder
         if holder.token:
@@ -145,10 +147,6 @@ class Holders:
         charge = self._state.uncorrected.pop(grant)
         self._uncorrected_size -= charge_size(charge)
         return charge
-
-
-def _holder_size(holder: Holder) -> int:
-    return grant_size(holder.entry) + len(holder.account.encode())
 
 
 def charge_size(charge: Charge) -> int:

@@ -179,8 +179,8 @@ class Ledger:
             if budgets.take_report(provider, tenant, terms, want):
                 self._wake(tenant)
             allowance = budgets.allow(provider, tenant, terms, want) if terms.budget else None
-        more = allowance.fitting if allowance else want.more
-        slots = self._lend(provider, tenant, terms.quota, Want(want.using, more))
+        fitting = want._replace(more=allowance.fitting) if allowance else want
+        slots = self._lend(provider, tenant, terms.quota, fitting)
         if want.quarter:
             budgets.lend(provider, tenant, terms, want, slots)
         return Loan(slots, terms.weight or 1.0, allowance)

@@ -70,6 +70,8 @@ class Meters:
         )
 
     def take_token(self, account: str, cost: Cost, sign: int = 1) -> None:
+        if not self._state.metered:
+            return
         for name in _with_provider(account):
             add(self._out[name], cost, sign)
             if not self._out[name]:

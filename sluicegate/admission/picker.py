@@ -137,8 +137,9 @@ class Picker:
             return False
         if state.retry_pace.handlers and state.retry_pace.blocks(gate, self.now):
             return False
-        running, limit = self._holders.running[gate.account], self._limits.concurrency(gate.account)
-        return gate.need is Need.RESEND or not exceeds(running + 1, limit)
+        if (limit := self._limits.concurrency(gate.account)) is None:
+            return True
+        return gate.need is Need.RESEND or self._holders.running[gate.account] < limit
 
     def _picks(self, attempts: int, dry: bool) -> Iterator[Pick]:
         now, holders, pace = self.now, self._holders, self._limits.pace

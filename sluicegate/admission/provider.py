@@ -110,6 +110,8 @@ class Admission:
         if not self.state.metered:
             self.state.version = 2
             for holder in self.state.holders.values():
+                if holder.token:
+                    self.meters.take_token(holder.lane.account, holder.cost)
                 if holder.job and holder.tenant == holder.lane.borrows:
                     self.holders.charge(holder)
 
@@ -145,6 +147,22 @@ class Admission:
         """Seconds until every grant that is out has been used or has lapsed."""
         ends = (holder.term.not_after for holder in self.holders.unsettled.values() if holder.token)
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
+
+    def has_slack(self, now: float) -> bool:
+        """Whether no capacity would stand idle if routine reports came a fraction of a second late.
+
+        A report brings the grant for a whole window later, so only a short window cannot wait.
+        """
+        state, holders, limits = self.state, self.holders, self.limits
+        accounts = +holders.running
+        windows = (window for account in ("", *accounts) for window in limits.windows(account))
+        return not (
+            state.stops.active
+            or exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
+            or exceeds(2 * holders.running_total + 2, state.limits.concurrency)
+            or any(exceeds(2 * jobs + 2, limits.concurrency(a)) for a, jobs in accounts.items())
+            or any(window.seconds < 1 for window in windows)
+        )
 
     def receive(self, message: Message, now: float) -> None:
         state = self.state
@@ -422,9 +440,10 @@ class Admission:
         holder.account = account if entry.lane.account == POOL else ""
         self.holders.add(grant, holder)
         holder.term = _term(start, holder)
-        state.stops.granted(holder.lane, holder.number)
-        state.retry_pace.granted(holder.lane, now)
-        state.symptoms.granted(holder.lane, now)
+        lane = holder.lane
+        state.stops.granted(lane, holder.number)
+        state.retry_pace.granted(lane, now)
+        state.symptoms.granted(lane, now)
         self._announce(grant, holder)
         return True
 

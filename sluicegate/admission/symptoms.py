@@ -91,6 +91,7 @@ class Symptoms:
             self.held[key].wait(now)
 
     def _covering(self, gate: Gate | Lane) -> Iterator[_Held]:
-        for key in (f"handler {gate.handler}", f"account {gate.account}"):
-            if key in self.held and gate.need is not Need.TRACK:
-                yield self.held[key]
+        if self.held and gate.need is not Need.TRACK:
+            for key in (f"handler {gate.handler}", f"account {gate.account}"):
+                if key in self.held:
+                    yield self.held[key]

@@ -26,6 +26,8 @@ class TenantTerms(NamedTuple):
         return self[2:] != UNSET[2:]
 
     def over(self, below: "TenantTerms") -> "TenantTerms":
+        if below is UNSET:
+            return self
         values = zip(self, below, strict=True)
         return TenantTerms._make(other if own is None else own for own, other in values)
 

@@ -13,17 +13,21 @@ DIRECTORY_MEMO = "sluicegate.directory"
 FILES_MEMO = "sluicegate.files"
 
 
-class Renewed(BaseModel):
+class AdmissionReply(BaseModel):
     now: float
+    slack: bool = False
+    """Word of answered submits and ended jobs may come a moment late."""
+
+
+class Renewed(AdmissionReply):
     terms: dict[str, Term | None]
 
 
-class Exchanged(BaseModel):
-    now: float
+class Exchanged(AdmissionReply):
     grants: list[Grant]
-    waiting: int = 0
-    """The tasks in line."""
     """For the batch's asks that fitted at once. The other asks are answered by signal."""
+    waiting: int = 0
+    """How many tasks stand in line."""
 
 
 class Directory(BaseModel):

@@ -41,6 +41,7 @@ from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.changes import Entries
 from sluicegate.store.names import ADMISSION_WORKFLOW
 from sluicegate.store.singletons import Exchanged, Renewed
+from sluicegate.workflows.boundary import Boundary
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
 from sluicegate.workflows.singleton import SingletonRun, admission_summary, fail_if_reset
 
@@ -67,6 +68,7 @@ class AdmissionWorkflow:
     def __init__(self, state: bytes) -> None:
         self._run = SingletonRun()
         self._admission = Admission(STATE.unpack(state), legacy=self._run.legacy)
+        self._boundary = Boundary()
         self._replies: list[_Reply] = []
         # What this run has set off. The next one sends again whatever is still unanswered.
         self._notified = 0
@@ -86,6 +88,8 @@ class AdmissionWorkflow:
             self._admission.decide(workflow.time())
             self._fill_replies()
             self._act()
+            if not self._run.legacy:
+                self._boundary.mark()
             workflow.set_current_details(self._details())
             await self._run.wait()
             fail_if_reset()
@@ -129,12 +133,17 @@ class AdmissionWorkflow:
     @workflow.update(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
     async def exchange(self, batch: list[Any]) -> Exchanged:
         """Take a batch as `receive` does, and reply with the grants that its asks get at once."""
+        self._boundary.note_command()
         messages = self._hear("receive", [batch])
         reply = _Reply({message.entry for message in messages if isinstance(message, Ask)})
         self._replies.append(reply)
         await workflow.wait_condition(lambda: reply.ready)
-        waiting = self._admission.backlog.total
-        return Exchanged(now=workflow.time(), grants=list(reply.grants.values()), waiting=waiting)
+        return Exchanged(
+            now=workflow.time(),
+            slack=self._admission.has_slack(workflow.time()),
+            grants=list(reply.grants.values()),
+            waiting=self._admission.backlog.total,
+        )
 
     @exchange.validator
     def _check_exchange(self, batch: list[Any]) -> None:
@@ -153,7 +162,9 @@ class AdmissionWorkflow:
     def renew(self, grants: list[str]) -> Renewed:
         now = workflow.time()
         self._run.wake()
-        return Renewed(now=now, terms={g: self._admission.renew(g, now) for g in grants})
+        self._boundary.note_command()
+        terms = {grant: self._admission.renew(grant, now) for grant in grants}
+        return Renewed(now=now, slack=self._admission.has_slack(now), terms=terms)
 
     @renew.validator
     def _check_renewal(self, grants: list[str]) -> None:
@@ -286,6 +297,7 @@ class AdmissionWorkflow:
             if not task.cancelled():
                 task.result()  # a bug here must fail the workflow task, not pass unseen
 
+        self._boundary.note_command()
         asyncio.create_task(work).add_done_callback(done)
 
     async def _notify(self, notices: dict[int, Notice]) -> None:

@@ -247,3 +247,21 @@ def test_max_waiting_refuses_newcomers_for_good_until_there_is_room():
         ("a2", "tenant a allows 2 waiting tasks", False),
         ("b1", "provider acme allows 3 waiting tasks", False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("limits", "slack"),
+    [
+        ({}, True),
+        ({"rate": "20/s", "concurrency": 100, "accounts": {"*": 100}}, True),
+        ({"concurrency": 1}, False),
+        ({"accounts": {"main": 2}}, False),
+        ({"rate": "1/200ms"}, False),
+    ],
+)
+def test_reports_may_come_late_only_if_nothing_would_idle_for_it(limits, slack):
+    rig = Rig(**limits)
+    rig.ask("a", account="main")
+    rig.settle(*rig.grants())
+
+    assert rig.core.has_slack(rig.now) == slack

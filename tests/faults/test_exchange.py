@@ -1,11 +1,17 @@
 """Asking by update: a grant that fits comes in the reply."""
 
 import asyncio
+from datetime import UTC, datetime
 
-from sluicegate.admission.messages import Ask, Entry, Lane, Ticket
+from temporalio.api.enums.v1 import EventType
+from temporalio.worker import Replayer
+
+from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Settle, Ticket
 from sluicegate.admission.state import Holder
 from sluicegate.store.singletons import Exchanged
-from tests.tasks import acme
+from sluicegate.testing import until
+from sluicegate.worker import ADMISSION_WORKFLOWS, RUNNER
+from tests.tasks import acme, events_of, status_of
 
 
 def ask(task, tenant=""):
@@ -49,3 +55,52 @@ async def test_every_exchange_is_answered_while_admission_continues_as_new(deplo
     await exchange(client)
 
     assert (await admission.describe()).run_id != first.run_id
+
+
+def as_if_updates_were_lost(history):
+    """Schedule each workflow task before its signal, as an update that never arrived would have."""
+    events = history.events
+    for n in range(1, len(events) - 3):
+        if [event.event_type for event in events[n - 1 : n + 3]] == [
+            EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED,
+            EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED,
+            EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
+            EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
+        ]:
+            events[n], events[n + 1] = events[n + 1], events[n]
+            events[n].event_id, events[n + 1].event_id = n + 1, n + 2
+            events[n + 2].workflow_task_started_event_attributes.scheduled_event_id = n + 1
+            events[n + 3].workflow_task_completed_event_attributes.scheduled_event_id = n + 1
+    return history
+
+
+async def test_admission_replays_though_the_server_has_lost_updates(deploy, provider):
+    client = await deploy(acme(provider))
+    admission = client.deployment.admission("acme")
+
+    async def tell(*messages):
+        async def handled():
+            return not (await admission.describe()).raw_description.HasField(
+                "pending_workflow_task"
+            )
+
+        await client.deployment.tell("acme", messages)
+        await until(handled)
+
+    async def throttle_is_over():
+        return all(stop.next_try < datetime.now(UTC) for stop in (await status_of(client)).stops)
+
+    grant = (await exchange(client, ask("a")))["a"]
+    await tell()
+    await tell(Settle(grant, Outcome.THROTTLED, retry_after=0.3))
+    await until(throttle_is_over)
+    await tell(ask("b"))  # A replay that heard of the throttle only now would hold this one back.
+
+    scheduled = await events_of(admission, "activity_task_scheduled")
+    assert scheduled[-1].activity_type.name == "sluicegate.notify"
+    await Replayer(
+        workflows=ADMISSION_WORKFLOWS,
+        workflow_runner=RUNNER,
+        data_converter=client.deployment.temporal.data_converter,
+        build_id="sluicegate",
+    ).replay_workflow(as_if_updates_were_lost(await admission.fetch_history()))
