@@ -24,6 +24,7 @@ from sluicegate.admission.messages import (
     Outcome,
     Release,
     Settle,
+    Slack,
     Symptom,
     Term,
     Withdraw,
@@ -118,7 +119,7 @@ class Outbox:
         self._asks = _Batches(self._exchange)
         self._long_line: defaultdict[str, bool] = defaultdict(bool)
         self._renewals = _Batches(self._renew)
-        self._slack_until: dict[str, float] = {}
+        self._slack: dict[str, tuple[Slack, float]] = {}
         self._clock_asked = -math.inf
         self._routine_at: dict[tuple[str, str, str | None], float] = {}
 
@@ -161,8 +162,13 @@ class Outbox:
         await self._renewals.close(0)
 
     def _add(self, provider: str, messages: list[Message]) -> asyncio.Future[None]:
-        slack = time.monotonic() < self._slack_until.get(provider, -math.inf)
-        can_wait = all(isinstance(m, Withdraw) or (slack and _is_routine(m)) for m in messages)
+        slack, until = self._slack.get(provider, (Slack(), math.inf))
+        slack = slack if time.monotonic() < until else Slack()
+        match messages:
+            case [Settle(outcome=Outcome.ANSWERED), Release() as release]:
+                can_wait = _can_wait(release, slack)  # the settle only repeats the submit's hint
+            case _:
+                can_wait = all(_can_wait(each, slack) for each in messages)
         return self._messages.add(provider, messages, can_wait)
 
     async def _tell(self, provider: str, messages: Sequence[Message]) -> None:
@@ -196,13 +202,14 @@ class Outbox:
         admission = self._deployment.admission(provider)
         reply: U = await admission.execute_update(name, argument, result_type=kind)
         self._clock.stamped(reply.now, asked_at)
-        self._slack_until[provider] = asked_at + _SLACK_HOLDS if reply.slack else -math.inf
+        self._slack[provider] = reply.slack, asked_at + _SLACK_HOLDS
         return reply
 
 
-def _is_routine(message: Message) -> bool:
-    """Admission's slack says nothing of a tenant's slot, which another provider may wait for."""
+def _can_wait(message: Message, slack: Slack) -> bool:
     match message:
-        case Settle(outcome=Outcome.ANSWERED) | Release(tenant=False):
-            return True
-    return False
+        case Settle(outcome=Outcome.ANSWERED):
+            return slack.settles
+        case Release(tenant=False):
+            return slack.releases
+    return isinstance(message, Withdraw)

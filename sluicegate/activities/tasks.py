@@ -1,7 +1,6 @@
 """A task's dealings with things other than its provider and admission."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
@@ -23,9 +22,6 @@ from sluicegate.store.shapes import CheckOrder, HandOver, Inheritance, Opening, 
 from sluicegate.store.slots import hand_over
 from sluicegate.store.tasks import describe_task, read_record
 
-_MOST_LOCAL_CALLS = 10
-"""Of `on_final`. Each takes one of the worker's places for workflow tasks, which tasks need."""
-
 
 class TaskActivities:
     def __init__(
@@ -38,7 +34,6 @@ class TaskActivities:
         self._deployment = calls.deployment
         config = calls.catalog.config
         self._on_final = load_function(config.on_final, "on_final", config)
-        self._local_calls = 0
 
     @activity.defn(name="sluicegate.check")
     async def check(self, order: CheckOrder) -> Opening | Verdict:
@@ -111,17 +106,6 @@ class TaskActivities:
             ).cancel()
         return activity.info().workflow_run_id if self._on_final else None
 
-    @contextmanager
-    def _local_call(self) -> Iterator[None]:
-        if self._local_calls >= _MOST_LOCAL_CALLS:
-            busy = "Other calls are under way, so this one is left to a regular activity."
-            raise ApplicationError(busy, category=ApplicationErrorCategory.BENIGN)
-        self._local_calls += 1
-        try:
-            yield
-        finally:
-            self._local_calls -= 1
-
     @activity.defn(name="sluicegate.on_final")
     async def on_final(self, task_id: str, run_id: str) -> None:
         run = await describe_task(self._deployment, task_id, run_id)
@@ -130,7 +114,7 @@ class TaskActivities:
             return  # the run that follows has a workflow like this of its own
         if self._on_final is None or run.close_time is None:
             raise ApplicationError("waiting for the task's end, and for a worker with on_final")
-        with self._local_call() if activity.info().is_local else self._calls.running():
+        with self._calls.running():
             record = await read_record(self._deployment, run)
             try:
                 await call_hook(self._on_final, record)

@@ -312,6 +312,15 @@ Message = Annotated[
 # From admission.
 
 
+class Slack(NamedTuple):
+    """Which routine reports may come a fraction of a second late, with no capacity idle for it."""
+
+    settles: bool = False
+    """Of submits that were answered."""
+    releases: bool = False
+    """Of jobs' slots. A tenant's slot is another matter, since any provider may wait for it."""
+
+
 class Term(NamedTuple):
     """When a grant may be used."""
 

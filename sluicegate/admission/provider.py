@@ -42,6 +42,7 @@ from sluicegate.admission.messages import (
     SetBudget,
     SetRate,
     Settle,
+    Slack,
     Term,
     Ticket,
     Used,
@@ -148,20 +149,15 @@ class Admission:
         ends = (holder.term.not_after for holder in self.holders.unsettled.values() if holder.token)
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
 
-    def has_slack(self, now: float) -> bool:
-        """Whether no capacity would stand idle if routine reports came a fraction of a second late.
-
-        A report brings the grant for a whole window later, so only a short window cannot wait.
-        """
+    def slack(self, now: float) -> Slack:
+        """Under a rate that binds, settles that overtake each other would leave gaps in it."""
         state, holders, limits = self.state, self.holders, self.limits
-        accounts = +holders.running
-        windows = (window for account in ("", *accounts) for window in limits.windows(account))
-        return not (
-            state.stops.active
-            or exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
-            or exceeds(2 * holders.running_total + 2, state.limits.concurrency)
-            or any(exceeds(2 * jobs + 2, limits.concurrency(a)) for a, jobs in accounts.items())
-            or any(window.seconds < 1 for window in windows)
+        crowded = exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
+        slots = [(holders.running_total, state.limits.concurrency)]
+        slots += ((jobs, limits.concurrency(name)) for name, jobs in (+holders.running).items())
+        return Slack(
+            settles=not (self.backlog.queues or state.stops.active or crowded),
+            releases=not any(exceeds(2 * (jobs + 1), most) for jobs, most in slots),
         )
 
     def receive(self, message: Message, now: float) -> None:

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Term
+from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Slack, Term
 from sluicegate.admission.terms import Layer
 
 DIRECTORY_MEMO = "sluicegate.directory"
@@ -15,8 +15,7 @@ FILES_MEMO = "sluicegate.files"
 
 class AdmissionReply(BaseModel):
     now: float
-    slack: bool = False
-    """Word of answered submits and ended jobs may come a moment late."""
+    slack: Slack = Slack()
 
 
 class Renewed(AdmissionReply):

@@ -140,7 +140,7 @@ class AdmissionWorkflow:
         await workflow.wait_condition(lambda: reply.ready)
         return Exchanged(
             now=workflow.time(),
-            slack=self._admission.has_slack(workflow.time()),
+            slack=self._admission.slack(workflow.time()),
             grants=list(reply.grants.values()),
             waiting=self._admission.backlog.total,
         )
@@ -164,7 +164,7 @@ class AdmissionWorkflow:
         self._run.wake()
         self._boundary.note_command()
         terms = {grant: self._admission.renew(grant, now) for grant in grants}
-        return Renewed(now=now, slack=self._admission.has_slack(now), terms=terms)
+        return Renewed(now=now, slack=self._admission.slack(now), terms=terms)
 
     @renew.validator
     def _check_renewal(self, grants: list[str]) -> None:

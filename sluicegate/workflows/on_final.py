@@ -5,13 +5,11 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import FailureError, WorkflowAlreadyStartedError
+from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.store.names import FINAL_WORKFLOW
 from sluicegate.workflows.common import UNTIL_DONE, cancel_requested, names, uninterrupted
-
-_TIMEOUT = timedelta(minutes=10)
 
 
 @workflow.defn(name=FINAL_WORKFLOW)
@@ -20,34 +18,23 @@ class OnFinalWorkflow:
     about, so it also hears of a terminated task, which runs no code of its own."""
 
     @workflow.run
-    async def run(self, task_id: str, run_id: str, lean: bool = False) -> None:
-        """If `lean`, the first try is a local activity, which spares the server four writes."""
-        await uninterrupted(self._deliver([task_id, run_id], lean))
+    async def run(self, task_id: str, run_id: str) -> None:
+        await uninterrupted(self._deliver(task_id, run_id))
 
-    async def _deliver(self, args: list[str], lean: bool) -> None:
+    async def _deliver(self, task_id: str, run_id: str) -> None:
         await workflow.wait_condition(cancel_requested)
-        if lean:
-            with suppress(FailureError):  # a local activity does not wrap it in an ActivityError
-                await workflow.execute_local_activity_method(
-                    TaskActivities.on_final,
-                    args=args,
-                    summary="Call on_final",
-                    start_to_close_timeout=_TIMEOUT,
-                    retry_policy=RetryPolicy(maximum_attempts=1),
-                )
-                return
         await workflow.execute_activity_method(
             TaskActivities.on_final,
-            args=args,
+            args=[task_id, run_id],
             summary="Call on_final",
-            start_to_close_timeout=_TIMEOUT,
+            start_to_close_timeout=timedelta(minutes=10),
             heartbeat_timeout=timedelta(seconds=30),
             retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=5)),
         )
 
 
 class OnFinalChild:
-    """A task's side of that workflow."""
+    """A task's side of that workflow. A run of release 0.1 does not replace a terminated one."""
 
     def __init__(self, task_id: str) -> None:
         self._task_id = task_id
@@ -65,7 +52,7 @@ class OnFinalChild:
         with suppress(WorkflowAlreadyStartedError):  # by the run before a reset
             child = await workflow.start_child_workflow(
                 OnFinalWorkflow.run,
-                args=[self._task_id, run_id] if legacy else [self._task_id, run_id, True],
+                args=[self._task_id, run_id],
                 id=names().on_final(run_id),
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
                 static_summary="Calls on_final once its task has ended",

@@ -17,6 +17,7 @@ from sluicegate.admission.messages import (
     SetAccount,
     SetRate,
     Settle,
+    Slack,
     Withdraw,
 )
 from sluicegate.admission.provider import LONGEST_TERM
@@ -252,16 +253,16 @@ def test_max_waiting_refuses_newcomers_for_good_until_there_is_room():
 @pytest.mark.parametrize(
     ("limits", "slack"),
     [
-        ({}, True),
-        ({"rate": "20/s", "concurrency": 100, "accounts": {"*": 100}}, True),
-        ({"concurrency": 1}, False),
-        ({"accounts": {"main": 2}}, False),
-        ({"rate": "1/200ms"}, False),
+        ({}, Slack(settles=True, releases=True)),
+        ({"rate": "20/s", "concurrency": 100, "accounts": {"*": 100}}, Slack(True, True)),
+        ({"rate": "1/min"}, Slack(settles=False, releases=True)),
+        ({"accounts": {"main": 3}}, Slack(settles=True, releases=False)),
+        ({"concurrency": 1}, Slack(settles=False, releases=False)),
     ],
 )
 def test_reports_may_come_late_only_if_nothing_would_idle_for_it(limits, slack):
     rig = Rig(**limits)
-    rig.ask("a", account="main")
-    rig.settle(*rig.grants())
+    rig.ask_many("task", 2, account="main")
+    rig.grants()
 
-    assert rig.core.has_slack(rig.now) == slack
+    assert rig.core.slack(rig.now) == slack

@@ -23,16 +23,6 @@ def notify(record):
         raise ConnectionError("the application is down")
     delivered[record.id] = record
 """
-HANGING_HOOK = """
-import asyncio
-from temporalio import activity
-
-local, go_on = [], asyncio.Event()
-
-async def notify(record):
-    local.append(activity.info().is_local)
-    await go_on.wait()
-"""
 
 
 async def terminate_on_final(client, task):
@@ -67,21 +57,6 @@ async def test_on_final_gets_every_record_and_holds_no_slot(
     await until(lambda: len(hook.delivered) == 4)
 
     assert hook.delivered == {id: await client.get(id) for id in "abcd"}
-
-
-async def test_calls_of_on_final_that_hang_hold_up_no_task(deploy, provider, tmp_path, monkeypatch):
-    (tmp_path / "hanging_hook.py").write_text(HANGING_HOOK)
-    monkeypatch.syspath_prepend(tmp_path)
-    hook = __import__("hanging_hook")
-    monkeypatch.setattr("sluicegate.activities.tasks._MOST_LOCAL_CALLS", 1)
-    client = await deploy(acme(provider) | {"on_final": "hanging_hook:notify"})
-    try:
-        await all_succeed([await submit(client, name) for name in "abc"])
-        await until(lambda: len(hook.local) == 3)
-    finally:
-        hook.go_on.set()
-
-    assert sorted(hook.local) == [False, False, True]
 
 
 @workflow.defn(sandboxed=False)
