@@ -66,6 +66,9 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
+_SMALL_GAP = 0.05
+"""A settle that overtakes another leaves one gap between sends unused. At rates with smaller gaps
+than this, a message for every settle costs more, since admission then stalls more often."""
 
 
 class Admission:
@@ -150,13 +153,15 @@ class Admission:
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
 
     def slack(self, now: float) -> Slack:
-        """Under a rate that binds, settles that overtake each other would leave gaps in it."""
         state, holders, limits = self.state, self.holders, self.limits
+        accounts = +holders.running
+        windows = (window for account in ("", *accounts) for window in limits.windows(account))
+        paced = spacing(limits.pace) > _SMALL_GAP or any(window.seconds < 1 for window in windows)
         crowded = exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
         slots = [(holders.running_total, state.limits.concurrency)]
-        slots += ((jobs, limits.concurrency(name)) for name, jobs in (+holders.running).items())
+        slots += ((jobs, limits.concurrency(name)) for name, jobs in accounts.items())
         return Slack(
-            settles=not (self.backlog.queues or state.stops.active or crowded),
+            settles=not ((paced and self.backlog.queues) or state.stops.active or crowded),
             releases=not any(exceeds(2 * (jobs + 1), most) for jobs, most in slots),
         )
 

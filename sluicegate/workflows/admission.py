@@ -98,7 +98,7 @@ class AdmissionWorkflow:
             for reply in self._replies:
                 reply.ready = True
             await workflow.wait_condition(workflow.all_handlers_finished)
-        workflow.continue_as_new(self.snapshot(), memo=workflow.memo())
+        self._run.continue_as_new(self.snapshot())
 
     # Signals take any arguments, since one too many would fail every later workflow task.
 
@@ -147,6 +147,7 @@ class AdmissionWorkflow:
 
     @exchange.validator
     def _check_exchange(self, batch: list[Any]) -> None:
+        self._run.refuse_if_ended()
         if self._admission.legacy:
             raise ApplicationError("release 0.1 began this run; use the signal `receive`")
 
@@ -168,6 +169,7 @@ class AdmissionWorkflow:
 
     @renew.validator
     def _check_renewal(self, grants: list[str]) -> None:
+        self._run.refuse_if_ended()
         fail_if_reset()
 
     @workflow.query(description="Limits, use, backlog and pause.")

@@ -51,7 +51,7 @@ class LedgerWorkflow:
             self._publish()
             await self._run.wait()
             fail_if_reset()
-        workflow.continue_as_new(self.snapshot(), memo=workflow.memo())
+        self._run.continue_as_new(self.snapshot())
 
     @workflow.signal
     def configure(self, *args: Any) -> None:
@@ -76,6 +76,7 @@ class LedgerWorkflow:
 
     @lend.validator
     def _check_borrow(self, borrow: Borrow) -> None:
+        self._run.refuse_if_ended()
         fail_if_reset()
         if any(want.quarter for want in borrow.tenants.values()):
             self._run.refuse_if_legacy()

@@ -1,5 +1,7 @@
 """What the runs of admission and the ledger have in common."""
 
+from typing import NoReturn
+
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
@@ -27,6 +29,7 @@ class SingletonRun:
         """A worker of release 0.1 began this run. It must behave the same on every worker, so it
         ignores all that 0.1 would drop. The marker keeps such workers from advancing other runs."""
         self.roll_over = False
+        self._ended = False
         self._news = False
         self._files: FilesInForce | None = None
         self._copier = Copier(self.wake)
@@ -36,6 +39,18 @@ class SingletonRun:
         fail_if_reset()
         if self.legacy:
             raise ApplicationError("release 0.1 began this run; the signal `roll_over` ends it")
+
+    def refuse_if_ended(self) -> None:
+        """For a validator. The SDK has been seen to hand a run an update after it continued as new.
+
+        Temporal would refuse that workflow task, and nothing would move until it timed out.
+        """
+        if self._ended:
+            raise ApplicationError("this run has continued as new; ask the next")
+
+    def continue_as_new(self, state: bytes) -> NoReturn:
+        self._ended = True
+        workflow.continue_as_new(state, memo=workflow.memo())
 
     def wake(self) -> None:
         self._news = True

@@ -255,9 +255,9 @@ def test_max_waiting_refuses_newcomers_for_good_until_there_is_room():
     [
         ({}, Slack(settles=True, releases=True)),
         ({"rate": "20/s", "concurrency": 100, "accounts": {"*": 100}}, Slack(True, True)),
-        ({"rate": "1/min"}, Slack(settles=False, releases=True)),
+        ({"rate": "1/min"}, Slack(settles=True, releases=True)),
+        ({"rate": "1/s", "concurrency": 1}, Slack(settles=False, releases=False)),
         ({"accounts": {"main": 3}}, Slack(settles=True, releases=False)),
-        ({"concurrency": 1}, Slack(settles=False, releases=False)),
     ],
 )
 def test_reports_may_come_late_only_if_nothing_would_idle_for_it(limits, slack):
