@@ -4,6 +4,7 @@ import asyncio
 from datetime import UTC, datetime
 
 from temporalio.api.enums.v1 import EventType
+from temporalio.client import WorkflowUpdateFailedError
 from temporalio.worker import Replayer
 
 from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Settle, Ticket
@@ -20,7 +21,12 @@ def ask(task, tenant=""):
 
 async def exchange(client, *messages):
     admission = client.deployment.admission("acme")
-    reply = await admission.execute_update("exchange", messages, result_type=Exchanged)
+    try:
+        reply = await admission.execute_update("exchange", messages, result_type=Exchanged)
+    except WorkflowUpdateFailedError as error:
+        if "ask the next" not in str(error.cause):
+            raise
+        return await exchange(client, *messages)
     return {grant.entry.ticket.task: grant.id for grant in reply.grants}
 
 
