@@ -42,6 +42,7 @@ from sluicegate.admission.messages import (
     SetBudget,
     SetRate,
     Settle,
+    Slack,
     Term,
     Ticket,
     Used,
@@ -65,6 +66,9 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
+_SMALL_GAP = 0.05
+"""A settle that overtakes another leaves one gap between sends unused. At rates with smaller gaps
+than this, a message for every settle costs more, since admission then stalls more often."""
 
 
 class Admission:
@@ -110,6 +114,8 @@ class Admission:
         if not self.state.metered:
             self.state.version = 2
             for holder in self.state.holders.values():
+                if holder.token:
+                    self.meters.take_token(holder.lane.account, holder.cost)
                 if holder.job and holder.tenant == holder.lane.borrows:
                     self.holders.charge(holder)
 
@@ -145,6 +151,19 @@ class Admission:
         """Seconds until every grant that is out has been used or has lapsed."""
         ends = (holder.term.not_after for holder in self.holders.unsettled.values() if holder.token)
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
+
+    def slack(self, now: float) -> Slack:
+        state, holders, limits = self.state, self.holders, self.limits
+        accounts = +holders.running
+        windows = (window for account in ("", *accounts) for window in limits.windows(account))
+        paced = spacing(limits.pace) > _SMALL_GAP or any(window.seconds < 1 for window in windows)
+        crowded = exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
+        slots = [(holders.running_total, state.limits.concurrency)]
+        slots += ((jobs, limits.concurrency(name)) for name, jobs in accounts.items())
+        return Slack(
+            settles=not ((paced and self.backlog.queues) or state.stops.active or crowded),
+            releases=not any(exceeds(2 * (jobs + 1), most) for jobs, most in slots),
+        )
 
     def receive(self, message: Message, now: float) -> None:
         state = self.state
@@ -422,9 +441,10 @@ class Admission:
         holder.account = account if entry.lane.account == POOL else ""
         self.holders.add(grant, holder)
         holder.term = _term(start, holder)
-        state.stops.granted(holder.lane, holder.number)
-        state.retry_pace.granted(holder.lane, now)
-        state.symptoms.granted(holder.lane, now)
+        lane = holder.lane
+        state.stops.granted(lane, holder.number)
+        state.retry_pace.granted(lane, now)
+        state.symptoms.granted(lane, now)
         self._announce(grant, holder)
         return True
 

@@ -6,20 +6,23 @@ from pydantic import BaseModel
 from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Term
+from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Slack, Term
 from sluicegate.admission.terms import Layer
 
 DIRECTORY_MEMO = "sluicegate.directory"
 FILES_MEMO = "sluicegate.files"
 
 
-class Renewed(BaseModel):
+class AdmissionReply(BaseModel):
     now: float
+    slack: Slack = Slack()
+
+
+class Renewed(AdmissionReply):
     terms: dict[str, Term | None]
 
 
-class Exchanged(BaseModel):
-    now: float
+class Exchanged(AdmissionReply):
     grants: list[Grant]
     """For the batch's asks that fitted at once. The other asks are answered by signal."""
     waiting: int = 0

@@ -25,6 +25,18 @@ def notify(record):
 """
 
 
+async def terminate_on_final(client, task):
+    """Returns once the task has started another such workflow."""
+    run = await client.deployment.task(task.id).describe()
+    child = client.temporal.get_workflow_handle(client.deployment.names.on_final(run.run_id))
+    await child.terminate()
+
+    async def is_back():
+        return (await child.describe()).close_time is None
+
+    await until(is_back)
+
+
 async def test_on_final_gets_every_record_and_holds_no_slot(
     deploy, provider, tmp_path, monkeypatch
 ):
@@ -35,6 +47,7 @@ async def test_on_final_gets_every_record_and_holds_no_slot(
     await all_succeed([await submit(client, name, account="main") for name in "ab"])
     cancelled, terminated = [await submit(client, name, delay="1h") for name in "cd"]
     await waits_for(client, terminated, "delayed")
+    await terminate_on_final(client, terminated)
     await cancelled.cancel()
     await client.deployment.task(terminated.id).terminate()
     await until(lambda: len(set(hook.calls)) == 4)
