@@ -88,12 +88,18 @@ def complain(error: SluicegateError | RPCError) -> int:
 
 def safe(value: object) -> str:
     """Spell out control characters, so that users' text cannot drive a terminal or add a line."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+    if (text := str(value)).isprintable():
+        return text
+    controls = (char for char in set(text) if not char.isprintable())
+    return text.translate({ord(char): ascii(char)[1:-1] for char in controls})
 
 
 def say(line: str, style: str | None = None) -> None:
     """Print one line of a report."""
-    out.print(safe(line), style=style, soft_wrap=True)
+    if style:
+        out.print(safe(line), style=style, soft_wrap=True)
+    else:  # rich would measure every character, and would write across a progress bar.
+        print(safe(line), flush=True)
 
 
 def show(report: RenderableType) -> None:
