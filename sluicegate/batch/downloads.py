@@ -19,6 +19,7 @@ from sluicegate.handlers.credentials import unmask
 from sluicegate.handlers.fetch import FetchFailed, FileMissing
 from sluicegate.model.errors import InvalidTask, SluicegateError
 from sluicegate.model.logs import log
+from sluicegate.model.params import strings_in
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.units import parse_duration
 
@@ -38,11 +39,7 @@ def result_urls(result: Any, params: Any) -> list[str]:
 
 
 def _urls(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _urls(item)
-    elif isinstance(value, str) and _URL.fullmatch(value):
-        yield value
+    return filter(_URL.fullmatch, strings_in(value))
 
 
 class Downloads:

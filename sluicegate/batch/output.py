@@ -12,6 +12,7 @@ from sluicegate.batch.sheets import MOST_ROWS, Table, write_csv, write_workbook
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import Stage, State, task_key
 from sluicegate.batch.texts import save_texts, text_of
+from sluicegate.handlers.http.templates import as_text
 from sluicegate.model.errors import BadInput, SluicegateError
 
 NOT_STARTED = "NOT_STARTED"
@@ -174,10 +175,4 @@ def _table(rows: Spool, lines: Iterable[dict[str, Any]]) -> Table:
             "error_message": error.get("message"),
         }
         values = (*map(line["input"].get, names), *map(outcome.get, _COLUMNS))
-        yield list(map(_cell, values))
-
-
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        yield ["" if value is None else as_text(value) for value in values]

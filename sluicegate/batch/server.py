@@ -5,15 +5,13 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.envconfig import ClientConfig
 
 from sluicegate.client import Client
+from sluicegate.client.connection import connection_settings
 from sluicegate.embedded import AlreadyServing, embedded_server, take_lock
 from sluicegate.model.config import Config
-from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.model.errors import BadInput
 from sluicegate.store.disk import DEFAULT_DIRECTORY
-
-DIRECTORY = DEFAULT_DIRECTORY
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ async def batch_server(config: Config) -> AsyncIterator[Server]:
     """Use the configured server, else that of a `dev` in this directory, else an embedded one."""
     async with AsyncExitStack() as stack:
         address, own = None, False
-        if not server_configured():
+        if not connection_settings():
             try:
                 address, own = await stack.enter_async_context(_embedded()), True
             except AlreadyServing as serving:
@@ -48,27 +46,20 @@ async def batch_server(config: Config) -> AsyncIterator[Server]:
         yield await Server.describe(await Client.connect(address, config=config), own=own)
 
 
-def server_configured() -> bool:
-    try:
-        return bool(ClientConfig.load_client_connect_config())
-    except RuntimeError as error:
-        raise ConfigError(f"Temporal's connection settings: {error}") from None
-
-
 @asynccontextmanager
 async def _embedded() -> AsyncIterator[str]:
     # Unlike that of `dev`, the server of another `run` cannot be shared: it ends with its batch.
     with ExitStack() as stack:
         try:
-            DIRECTORY.mkdir(mode=0o700, exist_ok=True)
-            lock = stack.enter_context((DIRECTORY / "run.lock").open("ab"))
+            DEFAULT_DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+            lock = stack.enter_context((DEFAULT_DIRECTORY / "run.lock").open("ab"))
             take_lock(lock)
         except BlockingIOError:
             raise BadInput(
-                f"another `sluicegate run` is using {DIRECTORY}; wait for it to end. To run"
+                f"another `sluicegate run` is using {DEFAULT_DIRECTORY}; wait for it to end. To run"
                 " several batches at once, start `sluicegate dev` first"
             ) from None
         except OSError as error:
-            raise BadInput(f"cannot store tasks in {DIRECTORY}: {error.strerror}") from None
-        async with embedded_server(DIRECTORY, ui=False) as server:
+            raise BadInput(f"cannot store tasks in {DEFAULT_DIRECTORY}: {error.strerror}") from None
+        async with embedded_server(DEFAULT_DIRECTORY, ui=False) as server:
             yield server.address

@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import closing
 
 from sluicegate.batch.input.taskfile import Entry, digest
-from sluicegate.batch.server import DIRECTORY, Server
+from sluicegate.batch.server import Server
 from sluicegate.batch.spool import Spool
 from sluicegate.client import Client, Task
 from sluicegate.store.deployment import describe
+from sluicegate.store.disk import DEFAULT_DIRECTORY
 
-_PATH = DIRECTORY / "submitted.db"
+_PATH = DEFAULT_DIRECTORY / "submitted.db"
 
 
 async def submit_rows(
@@ -49,7 +50,7 @@ async def submit_rows(
 
 def _open(warn: Callable[[str], None]) -> sqlite3.Connection:
     try:
-        DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+        DEFAULT_DIRECTORY.mkdir(mode=0o700, exist_ok=True)
         return _connect(str(_PATH))
     except (OSError, sqlite3.Error) as error:  # as in a container whose folder is read-only
         warn(f"Cannot write {_PATH} ({error}), so only Temporal will remember these rows.")

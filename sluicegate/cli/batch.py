@@ -16,7 +16,7 @@ from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.output import NOT_STARTED, UNFINISHED, Output, Tally
 from sluicegate.batch.plan import Need, Plan
 from sluicegate.batch.runner import WINDOW, Runner
-from sluicegate.batch.server import DIRECTORY, Server, batch_server
+from sluicegate.batch.server import Server, batch_server
 from sluicegate.batch.spending import Forecast, Spending, forecast, parse_maximum
 from sluicegate.batch.spool import Spool, spooled
 from sluicegate.batch.state import Stage, State, open_state
@@ -25,12 +25,14 @@ from sluicegate.cli.arguments import MayPayTwiceFlag
 from sluicegate.cli.common import command, confirm, log_to_stderr, note, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile, Yes
 from sluicegate.cli.progress import progress
-from sluicegate.cli.rows import RowOptions, checking, count_rows, with_rows
+from sluicegate.cli.rows import RowOptions, checking, with_rows
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.records import Status
+from sluicegate.model.units import counted
 from sluicegate.model.usage import Usage
+from sluicegate.store.disk import DEFAULT_DIRECTORY
 from sluicegate.worker import Worker
 
 LARGE_BATCH = 100
@@ -165,9 +167,11 @@ def _describe(plan: Plan) -> str:
         if count or need in (Need.DONE, Need.NEW, Need.CHANGED)
     )
     removed = (
-        f" Left out, as no longer in the file: {count_rows(plan.removed)}." if plan.removed else ""
+        f" Left out, as no longer in the file: {counted(plan.removed, 'row')}."
+        if plan.removed
+        else ""
     )
-    return f"{count_rows(plan.rows)}: {', '.join(counts)}.{removed}"
+    return f"{counted(plan.rows, 'row')}: {', '.join(counts)}.{removed}"
 
 
 def _preview(
@@ -185,7 +189,7 @@ def _preview(
     say(_describe(plan))
     for line in costs.describe(ahead, maximum):
         say(line)
-    say(f"This is a dry run. Without --dry-run, {count_rows(ahead.within)} would run.")
+    say(f"This is a dry run. Without --dry-run, {counted(ahead.within, 'row')} would run.")
     for task in first:
         say(f"  {json.dumps(task, ensure_ascii=False)[:400]}")
 
@@ -198,7 +202,7 @@ def _plan_json(plan: Plan) -> dict[str, Any]:
 def _ask(ahead: Forecast, maximum: Usage, yes: bool) -> None:
     resumed = ahead.needs[Need.UNFINISHED]
     fresh = ahead.needs.total() - resumed
-    question = f"Pay for {count_rows(fresh)}"
+    question = f"Pay for {counted(fresh, 'row')}"
     if resumed:
         question += f" and {resumed:,} unfinished"
     question += costs.price_tag(ahead, maximum)
@@ -217,7 +221,9 @@ async def _carry_out(
     if not server.own:
         await server.client.status()  # Without a worker, this fails where the rows would hang.
     elif strangers := await runner.hold_other_batches():
-        note(f"Tasks that were submitted to {DIRECTORY} earlier will run too: {strangers:,}.")
+        note(
+            f"Tasks that were submitted to {DEFAULT_DIRECTORY} earlier will run too: {strangers:,}."
+        )
     async with AsyncExitStack() as stack:
         advance = stack.enter_context(progress("Running", total))
         log_to_stderr("warning")  # Set up inside the progress bar, it prints above it.
@@ -262,12 +268,14 @@ def _report(tally: Tally, plan: Plan, spending: Spending, output: Output, as_jso
             advice = f"  ({_ADVICE[status]})" if status in _ADVICE else ""
             say(f"{count:>8,}  {status}{advice}")
         for error, count in tally.download_errors.most_common(3):
-            say(f"Files of {count_rows(count)} are missing, and the next run tries again: {error}")
+            say(
+                f"Files of {counted(count, 'row')} are missing, and the next run tries again: {error}"
+            )
         for line in costs.sum_up(spending):
             say(line)
         files = f", with files in {output.files}" if output.files.exists() else ""
         say(f"Wrote {output.path}{files}.")
         if output.text_dir:
-            say(f"{output.text_dir} has the text of {count_rows(tally.texts)}.")
+            say(f"{output.text_dir} has the text of {counted(tally.texts, 'row')}.")
     unsuccessful = tally.statuses.keys() - {Status.SUCCEEDED, NOT_STARTED, UNFINISHED}
     return int(bool(unsuccessful or undownloaded))

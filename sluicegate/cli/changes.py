@@ -18,6 +18,7 @@ from sluicegate.client import Client, actions, erasing
 from sluicegate.client.changing import Changes
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Status
+from sluicegate.model.units import counted
 
 Ids = Annotated[
     list[str] | None, typer.Argument(metavar="ID...", help="Tasks by id, in place of filters.")
@@ -156,7 +157,7 @@ async def erase(
             elif as_json:
                 print_json({"id": id, "erased": True})
     if not as_json:
-        say(f"Erased {_tasks(erased)}.")
+        say(f"Erased {counted(erased, 'task')}.")
     if erased:
         note(f"Budgets still count what was spent. {_ID_IS_FREE}")
     return status
@@ -188,7 +189,7 @@ async def _by_id(
 async def _agreed(question: str, client: Client, filters: dict[str, Any], yes: bool) -> int:
     """Return the number of matching tasks, once the user has agreed to change them."""
     total = await client.count(**filters)
-    tasks = f"{_tasks(total)} with status {' or '.join(filters['status'])}"
+    tasks = f"{counted(total, 'task')} with status {' or '.join(filters['status'])}"
     if total:
         confirm(question.format(tasks), yes=yes)
     else:
@@ -205,8 +206,4 @@ async def _by_filter(done: str, changed: AsyncIterator[str], total: int, as_json
             if as_json:
                 print_json({"id": id, done: True})
     if not as_json:
-        say(f"{done.capitalize()} {_tasks(count)}.")
-
-
-def _tasks(count: int) -> str:
-    return "1 task" if count == 1 else f"{count:,} tasks"
+        say(f"{done.capitalize()} {counted(count, 'task')}.")

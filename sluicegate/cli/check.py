@@ -7,12 +7,16 @@ from pathlib import Path
 from temporalio.client import WorkflowUpdateFailedError
 from temporalio.service import RPCError
 
-from sluicegate.batch.server import server_configured
 from sluicegate.cli.common import command, complain, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.cli.render import differing_files
 from sluicegate.client import Client
-from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, reaching_temporal
+from sluicegate.client.connection import (
+    WORKER_TIMEOUT,
+    NoWorker,
+    connection_settings,
+    reaching_temporal,
+)
 from sluicegate.client.converters import configured_converter
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import DEFAULT_FILE, Config
@@ -61,7 +65,7 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
     try:
         client = await Client.connect(config=config)
     except Unavailable:
-        if server_configured():
+        if connection_settings():
             raise
         yield "temporal", "none is configured or running; `dev` and `run` bring their own"
         return

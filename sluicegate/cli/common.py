@@ -3,12 +3,13 @@
 import asyncio
 import functools
 import gc
+import inspect
 import json
 import logging
 import re
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import typer
@@ -56,6 +57,12 @@ def _prepare_process() -> None:
     Runtime.set_default(
         Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False
     )
+
+
+def set_parameters(function: Any, parameters: Sequence[inspect.Parameter]) -> None:
+    """Have typer take these for a wrapper's parameters, in place of those of what it wraps."""
+    function.__signature__ = inspect.Signature(parameters)
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
 
 
 def on_stop(action: Callable[[], object]) -> None:
@@ -114,6 +121,13 @@ def note(line: str, style: str | None = None) -> None:
 
 def print_json(value: BaseModel | Mapping[str, Any]) -> None:
     print(json.dumps(to_jsonable_python(value)), flush=True)
+
+
+def report(sentence: str, facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        say(sentence)
 
 
 def confirm(question: str, *, yes: bool) -> None:

@@ -1,11 +1,11 @@
 """`pause`, `resume` and `limit`, which steer admission at run time, and `changes`, their log."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from sluicegate.cli import render
-from sluicegate.cli.common import command, print_json, say, show
+from sluicegate.cli.common import command, print_json, report, say, show
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
@@ -113,10 +113,3 @@ def describe_change(value: object, reset: bool, *, tenant: bool = False) -> str:
         raise BadInput("give either the new limit, or --reset")
     below = "its plan or the file" if tenant else "the file"
     return f"follows {below} again" if reset else f"is now {value}"
-
-
-def report(sentence: str, facts: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print_json(facts)
-    else:
-        say(sentence)

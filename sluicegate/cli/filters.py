@@ -3,15 +3,16 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
 import typer
 
 from sluicegate.cli.arguments import parse_time
-from sluicegate.model.errors import BadInput, unknown_name
-from sluicegate.model.records import Status
-from sluicegate.model.units import parse_duration
+from sluicegate.cli.common import set_parameters
+from sluicegate.client.listing import statuses
+from sluicegate.model.errors import BadInput
+from sluicegate.model.units import ago
 
 T = TypeVar("T")
 
@@ -42,8 +43,7 @@ def with_filters(function: Callable[..., Awaitable[T]]) -> Callable[..., Corouti
 
     parameters = [each for each in own.values() if each.name != "filters"]
     parameters += [_option(option, name) for option, name in options.items()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    set_parameters(run, parameters)
     return run
 
 
@@ -58,21 +58,14 @@ def _option(option: str, name: str) -> inspect.Parameter:
 
 def _parse(name: str, value: Any) -> object:
     if name == "status":
-        return [_parse_status(word) for word in ",".join(value).split(",")]
+        return statuses({"status": map(str.strip, ",".join(value).upper().split(","))})
     if value == "":  # An unset shell variable must not widen a change to every task.
         raise BadInput(f"--{name} is empty")
     return parse_moment(f"--{name}", value) if name in ("since", "until") else value
-
-
-def _parse_status(name: str) -> Status:
-    name = name.strip().upper()
-    if name not in Status.__members__:
-        raise BadInput(unknown_name("status", name, Status.__members__))
-    return Status(name)
 
 
 def parse_moment(option: str, text: str) -> datetime:
     """Read an ISO 8601 time, or a duration that lies in the past."""
     if "-" in text:
         return parse_time(option, text)
-    return datetime.now(UTC) - timedelta(seconds=parse_duration(text))
+    return ago(text)

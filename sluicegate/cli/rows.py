@@ -11,7 +11,7 @@ import typer
 
 from sluicegate.batch.input.json_rows import parse_value
 from sluicegate.batch.input.taskfile import Entry, TaskFile
-from sluicegate.cli.common import err, note
+from sluicegate.cli.common import err, note, set_parameters
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.errors import BadInput
 
@@ -117,18 +117,13 @@ def with_rows(
         rows.check()
         return await function(rows=rows, **values)
 
-    command.__signature__ = inspect.Signature([*own, *options.values()])  # type: ignore[attr-defined]
-    command.__annotations__ = {p.name: p.annotation for p in (*own, *options.values())}
+    set_parameters(command, [*own, *options.values()])
     return command
 
 
 def checking(source: TaskFile) -> Iterator[Entry]:
     with err.status("Checking the rows"):
         yield from source
-
-
-def count_rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def _parse_mapping(text: str) -> tuple[str, str]:

@@ -18,7 +18,6 @@ from temporalio.runtime import (
     TelemetryConfig,
 )
 
-from sluicegate.batch.server import DIRECTORY
 from sluicegate.cli import web
 from sluicegate.cli.common import command, log_to_stderr, note, on_stop, say
 from sluicegate.cli.options import ConfigFile, Level, LogLevel
@@ -29,6 +28,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError
 from sluicegate.recovery.gauges import BUCKETS
+from sluicegate.store.disk import DEFAULT_DIRECTORY
 from sluicegate.worker import Worker
 
 DEFAULT_PORT = 7233
@@ -59,7 +59,9 @@ async def dev(
     web_port: Annotated[
         int, typer.Option(min=0, max=65535, help="The port of the dashboard and the API.")
     ] = web.DEFAULT_PORT,
-    data: Annotated[Path, typer.Option(metavar="DIR", help="Where tasks are stored.")] = DIRECTORY,
+    data: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where tasks are stored.")
+    ] = DEFAULT_DIRECTORY,
     metrics_port: MetricsPort = None,
     metrics_host: MetricsHost = "127.0.0.1",
     log_level: LogLevel = Level.INFO,

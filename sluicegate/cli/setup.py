@@ -4,7 +4,7 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from sluicegate.cli.common import command, note, print_json, say
+from sluicegate.cli.common import command, note, print_json, report, say
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.model.config import DEFAULT_FILE
 from sluicegate.model.errors import BadInput
@@ -19,10 +19,8 @@ async def init(as_json: AsJson = False, config: ConfigFile = None) -> None:
             file.write(files("sluicegate.cli").joinpath("starter.toml").read_bytes())
     except OSError as error:
         raise BadInput(f"will not write {path}: {error.strerror}") from None
-    if as_json:
-        print_json({"file": str(path)})
-    else:
-        say(f"Wrote {path}. Describe your provider in it, then run `sluicegate check`.")
+    sentence = f"Wrote {path}. Describe your provider in it, then run `sluicegate check`."
+    report(sentence, {"file": str(path)}, as_json)
 
 
 @command

@@ -18,7 +18,7 @@ from sluicegate.cli.arguments import (
 from sluicegate.cli.common import command, note, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.cli.progress import progress
-from sluicegate.cli.rows import RowOptions, checking, count_rows, with_rows
+from sluicegate.cli.rows import RowOptions, checking, with_rows
 from sluicegate.cli.tasks import Wait, report_outcome
 from sluicegate.client import Client
 from sluicegate.handlers.catalog import Catalog
@@ -26,6 +26,7 @@ from sluicegate.handlers.folder import refuse_paths_as_text
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, TaskConflict, TaskNotFound
 from sluicegate.model.records import Status, TaskSpec
+from sluicegate.model.units import counted
 
 
 @command
@@ -141,7 +142,7 @@ async def _submit_file(
                     f"{error}. The rows before it were submitted, and the file can be submitted"
                     " again without creating them twice"
                 ) from None
-    note(f"{count_rows(len(ids))}: {created:,} created, {len(ids) - created:,} there already.")
+    note(f"{counted(len(ids), 'row')}: {created:,} created, {len(ids) - created:,} there already.")
     return await _wait_for_all(client, ids, as_json) if wait else 0
 
 

@@ -5,14 +5,14 @@ from typing import Annotated, Any, cast
 import typer
 
 from sluicegate.cli import render
-from sluicegate.cli.common import command, print_json, say, show
-from sluicegate.cli.controls import Provider, Reset, describe_change, report
+from sluicegate.cli.common import command, print_json, report, say, show
+from sluicegate.cli.controls import Provider, Reset, describe_change
 from sluicegate.cli.filters import parse_moment
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
 from sluicegate.model.budgets import parse_budget
-from sluicegate.model.reports import UsageKey
-from sluicegate.model.usage import TASKS, format_amount
+from sluicegate.model.reports import UsageKey, units_of
+from sluicegate.model.usage import format_amount
 
 Budgets = Annotated[
     list[str] | None,
@@ -51,7 +51,7 @@ async def usage(
         for row in rows:
             print_json(row)
     elif rows:
-        units = [TASKS, *sorted({unit for row in rows for unit in row.usage} - {TASKS})]
+        units = units_of(rows)
         cells = (
             [*row.group.values(), *(format_amount(row.usage.get(unit, 0)) for unit in units)]
             for row in rows

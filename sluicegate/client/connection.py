@@ -11,7 +11,7 @@ from temporalio.client import (
     WorkflowQueryFailedError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
-from temporalio.envconfig import ClientConfig
+from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -39,11 +39,16 @@ class NoWorker(Unavailable):
         )
 
 
-async def connect(address: str | None, runtime: Runtime | None) -> Client:
+def connection_settings() -> ClientConnectConfig:
+    """What Temporal's environment variables and profiles say. It is empty if none is set."""
     try:
-        settings = ClientConfig.load_client_connect_config()
+        return ClientConfig.load_client_connect_config()
     except (RuntimeError, ValueError, OSError) as error:
         raise ConfigError(f"Temporal's connection settings are not valid: {error}") from None
+
+
+async def connect(address: str | None, runtime: Runtime | None) -> Client:
+    settings = connection_settings()
     address = settings["target_host"] = address or settings.get("target_host") or DEFAULT_ADDRESS
     try:
         return await Client.connect(**settings, runtime=runtime)

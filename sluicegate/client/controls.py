@@ -27,8 +27,7 @@ from sluicegate.client.connection import (
 )
 from sluicegate.client.explaining import directory
 from sluicegate.client.logbook import author, record
-from sluicegate.model.budgets import Budgets, OverBudget, Timezone
-from sluicegate.model.config import Count, Table, Weight
+from sluicegate.model.config import TenantLimits
 from sluicegate.model.errors import BadInput, describe_invalid, unknown_name
 from sluicegate.model.records import Name
 from sluicegate.model.reports import Change
@@ -44,16 +43,6 @@ _IN_FLIGHT = 0.25
 _MOST_TENANTS = 10_000
 _NEW_TERMS = ("budget", "over_budget", "timezone")
 """Release 0.1 refuses these keys."""
-
-
-class TenantLimits(Table):
-    """A value that is left out stays as it is, and None returns it to the layer below."""
-
-    quota: Count | None = None
-    weight: Weight | None = None
-    budget: Budgets | None = None
-    over_budget: OverBudget | None = None
-    timezone: Timezone | None = None
 
 
 _TENANTS = TypeAdapter(dict[Name, TenantLimits | None])
@@ -95,6 +84,7 @@ async def pause(
 
 
 def tenant_changes(tenants: Mapping[str, Any]) -> dict[str, TenantLimits]:
+    """A value that is left out stays as it is, and None returns it to the layer below."""
     if len(tenants) > _MOST_TENANTS:
         raise BadInput(f'at most {_MOST_TENANTS} tenants fit one call; let "*" cover the usual')
     try:

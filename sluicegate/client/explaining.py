@@ -14,6 +14,7 @@ from sluicegate.client.connection import NoWorker, ask, reaching_temporal
 from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Record
 from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
+from sluicegate.model.units import utc
 from sluicegate.model.usage import format_amount
 from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.shapes import Waiting
@@ -108,7 +109,7 @@ async def why(deployment: Deployment, record: Record, id: str) -> Explanation:
             waiting = await ask(deployment, deployment.task(id), "waiting", kind=Waiting)
             explanation.reason, explanation.message = waiting.reason, waiting.message
             if waiting.until:
-                explanation.estimated_start = datetime.fromtimestamp(waiting.until, UTC)
+                explanation.estimated_start = utc(waiting.until)
             if waiting.entry and record.provider:
                 await _add_standing(deployment, explanation, record.provider, waiting.entry)
         except NoWorker as error:

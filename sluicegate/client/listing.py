@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import NamedTuple, Self, TypedDict
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
@@ -13,7 +13,7 @@ from sluicegate.client.connection import NoWorker, reaching_temporal
 from sluicegate.client.explaining import directory
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Status, TaskSummary
-from sluicegate.model.units import DurationLike, parse_duration
+from sluicegate.model.units import DurationLike, ago
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.names import (
     ACCOUNT,
@@ -229,7 +229,7 @@ def _inexact_terms(
 def moment(given: datetime | DurationLike | None) -> datetime | None:
     if given is None or isinstance(given, datetime):
         return given and given.astimezone(UTC)
-    return datetime.now(UTC) - timedelta(seconds=parse_duration(given))
+    return ago(given)
 
 
 def _has_status(status: Status) -> str:

@@ -319,7 +319,7 @@ def _check_spelling(used: set[str], tables: set[str]) -> None:
         if close := get_close_matches(name.casefold(), unused, n=1, cutoff=0.7):
             raise ConfigError(
                 f"provider {name!r} has no table, and no handler uses the table of provider "
-                f"{unused[close[0]]!r}; mend the spelling, or give {name!r} an empty table"
+                f"{unused[close[0]]!r}; fix the spelling, or give {name!r} an empty table"
             )
 
 

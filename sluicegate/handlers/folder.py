@@ -15,7 +15,7 @@ from typing import IO, Any
 from sluicegate.handlers.contract import Handler
 from sluicegate.model.errors import ConfigError, InvalidTask
 from sluicegate.model.files import KEY, File, check_total, files_in, replace_files
-from sluicegate.model.params import check_storable
+from sluicegate.model.params import check_storable, strings_in
 
 _NO_FOLDER = (
     'a local file needs a folder that the workers share, such as files = "./scans" at the top of '
@@ -184,7 +184,7 @@ def refuse_paths_as_text(params: Any, handler: Handler[Any], folder: Path) -> No
     Only commands ask this. A server's answer would tell its callers which files it has.
     """
     names = []
-    for text in _texts(params):
+    for text in strings_in(params):
         if _URL.match(text):
             return  # Beside a URL or a file, such a name is only a label.
         if _FILE_NAME.fullmatch(text):
@@ -207,12 +207,3 @@ def _how_to_send(handler: Handler[Any]) -> str:
         "upload the file and pass its URL, or give the handler an `upload`, a {name:base64} "
         "placeholder or `file_params`"
     )
-
-
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, str):
-                yield item
-            else:
-                yield from _texts(item)

@@ -79,12 +79,17 @@ class ProviderConfig(Table):
         return self
 
 
-class TenantConfig(Table):
+class TenantLimits(Table):
+    """What both the file and a plan may set for a tenant."""
+
     quota: Count | None = None
     weight: Weight | None = None
     budget: Budgets | None = None
     over_budget: OverBudget | None = None
     timezone: Timezone | None = None
+
+
+class TenantConfig(TenantLimits):
     max_waiting: Count | None = None
 
 

@@ -39,6 +39,15 @@ def too_large(path: str) -> InvalidTask:
     return InvalidTask(f"{path} is larger than {MAX_BYTES // 1024} KiB; {_UPLOAD}")
 
 
+def strings_in(value: object) -> Iterator[str]:
+    """Every string in a JSON value, at any depth, but not the keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
+
+
 def _measure(value: object, place: _Place, depth: int) -> int:
     """Return a lower bound of the size as JSON, stopping as soon as it is past the limit."""
     if depth > _MAX_DEPTH:

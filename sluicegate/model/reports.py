@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from sluicegate.model.records import Status
-from sluicegate.model.usage import ZERO, Amount
+from sluicegate.model.usage import TASKS, ZERO, Amount
 
 Reason = Literal[
     "ended",
@@ -140,6 +140,11 @@ class UsageRow(BaseModel):
     group: dict[UsageKey, str | None]
     usage: dict[str, Amount]
     """The unit `tasks` counts the jobs."""
+
+
+def units_of(rows: list[UsageRow]) -> list[str]:
+    """The columns of a table of usage, with `tasks` first."""
+    return [TASKS, *sorted({unit for row in rows for unit in row.usage} - {TASKS})]
 
 
 class Change(BaseModel):

@@ -54,6 +54,15 @@ def format_duration(seconds: float) -> str:
     return f"{whole}s" if seconds >= 10 else f"{seconds:.2g}s"
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" or "2,000 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ago(duration: DurationLike) -> datetime:
+    return datetime.now(UTC) - timedelta(seconds=parse_duration(duration))
+
+
 def utc(seconds: float) -> datetime:
     """The moment that lies this many seconds after the start of 1970."""
     return datetime.fromtimestamp(seconds, UTC)

@@ -1,7 +1,7 @@
 """Who calls, and what they may do.
 
-Every route but the callbacks, the sign-in and `/healthz` takes one of the annotations at the end
-of this file. They raise `Unauthenticated` or `Forbidden`.
+Every route but the callbacks, the sign-in and `/healthz` asks `identify` or `one_of`, as the
+annotations at the end of this file do. They raise `Unauthenticated` or `Forbidden`.
 """
 
 import hmac

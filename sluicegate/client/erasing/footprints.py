@@ -12,12 +12,13 @@ from temporalio.client import (
 
 from sluicegate.admission.state import Holder
 from sluicegate.client.connection import ask
+from sluicegate.client.listing import all_tasks
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput
 from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.jobs import find_job, trace_job
-from sluicegate.store.names import FINAL_WORKFLOW, TASK_WORKFLOW, quoted
+from sluicegate.store.names import FINAL_WORKFLOW, quoted
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.shapes import TaskOutcome
 from sluicegate.store.tasks import read_life, read_purchases
@@ -177,8 +178,8 @@ async def _unshared_pages(
         return []
     written = runs[0].start_time, runs[-1].close_time or runs[-1].start_time
     query = (
-        f"WorkflowType = {quoted(TASK_WORKFLOW)} AND TaskQueue = {quoted(names.task_queue)} AND "
-        f"ExecutionStatus = 'Completed' AND CloseTime >= {quoted(written[0].isoformat())} AND "
+        f"{all_tasks(deployment)} AND ExecutionStatus = 'Completed' AND "
+        f"CloseTime >= {quoted(written[0].isoformat())} AND "
         f"StartTime <= {quoted(written[1].isoformat())}"
     )
     shared: set[str] = set()

@@ -29,7 +29,6 @@ from sluicegate.handlers.http.results import Collector
 from sluicegate.handlers.http.statuses import Meaning, meaning
 from sluicegate.handlers.http.tables import HttpTable, Submit
 from sluicegate.handlers.http.templates import Values
-from sluicegate.model.errors import InvalidTask
 from sluicegate.model.records import ErrorCode
 
 
@@ -49,7 +48,7 @@ class HttpHandler(TableHandler[HttpTable]):
             try:
                 lookups.check_reference(self.table.find, BEFORE_THE_TASK | self.stored(params))
             except ValueError as error:
-                raise InvalidTask(f"handler {self.key!r} cannot send this: {error}") from None
+                raise self._cannot_send(error) from None
         super().check(params)
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:

@@ -111,6 +111,7 @@ def _header_text(value: object) -> str:
 Expression = Annotated[ParsedResult, PlainValidator(_compile)]
 UrlPath = Annotated[str, AfterValidator(_path)]
 HeaderName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]+$")]
+Headers = dict[HeaderName, Annotated[str, BeforeValidator(_header_text)]]
 Method = Annotated[
     Literal["GET", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda v: str(v).upper())
 ]
@@ -132,7 +133,7 @@ class Callback(Table):
 class SubmitCallback(Callback):
     """What a submit gains where the task has an address."""
 
-    headers: dict[HeaderName, Annotated[str, BeforeValidator(_header_text)]] = {}
+    headers: Headers = {}
     query: dict[str, JsonValue] = {}
     body: dict[str, JsonValue] = {}
     max_url_length: Annotated[StrictInt, Field(gt=0)] | None = None
@@ -175,7 +176,7 @@ class Settings(Table):
 class Call(Table):
     method: Method = "POST"
     path: UrlPath | None = None
-    headers: dict[HeaderName, Annotated[str, BeforeValidator(_header_text)]] = {}
+    headers: Headers = {}
     query: dict[str, JsonValue] = {}
     body: dict[str, JsonValue] | None = None
     encoding: Literal["json", "form", "multipart"] = "json"

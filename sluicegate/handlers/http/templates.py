@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import quote
 
 from sluicegate.handlers.http.inline import FORMS
 from sluicegate.model.files import File, is_file
+from sluicegate.model.params import strings_in
 
 Values = Mapping[str, Any]
 
@@ -20,21 +21,13 @@ def as_text(value: object) -> str:
 
 def placeholders(template: object, forms: Collection[str] | None = None) -> set[str]:
     """Return the names used anywhere in a string, list or table, or those used in these forms."""
-    found = (each for text in _strings(template) for each in _PLACEHOLDER.findall(text))
+    found = (each for text in strings_in(template) for each in _PLACEHOLDER.findall(text))
     return {name for name, form in found if forms is None or form in forms}
 
 
 def lone_placeholders(template: object) -> set[str]:
     """Return the names of the placeholders that have no other text around them."""
-    return {match[1] for match in map(_PLACEHOLDER.fullmatch, _strings(template)) if match}
-
-
-def _strings(template: object) -> Iterator[str]:
-    if isinstance(template, str):
-        yield template
-    elif isinstance(template, dict | list):
-        for item in template.values() if isinstance(template, dict) else template:
-            yield from _strings(item)
+    return {match[1] for match in map(_PLACEHOLDER.fullmatch, strings_in(template)) if match}
 
 
 def fill(template: Any, values: Values) -> Any:

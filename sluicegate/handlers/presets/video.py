@@ -34,7 +34,7 @@ class DashScope(HttpHandler):
             raise ValueError(f"the frames given need a {family} model, and {model} is not one")
         if family == "t2v":
             if values.keys() & {"resolution", "aspect_ratio"}:
-                values["size"] = _wan_size(values)
+                values["size"] = _size(values, _WAN_SIZES, "size")
         elif "resolution" in values:
             values["resolution"] = str(values["resolution"]).upper()
         if family != "kf2v":
@@ -43,22 +43,13 @@ class DashScope(HttpHandler):
         return moved(self.table.submit, "/video-generation/", "/image2video/")
 
 
-def _wan_size(values: dict[str, Any]) -> str:
-    resolution, ratio = values.pop("resolution", "720p"), values.pop("aspect_ratio", "16:9")
-    if "size" in values:
-        raise ValueError("give size, or resolution and aspect_ratio, not both")
-    if not (size := _WAN_SIZES.get(resolution, {}).get(ratio)):
-        raise ValueError(f"no size is known for {resolution} at {ratio}; use the option size")
-    return size
-
-
 class Runway(HttpHandler):
     """Takes a picture's size in pixels, and has another path for a video from frames."""
 
     def adapt(self, values: dict[str, Any]) -> Submit:
         require_model(values, "gen4.5")
         if "ratio" not in values:
-            values["ratio"] = _runway_ratio(values)
+            values["ratio"] = _size(values, _RUNWAY_SIZES, "ratio")
         frames = [
             {"uri": values.pop(field), "position": position}
             for field, position in (("image_url", "first"), ("last_frame_url", "last"))
@@ -71,8 +62,11 @@ class Runway(HttpHandler):
         return self.table.submit
 
 
-def _runway_ratio(values: dict[str, Any]) -> str:
+def _size(values: dict[str, Any], sizes: dict[str, dict[str, str]], option: str) -> str:
+    """Take `resolution` and `aspect_ratio` out, and return the provider's `option` for them."""
     resolution, ratio = values.pop("resolution", "720p"), values.pop("aspect_ratio", "16:9")
-    if not (size := _RUNWAY_SIZES.get(resolution, {}).get(ratio)):
-        raise ValueError(f"no size is known for {resolution} at {ratio}; use the option ratio")
+    if option in values:
+        raise ValueError(f"give {option}, or resolution and aspect_ratio, not both")
+    if not (size := sizes.get(resolution, {}).get(ratio)):
+        raise ValueError(f"no size is known for {resolution} at {ratio}; use the option {option}")
     return size

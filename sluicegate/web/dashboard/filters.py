@@ -1,13 +1,13 @@
 """Filters of tasks, as they stand in a page's address."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
 from sluicegate.client.listing import Filters
 from sluicegate.model.errors import BadInput
-from sluicegate.model.units import parse_duration
+from sluicegate.model.units import ago
 
 NAMES = ("status", "id_prefix", "tenant", "provider", "handler", "account", "since", "until")
 
@@ -37,7 +37,7 @@ def moment(text: str) -> datetime:
     """A duration lies in the past. A time without an offset is in UTC, as pages show them."""
     try:
         if "-" not in text:
-            return datetime.now(UTC) - timedelta(seconds=parse_duration(text))
+            return ago(text)
         given = datetime.fromisoformat(text.removesuffix(" UTC"))
         return given.replace(tzinfo=given.tzinfo or UTC).astimezone(UTC)
     except (ValueError, OverflowError):

@@ -10,7 +10,7 @@ from typing import Any
 from markupsafe import Markup
 
 from sluicegate.model.records import Status
-from sluicegate.model.units import format_duration
+from sluicegate.model.units import counted, format_duration
 
 _STATUSES = {
     Status.PENDING_SUBMIT: "Waiting",
@@ -21,10 +21,6 @@ _STATUSES = {
 
 def amount(value: Decimal | float) -> str:
     return f"{Decimal(str(value)).normalize():,f}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:

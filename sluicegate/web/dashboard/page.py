@@ -19,7 +19,12 @@ from sluicegate.model.reports import DeploymentStatus
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
 from sluicegate.web import errors
-from sluicegate.web.auth import Anyone, Caller, Operator, OperatorOrReader, OperatorOrTenant, Tokens
+from sluicegate.web.auth import (
+    Caller,
+    Role,
+    Tokens,
+    one_of,
+)
 from sluicegate.web.dashboard import assets, charts, gauges
 from sluicegate.web.dashboard.formats import FILTERS
 from sluicegate.web.dashboard.gauges import Gauge, Owner
@@ -159,26 +164,17 @@ def _query(values: dict[str, object]) -> str:
     return f"?{urlencode(given, safe=',')}" if given else ""
 
 
-def _for_anyone(request: Request, caller: Anyone) -> Page:
-    return Page(request, caller)
+def _page_for(*roles: Role) -> Callable[[Request], Awaitable[Page]]:
+    async def page(request: Request) -> Page:
+        return Page(request, await one_of(*roles)(request))
+
+    return page
 
 
-def _for_staff(request: Request, caller: OperatorOrReader) -> Page:
-    return Page(request, caller)
-
-
-def _for_operator(request: Request, caller: Operator) -> Page:
-    return Page(request, caller)
-
-
-def _for_owner(request: Request, caller: OperatorOrTenant) -> Page:
-    return Page(request, caller)
-
-
-AnyPage = Annotated[Page, Depends(_for_anyone)]
-StaffPage = Annotated[Page, Depends(_for_staff)]
-OperatorPage = Annotated[Page, Depends(_for_operator)]
-OwnerPage = Annotated[Page, Depends(_for_owner)]
+AnyPage = Annotated[Page, Depends(_page_for("operator", "reader", "tenant"))]
+StaffPage = Annotated[Page, Depends(_page_for("operator", "reader"))]
+OperatorPage = Annotated[Page, Depends(_page_for("operator"))]
+OwnerPage = Annotated[Page, Depends(_page_for("operator", "tenant"))]
 
 
 class PageRoute(APIRoute):

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from sluicegate.model.budgets import zone_of
 from sluicegate.model.cells import defused
-from sluicegate.model.reports import UsageKey, UsageRow
+from sluicegate.model.reports import UsageKey, UsageRow, units_of
 from sluicegate.model.usage import TASKS, ZERO, Usage, format_amount, total
 from sluicegate.web.dashboard import gauges
 from sluicegate.web.dashboard.limits import budgets_of
@@ -36,7 +36,7 @@ async def usage(
     page: AnyPage, asked: Annotated[Asked, Depends()], unit: str = TASKS, p: int = 1
 ) -> Response:
     found = await _read(page, asked)
-    units = _units(found or [])
+    units = units_of(found or [])
     unit = unit if unit in units else TASKS
     by_tenant: defaultdict[str | None, Usage] = defaultdict(dict)
     for row in found or ():
@@ -70,7 +70,7 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
     found = await _read(page, asked, wait=True) or []
     if error := page.readings[-1].error:
         raise error
-    units, file = _units(found), io.StringIO()
+    units, file = units_of(found), io.StringIO()
     writer = csv.writer(file)
     writer.writerow(["day", "tenant", *units])
     for row in found:
@@ -95,7 +95,3 @@ async def _read(page: Page, asked: Asked, *, wait: bool = False) -> list[UsageRo
 def _days(page: Page, asked: Asked) -> list[date]:
     today = datetime.now(zone_of(page.client.config.timezone)).date()
     return [today - timedelta(days=back) for back in reversed(range(asked.days))]
-
-
-def _units(found: list[UsageRow]) -> list[str]:
-    return [TASKS, *sorted({unit for row in found for unit in row.usage} - {TASKS})]
