@@ -126,11 +126,11 @@ class Downloads:
             draft = self._directory / f"{name}.part"
             try:
                 with draft.open("wb") as file:
-                    reply = await handler.download(
+                    kind = await handler.download(
                         url, file, ctx, max_bytes=MAX_FILE_BYTES, allow_private=allow_private
                     )
                     await asyncio.to_thread(os.fsync, file.fileno())
-                name += _extension(reply.content_type, url)
+                name += _extension(kind, url)
                 draft.replace(self._directory / name)
             finally:
                 draft.unlink(missing_ok=True)

@@ -6,10 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sluicegate.cli.arguments import (
-    MayPayTwiceFlag,
-    given,
-)
+from sluicegate.cli.arguments import MayPayTwiceFlag, given
 from sluicegate.cli.common import command, complain, confirm, note, print_json, say
 from sluicegate.cli.filters import with_filters
 from sluicegate.cli.options import AsJson, ConfigFile, Yes

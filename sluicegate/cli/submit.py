@@ -10,11 +10,7 @@ import typer
 from sluicegate.batch.spool import spooled
 from sluicegate.batch.state import Stage
 from sluicegate.batch.submitted import submit_rows
-from sluicegate.cli.arguments import (
-    given,
-    parse_json,
-    parse_time,
-)
+from sluicegate.cli.arguments import given, parse_json, parse_time
 from sluicegate.cli.common import command, note, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.cli.progress import progress

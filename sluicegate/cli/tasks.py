@@ -5,9 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from sluicegate.cli import render
-from sluicegate.cli.arguments import (
-    TaskArgument,
-)
+from sluicegate.cli.arguments import TaskArgument
 from sluicegate.cli.common import command, note, print_json, say, show
 from sluicegate.cli.filters import with_filters
 from sluicegate.cli.options import AsJson, ConfigFile

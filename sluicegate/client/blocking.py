@@ -169,8 +169,6 @@ class BlockingTenantClient(_Blocking[TenantClient]):
 class BlockingClient(_Blocking[Client]):
     """`Client` without `await`. Threads may share one, but forked processes may not."""
 
-    RETRIED = Client.RETRIED
-
     connect = _connecting(Client.connect)
 
     def close(self) -> None:

@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -26,7 +20,6 @@ import sluicegate.handlers
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
 from sluicegate.client import (
-    actions,
     bulk,
     changing,
     connection,
@@ -89,9 +82,6 @@ class Options(TypedDict, total=False):
 
 
 class Client:
-    RETRIED = actions.RETRY.usual
-    """What `retry_many` takes unless told otherwise."""
-
     def __init__(
         self,
         temporal: temporalio.client.Client,

@@ -26,7 +26,7 @@ from sluicegate.handlers.contract import (
 from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.estimates import Estimator
-from sluicegate.handlers.fetch import Download, FileMissing, download
+from sluicegate.handlers.fetch import FileMissing, download
 from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams, TableHandler
 from sluicegate.handlers.http.tables import Settings, origin_of
@@ -164,10 +164,10 @@ class Configured(Handler[Any]):
     async def cancel(self, job: Job, ctx: Context) -> None:
         await self._keyed(lambda ctx: self._handler.cancel(_shown(job, ctx), ctx), ctx)
 
-    async def download(self, url: str, file: IO[bytes], ctx: Context, **options: Any) -> Download:
+    async def download(self, url: str, file: IO[bytes], ctx: Context, **options: Any) -> str:
         """Fetch a file that a result links to, with the key wherever the handler sends it."""
 
-        async def attempt(ctx: Context) -> Download:
+        async def attempt(ctx: Context) -> str:
             return await download(
                 url, file, trusted=lambda url: self._handler.file_headers(url, ctx), **options
             )

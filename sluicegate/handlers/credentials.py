@@ -21,10 +21,10 @@ _ISSUED_KEYS_KEPT = 16
 
 
 class Credentials:
-    def __init__(self, variables: Iterable[str | None] = ()) -> None:
+    def __init__(self) -> None:
         self._keys: dict[str, str] = {}
         self._issued: dict[object, deque[str]] = {}
-        self.add(variables)
+        self._index()
 
     def learn(self, source: object, key: str) -> None:
         """Scrub a key that was issued at run time, as well as the last few from its source."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import httpx
 
@@ -42,11 +42,6 @@ class FetchFailed(SluicegateError):
     """Another try may succeed."""
 
 
-class Download(NamedTuple):
-    content_type: str
-    size: int
-
-
 def _trust_none(url: httpx.URL) -> None:
     return None
 
@@ -58,8 +53,11 @@ async def download(
     max_bytes: int,
     allow_private: bool,
     trusted: Trusted | None = None,
-) -> Download:
-    """Write what `url` holds to `file`. Errors name only the host, since a URL may be signed."""
+) -> str:
+    """Write what `url` holds to `file`, and return its media type.
+
+    Errors name only the host, since a URL may be signed.
+    """
     caps = {"max_bytes": max_bytes, "max_seconds": MAX_FILE_SECONDS}
     async with open_url(url, caps, allow_private, trusted or _trust_none) as response:
         status = response.status_code
@@ -70,11 +68,10 @@ async def download(
             if trusted and status in (401, 403):
                 message += _about_the_key(response.url, trusted)
             raise FileMissing(message, status)
-        size = 0
         async for piece in response.aiter_bytes():
-            size += file.write(piece)
+            file.write(piece)
         file.flush()
-        return Download(response.headers.get("content-type", "application/octet-stream"), size)
+        return str(response.headers.get("content-type", "application/octet-stream"))
 
 
 def _about_the_key(url: httpx.URL, trusted: Trusted) -> str:

@@ -5,10 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from temporalio.client import (
-    WorkflowExecution,
-    WorkflowExecutionDescription,
-)
+from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 
 from sluicegate.admission.state import Holder
 from sluicegate.client.connection import ask

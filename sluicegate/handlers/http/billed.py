@@ -29,10 +29,7 @@ from sluicegate.handlers.fetch import FetchRefused, download
 from sluicegate.handlers.http.callbacks import asking_for_callback
 from sluicegate.handlers.http.endpoint import Endpoint, Files
 from sluicegate.handlers.http.inline import FORMS, fill_in
-from sluicegate.handlers.http.jobs import (
-    last_segment,
-    with_built_ins,
-)
+from sluicegate.handlers.http.jobs import last_segment, with_built_ins
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import INLINE, BilledCall, EndpointTable
 from sluicegate.handlers.http.templates import Values, fill, lone_placeholders, placeholders
@@ -154,7 +151,7 @@ class TableHandler(Handler[Any], Generic[T]):
             return name, ctx.copies[str(file.sha256)], file.media_type
         copy = ctx.copies[f"fetched {len(ctx.copies)}"] = TemporaryFile()  # noqa: SIM115
         try:
-            fetched = await download(
+            media_type = await download(
                 str(given),
                 copy,
                 max_bytes=self._billed[1].max_upload_bytes,
@@ -163,7 +160,7 @@ class TableHandler(Handler[Any], Generic[T]):
         except (FetchRefused, TooLarge) as error:
             raise InvalidTask(f"cannot fetch the upload {field!r}: {error}") from None
         name = str(values.get("file_name") or last_segment(str(given)) or field)
-        return name, copy, fetched.content_type
+        return name, copy, media_type
 
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
         if isinstance(params, Prepared):

@@ -13,13 +13,7 @@ from sluicegate.handlers.fetch import MAX_REDIRECTS, open_url
 from sluicegate.handlers.http.inline import FORMS
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply, describe
 from sluicegate.handlers.http.tables import BilledCall, Call, EndpointTable, origin_of
-from sluicegate.handlers.http.templates import (
-    Values,
-    as_text,
-    fill,
-    fill_path,
-    header_value,
-)
+from sluicegate.handlers.http.templates import Values, as_text, fill, fill_path, header_value
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.files import File, replace_files
 

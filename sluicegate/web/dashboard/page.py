@@ -19,12 +19,7 @@ from sluicegate.model.reports import DeploymentStatus
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
 from sluicegate.web import errors
-from sluicegate.web.auth import (
-    Caller,
-    Role,
-    Tokens,
-    one_of,
-)
+from sluicegate.web.auth import Caller, Role, Tokens, one_of
 from sluicegate.web.dashboard import assets, charts, gauges
 from sluicegate.web.dashboard.formats import FILTERS
 from sluicegate.web.dashboard.gauges import Gauge, Owner
