@@ -268,9 +268,8 @@ def _report(tally: Tally, plan: Plan, spending: Spending, output: Output, as_jso
             advice = f"  ({_ADVICE[status]})" if status in _ADVICE else ""
             say(f"{count:>8,}  {status}{advice}")
         for error, count in tally.download_errors.most_common(3):
-            say(
-                f"Files of {counted(count, 'row')} are missing, and the next run tries again: {error}"
-            )
+            rows = counted(count, "row")
+            say(f"Files of {rows} are missing, and the next run tries again: {error}")
         for line in costs.sum_up(spending):
             say(line)
         files = f", with files in {output.files}" if output.files.exists() else ""

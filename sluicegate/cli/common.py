@@ -97,8 +97,8 @@ def safe(value: object) -> str:
     """Spell out control characters, so that users' text cannot drive a terminal or add a line."""
     if (text := str(value)).isprintable():
         return text
-    controls = (char for char in set(text) if not char.isprintable())
-    return text.translate({ord(char): ascii(char)[1:-1] for char in controls})
+    controls = "".join(char for char in set(text) if not char.isprintable())
+    return re.sub(f"[{controls}]", lambda control: ascii(control[0])[1:-1], text)
 
 
 def say(line: str, style: str | None = None) -> None:

@@ -1,8 +1,12 @@
+import io
 import json
 import signal
+import sys
 
-from sluicegate.cli import render
-from sluicegate.cli.common import out
+from rich.console import Console
+
+from sluicegate.cli import progress, render
+from sluicegate.cli.common import out, say
 from sluicegate.model.reports import DeploymentStatus, TenantStatus
 from sluicegate.testing import until
 
@@ -103,3 +107,17 @@ async def test_changes_lists_who_changed_what(cli, serve, provider):
     assert row.split()[1:5] == ["on-call", "pause", "provider", "acme"]
     assert row.rstrip().endswith(r"red \x1b[31m")
     assert (await cli("changes", "--json")).json["after"] == "paused"
+
+
+def test_on_a_terminal_a_line_replaces_the_progress_bar(monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", screen)
+    monkeypatch.setattr(progress, "err", Console(file=screen, force_terminal=True))
+
+    with progress.progress("Submitting", 2):
+        say("first")
+
+    erase_line = "\x1b[2K"
+    assert f"{erase_line}first\n" in screen.getvalue()

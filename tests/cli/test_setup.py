@@ -51,7 +51,7 @@ async def test_check_minds_a_missing_server_only_if_one_is_configured(cli, no_se
     assert (await cli("check")).status == 1
 
     # The real default address may hold the developer's own server.
-    monkeypatch.setattr("sluicegate.cli.check.server_configured", lambda: False)
+    monkeypatch.setattr("sluicegate.cli.check.connection_settings", dict)
     outcome = await cli("check")
     assert outcome.status == 0
     assert "bring their own" in outcome.out

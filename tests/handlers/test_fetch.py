@@ -33,7 +33,7 @@ async def test_a_download_follows_redirects(serve):
     store = serve({"GET /b": Answer(b"x" * 100, headers={"Content-Type": "image/png"})})
     front = serve({"GET /a": redirect(f"{store.url}/b")})
     file = BytesIO()
-    assert await get(f"{front.url}/a", file) == ("image/png", 100)
+    assert await get(f"{front.url}/a", file) == "image/png"
     assert file.getvalue() == b"x" * 100
 
 
