@@ -3,12 +3,13 @@
 import asyncio
 import functools
 import gc
+import inspect
 import json
 import logging
 import re
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import typer
@@ -58,6 +59,12 @@ def _prepare_process() -> None:
     )
 
 
+def set_parameters(function: Any, parameters: Sequence[inspect.Parameter]) -> None:
+    """Have typer take these for a wrapper's parameters, in place of those of what it wraps."""
+    function.__signature__ = inspect.Signature(parameters)
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+
+
 def on_stop(action: Callable[[], object]) -> None:
     """From now on, Ctrl-C and SIGTERM call this. asyncio's own way to do so fails on Windows."""
     loop = asyncio.get_running_loop()
@@ -88,12 +95,18 @@ def complain(error: SluicegateError | RPCError) -> int:
 
 def safe(value: object) -> str:
     """Spell out control characters, so that users' text cannot drive a terminal or add a line."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+    if (text := str(value)).isprintable():
+        return text
+    controls = "".join(char for char in set(text) if not char.isprintable())
+    return re.sub(f"[{controls}]", lambda control: ascii(control[0])[1:-1], text)
 
 
 def say(line: str, style: str | None = None) -> None:
     """Print one line of a report."""
-    out.print(safe(line), style=style, soft_wrap=True)
+    if style:
+        out.print(safe(line), style=style, soft_wrap=True)
+    else:  # rich would measure every character, and would write across a progress bar.
+        print(safe(line), flush=True)
 
 
 def show(report: RenderableType) -> None:
@@ -108,6 +121,13 @@ def note(line: str, style: str | None = None) -> None:
 
 def print_json(value: BaseModel | Mapping[str, Any]) -> None:
     print(json.dumps(to_jsonable_python(value)), flush=True)
+
+
+def report(sentence: str, facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        say(sentence)
 
 
 def confirm(question: str, *, yes: bool) -> None:
