@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -125,6 +126,9 @@ class Output:
                 f"cannot write {self.path}: {error.strerror}. The outcomes are kept in"
                 f" {self.state}, and the same command writes them out"
             ) from None
+        finally:
+            with suppress(OSError):
+                draft.unlink()  # what a failed write has left
         if self.text_dir:
             tally.texts = save_texts(self.text_dir, rows, state)
         return tally

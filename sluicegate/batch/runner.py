@@ -192,6 +192,7 @@ class Runner:
         except TaskNotFound:
             self._state.mark(key, Stage.UNKNOWN)
             self._spending.settle(key, None)
+            del self._open[key]
             return None
         self._end(key, record)
         del self._open[key]
