@@ -35,6 +35,7 @@ from sluicegate.workflows.ledger import LedgerWorkflow
 from sluicegate.workflows.on_final import OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
+from sluicegate.workflows.threads import WorkflowThreads
 
 ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow, ChangesWorkflow)
 TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow, ConfirmWorkflow)
@@ -97,6 +98,7 @@ class Worker:
 
         longest = max(parse_duration(h.submit_timeout) for h in catalog.handlers.values())
         workers: list[TemporalWorker] = []
+        threads = stack.enter_context(WorkflowThreads())
 
         async def serve(task_queue: str, **options: Any) -> None:
             worker = TemporalWorker(
@@ -105,6 +107,7 @@ class Worker:
                 identity=identity,
                 build_id="sluicegate",  # or the SDK hashes every loaded module, for each worker
                 workflow_runner=RUNNER,
+                workflow_task_executor=threads,
                 graceful_shutdown_timeout=timedelta(seconds=longest) + _DRAIN_MARGIN,
                 # One that is handed to a stopping worker is lost until it times out.
                 disable_eager_activity_execution=True,
@@ -165,7 +168,5 @@ class Worker:
                 ],
                 max_concurrent_activities=_JOBS_PER_HANDLER,
             )
-        # All at once. One that stopped later would be handed the work that draining causes just
-        # as it stopped, and that work would be lost until it timed out.
-        stack.push_async_callback(lambda: asyncio.gather(*(each.shutdown() for each in workers)))
+        stack.push_async_callback(threads.stop, workers)
         stack.push_async_callback(supervisor.stop)

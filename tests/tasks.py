@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from contextlib import suppress
 from unittest.mock import AsyncMock, patch
 
 from temporalio.api.common.v1 import WorkflowExecution
@@ -10,7 +11,7 @@ from temporalio.api.workflowservice.v1 import (
     ResetWorkflowExecutionRequest,
 )
 
-from sluicegate import Status
+from sluicegate import Status, Unavailable
 from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.deployment import describe
 from sluicegate.testing import until
@@ -71,16 +72,23 @@ async def reaches(task, *statuses):
     return await until(record)
 
 
-async def waits_for(client, task, reason):
-    async def explanation():
-        why = await client.why(task.id)
-        return why if why.reason == reason else None
+async def answered(ask, wanted=lambda _: True):
+    """Ask until the answer is the wanted one. A slow worker, or a killed one, only delays it."""
 
-    return await until(explanation)
+    async def answer():
+        with suppress(Unavailable):
+            reply = await ask()
+            return wanted(reply) and [reply]
+
+    return (await until(answer))[0]
+
+
+async def waits_for(client, task, reason):
+    return await answered(lambda: client.why(task.id), lambda why: why.reason == reason)
 
 
 async def status_of(client, provider="acme"):
-    return next(p for p in (await client.status()).providers if p.name == provider)
+    return next(p for p in (await answered(client.status)).providers if p.name == provider)
 
 
 async def settles(client, provider="acme", **expected):
@@ -101,7 +109,7 @@ async def polled_again(provider, times=5):
 
 async def nothing_is_held(client):
     async def free():
-        status = await client.status()
+        status = await answered(client.status)
         return not any(p.running for p in status.providers) and not any(
             tenant.active for tenant in status.tenants
         )
