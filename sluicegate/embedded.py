@@ -39,7 +39,6 @@ _SETTINGS = (
     f"--ip={HOST}",
     f"--db-filename={DATABASE}",
     "--sqlite-pragma=journal_mode=WAL",
-    "--sqlite-pragma=synchronous=FULL",
     "--sqlite-pragma=secure_delete=ON",  # or what `erase` deletes would stay in the free pages
     # A run cannot be deleted until the server has noted that its close was dealt with.
     '--dynamic-config-value=history.transferProcessorUpdateAckInterval="2s"',
@@ -76,9 +75,17 @@ class EmbeddedServer:
 
 @asynccontextmanager
 async def embedded_server(
-    directory: Path, *, port: int | None = None, ui_port: int | None = None, ui: bool = True
+    directory: Path,
+    *,
+    port: int | None = None,
+    ui_port: int | None = None,
+    ui: bool = True,
+    sync: bool = True,
 ) -> AsyncIterator[EmbeddedServer]:
-    """Serve the workflows stored in `directory`. A port left as None is any free one."""
+    """Serve the workflows stored in `directory`. A port left as None is any free one.
+
+    Tests turn `sync` off. Writes then survive the server's death, but not the machine's.
+    """
     require_posix()
     program = find_program("temporal") or await _download()
     with ExitStack() as stack:
@@ -100,6 +107,7 @@ async def embedded_server(
         if port == ui_port:
             raise BadInput(f"Temporal and its web UI cannot both use port {port}")
         command = [program, "server", "start-dev", *_SETTINGS, f"--port={port}"]
+        command.append(f"--sqlite-pragma=synchronous={'FULL' if sync else 'OFF'}")
         command.append(f"--ui-port={ui_port}" if ui else "--headless")
 
         address = f"{HOST}:{port}"

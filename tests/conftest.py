@@ -1,5 +1,6 @@
 """The product's own pytest plugin, plus real processes for the tests that kill them."""
 
+import gc
 import os
 from contextlib import AsyncExitStack
 
@@ -8,6 +9,11 @@ import pytest
 from tests.support import PrivateServer, WorkerProcess, write_config
 
 pytest_plugins = ["sluicegate.testing.plugin"]
+
+
+def pytest_collection_finish():
+    """What is imported by now lives to the end, so the garbage collector need not look at it."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

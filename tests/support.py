@@ -94,7 +94,7 @@ class PrivateServer:
 
     async def start(self):
         server = await self._running.enter_async_context(
-            embedded_server(self._directory, port=self._port, ui=False)
+            embedded_server(self._directory, port=self._port, ui=False, sync=False)
         )
         self.address, self.pid = server.address, server.pid
         self._port = int(server.address.rpartition(":")[2])

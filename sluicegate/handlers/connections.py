@@ -2,9 +2,9 @@
 
 import re
 import socket
-import ssl
 import urllib.request
 from contextlib import suppress
+from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from ipaddress import ip_address
 from typing import Any
@@ -29,11 +29,13 @@ _KEEP_ALIVE = [
     ),
 ]
 """A direct call is silent for minutes, and NAT gateways forget a connection that seems idle."""
+_certificates = cache(httpx.create_ssl_context)
+"""Loading them takes tens of milliseconds."""
 
 
 def http_client(
     *,
-    verify: ssl.SSLContext | bool = True,
+    verify: bool = True,
     limits: httpx.Limits | None = None,
     trust_env: bool = True,
     **options: Any,
@@ -42,7 +44,7 @@ def http_client(
 
     A request's extensions `max_bytes` and `max_seconds` replace the caps for its reply.
     """
-    pool: dict[str, Any] = {"verify": verify, "socket_options": _KEEP_ALIVE}
+    pool: dict[str, Any] = {"verify": verify and _certificates(), "socket_options": _KEEP_ALIVE}
     pool |= {"limits": limits} if limits else {}
     return _Client(
         transport=_Transport(Proxies() if trust_env else None, pool),

@@ -5,7 +5,6 @@ import re
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from typing import IO, Any, NamedTuple
 
@@ -23,7 +22,6 @@ MAX_FILE_SECONDS = 3600.0
 _TIMEOUT = httpx.Timeout(30, connect=10)
 _NAT64 = IPv6Network("64:ff9b::/96")
 _INTERNAL_NAME = re.compile(r"[^.]*|.*\.(internal|local|localhost|localdomain|lan|arpa|svc|\d\w*)")
-_tls = cache(httpx.create_ssl_context)
 
 
 class FetchRefused(SluicegateError):
@@ -172,7 +170,7 @@ async def _send(
 ) -> httpx.Response:
     # Connect to the very address that was checked: a second look-up of the name could give
     # another answer. A proxy is given the name, since its rules and the certificate need it.
-    client = http_client(verify=_tls(), trust_env=not addresses, timeout=_TIMEOUT)
+    client = http_client(trust_env=not addresses, timeout=_TIMEOUT)
     await stack.enter_async_context(client)
     request = client.stream(
         "PUT" if content else "GET",

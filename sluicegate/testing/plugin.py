@@ -36,7 +36,7 @@ async def temporal_server(
     tmp_path_factory: pytest.TempPathFactory,
 ) -> AsyncIterator[EmbeddedServer]:
     """A real Temporal server, shared by the tests of this process."""
-    async with embedded_server(tmp_path_factory.mktemp("temporal"), ui=False) as server:
+    async with embedded_server(tmp_path_factory.mktemp("temporal"), ui=False, sync=False) as server:
         yield server
 
 
