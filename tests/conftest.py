@@ -10,6 +10,11 @@ from tests.support import PrivateServer, WorkerProcess, write_config
 
 pytest_plugins = ["sluicegate.testing.plugin"]
 
+# Many servers and workers share the cores. Fewer threads and rarer collections in each of them
+# save about a sixth of their CPU.
+os.environ |= {"GOMAXPROCS": "1", "GOGC": "400", "TOKIO_WORKER_THREADS": "1"}
+gc.set_threshold(20_000)
+
 
 def pytest_collection_finish():
     """What is imported by now lives to the end, so the garbage collector need not look at it."""
