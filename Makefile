@@ -6,13 +6,17 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 # Last on PATH, so that a `temporal` of your own wins over the development copy.
 export PATH := $(PATH):$(CURDIR)/$(VENV)/bin
 
+# Tests start hundreds of Python processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint chaos simulate bench histories lock
 
 demo: $(VENV)/installed
 	$(VENV)/bin/sluicegate demo
 
+# More processes than cores, since a test mostly waits.
 test: $(VENV)/installed .venv-pygeoapi/installed
-	$(VENV)/bin/pytest -n 4
+	$(VENV)/bin/pytest -n 8 --maxschedchunk 1
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check

@@ -3,10 +3,11 @@
 import gc
 import os
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 
-from tests.support import PrivateServer, WorkerProcess, write_config
+from tests.support import PrivateServer, WorkerProcess, build_library, write_config
 
 pytest_plugins = ["sluicegate.testing.plugin"]
 
@@ -14,6 +15,30 @@ pytest_plugins = ["sluicegate.testing.plugin"]
 # save about a sixth of their CPU.
 os.environ |= {"GOMAXPROCS": "1", "GOGC": "400", "TOKIO_WORKER_THREADS": "1"}
 gc.set_threshold(20_000)
+
+LONG = (
+    "tests/upgrade/",
+    "tests/faults/test_crashes.py",
+    "tests/cli/test_demo.py",
+    "tests/cli/test_full_disk.py",
+    "tests/cli/test_readme.py",
+    "tests/web/test_browser.py",
+    "tests/web/test_openapi.py",
+    "tests/simulation/test_simulation.py",
+    "tests/privacy/",
+    "tests/providers/test_direct.py",
+    "tests/usage/test_budgets.py",
+)
+"""Where there are tests that take half a minute or more, the longest first."""
+
+
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run, spread the long tests over the first half, so that none ends it alone."""
+    if hasattr(config, "workerinput"):
+        long = [item for path in LONG for item in items if item.nodeid.startswith(path)]
+        places = {item: n for n, item in enumerate(items)}
+        places |= {item: n * len(items) / len(long) / 2 for n, item in enumerate(long)}
+        items.sort(key=places.get)
 
 
 def pytest_collection_finish():
@@ -28,6 +53,23 @@ def _own_environment(monkeypatch, tmp_path):
         if name.startswith(("TEMPORAL_", "SLUICEGATE_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-profiles.toml"))
+
+
+@pytest.fixture(scope="session")
+def loopback_library(tmp_path_factory):
+    return build_library(Path(__file__).with_name("loopback.c"), tmp_path_factory.mktemp("library"))
+
+
+@pytest.fixture
+def loopback_only(loopback_library, monkeypatch):
+    """Confine the programs that start from now on: the time-skipping server has no such option."""
+    if loopback_library:
+        monkeypatch.setenv("LD_PRELOAD", str(loopback_library))
+
+
+@pytest.fixture
+def time_skipping(loopback_only, time_skipping):
+    return time_skipping
 
 
 @pytest.fixture

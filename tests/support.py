@@ -1,6 +1,7 @@
 """Real processes that tests may stop, freeze and kill."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,6 +21,15 @@ def write_config(path, config, task_queue):
     draft = path.with_suffix(".draft")
     draft.write_text(tomlkit.dumps({**tables, "task_queue": task_queue}), encoding="utf-8")
     return draft.replace(path)
+
+
+def build_library(source, directory):
+    """Compile a C file for LD_PRELOAD. None without Linux and a C compiler."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        return None
+    library = directory / f"{source.stem}.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    return library
 
 
 class WorkerProcess:

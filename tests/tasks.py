@@ -64,12 +64,12 @@ async def all_succeed(tasks):
     assert await outcomes(tasks) == [Status.SUCCEEDED] * len(tasks)
 
 
-async def reaches(task, *statuses):
+async def reaches(task, *statuses, timeout=60):
     async def record():
         current = await task.get()
         return current if current.status in statuses else None
 
-    return await until(record)
+    return await until(record, timeout=timeout)
 
 
 async def answered(ask, wanted=lambda _: True):

@@ -1,23 +1,13 @@
 """Wall clocks that are wrong: for a whole process where that can be had, else for `time.time`."""
 
 import os
-import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
 
+SOURCE = Path(__file__).with_suffix(".c")
 VARIABLE = "CHAOS_SKEW"
 _TRUE_TIME = "CHAOS_TRUE_TIME"
-
-
-def build_library(directory):
-    """The library to preload, or None without Linux and a C compiler."""
-    if sys.platform != "linux" or not shutil.which("cc"):
-        return None
-    source, library = Path(__file__).with_suffix(".c"), directory / "skew.so"
-    built = subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=False)
-    return None if built.returncode else library
 
 
 def environment(seconds, library):

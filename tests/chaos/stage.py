@@ -12,7 +12,7 @@ from temporalio.service import RPCError
 from sluicegate import Client, Unavailable, embedded
 from tests.chaos import plan, skew
 from tests.chaos.providers import providers_apart
-from tests.support import PrivateServer, WorkerProcess, write_config
+from tests.support import PrivateServer, WorkerProcess, build_library, write_config
 
 _WORKERS = 2
 _TASK_QUEUE = "chaos"
@@ -37,7 +37,7 @@ class Stage:
         self._stack = stack
         self._seed = seed
         self._numbers = itertools.count()
-        self._skew_library = skew.build_library(self.directory)
+        self._skew_library = build_library(skew.SOURCE, self.directory)
 
     async def add_worker(self):
         """Its key is its own, which tells its requests apart in the providers' logs."""

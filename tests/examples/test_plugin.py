@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "testing"
 
 
-def test_the_example_tests_pass(tmp_path):
+def test_the_example_tests_pass(tmp_path, loopback_only):
     shutil.copytree(EXAMPLE, tmp_path / "app", ignore=shutil.ignore_patterns("__pycache__"))
     command = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path / 'scratch'}"]
     run = subprocess.run(command, cwd=tmp_path / "app", capture_output=True, text=True)

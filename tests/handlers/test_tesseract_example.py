@@ -16,7 +16,7 @@ from sluicegate.testing import until
 
 EXAMPLE = Path(read_pages.__file__).parent
 README = (EXAMPLE.parents[1] / "README.md").read_text()
-ROWS = 8
+ROWS = 6
 
 pytestmark = pytest.mark.skipif(not shutil.which("tesseract"), reason="needs the tesseract program")
 

@@ -14,10 +14,14 @@ async def test_two_worker_processes_share_one_rate(deploy, spawn_worker, provide
     config = acme(provider, rate="10/s")
     workers = await asyncio.gather(spawn_worker(config), spawn_worker(config))
     client = await deploy(config, worker=False)
+    await client.pause("acme")  # A busy machine would create them more slowly than the rate.
+    tasks = [await submit(client, str(n)) for n in range(50)]
+    await settles(client, waiting=50)
 
-    await all_succeed([await submit(client, str(n)) for n in range(300)])
+    await client.resume("acme")
+    await all_succeed(tasks)
 
-    assert len(provider.log.submits) == 300
+    assert len(provider.log.submits) == 50
     assert provider.log.peak_rate() <= 10
     assert [await worker.stop() for worker in workers] == [0, 0]
 

@@ -45,7 +45,10 @@ async def replay(histories):
             yield history
 
     replayer = Replayer(
-        workflows=WORKFLOWS, workflow_runner=sandbox(), data_converter=pydantic_data_converter
+        workflows=WORKFLOWS,
+        workflow_runner=sandbox(),
+        data_converter=pydantic_data_converter,
+        build_id="tests",
     )
     results = await replayer.replay_workflows(stream(), raise_on_replay_failure=False)
     ids = {history.run_id: history.workflow_id for history in histories}

@@ -21,10 +21,10 @@ TENANTS = ("t1", "t2", "t3", "t4")
 
 
 class Episode:
-    def __init__(self, random, counts):
+    def __init__(self, random, counts, metered):
         self.random, self.counts = random, counts
         self.now = 1_800_000_000.0 - 30  # An hour is about to end.
-        self.usage = Usage(self, PROVIDERS, TENANTS) if random.random() < 0.5 else None
+        self.usage = Usage(self, PROVIDERS, TENANTS) if random.random() < metered else None
         self.in_flight = 0
         self.lateness = random.choice((0, 0.03, 0.2))
         self.failures = random.choice((0, 0.05, 0.4))
@@ -146,13 +146,16 @@ class Episode:
             raise Violation("old format", "release 0.1 could not read a state with nothing new")
 
 
-def simulate(steps, seed):
-    """Return how often each kind of thing happened, or raise the first `Violation`."""
+def simulate(steps, seed, metered=0.5):
+    """Return how often each kind of thing happened, or raise the first `Violation`.
+
+    `metered` is the share of episodes that have weighted rates, budgets and pools.
+    """
     counts = Counter()
     while counts["steps"] < steps:
         counts["episodes"] += 1
         try:
-            Episode(Random(f"{seed}/{counts['episodes']}"), counts).run()
+            Episode(Random(f"{seed}/{counts['episodes']}"), counts, metered).run()
         except Exception as error:
             error.add_note(f"in episode {counts['episodes']} of seed {seed}")
             raise

@@ -154,7 +154,7 @@ def test_a_broken_mechanism_is_named(monkeypatch, promise, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
 
     with pytest.raises(Violation) as caught:
-        simulate(100_000, seed=1)
+        simulate(200_000, seed=1, metered=0.8)  # The rarest faults are those of budgets.
 
     assert caught.value.promise.endswith(promise)
 

@@ -1,5 +1,9 @@
 """The fixtures that other tests stand on, with real workers."""
 
+import socket
+
+import pytest
+
 from sluicegate import Status
 from sluicegate.testing import Fault, until
 
@@ -44,3 +48,12 @@ async def test_tasks_carry_on_when_server_and_worker_are_restarted(
 
     assert [(await task.wait()).status for task in (running, waiting)] == [Status.SUCCEEDED] * 2
     assert provider.log.names == ["running", "waiting"]
+
+
+async def test_the_time_skipping_server_listens_on_one_address(time_skipping, loopback_library):
+    if not loopback_library:
+        pytest.skip("needs Linux and a C compiler")
+    port = int(time_skipping.deploy.address.rpartition(":")[2])
+
+    # A server on all interfaces would have this address's port too.
+    socket.create_server(("127.0.0.2", port)).close()

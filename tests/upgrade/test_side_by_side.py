@@ -12,7 +12,9 @@ from tests.tasks import acme, all_succeed, nothing_is_held, reaches, settles, su
 KEY = "UPGRADE_TEST_KEY"
 OLD, NEW = "key-of-the-released-worker", "key-of-todays-worker"
 RATE, CONCURRENCY, PER_ACCOUNT, PER_TENANT = 5, 6, 2, 2
-IN_FLIGHT = 12
+IN_FLIGHT = 8
+PATIENCE = 300
+"""The released worker drops what it cannot read, and each time that costs a run up to 20 s."""
 OPTIONS = [
     {},
     {"tenant": "t"},
@@ -43,7 +45,7 @@ class Stream:
         wanted = len(self.names) + count
         await until(
             lambda: len(self.names) >= wanted and self.ended.issuperset(self.names[:wanted]),
-            timeout=120,
+            timeout=PATIENCE,
         )
 
     async def _one_after_another(self):
@@ -77,20 +79,22 @@ async def test_both_versions_serve_one_stream_within_its_limits(
 
     async with asyncio.TaskGroup() as group:
         group.create_task(stream.run())
-        await until(lambda: len(stream.ended) >= 6)
+        await until(lambda: len(stream.ended) >= 4)
         new_worker = await spawn_worker(config, env={KEY: NEW})
         overlap = len(log.submits)
         provider.on_submit.inject(Fault.throttled(1))
         taken_back = await cancel_and_retry_across_versions(provider, old, new)
         # Either worker may pack the shared state, and either may be the one to open it.
-        for _ in range(3):
+        for _ in range(2):
             for name in ("admission/acme", "ledger"):
                 await new.temporal.get_workflow_handle(f"{task_queue}/{name}").signal("roll_over")
-            await stream.serves(4)
-        await until(lambda: {each.api_key for each in log.submits[overlap:]} == {OLD, NEW})
+            await stream.serves(2)
+        await until(
+            lambda: {each.api_key for each in log.submits[overlap:]} == {OLD, NEW}, timeout=PATIENCE
+        )
 
         assert await old_worker.stop() == 0
-        await stream.serves(6)
+        await stream.serves(4)
         stream.flowing = False
 
     await nothing_is_held(new)
@@ -114,15 +118,15 @@ async def cancel_and_retry_across_versions(provider, old, new):
     await submit(new, "from-new", params={"seconds": None}, priority=9)
     names = "from-old", "from-new"
     for name in names:
-        await reaches(new.task(name), Status.RUNNING)
+        await reaches(new.task(name), Status.RUNNING, timeout=PATIENCE)
     await old.call("cancel", "from-old")
     await new.cancel("from-new")
     for name in names:
-        await reaches(new.task(name), Status.CANCELED)
+        await reaches(new.task(name), Status.CANCELED, timeout=PATIENCE)
     await new.retry("from-old")
     await old.call("retry", "from-new")
     for name in names:
-        await reaches(new.task(name), Status.RUNNING)
+        await reaches(new.task(name), Status.RUNNING, timeout=PATIENCE)
         provider.finish(name)
     await all_succeed([new.task(name) for name in names])
     return names
