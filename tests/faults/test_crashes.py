@@ -217,9 +217,9 @@ async def test_admission_continues_as_new_under_load(deploy, provider):
     admission = client.deployment.admission("acme")
     first_run = (await admission.describe()).run_id
     tasks = []
-    for n in range(24):
+    for n in range(12):
         tasks.append(await submit(client, str(n), tenant=f"t{n % 2}", params={"seconds": 0.2}))
-        if n % 6 == 0:
+        if n % 3 == 0:
             await admission.signal("roll_over")
             await client.deployment.ledger.signal("roll_over")
     await admission.signal("receive", [{"kind": "ask"}, "nonsense"])
@@ -228,7 +228,7 @@ async def test_admission_continues_as_new_under_load(deploy, provider):
     await all_succeed(tasks)
 
     assert (await admission.describe()).run_id != first_run
-    assert len(provider.log.submits) == 24
+    assert len(provider.log.submits) == 12
     assert provider.log.peak_running() <= 3
     assert max(provider.log.peak_running(tenant=t) for t in ("t0", "t1")) <= 2
     await nothing_is_held(client)

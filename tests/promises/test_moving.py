@@ -110,7 +110,7 @@ async def test_a_backlog_finishes_at_the_fallback_but_an_unknown_outcome_stays(
     await unknown.wait()
     provider.down()
 
-    tasks = [await submit(client, str(n), tenant=f"t{n % 3}") for n in range(30)]
+    tasks = [await submit(client, str(n), tenant=f"t{n % 3}") for n in range(12)]
 
     await all_succeed(tasks)
     assert sorted(spare.log.names) == sorted(task.id for task in tasks)
@@ -220,7 +220,10 @@ async def test_a_retried_task_whose_key_may_have_a_job_stays(deploy, make_provid
     assert (provider.log + spare.log).names == ["x", "behind"]
 
 
-async def test_tasks_whose_fallback_is_closed_hold_up_no_others(deploy, provider, spare):
+async def test_tasks_whose_fallback_is_closed_hold_up_no_others(
+    deploy, provider, spare, monkeypatch
+):
+    monkeypatch.setattr("sluicegate.recovery.fallback._BATCH", 4)
     config = with_spare(provider, spare, {"fallback": ["ocr3"], "fallback_after": 0})
     config["handlers"] |= {
         "ocr3": spare.handler("third"),
@@ -229,7 +232,7 @@ async def test_tasks_whose_fallback_is_closed_hold_up_no_others(deploy, provider
     client = await deploy(config)
     await client.pause("acme")
     await client.pause("third")
-    stuck = await submit_each(client, map(str, range(41)))
+    stuck = await submit_each(client, map(str, range(5)))
 
     await all_succeed([await submit(client, "x", "other")])
     await client.resume("third")

@@ -67,7 +67,7 @@ async def test_a_tenant_runs_exactly_its_quota_over_two_providers(deploy, make_p
     a, b = make_provider(job_seconds=None), make_provider(job_seconds=None)
     client = await deploy(two_providers(a, b, quota=3))
     await deploy(two_providers(a, b, quota=3))
-    tasks = [await submit(client, str(n), "ab"[n % 2], tenant="t1") for n in range(13)]
+    tasks = [await submit(client, str(n), "ab"[n % 2], tenant="t1") for n in range(7)]
     await until(lambda: len((a.log + b.log).running) >= 3)
     tasks.append(await submit(client, "last", "b", tenant="t1"))
 

@@ -1,7 +1,7 @@
 """Shorthand for handlers that count pages."""
 
 from sluicegate.testing import until
-from tests.tasks import acme, submit
+from tests.tasks import acme, answered, submit
 
 PAGES = {"usage": {"pages": "params.pages"}}
 
@@ -28,7 +28,7 @@ async def counts(client, used, reserved=0):
     shown = []
 
     async def as_expected():
-        status = await client.status()
+        status = await answered(client.status)
         owners = [*status.providers, *(tenant for tenant in status.tenants if tenant.name != "*")]
         shown[:] = [(each.used, each.reserved) for owner in owners for each in owner.limits]
         return set(shown) == {(used, reserved)}

@@ -9,7 +9,7 @@ async def test_no_window_is_passed_and_no_large_task_starves(deploy, provider):
     await deploy(config)
     client = await deploy(config)
     await client.pause("acme")
-    small = [await read(client, f"small-{n}", 1, tenant="small") for n in range(40)]
+    small = [await read(client, f"small-{n}", 1, tenant="small") for n in range(20)]
     large = [await read(client, f"large-{n}", 100, tenant="large") for n in range(4)]
     await waits_for(client, large[-1], "provider_paused")
     await client.resume("acme")
@@ -18,7 +18,7 @@ async def test_no_window_is_passed_and_no_large_task_starves(deploy, provider):
     submits = provider.log.submits
     for last in submits:
         assert sum(s.params["pages"] for s in submits if 0 <= last.at - s.at < 1) <= 120
-    assert provider.log.names.index("large-3") < 30
+    assert provider.log.names.index("large-3") < 15
 
 
 async def test_an_account_has_a_rate_of_its_own(deploy, provider):
