@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,9 @@ pytest_plugins = ["sluicegate.testing.plugin"]
 # save about a sixth of their CPU.
 os.environ |= {"GOMAXPROCS": "1", "GOGC": "400", "TOKIO_WORKER_THREADS": "1"}
 gc.set_threshold(20_000)
+# A tenth more is saved if a process that wakes does not push another off its core at once.
+with suppress(AttributeError, OSError):  # Only Linux has this policy.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 LONG = (
     "tests/upgrade/",
