@@ -20,12 +20,11 @@ from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.client import Client
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
-from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.logs import log as logger
 from sluicegate.store.disk import full_disk, serving
-from sluicegate.store.names import SEARCH_ATTRIBUTES
+from sluicegate.store.names import SEARCH_ATTRIBUTES, type_name
 
 HOST = "127.0.0.1"
 RETENTION = timedelta(days=30)
@@ -45,10 +44,12 @@ _SETTINGS = (
     # On one machine, more partitions only make tasks and pollers miss each other.
     "--dynamic-config-value=matching.numTaskqueueReadPartitions=1",
     "--dynamic-config-value=matching.numTaskqueueWritePartitions=1",
+    # Its one shard would hand out work only 20 times a second, so each step would wait 50 ms.
+    "--dynamic-config-value=history.transferProcessorMaxPollRPS=50",
     "--dynamic-config-value=frontend.enableServerVersionCheck=false",
     # The development server would read their definitions from disk 30 times for each task.
     "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false",
-    *(f"--search-attribute={key.name}=Keyword" for key in SEARCH_ATTRIBUTES),
+    *(f"--search-attribute={key.name}={type_name(key)}" for key in SEARCH_ATTRIBUTES),
 )
 
 # The shell becomes the server, leaving behind a watcher that kills it once its standard input
@@ -149,6 +150,8 @@ async def _download() -> str:
     program = cache.absolute() / "temporal"
     if program.exists():
         return str(program)
+    from temporalio.testing import WorkflowEnvironment  # It is slow to import, and needed once.
+
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:

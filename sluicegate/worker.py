@@ -120,7 +120,7 @@ class Worker:
         names = deployment.names
         await serve(
             names.admission_queue,
-            workflows=ADMISSION_WORKFLOWS,
+            workflows=[*ADMISSION_WORKFLOWS, PageWorkflow],  # a page here is a roll call
             activities=[
                 delivery.notify,
                 delivery.borrow,
@@ -167,6 +167,8 @@ class Worker:
                     policy.ask,
                 ],
                 max_concurrent_activities=_JOBS_PER_HANDLER,
+                # These activities time their own heartbeats, and the SDK would hold them back.
+                max_heartbeat_throttle_interval=timedelta(milliseconds=100),
             )
         stack.push_async_callback(threads.stop, workers)
         stack.push_async_callback(supervisor.stop)

@@ -4,24 +4,25 @@ Nothing here decides an outcome. However many callbacks come, to however many pr
 are passed on: Temporal's own records say how many have been.
 """
 
+from __future__ import annotations
+
 import asyncio
 import time
 import uuid
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from sluicegate import handlers
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.resolving import resolve
 from sluicegate.client.restarting import last_life
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.http.callbacks import named_job
 from sluicegate.model.errors import BadInput, TaskNotFound, Unavailable
-from sluicegate.model.logs import log
+from sluicegate.model.logs import log, loggable
 from sluicegate.model.records import Status
 from sluicegate.store.addresses import Address, read_secret, read_token
 from sluicegate.store.deployment import Deployment, describe, unless_missing
@@ -30,7 +31,10 @@ from sluicegate.store.jobs import find_job, read_progress
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import JOB_MEMO
-from sluicegate.store.tasks import read_life
+from sluicegate.store.tasks import read_details, read_life
+
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
 
 _SIGNAL = "callback"
 _SECRET_SECONDS = 10.0
@@ -65,7 +69,7 @@ class Callbacks:
             # A process in which the handlers do not import can still have the job polled.
             with warning_on_failure("read the job's id from callbacks"):
                 if handler := self._catalog().handlers.get(life.handler):
-                    job_id = named_job(handler.callback, body, headers)
+                    job_id = handlers.named_job(handler.callback, body, headers)
             await self._share(
                 (address, job_id), lambda: _deliver(self._deployment, run, address, job_id)
             )
@@ -88,6 +92,8 @@ async def _deliver(
 ) -> None:
     callback = Callback(mark=address.mark, job_id=job_id)
     life = await read_life(deployment, run)
+    if job_id and job_id != life.job_id:
+        await _warn_if_stray(deployment, run, address, job_id)
     if not life.status.final:
         if not await _signal(deployment, run, callback):
             run, life = await last_life(deployment, address.task_id)
@@ -103,6 +109,23 @@ async def _deliver(
         await _settle(deployment, run, address.task_id, job_id)
     elif job.running and (watcher := await describe(deployment.job(job.grant))):
         await _signal(deployment, watcher, callback)
+
+
+async def _warn_if_stray(
+    deployment: Deployment, run: WorkflowExecutionDescription, address: Address, job_id: str
+) -> None:
+    """A submit that was taken to have created nothing may have, and only a person can stop that."""
+    if any(each.id == job_id for each in (await read_details(run)).jobs):
+        return
+    job = await find_job(deployment, run)
+    if job is None or job.call.mark != address.mark or job.resolved:
+        log.warning(
+            "task %s: a callback named job %r, from a submit that the task has given up; "
+            "check whether the provider bills it",
+            address.task_id,
+            job_id[:200],
+            extra={"task_id": address.task_id},
+        )
 
 
 async def _signal(
@@ -139,7 +162,8 @@ async def _settle(
         # A person who still takes the task for unknown must not discard its job and its result.
         await resolve(deployment, id, job_id, correct=False, correctable=False)
     except BadInput as error:
-        log.warning("task %s: a callback did not settle it: %r", id, str(error))
+        words = loggable(str(error), encrypted=deployment.encrypted)
+        log.warning("task %s: a callback did not settle it: %s", id, words)
 
 
 async def _may_try(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:

@@ -1,33 +1,37 @@
 """The client: a method for each command."""
 
+from __future__ import annotations
+
 import asyncio
 import builtins
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
-    Awaitable,
-    Callable,
     Iterable,
     Mapping,
     Sequence,
 )
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import temporalio.client
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError
 
+import sluicegate.handlers
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
 from sluicegate.client import (
+    actions,
+    bulk,
     changing,
     connection,
     controls,
+    counting,
     erasing,
     explaining,
     listing,
@@ -47,28 +51,26 @@ from sluicegate.client.selectors import Selector
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.client.usage import Moment, usage
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.contract import Handler
 from sluicegate.model.budgets import parse_budget
 from sluicegate.model.config import Config, Count
 from sluicegate.model.errors import (
     BadInput,
     ConfigError,
     InvalidTask,
-    MayPayTwice,
+    Unavailable,
     describe_invalid,
-    unknown_name,
 )
 from sluicegate.model.files import files_in
-from sluicegate.model.logs import log
-from sluicegate.model.records import Name, Record, Status, TaskPage, TaskSpec, TaskSummary
+from sluicegate.model.records import Name, Record, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
 from sluicegate.store.changes import read_changes
 from sluicegate.store.deployment import Deployment
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from sluicegate.handlers.catalog import Catalog
+    from sluicegate.handlers.contract import Handler
 
 _ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
 
@@ -87,7 +89,7 @@ class Options(TypedDict, total=False):
 
 
 class Client:
-    RETRIED = (Status.FAILED, Status.CANCELED, Status.TRACKING_TIMED_OUT)
+    RETRIED = actions.RETRY.usual
     """What `retry_many` takes unless told otherwise."""
 
     def __init__(
@@ -121,8 +123,11 @@ class Client:
     ) -> Self:
         """Connect by Temporal's conventions: its environment variables and profiles."""
         config = config if isinstance(config, Config) else Config.load(config)
-        configured_converter(config)  # a missing key is reported even if Temporal is away
-        temporal = await connection.connect(address, runtime)
+        try:
+            temporal = await connection.connect(address, runtime)
+        except Unavailable:
+            configured_converter(config)  # a missing key is reported even if Temporal is away
+            raise
         client = cls(temporal, config=config, handlers=handlers, selector=selector)
         with suppress(RPCError):  # the first call that needs Temporal reports that
             await client.deployment.keys.can_read()
@@ -131,7 +136,7 @@ class Client:
     @cached_property
     def catalog(self) -> Catalog:
         """Built on first use, so that an operator can pause while a handler fails to import."""
-        return Catalog(self.config, self._handlers)
+        return sluicegate.handlers.Catalog(self.config, self._handlers)
 
     def for_tenant(self, tenant: str) -> TenantClient:
         return TenantClient(self, tenant)
@@ -154,16 +159,17 @@ class Client:
         keys: Sequence[str] = ()
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)
-            spec = self.catalog.check(await self._attach(spec, within))
+            spec = self.catalog.check(attached := await self._attach(spec, within))
         elif params is not None:
             raise InvalidTask("give a handler's key and its parameters, or a request alone")
         else:
             keys = matching(self.catalog, handler)
             spec = TaskSpec.parse(handler=keys[0], params=handler, **options)
-            spec = await self._chooser.choose(self.catalog, await self._attach(spec, within), keys)
+            attached = await self._attach(spec, within)
+            spec = await self._chooser.choose(self.catalog, attached, keys)
         # As JSON, the parameters also show the files that a dataclass or the like held.
-        if within and files_in(spec.params):
-            await self._attach(spec, within)
+        if within and not set(files_in(spec.params)) <= set(files_in(attached.params)):
+            raise InvalidTask("a tenant's file must be in a dict, a list or a pydantic model")
         return await self._start(spec, alike=keys)
 
     async def submit_many(
@@ -230,7 +236,6 @@ class Client:
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[TaskSummary]:
         """Unfinished tasks first, then the latest to end."""
-        await self._check_names(filters)
         count = 0
         async for task in listing.list_tasks(self.deployment, filters):
             if limit is not None and (count := count + 1) > limit:
@@ -241,83 +246,34 @@ class Client:
         self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> TaskPage:
         """One page of `list`. For the next, pass its `next_cursor` with the same filters."""
-        await self._check_names(filters)
         return await paging.page(self.deployment, filters, limit, cursor)
 
     async def count(self, **filters: Unpack[Filters]) -> int:
-        await self._check_names(filters)
-        return await listing.count_tasks(self.deployment, filters)
+        return await counting.count_tasks(self.deployment, filters)
 
-    async def cancel_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def cancel_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Cancel by filter, by default only tasks that wait, and yield their ids."""
-        only = filters["status"] = listing.statuses(filters) or [Status.PENDING_SUBMIT]
-        pressure = BackPressure(self.deployment)
-        # Oldest first, as those are next to be billed. One that has started meanwhile is spared.
-        for id in reversed(await self._ids(filters)):
-            if await self.task(id).cancel(only=only):
-                yield id
-                await pressure.after(id)
+        return bulk.cancel(self.deployment, filters)
 
-    async def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Change the waiting tasks that the filters match, and yield their ids."""
-        if others := set(listing.statuses(filters)) - {Status.PENDING_SUBMIT}:
-            raise BadInput(f"a {min(others)} task cannot be changed")
-        filters["status"] = Status.PENDING_SUBMIT
+        return bulk.change(self.deployment, filters, to, lambda: self.catalog)
 
-        async def change(id: str) -> str:
-            await self.change(id, **to)
-            return id
-
-        async for id in self._each(change, filters):
-            yield id
-
-    async def retry_many(
+    def retry_many(
         self, *, may_pay_twice: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Retry by filter. A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`."""
-        wanted = filters["status"] = listing.statuses(filters) or self.RETRIED
-        if others := set(wanted) - {*self.RETRIED, Status.SUBMIT_UNKNOWN}:
-            raise BadInput(f"a {min(others)} task cannot be retried")
-        if Status.SUBMIT_UNKNOWN in wanted and not may_pay_twice:
-            raise MayPayTwice(
-                "SUBMIT_UNKNOWN tasks are not retried by filter without --may-pay-twice"
-            )
-        async for task in self._each(partial(self.retry, may_pay_twice=may_pay_twice), filters):
-            yield task
+        return bulk.retry(self.deployment, filters, may_pay_twice=may_pay_twice)
 
-    async def resolve_many(
+    def resolve_many(
         self, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Fail every `SUBMIT_UNKNOWN` that the filters match as having no job."""
-        if others := set(listing.statuses(filters)) - {Status.SUBMIT_UNKNOWN}:
-            raise BadInput(f"a {min(others)} task cannot be resolved")
-        filters["status"] = Status.SUBMIT_UNKNOWN
-        fail = partial(resolving.resolve, self.deployment, job_id=None, correct=False)
-        count = 0
-        try:
-            async for task in self._each(fail, filters):
-                count += 1
-                yield task
-        finally:
-            if count:
-                await resolving.log_resolved(
-                    self.deployment,
-                    author(by),
-                    before=f"{count:,} {Status.SUBMIT_UNKNOWN}",
-                    after="no job",
-                    **{name: filters.get(name) for name in ("provider", "account", "tenant")},
-                )
+        return bulk.resolve(self.deployment, filters, by)
 
-    async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Erase the ended tasks that the filters match, and yield their ids as they are gone."""
-        wanted = filters["status"] = listing.statuses(filters) or erasing.ENDED
-        if others := set(wanted) - set(erasing.ENDED):
-            raise BadInput(f"a {min(others)} task cannot be erased")
-        async for id, refusal in erasing.erase(self.deployment, await self._ids(filters)):
-            if refusal:
-                log.warning("left alone: %s", refusal)
-            else:
-                yield id
+        return bulk.erase(self.deployment, filters)
 
     # Providers and limits.
 
@@ -335,7 +291,6 @@ class Client:
         handler: str | None = None,
     ) -> builtins.list[UsageRow]:
         """Add up the jobs submitted in a time, those of earlier tries too, with a row per group."""
-        await self._check_names({"provider": provider, "handler": handler})
         keys = [by] if isinstance(by, str) else by
         only: dict[UsageKey, str | None] = {
             "tenant": tenant,
@@ -457,35 +412,6 @@ class Client:
             catalog.check_units(where, rules, provider)
         except ConfigError as error:  # Here the mistake is the caller's, and not the file's.
             raise BadInput(str(error)) from None
-
-    async def _each(
-        self, change: Callable[[str], Awaitable[T]], filters: Filters
-    ) -> AsyncIterator[T]:
-        """Oldest first. A task that cannot be changed is logged, and holds up no other."""
-        pressure = BackPressure(self.deployment)
-        for id in reversed(await self._ids(filters)):
-            try:
-                yield await change(id)
-            except ConfigError:  # it would be the same for every task
-                raise
-            except BadInput as error:
-                log.warning("left alone: %s", error)
-            else:
-                await pressure.after(id)
-
-    async def _ids(self, filters: Filters) -> builtins.list[str]:
-        """All of them first, since changing tasks reorders the pages of a list."""
-        return [task.id async for task in self.list(**filters)]
-
-    async def _check_names(self, filters: Filters) -> None:
-        provider, handler = filters.get("provider"), filters.get("handler")
-        if provider is not None or handler is not None:
-            with connection.reaching_temporal():
-                known = await explaining.directory(self.deployment)
-            if provider is not None and provider not in known.providers:
-                raise BadInput(unknown_name("provider", provider, known.providers))
-            if handler is not None and handler not in known.handlers:
-                raise BadInput(unknown_name("handler", handler, known.handlers))
 
 
 async def _streamed(specs: Iterable[TaskSpec]) -> AsyncIterator[TaskSpec]:

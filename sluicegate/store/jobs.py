@@ -37,6 +37,8 @@ class Trace:
     """What one run's history says about its job and its grants."""
 
     run: WorkflowExecutionDescription
+    request: Any = None
+    """The run's first input."""
     job: JobRecord | None = None
     carried: Carried = field(default_factory=Carried)
     was_reset: bool = False
@@ -144,7 +146,8 @@ class _Scan:
         match kind.removesuffix("_event_attributes"):
             case "workflow_execution_started":
                 trace.was_reset = about.original_execution_run_id not in ("", trace.run.run_id)
-                trace.carried = Carried.of((await decode(about.input.payloads))[1:])
+                trace.request, *more = await decode(about.input.payloads) or [None]
+                trace.carried = Carried.of(more)
                 trace.job = trace.carried.earlier
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
                 [order] = await decode(about.input.payloads, SubmitOrder)
@@ -173,7 +176,8 @@ class _Scan:
                 order = self._submits.pop(about.scheduled_event_id)
                 self._cut_off(order, await decode(beat))
                 if trace.job:
-                    trace.job.answer_by = event.event_time.ToSeconds() + order.submit_timeout
+                    timed_out = event.event_time.ToNanoseconds() / 1e9
+                    trace.job.answer_by = timed_out + order.submit_timeout
             case "activity_task_canceled" if about.scheduled_event_id in self._submits:
                 self._cut_off(self._submits.pop(about.scheduled_event_id), [])
             case "activity_task_cancel_requested":

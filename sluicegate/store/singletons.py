@@ -6,22 +6,27 @@ from pydantic import BaseModel
 from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Term
+from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Slack, Term
 from sluicegate.admission.terms import Layer
 
 DIRECTORY_MEMO = "sluicegate.directory"
 FILES_MEMO = "sluicegate.files"
 
 
-class Renewed(BaseModel):
+class AdmissionReply(BaseModel):
     now: float
+    slack: Slack = Slack()
+
+
+class Renewed(AdmissionReply):
     terms: dict[str, Term | None]
 
 
-class Exchanged(BaseModel):
-    now: float
+class Exchanged(AdmissionReply):
     grants: list[Grant]
     """For the batch's asks that fitted at once. The other asks are answered by signal."""
+    waiting: int = 0
+    """How many tasks stand in line."""
 
 
 class Directory(BaseModel):
@@ -29,6 +34,10 @@ class Directory(BaseModel):
 
     providers: list[str] = []
     handlers: list[str] = []
+
+
+async def read_directory(ledger: WorkflowExecution) -> Directory:
+    return await ledger.memo_value(DIRECTORY_MEMO, Directory(), type_hint=Directory)
 
 
 class LedgerSettings(Directory):

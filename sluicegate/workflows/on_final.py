@@ -33,24 +33,41 @@ class OnFinalWorkflow:
         )
 
 
-async def replace_on_final(task_id: str) -> None:
-    """Temporal tells no child that its parent was reset, so the new run must end the old one."""
-    if run_id := await workflow.execute_activity_method(
-        TaskActivities.dismiss_on_final,
-        workflow.info().original_execution_run_id,
-        summary="End the on_final workflow of the run before the reset",
-        **UNTIL_DONE,
-    ):
-        await start_on_final(task_id, run_id)
+class OnFinalChild:
+    """A task's side of that workflow. A run of release 0.1 does not replace a terminated one."""
 
+    def __init__(self, task_id: str) -> None:
+        self._task_id = task_id
+        self._run_id = ""
+        self._watched: workflow.ChildWorkflowHandle[OnFinalWorkflow, None] | None = None
 
-async def start_on_final(task_id: str, run_id: str) -> None:
-    """A reset must replay the same child, so `run_id` must be one that the history has."""
-    with suppress(WorkflowAlreadyStartedError):  # by the run before a reset
-        await workflow.start_child_workflow(
-            OnFinalWorkflow.run,
-            args=[task_id, run_id],
-            id=names().on_final(run_id),
-            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-            static_summary="Calls on_final once its task has ended",
-        )
+    @property
+    def terminated(self) -> bool:
+        child = self._watched
+        return bool(child and child.done() and not child.cancelled() and child.exception())
+
+    async def start(self, run_id: str, *, legacy: bool = False) -> None:
+        """A reset must replay the same child, so `run_id` must be one that the history has."""
+        self._run_id, self._watched = run_id, None
+        with suppress(WorkflowAlreadyStartedError):  # by the run before a reset
+            child = await workflow.start_child_workflow(
+                OnFinalWorkflow.run,
+                args=[self._task_id, run_id],
+                id=names().on_final(run_id),
+                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                static_summary="Calls on_final once its task has ended",
+            )
+            self._watched = None if legacy else child
+
+    async def restart(self) -> None:
+        await self.start(self._run_id)
+
+    async def replace(self) -> None:
+        """Temporal tells no child that its parent was reset, so the new run must end the old."""
+        if run_id := await workflow.execute_activity_method(
+            TaskActivities.dismiss_on_final,
+            workflow.info().original_execution_run_id,
+            summary="End the on_final workflow of the run before the reset",
+            **UNTIL_DONE,
+        ):
+            await self.start(run_id)

@@ -17,6 +17,7 @@ from sluicegate.admission.messages import (
     SetAccount,
     SetRate,
     Settle,
+    Slack,
     Withdraw,
 )
 from sluicegate.admission.provider import LONGEST_TERM
@@ -247,3 +248,21 @@ def test_max_waiting_refuses_newcomers_for_good_until_there_is_room():
         ("a2", "tenant a allows 2 waiting tasks", False),
         ("b1", "provider acme allows 3 waiting tasks", False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("limits", "slack"),
+    [
+        ({}, Slack(settles=True, releases=True)),
+        ({"rate": "20/s", "concurrency": 100, "accounts": {"*": 100}}, Slack(True, True)),
+        ({"rate": "1/min"}, Slack(settles=True, releases=True)),
+        ({"rate": "1/s", "concurrency": 1}, Slack(settles=False, releases=False)),
+        ({"accounts": {"main": 3}}, Slack(settles=True, releases=False)),
+    ],
+)
+def test_reports_may_come_late_only_if_nothing_would_idle_for_it(limits, slack):
+    rig = Rig(**limits)
+    rig.ask_many("task", 2, account="main")
+    rig.grants()
+
+    assert rig.core.slack(rig.now) == slack

@@ -84,7 +84,7 @@ async def test_an_unknown_task_is_retried_only_by_one_who_may_pay_twice(deploy, 
 
     retried = [task async for task in client.retry_many()]
     await all_succeed(retried)
-    with pytest.raises(BadInput, match="SUBMIT_UNKNOWN tasks are not retried by filter"):
+    with pytest.raises(BadInput, match="SUBMIT_UNKNOWN tasks may have jobs"):
         await anext(client.retry_many(status=Status.SUBMIT_UNKNOWN))
     with pytest.raises(MayPayTwice, match="may have a job"):
         await client.retry("lost")
@@ -185,6 +185,20 @@ async def test_resolve_can_be_corrected(deploy, make_provider, wrong):
         return await client.count() == 1
 
     await until(counted_once)
+
+
+async def test_a_result_survives_a_mistaken_correction(deploy, provider):
+    client = await deploy(acme(provider))
+    lost = await unknown(client, provider, Fault.dropped())
+    await all_succeed([await client.resolve("lost", job_id="j1")])
+    provider.on_poll.always(Fault.not_found())
+    assert (await (await client.resolve("lost", job_id=None)).wait()).result is None
+
+    await client.resolve("lost", job_id="j1")
+
+    record = await lost.wait()
+    assert (record.job_id, record.result["name"]) == ("j1", "lost")
+    await nothing_is_held(client)
 
 
 async def test_many_unknown_tasks_are_resolved_by_filter(deploy, provider):

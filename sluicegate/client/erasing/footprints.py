@@ -12,8 +12,8 @@ from temporalio.client import (
 
 from sluicegate.admission.state import Holder
 from sluicegate.client.connection import ask
-from sluicegate.client.erasing.runs import Run, list_runs, pauses, search
 from sluicegate.client.restarting import last_life
+from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput
 from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.jobs import find_job, trace_job
@@ -153,7 +153,9 @@ async def _refuse_live_job(deployment: Deployment, task: Footprint) -> None:
     if job.unknown:
         raise _may_be_alive(task)
     # No history has its end, as when the task was terminated. Its slot is held while it lives.
-    holders = await ask(deployment.admission(job.call.provider), "grants", kind=dict[str, Holder])
+    holders = await ask(
+        deployment, deployment.admission(job.call.provider), "grants", kind=dict[str, Holder]
+    )
     if any(holders[grant].job for grant in task.grants & holders.keys()):
         raise _may_be_alive(task)
 
