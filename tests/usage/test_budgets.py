@@ -21,19 +21,22 @@ def both(provider, pages=1000, handler=None, **limits):
     return metered(provider, handler, {"t": {"budget": budget}}, budget=budget, **limits)
 
 
-@pytest.mark.parametrize(("used", "sent"), [(7, 14), (5, 19)])
-async def test_40_tasks_race_over_two_providers_for_100_pages(deploy, make_provider, used, sent):
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(("count", "pages", "used", "sent"), [(200, 500, 7, 71), (40, 100, 5, 19)])
+async def test_tasks_race_over_two_providers_for_a_budget(
+    deploy, make_provider, count, pages, used, sent
+):
     one, two = make_provider(), make_provider()
     config = {
         "handlers": {"one": paged(one, "one"), "two": paged(two, "two")},
-        "tenants": {"t": {"budget": "100 pages/month"}},
+        "tenants": {"t": {"budget": f"{pages} pages/month"}},
     }
     clients = [await deploy(config), await deploy(config), await deploy(config, worker=False)]
 
     async def race(number, client):
         return [
             await read(client, f"task-{n}", 7, used=used, handler=("one", "two")[n % 2], tenant="t")
-            for n in range(number, 40, len(clients))
+            for n in range(number, count, len(clients))
         ]
 
     started = await asyncio.gather(*(race(*each) for each in enumerate(clients)))
@@ -43,7 +46,7 @@ async def test_40_tasks_race_over_two_providers_for_100_pages(deploy, make_provi
     assert two.log.jobs
     assert len((one.log + two.log).submits) == sent
     ends = Counter(record.error and record.error.code for record in records)
-    assert ends == {None: sent, "over_budget": 40 - sent}
+    assert ends == {None: sent, "over_budget": count - sent}
     await counts(clients[0], used=sent * used)
 
 
