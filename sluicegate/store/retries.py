@@ -1,5 +1,6 @@
 """Repeating a call for as long as Temporal cannot take it, and saying so in the log."""
 
+import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -52,9 +53,20 @@ async def persistently(
         wait=lambda state: backoff(state.attempt_number - 1, first=0.1, longest=1),
         before_sleep=report,
     ):
-        with attempt:
+        with attempt, _cancellable():
             result = await call()
     return result
+
+
+@contextmanager
+def _cancellable() -> Iterator[None]:
+    """The SDK reports a cancelled update as a failed one, which would be tried again for ever."""
+    try:
+        yield
+    except WorkflowUpdateRPCTimeoutOrCancelledError as error:
+        if isinstance(error.__cause__, asyncio.CancelledError):
+            raise error.__cause__ from None
+        raise
 
 
 @contextmanager

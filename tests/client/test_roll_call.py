@@ -1,11 +1,9 @@
 """Telling a worker that has gone from one that is slow to answer."""
 
-import asyncio
-
 import pytest
 
 from sluicegate import Worker
-from sluicegate.client.connection import NoWorker, needing_a_worker
+from sluicegate.client.connection import NoWorker
 from sluicegate.store.roll_call import nobody_answers
 from sluicegate.testing import until
 from tests.tasks import acme
@@ -27,5 +25,4 @@ async def test_only_the_last_workers_end_means_no_worker(deploy, spawn_worker, p
     # Temporal lists both as pollers for minutes yet.
     await until(lambda: nobody_answers(client.deployment))
     with pytest.raises(NoWorker):
-        async with needing_a_worker(client.deployment):
-            await asyncio.Future()
+        await client.limit_budget("30 tasks/month", tenant="t")  # which retries its update
