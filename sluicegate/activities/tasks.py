@@ -38,7 +38,8 @@ class TaskActivities:
     @activity.defn(name="sluicegate.check")
     async def check(self, order: CheckOrder) -> Opening | Verdict:
         verdict, grant = await self._verdict(order), None
-        if verdict.plan and order.opening and not order.vouched and await self._is_repeat():
+        may_run = order.spec and not verdict.problem  # if only on a worker that has its handler
+        if may_run and order.opening and not order.vouched and await self._is_repeat():
             return Opening(verdict=verdict, repeats=True)
         if verdict.plan and verdict.plan.usage:
             await self._meter(verdict.plan.provider)

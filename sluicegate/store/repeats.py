@@ -8,7 +8,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.jobs import find_job
-from sluicegate.store.names import with_id
+from sluicegate.store.names import FIRST_RUN, with_id
 from sluicegate.store.shapes import SUMMARY_MEMO
 from sluicegate.store.tasks import read_details, read_request
 
@@ -31,6 +31,12 @@ async def repeated_run(
 
 
 async def _began_without_a_past(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:
+    # The mark alone proves nothing, since a starter may copy another run's search attributes.
+    created = (
+        run.typed_search_attributes.get(FIRST_RUN) and SUMMARY_MEMO in run.raw_info.memo.fields
+    )
+    if created or (await read_details(run)).created_at:
+        return False
     handle = deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
     event = await anext(handle.fetch_history_events(page_size=1))
     start = event.workflow_execution_started_event_attributes

@@ -6,7 +6,7 @@ import json
 import pytest
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 
-from sluicegate import Status
+from sluicegate import Status, Worker
 from sluicegate.embedded import find_program
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, reaches, status_of, submit, waits_for
@@ -74,6 +74,23 @@ async def test_starting_an_id_again_takes_over_its_job_or_its_result(deploy, mak
     await until(listed_once)
     assert (await (await start("other")).result())["result"] == {"name": "other"}
     assert provider.log.names == ["x", "other"]
+
+
+async def test_a_worker_without_the_handler_knows_an_id_that_is_started_again(deploy, provider):
+    config = acme(provider)
+    client = await deploy(config, worker=False)
+    queue, request = client.config.task_queue, {"handler": "ocr", "params": {"name": "x"}}
+    options = {"id": f"{queue}/task/x", "task_queue": queue}
+    async with Worker(client):
+        await client.temporal.execute_workflow("SluicegateTask", request, **options)
+
+    await deploy(config | {"handlers": {"other": config["handlers"]["ocr"]}})
+    again = await client.temporal.start_workflow("SluicegateTask", request, **options)
+    await waits_for(client, client.task("x"), "no_worker")
+    await deploy(config)
+
+    assert (await again.result())["job_id"] == "j1"
+    assert provider.log.names == ["x"]
 
 
 async def test_a_bad_task_fails_with_its_cause(deploy, provider):
