@@ -1,9 +1,9 @@
-"""A worker of the release leaves alone what it would run without its cost."""
+"""What is new holds, or does no harm, while a worker of the release still runs."""
 
 import pytest
 
 from sluicegate import Status
-from tests.tasks import acme, all_succeed, submit
+from tests.tasks import acme, all_succeed, reaches, submit, waits_for
 from tests.usage.support import counts, metered, read
 
 
@@ -24,3 +24,23 @@ async def test_a_budget_holds_while_a_released_worker_still_runs(release, deploy
     )
     assert len(provider.log.jobs) == 1 + 4
     await counts(client, used=28)
+
+
+async def test_a_tenants_resume_that_the_release_obeyed_replays(release, deploy, provider):
+    provider.job_seconds = None
+    old = await release.worker(acme(provider))
+    client = await deploy(acme(provider), worker=False)
+    await client.pause("acme")
+    own = await submit(client.for_tenant("t"), "x")
+    await client.task("t/x").pause()
+    await waits_for(client, client.task("t/x"), "task_paused")
+    await own.resume()
+    await client.resume("acme")
+    await reaches(own, Status.RUNNING)
+    await old.stop()
+
+    await deploy(acme(provider))
+    provider.finish()
+
+    await all_succeed([own])
+    assert provider.log.names == ["x"]

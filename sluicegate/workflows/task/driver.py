@@ -91,7 +91,9 @@ class TaskWorkflow:
 
     @workflow.signal(description="Let a paused task go on.")
     def resume(self, *by: Any) -> None:
-        self._inbox.resume(by_tenant=BY_TENANT in by)
+        # A worker of 0.1 obeys every resume, and a replay must do as that worker did.
+        by_tenant = BY_TENANT in by and (not self._machine.legacy or workflow.patched("by tenant"))
+        self._inbox.resume(by_tenant=by_tenant)
 
     @workflow.signal
     def grant(self, grant: Grant, provider: str) -> None:
