@@ -17,10 +17,14 @@ from sluicegate.batch.server import Server
 from sluicegate.batch.spending import Spending
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import TASK_ID, Stage, State
+from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.pressure import BackPressure
-from sluicegate.model.errors import MayPayTwice, TaskNotFound
+from sluicegate.model.errors import BadInput, MayPayTwice, TaskNotFound
+from sluicegate.model.files import files_in
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Record, Status
+from sluicegate.store.jobs import find_job
+from sluicegate.store.tasks import describe_task
 
 T = TypeVar("T")
 
@@ -214,11 +218,10 @@ class Runner:
         self._open[key] = Status.PENDING_SUBMIT
         entry = self._rows[step.index]
         if key in self._tasks and (record := await self._get(key)):
-            unsent = record.error and record.error.code == ErrorCode.INVALID_REQUEST
-            if not unsent or record.params == entry.task["params"]:
+            moved = files_in(record.params) != files_in(entry.task["params"])
+            if not (moved and await self._erase_if_unsent(record)):  # A retry keeps the old path.
                 await self._restart(key, record)
                 return
-            await self._client.erase(id)  # Its file has moved, and a retry would keep the old path.
         self._spending.set_aside(step)
         options: dict[str, Any] = entry.task | {"id": id}
         if delay := entry.task["delay"]:
@@ -227,6 +230,22 @@ class Runner:
         self._state.intend(key, entry.task["id"] if entry.has_id else None, step.replaces)
         await self._client.submit(options.pop("handler"), options.pop("params"), **options)
         self._state.mark(key, Stage.STARTED)
+
+    async def _erase_if_unsent(self, record: Record) -> bool:
+        if not record.error or record.error.code != ErrorCode.INVALID_REQUEST:
+            return False
+        # A retried task can fail its check while it holds the job of its earlier life.
+        deployment = self._client.deployment
+        with reaching_temporal():
+            job = await find_job(deployment, await describe_task(deployment, record.id))
+        if job and not (job.ending and job.ending.failed_for_good):
+            return False
+        try:
+            await self._client.erase(record.id)
+        except BadInput as error:
+            log.warning("its file has moved, but %s", error)
+            return False
+        return True
 
     async def _restart(self, key: str, record: Record) -> None:
         """Run a failed or withdrawn task again, unless somebody already has."""

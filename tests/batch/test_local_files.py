@@ -10,6 +10,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from sluicegate import InvalidTask
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.testing import until
 
 
@@ -180,3 +182,27 @@ async def test_files_that_have_moved_are_not_paid_for_again(batch, serve_files, 
     await batch.run("--dir", "scans/sub", "--retry-failed", "--yes")
 
     assert provider.log.jobs_per_name() == {"a.pdf": 1, "a.png": 1}
+
+
+async def test_a_moved_files_task_is_not_replaced_while_it_holds_a_job(
+    batch, serve_files, provider, scans, monkeypatch
+):
+    client = await serve_files()
+    provider.job_seconds = None
+    batch.write("file", "a.pdf")
+    running = asyncio.create_task(batch.run(status=1))
+    await until(lambda: client.count(status="RUNNING"))
+    [id] = [task.id async for task in client.list()]
+    await client.deployment.task(id).terminate()
+    await running
+    with monkeypatch.context() as stricter:
+        stricter.setattr(Catalog, "plan", Mock(side_effect=InvalidTask("not on this worker")))
+        assert (await (await client.retry(id)).wait()).error.code == "invalid_request"
+    provider.job_seconds = 0
+    provider.finish()
+    (scans / "a.pdf").rename(scans / "sub/a.pdf")
+
+    await batch.run("--dir", "scans/sub", status=1)
+    await batch.run("--dir", "scans/sub", "--retry-failed", "--yes")
+
+    assert provider.log.jobs_per_name() == {"a.pdf": 1}
