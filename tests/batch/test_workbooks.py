@@ -135,6 +135,11 @@ def test_last_rows_that_only_differ_a_little_are_no_footer(read):
         [*PROMPTS, [], ["a cat", 3]],
         [*PROMPTS, ["a cat", "=COUNT(B$1:B3)"]],
         [*SCANS, [], ["scan 3.bmp"]],
+        [*SCANS, ["f.example/3", 3]],
+        [["word", "count"], ["sum", 3], ["fox", 1]],
+        [["word", "meaning"], ["fox"], ["Sum"]],
+        [["prompt"], ["Sum up https://f.example/1"], ["Tell a joke"]],
+        [["name", "url"], ["a.pdf", "https://f.example/1"], ["notes", "https://f.example/2"]],
         [["prompt"], ["a fox"], [], ["a dog"], [], ["a cat"], [], ["an owl"], [], ["a bee"]],
     ):
         specs = read(workbook(rows), "a.xlsx", columns=rows[0][:1])

@@ -17,15 +17,16 @@ _FOOT = 3
 """A footer has at most this many lines."""
 
 _TOTAL = re.compile(
-    r"((grand |sub-?|sous-)?total[se]?( général| general)?|sum(m[ea])?|somme|gesamt|totaal|итого"
-    r"|合计|总计|合計) ?:?",
+    r"((grand |sub-?|sous-)?total[se]?( général| general)?|totaal|итого|合计|总计|合計) ?:?",
     re.IGNORECASE,
 )
+_SUM = re.compile(r"(sum(m[ea])?|somme|gesamt) ?:?", re.IGNORECASE)
+"""Ordinary words too, so they label a total only in the last row, and beside a number."""
 _AMOUNT = re.compile(r"[-\d.,\s]*")
 _UNIT = re.compile(r"[-=:\u2013\u2014]*|\([^\d()]{1,8}\)|\[[^\d\[\]\"]{1,8}\]")
-_DOCUMENT = re.compile(r".*://.*|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.IGNORECASE)
-_DATA = re.compile(rf"{_DOCUMENT.pattern}|[-+\d.,]+", re.IGNORECASE)
-_FILE = re.compile(r".*\.[A-Za-z]\w{1,4}|data:.*")
+_DOCUMENT = re.compile(r"\w+://.*|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.IGNORECASE)
+_DATA = re.compile(rf".*://.*|{_DOCUMENT.pattern}|[-+\d.,]+", re.IGNORECASE)
+_FILE = re.compile(r".*\.[A-Za-z]\w{1,4}|data:.*|[\w.-]+\.[A-Za-z]+/\S*")
 _NO_HEADER = "add a first row that names the columns, or pass --no-header --columns NAME,..."
 
 
@@ -76,13 +77,15 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
         if cells == names:
             continue
         tail.append(record)
-        if (record.sums_up and not hints.header_accepted) or _is_totals(cells, labels):
-            raise BadInput(f"{record} looks like a row of totals; delete it")
+        if (record.sums_up and not hints.header_accepted) or _is_totals(cells, labels, _TOTAL):
+            raise _totals(record)
         if regular and len(cells) == len(names):
             yield Row(record.place, dict(zip(names, cells, strict=True)))
         else:
             yield Row(record.place, _irregular(header, record, hints, ragged))
     if tail and not hints.header_accepted:
+        if tail[-1].filled > 1 and _is_totals(tail[-1].cells, labels, _SUM):
+            raise _totals(tail[-1])
         _refuse_footer([record for record in head if record.cells != names], list(tail))
 
 
@@ -169,9 +172,13 @@ def _is_repeated(name: str, cell: str) -> bool:
     return bool(name) and cell == name
 
 
-def _is_totals(cells: list[str], labels: int) -> bool:
+def _totals(record: Record) -> BadInput:
+    return BadInput(f"{record} looks like a row of totals; delete it, or use JSON if it is a task")
+
+
+def _is_totals(cells: list[str], labels: int, label: re.Pattern[str]) -> bool:
     for after, cell in enumerate(cells[:labels], 1):
-        if _TOTAL.fullmatch(cell):
+        if label.fullmatch(cell):
             return all(type(each) is Unusable or _AMOUNT.fullmatch(each) for each in cells[after:])
     return False
 
@@ -185,8 +192,11 @@ def _refuse_footer(head: list[Record], tail: list[Record]) -> None:
     if not above or _DATA.fullmatch(text) or _FILE.fullmatch(text):
         return
     over = ("".join(record.cells[column : column + 1]) for record in above)
-    if all(map(_DOCUMENT.fullmatch, over)):
-        raise BadInput(f"{last} looks like a footer, since it has no URL or file; delete it")
+    if all(map(_DOCUMENT.fullmatch, over)) and not any(map(_DOCUMENT.fullmatch, last.cells)):
+        raise BadInput(
+            f"{last} looks like a footer, since it has no URL or file; delete it, or move it up"
+            " if it is a task"
+        )
     apart = gap is not None and not any(record.after_blank for record in above[1:])
     if apart and last.filled < max(2, min(record.filled for record in above)):
         raise BadInput(f"{foot[0]} looks like a footer; delete it, or else the blank row above it")
