@@ -179,7 +179,9 @@ def sdk_download(tmp_path, monkeypatch):
     """No `temporal` is installed, and a function stands in for the SDK's download."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(embedded, "find_program", lambda name: None)
-    return lambda fake: monkeypatch.setattr("temporalio.testing.WorkflowEnvironment.start_local", fake)
+    return lambda fake: monkeypatch.setattr(
+        "temporalio.testing.WorkflowEnvironment.start_local", fake
+    )
 
 
 async def test_a_failed_download_says_what_to_install(tmp_path, sdk_download):

@@ -30,13 +30,9 @@ _SLOW_SECONDS = 0.75
 
 
 class NoWorker(Unavailable):
-    def __init__(self) -> None:
+    def __init__(self, problem: str = "no worker is running, or none answers") -> None:
         # A server that cannot write cannot hand a request to a worker either.
-        super().__init__(
-            full_disk()
-            or "no worker is running, or none answers; "
-            "start `sluicegate worker` or `sluicegate dev`"
-        )
+        super().__init__(full_disk() or f"{problem}; start `sluicegate worker` or `sluicegate dev`")
 
 
 def connection_settings() -> ClientConnectConfig:

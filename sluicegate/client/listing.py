@@ -72,7 +72,7 @@ def searching() -> Iterator[None]:
             yield
         except RPCError as error:
             if "invalid search attribute" in error.message:  # the first worker registers them
-                raise NoWorker from error
+                raise NoWorker("no worker of this release has run here yet") from error
             raise
 
 
