@@ -31,6 +31,7 @@ from sluicegate.store.controls import save_controls
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.retries import warn_retrying
 from sluicegate.store.slots import reconcile
+from sluicegate.store.updates import send_update
 
 PAGE = Packer(list[Entry])
 
@@ -48,8 +49,8 @@ class Delivery:
     @activity.defn(name="sluicegate.borrow")
     async def borrow(self, borrow: Borrow) -> dict[str, Loan]:
         try:
-            loans: dict[str, Loan] = await self._deployment.ledger.execute_update(
-                "lend", borrow, result_type=dict[str, Loan]
+            loans: dict[str, Loan] = await send_update(
+                self._deployment.ledger, "lend", borrow, result_type=dict[str, Loan]
             )
         except RPCError as error:
             warn_retrying("borrow tenants' slots from the ledger", error)

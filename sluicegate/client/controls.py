@@ -37,6 +37,7 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.metering import start_metering
 from sluicegate.store.retries import persistently
 from sluicegate.store.singletons import Replaced, TenantChanges
+from sluicegate.store.updates import send_update
 
 _IN_FLIGHT = 0.25
 """For a request that left at the last moment to arrive."""
@@ -123,8 +124,8 @@ async def set_tenants(
                 await start_metering(deployment.ledger)
         try:
             async with needing_a_worker(deployment):
-                answer = await deployment.ledger.execute_update(
-                    "set_tenants", changes, rpc_timeout=WORKER_TIMEOUT
+                answer = await send_update(
+                    deployment.ledger, "set_tenants", changes, rpc_timeout=WORKER_TIMEOUT
                 )
         except WorkflowUpdateFailedError as error:
             raise BadInput(str(error.cause)) from None

@@ -3,11 +3,11 @@
 from datetime import timedelta
 
 from temporalio.client import WorkflowUpdateFailedError
-from temporalio.exceptions import ApplicationError
 
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.shapes import NOT_WAITING, Change
+from sluicegate.store.updates import refused_as
 
 _WORKER_TIMEOUT = timedelta(seconds=20)
 
@@ -19,7 +19,7 @@ async def change_task(deployment: Deployment, id: str, change: Change) -> bool:
             await deployment.task(id).execute_update("change", change, rpc_timeout=_WORKER_TIMEOUT)
             return True
     except WorkflowUpdateFailedError as error:
-        if not (isinstance(error.cause, ApplicationError) and error.cause.type == NOT_WAITING):
+        if not refused_as(error, NOT_WAITING):
             raise Unavailable(
                 f"the worker of task {id!r} cannot change it: {error.cause}"
             ) from None

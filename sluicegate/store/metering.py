@@ -6,6 +6,7 @@ from temporalio.client import WorkflowUpdateFailedError
 
 from sluicegate.store.deployment import Handle
 from sluicegate.store.retries import persistently
+from sluicegate.store.updates import send_update
 
 _BETWEEN_RUNS = 1.0
 
@@ -18,7 +19,7 @@ async def start_metering(singleton: Handle, *, until_found: bool = False) -> Non
 
     async def attempt() -> None:
         try:
-            await singleton.execute_update("meter")
+            await send_update(singleton, "meter")
         except WorkflowUpdateFailedError:
             await singleton.signal("roll_over")
             await asyncio.sleep(_BETWEEN_RUNS)

@@ -157,6 +157,7 @@ class AdmissionWorkflow:
 
     @meter.validator
     def _check_metering(self) -> None:
+        self._run.refuse_if_ended()
         self._run.refuse_if_legacy()
 
     @workflow.update

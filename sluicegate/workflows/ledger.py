@@ -87,6 +87,7 @@ class LedgerWorkflow:
 
     @meter.validator
     def _check_metering(self) -> None:
+        self._run.refuse_if_ended()
         self._run.refuse_if_legacy()
 
     @workflow.update
@@ -108,6 +109,7 @@ class LedgerWorkflow:
 
     @set_tenants.validator
     def _check_changes(self, changes: TenantChanges) -> None:
+        self._run.refuse_if_ended()
         fail_if_reset()
         tenants = _changed(self._ledger, changes)
         if sum(_size(*each) for each in tenants.items()) > _OVERRIDES_BYTES:

@@ -10,6 +10,7 @@ from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.strictest import differ
 from sluicegate.model.markdown import code
 from sluicegate.store.singletons import FILES_MEMO, FilesInForce
+from sluicegate.store.updates import RUN_ENDED
 from sluicegate.workflows.copier import Copier
 
 SUMMARY_MEMO = "sluicegate.summary"
@@ -46,7 +47,7 @@ class SingletonRun:
         Temporal would refuse that workflow task, and nothing would move until it timed out.
         """
         if self._ended:
-            raise ApplicationError("this run has continued as new; ask the next")
+            raise ApplicationError("this run has continued as new; ask the next", type=RUN_ENDED)
 
     def continue_as_new(self, state: bytes) -> NoReturn:
         self._ended = True

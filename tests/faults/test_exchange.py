@@ -4,12 +4,12 @@ import asyncio
 from datetime import UTC, datetime
 
 from temporalio.api.enums.v1 import EventType
-from temporalio.client import WorkflowUpdateFailedError
 from temporalio.worker import Replayer
 
 from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Settle, Ticket
 from sluicegate.admission.state import Holder
 from sluicegate.store.singletons import Exchanged
+from sluicegate.store.updates import send_update
 from sluicegate.testing import until
 from sluicegate.worker import ADMISSION_WORKFLOWS, RUNNER
 from tests.tasks import acme, events_of, status_of
@@ -21,12 +21,7 @@ def ask(task, tenant=""):
 
 async def exchange(client, *messages):
     admission = client.deployment.admission("acme")
-    try:
-        reply = await admission.execute_update("exchange", messages, result_type=Exchanged)
-    except WorkflowUpdateFailedError as error:
-        if "ask the next" not in str(error.cause):
-            raise
-        return await exchange(client, *messages)
+    reply = await send_update(admission, "exchange", messages, result_type=Exchanged)
     return {grant.entry.ticket.task: grant.id for grant in reply.grants}
 
 
