@@ -18,13 +18,7 @@ from sluicegate.activities.heartbeats import Heartbeats
 from sluicegate.activities.pace import Announcements, poll_delay
 from sluicegate.activities.schedule import REMEMBERED, End
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.contract import (
-    Context,
-    Failed,
-    Submitted,
-    Succeeded,
-    describe_error,
-)
+from sluicegate.handlers.contract import Context, Failed, Submitted, Succeeded, describe_error
 from sluicegate.handlers.credentials import mask
 from sluicegate.model.errors import BadInput
 from sluicegate.model.logs import log, loggable

@@ -17,13 +17,7 @@ from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.logs import log
 from sluicegate.model.units import parse_duration
-from sluicegate.store.job_record import (
-    Call,
-    PollReport,
-    Search,
-    SubmitReport,
-    Tracking,
-)
+from sluicegate.store.job_record import Call, PollReport, Search, SubmitReport, Tracking
 from sluicegate.store.names import FIND_ACTIVITY
 from sluicegate.store.owners import other_owner
 from sluicegate.store.shapes import FindOrder

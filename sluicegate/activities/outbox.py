@@ -46,6 +46,7 @@ _SLOW_GATHER = 0.2
 """The same while no capacity waits for anything in the batch. A batch costs admission nearly as
 much for one message as for ten."""
 _LONG_LINE = 50
+"""Behind so many tasks, a newcomer loses nothing if its ask gathers slowly."""
 _CLOCK_INTERVAL = 3.0
 _REPLY_PATIENCE = 3.0
 _SLACK_HOLDS = 4.0
@@ -163,8 +164,8 @@ class Outbox:
         await self._renewals.close(0)
 
     def _add(self, provider: str, messages: list[Message]) -> asyncio.Future[None]:
-        slack, until = self._slack.get(provider, (Slack(), math.inf))
-        slack = slack if time.monotonic() < until else Slack()
+        heard, until = self._slack.get(provider, (Slack(), 0))
+        slack = heard if time.monotonic() < until else Slack()
         match messages:
             case [Settle(outcome=Outcome.ANSWERED), Release() as release]:
                 can_wait = _can_wait(release, slack)  # the settle only repeats the submit's hint

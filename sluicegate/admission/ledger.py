@@ -108,10 +108,6 @@ class Ledger:
             self.state.file = strictest_terms(files.values())
             self._offer_to_all()
 
-    def override(self, plans: Mapping[str, TenantTerms]) -> None:
-        """Make these plans all that is set at run time."""
-        self.set_layers({tenant: Layers(plan) for tenant, plan in plans.items()})
-
     def set_layers(self, layers: Mapping[str, Layers]) -> None:
         merged = {tenant: each.operator.over(each.plan) for tenant, each in layers.items()}
         self.state.overrides = {t: terms for t, terms in merged.items() if terms != UNSET}

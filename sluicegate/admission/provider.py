@@ -67,8 +67,8 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
 _SMALL_GAP = 0.05
-"""A settle that overtakes another leaves one gap between sends unused. At rates with smaller gaps
-than this, a message for every settle costs more, since admission then stalls more often."""
+"""Settles that gather may arrive out of order, and each swap wastes one gap between sends. With
+shorter gaps than this, that loses less than the stalls which a signal for each settle causes."""
 
 
 class Admission:

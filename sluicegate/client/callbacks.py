@@ -132,7 +132,7 @@ async def _signal(
     deployment: Deployment, run: WorkflowExecutionDescription, callback: Callback
 ) -> bool:
     """False if the workflow has closed. After the first few signals, each waits twice as long."""
-    handle = deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
+    handle = deployment.handle(run)
     if run.close_time:
         return False
     with unless_missing():

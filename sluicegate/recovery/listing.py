@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Sequence
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
-from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.deployment import Deployment, unless_unsupported
 
 _BETWEEN_PAGES = 0.25
 
@@ -18,18 +17,14 @@ async def list_pages(
     """Raw runs, since decoding thousands would stall the worker. None if the server cannot list."""
     temporal = deployment.temporal
     request = ListWorkflowExecutionsRequest(namespace=temporal.namespace, query=query)
-    while True:
-        try:
+    with unless_unsupported():
+        while True:
             page = await temporal.workflow_service.list_workflow_executions(request)
-        except RPCError as error:
-            if error.status == RPCStatusCode.UNIMPLEMENTED:  # the time-skipping server
+            yield page.executions
+            if not page.next_page_token:
                 return
-            raise
-        yield page.executions
-        if not page.next_page_token:
-            return
-        request.next_page_token = page.next_page_token
-        await asyncio.sleep(_BETWEEN_PAGES)
+            request.next_page_token = page.next_page_token
+            await asyncio.sleep(_BETWEEN_PAGES)
 
 
 async def first_page(deployment: Deployment, query: str) -> Sequence[WorkflowExecutionInfo]:

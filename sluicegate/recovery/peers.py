@@ -3,9 +3,8 @@
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.deployment import Deployment, unless_unsupported
 
 
 async def count_workers(deployment: Deployment, identity: str) -> int:
@@ -16,10 +15,7 @@ async def count_workers(deployment: Deployment, identity: str) -> int:
         task_queue=TaskQueue(name=deployment.names.task_queue),
         task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
     )
-    try:
+    with unless_unsupported():
         pollers = (await temporal.workflow_service.describe_task_queue(request)).pollers
-    except RPCError as error:
-        if error.status == RPCStatusCode.UNIMPLEMENTED:
-            return 1
-        raise
-    return len({identity, *(poller.identity for poller in pollers)})
+        return len({identity, *(poller.identity for poller in pollers)})
+    return 1

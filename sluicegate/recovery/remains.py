@@ -23,7 +23,7 @@ from temporalio.worker import (
 
 from sluicegate.model.logs import log
 from sluicegate.recovery.listing import first_page
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment, describe, was_reset
 from sluicegate.store.names import with_id
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
@@ -49,7 +49,8 @@ async def read_remains(
     """`last` is the run that closed last, unless that was deleted. None if no run is left."""
     reset = None
     if last:
-        if not _was_reset(history := await _history(deployment, last), last):
+        history = await deployment.handle(last).fetch_history()
+        if not was_reset(last, history.events[0]):
             return await _read(deployment, kind, history)
         reset = history
 
@@ -58,7 +59,8 @@ async def read_remains(
         handle = deployment.temporal.get_workflow_handle(id, run_id=each.execution.run_id)
         if (run := await describe(handle)) is None or run.close_time is None:
             continue
-        if _was_reset(history := await _history(deployment, run), run):
+        history = await handle.fetch_history()
+        if was_reset(run, history.events[0]):
             continue
         remains = await _read(deployment, kind, history)
         if reset:
@@ -74,7 +76,7 @@ async def read_remains(
 
 async def cannot_replay(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:
     try:
-        await _replay(deployment, await _history(deployment, run))
+        await _replay(deployment, await deployment.handle(run).fetch_history())
     except current.NondeterminismError:
         return True
     return False
@@ -109,15 +111,6 @@ async def _signals(deployment: Deployment, history: WorkflowHistory, after: int)
             args = await deployment.decode(handle, signal.input.payloads or update.args.payloads)
             signals.append(Signal(name, args, event.event_time.ToNanoseconds() / 1e9))
     return signals
-
-
-async def _history(deployment: Deployment, run: WorkflowExecutionDescription) -> WorkflowHistory:
-    return await deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id).fetch_history()
-
-
-def _was_reset(history: WorkflowHistory, run: WorkflowExecutionDescription) -> bool:
-    started = history.events[0].workflow_execution_started_event_attributes
-    return started.original_execution_run_id not in ("", run.run_id)
 
 
 async def _replay(deployment: Deployment, history: WorkflowHistory) -> bytes:

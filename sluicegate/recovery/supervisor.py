@@ -73,7 +73,7 @@ class Supervisor:
                 self._spawn(_every(_CHECK_INTERVAL, f"check the fallbacks of {provider}", check))
         self._spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
         self._spawn(Audit(self._deployment, self._identity).run())
-        if self._deployment.temporal.data_converter.payload_codec:
+        if self._deployment.encrypted:
             renew = partial(old_runs.renew_old_runs, self._deployment)
             self._spawn(_every(old_runs.INTERVAL, "end old runs", renew))
         if any(provider.poll_rate for provider in providers.values()):
@@ -129,7 +129,7 @@ class Supervisor:
             return
         self._examined[run.id] = failure
         if await cannot_replay(self._deployment, run):
-            handle = self._deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
+            handle = self._deployment.handle(run)
             await handle.terminate(reason="its history does not replay; a worker rebuilds it")
 
     async def _share_poll_rates(self) -> None:

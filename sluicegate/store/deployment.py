@@ -3,16 +3,23 @@
 import dataclasses
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.common.v1 import Payload
+from temporalio.api.common.v1 import WorkflowExecution as RunId
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import (
     DeleteWorkflowExecutionRequest,
     SignalWorkflowExecutionRequest,
 )
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHandle
+from temporalio.client import (
+    Client,
+    WorkflowExecution,
+    WorkflowExecutionDescription,
+    WorkflowHandle,
+)
 from temporalio.contrib.pydantic import PydanticPayloadConverter
 from temporalio.converter import (
     ActivitySerializationContext,
@@ -27,7 +34,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from sluicegate.admission.messages import Message
 from sluicegate.model.errors import ConfigError
 from sluicegate.store.key_check import KeyCheck
-from sluicegate.store.names import Names
+from sluicegate.store.names import Names, with_id
 from sluicegate.store.singletons import Directory, read_directory
 
 Handle = WorkflowHandle[Any, Any]
@@ -88,6 +95,10 @@ class Deployment:
     def page(self, name: str) -> Handle:
         return self.temporal.get_workflow_handle(self.names.page(name))
 
+    def handle(self, run: WorkflowExecution) -> Handle:
+        """Of this very run, though its workflow may have a later one."""
+        return self.temporal.get_workflow_handle(run.id, run_id=run.run_id)
+
     @property
     def ledger(self) -> Handle:
         return self.temporal.get_workflow_handle(self.names.ledger)
@@ -108,7 +119,7 @@ class Deployment:
         await self.keys.before_write()
         request = SignalWorkflowExecutionRequest(
             namespace=self.temporal.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=id),
+            workflow_execution=RunId(workflow_id=id),
             signal_name=signal,
             input=await self._converter(id).encode_wrapper([argument]),
             identity=self.temporal.identity,
@@ -122,10 +133,16 @@ class Deployment:
         """Returns when Temporal has promised to delete the run, which takes it a while."""
         request = DeleteWorkflowExecutionRequest(
             namespace=self.temporal.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
+            workflow_execution=RunId(workflow_id=workflow_id, run_id=run_id),
         )
         with unless_missing():
             await self.temporal.workflow_service.delete_workflow_execution(request, retry=True)
+
+    async def runs_of(self, workflow_id: str) -> list[WorkflowExecution]:
+        """Those that the search index has, the newest first."""
+        listed = self.temporal.list_workflows(with_id(workflow_id))
+        runs = [run async for run in listed if run.id == workflow_id]
+        return sorted(runs, key=lambda run: run.start_time, reverse=True)
 
     async def directory(self) -> Directory:
         ledger = await describe(self.ledger)
@@ -153,13 +170,22 @@ class Deployment:
         return self.temporal.data_converter.with_context(context)
 
 
-@contextmanager
-def unless_missing() -> Iterator[None]:
+def unless_missing() -> AbstractContextManager[None]:
     """Skip the rest of the block if its workflow does not exist or, for a signal, has closed."""
+    return _unless(RPCStatusCode.NOT_FOUND)
+
+
+def unless_unsupported() -> AbstractContextManager[None]:
+    """Skip the rest of the block on the time-skipping server, which lacks lists and some more."""
+    return _unless(RPCStatusCode.UNIMPLEMENTED)
+
+
+@contextmanager
+def _unless(status: RPCStatusCode) -> Iterator[None]:
     try:
         yield
     except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
+        if error.status != status:
             raise
 
 
@@ -167,3 +193,9 @@ async def describe(handle: Handle) -> WorkflowExecutionDescription | None:
     with unless_missing():
         return await handle.describe()
     return None
+
+
+def was_reset(run: WorkflowExecution, first_event: HistoryEvent) -> bool:
+    """Whether a reset made this run, so that its history begins as a copy of another's."""
+    original = first_event.workflow_execution_started_event_attributes.original_execution_run_id
+    return original not in ("", run.run_id)

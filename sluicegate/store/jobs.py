@@ -19,7 +19,7 @@ from temporalio.client import (
 from temporalio.converter import ActivitySerializationContext
 
 from sluicegate.model.errors import Unavailable
-from sluicegate.store.deployment import Deployment, Handle, describe
+from sluicegate.store.deployment import Deployment, describe, was_reset
 from sluicegate.store.job_record import (
     Checkpoint,
     JobRecord,
@@ -28,7 +28,7 @@ from sluicegate.store.job_record import (
     SubmitReport,
     Tracking,
 )
-from sluicegate.store.names import FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY, with_id
+from sluicegate.store.names import FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY
 from sluicegate.store.shapes import JOB_MEMO, Carried, FindOrder, HandOver, SubmitOrder, TrackOrder
 
 
@@ -72,7 +72,7 @@ async def trace_job(deployment: Deployment, run: WorkflowExecutionDescription) -
 
 async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescription) -> HandOver:
     """A job workflow's order, with what the workflow has learnt since."""
-    handle = _handle(deployment, watcher)
+    handle = deployment.handle(watcher)
     order: HandOver = (await deployment.input(handle, HandOver))[0]
     if watcher.status == WorkflowExecutionStatus.COMPLETED:
         order.custody = JobRecord.model_validate(await handle.result())
@@ -96,13 +96,11 @@ async def read_progress(
 
 async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
     """The last run that no reset made. A reset run has a copy of an old past, and adds nothing."""
-    listed = deployment.temporal.list_workflows(with_id(run.id))
-    runs = [each async for each in listed if each.id == run.id]
-    runs.sort(key=lambda each: each.start_time, reverse=True)
+    runs = await deployment.runs_of(run.id)
     if not any(each.run_id == run.run_id for each in runs):
         raise Unavailable(f"Temporal has not yet indexed the runs of {run.id}")
     for each in runs:
-        described = await describe(_handle(deployment, each))
+        described = await describe(deployment.handle(each))
         if described and not (trace := await _scan(deployment, described)).was_reset:
             return trace
     return None
@@ -110,7 +108,7 @@ async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescriptio
 
 async def _scan(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace:
     scan = _Scan(deployment, run)
-    async for event in _handle(deployment, run).fetch_history_events():
+    async for event in deployment.handle(run).fetch_history_events():
         await scan.read(event)
     return await scan.finish()
 
@@ -120,7 +118,7 @@ class _Scan:
 
     def __init__(self, deployment: Deployment, run: WorkflowExecutionDescription) -> None:
         self._deployment = deployment
-        self._handle = _handle(deployment, run)
+        self._handle = deployment.handle(run)
         self._trace = Trace(run)
         self._submits: dict[int, SubmitOrder] = {}
         """Those that have not reported, by the event that scheduled them."""
@@ -145,7 +143,7 @@ class _Scan:
 
         match kind.removesuffix("_event_attributes"):
             case "workflow_execution_started":
-                trace.was_reset = about.original_execution_run_id not in ("", trace.run.run_id)
+                trace.was_reset = was_reset(trace.run, event)
                 trace.request, *more = await decode(about.input.payloads) or [None]
                 trace.carried = Carried.of(more)
                 trace.job = trace.carried.earlier
@@ -263,7 +261,3 @@ def _context(
 async def _shown_job(run: WorkflowExecution) -> JobRecord | None:
     stored = await run.memo_value(JOB_MEMO, None)
     return JobRecord.model_validate(stored) if stored else None
-
-
-def _handle(deployment: Deployment, run: WorkflowExecution) -> Handle:
-    return deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)

@@ -2,10 +2,9 @@
 
 from pydantic import BaseModel
 from temporalio.common import WorkflowIDConflictPolicy
-from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.model.units import utc
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.deployment import Deployment, unless_unsupported
 from sluicegate.store.names import PAGE_WORKFLOW, TASK_WORKFLOW, TENANT, keyword, quoted
 from sluicegate.store.shapes import Purchase
 
@@ -52,10 +51,7 @@ async def read_receipts(deployment: Deployment, since: float) -> list[Receipt]:
         f"StartTime >= {quoted(utc(max(since, 1)).isoformat())}"
     )
     receipts: dict[str, Receipt] = {}  # an erase that was repeated has left two runs
-    try:
+    with unless_unsupported():
         async for run in deployment.temporal.list_workflows(query):
             receipts[run.id] = await run.memo_value(_RECEIPT_MEMO, type_hint=Receipt)
-    except RPCError as error:
-        if error.status != RPCStatusCode.UNIMPLEMENTED:  # the time-skipping server
-            raise
     return [receipt for receipt in receipts.values() if receipt.ended >= since]

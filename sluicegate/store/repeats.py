@@ -4,11 +4,9 @@ Unless its starter says otherwise, Temporal lets a workflow follow a closed one 
 """
 
 from temporalio.client import WorkflowExecutionDescription
-from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment, describe, unless_unsupported, was_reset
 from sluicegate.store.jobs import find_job
-from sluicegate.store.names import with_id
 from sluicegate.store.shapes import SUMMARY_MEMO
 from sluicegate.store.tasks import read_details, read_request
 
@@ -31,25 +29,17 @@ async def repeated_run(
 
 
 async def _began_without_a_past(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:
-    handle = deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
-    event = await anext(handle.fetch_history_events(page_size=1))
+    event = await anext(deployment.handle(run).fetch_history_events(page_size=1))
     start = event.workflow_execution_started_event_attributes
-    was_reset = start.original_execution_run_id not in ("", run.run_id)
-    return not (SUMMARY_MEMO in start.memo.fields or start.continued_execution_run_id or was_reset)
+    follows = start.continued_execution_run_id or was_reset(run, event)
+    return not (follows or SUMMARY_MEMO in start.memo.fields)
 
 
 async def _run_before(
     deployment: Deployment, run: WorkflowExecutionDescription
 ) -> WorkflowExecutionDescription | None:
-    temporal = deployment.temporal
-    try:
-        runs = [each async for each in temporal.list_workflows(with_id(run.id))]
-    except RPCError as error:
-        if error.status != RPCStatusCode.UNIMPLEMENTED:  # as on the time-skipping server
-            raise
-        return None
-    earlier = (each for each in runs if each.id == run.id and each.start_time < run.start_time)
-    last = max(earlier, key=lambda each: each.start_time, default=None)
-    return (
-        await describe(temporal.get_workflow_handle(run.id, run_id=last.run_id)) if last else None
-    )
+    with unless_unsupported():
+        for each in await deployment.runs_of(run.id):
+            if each.start_time < run.start_time:
+                return await describe(deployment.handle(each))
+    return None

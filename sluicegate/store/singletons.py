@@ -5,9 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from temporalio.client import WorkflowExecution
 
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Slack, Term
-from sluicegate.admission.terms import Layer
+from sluicegate.admission.terms import Layer, TenantTerms
 
 DIRECTORY_MEMO = "sluicegate.directory"
 FILES_MEMO = "sluicegate.files"

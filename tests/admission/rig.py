@@ -22,6 +22,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE, AdmissionState
+from sluicegate.admission.terms import Layers
 from sluicegate.model.units import parse_rate
 
 START = 1_800_000_000.0
@@ -128,6 +129,11 @@ class Rig:
         packed = STATE.pack(self.core.dump())
         self.core = Admission(STATE.unpack(packed), self.sizes)
         return len(packed)
+
+
+def set_plans(ledger, plans):
+    """Make these plans all that is set at run time."""
+    ledger.set_layers({tenant: Layers(plan) for tenant, plan in plans.items()})
 
 
 def names(grants):

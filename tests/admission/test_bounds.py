@@ -31,7 +31,7 @@ from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import key_of
 from sluicegate.admission.state import Charge, Recent
 from sluicegate.model.budgets import Budget, parse_budget
-from tests.admission.rig import START, Rig
+from tests.admission.rig import START, Rig, set_plans
 
 PAYLOAD = 2 * 2**20 - 150  # less what encryption adds
 PRINTABLE = string.digits + string.ascii_letters + string.punctuation
@@ -149,7 +149,7 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
 def test_a_ledger_with_all_the_plans_and_counts_that_it_takes_fits():
     random, rig = Random(0), Rig()
     plan = TenantTerms(5, budget=parse_budget("50 pages/month"))
-    rig.ledger.override({noise(random, 100): plan for _ in range(900_000 // 124)})
+    set_plans(rig.ledger, {noise(random, 100): plan for _ in range(900_000 // 124)})
     fill(rig.ledger.state.budgets.spending, random, tenant_budgets.MOST_COUNTS)
 
     assert len(LEDGER.pack(rig.ledger.state)) < PAYLOAD * 0.9

@@ -4,7 +4,7 @@ from collections import Counter
 
 from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import Borrow, Room, Want, Withdraw
-from tests.admission.rig import Rig, names
+from tests.admission.rig import Rig, names, set_plans
 
 
 class Desk:
@@ -72,10 +72,10 @@ def test_a_repeat_gets_the_same_answer_and_a_stale_request_changes_nothing():
 def test_a_new_quota_counts_the_running_and_raising_it_wakes_waiters():
     desk = Desk(quota=None)
     desk.borrow("p", 0, 4)
-    desk.ledger.override({"t": TenantTerms(quota=2)})
+    set_plans(desk.ledger, {"t": TenantTerms(quota=2)})
 
     assert desk.borrow("q", 0, 1) == 0
-    desk.ledger.override({"t": TenantTerms(quota=5)})
+    set_plans(desk.ledger, {"t": TenantTerms(quota=5)})
     assert desk.offers() == ["q"]
 
 
@@ -90,7 +90,7 @@ def test_the_slots_of_a_deleted_admission_are_freed_by_its_successor():
 
 def test_run_time_beats_the_file_and_a_tenants_own_entry_beats_the_default():
     ledger = Ledger(LedgerState(file={"*": TenantTerms(1, 2), "big": TenantTerms(quota=20)}))
-    ledger.override({"*": TenantTerms(quota=3), "banned": TenantTerms(quota=0)})
+    set_plans(ledger, {"*": TenantTerms(quota=3), "banned": TenantTerms(quota=0)})
 
     assert [ledger.terms(t)[:2] for t in ("any", "big", "banned")] == [(3, 2), (20, 2), (0, 2)]
 
@@ -110,7 +110,7 @@ def test_room_that_overtakes_the_answer_full_is_not_lost():
     rig.core.decide(rig.now)
     borrow = rig.core.state.loans.borrow
     full = rig.ledger.lend(borrow)
-    rig.ledger.override({"a": TenantTerms(quota=1)})
+    set_plans(rig.ledger, {"a": TenantTerms(quota=1)})
     rig.offer()
     rig.core.lent(borrow.version, full)
 

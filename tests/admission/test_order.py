@@ -2,7 +2,7 @@
 
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Pause, Resume, SetAccount, Withdraw
-from tests.admission.rig import SMALL, Rig, names
+from tests.admission.rig import SMALL, Rig, names, set_plans
 
 
 def tenants(grants):
@@ -86,7 +86,7 @@ def test_a_blocked_task_never_blocks_one_that_fits():
     assert names(rig.serve()) == ["fits"]
     rig.tell(SetAccount("closed", 1))
     assert names(rig.serve()) == ["no slot"]
-    rig.ledger.override({"broke": TenantTerms(quota=1)})
+    set_plans(rig.ledger, {"broke": TenantTerms(quota=1)})
     assert names(rig.serve()) == ["no quota"]
 
 

@@ -10,6 +10,7 @@ from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import (
     Room,
 )
+from tests.admission.rig import set_plans
 from tests.simulation.judge import Setting, Violation, judge_quotas
 from tests.simulation.provider import Provider
 from tests.simulation.task import Task
@@ -106,7 +107,7 @@ class Episode:
             self.quotas[tenant].set(self.now, terms[tenant].quota)
         if self.usage:
             terms = {t: each.over(self.usage.terms(t)) for t, each in terms.items()}
-        self.ledger.override(terms)
+        set_plans(self.ledger, terms)
         self._send_offers()
 
     def lend(self, provider, borrow):

@@ -17,7 +17,7 @@ from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, needing_a_wor
 from sluicegate.client.erasing.footprints import Footprint
 from sluicegate.client.runs import Run, pauses, search
 from sluicegate.model.units import utc
-from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
+from sluicegate.store.deployment import Deployment, describe, unless_missing
 from sluicegate.store.names import quoted, with_id
 
 _LATE_MESSAGES = 60.0
@@ -86,7 +86,7 @@ class Admissions:
     async def _heard(self, run: WorkflowExecution) -> _Heard | None:
         if run.run_id in self._closed:
             return self._closed[run.run_id]
-        handle, heard, grants = self._handle(run), None, set[str]()
+        handle, heard, grants = self._deployment.handle(run), None, set[str]()
         with unless_missing():
             inherited = has_quotes(STATE.unpack((await self._deployment.input(handle))[0]))
             async for event in handle.fetch_history_events():
@@ -99,7 +99,7 @@ class Admissions:
 
     async def _end(self, run: WorkflowExecution) -> None:
         """Have an open run continue as new without any message, which takes a worker."""
-        handle = self._handle(run)
+        handle = self._deployment.handle(run)
         if run.close_time:
             return
         with unless_missing():
@@ -107,9 +107,6 @@ class Admissions:
         async with needing_a_worker(self._deployment, 2 * WORKER_TIMEOUT):
             while (now := await describe(handle)) and now.close_time is None:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
-
-    def _handle(self, run: WorkflowExecution) -> Handle:
-        return self._deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
 
 
 def _overlaps(run: WorkflowExecution, task: Footprint) -> bool:

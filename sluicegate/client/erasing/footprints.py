@@ -192,4 +192,4 @@ async def _unshared_pages(
 async def _describe(
     deployment: Deployment, run: WorkflowExecution
 ) -> WorkflowExecutionDescription | None:
-    return await describe(deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id))
+    return await describe(deployment.handle(run))

@@ -1,17 +1,8 @@
 """What the actions of several stages share."""
 
-from sluicegate.admission.messages import (
-    POOL,
-    Release,
-    Used,
-)
+from sluicegate.admission.messages import POOL, Release, Used
 from sluicegate.model.records import Status
-from sluicegate.store.job_record import (
-    Call,
-    JobRecord,
-    Ruling,
-    Tracking,
-)
+from sluicegate.store.job_record import Call, JobRecord, Ruling, Tracking
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.steps import CountGrant, Do
 

@@ -1,20 +1,10 @@
 """The end of a run, and what becomes of its job and its slots."""
 
-from sluicegate.admission.messages import (
-    Release,
-)
+from sluicegate.admission.messages import Release
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
-from sluicegate.store.job_record import (
-    Ending,
-    NoReport,
-    job_is_unwanted,
-)
-from sluicegate.store.shapes import (
-    HandOver,
-    Inheritance,
-    first_memo,
-)
+from sluicegate.store.job_record import Ending, NoReport, job_is_unwanted
+from sluicegate.store.shapes import HandOver, Inheritance, first_memo
 from sluicegate.workflows.task.actions.common import job_of
 from sluicegate.workflows.task.actions.polling import note_polls
 from sluicegate.workflows.task.machine import Machine

@@ -1,13 +1,8 @@
 """Following a job that is known, from this life or an earlier one."""
 
 from sluicegate.model.records import Status, TaskSummary
-from sluicegate.store.job_record import (
-    PollReport,
-    Tracking,
-)
-from sluicegate.store.shapes import (
-    TrackOrder,
-)
+from sluicegate.store.job_record import PollReport, Tracking
+from sluicegate.store.shapes import TrackOrder
 from sluicegate.workflows.task.actions.common import drop, job_of, show, take_grant
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.steps import Do, TakeBack

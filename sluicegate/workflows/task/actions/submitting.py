@@ -2,26 +2,12 @@
 
 from dataclasses import replace
 
-from sluicegate.admission.messages import (
-    Entry,
-    Outcome,
-    Settle,
-    Withdraw,
-)
+from sluicegate.admission.messages import Entry, Outcome, Settle, Withdraw
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode, Status, TaskError
 from sluicegate.model.units import utc
-from sluicegate.store.job_record import (
-    Checkpoint,
-    JobRecord,
-    NoReport,
-    Search,
-    SubmitReport,
-)
-from sluicegate.store.shapes import (
-    FindOrder,
-    SubmitOrder,
-)
+from sluicegate.store.job_record import Checkpoint, JobRecord, NoReport, Search, SubmitReport
+from sluicegate.store.shapes import FindOrder, SubmitOrder
 from sluicegate.workflows.task import events
 from sluicegate.workflows.task.actions.common import (
     SUSPECT_AFTER,

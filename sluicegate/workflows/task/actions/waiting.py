@@ -1,17 +1,8 @@
 """From the check, which a worker that knows the handler makes, to a grant."""
 
-from sluicegate.admission.messages import (
-    Ask,
-    Entry,
-    Lane,
-    Need,
-    Refusal,
-    Release,
-)
+from sluicegate.admission.messages import Ask, Entry, Lane, Need, Refusal, Release
 from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSummary
-from sluicegate.store.job_record import (
-    Ending,
-)
+from sluicegate.store.job_record import Ending
 from sluicegate.store.shapes import (
     DETAILS_MEMO,
     SUMMARY_MEMO,
