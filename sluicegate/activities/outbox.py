@@ -34,7 +34,6 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call
 from sluicegate.store.retries import cause, persistently
 from sluicegate.store.singletons import Exchanged, Renewed
-from sluicegate.store.updates import send_update
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -202,7 +201,7 @@ class Outbox:
         """Each reply also tells the server's time, and whether admission has slack."""
         asked_at = time.monotonic()
         admission = self._deployment.admission(provider)
-        reply: U = await send_update(admission, name, argument, result_type=kind)
+        reply: U = await admission.execute_update(name, argument, result_type=kind)
         self._clock.stamped(reply.now, asked_at)
         self._slack[provider] = reply.slack, asked_at + _SLACK_HOLDS
         return reply

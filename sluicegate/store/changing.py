@@ -7,7 +7,7 @@ from temporalio.client import WorkflowUpdateFailedError
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment, unless_missing
 from sluicegate.store.shapes import NOT_WAITING, Change
-from sluicegate.store.updates import refused_as
+from sluicegate.store.updates import refused_as, send_update
 
 _WORKER_TIMEOUT = timedelta(seconds=20)
 
@@ -16,7 +16,7 @@ async def change_task(deployment: Deployment, id: str, change: Change) -> bool:
     """False if the task no longer waits, or no longer has the handler that `change` expects."""
     try:
         with unless_missing():
-            await deployment.task(id).execute_update("change", change, rpc_timeout=_WORKER_TIMEOUT)
+            await send_update(deployment.task(id), "change", change, rpc_timeout=_WORKER_TIMEOUT)
             return True
     except WorkflowUpdateFailedError as error:
         if not refused_as(error, NOT_WAITING):

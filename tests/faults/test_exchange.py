@@ -1,11 +1,14 @@
 """Asking by update: a grant that fits comes in the reply."""
 
 import asyncio
+import threading
 from datetime import UTC, datetime
 
+from temporalio import workflow
 from temporalio.api.enums.v1 import EventType
 from temporalio.worker import Replayer
 
+from sluicegate.admission.ledger import Ledger
 from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Settle, Ticket
 from sluicegate.admission.state import Holder
 from sluicegate.store.singletons import Exchanged
@@ -56,6 +59,30 @@ async def test_every_exchange_is_answered_while_admission_continues_as_new(deplo
     await exchange(client)
 
     assert (await admission.describe()).run_id != first.run_id
+
+
+async def test_an_update_is_sent_again_if_a_signal_spoils_the_end_of_its_run(
+    deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider))
+    ending, signalled, set_layers = threading.Event(), threading.Event(), Ledger.set_layers
+
+    def end_the_run_slowly(ledger, layers):
+        set_layers(ledger, layers)
+        if not ending.is_set():
+            workflow.instance().roll_over()
+            ending.set()
+            signalled.wait(1.5)  # The SDK takes 2 s for a deadlock.
+
+    async def spoil():
+        await until(ending.is_set, interval=0.02)
+        await client.deployment.ledger.signal("roll_over")
+        signalled.set()
+
+    monkeypatch.setattr(Ledger, "set_layers", end_the_run_slowly)
+    await asyncio.gather(client.set_tenants({"t": {"quota": 3}}), spoil())
+
+    assert (await client.deployment.ledger.query("tenant", "t"))["quota"] == 3
 
 
 def as_if_updates_were_lost(history):
