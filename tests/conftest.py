@@ -1,6 +1,7 @@
 """The product's own pytest plugin, plus real processes for the tests that kill them."""
 
 import gc
+import logging
 import os
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -56,6 +57,12 @@ def _own_environment(monkeypatch, tmp_path):
         if name.startswith(("TEMPORAL_", "SLUICEGATE_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-profiles.toml"))
+
+
+@pytest.fixture(autouse=True)
+def _usual_logging():
+    """A command that an earlier test ran in this process may have set a level."""
+    logging.getLogger("sluicegate").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

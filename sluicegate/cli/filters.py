@@ -10,9 +10,8 @@ import typer
 
 from sluicegate.cli.arguments import parse_time
 from sluicegate.cli.common import set_parameters
-from sluicegate.client.listing import statuses
+from sluicegate.client.listing import ago, statuses
 from sluicegate.model.errors import BadInput
-from sluicegate.model.units import ago
 
 T = TypeVar("T")
 

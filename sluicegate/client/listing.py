@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple, Self, TypedDict
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
@@ -13,7 +13,7 @@ from sluicegate.client.connection import NoWorker, reaching_temporal
 from sluicegate.client.explaining import directory
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Status, TaskSummary
-from sluicegate.model.units import DurationLike, ago
+from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.names import (
     ACCOUNT,
@@ -224,6 +224,10 @@ def _inexact_terms(
         end = quoted(until.isoformat())
         doubt = Doubt(f"StartTime >= {end}", f"StartTime < {end}")
         yield f"({doubt.none} OR {LATER_RUN})", doubt
+
+
+def ago(duration: DurationLike) -> datetime:
+    return datetime.now(UTC) - timedelta(seconds=parse_duration(duration))
 
 
 def moment(given: datetime | DurationLike | None) -> datetime | None:

@@ -59,10 +59,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def ago(duration: DurationLike) -> datetime:
-    return datetime.now(UTC) - timedelta(seconds=parse_duration(duration))
-
-
 def utc(seconds: float) -> datetime:
     """The moment that lies this many seconds after the start of 1970."""
     return datetime.fromtimestamp(seconds, UTC)

@@ -30,10 +30,9 @@ class Outcome:
 
 
 @pytest.fixture
-def cli(monkeypatch, tmp_path, caplog):
+def cli(monkeypatch, tmp_path):
     """Runs a command in this process, in an empty directory. A traceback fails the test."""
     monkeypatch.chdir(tmp_path)
-    caplog.set_level(0, "sluicegate")  # Afterwards it undoes the level that a command has set.
 
     async def run(*args, input=None):
         result = await asyncio.to_thread(

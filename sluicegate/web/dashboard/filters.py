@@ -5,9 +5,8 @@ from typing import Annotated, cast
 
 from fastapi import Depends, Request
 
-from sluicegate.client.listing import Filters
+from sluicegate.client.listing import Filters, ago
 from sluicegate.model.errors import BadInput
-from sluicegate.model.units import ago
 
 NAMES = ("status", "id_prefix", "tenant", "provider", "handler", "account", "since", "until")
 
