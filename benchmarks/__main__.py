@@ -41,7 +41,7 @@ def usual(runs: int) -> dict[str, Scenario]:
         "rate": partial(limits.rate, runs=runs, setup=Setup(rate=10), target=0.985),
         "bulk": bulk,
         "throughput": partial(throughput.quick_jobs, runs=runs),
-        "longer-jobs": partial(throughput.longer_jobs, runs=runs),
+        "longer-jobs": partial(throughput.longer_jobs, runs=runs, seconds=3),
         # Last, when `hour` is over: it needs the whole machine, and has no baseline to share with.
         "fast-rate": partial(limits.rate, runs=runs, setup=fast, target=0.95, baselines=False),
     }
@@ -51,6 +51,8 @@ MORE: dict[str, Scenario] = {
     "slow-replies": partial(
         limits.rate, runs=1, setup=Setup(rate=10, reply_seconds=2), target=0.93
     ),
+    # These outlast a submit's own polls, so each takes a second activity.
+    "tracked-jobs": partial(throughput.longer_jobs, runs=1, seconds=5),
     "tokens": limits.tokens,
     "slots": limits.slots,
     "outage": partial(outage.outage, only_submits=False),

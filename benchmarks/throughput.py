@@ -83,10 +83,10 @@ async def quick_jobs(quick: bool, runs: int) -> AsyncIterator[Row]:
     yield Row(f"Tasks/s, {title}", ours, baselines={dbos.name: f"{speed:.1f}/s"})
 
 
-async def longer_jobs(quick: bool, runs: int) -> AsyncIterator[Row]:
-    flow = Flow(8 if quick else 200 * _SCALE, 3, quick)
-    speeds, costs = await _in_turns(_pair(3), flow, runs)
-    title = "jobs of 3 s that are seen running"
+async def longer_jobs(quick: bool, runs: int, seconds: int) -> AsyncIterator[Row]:
+    flow = Flow(8 if quick else 50 * (seconds + 1) * _SCALE, 3, quick)
+    speeds, costs = await _in_turns(_pair(seconds), flow, runs)
+    title = f"jobs of {seconds} s that are seen running"
     yield _ratio(f"Tasks/s against bare Temporal, {title}", speeds, _PLAIN, _BARE, 0.7)
     yield Row(f"Per task, {title}", str(costs[_PLAIN]), baselines={_BARE: costs[_BARE]})
 

@@ -15,6 +15,8 @@ _DENSITY = 2.5
 _STRIDE = 3
 """While no job is expected to end, each poll comes at no more than this multiple of the last's age.
 Only these polls can discover that jobs have become quicker."""
+_USUAL_STAY, _LONGEST_STAY = 1.5, 4.5
+"""Until its submit returns, a task does not show the job in lists, and cannot be cancelled."""
 
 
 class End(NamedTuple):
@@ -38,6 +40,16 @@ def poll_wait(age: float, ends: Collection[End] = ()) -> float:
         return wait
     strides = math.ceil(math.log(first / age, _STRIDE))
     return min(max(wait, age * math.pow(first / age, 1 / strides) - age), _LONGEST)
+
+
+def submit_stay(ends: Collection[End] = ()) -> float:
+    """How long a submit goes on to poll. A job that ends meanwhile needs no second activity."""
+    if len(ends) < _ENOUGH:
+        return _USUAL_STAY
+    ages = sorted(end.by for end in ends)
+    if (median := ages[len(ages) // 2]) < _LONGEST_STAY:
+        return min(max(_USUAL_STAY, 1.5 * median), _LONGEST_STAY)
+    return _USUAL_STAY if ages[0] < _USUAL_STAY else 0
 
 
 def _ending_after(age: float, ends: Collection[End]) -> float:

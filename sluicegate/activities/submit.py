@@ -13,6 +13,7 @@ from sluicegate.activities.checkpoints import Checkpoints
 from sluicegate.activities.guard import Guard, Route, attach_guard
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.policy import Policy
+from sluicegate.activities.schedule import submit_stay
 from sluicegate.activities.track import Tracker
 from sluicegate.admission.messages import Outcome, Settle, Symptom
 from sluicegate.handlers.connections import http_client
@@ -20,9 +21,6 @@ from sluicegate.model.logs import log
 from sluicegate.store.job_record import Checkpoint, SubmitReport, Tracking
 from sluicegate.store.names import SUBMIT_ACTIVITY
 from sluicegate.store.shapes import SubmitOrder, TrackOrder
-
-_FIRST_POLLS = 1.5
-"""Seconds of polling that a submit goes on with, so that a quick job needs no second activity."""
 
 
 class Submits:
@@ -52,9 +50,6 @@ class Submits:
             self._outbox.tighten_clock(call.provider)
             # Cancellation stops a request that has not left, and never one that has.
             work = asyncio.create_task(self._carry_out(order, guard, route, checkpoints))
-            if order.lean:
-                telling = asyncio.create_task(checkpoints.tell_when_slow())
-                work.add_done_callback(lambda _: telling.cancel())
             while not work.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.shield(work)
@@ -66,7 +61,11 @@ class Submits:
         self, order: SubmitOrder, guard: Guard, route: Route, checkpoints: Checkpoints
     ) -> None:
         attempt = Attempt(self._calls, self.http, self._policy, order, guard)
-        report = await attempt.run()
+        telling = asyncio.create_task(checkpoints.tell_when_slow())
+        try:
+            report = await attempt.run()
+        finally:
+            telling.cancel()
         call, settle, ending = order.custody.call, report.settle, report.ending
         if ending and ending.error and attempt.misconfigured:
             self._outbox.observe(call, order.grant.id, Symptom.NEVER_SHOWN, ending.error.message)
@@ -94,9 +93,12 @@ class Submits:
             deadline=order.deadline or math.inf,
             report_news=False,
         )
-        soon = self._tracker.next_poll_in(polling, job) < _FIRST_POLLS
+        calls, handler = self._calls, polling.call.handler
+        # A callback cannot reach these polls, so they stay short for a handler that gets any.
+        stay = submit_stay(() if calls.announcements.arrive_for(handler) else calls.ends[handler])
+        soon = self._tracker.next_poll_in(polling, job) < stay
         # The job's id must be safe in Temporal before anything delays the report.
         if not (soon and await checkpoints.save(Checkpoint(sent_at=report.sent_at, tracking=job))):
             return
-        if ended := await self._tracker.poll_briefly(polling, _FIRST_POLLS):
+        if ended := await self._tracker.poll_briefly(polling, stay):
             report.ending, report.released = ended.ending, ended.released

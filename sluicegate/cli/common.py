@@ -9,6 +9,7 @@ import logging
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec
 
@@ -171,5 +172,6 @@ def log_to_stderr(level: str) -> None:
     handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     # Routine here: a poll outlives its cancelled task, or a delivery its admission's run.
     handler.addFilter(lambda record: "Activity not found on completion" not in record.getMessage())
+    warnings.filterwarnings("ignore", "Cannot find activity to cancel")  # one that has just ended
     logging.basicConfig(handlers=[handler], level=max(least, logging.WARNING))
     logging.getLogger("sluicegate").setLevel(least)

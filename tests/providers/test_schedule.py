@@ -20,11 +20,12 @@ from sluicegate.activities.schedule import (
     heartbeat_gap,
     heartbeat_timeout,
     poll_wait,
+    submit_stay,
 )
 from sluicegate.store.job_record import Call, Tracking
 from sluicegate.store.slots import _DELETED_HOLD
 from sluicegate.testing import until
-from tests.tasks import events_of, reaches
+from tests.tasks import acme, all_succeed, events_of, reaches, submit
 
 DEFAULT = SimpleNamespace(poll_interval=None)
 AT_ONCE = 5
@@ -188,3 +189,31 @@ async def test_an_old_job_is_given_a_longer_heartbeat_timeout(deploy, monkeypatc
 
     assert (await task.wait()).result == "done"
     assert await timeouts() == [30, 240]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "stay"),
+    [
+        ([3] * 9, 1.5),
+        ([1] * 9 + [60], 1.5),
+        ([2] * 10, 3),
+        ([4] * 10, 4.5),
+        ([1] + [60] * 9, 1.5),
+        ([20] * 10, 0),
+    ],
+)
+def test_a_submit_stays_for_as_long_as_most_jobs_take_if_that_is_short(lengths, stay):
+    assert submit_stay([End(0, seconds) for seconds in lengths]) == stay
+
+
+@pytest.mark.parametrize(("stay", "activities"), [(60, ["submit"]), (0, ["submit", "track"])])
+async def test_a_job_that_ends_during_the_stay_takes_one_activity(
+    deploy, provider, monkeypatch, stay, activities
+):
+    monkeypatch.setattr("sluicegate.activities.submit.submit_stay", lambda ends: stay)
+    client = await deploy(acme(provider))
+
+    await all_succeed([await submit(client, "x", params={"seconds": 2 if stay else 0})])
+
+    scheduled = await events_of(client.deployment.task("x"), "activity_task_scheduled")
+    assert [each.activity_type.name.removeprefix("sluicegate.") for each in scheduled] == activities
