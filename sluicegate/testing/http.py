@@ -98,9 +98,10 @@ class _Connection(BaseHTTPRequestHandler):
         super().handle_one_request()
 
     def _respond(self) -> None:
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(expected := int(self.headers.get("Content-Length", 0)))
         request = Request(self._arrived, self.command, self.path, self.headers, body)
-        reply = self.server.answer(request)
+        # Like a real server, it does nothing for a request whose connection was cut halfway.
+        reply = self.server.answer(request) if len(body) == expected else None
         if reply is None:
             self.close_connection = True
             return

@@ -224,3 +224,12 @@ async def test_a_request_is_stamped_when_it_arrives_not_when_it_is_read():
 def test_importing_it_needs_no_pytest():
     code = "import sys, sluicegate.testing; sys.exit('pytest' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_request_that_is_cut_off_creates_no_job(provider):
+    with socket.create_connection(("127.0.0.1", httpx.URL(provider.url).port)) as connection:
+        connection.sendall(b"POST /jobs HTTP/1.1\r\nContent-Length: 20\r\n\r\n")
+        connection.shutdown(socket.SHUT_WR)
+
+        assert connection.recv(100) == b""
+    assert provider.log.jobs == []
