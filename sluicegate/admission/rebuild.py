@@ -91,10 +91,11 @@ def recount_admission(old: AdmissionState, until: float, bought: Mapping[str, Bo
             continue
         if job.at > until and not held:
             windows.sent(job.charge.account, decode(job.charge.cost), job.at)
-        # A grant that the state made, and no longer holds, was spent when it was released.
+        # A grant that the state made, and no longer holds, was spent when it was released. Its
+        # number tells better than its time, which a submit in flight does not have yet.
         epoch, _, number = grant.rpartition("-")
-        released = epoch == old.epoch and int(number) <= old.grants
-        if held.reserved if held else job.at > until and not released:
+        released = int(number) <= old.grants if epoch == old.epoch else job.at <= until
+        if held.reserved if held else not released:
             old.spending.forget_before(job.charge.quarter)
             for name in dict.fromkeys(("", job.charge.account)):
                 budgets, zone = limits.budgets(name), old.limits.timezone

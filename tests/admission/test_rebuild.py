@@ -86,6 +86,17 @@ def test_a_job_that_was_granted_before_the_last_run_began_is_not_counted_again()
     assert old.spending.balance("", limits.budget[0], None, 900).spent == 7
 
 
+def test_a_later_grant_is_counted_though_its_submit_has_no_time_yet():
+    limits = Limits(budget=parse_budget("100 pages/month"))
+    old = AdmissionState("acme", "e", version=2, limits=limits, grants=1)
+    task_began = 910
+    job = Bought("acme", task_began, Charge("", "", 900, "pages=7"), final=False, inherited=False)
+
+    recount_admission(old, 940, {"e-2": job})
+
+    assert old.spending.balance("", limits.budget[0], None, 900).spent == 7
+
+
 def test_a_rebuilt_ledger_counts_a_reservation_whose_report_never_came():
     terms = TenantTerms(budget=parse_budget("100 pages/month"))
     old = LedgerState(version=2, file={"t": terms})
