@@ -213,3 +213,21 @@ async def test_resolve_frees_the_slot_of_an_unknown_outcome_that_was_reset(deplo
     await (await client.resolve("x", job_id=None)).wait()
 
     await nothing_is_held(client)
+
+
+async def test_a_reset_gives_back_no_grant_that_its_job_still_needs(deploy, provider):
+    client = await deploy(acme(provider, concurrency=1))
+    await client.pause("acme")  # so that the grant is a signal, which a reset delivers again
+    first = await submit(client, "first", params={"seconds": None})
+    await waits_for(client, first, "provider_paused")
+    second = await submit(client, "second", params={"seconds": 0.5})
+    await client.resume("acme")
+    await reaches(first, Status.RUNNING)
+
+    await reset(client, "first")
+    await restarted(client, "first")
+    await polled_again(provider, 10)
+    provider.finish("first")
+
+    await all_succeed([first, second])
+    assert provider.log.peak_running() == 1

@@ -29,6 +29,7 @@ class Place:
         """Sent before the next wait, so that what belongs together arrives together."""
         self.returns_orphans = False
         """Give back the grants for tickets that an earlier life of the task left in line."""
+        self._is_copy = False
         self._grants: dict[str, Grant] = {}
         self._givers: dict[str, str] = {}
         """The provider of every grant that has come. A task that has moved hears from two."""
@@ -61,6 +62,13 @@ class Place:
             self.mail.append(Withdraw(self.entry))
         self._next_ticket()
 
+    def abandon(self) -> None:
+        """After a reset, which delivers old grants again though their jobs may be running.
+
+        So nothing is given back from now on, and the audit frees what was never used.
+        """
+        self._is_copy, self.mail, self._returns = True, [], {}
+
     @property
     def has_mail(self) -> bool:
         return bool(self.mail or self._returns or self._strays())
@@ -89,7 +97,8 @@ class Place:
         self.ticket, self.entry = self.ticket._replace(attempt=self.ticket.attempt + 1), None
 
     def _strays(self) -> list[str]:
-        return [id for id, grant in self._grants.items() if self._is_stray(grant)]
+        grants = {} if self._is_copy else self._grants
+        return [id for id, grant in grants.items() if self._is_stray(grant)]
 
     def _is_stray(self, grant: Grant) -> bool:
         ticket = grant.entry.ticket

@@ -99,7 +99,7 @@ def inherit(m: Machine) -> None:
     """A reset leaves a copy of an old past, so the task starts a new life from the true one."""
     m.inbox.reset, m.inbox.change = False, {}
     m.inbox.result = m.job = m.earlier = m.unconfirmed = None
-    m.place.mail.clear()
+    m.place.abandon()
     m.do(Do.INHERIT)
 
 
