@@ -12,6 +12,7 @@ from temporalio.worker import Worker as TemporalWorker
 
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.delivery import Delivery
+from sluicegate.activities.finals import Finals
 from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.policy import Policy
@@ -32,13 +33,20 @@ from sluicegate.workflows.confirm import ConfirmWorkflow
 from sluicegate.workflows.controls import ControlsWorkflow
 from sluicegate.workflows.job import JobWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
-from sluicegate.workflows.on_final import OnFinalWorkflow
+from sluicegate.workflows.on_final import OnFinalBatchWorkflow, OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 from sluicegate.workflows.threads import WorkflowThreads
 
 ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow, ChangesWorkflow)
-TASK_WORKFLOWS = (TaskWorkflow, JobWorkflow, OnFinalWorkflow, PageWorkflow, ConfirmWorkflow)
+TASK_WORKFLOWS = (
+    TaskWorkflow,
+    JobWorkflow,
+    OnFinalWorkflow,
+    OnFinalBatchWorkflow,
+    PageWorkflow,
+    ConfirmWorkflow,
+)
 
 RUNNER = UnsandboxedWorkflowRunner()
 """No user's code runs in these workflows, so the sandbox checks them in our tests instead."""
@@ -86,10 +94,11 @@ class Worker:
         outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
         tracker = Tracker(calls, outbox)
         policy, lookups = Policy(calls), Lookups(calls, tracker.http)
-        submits = Submits(calls, outbox, tracker, policy)
+        submits, finals = Submits(calls, outbox, tracker, policy), Finals(calls)
         stack.push_async_callback(submits.http.aclose)
         stack.push_async_callback(tracker.http.aclose)
         stack.push_async_callback(outbox.close)
+        stack.push_async_callback(finals.close)
         await register_search_attributes(deployment.temporal)
         if catalog.config.public_url:
             calls.callback_secret = await ensure_secret(deployment)
@@ -132,7 +141,7 @@ class Worker:
             ],
         )
         supervisor = Supervisor(deployment, catalog, tracker, identity)
-        tasks = TaskActivities(calls, outbox, supervisor.file.meter)
+        tasks = TaskActivities(calls, outbox, tracker, supervisor.file.meter)
         await serve(
             names.beacon(supervisor.file.digest),
             workflows=[PageWorkflow],
@@ -149,8 +158,10 @@ class Worker:
                 tasks.hand_over,
                 tasks.take_back,
                 tasks.inherit,
-                tasks.dismiss_on_final,
-                tasks.on_final,
+                finals.announce,
+                finals.dismiss,
+                finals.call,
+                finals.call_each,
             ],
             # Time spent waiting for the interpreter counts against the deadlock detector.
             max_concurrent_workflow_tasks=40,

@@ -4,16 +4,15 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from temporalio import activity
 from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
 from temporalio.service import RPCError
 
+from sluicegate.activities.batches import Batches
 from sluicegate.activities.clock import ServerClock
 from sluicegate.admission.messages import (
     Ask,
@@ -35,15 +34,11 @@ from sluicegate.store.job_record import Call
 from sluicegate.store.retries import cause, persistently
 from sluicegate.store.singletons import Exchanged, Renewed
 
-T = TypeVar("T")
-R = TypeVar("R")
 U = TypeVar("U", Exchanged, Renewed)
 
-_GATHER = 0.02
-"""The least time between two batches. The first after a quiet spell leaves at once."""
-_SLOW_GATHER = 0.2
-"""The same while no capacity waits for anything in the batch. A batch costs admission nearly as
-much for one message as for ten."""
+_SLOW_GAP = 0.2
+"""The time between two batches while no capacity waits for anything in the second. A batch costs
+admission nearly as much for one message as for ten."""
 _LONG_LINE = 50
 """Behind so many tasks, a newcomer loses nothing if its ask gathers slowly."""
 _CLOCK_INTERVAL = 3.0
@@ -61,65 +56,14 @@ _LAST_WORDS = 1.0
 """How long a stopping worker waits for its hints to leave."""
 
 
-@dataclass
-class _Sender(Generic[T, R]):
-    """One provider's next batch, and the task that will send it."""
-
-    task: asyncio.Task[None]
-    items: list[T] = field(default_factory=list)
-    done: asyncio.Future[R] | None = None
-    urgent: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-class _Batches(Generic[T, R]):
-    """Per provider, one call is in flight, and the next takes all that has gathered."""
-
-    def __init__(self, send: Callable[[str, list[T]], Awaitable[R]]) -> None:
-        self._send = send
-        self._senders: dict[str, _Sender[T, R]] = {}
-
-    def add(self, provider: str, items: Sequence[T], can_wait: bool = False) -> asyncio.Future[R]:
-        if provider not in self._senders:
-            self._senders[provider] = _Sender(asyncio.create_task(self._drain(provider)))
-        sender = self._senders[provider]
-        sender.items += items
-        sender.done = sender.done or asyncio.get_running_loop().create_future()
-        if not can_wait:
-            sender.urgent.set()
-        return sender.done
-
-    async def close(self, patience: float) -> None:
-        for sender in self._senders.values():
-            sender.urgent.set()
-        if tasks := [sender.task for sender in self._senders.values()]:
-            await asyncio.wait(tasks, timeout=patience)
-        for task in tasks:
-            task.cancel()
-
-    async def _drain(self, provider: str) -> None:
-        sender = self._senders[provider]
-        while done := sender.done:
-            items, sender.items, sender.done = sender.items, [], None
-            sender.urgent.clear()
-            try:
-                done.set_result(await self._send(provider, items))
-            except Exception as error:
-                done.set_exception(error)
-            await asyncio.sleep(_GATHER)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_SLOW_GATHER - _GATHER):
-                    await sender.urgent.wait()
-        del self._senders[provider]
-
-
 class Outbox:
     def __init__(self, deployment: Deployment, clock: ServerClock) -> None:
         self._deployment = deployment
         self._clock = clock
-        self._messages = _Batches(self._tell)
-        self._asks = _Batches(self._exchange)
+        self._messages = Batches(self._tell, _SLOW_GAP)
+        self._asks = Batches(self._exchange, _SLOW_GAP)
         self._long_line: defaultdict[str, bool] = defaultdict(bool)
-        self._renewals = _Batches(self._renew)
+        self._renewals = Batches(self._renew, _SLOW_GAP)
         self._slack: dict[str, tuple[Slack, float]] = {}
         self._clock_asked = -math.inf
         self._routine_at: dict[tuple[str, str, str | None], float] = {}

@@ -1,6 +1,7 @@
 """Polling a job in one long activity, so that polls add nothing to any history."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -36,6 +37,8 @@ _STILL_RUNNING = "The job is still running. This is the wait before its next pol
 _POLL_RATE_HEADROOM = 1.1
 _REMINDER_SECONDS = 5.0
 _CHECK_SECONDS = 0.5
+_SECOND_LOOK = 1.0
+"""The time for one poll of a job that has failed. A task's workflow waits for it meanwhile."""
 
 
 class Tracker:
@@ -88,6 +91,22 @@ class Tracker:
                 break
             if report.ending:
                 return report
+        return None
+
+    async def poll_again(self, job: JobRecord) -> PollReport | None:
+        """Poll a job that has failed, and so holds no slot. None if that cannot be done quickly."""
+        if job.tracking is None or job.call.handler not in self._calls.catalog.handlers:
+            return None
+        order = TrackOrder(
+            call=job.call,
+            grant=job.grant,
+            tracking=job.tracking,
+            deadline=math.inf,
+            report_news=False,
+        )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECOND_LOOK):
+                return await self._poll_in_turn(order, order.tracking, time.monotonic())
         return None
 
     def next_poll_in(self, order: TrackOrder, tracking: Tracking) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,9 @@ from sluicegate.store.deployment import Deployment
 
 if TYPE_CHECKING:
     from sluicegate.handlers.catalog import Catalog
+
+_AT_ONCE = 3
+"""Tasks that are changed together. More would slow the tasks that are running."""
 
 
 async def cancel(deployment: Deployment, filters: Filters) -> AsyncIterator[str]:
@@ -99,15 +103,28 @@ async def _each(
     """Yield the ids of the tasks that `act` has changed. It is given a task's id and a run's.
 
     Oldest first, as those are next to be billed. A task that cannot be changed is logged, and holds
-    up no other. Several at once would be quicker, but would slow the tasks that are running.
+    up no other.
     """
-    pressure = BackPressure(deployment)
-    for id, run_id in reversed(await listing.all_runs(deployment, filters)):
+
+    async def attempt(id: str, run_id: str) -> bool:
         try:
-            if await act(id, run_id):
-                yield id
-                await pressure.after(id)
+            return await act(id, run_id)
         except ConfigError:  # it would be the same for every task
             raise
         except BadInput as error:
             log.warning("left alone: %s", error)
+            return False
+
+    pressure = BackPressure(deployment)
+    runs = list(reversed(await listing.all_runs(deployment, filters)))
+    for start in range(0, len(runs), _AT_ONCE):
+        group = runs[start : start + _AT_ONCE]
+        results = await asyncio.gather(*(attempt(*run) for run in group), return_exceptions=True)
+        # All that were changed are reported before an error is, and none is left under way.
+        for (id, _), result in zip(group, results, strict=True):
+            if result is True:
+                yield id
+                await pressure.after(id)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result

@@ -5,32 +5,21 @@ the others are looked into, one by one.
 """
 
 import asyncio
-import random
 import time
 from dataclasses import dataclass
 from datetime import timedelta
 
 from sluicegate.admission.state import Holder
 from sluicegate.recovery.listing import list_pages
-from sluicegate.recovery.peers import count_workers
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.names import JOB_WORKFLOW, STATUS, quoted
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.slots import reconcile
 
-_INTERVAL = 5.0
-"""The least time between a worker's rounds. A holder is checked once two rounds have seen it."""
-_LISTS_PER_SECOND = 1.0
-"""For all workers together: the more there are, the rarer are the rounds of each."""
 _MOST_HEALTHY = 50
 """A round ends after looking into this many holders in vain. The next begins with the others."""
 _AT_ONCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=5)
-
-
-def interval(workers: int, pages: int) -> float:
-    """Seconds until the next round. It varies, so that workers come to take turns."""
-    return max(_INTERVAL, workers * pages / _LISTS_PER_SECOND) * random.uniform(0.8, 1)
 
 
 @dataclass
@@ -41,25 +30,19 @@ class _Held:
 
 
 class Audit:
-    def __init__(self, deployment: Deployment, identity: str) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        self._identity = identity
         self._checked_at: dict[str, float] = {}
         """When this worker last looked into each grant of its last round, or 0."""
         self._answers: dict[str, tuple[tuple[str, int], list[_Held]]] = {}
         """Each admission's holders, and its run and length then. Temporal Cloud bills a query."""
         self._pages = 1
 
-    async def run(self) -> None:
-        """Audit every provider, since that takes none of its handlers."""
-        workers = 1
-        while True:
-            await asyncio.sleep(interval(workers, self._pages))
-            with warning_on_failure("audit the slots"):
-                workers = await count_workers(self._deployment, self._identity)
-                await self._round()
+    async def round(self) -> int:
+        """Audit every provider, since that takes none of its handlers.
 
-    async def _round(self) -> None:
+        A holder is checked once two rounds have seen it. Returns the pages of its latest list.
+        """
         providers = (await self._deployment.directory()).providers
         held = [
             each for found in await asyncio.gather(*map(self._held, providers)) for each in found
@@ -67,7 +50,7 @@ class Audit:
         old = [each for each in held if each.grant in self._checked_at]
         self._checked_at = {each.grant: self._checked_at.get(each.grant, 0) for each in held}
         if not old:
-            return
+            return self._pages
         started = await self._open_workflows()
         suspects = [e for e in old if e.holder.attempt or not self._has_owner(e, started)]
         suspects.sort(key=lambda e: (self._checked_at[e.grant], self._has_owner(e, started)))
@@ -75,6 +58,7 @@ class Audit:
         while suspects and healthy < _MOST_HEALTHY:
             batch, suspects = suspects[:_AT_ONCE], suspects[_AT_ONCE:]
             healthy += (await asyncio.gather(*map(self._correct, batch))).count(False)
+        return self._pages
 
     async def _held(self, provider: str) -> list[_Held]:
         admission = self._deployment.admission(provider)

@@ -1,14 +1,38 @@
 """List calls. A cluster allows only ten a second, for all of its clients together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
 
+from sluicegate.recovery.peers import count_workers
 from sluicegate.store.deployment import Deployment, unless_unsupported
+from sluicegate.store.retries import warning_on_failure
 
 _BETWEEN_PAGES = 0.25
+_INTERVAL = 5.0
+"""The least time between a worker's rounds."""
+_LISTS_PER_SECOND = 1.0
+"""For one kind of round and all workers together: the more there are, the rarer each one's."""
+
+
+def interval(workers: int, pages: int) -> float:
+    """Seconds until the next round. It varies, so that workers come to take turns."""
+    return max(_INTERVAL, workers * pages / _LISTS_PER_SECOND) * random.uniform(0.8, 1)
+
+
+async def in_turns(
+    deployment: Deployment, identity: str, what: str, round: Callable[[], Awaitable[int]]
+) -> None:
+    """Repeat a round that any worker can do for all. It returns how many pages it lists."""
+    workers = pages = 1
+    while True:
+        await asyncio.sleep(interval(workers, pages))
+        with warning_on_failure(what):
+            workers = await count_workers(deployment, identity)
+            pages = await round()
 
 
 async def list_pages(

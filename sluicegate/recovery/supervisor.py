@@ -17,9 +17,11 @@ from sluicegate.recovery.audit import Audit
 from sluicegate.recovery.fallback import Fallback, handlers_with_fallbacks
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.gauges import Gauges
+from sluicegate.recovery.listing import in_turns
 from sluicegate.recovery.peers import count_workers
 from sluicegate.recovery.remains import cannot_replay
 from sluicegate.recovery.restart import Restarter
+from sluicegate.recovery.terminated import Terminated
 from sluicegate.store.deployment import Deployment, describe
 from sluicegate.store.retries import warning_on_failure
 
@@ -72,7 +74,10 @@ class Supervisor:
                 check = Fallback(self._deployment, self._catalog, provider).check
                 self._spawn(_every(_CHECK_INTERVAL, f"check the fallbacks of {provider}", check))
         self._spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
-        self._spawn(Audit(self._deployment, self._identity).run())
+        shared = partial(in_turns, self._deployment, self._identity)
+        self._spawn(shared("audit the slots", Audit(self._deployment).round))
+        if self._catalog.config.on_final:
+            self._spawn(shared("find terminated tasks", Terminated(self._deployment).round))
         if self._deployment.encrypted:
             renew = partial(old_runs.renew_old_runs, self._deployment)
             self._spawn(_every(old_runs.INTERVAL, "end old runs", renew))

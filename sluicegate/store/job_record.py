@@ -202,6 +202,10 @@ class PollReport(BaseModel):
     overdue: bool = False
     """This was the last poll before the deadline ends the task."""
 
+    @property
+    def failed(self) -> bool:
+        return self.ending is not None and self.ending.error is not None
+
 
 @dataclass(frozen=True)
 class NoReport:

@@ -28,8 +28,17 @@ from sluicegate.store.job_record import (
     SubmitReport,
     Tracking,
 )
-from sluicegate.store.names import FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY
-from sluicegate.store.shapes import JOB_MEMO, Carried, FindOrder, HandOver, SubmitOrder, TrackOrder
+from sluicegate.store.markers import local_result
+from sluicegate.store.names import CHECK_ACTIVITY, FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY
+from sluicegate.store.shapes import (
+    JOB_MEMO,
+    Carried,
+    FindOrder,
+    HandOver,
+    Opening,
+    SubmitOrder,
+    TrackOrder,
+)
 
 
 @dataclass
@@ -147,6 +156,10 @@ class _Scan:
                 trace.request, *more = await decode(about.input.payloads) or [None]
                 trace.carried = Carried.of(more)
                 trace.job = trace.carried.earlier
+            case "marker_recorded" if trace.carried.earlier:
+                check = await local_result(self._deployment, trace.run, event, CHECK_ACTIVITY, dict)
+                if (opening := Opening.of(check)) and opening.polled:
+                    self._polled(opening.polled)
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
                 [order] = await decode(about.input.payloads, SubmitOrder)
                 self._submits[event.event_id] = self._last_order = order

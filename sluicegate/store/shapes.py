@@ -16,7 +16,7 @@ from sluicegate.admission.messages import POOL, Entry, Grant, Settle
 from sluicegate.model.records import JobSummary, Record, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.model.usage import Amount, total
-from sluicegate.store.job_record import Call, JobRecord, Tracking
+from sluicegate.store.job_record import Call, JobRecord, PollReport, Tracking
 
 SUMMARY_MEMO = "sluicegate.task"
 JOB_MEMO = "sluicegate.custody"
@@ -68,6 +68,8 @@ class CheckOrder(BaseModel):
     """To put in line if the task passes, which saves it a step of its own."""
     opening: bool = False
     """Answer with an `Opening`."""
+    failed: JobRecord | None = None
+    """The job of an earlier life, to poll once. `entry` holds only if that shows it failed."""
 
 
 class Verdict(BaseModel):
@@ -89,6 +91,13 @@ class Opening(BaseModel):
     grant: Grant | None = None
     repeats: bool = False
     """A plain Temporal client has started the task again, so it must take over its past."""
+    polled: PollReport | None = None
+    """Of the order's failed job, unless the provider was slow to answer."""
+
+    @classmethod
+    def of(cls, stored: dict[str, Any] | None) -> Self | None:
+        """From a check's result in a history. A legacy run's has no more than the verdict."""
+        return cls.model_validate(stored) if stored and "verdict" in stored else None
 
 
 class PolicyOrder(BaseModel):

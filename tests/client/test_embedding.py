@@ -1,4 +1,4 @@
-"""Sluicegate inside an application: hooks, workflows, codecs and code without a loop."""
+"""Sluicegate inside an application: workflows, codecs and code without a loop."""
 
 import asyncio
 import dataclasses
@@ -10,53 +10,8 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 
 from sluicegate import BlockingClient, Client, Status, Worker
-from sluicegate.testing import until
 from sluicegate.workflows import run_task
-from tests.tasks import acme, all_succeed, nothing_is_held, one_at_a_time, submit, waits_for
-
-HOOK = """
-calls, delivered, broken = [], {}, True
-
-def notify(record):
-    calls.append(record.id)
-    if broken:
-        raise ConnectionError("the application is down")
-    delivered[record.id] = record
-"""
-
-
-async def terminate_on_final(client, task):
-    """Returns once the task has started another such workflow."""
-    run = await client.deployment.task(task.id).describe()
-    child = client.temporal.get_workflow_handle(client.deployment.names.on_final(run.run_id))
-    await child.terminate()
-
-    async def is_back():
-        return (await child.describe()).close_time is None
-
-    await until(is_back)
-
-
-async def test_on_final_gets_every_record_and_holds_no_slot(
-    deploy, provider, tmp_path, monkeypatch
-):
-    (tmp_path / "final_hook.py").write_text(HOOK)
-    monkeypatch.syspath_prepend(tmp_path)
-    hook = __import__("final_hook")
-    client = await deploy(one_at_a_time(provider) | {"on_final": "final_hook:notify"})
-    await all_succeed([await submit(client, name, account="main") for name in "ab"])
-    cancelled, terminated = [await submit(client, name, delay="1h") for name in "cd"]
-    await waits_for(client, terminated, "delayed")
-    await terminate_on_final(client, terminated)
-    await cancelled.cancel()
-    await client.deployment.task(terminated.id).terminate()
-    await until(lambda: len(set(hook.calls)) == 4)
-    await nothing_is_held(client)
-
-    hook.broken = False
-    await until(lambda: len(hook.delivered) == 4)
-
-    assert hook.delivered == {id: await client.get(id) for id in "abcd"}
+from tests.tasks import acme, submit
 
 
 @workflow.defn(sandboxed=False)

@@ -2,7 +2,7 @@
 
 from temporalio.bridge.services_generated import WorkflowService
 
-from sluicegate.recovery import audit
+from sluicegate.recovery import audit, listing
 from sluicegate.testing import until
 from tests.tasks import acme, reaches, settles, submit
 
@@ -26,7 +26,7 @@ async def rounds_pass(rounds, number):
 async def test_a_round_takes_one_list_for_all_providers_and_looks_into_no_healthy_job(
     deploy, make_provider, monkeypatch
 ):
-    monkeypatch.setattr(audit, "_INTERVAL", 0.2)
+    monkeypatch.setattr(listing, "_INTERVAL", 0.2)
     provider = make_provider(job_seconds=None)
     names = [f"p{n}" for n in range(4)]
     client = await deploy({"handlers": {name: provider.handler(provider=name) for name in names}})
@@ -38,7 +38,7 @@ async def test_a_round_takes_one_list_for_all_providers_and_looks_into_no_health
         return (await client.temporal.count_workflows(query)).count == len(names)
 
     await until(all_listed)
-    rounds = record_calls(monkeypatch, audit.Audit, "_round")
+    rounds = record_calls(monkeypatch, audit.Audit, "round")
     await rounds_pass(rounds, 2)
     lists = record_calls(monkeypatch, WorkflowService, "list_workflow_executions")
     looks = record_calls(monkeypatch, audit, "reconcile")
@@ -52,13 +52,13 @@ async def test_a_round_takes_one_list_for_all_providers_and_looks_into_no_health
 def test_workers_together_list_about_once_a_second_however_many_they_are():
     for workers in (1, 10, 1000):
         for pages in (1, 3):
-            assert workers * pages / audit.interval(workers, pages) <= 1.25
+            assert workers * pages / listing.interval(workers, pages) <= 1.25
 
 
 async def test_jobs_that_outlive_their_tasks_add_no_events_to_admission(
     deploy, make_provider, monkeypatch
 ):
-    monkeypatch.setattr(audit, "_INTERVAL", 0.2)
+    monkeypatch.setattr(listing, "_INTERVAL", 0.2)
     provider = make_provider(job_seconds=None)
     client = await deploy(acme(provider))
     tasks = [await submit(client, name, tenant="t") for name in "abc"]
@@ -66,7 +66,7 @@ async def test_jobs_that_outlive_their_tasks_add_no_events_to_admission(
         await reaches(task, "RUNNING")
         await task.cancel()
         await task.wait()
-    rounds = record_calls(monkeypatch, audit.Audit, "_round")
+    rounds = record_calls(monkeypatch, audit.Audit, "round")
     await rounds_pass(rounds, 3)
     admission = client.deployment.admission("acme")
     before = await admission.describe()

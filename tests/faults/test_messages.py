@@ -6,7 +6,7 @@ from temporalio.service import RPCError, RPCStatusCode, WorkflowService
 
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
-from sluicegate.recovery import audit
+from sluicegate.recovery import listing
 from sluicegate.store.deployment import Deployment
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, nothing_is_held, settles, submit, waits_for
@@ -16,7 +16,7 @@ async def test_rate_tokens_return_while_jobs_run_although_the_submits_word_is_lo
     deploy, make_provider, monkeypatch
 ):
     monkeypatch.setattr(Outbox, "hint", lambda *_: None)
-    monkeypatch.setattr(audit, "_INTERVAL", 0.3)
+    monkeypatch.setattr(listing, "_INTERVAL", 0.3)
     provider = make_provider(job_seconds=None)
     client = await deploy(acme(provider, rate="2/s"))
 

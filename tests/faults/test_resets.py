@@ -51,6 +51,35 @@ async def test_a_running_job_is_taken_over_and_keeps_its_slot(deploy, make_provi
     await nothing_is_held(client)
 
 
+async def test_a_reset_to_before_a_grant_that_comes_again_does_not_give_it_back(
+    deploy, make_provider
+):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(one_at_a_time(provider))
+    await client.pause("acme")
+    task = await submit(client, "x", account="main")
+    await waits_for(client, task, "provider_paused")
+    for _ in range(3):  # Each is a workflow task, and only the first wakes the machine.
+        await task.pause()
+        await waits_for(client, task, "task_paused")
+    history = await client.deployment.task("x").fetch_history()
+    steps = sum(e.HasField("workflow_task_completed_event_attributes") for e in history.events)
+    await task.resume()
+    await waits_for(client, task, "provider_paused")
+    await client.resume("acme")
+    await reaches(task, Status.RUNNING)
+    following = await submit(client, "next", account="main", params={"seconds": 0})
+
+    await reset(client, "x", steps - 1)
+    await restarted(client, "x")
+    await reaches(task, Status.RUNNING)
+    await polled_again(provider)
+    provider.finish("x")
+
+    await all_succeed([task, following])
+    assert (provider.log.names, provider.log.peak_running()) == (["x", "next"], 1)
+
+
 @POINTS
 async def test_a_finished_task_keeps_its_result(deploy, provider, point):
     client = await deploy(acme(provider))
@@ -128,8 +157,6 @@ async def test_on_final_hears_of_a_task_that_is_cancelled_just_after_its_reset(
     client = await deploy(config)
     task = await submit(client, "x", delay="1h")
     await waits_for(client, task, "delayed")
-    first_run = (await client.deployment.task("x").describe()).run_id
-    first_child = client.temporal.get_workflow_handle(client.deployment.names.on_final(first_run))
     await deploy.workers.aclose()
 
     await reset(client, "x")
@@ -137,7 +164,6 @@ async def test_on_final_hears_of_a_task_that_is_cancelled_just_after_its_reset(
     await deploy(config)
 
     await until(lambda: records)
-    await first_child.result()
     assert [record.error.code for record in records] == ["canceled"]
 
 

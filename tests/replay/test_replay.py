@@ -14,7 +14,14 @@ from sluicegate.worker import ADMISSION_WORKFLOWS, TASK_WORKFLOWS
 from tests.replay.record import HISTORIES, load, started
 
 WORKFLOWS = [*ADMISSION_WORKFLOWS, *TASK_WORKFLOWS]
-ADDED_AFTER = {"0.1.0": {"SluicegateChanges", "SluicegateConfirm", "SluicegateControls"}}
+ADDED_AFTER = {
+    "0.1.0": {
+        "SluicegateChanges",
+        "SluicegateConfirm",
+        "SluicegateControls",
+        "SluicegateOnFinalBatch",
+    }
+}
 NUMBERED = "[0-9]*"
 VERSIONS = pytest.mark.parametrize("folder", sorted(HISTORIES.iterdir()), ids=lambda f: f.name)
 

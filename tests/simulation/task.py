@@ -7,7 +7,7 @@ from sluicegate import Status, TaskSpec
 from sluicegate.admission.cost import decode
 from sluicegate.admission.messages import Ask, Grant, Need, Release, Settle
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.store.job_record import Callback
+from sluicegate.store.job_record import Callback, PollReport
 from sluicegate.store.shapes import (
     Carried,
     CheckOrder,
@@ -107,10 +107,11 @@ class Task:
         job = job.model_copy(deep=True)
         if self.world.random.random() < 0.2:
             return self.begin(Carried(earlier=job))
+        failed = job.tracking and job.ending and job.ending.failed_for_good
         if job.tracking:
-            job.ending = None
+            job.tracking.earlier_ending, job.ending = job.ending, None
         # A second job after an unknown one is the user's choice, so it is left to tasks with none.
-        buy_after = "anything" if job.unknown and not self.jobs else "failure"
+        buy_after = "anything" if failed or (job.unknown and not self.jobs) else "failure"
         key = job.call.idempotency_key if job.unknown else None
         return self.begin(Carried(earlier=job, buy_after=buy_after, idempotency_key=key))
 
@@ -293,7 +294,13 @@ class Life:
         if random.random() < 0.2:
             m.inbox.result = Verdict(on_final=False)
         elif order.entry and verdict.plan and (self._legacy or not plan.policy):
+            # Unless the job is polled, a workflow task that failed may still have asked.
             self.post(Ask(plan.complete(order.entry)))
+        if order.failed and m.inbox.result.plan and random.random() < 0.8:
+            job = self.task.job_for(order.failed.call, order.failed.tracking.job_id)
+            m.inbox.polled = PollReport(
+                tracking=order.failed.tracking, ending=worker.ending_of(job)
+            )
 
     def _note_status(self, m):
         """Keep the provider's view of who waits, and of how long the task counts for its tenant."""

@@ -14,8 +14,9 @@ from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput
 from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.finals import settle_on_final
 from sluicegate.store.jobs import find_job, trace_job
-from sluicegate.store.names import FINAL_WORKFLOW, quoted
+from sluicegate.store.names import FINAL_BATCH_WORKFLOW, FINAL_WORKFLOW, quoted
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.shapes import TaskOutcome
 from sluicegate.store.tasks import read_life, read_purchases
@@ -103,23 +104,24 @@ async def _ended(deployment: Deployment, id: str) -> Footprint:
 
 async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowExecution]) -> None:
     """Fill in the footprint from the task's histories. Raises if its job may be alive."""
-    names, submits = deployment.names, list[float]()
+    names, submits, finals = deployment.names, list[float](), list[str]()
     earlier = [await _describe(deployment, run) for run in runs if run.run_id != task.last.run_id]
     for run in (*filter(None, earlier), task.last):
         trace = await trace_job(deployment, run)
         jobs = [each for each in (trace.carried.earlier, trace.job) if each]
         task.grants |= trace.received | {g for each in jobs for g in (each.grant, each.attempt)}
         task.providers |= trace.providers | {each.call.provider for each in jobs}
+        finals += await settle_on_final(deployment, run)
         submits += filter(None, [trace.first_activity])
         task.runs.append(Run(run.id, run.run_id))
         for ending in (each.ending for each in jobs if each.ending):
             task.old_pages |= {page for page in ending.result_pages if "/" not in page}
-    helpers = [names.confirmation(task.id), *map(names.job, task.grants)]
-    helpers += [names.on_final(run.run_id) for run in task.runs]
+    helpers = [names.confirmation(task.id), *map(names.job, task.grants), *finals]
 
     ends = [task.receipt.ended]
     for id in helpers:
-        if helper := await _wound_up(deployment, task, id):
+        helper = await _wound_up(deployment, task, id)
+        if helper and helper.workflow_type != FINAL_BATCH_WORKFLOW:  # which has nothing but ids
             task.helpers.add(id)
             task.runs.insert(0, Run(id, helper.run_id))  # lists may not show it yet
             ends.append((helper.close_time or helper.start_time).timestamp())
@@ -139,6 +141,8 @@ async def _wound_up(deployment: Deployment, task: Footprint, id: str) -> Workflo
                 f"on_final has not yet taken task {task.id!r}; let it, or terminate the "
                 f"workflow {id}, then erase the task"
             )
+        elif run.workflow_type == FINAL_BATCH_WORKFLOW:
+            raise BadInput(f"on_final has not yet taken task {task.id!r}; let it, then erase it")
         else:
             raise _may_be_alive(task)
     return run

@@ -9,6 +9,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.attempt import PREPARE_TIMEOUT
+from sluicegate.activities.finals import Finals
 from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.policy import POLICY_TIMEOUT, Policy
 from sluicegate.activities.submit import Submits
@@ -43,7 +44,7 @@ from sluicegate.workflows.common import (
     uninterrupted,
     wait_until,
 )
-from sluicegate.workflows.on_final import OnFinalChild
+from sluicegate.workflows.on_final import start_child
 from sluicegate.workflows.task.display import Display
 from sluicegate.workflows.task.machine import Machine, Run, State
 from sluicegate.workflows.task.steps import (
@@ -73,13 +74,14 @@ class TaskWorkflow:
         self._machine = Machine(run, workflow.random())
         self._inbox, self._place = self._machine.inbox, self._machine.place
         self._display = Display(self._machine)
-        self._on_final = OnFinalChild(run.task_id)
+        self._in_copied_past = info.run_id != run.id
+        """A reset has made this run, and only the events that it copied have been seen so far."""
         self._activity: workflow.ActivityHandle[Any] | None = None
 
     @workflow.run
     async def run(self, request: Any = None, *more: Any) -> TaskOutcome:
-        if workflow.info().run_id != self._machine.run.id:
-            asyncio.create_task(self._notice_reset())  # noqa: RUF006 (the SDK keeps it)
+        if self._in_copied_past:
+            asyncio.create_task(self._await_present())  # noqa: RUF006 (the SDK keeps it)
         await uninterrupted(self._drive())
         return self._display.outcome()
 
@@ -136,9 +138,8 @@ class TaskWorkflow:
         machine = self._machine
         while machine.state is not State.CLOSED:
             self._inbox.now = workflow.time()
-            if self._on_final.terminated:
-                await self._on_final.restart()
-            elif row := self._next_row():
+            self._notice_reset()
+            if row := self._next_row():
                 for step in advance(machine, row):
                     await self._take(step)
             elif self._place.has_mail:
@@ -146,7 +147,7 @@ class TaskWorkflow:
             else:
                 self._display.explain()
                 await wait_until(
-                    lambda: self._next_row() or self._place.has_mail or self._on_final.terminated,
+                    lambda: self._next_row() or self._place.has_mail,
                     wake_at(machine),
                     "Until the wait is over" if machine.alarm else "Until the deadline",
                 )
@@ -205,7 +206,10 @@ class TaskWorkflow:
                     TaskActivities.hand_over, step, summary=summary, **UNTIL_DONE
                 )
             case Do.INHERIT:
-                await self._on_final.replace()
+                # Temporal tells no child that its parent was reset.
+                self._machine.announces = await workflow.execute_local_activity_method(
+                    Finals.dismiss, self._machine.run.id, summary="Ask about on_final", **UNTIL_DONE
+                )
                 self._activity = workflow.start_activity_method(
                     TaskActivities.inherit, summary="Find the job of earlier runs", **UNTIL_DONE
                 )
@@ -214,6 +218,10 @@ class TaskWorkflow:
                 workflow.continue_as_new(args=[request, carried], memo=memo, search_attributes=kept)
             case CountGrant() | CountSubmit():
                 self._display.count(step)
+            case Do.ANNOUNCE:
+                await workflow.execute_local_activity_method(
+                    Finals.announce, summary="Have on_final called", **UNTIL_DONE
+                )
             case Do.CLOSE:
                 self._display.explain()
             case _:
@@ -232,9 +240,10 @@ class TaskWorkflow:
                 self._inbox.reset = workflow.patched("started again")
             if answer.grant and answer.verdict.plan:
                 self._place.granted(answer.grant, answer.verdict.plan.provider)
-            self._machine.legacy, answer = False, answer.verdict
-        if answer.on_final:
-            await self._on_final.start(self._machine.run.id, legacy=self._machine.legacy)
+            self._inbox.polled, answer = answer.polled, answer.verdict
+            self._machine.legacy, self._machine.announces = False, answer.on_final
+        elif answer.on_final:
+            await start_child(self._machine.run.task_id, self._machine.run.id)
         self._inbox.result = answer
 
     def _submit(self, order: SubmitOrder) -> workflow.ActivityHandle[SubmitReport]:
@@ -264,13 +273,21 @@ class TaskWorkflow:
     def _handler_queue(self) -> str:
         return names().handler_queue(self._machine.spec.handler)
 
-    async def _notice_reset(self) -> None:
-        """Wait until the copied part of the history has been replayed as it was.
+    async def _await_present(self) -> None:
+        """Notice a reset even if the first new event is none that the machine waits for."""
+        length = workflow.info().get_current_history_length
+        while self._in_copied_past:
+            seen = length()
+            self._notice_reset()
+            await workflow.wait_condition(lambda: length() != seen)  # noqa: B023
+
+    def _notice_reset(self) -> None:
+        """The copied part of the history must replay as it was, and nothing may follow from it.
 
         A patch is false while old events replay and true from the first new one, and it stays so
         in later replays. Each workflow task needs its own, since the first answer is remembered.
         """
-        length = workflow.info().get_current_history_length
-        while not workflow.patched(f"reset at event {(seen := length())}"):
-            await workflow.wait_condition(lambda: length() != seen)
-        self._inbox.reset = True
+        length = workflow.info().get_current_history_length()
+        if self._in_copied_past and workflow.patched(f"reset at event {length}"):
+            self._in_copied_past, self._inbox.reset = False, True
+            self._place.abandon()

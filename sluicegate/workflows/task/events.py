@@ -48,6 +48,18 @@ def returned(m: Machine) -> bool:
 # The check.
 
 
+def earlier_job_failed(m: Machine) -> bool:
+    """`retry` has passed on a job that had failed for good, and allows another if it still has."""
+    if not (m.earlier and m.earlier.running and m.carried.buy_after == "anything"):
+        return False
+    ending = m.earlier.tracking.earlier_ending if m.earlier.tracking else None
+    return ending is not None and ending.failed_for_good
+
+
+def earlier_job_polled(m: Machine) -> bool:
+    return m.inbox.polled is not None
+
+
 def no_handler(m: Machine) -> bool:
     verdict = m.inbox.result
     return isinstance(verdict, Verdict) and not (m.problem or verdict.problem or verdict.plan)

@@ -11,7 +11,7 @@ from sluicegate.admission.messages import Grant, Settle, Ticket
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.model.units import utc
-from sluicegate.store.job_record import Callback, Ending, JobRecord, SubmitReport
+from sluicegate.store.job_record import Callback, Ending, JobRecord, PollReport, SubmitReport
 from sluicegate.store.shapes import Carried, Details, Plan
 from sluicegate.workflows.task.place import Place
 from sluicegate.workflows.task.steps import Step
@@ -71,6 +71,8 @@ class Inbox:
     """New values for fields of the task, which a new run will take up."""
     result: Any = None
     """Of the activity that the last step started."""
+    polled: PollReport | None = None
+    """What the check has learnt about the failed job of an earlier life."""
     slow: bool = False
     """The submit has said that it is taking a while."""
     sending: set[str] = field(default_factory=set)
@@ -123,6 +125,8 @@ class Machine:
         self.inbox.tenant_may_resume = self.carried.tenant_may_resume
         self.legacy = True
         """Release 0.1 began this run, which must therefore go on taking the steps of 0.1."""
+        self.announces = False
+        """`on_final` is to hear of the run's end from the run itself."""
 
         spec, created = self.spec, self.carried.created or run.started
         self.due = max(created + (spec.delay or 0), spec.at.timestamp() if spec.at else 0)

@@ -53,14 +53,14 @@ class Place:
         grant = self.answer
         assert isinstance(grant, Grant)
         del self._grants[grant.id]
-        self._next_ticket()
+        self.next_ticket()
         return grant
 
     def leave(self) -> None:
         """Leave the line without a grant."""
         if self.entry and not isinstance(self.answer, Refusal):
             self.mail.append(Withdraw(self.entry))
-        self._next_ticket()
+        self.next_ticket()
 
     def abandon(self) -> None:
         """After a reset, which delivers old grants again though their jobs may be running.
@@ -90,10 +90,10 @@ class Place:
         for id in self._strays():
             ticket, ours = self._grants.pop(id).entry.ticket, self.ticket
             if (ticket.created, ticket.attempt) == (ours.created, ours.attempt) and not self.entry:
-                self._next_ticket()
+                self.next_ticket()
             self._returns.setdefault(self._givers[id], []).extend([Settle(id), Release(id)])
 
-    def _next_ticket(self) -> None:
+    def next_ticket(self) -> None:
         self.ticket, self.entry = self.ticket._replace(attempt=self.ticket.attempt + 1), None
 
     def _strays(self) -> list[str]:

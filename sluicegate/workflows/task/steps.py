@@ -27,6 +27,8 @@ class Do(Enum):
     """Cancel the look-ups or the polls, and take no answer from them."""
     INHERIT = auto()
     """Find out what the runs before a reset left behind."""
+    ANNOUNCE = auto()
+    """Leave the run's id where `on_final` will be called for it once it has closed."""
     CLOSE = auto()
 
 

@@ -50,7 +50,11 @@ RESET = Row(on.reset, ending.inherit, S.RESTARTING)
 
 TABLE: dict[S, list[Row]] = {
     S.NEW: [Row(on.otherwise, waiting.check, S.CHECKING)],
-    S.CHECKING: [Row(on.no_handler, waiting.check_elsewhere, S.NO_WORKER), *_CHECKED],
+    S.CHECKING: [
+        Row(on.earlier_job_polled, waiting.note_second_look, S.CHECKING),
+        Row(on.no_handler, waiting.check_elsewhere, S.NO_WORKER),
+        *_CHECKED,
+    ],
     S.NO_WORKER: [_INTERRUPTED, _CHANGED, *_CHECKED],
     S.READY: [
         Row(on.in_line, nothing, S.IN_LINE),

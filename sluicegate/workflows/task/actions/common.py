@@ -64,6 +64,14 @@ def drop(m: Machine, job: JobRecord, used: Used | None) -> None:
     m.job, m.summary.status, m.carried.buy_after = None, Status.PENDING_SUBMIT, "nothing"
 
 
+def write_off(m: Machine, job: JobRecord) -> None:
+    """The job of an earlier life will give no result, and another is to be bought."""
+    if job.tracking:  # The provider would answer the same key with the same job.
+        m.carried.idempotency_key = m.carried.account = None
+    m.carried.key_in_doubt, m.carried.buy_after = False, "nothing"
+    m.details.book(job, m.inbox.now)
+
+
 def show(m: Machine, job: JobRecord, tracking: Tracking) -> None:
     tracking.show(m.summary)
     m.details.warning, m.summary.account = tracking.warning, job.call.account

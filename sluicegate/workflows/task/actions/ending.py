@@ -48,7 +48,7 @@ def release(m: Machine) -> None:
     _finish(m)
     if m.job and (m.job.call.tenant or not m.released):
         m.place.mail.append(Release(m.job.grant, used=m.job.used))
-    m.do(Do.FLUSH)
+    _last_words(m)
 
 
 def hand_over(m: Machine) -> None:
@@ -64,7 +64,7 @@ def cancel_earlier(m: Machine) -> None:
 
 def release_tenant(m: Machine) -> None:
     m.place.mail.append(Release(job_of(m).grant, job=False))
-    m.do(Do.FLUSH)
+    _last_words(m)
 
 
 def hand_over_again(m: Machine) -> None:
@@ -91,6 +91,10 @@ def _finish(m: Machine) -> None:
         m.place.mail.append(m.unconfirmed)
 
 
+def _last_words(m: Machine) -> None:
+    m.do(Do.FLUSH, *([Do.ANNOUNCE] if m.announces else []))
+
+
 def _hand_over(m: Machine) -> None:
     m.do(Do.FLUSH, HandOver(custody=job_of(m), cancel=job_is_unwanted(m.ending.status)))
 
@@ -98,7 +102,7 @@ def _hand_over(m: Machine) -> None:
 def inherit(m: Machine) -> None:
     """A reset leaves a copy of an old past, so the task starts a new life from the true one."""
     m.inbox.reset, m.inbox.change = False, {}
-    m.inbox.result = m.job = m.earlier = m.unconfirmed = None
+    m.inbox.result = m.inbox.polled = m.job = m.earlier = m.unconfirmed = None
     m.place.abandon()
     m.do(Do.INHERIT)
 

@@ -3,7 +3,7 @@
 from sluicegate.model.records import Status, TaskSummary
 from sluicegate.store.job_record import PollReport, Tracking
 from sluicegate.store.shapes import TrackOrder
-from sluicegate.workflows.task.actions.common import drop, job_of, show, take_grant
+from sluicegate.workflows.task.actions.common import drop, job_of, show, take_grant, write_off
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.steps import Do, TakeBack
 
@@ -62,11 +62,9 @@ def note_polls(m: Machine) -> None:
 
 def buy_again(m: Machine) -> None:
     job = job_of(m)
+    write_off(m, job)
     if job.tracking:
-        m.carried.idempotency_key = None  # or the provider would answer with the same job
-        m.carried.account, m.any_account = None, m.plan.account
-    m.carried.key_in_doubt = False
-    m.details.book(job, m.inbox.now)
+        m.any_account = m.plan.account
     drop(m, job, job.used)
     m.summary = TaskSummary.of(m.spec, m.summary.id, m.summary.created_at)
     m.summary.provider = m.plan.provider

@@ -2,7 +2,7 @@
 
 from sluicegate.admission.messages import Ask, Entry, Lane, Need, Refusal, Release
 from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSummary
-from sluicegate.store.job_record import Ending
+from sluicegate.store.job_record import Ending, JobRecord
 from sluicegate.store.shapes import (
     DETAILS_MEMO,
     SUMMARY_MEMO,
@@ -11,7 +11,7 @@ from sluicegate.store.shapes import (
     hidden_from_0_1,
 )
 from sluicegate.workflows.task import events
-from sluicegate.workflows.task.actions.common import SUSPECT_AFTER, heed, show
+from sluicegate.workflows.task.actions.common import SUSPECT_AFTER, heed, show, write_off
 from sluicegate.workflows.task.actions.ending import interrupt
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.steps import ContinueAsNew, Do, TakeBack
@@ -21,17 +21,32 @@ _TO_THE_BACK_AFTER = 3
 
 def check(m: Machine) -> None:
     m.place.return_strays()
-    waits = m.earlier or events.paused(m) or events.not_due(m) or events.stopped(m)
-    m.place.entry = None if waits else _entry(m)
-    m.do(_check_order(m))
+    waits = events.paused(m) or events.not_due(m) or events.stopped(m)
+    failed = m.earlier if not waits and events.earlier_job_failed(m) else None
+    m.place.entry = None if waits or (m.earlier and not failed) else _entry(m, None)
+    m.do(_check_order(m, failed))
+
+
+def note_second_look(m: Machine) -> None:
+    """A job that has failed again needs no slots to be taken back, which spares three steps."""
+    job, report, m.inbox.polled = m.earlier, m.inbox.polled, None
+    assert job is not None
+    assert report is not None
+    job.tracking, job.ending = report.tracking, report.ending
+    if report.failed:
+        m.details.note(report.tracking.job_id, job.submitted_at, report.tracking.polls)
+        write_off(m, job)
+        m.earlier = None
 
 
 def check_elsewhere(m: Machine) -> None:
+    _drop_spare_ticket(m)
     m.inbox.result = m.place.entry = None
     m.do(Do.PUBLISH, _check_order(m))
 
 
 def accept(m: Machine) -> None:
+    _drop_spare_ticket(m)
     m.plan = m.inbox.take_result().plan
     m.summary.provider = m.place.provider = m.plan.provider
     if m.legacy:
@@ -68,10 +83,23 @@ def take_ending(m: Machine) -> None:
     m.ending, m.earlier = m.earlier.ending, None
 
 
-def _check_order(m: Machine) -> CheckOrder:
+def _drop_spare_ticket(m: Machine) -> None:
+    """The check was given a ticket in case the earlier job had failed, and has not shown that.
+
+    A workflow task that failed may have asked with it all the same, so it is not used again.
+    """
+    if m.earlier and m.place.entry:
+        m.place.entry = None
+        if not m.legacy:  # 0.1 had no such ticket
+            m.place.next_ticket()
+
+
+def _check_order(m: Machine, failed: JobRecord | None = None) -> CheckOrder:
     spec = None if m.problem else m.spec
     created = m.summary.created_at
-    return CheckOrder(spec=spec, created=created, vouched=m.run.vouched, entry=m.place.entry)
+    return CheckOrder(
+        spec=spec, created=created, vouched=m.run.vouched, entry=m.place.entry, failed=failed
+    )
 
 
 def wait_until_due(m: Machine) -> None:
@@ -130,7 +158,7 @@ def end_rejected(m: Machine) -> None:
 def ask(m: Machine) -> None:
     m.inbox.pause_unseen = False
     m.place.return_strays()
-    m.place.entry = _entry(m)
+    m.place.entry = _entry(m, m.earlier)
     m.place.mail.append(Ask(m.place.entry, m.plan.max_waiting))
 
 
@@ -153,8 +181,8 @@ def give_up_line(m: Machine) -> None:
     m.ending = Ending.because(Status.FAILED, refusal.code, refusal.reason)
 
 
-def _entry(m: Machine) -> Entry:
-    if m.earlier:
+def _entry(m: Machine, earlier: JobRecord | None) -> Entry:
+    if earlier:
         need = Need.TRACK
     elif m.job:
         need = Need.RESEND
@@ -167,6 +195,6 @@ def _entry(m: Machine) -> Entry:
         # At the back, or tasks that can never be sent would always stand before the others.
         ticket = m.place.ticket = ticket._replace(due=round(max(m.due, m.ask_after) * 1000))
     # All that concerns a job goes to the account that it was sent to.
-    job = m.earlier or m.job
+    job = earlier or m.job
     account = job.call.account if job else m.spec.account or m.any_account
     return Entry(Lane(m.spec.tenant or "", account or "", m.spec.handler, need), ticket)

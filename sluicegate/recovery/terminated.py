@@ -1,0 +1,75 @@
+"""Finding the tasks that were terminated, which ran no code to tell `on_final` of their end."""
+
+import time
+from contextlib import suppress
+
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from sluicegate.model.units import utc
+from sluicegate.recovery.listing import list_pages
+from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.finals import settle_on_final
+from sluicegate.store.names import PAGE_WORKFLOW, TASK_WORKFLOW, quoted
+from sluicegate.store.retries import warning_on_failure
+
+_INDEX_LAG = 3600.0
+"""Runs are taken to reach the search index at most this many seconds out of order."""
+_MEMO = "sluicegate.until"
+
+
+class Terminated:
+    """A bookmark says up to when all have been found, so that no worker begins from the start.
+
+    It is a closed page. Once retention has removed it, the runs before it are gone as well.
+    """
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._bookmark = deployment.page("terminated")
+        self._since: float | None = None
+        self._found: set[str] = set()
+
+    async def round(self) -> int:
+        """Returns how many pages of a list it took."""
+        if self._since is None:
+            bookmark = await describe(self._bookmark)
+            self._since = await bookmark.memo_value(_MEMO) if bookmark else 0.0
+        query = (
+            f"WorkflowType = '{TASK_WORKFLOW}' AND "
+            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
+            "(ExecutionStatus = 'Terminated' OR ExecutionStatus = 'TimedOut') AND "
+            f"CloseTime > {quoted(utc(self._since).isoformat())}"
+        )
+        pages = [page async for page in list_pages(self._deployment, query)]
+        runs = {run.execution.run_id: run for page in pages for run in page}
+        self._found &= runs.keys()
+        for id in runs.keys() - self._found:
+            with warning_on_failure("tell on_final of a terminated task"):
+                await self._report(runs[id])
+                self._found.add(id)
+        ends = (run.close_time.ToSeconds() + 1 for run in runs.values())
+        old = [at for at in ends if at < time.time() - _INDEX_LAG]
+        if old and self._found == runs.keys():
+            await self._move_bookmark(max(old))
+        return len(pages)
+
+    async def _report(self, listed: WorkflowExecutionInfo) -> None:
+        deployment, id = self._deployment, listed.execution
+        handle = deployment.temporal.get_workflow_handle
+        if not await describe(handle(deployment.names.on_final(id.run_id))):
+            with unless_missing():
+                run = await handle(id.workflow_id, run_id=id.run_id).describe()
+                await settle_on_final(deployment, run)
+
+    async def _move_bookmark(self, until: float) -> None:
+        with suppress(WorkflowAlreadyStartedError):  # by another worker, this very moment
+            await self._deployment.temporal.start_workflow(
+                PAGE_WORKFLOW,
+                args=[b"", False],
+                id=self._bookmark.id,
+                task_queue=self._deployment.names.task_queue,
+                memo={_MEMO: until},
+                static_summary="Records up to when on_final has been told of terminated tasks",
+            )
+        self._since = until

@@ -1,0 +1,85 @@
+"""`retry` polls a failed job once more before it buys another, and needs no slot for that."""
+
+from sluicegate import Status
+from sluicegate.store.jobs import find_job
+from sluicegate.testing import Fault, until
+from tests.tasks import (
+    all_succeed,
+    nothing_is_held,
+    one_at_a_time,
+    reaches,
+    submit,
+    waits_for,
+)
+
+
+async def failed(client, provider, fault, **options):
+    provider.on_poll.inject(fault)
+    record = await (await submit(client, "x", account="main", **options)).wait()
+    assert record.error.code == "job_failed"
+
+
+def polls_of(provider, job):
+    return [poll for poll in provider.log.polls if poll.job_id == job]
+
+
+async def test_a_job_that_still_fails_is_polled_once_while_every_slot_is_taken(deploy, provider):
+    client = await deploy(one_at_a_time(provider))
+    await failed(client, provider, Fault.ended(), tenant="t")
+    other = await submit(client, "other", account="main", params={"seconds": None})
+    await reaches(other, Status.RUNNING)
+
+    task = await client.retry("x")
+    await until(lambda: len(polls_of(provider, "j1")) == 2)
+    await until(lambda: stands_in_line(client))
+    old_job = await find_job(client.deployment, await client.deployment.task("x").describe())
+    provider.finish("other")
+
+    await all_succeed([other, task])
+    assert old_job.ending.failed_for_good
+    assert [(job.id, job.polls) for job in (await task.get()).jobs] == [("j1", 2), ("j3", 1)]
+    assert provider.log.peak_running() == 1
+    await nothing_is_held(client)
+
+
+async def stands_in_line(client):
+    return (await client.why("x")).place
+
+
+async def test_a_job_that_runs_after_all_gets_a_slot_and_is_not_bought_again(deploy, provider):
+    client = await deploy(one_at_a_time(provider))
+    await failed(client, provider, Fault.status("error"), params={"seconds": None})
+
+    task = await client.retry("x")
+    await reaches(task, Status.RUNNING)
+    following = await submit(client, "next", account="main")
+    await waits_for(client, following, "account_concurrency")
+    provider.finish("x")
+
+    await all_succeed([task, following])
+    assert (provider.log.names, provider.log.peak_running()) == (["x", "next"], 1)
+    await nothing_is_held(client)
+
+
+async def test_a_slow_answer_is_waited_for_outside_the_check(deploy, provider):
+    client = await deploy(one_at_a_time(provider))
+    await failed(client, provider, Fault.status("error"))
+
+    with provider.on_poll.hold():
+        task = await client.retry("x")
+        await until(lambda: len(polls_of(provider, "j1")) == 3)
+
+    await all_succeed([task])
+    assert provider.log.names == ["x"]
+    await nothing_is_held(client)
+
+
+async def test_a_retry_after_in_that_answer_is_kept(deploy, provider):
+    client = await deploy(one_at_a_time(provider))
+    await failed(client, provider, Fault.ended())
+    provider.on_poll.inject(Fault.throttled(2))
+
+    await all_succeed([await client.retry("x")])
+
+    _, throttled, following = polls_of(provider, "j1")
+    assert following.at - throttled.at >= 2
