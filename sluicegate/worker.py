@@ -91,7 +91,8 @@ class Worker:
         catalog.check_credentials()
         await stack.enter_async_context(deployment.keys.as_worker())
         calls = Calls(deployment, catalog)
-        outbox, delivery = Outbox(deployment, calls.clock), Delivery(deployment)
+        delivery = Delivery(deployment)
+        outbox = Outbox(deployment, calls.clock, delivery)
         tracker = Tracker(calls, outbox)
         policy, lookups = Policy(calls), Lookups(calls, tracker.http)
         submits, finals = Submits(calls, outbox, tracker, policy), Finals(calls)
@@ -182,4 +183,5 @@ class Worker:
                 max_heartbeat_throttle_interval=timedelta(milliseconds=100),
             )
         stack.push_async_callback(threads.stop, workers)
+        stack.callback(outbox.wind_down)
         stack.push_async_callback(supervisor.stop)

@@ -13,7 +13,7 @@ from temporalio.api.workflowservice.v1 import (
 
 from sluicegate import Status, Unavailable
 from sluicegate.recovery.supervisor import Supervisor
-from sluicegate.store.deployment import describe
+from sluicegate.store.missing import describe
 from sluicegate.testing import until
 
 

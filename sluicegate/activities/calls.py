@@ -5,7 +5,7 @@ import json
 import math
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -46,6 +46,10 @@ class Calls:
         self.callback_secret: bytes | None = None
         """Set before the worker serves, if the deployment has a public address."""
         self._warned: deque[tuple[str, str]] = deque(maxlen=100)
+
+    def guide(self, handler: str) -> Collection[End]:
+        """The ends to time polls by. With callbacks, a job says by itself when it has ended."""
+        return () if self.announcements.arrive_for(handler) else self.ends[handler]
 
     def context(self, call: Call, http: httpx.AsyncClient) -> Context:
         public, secret = self.catalog.config.public_url, self.callback_secret

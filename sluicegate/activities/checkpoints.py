@@ -11,8 +11,9 @@ from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Checkpoint, SubmitReport, job_is_unwanted
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.retries import persistently
 from sluicegate.store.shapes import HandOver, SubmitOrder
 from sluicegate.store.slots import hand_over

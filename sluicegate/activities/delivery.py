@@ -5,6 +5,7 @@ acts on it. Each may run twice.
 """
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
 
 from temporalio import activity
@@ -28,7 +29,8 @@ from sluicegate.model.logs import log
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.changes import Entries, write_changes
 from sluicegate.store.controls import save_controls
-from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.retries import warn_retrying
 from sluicegate.store.slots import reconcile
 from sluicegate.store.updates import send_update
@@ -43,7 +45,11 @@ class Delivery:
     @activity.defn(name="sluicegate.notify")
     async def notify(self, notices: list[Notice]) -> list[Message]:
         """Returns what frees the grants whose tasks have closed."""
-        replies = await asyncio.gather(*map(self._notify, notices))
+        provider = self._deployment.names.provider(activity.info().workflow_id or "")
+        return await self.deliver(provider, notices)
+
+    async def deliver(self, provider: str, notices: Sequence[Notice]) -> list[Message]:
+        replies = await asyncio.gather(*(self._notify(provider, each) for each in notices))
         return [message for messages in replies for message in messages]
 
     @activity.defn(name="sluicegate.borrow")
@@ -77,9 +83,8 @@ class Delivery:
     async def log_changes(self, entries: Entries) -> None:
         await write_changes(self._deployment, entries)
 
-    async def _notify(self, notice: Notice) -> list[Message]:
+    async def _notify(self, provider: str, notice: Notice) -> list[Message]:
         deployment = self._deployment
-        provider = deployment.names.provider(activity.info().workflow_id or "")
         with unless_missing():
             match notice:
                 case Grant():

@@ -16,8 +16,8 @@ from sluicegate.activities.calls import Calls
 from sluicegate.handlers.contract import describe_error
 from sluicegate.handlers.loading import load_function
 from sluicegate.handlers.renewal import call_hook
-from sluicegate.store.deployment import describe, unless_missing
 from sluicegate.store.finals import Ended, start_alone, start_batch
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import ANNOUNCE_ACTIVITY, DISMISS_ACTIVITY
 from sluicegate.store.tasks import read_record
 

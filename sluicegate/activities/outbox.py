@@ -5,15 +5,16 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from temporalio import activity
-from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
 from temporalio.service import RPCError
 
 from sluicegate.activities.batches import Batches
 from sluicegate.activities.clock import ServerClock
+from sluicegate.activities.delivery import Delivery
 from sluicegate.admission.messages import (
     Ask,
     Entry,
@@ -31,10 +32,11 @@ from sluicegate.admission.messages import (
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call
-from sluicegate.store.retries import cause, persistently
+from sluicegate.store.retries import cause, persistently, warning_on_failure
 from sluicegate.store.singletons import Exchanged, Renewed
+from sluicegate.store.updates import update_once
 
-U = TypeVar("U", Exchanged, Renewed)
+R = TypeVar("R", Exchanged, Renewed)
 
 _SLOW_GAP = 0.2
 """The time between two batches while no capacity waits for anything in the second. A batch costs
@@ -43,28 +45,38 @@ _LONG_LINE = 50
 """Behind so many tasks, a newcomer loses nothing if its ask gathers slowly."""
 _CLOCK_INTERVAL = 3.0
 _REPLY_PATIENCE = 3.0
+_PROMPT = 1.0
+"""An update that takes longer to reach admission brings no grants for other tasks."""
+_SIGNALS_FOR = 2.0
+"""How long a worker keeps to signals once two updates in a row have failed."""
 _SLACK_HOLDS = 4.0
 """How long a worker believes that admission has slack. While it submits, it hears sooner."""
 _ROUTINE_INTERVAL = 5.0
-_NO_REPLY = (
-    TimeoutError,
-    RPCError,
-    WorkflowUpdateFailedError,
-    WorkflowUpdateRPCTimeoutOrCancelledError,
-)
 _LAST_WORDS = 1.0
-"""How long a stopping worker waits for its hints to leave."""
+"""How long a stopping worker waits for its hints, and the grants that it passes on, to leave."""
+
+
+@dataclass
+class _Heard:
+    """What a worker knows of one admission from its latest updates."""
+
+    slack: Slack = field(default_factory=Slack)
+    slack_until: float = 0
+    long_line: bool = False
+    failures: int = 0
+    signals_until: float = 0
 
 
 class Outbox:
-    def __init__(self, deployment: Deployment, clock: ServerClock) -> None:
+    def __init__(self, deployment: Deployment, clock: ServerClock, delivery: Delivery) -> None:
         self._deployment = deployment
         self._clock = clock
-        self._messages = Batches(self._tell, _SLOW_GAP)
-        self._asks = Batches(self._exchange, _SLOW_GAP)
-        self._long_line: defaultdict[str, bool] = defaultdict(bool)
+        self._delivery = delivery
+        self._messages = Batches(self._send, _SLOW_GAP)
         self._renewals = Batches(self._renew, _SLOW_GAP)
-        self._slack: dict[str, tuple[Slack, float]] = {}
+        self._heard: defaultdict[str, _Heard] = defaultdict(_Heard)
+        self._passing_on: set[asyncio.Task[None]] = set()
+        self._stopping = False
         self._clock_asked = -math.inf
         self._routine_at: dict[tuple[str, str, str | None], float] = {}
 
@@ -75,8 +87,7 @@ class Outbox:
 
     async def ask(self, provider: str, ask: Ask) -> Grant | None:
         """Join the line. Returns the grant if there is room now; otherwise a signal brings it."""
-        grants = await asyncio.shield(self._asks.add(provider, [ask], self._long_line[provider]))
-        return grants.get(ask.entry)
+        return (await asyncio.shield(self._add(provider, [ask]))).get(ask.entry)
 
     def hint(self, provider: str, message: Message) -> None:
         """Send a message that only speeds things up, and is lost if the worker dies."""
@@ -101,20 +112,52 @@ class Outbox:
             self._clock_asked = time.monotonic()
             self._renewals.add(provider, [])
 
-    async def close(self) -> None:
-        await self._messages.close(_LAST_WORDS)
-        await self._asks.close(0)
-        await self._renewals.close(0)
+    def wind_down(self) -> None:
+        """Keep to signals from now on, since no other worker may be left to answer an update."""
+        self._stopping = True
 
-    def _add(self, provider: str, messages: list[Message]) -> asyncio.Future[None]:
-        heard, until = self._slack.get(provider, (Slack(), 0))
-        slack = heard if time.monotonic() < until else Slack()
+    async def close(self) -> None:
+        if self._passing_on:
+            await asyncio.wait(self._passing_on, timeout=_LAST_WORDS)
+        await self._messages.close(_LAST_WORDS)
+        await self._renewals.close(0)
+        for task in self._passing_on:
+            task.cancel()
+
+    def _add(self, provider: str, messages: list[Message]) -> asyncio.Future[dict[Entry, Grant]]:
+        heard = self._heard[provider]
+        slack = heard.slack if time.monotonic() < heard.slack_until else Slack()
         match messages:
             case [Settle(outcome=Outcome.ANSWERED), Release() as release]:
                 can_wait = _can_wait(release, slack)  # the settle only repeats the submit's hint
+            case [Ask()]:
+                can_wait = heard.long_line
             case _:
                 can_wait = all(_can_wait(each, slack) for each in messages)
         return self._messages.add(provider, messages, can_wait)
+
+    async def _send(self, provider: str, messages: list[Message]) -> dict[Entry, Grant]:
+        """By update if that works, since it is cheaper. But a signal needs no running admission."""
+        heard = self._heard[provider]
+        told = [m for m in messages if _needs_a_signal(m)]
+        rest = [m for m in messages if m not in told]
+        await self._tell(provider, told)
+        if rest and not self._stopping and time.monotonic() >= heard.signals_until:
+            if reply := await self._exchange(provider, rest):
+                heard.failures, heard.long_line = (
+                    0,
+                    not reply.grants and reply.waiting >= _LONG_LINE,
+                )
+                if reply.to_pass_on:
+                    task = asyncio.create_task(self._pass_on(provider, reply.to_pass_on))
+                    self._passing_on.add(task)
+                    task.add_done_callback(self._passing_on.discard)
+                return {grant.entry: grant for grant in reply.grants}
+            heard.failures += 1
+            if heard.failures > 1:  # One alone is routine, as admission continues as new.
+                heard.signals_until = time.monotonic() + _SIGNALS_FOR
+        await self._tell(provider, rest)
+        return {}
 
     async def _tell(self, provider: str, messages: Sequence[Message]) -> None:
         # Symptoms go first, so that a stop holds before the slot is freed. They have a signal of
@@ -125,30 +168,44 @@ class Outbox:
                 # An admission workflow that is not found was terminated, and will be back.
                 await persistently("signal admission", tell, until_found=True)
 
-    async def _exchange(self, provider: str, asks: list[Ask]) -> dict[Entry, Grant]:
+    async def _exchange(self, provider: str, messages: list[Message]) -> Exchanged | None:
+        deployment, asked_at = self._deployment, time.monotonic()
+        args = messages, max(self._clock.earliest() + _PROMPT, 0)
         try:
             async with asyncio.timeout(_REPLY_PATIENCE):
-                reply = await self._update(provider, "exchange", asks, Exchanged)
-        except _NO_REPLY as error:
-            # An update needs admission to be running at this moment, and a signal does not.
-            log.debug("asking admission by signal, after: %s", cause(error))
-            await self._tell(provider, asks)
-            return {}
-        self._long_line[provider] = not reply.grants and reply.waiting >= _LONG_LINE
-        return {grant.entry: grant for grant in reply.grants}
+                admission = deployment.names.admission(provider)
+                reply = await update_once(deployment, admission, "exchange", args, Exchanged)
+        except (TimeoutError, RPCError) as error:
+            log.debug("telling admission by signal, after: %s", cause(error))
+            return None
+        return reply and self._noted(provider, reply, asked_at)
+
+    async def _pass_on(self, provider: str, grants: list[Grant]) -> None:
+        what = "pass grants on to their tasks"
+        with warning_on_failure(what):  # The audit then asks for them again.
+            deliver = partial(self._delivery.deliver, provider, grants)
+            if unused := await persistently(what, deliver):
+                self._add(provider, unused)
 
     async def _renew(self, provider: str, grants: list[str]) -> Renewed:
-        update = partial(self._update, provider, "renew", grants, Renewed)
+        async def update() -> Renewed:
+            asked_at, admission = time.monotonic(), self._deployment.admission(provider)
+            reply: Renewed = await admission.execute_update("renew", grants, result_type=Renewed)
+            return self._noted(provider, reply, asked_at)
+
         return await persistently("send admission an update", update, until_found=True)
 
-    async def _update(self, provider: str, name: str, argument: object, kind: type[U]) -> U:
+    def _noted(self, provider: str, reply: R, asked_at: float) -> R:
         """Each reply also tells the server's time, and whether admission has slack."""
-        asked_at = time.monotonic()
-        admission = self._deployment.admission(provider)
-        reply: U = await admission.execute_update(name, argument, result_type=kind)
         self._clock.stamped(reply.now, asked_at)
-        self._slack[provider] = reply.slack, asked_at + _SLACK_HOLDS
+        heard = self._heard[provider]
+        heard.slack, heard.slack_until = reply.slack, asked_at + _SLACK_HOLDS
         return reply
+
+
+def _needs_a_signal(message: Message) -> bool:
+    """Symptoms have a signal of their own, and `erase` looks for providers' words in signals."""
+    return isinstance(message, Observed) or (isinstance(message, Settle) and bool(message.reason))
 
 
 def _can_wait(message: Message, slack: Slack) -> bool:

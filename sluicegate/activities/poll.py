@@ -77,9 +77,9 @@ class Poll:
 
     def _guide(self) -> Collection[End]:
         """The ends of other jobs, if waiting for its end is all that this job's polls are for."""
-        calls, tracking, handler = self._calls, self._tracking, self._call.handler
+        tracking = self._tracking
         odd = tracking.error or tracking.cancel or tracking.progress is not None
-        return () if odd or calls.announcements.arrive_for(handler) else calls.ends[handler]
+        return () if odd else self._calls.guide(self._call.handler)
 
     def _note_age(self, answer: object) -> None:
         tracking = self._tracking

@@ -11,7 +11,8 @@ from temporalio.service import RPCError
 from sluicegate.admission.messages import Entry, Recall, Recalled
 from sluicegate.model.backoff import backoff
 from sluicegate.model.logs import log
-from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import PROVIDER, STATUS, keyword, quoted
 from sluicegate.store.retries import cause, persistently, warn_retrying
 from sluicegate.store.shapes import Waiting

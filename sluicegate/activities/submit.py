@@ -93,9 +93,8 @@ class Submits:
             deadline=order.deadline or math.inf,
             report_news=False,
         )
-        calls, handler = self._calls, polling.call.handler
         # A callback cannot reach these polls, so they stay short for a handler that gets any.
-        stay = submit_stay(() if calls.announcements.arrive_for(handler) else calls.ends[handler])
+        stay = submit_stay(self._calls.guide(polling.call.handler))
         soon = self._tracker.next_poll_in(polling, job) < stay
         # The job's id must be safe in Temporal before anything delays the report.
         if not (soon and await checkpoints.save(Checkpoint(sent_at=report.sent_at, tracking=job))):

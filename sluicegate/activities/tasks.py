@@ -12,9 +12,9 @@ from sluicegate.admission.messages import Ask
 from sluicegate.handlers.contract import describe_error
 from sluicegate.model.errors import InvalidTask, unknown_name
 from sluicegate.model.records import ErrorCode
-from sluicegate.store.deployment import unless_missing
 from sluicegate.store.jobs import read_progress
 from sluicegate.store.lives import inherit
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import CHECK_ACTIVITY
 from sluicegate.store.repeats import repeated_run
 from sluicegate.store.shapes import CheckOrder, HandOver, Inheritance, Opening, Verdict

@@ -21,8 +21,8 @@ from sluicegate.activities.schedule import heartbeat_timeout
 from sluicegate.admission.messages import Message, Release, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.model.records import Status
-from sluicegate.store.deployment import describe
 from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking
+from sluicegate.store.missing import describe
 from sluicegate.store.names import TRACK_ACTIVITY
 from sluicegate.store.shapes import HandOver, TrackOrder
 from sluicegate.store.slots import hand_over

@@ -66,9 +66,6 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
-_SMALL_GAP = 0.05
-"""Settles that gather may arrive out of order, and each swap wastes one gap between sends. With
-shorter gaps than this, that loses less than the stalls which a signal for each settle causes."""
 
 
 class Admission:
@@ -156,7 +153,8 @@ class Admission:
         state, holders, limits = self.state, self.holders, self.limits
         accounts = +holders.running
         windows = (window for account in ("", *accounts) for window in limits.windows(account))
-        paced = spacing(limits.pace) > _SMALL_GAP or any(window.seconds < 1 for window in windows)
+        # Grants are spaced in the order of the reports, so reports out of turn leave gaps.
+        paced = spacing(limits.pace) > 0 or any(window.seconds < 1 for window in windows)
         crowded = exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
         slots = [(holders.running_total, state.limits.concurrency)]
         slots += ((jobs, limits.concurrency(name)) for name, jobs in accounts.items())

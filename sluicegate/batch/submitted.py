@@ -11,8 +11,8 @@ from sluicegate.batch.input.taskfile import Entry, digest
 from sluicegate.batch.server import Server
 from sluicegate.batch.spool import Spool
 from sluicegate.client import Client, Task
-from sluicegate.store.deployment import describe
 from sluicegate.store.disk import DEFAULT_DIRECTORY
+from sluicegate.store.missing import describe
 
 _PATH = DEFAULT_DIRECTORY / "submitted.db"
 

@@ -25,9 +25,10 @@ from sluicegate.model.errors import BadInput, TaskNotFound, Unavailable
 from sluicegate.model.logs import log, loggable
 from sluicegate.model.records import Status
 from sluicegate.store.addresses import Address, read_secret, read_token
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import PROMPT_CALLBACKS, Callback
 from sluicegate.store.jobs import find_job, read_progress
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import JOB_MEMO

@@ -16,7 +16,8 @@ from sluicegate.model.records import Record
 from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
 from sluicegate.model.units import utc
 from sluicegate.model.usage import format_amount
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.shapes import Waiting
 from sluicegate.store.singletons import Directory, files_in_force, read_directory
 

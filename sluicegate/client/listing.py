@@ -14,7 +14,8 @@ from sluicegate.client.explaining import directory
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Status, TaskSummary
 from sluicegate.model.units import DurationLike, parse_duration
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe
 from sluicegate.store.names import (
     ACCOUNT,
     FIRST_RUN,

@@ -18,10 +18,11 @@ from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.reports import Change, TenantStatus
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.changes import with_ids
-from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking, checked_job_id
 from sluicegate.store.jobs import find_job
 from sluicegate.store.lives import inherit
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import CONFIRM_WORKFLOW
 from sluicegate.store.owners import other_owner
 from sluicegate.store.shapes import HandOver

@@ -12,7 +12,8 @@ from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import TaskNotFound, WaitTimeout
 from sluicegate.model.records import Record, Status, TaskSummary
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
-from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.shapes import BY_TENANT
 from sluicegate.store.tasks import describe_task, read_record, read_request, read_summary
 

@@ -114,6 +114,9 @@ class TaskSpec(BaseModel):
         at = self.at or (self.delay and created + timedelta(seconds=self.delay)) or None
         return self.model_copy(update={"delay": None, "at": at})
 
+    def deadline(self, created: float) -> float | None:
+        return None if self.timeout is None else created + self.timeout
+
     def headline(self) -> str:
         """The task's summary in Temporal's web UI."""
         tenant = f" for tenant {code(self.tenant)}" if self.tenant else ""

@@ -11,7 +11,8 @@ from datetime import timedelta
 
 from sluicegate.admission.state import Holder
 from sluicegate.recovery.listing import list_pages
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW, STATUS, quoted
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.slots import reconcile

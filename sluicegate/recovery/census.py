@@ -8,9 +8,10 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionSta
 from sluicegate.admission.messages import Entry, Lane, Ticket
 from sluicegate.admission.rebuild import Census
 from sluicegate.recovery.listing import list_pages
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import JobRecord
 from sluicegate.store.jobs import find_job, read_hand_over
+from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW, PROVIDER, TASK_WORKFLOW, keyword, quoted
 from sluicegate.store.purchases import read_receipts
 from sluicegate.store.tasks import read_life

@@ -19,7 +19,8 @@ from sluicegate.model.logs import log
 from sluicegate.model.units import parse_duration
 from sluicegate.store.blobs import read_page
 from sluicegate.store.changing import change_task
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import Change
 from sluicegate.store.tasks import read_details, read_life, read_request

@@ -18,8 +18,9 @@ from temporalio.service import RPCError, RPCStatusCode
 from sluicegate.admission.messages import Configure, Lapse
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.logs import log
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.metering import start_metering
+from sluicegate.store.missing import describe
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.singletons import FilesInForce, LedgerSettings, files_in_force
 

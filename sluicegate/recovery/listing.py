@@ -8,7 +8,8 @@ from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
 
 from sluicegate.recovery.peers import count_workers
-from sluicegate.store.deployment import Deployment, unless_unsupported
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_unsupported
 from sluicegate.store.retries import warning_on_failure
 
 _BETWEEN_PAGES = 0.25

@@ -8,7 +8,8 @@ import time
 from sluicegate.model.units import utc
 from sluicegate.recovery.listing import first_page
 from sluicegate.store.addresses import store_secret_again
-from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import quoted
 
 INTERVAL = 600.0

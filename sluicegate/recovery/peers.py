@@ -4,7 +4,8 @@ from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
-from sluicegate.store.deployment import Deployment, unless_unsupported
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_unsupported
 
 
 async def count_workers(deployment: Deployment, identity: str) -> int:

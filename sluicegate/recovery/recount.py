@@ -10,7 +10,8 @@ from sluicegate.admission.rebuild import Bought
 from sluicegate.admission.state import Charge
 from sluicegate.model.budgets import quarter_of
 from sluicegate.recovery.listing import list_pages
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe
 from sluicegate.store.purchases import read_receipts, runs_since
 from sluicegate.store.shapes import Purchase
 from sluicegate.store.tasks import read_life, read_purchases

@@ -35,7 +35,8 @@ from sluicegate.recovery.listing import first_page
 from sluicegate.recovery.recount import bought_since
 from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
-from sluicegate.store.deployment import Deployment, Handle, describe, unless_missing
+from sluicegate.store.deployment import Deployment, Handle
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword, quoted
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal

@@ -22,7 +22,8 @@ from sluicegate.recovery.peers import count_workers
 from sluicegate.recovery.remains import cannot_replay
 from sluicegate.recovery.restart import Restarter
 from sluicegate.recovery.terminated import Terminated
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe
 from sluicegate.store.retries import warning_on_failure
 
 _CHECK_INTERVAL = 2.0

@@ -8,8 +8,9 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.model.units import utc
 from sluicegate.recovery.listing import list_pages
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.finals import settle_on_final
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import PAGE_WORKFLOW, TASK_WORKFLOW, quoted
 from sluicegate.store.retries import warning_on_failure
 

@@ -16,8 +16,9 @@ from temporalio.client import WorkflowExecution
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import MARK_BYTES, Call
+from sluicegate.store.missing import describe
 from sluicegate.store.names import PAGE_WORKFLOW
 
 _SECRET_PAGE = "callback-secret"

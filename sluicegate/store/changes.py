@@ -13,7 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from sluicegate.admission.packing import Packer
 from sluicegate.model.reports import Change
-from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import CHANGES_WORKFLOW
 
 Entries = dict[str, Change]

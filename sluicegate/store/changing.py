@@ -5,7 +5,8 @@ from datetime import timedelta
 from temporalio.client import WorkflowUpdateFailedError
 
 from sluicegate.model.errors import Unavailable
-from sluicegate.store.deployment import Deployment, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.shapes import NOT_WAITING, Change
 from sluicegate.store.updates import refused_as, send_update
 

@@ -8,7 +8,8 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from sluicegate.admission.packing import Packer
-from sluicegate.store.deployment import Deployment, Handle, describe
+from sluicegate.store.deployment import Deployment, Handle
+from sluicegate.store.missing import describe
 from sluicegate.store.names import CONTROLS_WORKFLOW
 
 _QUERY_TIMEOUT = timedelta(seconds=20)

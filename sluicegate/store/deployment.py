@@ -2,8 +2,7 @@
 
 import dataclasses
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +16,6 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.client import (
     Client,
     WorkflowExecution,
-    WorkflowExecutionDescription,
     WorkflowHandle,
 )
 from temporalio.contrib.pydantic import PydanticPayloadConverter
@@ -29,11 +27,11 @@ from temporalio.converter import (
     DefaultFailureConverterWithEncodedAttributes,
     WorkflowSerializationContext,
 )
-from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.admission.messages import Message
 from sluicegate.model.errors import ConfigError
 from sluicegate.store.key_check import KeyCheck
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import Names, with_id
 from sluicegate.store.singletons import Directory, read_directory
 
@@ -75,7 +73,7 @@ class Deployment:
             converter, payload_converter_class=_Converter, failure_converter_class=failures
         )
         self.names = Names(task_queue)
-        self.keys = KeyCheck(Client(**settings), self.names, describe)
+        self.keys = KeyCheck(Client(**settings), self.names)
         settings["interceptors"] = [self.keys, *settings["interceptors"]]
         self.temporal = Client(**settings)
 
@@ -121,7 +119,7 @@ class Deployment:
             namespace=self.temporal.namespace,
             workflow_execution=RunId(workflow_id=id),
             signal_name=signal,
-            input=await self._converter(id).encode_wrapper([argument]),
+            input=await self.converter(id).encode_wrapper([argument]),
             identity=self.temporal.identity,
             request_id=request_id,
         )
@@ -149,7 +147,7 @@ class Deployment:
         return await read_directory(ledger) if ledger else Directory()
 
     async def decode(self, handle: Handle, payloads: Sequence[Payload], *types: Any) -> list[Any]:
-        converter = self._converter(handle.id)
+        converter = self.converter(handle.id)
         return await converter.decode(payloads, list(types[: len(payloads)]) or None)
 
     async def decode_activity(
@@ -165,34 +163,9 @@ class Deployment:
         payloads = event.workflow_execution_started_event_attributes.input.payloads
         return await self.decode(handle, payloads, *types)
 
-    def _converter(self, workflow_id: str) -> DataConverter:
+    def converter(self, workflow_id: str) -> DataConverter:
         context = WorkflowSerializationContext(self.temporal.namespace, workflow_id)
         return self.temporal.data_converter.with_context(context)
-
-
-def unless_missing() -> AbstractContextManager[None]:
-    """Skip the rest of the block if its workflow does not exist or, for a signal, has closed."""
-    return _unless(RPCStatusCode.NOT_FOUND)
-
-
-def unless_unsupported() -> AbstractContextManager[None]:
-    """Skip the rest of the block on the time-skipping server, which lacks lists and some more."""
-    return _unless(RPCStatusCode.UNIMPLEMENTED)
-
-
-@contextmanager
-def _unless(status: RPCStatusCode) -> Iterator[None]:
-    try:
-        yield
-    except RPCError as error:
-        if error.status != status:
-            raise
-
-
-async def describe(handle: Handle) -> WorkflowExecutionDescription | None:
-    with unless_missing():
-        return await handle.describe()
-    return None
 
 
 def was_reset(run: WorkflowExecution, first_event: HistoryEvent) -> bool:

@@ -19,7 +19,7 @@ from temporalio.client import (
 from temporalio.converter import ActivitySerializationContext
 
 from sluicegate.model.errors import Unavailable
-from sluicegate.store.deployment import Deployment, describe, was_reset
+from sluicegate.store.deployment import Deployment, was_reset
 from sluicegate.store.job_record import (
     Checkpoint,
     JobRecord,
@@ -29,6 +29,7 @@ from sluicegate.store.job_record import (
     Tracking,
 )
 from sluicegate.store.markers import local_result
+from sluicegate.store.missing import describe
 from sluicegate.store.names import CHECK_ACTIVITY, FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY
 from sluicegate.store.shapes import (
     JOB_MEMO,

@@ -7,7 +7,7 @@ page, and every process compares its own with that record.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -22,6 +22,7 @@ from temporalio.service import RPCError
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import utc
 from sluicegate.store.encryption import PLAIN, Encryption
+from sluicegate.store.missing import describe
 from sluicegate.store.names import PAGE_WORKFLOW, Names, quoted
 from sluicegate.store.singletons import DIRECTORY_MEMO
 
@@ -31,10 +32,6 @@ _MEMO = "sluicegate.keys"
 _TRUSTED_SECONDS = 5.0
 _WORKER_TIMEOUT = timedelta(seconds=5)
 _DOCS = 'see "Changing keys" in docs/privacy.md'
-
-_Describe = Callable[
-    [client.WorkflowHandle[Any, Any]], Awaitable[client.WorkflowExecutionDescription | None]
-]
 
 
 class KeyRecord(BaseModel):
@@ -55,10 +52,9 @@ class KeyRecord(BaseModel):
 class KeyCheck(client.Interceptor):
     """As an interceptor, it checks before each call that sends a workflow something."""
 
-    def __init__(self, temporal: client.Client, names: Names, describe: _Describe) -> None:
+    def __init__(self, temporal: client.Client, names: Names) -> None:
         self._temporal = temporal
         self._names = names
-        self._describe = describe
         self._workers = 0
         self._at_connect: tuple[KeyRecord | None, float] = None, 0.0
         self._trusted_until = 0.0
@@ -142,7 +138,7 @@ class KeyCheck(client.Interceptor):
     async def _read(self) -> KeyRecord | None:
         """None if nobody has used the deployment. Raises if this process cannot decode it."""
         handles = map(self._temporal.get_workflow_handle, (self._names.keys, self._names.ledger))
-        page, ledger = await asyncio.gather(*map(self._describe, handles))
+        page, ledger = await asyncio.gather(*map(describe, handles))
         if page:
             return KeyRecord.model_validate(await _decoded(page, _MEMO))
         # Workers without a codec write no record, and nor did release 0.1.

@@ -1,8 +1,9 @@
 """Finding out whether a job that somebody names is another task's."""
 
 from sluicegate.model.records import Status
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call
+from sluicegate.store.missing import describe
 from sluicegate.store.names import PROVIDER, STATUS, TASK_WORKFLOW, keyword, quoted
 from sluicegate.store.tasks import read_details, read_life
 

@@ -4,7 +4,8 @@ from pydantic import BaseModel
 from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.model.units import utc
-from sluicegate.store.deployment import Deployment, unless_unsupported
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import unless_unsupported
 from sluicegate.store.names import PAGE_WORKFLOW, TASK_WORKFLOW, TENANT, keyword, quoted
 from sluicegate.store.shapes import Purchase
 

@@ -5,8 +5,9 @@ Unless its starter says otherwise, Temporal lets a workflow follow a closed one 
 
 from temporalio.client import WorkflowExecutionDescription
 
-from sluicegate.store.deployment import Deployment, describe, unless_unsupported, was_reset
+from sluicegate.store.deployment import Deployment, was_reset
 from sluicegate.store.jobs import find_job
+from sluicegate.store.missing import describe, unless_unsupported
 from sluicegate.store.names import FIRST_RUN
 from sluicegate.store.shapes import SUMMARY_MEMO
 from sluicegate.store.tasks import read_details, read_request

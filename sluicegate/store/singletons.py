@@ -24,6 +24,8 @@ class Renewed(AdmissionReply):
 class Exchanged(AdmissionReply):
     grants: list[Grant]
     """For the batch's asks that fitted at once. The other asks are answered by signal."""
+    to_pass_on: list[Grant] = []
+    """For tasks that were waiting, which the worker is to signal."""
     waiting: int = 0
     """How many tasks stand in line."""
 

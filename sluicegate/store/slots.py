@@ -14,9 +14,10 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from sluicegate.admission.messages import Ask, Message, Outcome, Release, Settle, Ticket, Used
 from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
 from sluicegate.store.jobs import read_hand_over, trace_job
+from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import HandOver
 from sluicegate.store.tasks import read_details, read_life

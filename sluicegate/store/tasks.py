@@ -1,5 +1,6 @@
 """Records, read from memos, heartbeats and histories: this needs no worker and replays nothing."""
 
+import time
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -18,9 +19,10 @@ from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskS
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Ending, Search
 from sluicegate.store.jobs import find_job, read_progress
+from sluicegate.store.missing import describe
 from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, Purchase, TaskOutcome
 
 _CUT_SHORT = {
@@ -93,8 +95,8 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
     if not summary.handler:  # started from plain Temporal, and no worker has published it yet
         for field in ("handler", "provider", "account", "tenant", "priority"):
             setattr(summary, field, getattr(request, field))
-    if request.timeout is not None:
-        details.deadline = utc(summary.created_at.timestamp() + request.timeout)
+    if deadline := request.deadline(summary.created_at.timestamp()):
+        details.deadline = utc(deadline)
 
     truncated = summary.error is not None and summary.error.code == ErrorCode.TRUNCATED
     has_result = summary.status is Status.SUCCEEDED or (truncated and summary.status.final)
@@ -136,7 +138,8 @@ async def read_purchases(
     if (cut_off or outlived) if run.close_time else unpublished:
         described = await describe(deployment.task(life.id, run.run_id))
         if described and (job := await find_job(deployment, described)):
-            details.book(job, (run.close_time or run.start_time).timestamp())
+            # A job that has no time yet is being sent just now, however long its task has waited.
+            details.book(job, run.close_time.timestamp() if run.close_time else time.time())
             return details.purchases
     paid = life.job_id or life.status in (Status.SUCCEEDED, Status.SUBMIT_UNKNOWN)
     if details.purchases or not paid:

@@ -26,6 +26,7 @@ from sluicegate.admission.messages import (
     Grant,
     Lane,
     Message,
+    Need,
     Notice,
     Pause,
     Recall,
@@ -58,7 +59,10 @@ class _Reply:
     """The reply to an `exchange`, while it is being put together."""
 
     unanswered: set[Entry]
+    awaited_until: float
+    """After this its worker may have stopped listening, so it is given nothing to pass on."""
     grants: dict[str, Grant] = field(default_factory=dict)
+    to_pass_on: list[Grant] = field(default_factory=list)
     ready: bool = False
 
 
@@ -131,22 +135,23 @@ class AdmissionWorkflow:
 
     # Only a run that was reset ends without replying, and the sender then tries again.
     @workflow.update(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
-    async def exchange(self, batch: list[Any]) -> Exchanged:
-        """Take a batch as `receive` does, and reply with the grants that its asks get at once."""
+    async def exchange(self, batch: list[Any], awaited_until: float = 0) -> Exchanged:
+        """Take a batch as `receive` does, and reply with the grants that can be made at once."""
         self._boundary.note_command()
         messages = self._hear("receive", [batch])
-        reply = _Reply({message.entry for message in messages if isinstance(message, Ask)})
+        reply = _Reply({each.entry for each in messages if isinstance(each, Ask)}, awaited_until)
         self._replies.append(reply)
         await workflow.wait_condition(lambda: reply.ready)
         return Exchanged(
             now=workflow.time(),
             slack=self._admission.slack(workflow.time()),
             grants=list(reply.grants.values()),
+            to_pass_on=reply.to_pass_on,
             waiting=self._admission.backlog.total,
         )
 
     @exchange.validator
-    def _check_exchange(self, batch: list[Any]) -> None:
+    def _check_exchange(self, batch: list[Any], awaited_until: float = 0) -> None:
         self._run.refuse_if_ended()
         if self._admission.legacy:
             raise ApplicationError("release 0.1 began this run; use the signal `receive`")
@@ -266,7 +271,19 @@ class AdmissionWorkflow:
         del waiting[_MOST_WAITING_REPLIES:]
         for reply in self._replies:
             reply.ready = reply not in waiting
+        if heard := [r for r in self._replies if r.ready and workflow.time() < r.awaited_until]:
+            self._pass_on(heard[-1])
         self._replies = waiting
+
+    def _pass_on(self, reply: _Reply) -> None:
+        """Have a worker signal the other new grants. An activity would take four more writes.
+
+        The audit asks again for one that is lost on the way, but only if it is for a submit.
+        """
+        for number, notice in self._unsent_notices()[:_NOTICES_AT_ONCE]:
+            if isinstance(notice, Grant) and notice.entry.lane.need is not Need.TRACK:
+                reply.to_pass_on.append(notice)
+                self._admission.acknowledge([number])
 
     def _unsent_notices(self) -> list[tuple[int, Notice]]:
         notices = self._admission.state.unacknowledged.items()

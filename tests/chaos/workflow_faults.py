@@ -15,7 +15,7 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate import BadInput, Status
-from sluicegate.store.deployment import describe, unless_missing
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import JOB_WORKFLOW, PAGE_WORKFLOW
 from tests.chaos.plan import PROVIDERS
 from tests.chaos.stage import insist

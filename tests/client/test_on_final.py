@@ -11,7 +11,7 @@ from sluicegate import BadInput, Status
 from sluicegate.client.erasing import footprints
 from sluicegate.recovery import terminated
 from sluicegate.recovery.terminated import Terminated
-from sluicegate.store.deployment import describe
+from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, nothing_is_held, one_at_a_time, submit, waits_for
 

@@ -8,7 +8,7 @@ import pytest
 from sluicegate import Unavailable
 from sluicegate.admission.state import STATE
 from sluicegate.store.controls import read_controls, save_controls
-from sluicegate.store.deployment import describe
+from sluicegate.store.missing import describe
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, delete, events_of, status_of, submit
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from datetime import UTC, datetime
 
 from temporalio import workflow
@@ -9,7 +10,7 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.worker import Replayer
 
 from sluicegate.admission.ledger import Ledger
-from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Settle, Ticket
+from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Release, Settle, Ticket
 from sluicegate.admission.state import Holder
 from sluicegate.store.singletons import Exchanged
 from sluicegate.store.updates import send_update
@@ -40,6 +41,28 @@ async def test_grants_that_fit_come_in_the_reply_and_again_when_asked_again(depl
     holders = await admission.query("grants", result_type=dict[str, Holder])
     assert holders.keys() == set(first.values())
     assert "sluicegate.notify" not in (await admission.fetch_history()).to_json()
+
+
+async def test_a_reply_brings_the_grants_of_waiting_tasks_only_while_it_is_awaited(
+    deploy, provider
+):
+    client = await deploy(acme(provider, concurrency=1))
+    admission = client.deployment.admission("acme")
+    [first] = (await exchange(client, ask("a"), ask("b"), ask("c"))).values()
+
+    async def end(grant, awaited_until):
+        messages = [Settle(grant), Release(grant)]
+        reply = await send_update(
+            admission, "exchange", messages, awaited_until, result_type=Exchanged
+        )
+        return reply.to_pass_on
+
+    [second] = await end(first, time.time() + 600)
+    assert second.entry.ticket.task == "b"
+    assert "sluicegate.notify" not in (await admission.fetch_history()).to_json()
+
+    assert await end(second.id, time.time() - 1) == []
+    assert "sluicegate.notify" in (await admission.fetch_history()).to_json()
 
 
 async def test_a_reply_waits_for_its_loan(deploy, provider):

@@ -4,12 +4,12 @@ import asyncio
 
 from temporalio.service import RPCError, RPCStatusCode, WorkflowService
 
+from sluicegate import Status
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
 from sluicegate.recovery import listing
-from sluicegate.store.deployment import Deployment
 from sluicegate.testing import until
-from tests.tasks import acme, all_succeed, nothing_is_held, settles, submit, waits_for
+from tests.tasks import acme, all_succeed, nothing_is_held, reaches, settles, submit, waits_for
 
 
 async def test_rate_tokens_return_while_jobs_run_although_the_submits_word_is_lost(
@@ -41,16 +41,16 @@ async def test_a_submit_whose_word_is_lost_still_counts_once_its_task_has_ended(
 
 
 async def test_a_worker_stops_although_a_release_cannot_be_delivered(deploy, provider, monkeypatch):
-    tell, stuck = Deployment.tell_once, asyncio.Event()
+    send, stuck = Outbox._send, asyncio.Event()
 
-    async def tell_no_release(self, name, messages, signal):
+    async def send_no_release(self, name, messages):
         if any(isinstance(message, Release) for message in messages):
             stuck.set()
             await asyncio.Future()
-        await tell(self, name, messages, signal)
+        return await send(self, name, messages)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Deployment, "tell_once", tell_no_release)
+        patch.setattr(Outbox, "_send", send_no_release)
         client = await deploy(acme(provider))
         task = await submit(client, "a")
         await stuck.wait()
@@ -93,6 +93,30 @@ async def test_a_grant_whose_reply_was_lost_reaches_its_task(deploy, provider, m
     await all_succeed([await submit(client, "a")])
 
     assert provider.log.names == ["a"]
+
+
+async def test_a_grant_that_a_worker_never_passed_on_reaches_its_task(
+    deploy, make_provider, monkeypatch
+):
+    lost = []
+
+    async def lose(self, name, grants):
+        lost.extend(grant.entry.ticket.task for grant in grants)
+
+    monkeypatch.setattr(Outbox, "_pass_on", lose)
+    monkeypatch.setattr("sluicegate.activities.outbox._PROMPT", 60)
+    monkeypatch.setattr(listing, "_INTERVAL", 0.3)
+    provider = make_provider(job_seconds=None)
+    client = await deploy(acme(provider, concurrency=1))
+    first = await submit(client, "a")
+    await reaches(first, Status.RUNNING)
+    second = await submit(client, "b", params={"seconds": 0})
+    await waits_for(client, second, "provider_concurrency")
+
+    provider.finish("a")
+
+    await all_succeed([first, second])
+    assert (lost, provider.log.names) == (["b"], ["a", "b"])
 
 
 async def test_denied_updates_are_logged_with_their_cause(deploy, provider, monkeypatch, caplog):

@@ -8,7 +8,7 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from sluicegate import BadInput, Status
 from sluicegate.admission.state import Holder
-from sluicegate.store.deployment import describe
+from sluicegate.store.missing import describe
 from sluicegate.store.slots import reconcile
 from sluicegate.testing import Fault, until
 from tests.tasks import (

@@ -19,7 +19,7 @@ from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.messages import Withdraw
 from sluicegate.admission.provider import Admission
 from sluicegate.recovery.restart import Restarter
-from sluicegate.store.deployment import describe
+from sluicegate.store.missing import describe
 from sluicegate.store.shapes import Waiting
 from sluicegate.testing import until
 from sluicegate.workflows import admission as admission_workflow

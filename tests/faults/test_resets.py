@@ -68,7 +68,8 @@ async def test_a_reset_to_before_a_grant_that_comes_again_does_not_give_it_back(
     await waits_for(client, task, "provider_paused")
     await client.resume("acme")
     await reaches(task, Status.RUNNING)
-    following = await submit(client, "next", account="main", params={"seconds": 0})
+    following = await submit(client, "next", account="main", params={"seconds": 0}, priority=1)
+    await waits_for(client, following, "account_concurrency")
 
     await reset(client, "x", steps - 1)
     await restarted(client, "x")

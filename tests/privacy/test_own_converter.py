@@ -4,7 +4,7 @@ import pytest
 import temporalio.client
 
 from sluicegate import Client, ConfigError, Status
-from sluicegate.store.deployment import describe
+from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
 from tests.privacy import bound_codec
 from tests.tasks import acme, all_succeed, nothing_is_held, reaches, submit

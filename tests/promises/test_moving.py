@@ -179,11 +179,11 @@ async def test_a_grant_that_crosses_a_move_goes_back_to_its_own_provider(
 ):
     made, moved, notify = asyncio.Event(), asyncio.Event(), Delivery._notify
 
-    async def with_the_first_grant_delayed(self, notice):
+    async def with_the_first_grant_delayed(self, name, notice):
         if isinstance(notice, Grant) and not made.is_set():
             made.set()
             await moved.wait()
-        return await notify(self, notice)
+        return await notify(self, name, notice)
 
     monkeypatch.setattr(Delivery, "_notify", with_the_first_grant_delayed)
     client = await deploy(with_spare(provider, spare, tenants={"t": {"quota": 1}}, concurrency=1))

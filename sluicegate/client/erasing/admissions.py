@@ -17,7 +17,8 @@ from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, needing_a_wor
 from sluicegate.client.erasing.footprints import Footprint
 from sluicegate.client.runs import Run, pauses, search
 from sluicegate.model.units import utc
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import quoted, with_id
 
 _LATE_MESSAGES = 60.0

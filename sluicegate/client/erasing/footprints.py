@@ -13,9 +13,10 @@ from sluicegate.client.listing import all_tasks
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput
-from sluicegate.store.deployment import Deployment, describe, unless_missing
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.finals import settle_on_final
 from sluicegate.store.jobs import find_job, trace_job
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import FINAL_BATCH_WORKFLOW, FINAL_WORKFLOW, quoted
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.shapes import TaskOutcome

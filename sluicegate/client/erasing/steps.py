@@ -9,7 +9,8 @@ from sluicegate.client.erasing.admissions import Admissions
 from sluicegate.client.erasing.footprints import Footprint, footprints, started_again
 from sluicegate.client.runs import Run, list_runs, pauses
 from sluicegate.model.errors import BadInput
-from sluicegate.store.deployment import Deployment, describe
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe
 from sluicegate.store.purchases import write_receipt
 from sluicegate.store.tasks import read_details
 

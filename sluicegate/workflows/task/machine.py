@@ -130,7 +130,7 @@ class Machine:
 
         spec, created = self.spec, self.carried.created or run.started
         self.due = max(created + (spec.delay or 0), spec.at.timestamp() if spec.at else 0)
-        self.deadline = None if spec.timeout is None else created + spec.timeout
+        self.deadline = spec.deadline(created)
         self.alarm: float | None = None
         """When the present state's own wait is over."""
         self.ask_after = 0.0
