@@ -5,6 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -29,10 +30,9 @@ from sluicegate.admission.messages import (
     Term,
     Withdraw,
 )
-from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call
-from sluicegate.store.retries import cause, persistently, warning_on_failure
+from sluicegate.store.retries import persistently, warning_on_failure
 from sluicegate.store.singletons import Exchanged, Renewed
 from sluicegate.store.updates import update_once
 
@@ -76,6 +76,7 @@ class Outbox:
         self._renewals = Batches(self._renew, _SLOW_GAP)
         self._heard: defaultdict[str, _Heard] = defaultdict(_Heard)
         self._passing_on: set[asyncio.Task[None]] = set()
+        self._asking: set[Entry] = set()
         self._stopping = False
         self._clock_asked = -math.inf
         self._routine_at: dict[tuple[str, str, str | None], float] = {}
@@ -87,7 +88,11 @@ class Outbox:
 
     async def ask(self, provider: str, ask: Ask) -> Grant | None:
         """Join the line. Returns the grant if there is room now; otherwise a signal brings it."""
-        return (await asyncio.shield(self._add(provider, [ask]))).get(ask.entry)
+        self._asking.add(ask.entry)
+        try:
+            return (await asyncio.shield(self._add(provider, [ask]))).get(ask.entry)
+        finally:
+            self._asking.discard(ask.entry)
 
     def hint(self, provider: str, message: Message) -> None:
         """Send a message that only speeds things up, and is lost if the worker dies."""
@@ -138,47 +143,47 @@ class Outbox:
 
     async def _send(self, provider: str, messages: list[Message]) -> dict[Entry, Grant]:
         """By update if that works, since it is cheaper. But a signal needs no running admission."""
-        heard = self._heard[provider]
-        told = [m for m in messages if _needs_a_signal(m)]
-        rest = [m for m in messages if m not in told]
-        await self._tell(provider, told)
-        if rest and not self._stopping and time.monotonic() >= heard.signals_until:
-            if reply := await self._exchange(provider, rest):
-                heard.failures, heard.long_line = (
-                    0,
-                    not reply.grants and reply.waiting >= _LONG_LINE,
-                )
-                if reply.to_pass_on:
-                    task = asyncio.create_task(self._pass_on(provider, reply.to_pass_on))
-                    self._passing_on.add(task)
-                    task.add_done_callback(self._passing_on.discard)
-                return {grant.entry: grant for grant in reply.grants}
-            heard.failures += 1
-            if heard.failures > 1:  # One alone is routine, as admission continues as new.
-                heard.signals_until = time.monotonic() + _SIGNALS_FOR
-        await self._tell(provider, rest)
-        return {}
-
-    async def _tell(self, provider: str, messages: Sequence[Message]) -> None:
         # Symptoms go first, so that a stop holds before the slot is freed. They have a signal of
         # their own, which release 0.1 ignores where it would warn of an unknown message.
-        for signal, symptoms in (("observe", True), ("receive", False)):
-            if batch := [each for each in messages if isinstance(each, Observed) == symptoms]:
-                tell = partial(self._deployment.tell_once, provider, batch, signal)
-                # An admission workflow that is not found was terminated, and will be back.
-                await persistently("signal admission", tell, until_found=True)
+        if symptoms := [each for each in messages if isinstance(each, Observed)]:
+            await self._signal(provider, "observe", symptoms)
+        if not (rest := [each for each in messages if not isinstance(each, Observed)]):
+            return {}
+        resting = self._stopping or time.monotonic() < self._heard[provider].signals_until
+        by_signal = resting or any(map(self._needs_a_signal, rest))
+        if not by_signal and (reply := await self._exchange(provider, rest)):
+            return {grant.entry: grant for grant in reply.grants}
+        await self._signal(provider, "receive", rest)
+        return {}
 
-    async def _exchange(self, provider: str, messages: list[Message]) -> Exchanged | None:
-        deployment, asked_at = self._deployment, time.monotonic()
-        args = messages, max(self._clock.earliest() + _PROMPT, 0)
-        try:
+    def _needs_a_signal(self, message: Message) -> bool:
+        if isinstance(message, Ask):  # A reply would have its grant, and only `ask` takes that.
+            return message.entry not in self._asking
+        return isinstance(message, Settle) and bool(message.reason)  # `erase` reads signals only
+
+    async def _signal(self, provider: str, name: str, messages: Sequence[Message]) -> None:
+        tell = partial(self._deployment.tell_once, provider, messages, name)
+        # An admission workflow that is not found was terminated, and will be back.
+        await persistently("signal admission", tell, until_found=True)
+
+    async def _exchange(self, provider: str, messages: Sequence[Message]) -> Exchanged | None:
+        deployment, heard, asked_at = self._deployment, self._heard[provider], time.monotonic()
+        args, reply = (messages, max(self._clock.earliest() + _PROMPT, 0)), None
+        with suppress(TimeoutError, RPCError):
             async with asyncio.timeout(_REPLY_PATIENCE):
                 admission = deployment.names.admission(provider)
                 reply = await update_once(deployment, admission, "exchange", args, Exchanged)
-        except (TimeoutError, RPCError) as error:
-            log.debug("telling admission by signal, after: %s", cause(error))
+        if reply is None:
+            heard.failures += 1
+            if heard.failures > 1:  # One alone is routine, as admission continues as new.
+                heard.signals_until = time.monotonic() + _SIGNALS_FOR
             return None
-        return reply and self._noted(provider, reply, asked_at)
+        heard.failures, heard.long_line = 0, not reply.grants and reply.waiting >= _LONG_LINE
+        if reply.to_pass_on:
+            task = asyncio.create_task(self._pass_on(provider, reply.to_pass_on))
+            self._passing_on.add(task)
+            task.add_done_callback(self._passing_on.discard)
+        return self._noted(provider, reply, asked_at)
 
     async def _pass_on(self, provider: str, grants: list[Grant]) -> None:
         what = "pass grants on to their tasks"
@@ -201,11 +206,6 @@ class Outbox:
         heard = self._heard[provider]
         heard.slack, heard.slack_until = reply.slack, asked_at + _SLACK_HOLDS
         return reply
-
-
-def _needs_a_signal(message: Message) -> bool:
-    """Symptoms have a signal of their own, and `erase` looks for providers' words in signals."""
-    return isinstance(message, Observed) or (isinstance(message, Settle) and bool(message.reason))
 
 
 def _can_wait(message: Message, slack: Slack) -> bool:

@@ -20,7 +20,7 @@ from sluicegate.store.deployment import Deployment
 if TYPE_CHECKING:
     from sluicegate.handlers.catalog import Catalog
 
-_AT_ONCE = 3
+_AT_ONCE = 6
 """Tasks that are changed together. More would slow the tasks that are running."""
 
 

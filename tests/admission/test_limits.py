@@ -254,7 +254,8 @@ def test_max_waiting_refuses_newcomers_for_good_until_there_is_room():
     ("limits", "slack"),
     [
         ({}, Slack(settles=True, releases=True)),
-        ({"rate": "20/s", "concurrency": 100, "accounts": {"*": 100}}, Slack(False, True)),
+        ({"rate": "20/s", "concurrency": 100, "accounts": {"*": 100}}, Slack(True, True)),
+        ({"rate": "20/s", "concurrency": 1}, Slack(settles=False, releases=False)),
         ({"rate": "1/min"}, Slack(settles=True, releases=True)),
         ({"rate": "1/s", "concurrency": 1}, Slack(settles=False, releases=False)),
         ({"accounts": {"main": 3}}, Slack(settles=True, releases=False)),

@@ -27,6 +27,7 @@ async def test_a_round_takes_one_list_for_all_providers_and_looks_into_no_health
     deploy, make_provider, monkeypatch
 ):
     monkeypatch.setattr(listing, "_INTERVAL", 0.2)
+    rounds = record_calls(monkeypatch, audit.Audit, "round")
     provider = make_provider(job_seconds=None)
     names = [f"p{n}" for n in range(4)]
     client = await deploy({"handlers": {name: provider.handler(provider=name) for name in names}})
@@ -38,7 +39,6 @@ async def test_a_round_takes_one_list_for_all_providers_and_looks_into_no_health
         return (await client.temporal.count_workflows(query)).count == len(names)
 
     await until(all_listed)
-    rounds = record_calls(monkeypatch, audit.Audit, "round")
     await rounds_pass(rounds, 2)
     lists = record_calls(monkeypatch, WorkflowService, "list_workflow_executions")
     looks = record_calls(monkeypatch, audit, "reconcile")
@@ -59,6 +59,7 @@ async def test_jobs_that_outlive_their_tasks_add_no_events_to_admission(
     deploy, make_provider, monkeypatch
 ):
     monkeypatch.setattr(listing, "_INTERVAL", 0.2)
+    rounds = record_calls(monkeypatch, audit.Audit, "round")
     provider = make_provider(job_seconds=None)
     client = await deploy(acme(provider))
     tasks = [await submit(client, name, tenant="t") for name in "abc"]
@@ -66,7 +67,6 @@ async def test_jobs_that_outlive_their_tasks_add_no_events_to_admission(
         await reaches(task, "RUNNING")
         await task.cancel()
         await task.wait()
-    rounds = record_calls(monkeypatch, audit.Audit, "round")
     await rounds_pass(rounds, 3)
     admission = client.deployment.admission("acme")
     before = await admission.describe()
