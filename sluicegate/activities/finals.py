@@ -41,7 +41,8 @@ class Finals:
         """Returns the id of a workflow that waits for the calling run to close."""
         info = activity.info()
         task_id = self._deployment.names.task_id(info.workflow_id or "")
-        run, has_room = Ended(task_id, info.workflow_run_id or ""), self._has_room()
+        run = Ended(task_id, info.workflow_run_id or "")
+        has_room = self._batches.gathered("") + 1 < _FULL
         return await asyncio.shield(self._batches.add("", [run], can_wait=has_room))
 
     @activity.defn(name=DISMISS_ACTIVITY)
@@ -77,9 +78,6 @@ class Finals:
 
     async def close(self) -> None:
         await self._batches.close(0)
-
-    def _has_room(self) -> bool:
-        return self._batches.gathered("") + 1 < _FULL
 
     async def _call(self, ended: Ended) -> None:
         run = await self._once_closed(ended)

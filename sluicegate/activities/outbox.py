@@ -122,10 +122,10 @@ class Outbox:
         self._stopping = True
 
     async def close(self) -> None:
-        if self._passing_on:
-            await asyncio.wait(self._passing_on, timeout=_LAST_WORDS)
         await self._messages.close(_LAST_WORDS)
         await self._renewals.close(0)
+        if self._passing_on:
+            await asyncio.wait(self._passing_on, timeout=_LAST_WORDS)
         for task in self._passing_on:
             task.cancel()
 

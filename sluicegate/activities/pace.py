@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
 from sluicegate.activities.schedule import End, poll_wait
@@ -71,17 +72,18 @@ async def sleep_until(due: float) -> None:
 class Pace:
     def __init__(self) -> None:
         self.gap = 0.0
-        self.at_once = asyncio.Semaphore(_POLLS_AT_ONCE)
+        self._at_once = asyncio.Semaphore(_POLLS_AT_ONCE)
         self._line = asyncio.Lock()
         self._last = self._last_cpu = 0.0
 
-    async def turn(self, due: float) -> None:
-        """Wait for a moment of our own and for one of `at_once`, which the caller releases."""
+    async def turn(self, due: float, permit: ExitStack) -> None:
+        """Wait for a moment of our own, and for a permit that lasts until `permit` is closed."""
         await sleep_until(due)
         async with self._line:
             while (wait := self._next() - time.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(wait)
-            await self.at_once.acquire()
+            await self._at_once.acquire()
+            permit.callback(self._at_once.release)
             self._last, self._last_cpu = time.monotonic(), time.process_time()
 
     def _next(self) -> float:

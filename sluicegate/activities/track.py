@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import httpx
 from temporalio import activity
@@ -166,15 +166,13 @@ class Tracker:
         self, order: TrackOrder, tracking: Tracking, due: float, *stops: asyncio.Event
     ) -> PollReport | None:
         """None if the worker, or one of `stops`, cut the wait for the poll short."""
-        pace = self._paces[order.call.provider]
-        if not (await unless_stopped(pace.turn(due), *stops)).done():
-            return None
-        overdue = self._calls.clock.earliest() >= order.deadline
-        poll = Poll(self._calls, self.http, order.call, tracking)
-        try:
+        with ExitStack() as permit:
+            turn = self._paces[order.call.provider].turn(due, permit)
+            if not (await unless_stopped(turn, *stops)).done():
+                return None
+            overdue = self._calls.clock.earliest() >= order.deadline
+            poll = Poll(self._calls, self.http, order.call, tracking)
             ending = await poll.run()
-        finally:
-            pace.at_once.release()
         if poll.symptom:
             self._observe(order, tracking, poll.symptom)
         if ending and order.call.estimate:

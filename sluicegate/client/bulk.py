@@ -20,7 +20,7 @@ from sluicegate.store.deployment import Deployment
 if TYPE_CHECKING:
     from sluicegate.handlers.catalog import Catalog
 
-_AT_ONCE = 6
+_AT_ONCE = 8
 """Tasks that are changed together. More would slow the tasks that are running."""
 
 
@@ -120,11 +120,11 @@ async def _each(
     for start in range(0, len(runs), _AT_ONCE):
         group = runs[start : start + _AT_ONCE]
         results = await asyncio.gather(*(attempt(*run) for run in group), return_exceptions=True)
-        # All that were changed are reported before an error is, and none is left under way.
-        for (id, _), result in zip(group, results, strict=True):
-            if result is True:
-                yield id
-                await pressure.after(id)
+        changed = [id for (id, _), result in zip(group, results, strict=True) if result is True]
+        for id in changed:  # before any error, so that the caller hears of them
+            yield id
         for result in results:
             if isinstance(result, BaseException):
                 raise result
+        for id in changed:
+            await pressure.after(id)

@@ -16,7 +16,7 @@ from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
-from sluicegate.store.jobs import read_hand_over, trace_job
+from sluicegate.store.jobs import Trace, read_hand_over, trace_job
 from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import HandOver
@@ -51,7 +51,7 @@ async def reconcile(
         job = trace.job if trace.job and trace.job.grant == grant else None
         sent = grant in trace.sent or not ours
         cancel = job_is_unwanted(life.status)
-        unused = trace.job is None if ours else await _bought_nothing(run, grant, ticket)
+        unused = _left_unused(trace, grant) if ours else await _bought_nothing(run, grant, ticket)
         used = job.used if job else Used(grant) if unused else None
         return await _left_behind(
             deployment, grant, holder, job, sent=sent, cancel=cancel, used=used
@@ -100,6 +100,11 @@ async def hand_over(deployment: Deployment, order: HandOver) -> None:
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
         )
+
+
+def _left_unused(trace: Trace, grant: str) -> bool:
+    """A retried task may have the job of an earlier life, which says nothing of this grant."""
+    return trace.job is None or not (grant in trace.sent or grant == trace.job.call.purchase)
 
 
 async def _bought_nothing(run: WorkflowExecutionDescription, grant: str, ticket: Ticket) -> bool:

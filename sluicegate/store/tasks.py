@@ -1,5 +1,6 @@
 """Records, read from memos, heartbeats and histories: this needs no worker and replays nothing."""
 
+import asyncio
 import time
 from contextlib import suppress
 from decimal import Decimal
@@ -91,16 +92,16 @@ def parse_request(request: Any) -> TaskSpec:
 
 async def read_record(deployment: Deployment, run: WorkflowExecutionDescription) -> Record:
     summary, details = await read_memos(deployment, run)
-    request = await read_request(deployment, summary.id, run.run_id)
+    request, result = await asyncio.gather(
+        read_request(deployment, summary.id, run.run_id),
+        _read_result(deployment, summary, run.run_id),
+    )
     if not summary.handler:  # started from plain Temporal, and no worker has published it yet
         for field in ("handler", "provider", "account", "tenant", "priority"):
             setattr(summary, field, getattr(request, field))
     if deadline := request.deadline(summary.created_at.timestamp()):
         details.deadline = utc(deadline)
 
-    truncated = summary.error is not None and summary.error.code == ErrorCode.TRUNCATED
-    has_result = summary.status is Status.SUCCEEDED or (truncated and summary.status.final)
-    result = await _read_result(deployment, summary.id, run.run_id) if has_result else None
     # The job's id may have turned up after the task had ended.
     doubtful = summary.status in (Status.CANCELED, Status.SUBMIT_UNKNOWN) and not summary.job_id
     if doubtful and (job := await find_job(deployment, run)) and job.tracking:
@@ -113,9 +114,12 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
     return Record(**fields, params=request.params, metadata=request.metadata, result=result)
 
 
-async def _read_result(deployment: Deployment, id: str, run_id: str) -> Any:
+async def _read_result(deployment: Deployment, task: TaskSummary, run_id: str) -> Any:
+    truncated = task.error is not None and task.error.code == ErrorCode.TRUNCATED
+    if not (task.status is Status.SUCCEEDED or (truncated and task.status.final)):
+        return None
     try:
-        stored = await deployment.task(id, run_id).result()
+        stored = await deployment.task(task.id, run_id).result()
     except WorkflowFailureError as error:
         if not (isinstance(error.cause, ApplicationError) and error.cause.details):
             return None

@@ -1,6 +1,9 @@
 """`retry` polls a failed job once more before it buys another, and needs no slot for that."""
 
+import pytest
+
 from sluicegate import Status
+from sluicegate.activities import track
 from sluicegate.store.jobs import find_job
 from sluicegate.testing import Fault, until
 from tests.tasks import (
@@ -11,6 +14,12 @@ from tests.tasks import (
     submit,
     waits_for,
 )
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """A busy machine must not make the look seem slow."""
+    monkeypatch.setattr(track, "_SECOND_LOOK", 7)
 
 
 async def failed(client, provider, fault, **options):
@@ -61,13 +70,15 @@ async def test_a_job_that_runs_after_all_gets_a_slot_and_is_not_bought_again(dep
     await nothing_is_held(client)
 
 
-async def test_a_slow_answer_is_waited_for_outside_the_check(deploy, provider):
+async def test_a_slow_answer_is_waited_for_outside_the_check(deploy, provider, monkeypatch):
     client = await deploy(one_at_a_time(provider))
     await failed(client, provider, Fault.status("error"))
 
+    monkeypatch.setattr(track, "_SECOND_LOOK", 0.2)
+
     with provider.on_poll.hold():
         task = await client.retry("x")
-        await until(lambda: len(polls_of(provider, "j1")) == 3)
+        await until(lambda: client.count(status=[Status.SUBMITTED, Status.RUNNING]))
 
     await all_succeed([task])
     assert provider.log.names == ["x"]

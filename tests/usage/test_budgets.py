@@ -146,6 +146,20 @@ async def test_a_retry_that_buys_again_counts_both_jobs_exactly(deploy, provider
     await counts(client, used=Decimal("0.221"))
 
 
+async def test_a_grant_that_a_retried_task_never_used_is_refunded(deploy, provider, monkeypatch):
+    monkeypatch.setattr("sluicegate.activities.track._SECOND_LOOK", 7)
+    client = await deploy(metered(provider, budget="100 pages/day"))
+    await (await read(client, "x", 7, params={"fail": True})).wait()
+    await client.pause("acme")
+    await waits_for(client, await client.retry("x"), "provider_paused")
+    await client.deployment.task("x").terminate()
+
+    await client.resume("acme")
+
+    await settles(client, waiting=0, running=0)
+    await counts(client, used=7)
+
+
 async def test_a_tenants_task_waits_only_while_enough_may_come_back(deploy, make_provider):
     provider = make_provider(job_seconds=None)
     client = await deploy(metered(provider, tenants={"*": {"budget": "10 pages/month"}}))

@@ -143,7 +143,10 @@ async def _wound_up(deployment: Deployment, task: Footprint, id: str) -> Workflo
                 f"workflow {id}, then erase the task"
             )
         elif run.workflow_type == FINAL_BATCH_WORKFLOW:
-            raise BadInput(f"on_final has not yet taken task {task.id!r}; let it, then erase it")
+            raise BadInput(
+                f"on_final has not yet taken task {task.id!r}, or one that ended with it; "
+                f"erase it once the workflow {id} has ended"
+            )
         else:
             raise _may_be_alive(task)
     return run
