@@ -46,13 +46,19 @@ def sandbox():
     )
 
 
+def name_of(definition):
+    return workflow._Definition.must_from_class(definition).name
+
+
 async def replay(histories):
     async def stream():
         for history in histories:
             yield history
 
+    # The sandbox imports each workflow that it is given once more, which takes a while.
+    kinds = {started(history).workflow_type.name for history in histories}
     replayer = Replayer(
-        workflows=WORKFLOWS,
+        workflows=[each for each in WORKFLOWS if name_of(each) in kinds],
         workflow_runner=sandbox(),
         data_converter=pydantic_data_converter,
         build_id="tests",
