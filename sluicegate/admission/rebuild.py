@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sluicegate.admission import meters, tenant_budgets
 from sluicegate.admission.controls import controls_of
@@ -46,6 +46,29 @@ class Census:
         tenant = tenant and bool(entry.lane.tenant)
         if job or tenant:
             self.holders[grant] = Holder(0, entry, Term(0, 0), False, False, job, tenant)
+
+
+@dataclass
+class Corrections:
+    """What a provider has yet to take off tenants' counts, as jobs use less than their estimates.
+
+    A rebuilt ledger must count these amounts too, or it would be told to subtract them twice.
+    """
+
+    to_come: dict[str, Charge] = field(default_factory=dict)
+    """By grant, the estimates that count as spent and have not been corrected."""
+    unreported: dict[str, Dated] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, state: AdmissionState) -> Self:
+        held = {g: h.charge for g, h in state.holders.items() if h.quarter and not h.reserved}
+        corrections, borrow = cls(state.uncorrected | held), state.loans.borrow
+        asked = {t: want.spent or {} for t, want in borrow.tenants.items()} if borrow else {}
+        for tenant, dated in (*asked.items(), *state.loans.spent.items()):
+            for quarter, amounts in dated.items():
+                refunds = {unit: -amount for unit, amount in amounts.items() if amount < 0}
+                add_dated(corrections.unreported, tenant, quarter, refunds)
+        return corrections
 
 
 def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> AdmissionState:
@@ -113,18 +136,24 @@ def recount_ledger(
     bought: Mapping[str, Bought],
     reserved: dict[str, dict[str, Dated]],
     reserving: Collection[str],
+    corrections: Collection[Corrections],
 ) -> None:
     """As `recount_admission`. The providers will report the grants that are still `reserving`."""
     ledger, spare = Ledger(old), 0 if until else tenant_budgets.MOST_COUNTS
-    for tenant, unreported in _unreported(old, until, bought).items():
-        old.budgets.spend(tenant, ledger.terms(tenant), unreported)
+    for books in (_unreported(old, until, bought), *(each.unreported for each in corrections)):
+        for tenant, dated in books.items():
+            old.budgets.spend(tenant, ledger.terms(tenant), dated)
+    estimates = {grant: charge for each in corrections for grant, charge in each.to_come.items()}
     old.budgets.reserved, old.budgets.short = reserved, {}
     for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
         old.budgets.spending.forget_before(job.charge.quarter)
         counted = job.inherited and job.at < until
         if (tenant := job.charge.tenant) and grant not in reserving and not counted:
-            terms = ledger.terms(tenant)
-            _recount(old.budgets.spending, tenant, terms.budget or (), terms.timezone, job, spare)
+            terms, owed = (
+                ledger.terms(tenant),
+                job._replace(charge=estimates.get(grant, job.charge)),
+            )
+            _recount(old.budgets.spending, tenant, terms.budget or (), terms.timezone, owed, spare)
 
 
 def _unreported(old: LedgerState, until: float, bought: Mapping[str, Bought]) -> dict[str, Dated]:

@@ -22,6 +22,7 @@ from sluicegate.admission.messages import Dated, Pause
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.admission.rebuild import (
+    Corrections,
     rebuilt_admission,
     rebuilt_ledger,
     recount_admission,
@@ -168,14 +169,16 @@ class Restarter:
 
     async def _recount(self, old: LedgerState, until: float, providers: Iterable[str]) -> None:
         """A task that ends meanwhile is counted twice rather than not at all."""
-        reserved, reserving = {}, set()
+        reserved, reserving, corrections = {}, set(), []
         for provider in providers:
             query = partial(self._deployment.admission(provider).query, rpc_timeout=_QUERY_TIMEOUT)
+            corrections.append(await query("corrections", result_type=Corrections))
             reserved[provider] = await query("reserved", result_type=dict[str, Dated])
             holders = await query("grants", result_type=dict[str, Holder])
             reserving |= {grant for grant, holder in holders.items() if holder.reserved}
         old.version = 2
-        recount_ledger(old, until, await bought_since(self._deployment, until), reserved, reserving)
+        bought = await bought_since(self._deployment, until)
+        recount_ledger(old, until, bought, reserved, reserving, corrections)
 
     async def _start(
         self, handle: Handle, kind: Singleton, state: bytes, last: Run, summary: str

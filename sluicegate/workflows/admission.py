@@ -35,6 +35,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import Rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.quotes import without_quotes
+from sluicegate.admission.rebuild import Corrections
 from sluicegate.admission.state import STATE, Holder
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
@@ -213,6 +214,10 @@ class AdmissionWorkflow:
     @workflow.query
     def reserved(self) -> dict[str, Dated]:
         return self._admission.borrowed()[1]
+
+    @workflow.query
+    def corrections(self) -> Corrections:
+        return Corrections.of(self._admission.state)
 
     @workflow.query
     def unsettled(self) -> list[str]:

@@ -3,21 +3,24 @@
 from dataclasses import replace
 from decimal import Decimal
 
+import pytest
+
 from sluicegate.admission.explain import standing
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
-from sluicegate.admission.messages import Limits, Recalled, Release
+from sluicegate.admission.messages import Limits, Recalled, Release, Used
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.rebuild import (
     Bought,
     Census,
+    Corrections,
     rebuilt_admission,
     rebuilt_ledger,
     recount_admission,
     recount_ledger,
 )
 from sluicegate.admission.state import AdmissionState, Charge
-from sluicegate.model.budgets import parse_budget
+from sluicegate.model.budgets import parse_budget, quarter_of
 from tests.admission.rig import SMALL, Rig, names
 
 
@@ -103,6 +106,30 @@ def test_a_rebuilt_ledger_counts_a_reservation_whose_report_never_came():
     old.budgets.reserved = {"acme": {"t": {900: {"pages": Decimal(7 + 5)}}}}
     running = Bought("acme", 930, Charge("t", "", 900, "pages=5"), final=False, inherited=False)
 
-    recount_ledger(old, 940, {"e-2": running}, {}, reserving={"e-2"})
+    recount_ledger(old, 940, {"e-2": running}, {}, reserving={"e-2"}, corrections=())
 
     assert old.budgets.balances("t", terms, 900)[0].spent == 7
+
+
+@pytest.mark.parametrize("corrected", ["before the rebuild", "after it"])
+def test_a_rebuilt_ledger_takes_a_correction_off_once(corrected):
+    terms = TenantTerms(budget=parse_budget("100 pages/month"))
+    rig = Rig(tenants={"t": terms})
+    rig.ask("a", tenant="t", cost="pages=20")
+    [grant] = rig.grants()
+    rig.finish(grant)  # as a task does whose job goes on
+    rig.grants()
+    report = Release(grant.id, used=Used(grant.id, {"pages": Decimal(15)}))
+    if corrected == "before the rebuild":
+        rig.tell(report)
+        rig.core.decide(rig.now)
+    quarter = quarter_of(rig.now)
+    job = Bought("acme", rig.now, Charge("t", "", quarter, "pages=15"), final=True, inherited=False)
+
+    blank = LedgerState(version=2, file={"t": terms})
+    recount_ledger(blank, 0, {grant.id: job}, {}, (), [Corrections.of(rig.core.state)])
+    rig.ledger = Ledger(blank)
+    rig.tell(report)
+    rig.grants()
+
+    assert rig.ledger.status("t", rig.now).limits[0].used == 15

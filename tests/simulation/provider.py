@@ -17,6 +17,7 @@ from sluicegate.admission.messages import (
     Resume,
     SetAccount,
     SetRate,
+    Withdraw,
 )
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.picker import LOOKAHEAD
@@ -45,6 +46,8 @@ class Provider:
         """The account of each job slot that a task has in hand."""
         self.tokens = {}
         """The account and cost of each grant whose submit has not been settled."""
+        self.forgotten = set()
+        """Withdrawn from a backlog that was too full to note it. They keep their places."""
         self.last_use = 0
         self.paused_until = 0
         self._file, self._rate, self._accounts = Limits(), None, {}
@@ -109,6 +112,8 @@ class Provider:
 
     def receive(self, *messages):
         for message in messages:
+            if isinstance(message, Withdraw) and self.core.backlog.overflows:
+                self.forgotten.add(message.entry)
             self.core.receive(message, self.world.now)
         self.decide()
 

@@ -96,7 +96,8 @@ class Usage:
             return True
         waiting = [e for e in provider.waiting.values() if e.lane.need is not Need.TRACK]
         owners = provider.name, (provider.name, account), lane.tenant
-        pages = max(purchase(e).get("pages", 0) for e in waiting if e.lane == lane)
+        in_line = waiting + [e for e in provider.forgotten if e in provider.core.backlog]
+        pages = max(purchase(e).get("pages", 0) for e in in_line if e.lane == lane)
         for owner in owners:
             most = self.budgets.get(owner)
             if pages and most and self.counted(owner, _hour(now)) + pages > most:
