@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import os
 import secrets
-import socket
 import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -22,6 +21,7 @@ from benchmarks.processes import ready_child
 from benchmarks.report import Row, note
 from benchmarks.systems import KEYS, Setup, Sluicegate
 from sluicegate import BlockingClient, Client, Status
+from sluicegate.embedded import claim_port
 from sluicegate.testing import until
 
 Interface = Callable[[Feature], Awaitable[object] | None]
@@ -92,8 +92,7 @@ async def _sweep(
 @asynccontextmanager
 async def _all_interfaces(system: Sluicegate) -> AsyncIterator[dict[str, Interface]]:
     token = secrets.token_hex(24)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = claim_port(None, "the web app")
     serve = sys.executable, "-m", "sluicegate", "serve", f"--port={port}", "--log-level=warning"
     async with (
         ready_child(*serve, SLUICEGATE_TOKEN=token, **system.environment),

@@ -4,7 +4,6 @@ import os
 import secrets
 import shutil
 import signal
-import socket
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,6 +12,7 @@ from subprocess import DEVNULL
 from typing import Any
 
 from benchmarks.processes import child
+from sluicegate.embedded import claim_port
 from sluicegate.testing import until
 
 
@@ -28,8 +28,7 @@ def programs() -> Path:
 async def postgres() -> AsyncIterator[str]:
     """Yield the URL of a database."""
     tools, password = programs(), secrets.token_hex()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = claim_port(None, "PostgreSQL")
     with tempfile.TemporaryDirectory(prefix="sluicegate-bench-") as directory:
         Path(directory, "password").write_text(password)  # noqa: ASYNC240
         options: dict[str, Any] = {"cwd": directory, "stdout": DEVNULL}

@@ -103,8 +103,8 @@ async def embedded_server(
         stack.enter_context(serving(directory))
         lock.truncate(0)
 
-        port = _claim_port(port, "Temporal")
-        ui_port = _claim_port(ui_port, "Temporal's web UI") if ui else None
+        port = claim_port(port, "Temporal")
+        ui_port = claim_port(ui_port, "Temporal's web UI") if ui else None
         if port == ui_port:
             raise BadInput(f"Temporal and its web UI cannot both use port {port}")
         command = [program, "server", "start-dev", *_SETTINGS, f"--port={port}"]
@@ -184,7 +184,7 @@ async def _acquire(lock: IO[bytes], directory: Path) -> None:
         await asyncio.sleep(0.05)
 
 
-def _claim_port(port: int | None, purpose: str) -> int:
+def claim_port(port: int | None, purpose: str) -> int:
     if port is not None and not 0 < port < 65536:
         raise BadInput(f"the port for {purpose} must be between 1 and 65535, not {port}")
     try:

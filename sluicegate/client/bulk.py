@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from sluicegate.client import actions, changing, erasing, listing, resolving, restarting
@@ -27,11 +28,20 @@ _AT_ONCE = 8
 async def cancel(deployment: Deployment, filters: Filters) -> AsyncIterator[str]:
     only = filters["status"] = actions.CANCEL.statuses(listing.statuses(filters))
 
+    began, tried = datetime.now(UTC), set[str]()
+
     async def cancel_one(id: str, _: str) -> bool:
+        if id in tried:
+            return False
+        tried.add(id)
         return await Task(deployment, id).cancel(only=only)  # spares one that has just started
 
-    async for id in _each(deployment, filters, cancel_one):
-        yield id
+    # The index lacks a task for a moment as it begins a run, and a miss here would be paid for.
+    again = filters.copy()
+    again["until"] = min(began, listing.moment(filters.get("until")) or began)
+    for each in (filters, again):
+        async for id in _each(deployment, each, cancel_one):
+            yield id
 
 
 async def change(

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sluicegate import BadInput, Status, TaskNotFound
+from sluicegate.client import listing
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, outcomes, reaches, settles, submit, submit_each
 
@@ -141,3 +142,28 @@ async def test_a_tenants_view_has_its_own_ids_and_sees_no_others(deploy, provide
                 await method(id)
     with pytest.raises(BadInput, match="for tenant 'a' alone"):
         await mine.submit("ocr", tenant="b")
+
+
+async def test_cancelling_by_filter_finds_a_task_that_the_index_lacked_for_a_moment(
+    deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider))
+    for name in "ab":
+        await submit(client, name, delay="1h")
+    all_runs, lists = listing.all_runs, []
+
+    async def are_listed(number):
+        return await client.count() == number
+
+    async def lacking_one_at_first(deployment, filters):
+        lists.append(await all_runs(deployment, filters))
+        if len(lists) > 1:
+            return lists[-1]
+        await submit(client, "later", delay="1h")
+        await until(lambda: are_listed(3))
+        return [run for run in lists[0] if run[0] != "a"]
+
+    await until(lambda: are_listed(2))
+    monkeypatch.setattr(listing, "all_runs", lacking_one_at_first)
+
+    assert [id async for id in client.cancel_many()] == ["b", "a"]
