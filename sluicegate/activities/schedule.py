@@ -43,13 +43,14 @@ def poll_wait(age: float, ends: Collection[End] = ()) -> float:
 
 
 def submit_stay(ends: Collection[End] = ()) -> float:
-    """How long a submit goes on to poll. A job that ends meanwhile needs no second activity."""
-    if len(ends) < _ENOUGH:
-        return _USUAL_STAY
+    """How long a submit goes on to poll. A job that ends meanwhile needs no second activity.
+
+    A long job gains too: its first poll would otherwise end an activity, to say that it runs.
+    """
     ages = sorted(end.by for end in ends)
-    if (median := ages[len(ages) // 2]) < _LONGEST_STAY:
-        return min(max(_USUAL_STAY, 1.5 * median), _LONGEST_STAY)
-    return _USUAL_STAY if ages[0] < _USUAL_STAY else 0
+    if len(ages) < _ENOUGH or (median := ages[len(ages) // 2]) >= _LONGEST_STAY:
+        return _USUAL_STAY
+    return min(max(_USUAL_STAY, 1.5 * median), _LONGEST_STAY)
 
 
 def _ending_after(age: float, ends: Collection[End]) -> float:

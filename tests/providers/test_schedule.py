@@ -199,7 +199,7 @@ async def test_an_old_job_is_given_a_longer_heartbeat_timeout(deploy, monkeypatc
         ([2] * 10, 3),
         ([4] * 10, 4.5),
         ([1] + [60] * 9, 1.5),
-        ([20] * 10, 0),
+        ([20] * 10, 1.5),
     ],
 )
 def test_a_submit_stays_for_as_long_as_most_jobs_take_if_that_is_short(lengths, stay):
@@ -217,3 +217,15 @@ async def test_a_job_that_ends_during_the_stay_takes_one_activity(
 
     scheduled = await events_of(client.deployment.task("x"), "activity_task_scheduled")
     assert [each.activity_type.name.removeprefix("sluicegate.") for each in scheduled] == activities
+
+
+async def test_a_job_that_is_expected_to_be_long_takes_two_activities(
+    deploy, provider, monkeypatch
+):
+    monkeypatch.setattr(Calls, "guide", lambda calls, handler: [End(19, 20)] * 10)
+    client = await deploy(acme(provider))
+
+    await all_succeed([await submit(client, "x", params={"seconds": 3})])
+
+    scheduled = await events_of(client.deployment.task("x"), "activity_task_scheduled")
+    assert len(scheduled) == 2
