@@ -22,6 +22,7 @@ from sluicegate.cli import web
 from sluicegate.cli.common import command, log_to_stderr, note, on_stop, say
 from sluicegate.cli.options import ConfigFile, Level, LogLevel
 from sluicegate.client import Client
+from sluicegate.client.connection import NO_SIZE_WARNINGS
 from sluicegate.client.converters import configured_converter
 from sluicegate.embedded import EmbeddedServer, embedded_server
 from sluicegate.handlers.catalog import Catalog
@@ -92,7 +93,9 @@ async def connect_embedded(
     server: EmbeddedServer, config: Config, runtime: Runtime | None = None
 ) -> Client:
     """Connect without the namespace, key and TLS that the environment holds for another server."""
-    temporal = await temporalio.client.Client.connect(server.address, runtime=runtime)
+    temporal = await temporalio.client.Client.connect(
+        server.address, runtime=runtime, payload_limits=NO_SIZE_WARNINGS
+    )
     return Client(temporal, config=config)
 
 

@@ -13,7 +13,7 @@ from temporalio.client import (
 )
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.runtime import Runtime
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import PayloadLimitsConfig, RPCError, RPCStatusCode
 
 from sluicegate.model.errors import ConfigError, Unavailable
 from sluicegate.store.deployment import Deployment, Handle
@@ -27,6 +27,8 @@ WORKER_TIMEOUT = timedelta(seconds=10)
 """Longer than a dead worker's workflows wait for it."""
 _SLOW_SECONDS = 0.75
 """After this long without an answer, a roll call asks whether any worker runs."""
+NO_SIZE_WARNINGS = PayloadLimitsConfig(payloads_warn_size=0, memo_warn_size=0)
+"""Sluicegate keeps its payloads within Temporal's limits, but past the sizes at which it warns."""
 
 
 class NoWorker(Unavailable):
@@ -47,7 +49,7 @@ async def connect(address: str | None, runtime: Runtime | None) -> Client:
     settings = connection_settings()
     address = settings["target_host"] = address or settings.get("target_host") or DEFAULT_ADDRESS
     try:
-        return await Client.connect(**settings, runtime=runtime)
+        return await Client.connect(**settings, runtime=runtime, payload_limits=NO_SIZE_WARNINGS)
     except (RuntimeError, ValueError) as error:
         cause = "connection refused" if "refused" in str(error).lower() else str(error)[:300]
         advice = full_disk() or "start `sluicegate dev`, or set TEMPORAL_ADDRESS"

@@ -48,3 +48,13 @@ async def test_sigterm_lets_a_submit_in_flight_finish(serve, spawn, provider, de
     await deploy(config)
     assert (await task.wait()).status == "SUCCEEDED"
     assert provider.log.names == ["a"]
+
+
+async def test_a_worker_stores_a_large_result_without_a_warning(serve, spawn, provider):
+    client = await serve({"handlers": {"ocr": provider.handler()}}, worker=False)
+    worker = spawn("worker")
+    await worker.prints("Worker ready")
+    task = await client.submit("ocr", {"result_bytes": 1_500_000})
+    assert (await task.wait()).status == "SUCCEEDED"
+    assert await worker.stop() == 0
+    assert "WARNING" not in worker.err
