@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sluicegate.cli.app import app
+from sluicegate.embedded import claim_port
 from sluicegate.testing import until
 
 
@@ -57,11 +58,7 @@ def serve(deploy, config_file, temporal_server, monkeypatch):
 
 @pytest.fixture
 def free_port():
-    def find():
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            return listener.getsockname()[1]
-
-    return find
+    return lambda: claim_port(None, "a test")
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ It runs only if LITELLM names the program; see docs/providers.md.
 
 import json
 import os
-import socket
 import subprocess
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ import httpx
 import pytest
 
 from sluicegate import ChatRequest
+from sluicegate.embedded import claim_port
 from sluicegate.testing import until
 from tests.handlers.stub import KEY
 
@@ -40,8 +40,7 @@ def url(tmp_path, serve):
         "general_settings": {"master_key": KEY},
     }
     (tmp_path / "litellm.yaml").write_text(json.dumps(settings))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = claim_port(None, "a test")
     command = [program, "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--telemetry", "False"]
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), **OFFLINE}

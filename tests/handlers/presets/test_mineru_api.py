@@ -5,7 +5,6 @@ so the server needs no model.
 """
 
 import os
-import socket
 import subprocess
 import threading
 from contextlib import suppress
@@ -13,6 +12,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
+from sluicegate.embedded import claim_port
 from sluicegate.handlers import OcrRequest
 from sluicegate.testing import until
 from tests.handlers.stub import KEY, Answer
@@ -57,8 +57,7 @@ def files(serve):
 def url(tmp_path):
     if not (program := os.environ.get("MINERU_API")):
         pytest.skip("MINERU_API does not name the program")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = claim_port(None, "a test")
     command = [program, "--host", "127.0.0.1", "--port", str(port), "--upload-dir", tmp_path]
     command += ["--tier", "flash", "--allow-http-source", "--api-key", KEY]
     offline = {"MINERU_HOME": str(tmp_path), "MINERU_MODEL_SOURCE": "local", "HF_HUB_OFFLINE": "1"}
