@@ -30,6 +30,11 @@ class _Import:
         """Submits that the provider saw in those seconds."""
         self.costs: list[float] = []
 
+    async def start_long_job(self) -> None:
+        """While a job runs the audit searches the index, and the backlog must not slow that."""
+        await self._system.submit("long", params={"name": "long", "seconds": 86_400})
+        self.loaded += 1
+
     async def load(self, tasks: int, streams: int = 1) -> None:
         provider = self._system.provider
         for done in range(0, tasks, _STEP):
@@ -81,6 +86,7 @@ async def backlog(quick: bool, size: int) -> AsyncIterator[Row]:
     system = Sluicegate(Setup(rate=_RATE, tenants=1))
     async with system.running():
         run = _Import(system, quick)
+        await run.start_long_job()
         await run.load(min(size // 10, _FIRST))
         share = run.sent / run.seconds / _RATE
         title = f"Use of a {_RATE}/s limit while {run.loaded:,} tasks are loaded"

@@ -9,10 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -25,6 +26,7 @@ from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.logs import log as logger
 from sluicegate.store.disk import full_disk, serving
 from sluicegate.store.names import SEARCH_ATTRIBUTES, type_name
+from sluicegate.store.statistics import write_statistics
 
 HOST = "127.0.0.1"
 RETENTION = timedelta(days=30)
@@ -89,7 +91,7 @@ async def embedded_server(
     """
     require_posix()
     program = find_program("temporal") or await _download()
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         try:
             # Private, because the database holds every task's parameters and results.
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)  # noqa: ASYNC240
@@ -112,10 +114,10 @@ async def embedded_server(
         command.append(f"--ui-port={ui_port}" if ui else "--headless")
 
         address = f"{HOST}:{port}"
-        with _complete_database(directory):
-            process = stack.enter_context(_spawn(command, directory, log, lock))
-            stack.callback(process.kill)  # A fork of ours may be holding the tether open.
-            await _wait_until_serving(process, address, directory / LOG)
+        running = partial(_running, command, address, directory, log, lock)
+        await _create_database(directory, running)
+        write_statistics(directory / DATABASE)
+        process = await stack.enter_async_context(running())
         lock.write(address.encode())
         stack.callback(asyncio.create_task(_watch(process, directory)).cancel)
         yield EmbeddedServer(address, f"http://{HOST}:{ui_port}" if ui else None, process.pid)
@@ -199,23 +201,25 @@ def claim_port(port: int | None, purpose: str) -> int:
         return int(listener.getsockname()[1])
 
 
-@contextmanager
-def _complete_database(directory: Path) -> Iterator[None]:
+async def _create_database(
+    directory: Path, running: Callable[[], AbstractAsyncContextManager[object]]
+) -> None:
     """Discard the file of a first start that was cut short: Temporal never completes a schema."""
     unfinished = directory / "first-start"
     if unfinished.exists() or not (directory / DATABASE).exists():
         unfinished.touch()
-        for file in directory.glob(f"{DATABASE}*"):
+        for file in directory.glob(f"{DATABASE}*"):  # noqa: ASYNC240
             file.unlink()
-    yield
-    unfinished.unlink(missing_ok=True)
+        async with running():
+            unfinished.unlink()
 
 
-def _spawn(
-    command: list[str], directory: Path, log: IO[bytes], lock: IO[bytes]
-) -> subprocess.Popen[bytes]:
-    """Start the server. Leaving the returned context closes its tether and waits for its end."""
-    return subprocess.Popen(
+@asynccontextmanager
+async def _running(
+    command: list[str], address: str, directory: Path, log: IO[bytes], lock: IO[bytes]
+) -> AsyncIterator[subprocess.Popen[bytes]]:
+    """Leaving the context kills the server, closes its tether and waits for its end."""
+    with subprocess.Popen(  # noqa: ASYNC220
         ["/bin/sh", "-c", _TETHER, "sh", *command],
         cwd=directory,
         stdin=subprocess.PIPE,
@@ -223,7 +227,12 @@ def _spawn(
         stderr=log,
         pass_fds=[lock.fileno()],  # The directory stays locked for as long as the server lives.
         start_new_session=True,  # Ctrl-C must not reach it: the worker needs it to drain.
-    )
+    ) as process:
+        try:
+            await _wait_until_serving(process, address, directory / LOG)
+            yield process
+        finally:
+            process.kill()  # A fork of ours may be holding the tether open.
 
 
 async def _wait_until_serving(process: subprocess.Popen[bytes], address: str, log: Path) -> None:

@@ -21,6 +21,11 @@ _MOST_HEALTHY = 50
 """A round ends after looking into this many holders in vain. The next begins with the others."""
 _AT_ONCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=5)
+_OPEN = (
+    "ExecutionStatus NOT IN "
+    "('Completed', 'Failed', 'Canceled', 'Terminated', 'ContinuedAsNew', 'TimedOut')"
+)
+"""Given `= 'Running'`, SQLite would search by that, and so read every task that waits."""
 
 
 @dataclass
@@ -84,7 +89,7 @@ class Audit:
         """When each job workflow, and each task that shows a job, began its current run, in ms."""
         query = (
             f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
-            f"ExecutionStatus = 'Running' AND (WorkflowType = '{JOB_WORKFLOW}' OR "
+            f"{_OPEN} AND (WorkflowType = '{JOB_WORKFLOW}' OR "
             f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING'))"
         )
         pages = []
