@@ -16,7 +16,7 @@ demo: $(VENV)/installed
 
 # More processes than cores, since a test mostly waits.
 test: $(VENV)/installed .venv-pygeoapi/installed
-	$(VENV)/bin/pytest -n 10 --maxschedchunk 1
+	$(VENV)/bin/pytest -n 8 --maxschedchunk 1
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check
