@@ -52,8 +52,6 @@ async def test_live_files_that_differ_write_nothing(deploy, provider, monkeypatc
     client = await deploy(acme(provider, concurrency=1))
     await deploy(acme(provider, concurrency=2))
     singletons = client.deployment.admission("acme"), client.deployment.ledger
-    await client.status()
-    before = [(await each.describe()).history_length for each in singletons]
     probes, query = [], type(singletons[0]).query
 
     async def counting(handle, name, *args, **options):
@@ -61,10 +59,19 @@ async def test_live_files_that_differ_write_nothing(deploy, provider, monkeypatc
         probes.append(name)
         return answer
 
-    monkeypatch.setattr(type(singletons[0]), "query", counting)
-    await until(lambda: probes.count("__temporal_workflow_metadata") >= 12)
+    async def lengths():
+        return [(await each.describe()).history_length for each in singletons]
 
-    assert [(await each.describe()).history_length for each in singletons] == before
+    async def quiet_for_twelve_probes():
+        before = await lengths()
+        probes.clear()
+        await until(lambda: probes.count("__temporal_workflow_metadata") >= 12)
+        return await lengths() == before
+
+    monkeypatch.setattr(type(singletons[0]), "query", counting)
+    await settles(client, files_differ=True)
+
+    await until(quiet_for_twelve_probes)  # The second worker's arrival may still be being written.
     assert (await status_of(client)).concurrency == 1
 
 
