@@ -18,8 +18,8 @@ from sluicegate.cli import render
 from sluicegate.cli.common import command, err, log_to_stderr, note, out, print_json, say
 from sluicegate.cli.demo_web import pool_of, run_until_stopped
 from sluicegate.cli.options import AsJson
-from sluicegate.cli.serve import connect_embedded
 from sluicegate.client import Client
+from sluicegate.client.connection import connect_local
 from sluicegate.embedded import embedded_server
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, Unavailable
@@ -84,7 +84,7 @@ async def demo(
         SimulatedProvider(job_seconds=2.5) as video,
     ):
         async with embedded_server(Path(directory), ui=False) as server:
-            client = await connect_embedded(server, configuration(ocr, video))
+            client = Client(await connect_local(server.address), config=configuration(ocr, video))
             try:
                 async with Worker(client), asyncio.timeout(PATIENCE):
                     story = await _watch(client, ocr.log, video.log)

@@ -11,9 +11,9 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from sluicegate.cli.common import note, on_stop
-from sluicegate.cli.serve import connect_embedded
 from sluicegate.cli.web import DEFAULT_PORT, Site
 from sluicegate.client import Client
+from sluicegate.client.connection import connect_local
 from sluicegate.embedded import embedded_server
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, Unavailable
@@ -41,7 +41,8 @@ async def run_until_stopped() -> None:
         video = stack.enter_context(SimulatedProvider(cancellable=True))
         _add_troubles(ocr, video)
         server = await stack.enter_async_context(embedded_server(Path(directory)))
-        client = await connect_embedded(server, _configuration(ocr, video, server.ui_url))
+        config = _configuration(ocr, video, server.ui_url)
+        client = Client(await connect_local(server.address), config=config)
         await stack.enter_async_context(Worker(client))
         await stack.enter_async_context(site.serving(client))
         note("One submit loses its answer, and a key runs dry now and then. Ctrl-C ends the demo.")

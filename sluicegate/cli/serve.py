@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
-import temporalio.client
 import typer
 from temporalio.runtime import (
     LogForwardingConfig,
@@ -22,9 +21,9 @@ from sluicegate.cli import web
 from sluicegate.cli.common import command, log_to_stderr, note, on_stop, say
 from sluicegate.cli.options import ConfigFile, Level, LogLevel
 from sluicegate.client import Client
-from sluicegate.client.connection import NO_SIZE_WARNINGS
+from sluicegate.client.connection import connect_local
 from sluicegate.client.converters import configured_converter
-from sluicegate.embedded import EmbeddedServer, embedded_server
+from sluicegate.embedded import embedded_server
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError
@@ -83,20 +82,10 @@ async def dev(
         if port != DEFAULT_PORT:
             say(f"Other commands need: export TEMPORAL_ADDRESS={server.address}")
         settings = settings.model_copy(update={"temporal_ui_url": server.ui_url})
-        client = await connect_embedded(server, settings, runtime)
+        client = Client(await connect_local(server.address, runtime), config=settings)
         if site:
             await stack.enter_async_context(site.serving(client))
         await _serve(client)
-
-
-async def connect_embedded(
-    server: EmbeddedServer, config: Config, runtime: Runtime | None = None
-) -> Client:
-    """Connect without the namespace, key and TLS that the environment holds for another server."""
-    temporal = await temporalio.client.Client.connect(
-        server.address, runtime=runtime, payload_limits=NO_SIZE_WARNINGS
-    )
-    return Client(temporal, config=config)
 
 
 def _load(file: Path | None) -> Config:

@@ -27,7 +27,7 @@ WORKER_TIMEOUT = timedelta(seconds=10)
 """Longer than a dead worker's workflows wait for it."""
 _SLOW_SECONDS = 0.75
 """After this long without an answer, a roll call asks whether any worker runs."""
-NO_SIZE_WARNINGS = PayloadLimitsConfig(payloads_warn_size=0, memo_warn_size=0)
+_NO_SIZE_WARNINGS = PayloadLimitsConfig(payloads_warn_size=0, memo_warn_size=0)
 """Sluicegate keeps its payloads within Temporal's limits, but past the sizes at which it warns."""
 
 
@@ -47,9 +47,19 @@ def connection_settings() -> ClientConnectConfig:
 
 async def connect(address: str | None, runtime: Runtime | None) -> Client:
     settings = connection_settings()
-    address = settings["target_host"] = address or settings.get("target_host") or DEFAULT_ADDRESS
+    settings["target_host"] = address or settings.get("target_host") or DEFAULT_ADDRESS
+    return await _connect(settings, runtime)
+
+
+async def connect_local(address: str, runtime: Runtime | None = None) -> Client:
+    """Connect without the namespace, key and TLS that the environment holds for another server."""
+    return await _connect({"target_host": address}, runtime)
+
+
+async def _connect(settings: ClientConnectConfig, runtime: Runtime | None) -> Client:
+    address = settings["target_host"]
     try:
-        return await Client.connect(**settings, runtime=runtime, payload_limits=NO_SIZE_WARNINGS)
+        return await Client.connect(**settings, runtime=runtime, payload_limits=_NO_SIZE_WARNINGS)
     except (RuntimeError, ValueError) as error:
         cause = "connection refused" if "refused" in str(error).lower() else str(error)[:300]
         advice = full_disk() or "start `sluicegate dev`, or set TEMPORAL_ADDRESS"

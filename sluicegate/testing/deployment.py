@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-import temporalio.client
 from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.client import Client
+from sluicegate.client.connection import connect_local
 from sluicegate.handlers.contract import Handler
 from sluicegate.model.config import Config
 from sluicegate.model.units import DurationLike, parse_duration
@@ -37,7 +37,7 @@ class Deploy:
         parsed = config if isinstance(config, Config) else Config.parse(config)
         isolated = parsed.model_copy(update={"task_queue": self.task_queue})
         # A connection takes only one worker per task queue.
-        temporal = await temporalio.client.Client.connect(self.address)
+        temporal = await connect_local(self.address)
         client = Client(temporal, config=isolated, handlers=handlers, **client_options)
         if worker:
             await self.workers.enter_async_context(Worker(client))
