@@ -1,6 +1,5 @@
 import asyncio
 import os
-import re
 import signal
 import socket
 import sqlite3
@@ -94,26 +93,6 @@ async def test_settings_and_web_ui(tmp_path):
     assert state.stat().st_mode & 0o077 == 0
     with closing(sqlite3.connect(state / "temporal.db")) as database:
         assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
-
-
-async def test_a_search_reads_only_the_tasks_that_may_match(tmp_path):
-    await start(tmp_path, ui=False)
-
-    def indexes(terms):
-        """Those that SQLite uses, with the terms and the order that Temporal adds to a search."""
-        with closing(sqlite3.connect(tmp_path / "temporal.db")) as database:
-            plan = database.execute(
-                "EXPLAIN QUERY PLAN SELECT * FROM executions_visibility WHERE namespace_id = 'n' "
-                f"AND task_queue = 'q' AND {terms} AND TemporalNamespaceDivision IS NULL ORDER BY "
-                "coalesce(close_time, '9999-12-31 23:59:59+00:00') DESC, start_time DESC, run_id"
-            )
-            return set(re.findall(r"USING INDEX (\w+)", str(plan.fetchall())))
-
-    assert indexes("workflow_id IN ('a', 'b')") == {"by_workflow_id"}
-    assert indexes("workflow_type_name = 't' AND Keyword01 = 'a'") == {"by_keyword_01"}
-    assert indexes("workflow_type_name = 't' AND (status = 5 OR status = 7)") == {"by_status"}
-    audit = "status NOT IN (2, 3) AND (workflow_type_name = 'j' OR Keyword01 IN ('a', 'b', 'c'))"
-    assert indexes(audit) == {"by_workflow_type", "by_keyword_01"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -13,7 +13,8 @@ from sluicegate.model.backoff import backoff
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_missing
-from sluicegate.store.names import PROVIDER, STATUS, keyword, quoted
+from sluicegate.store.names import PROVIDER, STATUS, keyword
+from sluicegate.store.queries import quoted, runs_on
 from sluicegate.store.retries import cause, persistently, warn_retrying
 from sluicegate.store.shapes import Waiting
 
@@ -35,7 +36,7 @@ class Recaller:
         provider = names.provider(activity.info().workflow_id or "")
         request = ListWorkflowExecutionsRequest(
             namespace=temporal.namespace,
-            query=f"TaskQueue = {quoted(names.task_queue)} AND ExecutionStatus = 'Running' AND "
+            query=f"{runs_on(names.task_queue)} AND ExecutionStatus = 'Running' AND "
             f"{PROVIDER.name} = {quoted(keyword(provider))} AND {STATUS.name} != 'RUNNING'",
             page_size=_BATCH,
             next_page_token=bytes.fromhex(order.cursor),

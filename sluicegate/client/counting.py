@@ -4,10 +4,10 @@ import asyncio
 
 from temporalio.client import WorkflowExecution
 
-from sluicegate.client.listing import LATER_RUN, Filters, Search, all_tasks, searching
+from sluicegate.client.listing import LATER_RUN, Filters, Search, searching
 from sluicegate.client.runs import list_runs
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import one_of
+from sluicegate.store.queries import all_tasks, one_of
 
 _AT_ONCE = 500
 """Ids in one query."""
@@ -31,7 +31,7 @@ async def _count_replaced(search: Search, query: str) -> int:
     names it. A reset terminates a run, and copies it as if the copy were the first.
     """
     deployment, ids = search.deployment, set(search.reset)
-    later = f"{all_tasks(deployment)} AND ({LATER_RUN} OR ExecutionStatus = 'Terminated')"
+    later = f"{all_tasks(deployment.names)} AND ({LATER_RUN} OR ExecutionStatus = 'Terminated')"
     unsuccessful = f"{query} AND ExecutionStatus NOT IN ('Running', 'Completed')"
     sizes = await asyncio.gather(_count(deployment, later), _count(deployment, unsuccessful))
     if min(sizes):

@@ -22,13 +22,12 @@ from sluicegate.store.names import (
     HANDLER,
     PROVIDER,
     STATUS,
-    TASK_WORKFLOW,
     TENANT,
     digest,
     keyword,
-    quoted,
     searchable,
 )
+from sluicegate.store.queries import NOT_CONTINUED, OPEN, all_tasks, quoted
 from sluicegate.store.tasks import read_summary
 
 
@@ -177,17 +176,12 @@ async def _reset_tasks(deployment: Deployment) -> set[str]:
     Only the run that a reset makes records a patch, before it continues as new.
     """
     terms = "ExecutionStatus = 'ContinuedAsNew' AND TemporalChangeVersion IS NOT NULL"
-    query = f"{all_tasks(deployment)} AND {terms}"
+    query = f"{all_tasks(deployment.names)} AND {terms}"
     return {run.id async for run in deployment.temporal.list_workflows(query)}
 
 
-def all_tasks(deployment: Deployment) -> str:
-    queue = quoted(deployment.names.task_queue)
-    return f"WorkflowType = {quoted(TASK_WORKFLOW)} AND TaskQueue = {queue}"
-
-
 def _exact_terms(deployment: Deployment, filters: Filters) -> Iterator[str]:
-    yield f"{all_tasks(deployment)} AND ExecutionStatus != 'ContinuedAsNew'"
+    yield f"{all_tasks(deployment.names)} AND {NOT_CONTINUED}"
     values = filters.get("tenant"), filters.get("provider"), filters.get("handler")
     for key, value in zip((TENANT, PROVIDER, HANDLER), values, strict=True):
         if value is not None:
@@ -240,5 +234,5 @@ def moment(given: datetime | DurationLike | None) -> datetime | None:
 def _has_status(status: Status) -> str:
     term = f"{STATUS.name} = {quoted(status)}"
     if not status.final:
-        return f"({term} AND ExecutionStatus = 'Running')"
+        return f"({term} AND {OPEN})"
     return f"{term} OR {_CUT_SHORT[status]}" if status in _CUT_SHORT else term

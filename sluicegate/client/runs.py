@@ -11,7 +11,7 @@ from temporalio.client import WorkflowExecution
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import quoted, with_id
+from sluicegate.store.queries import quoted, with_id
 
 _PATIENCE = 300
 

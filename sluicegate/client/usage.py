@@ -14,8 +14,9 @@ from sluicegate.model.reports import UsageKey, UsageRow
 from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import Usage, total
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import HANDLER, PROVIDER, STATUS, keyword, quoted
+from sluicegate.store.names import HANDLER, PROVIDER, STATUS, keyword
 from sluicegate.store.purchases import read_receipts, runs_since
+from sluicegate.store.queries import quoted
 from sluicegate.store.shapes import Purchase
 from sluicegate.store.tasks import read_life, read_purchases
 

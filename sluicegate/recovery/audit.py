@@ -13,7 +13,8 @@ from sluicegate.admission.state import Holder
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe
-from sluicegate.store.names import JOB_WORKFLOW, STATUS, quoted
+from sluicegate.store.names import JOB_WORKFLOW
+from sluicegate.store.queries import OPEN, SENT, quoted, runs_on
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.slots import reconcile
 
@@ -21,11 +22,6 @@ _MOST_HEALTHY = 50
 """A round ends after looking into this many holders in vain. The next begins with the others."""
 _AT_ONCE = 10
 _QUERY_TIMEOUT = timedelta(seconds=5)
-_OPEN = (
-    "ExecutionStatus NOT IN "
-    "('Completed', 'Failed', 'Canceled', 'Terminated', 'ContinuedAsNew', 'TimedOut')"
-)
-"""Given `= 'Running'`, SQLite would search by that, and so read every task that waits."""
 
 
 @dataclass
@@ -87,11 +83,8 @@ class Audit:
 
     async def _open_workflows(self) -> dict[str, int]:
         """When each job workflow, and each task that shows a job, began its current run, in ms."""
-        query = (
-            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
-            f"{_OPEN} AND (WorkflowType = '{JOB_WORKFLOW}' OR "
-            f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING'))"
-        )
+        ours = runs_on(self._deployment.names.task_queue)
+        query = f"{ours} AND {OPEN} AND (WorkflowType = {quoted(JOB_WORKFLOW)} OR {SENT})"
         pages = []
         with warning_on_failure("list running tasks"):  # every holder is then a suspect
             pages = [page async for page in list_pages(self._deployment, query)]

@@ -1,7 +1,6 @@
 """Counting a provider's jobs and recent submits from the records of its tasks."""
 
 import asyncio
-from datetime import UTC, datetime
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
@@ -12,8 +11,9 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import JobRecord
 from sluicegate.store.jobs import find_job, read_hand_over
 from sluicegate.store.missing import describe
-from sluicegate.store.names import JOB_WORKFLOW, PROVIDER, TASK_WORKFLOW, keyword, quoted
+from sluicegate.store.names import JOB_WORKFLOW, PROVIDER, keyword
 from sluicegate.store.purchases import read_receipts
+from sluicegate.store.queries import all_tasks, at, quoted, runs_on
 from sluicegate.store.tasks import read_life
 
 _AT_ONCE = 20
@@ -22,14 +22,13 @@ _AT_ONCE = 20
 async def take_census(deployment: Deployment, provider: str, sends_since: float) -> Census:
     """Read every task that may have a job: one that shows as waiting may have just got a grant."""
     counter = _Counter(deployment, provider, sends_since)
-    ours = f"TaskQueue = {quoted(deployment.names.task_queue)}"
-    since = datetime.fromtimestamp(sends_since, UTC).isoformat()
+    names, since = deployment.names, at(sends_since)
     tasks = (
-        f"{ours} AND WorkflowType = '{TASK_WORKFLOW}' AND "
+        f"{all_tasks(names)} AND "
         f"({PROVIDER.name} = {quoted(keyword(provider))} OR {PROVIDER.name} IS NULL) AND "
-        f"(ExecutionStatus IN ('Running', 'Terminated', 'TimedOut') OR CloseTime > '{since}')"
+        f"(ExecutionStatus IN ('Running', 'Terminated', 'TimedOut') OR CloseTime > {since})"
     )
-    jobs = f"{ours} AND WorkflowType = '{JOB_WORKFLOW}' AND ExecutionStatus != 'Completed'"
+    jobs = f"{runs_on(names.task_queue, JOB_WORKFLOW)} AND ExecutionStatus != 'Completed'"
     # Tasks first, since a slot only ever passes from a task to a job workflow unannounced.
     for query, count in ((tasks, counter.count_task), (jobs, counter.count_job_workflow)):
         # Ids first: a task that closes moves in the list, and could be missed while we read.

@@ -5,25 +5,29 @@ A run keeps its history under the keys that wrote it. Its successor has only tod
 
 import time
 
-from sluicegate.model.units import utc
 from sluicegate.recovery.listing import first_page
 from sluicegate.store.addresses import store_secret_again
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_missing
-from sluicegate.store.names import quoted
+from sluicegate.store.names import (
+    ADMISSION_WORKFLOW,
+    CHANGES_WORKFLOW,
+    CONTROLS_WORKFLOW,
+    LEDGER_WORKFLOW,
+)
+from sluicegate.store.queries import OPEN, at, runs_on
 
 INTERVAL = 600.0
 LONGEST_RUN = 86400.0
+_OPEN_FOR_GOOD = (ADMISSION_WORKFLOW, LEDGER_WORKFLOW, CONTROLS_WORKFLOW, CHANGES_WORKFLOW)
 
 
 async def renew_old_runs(deployment: Deployment) -> None:
     before = time.time() - LONGEST_RUN
     await store_secret_again(deployment, older_than=before)
-    query = (
-        f"TaskQueue = {quoted(deployment.names.admission_queue)} AND "
-        f"ExecutionStatus = 'Running' AND StartTime < {quoted(utc(before).isoformat())}"
-    )
-    for run in await first_page(deployment, query):
-        id, run_id = run.execution.workflow_id, run.execution.run_id
-        with unless_missing():
-            await deployment.temporal.get_workflow_handle(id, run_id=run_id).signal("roll_over")
+    for kind in _OPEN_FOR_GOOD:  # Asked for all at once, SQLite would read every task.
+        runs = runs_on(deployment.names.admission_queue, kind)
+        for run in await first_page(deployment, f"{runs} AND {OPEN} AND StartTime < {at(before)}"):
+            id, run_id = run.execution.workflow_id, run.execution.run_id
+            with unless_missing():
+                await deployment.temporal.get_workflow_handle(id, run_id=run_id).signal("roll_over")

@@ -25,7 +25,7 @@ from sluicegate.model.logs import log
 from sluicegate.recovery.listing import first_page
 from sluicegate.store.deployment import Deployment, was_reset
 from sluicegate.store.missing import describe
-from sluicegate.store.names import with_id
+from sluicegate.store.queries import with_id
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow

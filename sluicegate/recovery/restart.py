@@ -38,7 +38,8 @@ from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, STATUS, keyword, quoted
+from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, keyword
+from sluicegate.store.queries import OPEN, SENT, quoted, runs_on
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
@@ -115,9 +116,8 @@ class Restarter:
         if await has_admission(self._deployment, provider):
             return True
         query = (
-            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
-            f"{PROVIDER.name} = {quoted(keyword(provider))} AND "
-            f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING')"
+            f"{runs_on(self._deployment.names.task_queue)} AND "
+            f"{PROVIDER.name} = {quoted(keyword(provider))} AND {SENT}"
         )
         return bool(await first_page(self._deployment, query))
 
@@ -131,9 +131,7 @@ class Restarter:
         old = LEDGER.unpack(remains.state) if remains else blank
         old, whole = await self._with_controls(handle, LedgerWorkflow, LEDGER, old, remains)
         admissions = await first_page(
-            deployment,
-            f"TaskQueue = {quoted(names.admission_queue)} AND "
-            f"WorkflowType = '{ADMISSION_WORKFLOW}' AND ExecutionStatus = 'Running'",
+            deployment, f"{runs_on(names.admission_queue, ADMISSION_WORKFLOW)} AND {OPEN}"
         )
         listed = (names.provider(run.execution.workflow_id) for run in admissions)
         borrowed = {}

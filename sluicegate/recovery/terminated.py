@@ -6,12 +6,12 @@ from contextlib import suppress
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from sluicegate.model.units import utc
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.finals import settle_on_final
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import PAGE_WORKFLOW, TASK_WORKFLOW, quoted
+from sluicegate.store.names import PAGE_WORKFLOW
+from sluicegate.store.queries import all_tasks, at
 from sluicegate.store.retries import warning_on_failure
 
 _INDEX_LAG = 3600.0
@@ -37,10 +37,9 @@ class Terminated:
             bookmark = await describe(self._bookmark)
             self._since = await bookmark.memo_value(_MEMO) if bookmark else 0.0
         query = (
-            f"WorkflowType = '{TASK_WORKFLOW}' AND "
-            f"TaskQueue = {quoted(self._deployment.names.task_queue)} AND "
+            f"{all_tasks(self._deployment.names)} AND "
             "(ExecutionStatus = 'Terminated' OR ExecutionStatus = 'TimedOut') AND "
-            f"CloseTime > {quoted(utc(self._since).isoformat())}"
+            f"CloseTime > {at(self._since)}"
         )
         pages = [page async for page in list_pages(self._deployment, query)]
         runs = {run.execution.run_id: run for page in pages for run in page}

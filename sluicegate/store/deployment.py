@@ -32,7 +32,8 @@ from sluicegate.admission.messages import Message
 from sluicegate.model.errors import ConfigError
 from sluicegate.store.key_check import KeyCheck
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import Names, with_id
+from sluicegate.store.names import Names
+from sluicegate.store.queries import with_id
 from sluicegate.store.singletons import Directory, read_directory
 
 Handle = WorkflowHandle[Any, Any]

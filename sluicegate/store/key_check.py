@@ -20,10 +20,10 @@ from temporalio.converter import PayloadCodec, WorkflowSerializationContext
 from temporalio.service import RPCError
 
 from sluicegate.model.errors import ConfigError
-from sluicegate.model.units import utc
 from sluicegate.store.encryption import PLAIN, Encryption
 from sluicegate.store.missing import describe
-from sluicegate.store.names import PAGE_WORKFLOW, Names, quoted
+from sluicegate.store.names import PAGE_WORKFLOW, Names
+from sluicegate.store.queries import at, quoted
 from sluicegate.store.singletons import DIRECTORY_MEMO
 
 _OWN_CODEC = "custom"
@@ -165,7 +165,7 @@ class KeyCheck(client.Interceptor):
         names = self._names
         older = await self._temporal.count_workflows(
             f"WorkflowId STARTS_WITH {quoted(names.task_queue + '/')} AND "
-            f"WorkflowId != {quoted(names.keys)} AND StartTime < {quoted(utc(moment).isoformat())}"
+            f"WorkflowId != {quoted(names.keys)} AND StartTime < {at(moment)}"
         )
         return older.count > 0
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,28 +62,9 @@ def digest(name: str) -> str:
     return hashlib.sha512(name.encode()).hexdigest()
 
 
-def quoted(text: str) -> str:
-    """A string literal of Temporal's list queries."""
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
-
-
-def one_of(texts: Iterable[str]) -> str:
-    """What follows IN in a list query."""
-    return f"({', '.join(map(quoted, texts))})"
-
-
 def searchable(text: str) -> str:
     """As much of its beginning as a list query can match."""
     return re.split(r'["\\]', text)[0]
-
-
-def with_id(*workflow_ids: str) -> str:
-    """A list query for workflows' runs. Where `keyword` would be needed, it finds others too."""
-    whole = [id for id in workflow_ids if searchable(id) == id]
-    starts = {searchable(id) for id in workflow_ids if searchable(id) != id}
-    terms = [f"WorkflowId IN {one_of(whole)}"] if whole else []
-    terms += [f"WorkflowId STARTS_WITH {quoted(start)}" for start in sorted(starts)]
-    return f"({' OR '.join(terms)})"
 
 
 @dataclass(frozen=True)

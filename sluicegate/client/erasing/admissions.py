@@ -16,10 +16,9 @@ from sluicegate.admission.state import STATE
 from sluicegate.client.connection import WORKER_TIMEOUT, NoWorker, needing_a_worker
 from sluicegate.client.erasing.footprints import Footprint
 from sluicegate.client.runs import Run, pauses, search
-from sluicegate.model.units import utc
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import quoted, with_id
+from sluicegate.store.queries import open_since, with_id
 
 _LATE_MESSAGES = 60.0
 """How long after a task's end its workers' messages may still reach admission."""
@@ -74,10 +73,7 @@ class Admissions:
         """Those that were open at this time or began later, up to the present one."""
         admission = self._deployment.admission(provider)
         present = await describe(admission)
-        query = (
-            f"{with_id(admission.id)} AND "
-            f"(ExecutionStatus = 'Running' OR CloseTime >= {quoted(utc(since).isoformat())})"
-        )
+        query = f"{with_id(admission.id)} AND {open_since(since)}"
         async for _ in pauses("list the runs of admission"):
             runs = [run for run in await search(self._deployment, query) if run.id == admission.id]
             if not present or present.close_time or present.run_id in {r.run_id for r in runs}:

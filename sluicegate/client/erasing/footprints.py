@@ -9,7 +9,6 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 
 from sluicegate.admission.state import Holder
 from sluicegate.client.connection import ask
-from sluicegate.client.listing import all_tasks
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput
@@ -17,8 +16,9 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.finals import settle_on_final
 from sluicegate.store.jobs import find_job, trace_job
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import FINAL_BATCH_WORKFLOW, FINAL_WORKFLOW, quoted
+from sluicegate.store.names import FINAL_BATCH_WORKFLOW, FINAL_WORKFLOW
 from sluicegate.store.purchases import Receipt
+from sluicegate.store.queries import all_tasks, quoted
 from sluicegate.store.shapes import TaskOutcome
 from sluicegate.store.tasks import read_life, read_purchases
 
@@ -183,7 +183,7 @@ async def _unshared_pages(
         return []
     written = runs[0].start_time, runs[-1].close_time or runs[-1].start_time
     query = (
-        f"{all_tasks(deployment)} AND ExecutionStatus = 'Completed' AND "
+        f"{all_tasks(deployment.names)} AND ExecutionStatus = 'Completed' AND "
         f"CloseTime >= {quoted(written[0].isoformat())} AND "
         f"StartTime <= {quoted(written[1].isoformat())}"
     )
