@@ -3,6 +3,7 @@
 import re
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 from sluicegate import Client, Config
 from sluicegate.client.connection import connect_local
@@ -32,16 +33,16 @@ def plan(database, query):
             f"AND ({terms}) AND TemporalNamespaceDivision IS NULL ORDER BY "
             "coalesce(close_time, '9999-12-31 23:59:59+00:00') DESC, start_time DESC, run_id"
         )
-        return set(re.findall(r"USING INDEX (\w+)", str(steps.fetchall())))
+        return set(re.findall(r"USING INDEX (\w+)", str(steps.fetchall()))) or {"no index"}
 
 
 async def test_a_search_reads_only_the_runs_that_may_match(tmp_path, monkeypatch):
     async with embedded_server(tmp_path, ui=False, sync=False) as server:
         client = Client(await connect_local(server.address), config=Config.parse(""))
         deployment, service = client.deployment, client.temporal.workflow_service
-        real, queries = service.list_workflow_executions, []
+        queries = []
 
-        async def record(request, **options):
+        async def record(real, request, **options):
             queries.append(request.query)
             return await real(request, **options)
 
@@ -49,11 +50,13 @@ async def test_a_search_reads_only_the_runs_that_may_match(tmp_path, monkeypatch
             await search
             return plan(tmp_path / DATABASE, queries[-1])
 
-        monkeypatch.setattr(service, "list_workflow_executions", record)
+        for call in "list_workflow_executions", "count_workflow_executions":
+            monkeypatch.setattr(service, call, partial(record, getattr(service, call)))
 
         assert await indexes(deployment.runs_of("x")) == {"by_workflow_id"}
         assert await indexes(anext(client.list(status="RUNNING"), None)) == {"by_keyword_01"}
         assert await indexes(anext(client.list(tenant="t"), None)) == {"by_keyword_02"}
+        assert await indexes(client.count(tenant="t")) <= {"by_keyword_02", "by_status"}
         assert await indexes(Terminated(deployment).round()) == {"by_status"}
         assert await indexes(renew_old_runs(deployment)) == {"by_workflow_type"}
         audit = Audit(deployment)._open_workflows()

@@ -226,10 +226,7 @@ class Client:
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[TaskSummary]:
         """Unfinished tasks first, then the latest to end."""
-        count = 0
-        async for task in listing.list_tasks(self.deployment, filters):
-            if limit is not None and (count := count + 1) > limit:
-                return
+        async for task in listing.list_tasks(self.deployment, filters, limit):
             yield task
 
     async def page(

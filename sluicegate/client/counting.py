@@ -1,7 +1,5 @@
 """Counting tasks. The index counts all that it can, and only the other runs are read."""
 
-import asyncio
-
 from temporalio.client import WorkflowExecution
 
 from sluicegate.client.listing import LATER_RUN, Filters, Search, searching
@@ -11,6 +9,8 @@ from sluicegate.store.queries import all_tasks, one_of
 
 _AT_ONCE = 500
 """Ids in one query."""
+_FEW = 50
+"""Reading this many runs is cheaper than counting the later runs, which takes every task."""
 
 
 async def count_tasks(deployment: Deployment, filters: Filters) -> int:
@@ -31,11 +31,12 @@ async def _count_replaced(search: Search, query: str) -> int:
     names it. A reset terminates a run, and copies it as if the copy were the first.
     """
     deployment, ids = search.deployment, set(search.reset)
-    later = f"{all_tasks(deployment.names)} AND ({LATER_RUN} OR ExecutionStatus = 'Terminated')"
-    unsuccessful = f"{query} AND ExecutionStatus NOT IN ('Running', 'Completed')"
-    sizes = await asyncio.gather(_count(deployment, later), _count(deployment, unsuccessful))
-    if min(sizes):
-        shorter = later if sizes[0] < sizes[1] else unsuccessful
+    shorter = f"{query} AND ExecutionStatus IN ('Failed', 'Canceled', 'Terminated', 'TimedOut')"
+    size = await _count(deployment, shorter)
+    if size > _FEW:
+        later = f"{all_tasks(deployment.names)} AND ({LATER_RUN} OR ExecutionStatus = 'Terminated')"
+        size, shorter = min((size, shorter), (await _count(deployment, later), later))
+    if size:
         ids |= {run.id async for run in deployment.temporal.list_workflows(shorter)}
 
     replaced: list[str] = []

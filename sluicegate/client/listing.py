@@ -1,5 +1,6 @@
 """Finding tasks through Temporal's visibility, which may lag by a moment."""
 
+import math
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,6 +52,9 @@ _CUT_SHORT = {
 }
 LATER_RUN = f"{FIRST_RUN.name} IS NULL"
 """A query for the runs that may not be their tasks' first."""
+LARGEST_PAGE = 1000
+_SMALLEST_PAGE = 100
+"""Some filters are not in the index, so a list of one task may have to read many."""
 _LAST_CHARACTER = "\uffff"
 _POLLED = (Status.SUBMITTED, Status.RUNNING)
 _NEVER_RETRIED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.COMPLETED)
@@ -142,11 +146,17 @@ class Search:
         return task
 
 
-async def list_tasks(deployment: Deployment, filters: Filters) -> AsyncIterator[TaskSummary]:
+async def list_tasks(
+    deployment: Deployment, filters: Filters, limit: int | None = None
+) -> AsyncIterator[TaskSummary]:
+    left = math.inf if limit is None else limit
     with searching():
         search = await Search.begin(deployment, filters)
-        async for run in deployment.temporal.list_workflows(search.query):
+        size = int(min(max(left, _SMALLEST_PAGE), LARGEST_PAGE))
+        runs = deployment.temporal.list_workflows(search.query, page_size=size)
+        while left > 0 and (run := await anext(runs, None)):
             if task := await search.match(run):
+                left -= 1
                 yield task
 
 

@@ -4,12 +4,11 @@ import base64
 import zlib
 from contextlib import suppress
 
-from sluicegate.client.listing import Filters, Search, searching
+from sluicegate.client.listing import LARGEST_PAGE, Filters, Search, searching
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import TaskPage, TaskSummary
 from sluicegate.store.deployment import Deployment
 
-LARGEST_PAGE = 1000
 _MOST_SKIPPED = 5000
 """Some filters are not in the index. A page ends early rather than read past more runs."""
 

@@ -43,7 +43,8 @@ async def test_records_and_lists_need_no_worker(deploy, provider):
     await lists(client, ["terminated", "running"], status=["CANCELED", "RUNNING"])
     await lists(client, [], status=Status.FAILED)
     await lists(client, [], since=datetime.now(UTC) + timedelta(hours=1))
-    assert len([task async for task in client.list(limit=2)]) == 2
+    for limit, length in (0, 0), (2, 2), (9, 5):
+        assert len([task async for task in client.list(limit=limit)]) == length
     with pytest.raises(BadInput, match="unknown provider 'acne'"):
         await client.count(provider="acne")
 
@@ -76,6 +77,8 @@ async def test_a_count_is_exact_although_the_index_has_every_run(deploy, provide
 
     await lists(client, ids)
     await lists(client, ["ab", "abé"], status="CANCELED")
+    monkeypatch.setattr("sluicegate.client.counting._FEW", 0)
+    await lists(client, ids)
     await lists(client, ["ab", "abé", 'ab"'], id_prefix="ab")
     await lists(client, ["Ab"], id_prefix="A")
     await lists(client, ['ab"'], id_prefix='ab"')
@@ -97,6 +100,7 @@ async def test_a_count_reads_no_task_that_has_run_once(deploy, provider, monkeyp
     filters = {"status": "FAILED", "account": "k", "since": "1h", "until": "0s", "id_prefix": "b"}
     await lists(client, "abc", status="FAILED")
 
+    monkeypatch.setattr("sluicegate.client.counting._FEW", 0)
     monkeypatch.delattr("sluicegate.client.listing.read_summary")
     monkeypatch.delattr("sluicegate.client.counting.list_runs")
 

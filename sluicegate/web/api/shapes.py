@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt
 
-from sluicegate.client.paging import LARGEST_PAGE
+from sluicegate.client.listing import LARGEST_PAGE
 from sluicegate.model.config import TenantLimits
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import LONGEST_JOB_ID, Name, Status, TaskSpec
