@@ -205,7 +205,7 @@ async def test_a_row_that_temporal_has_forgotten_is_not_submitted_again(batch, s
 
     assert (result.exit_code, result.stdout) == (1, "1  UNKNOWN\n2  SUCCEEDED\n")
     assert provider.log.jobs_per_name() == {"a": 1, "b": 1}
-    # Release 0.1 took the ids from this column whatever --columns said.
+    # Without their column `id`, the rows would seem new.
     refused = await batch.invoke(*submit, "--columns", "name")
     assert (refused.exit_code, "--columns leaves out 'id'" in refused.stderr) == (2, True)
     assert (await batch.invoke(*submit, "--may-pay-twice")).exit_code == 0

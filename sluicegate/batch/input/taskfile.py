@@ -114,7 +114,7 @@ class TaskFile:
         self._columns.report(self.warn)
 
     def refuse_unsure_ids(self) -> None:
-        """For `submit`, which has no state to say if release 0.1 sent the file under other ids."""
+        """For `submit`, which cannot tell whether the file was sent before without `columns`."""
         left = {"id", "tenant"}.intersection(self._columns.unused_options)
         if left and not self.mapping:
             raise BadInput(
