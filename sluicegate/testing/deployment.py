@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
+from temporalio.api.testservice.v1 import SleepRequest
 from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.client import Client
@@ -14,6 +15,9 @@ from sluicegate.handlers.contract import Handler
 from sluicegate.model.config import Config
 from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.worker import Worker
+
+_LONGEST_SKIP = timedelta(minutes=10)
+"""In real time. The SDK's own call gives up after 30 s, which the polls on the way may outlast."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,10 @@ class TimeSkipping:
 
     async def skip(self, duration: DurationLike) -> None:
         """Move the clock on, firing the timers on the way. It never jumps while activities run."""
-        await self.environment.sleep(parse_duration(duration))
+        request = SleepRequest()
+        request.duration.FromTimedelta(timedelta(seconds=parse_duration(duration)))
+        service = self.environment.client.test_service
+        await service.unlock_time_skipping_with_sleep(request, timeout=_LONGEST_SKIP)
 
     async def now(self) -> datetime:
         return await self.environment.get_current_time()
