@@ -64,7 +64,8 @@ async def test_an_explicit_concurrency_is_used_although_no_submit_has_answered(d
 
     try:
         await until(lambda: len(handler.submits) == 60, timeout=25)
-        await waits_for(client, tasks[-1], "provider_concurrency")
+        [left] = (task for task in tasks if task.id not in handler.submits)
+        await waits_for(client, left, "provider_concurrency")
     finally:
         handler.answering.set()
     await all_succeed(tasks)
