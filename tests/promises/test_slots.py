@@ -119,6 +119,7 @@ async def test_tasks_without_account_or_tenant_take_no_part(deploy, make_provide
     await submit_each(client, "abc")
 
     await settles(client, running=3, waiting=2)
+    await until(lambda: len(provider.log.running) >= 3)
     await polled_again(provider)
 
     assert sorted(provider.log.names) == ["a", "b", "c"]

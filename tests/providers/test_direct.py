@@ -15,6 +15,7 @@ from tests.tasks import (
     reaches,
     settles,
     submit,
+    submit_each,
     waits_for,
 )
 
@@ -137,7 +138,7 @@ async def test_a_throttled_call_is_sent_again_and_an_empty_answer_is_not(provide
 async def test_a_budget_is_corrected_to_what_the_calls_report(make_provider, deploy):
     provider = make_provider(direct=True, usage={"tokens": lambda params: 10})
     client = await deploy(acme(provider, {"usage": {"tokens": 60}}, budget="100 tokens/month"))
-    tasks = [await submit(client, f"t{n}") for n in range(7)]
+    tasks = await submit_each(client, range(7))
     await until(lambda: len(provider.log.jobs) == 5)
     await settles(client, running=0, waiting=2)
     await waits_for(client, tasks[-1], "budget")
@@ -149,7 +150,7 @@ async def test_a_wrong_expression_stops_the_handler_and_keeps_the_backlog(provid
     wrong = {"call": {"path": "/answer", "result": "body.text"}}
     client = await deploy(acme(provider, wrong, concurrency=1))
     await client.pause("acme")
-    tasks = [await submit(client, f"t{n}") for n in range(12)]
+    tasks = await submit_each(client, range(12))
     await client.resume("acme")
 
     await waits_for(client, tasks[-1], "stopped")
