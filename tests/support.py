@@ -112,3 +112,15 @@ class PrivateServer:
     async def kill(self):
         os.kill(self.pid, signal.SIGKILL)
         await self._running.aclose()
+
+
+def record_calls(monkeypatch, owner, name):
+    """The list of the arguments of each call of an async function, from now on."""
+    calls, call = [], getattr(owner, name)
+
+    async def recording(*args, **options):
+        calls.append(args)
+        return await call(*args, **options)
+
+    monkeypatch.setattr(owner, name, recording)
+    return calls

@@ -4,18 +4,8 @@ from temporalio.bridge.services_generated import WorkflowService
 
 from sluicegate.recovery import audit, listing
 from sluicegate.testing import until
+from tests.support import record_calls
 from tests.tasks import acme, reaches, settles, submit
-
-
-def record_calls(monkeypatch, owner, name):
-    calls, call = [], getattr(owner, name)
-
-    async def recording(*args, **options):
-        calls.append(args)
-        return await call(*args, **options)
-
-    monkeypatch.setattr(owner, name, recording)
-    return calls
 
 
 async def rounds_pass(rounds, number):

@@ -5,9 +5,12 @@ import time
 
 import pytest
 from pydantic import BaseModel
+from temporalio.client import WorkflowHandle
 
 from sluicegate import BadInput, Handler, Status, Succeeded
+from sluicegate.activities.outbox import Outbox
 from sluicegate.testing import until
+from tests.support import record_calls
 from tests.tasks import acme, all_succeed, polled_again, settles, submit, submit_each, waits_for
 
 
@@ -114,6 +117,35 @@ async def test_one_task_can_be_paused_and_keeps_its_place(deploy, provider):
     await client.resume("acme")
     await all_succeed([held, newer])
     assert provider.log.names == ["free", "held", "newer"]
+
+
+async def test_a_pause_returns_only_once_the_task_has_shown_whether_it_was_in_time(
+    deploy, provider, monkeypatch
+):
+    asking, answering, ask = asyncio.Event(), asyncio.Event(), Outbox.ask
+
+    async def ask_slowly(*args):
+        asking.set()
+        await answering.wait()
+        return await ask(*args)
+
+    monkeypatch.setattr(Outbox, "ask", ask_slowly)
+    client = await deploy(acme(provider))
+    task = await submit(client, "x")
+    await asking.wait()
+    looks = record_calls(monkeypatch, WorkflowHandle, "describe")
+
+    pausing = asyncio.create_task(task.pause())
+    try:
+        await until(lambda: pausing.done() or sum(h.id.endswith("/task/x") for h, *_ in looks) > 3)
+        assert not pausing.done()
+    finally:
+        answering.set()
+    await pausing
+
+    await task.resume()
+    await all_succeed([task])
+    assert provider.log.names == ["x"]
 
 
 async def test_a_typo_pauses_nothing_and_says_so(deploy, provider):
