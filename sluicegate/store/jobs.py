@@ -41,6 +41,12 @@ from sluicegate.store.shapes import (
     TrackOrder,
 )
 
+_OPENING = 3
+"""The events of a run whose first workflow task has not ended."""
+_ACTIVITY_ENDS = {
+    f"activity_task_{end}" for end in ("completed", "failed", "timed_out", "canceled")
+}
+
 
 @dataclass
 class Trace:
@@ -102,6 +108,26 @@ async def read_progress(
     if SUBMIT_ACTIVITY in heartbeats:
         return Checkpoint.of(heartbeats[SUBMIT_ACTIVITY])
     return Search.of(heartbeats[FIND_ACTIVITY]) if FIND_ACTIVITY in heartbeats else None
+
+
+async def has_unheard_submit(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:
+    """Whether a submit has ended, and the workflow has yet to hear of it and publish its job."""
+    if not run.raw_description.HasField("pending_workflow_task") or run.history_length <= _OPENING:
+        return False
+    submit, unheard = None, False
+    async for event in deployment.handle(run).fetch_history_events():
+        if event.event_id > run.history_length:  # The run's memo is no newer than this.
+            break
+        kind = event.WhichOneof("attributes") or ""
+        about = getattr(event, kind)
+        match kind.removesuffix("_event_attributes"):
+            case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
+                submit, unheard = event.event_id, True
+            case ending if ending in _ACTIVITY_ENDS and about.scheduled_event_id == submit:
+                submit = None
+            case "workflow_task_completed" if submit is None:
+                unheard = False
+    return unheard
 
 
 async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:

@@ -22,7 +22,7 @@ from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Ending, Search
-from sluicegate.store.jobs import find_job, read_progress
+from sluicegate.store.jobs import find_job, has_unheard_submit, read_progress
 from sluicegate.store.missing import describe
 from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, Purchase, TaskOutcome
 
@@ -180,4 +180,6 @@ async def read_memos(deployment: Deployment, run: WorkflowExecution) -> tuple[Ta
             details.note(tracking.job_id, summary.submitted_at, tracking.polls)
         if ended:
             summary.status, summary.error = ended.status, ended.error
+    elif summary.status is Status.PENDING_SUBMIT and await has_unheard_submit(deployment, run):
+        summary.status = Status.SUBMITTING
     return summary, details

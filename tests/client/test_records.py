@@ -122,3 +122,23 @@ async def test_a_task_keeps_its_creation_and_its_jobs_through_retry_and_resolve(
         return [task.created_at async for task in client.list()] == [first.created_at]
 
     await until(listed)
+
+
+async def test_a_task_whose_workflow_has_not_heard_of_its_job_is_not_shown_as_waiting(
+    deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider))
+
+    async def only_the_history_has_the_job():
+        run = await client.deployment.task("x").describe()
+        return provider.log.jobs and not run.raw_description.pending_activities
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sluicegate.workflows.task.actions.submitting._note", lambda _: 1 / 0)
+        task = await submit(client, "x")
+        await until(only_the_history_has_the_job)
+
+        assert (await task.get()).status == Status.SUBMITTING
+        assert [id async for id in client.cancel_many()] == []
+
+    await all_succeed([task])
