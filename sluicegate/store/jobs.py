@@ -4,6 +4,7 @@ Histories decide, and not memos, since a history has every order and report in i
 the task lived to read them.
 """
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,8 @@ from sluicegate.store.shapes import (
     TrackOrder,
 )
 
+_INDEX_SECONDS = 10
+"""How long the search index is given to learn of a new run."""
 _OPENING = 3
 """The events of a run whose first workflow task has not ended."""
 _ACTIVITY_ENDS = {
@@ -132,8 +135,12 @@ async def has_unheard_submit(deployment: Deployment, run: WorkflowExecutionDescr
 
 async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
     """The last run that no reset made. A reset run has a copy of an old past, and adds nothing."""
-    runs = await deployment.runs_of(run.id)
-    if not any(each.run_id == run.run_id for each in runs):
+    for _ in range(_INDEX_SECONDS):
+        runs = await deployment.runs_of(run.id)
+        if any(each.run_id == run.run_id for each in runs):
+            break
+        await asyncio.sleep(1)
+    else:
         raise Unavailable(f"Temporal has not yet indexed the runs of {run.id}")
     for each in runs:
         described = await describe(deployment.handle(each))

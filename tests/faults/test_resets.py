@@ -3,6 +3,7 @@
 import pytest
 
 from sluicegate import Status
+from sluicegate.store.deployment import Deployment
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -168,7 +169,9 @@ async def test_on_final_hears_of_a_task_that_is_cancelled_just_after_its_reset(
     assert [record.error.code for record in records] == ["canceled"]
 
 
-async def test_a_reset_to_after_a_cancel_cancels_again_and_retry_has_the_result(deploy, provider):
+async def test_a_reset_to_after_a_cancel_cancels_again_and_retry_has_the_result(
+    deploy, provider, monkeypatch
+):
     client = await deploy(acme(provider))
     await client.pause("acme")
     task = await submit(client, "x")
@@ -178,10 +181,17 @@ async def test_a_reset_to_after_a_cancel_cancels_again_and_retry_has_the_result(
     cancelled_run = (await client.deployment.task("x").describe()).run_id
     await client.resume("acme")
     await all_succeed([await client.retry("x")])
+    runs_of, lagging = Deployment.runs_of, [True]
+
+    async def not_yet_indexed(deployment, id):
+        return [] if lagging and lagging.pop() else await runs_of(deployment, id)
+
+    monkeypatch.setattr(Deployment, "runs_of", not_yet_indexed)
 
     await reset(client, "x", -1, cancelled_run)
 
     assert (await task.wait()).status is Status.CANCELED
+    assert not lagging
     assert (await (await client.retry("x")).wait()).result == {"name": "x"}
     assert len(provider.log.submits) == 1
 
