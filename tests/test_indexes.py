@@ -47,16 +47,19 @@ async def test_a_search_reads_only_the_runs_that_may_match(tmp_path, monkeypatch
             return await real(request, **options)
 
         async def indexes(search):
+            queries.clear()
             await search
-            return plan(tmp_path / DATABASE, queries[-1])
+            return set().union(*(plan(tmp_path / DATABASE, query) for query in queries))
 
         for call in "list_workflow_executions", "count_workflow_executions":
             monkeypatch.setattr(service, call, partial(record, getattr(service, call)))
 
         assert await indexes(deployment.runs_of("x")) == {"by_workflow_id"}
-        assert await indexes(anext(client.list(status="RUNNING"), None)) == {"by_keyword_01"}
-        assert await indexes(anext(client.list(tenant="t"), None)) == {"by_keyword_02"}
-        assert await indexes(client.count(tenant="t")) <= {"by_keyword_02", "by_status"}
+        # Each of these three also looks for tasks that were reset, by status.
+        running, owned = client.list(status="RUNNING"), client.list(tenant="t")
+        assert await indexes(anext(running, None)) == {"by_keyword_01", "by_status"}
+        assert await indexes(anext(owned, None)) == {"by_keyword_02", "by_status"}
+        assert await indexes(client.count(tenant="t")) == {"by_keyword_02", "by_status"}
         assert await indexes(Terminated(deployment).round()) == {"by_status"}
         assert await indexes(renew_old_runs(deployment)) == {"by_workflow_type"}
         audit = Audit(deployment)._open_workflows()

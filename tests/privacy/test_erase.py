@@ -129,6 +129,11 @@ async def test_budgets_and_rates_count_an_erased_task_after_a_rebuild(deploy, pr
     await all_succeed([await read(client, "a", 9, used=4, tenant="t")])
     await all_succeed([await read(client, "b", 3, used=3, tenant="t")])
     await nothing_is_held(client)
+
+    async def both_are_indexed():
+        return await client.count(status="SUCCEEDED") == 2
+
+    await until(both_are_indexed)
     before = await client.usage(by=["tenant", "handler", "day"])
 
     await client.erase("a")
