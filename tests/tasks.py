@@ -56,6 +56,12 @@ async def taken_up(client, task):
     await until(ran, interval=0.02)
 
 
+def let_jobs_end(*providers):
+    for provider in providers:
+        provider.job_seconds = 0.3
+        provider.finish()
+
+
 async def outcomes(tasks):
     return [record.status for record in await asyncio.gather(*(task.wait() for task in tasks))]
 

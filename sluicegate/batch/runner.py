@@ -7,7 +7,7 @@ interruption leaves waiting are held on the server until a later run wants them.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from sluicegate.batch.downloads import Downloads
@@ -24,7 +24,8 @@ from sluicegate.model.files import files_in
 from sluicegate.model.logs import log
 from sluicegate.model.records import ErrorCode, Record, Status
 from sluicegate.store.jobs import find_job
-from sluicegate.store.tasks import describe_task
+from sluicegate.store.missing import unless_missing
+from sluicegate.store.tasks import describe_task, step_ended
 
 T = TypeVar("T")
 
@@ -79,7 +80,9 @@ class Runner:
         await _each(unsettled, self._look_up)
         if self._spending.maximum:
             # Each must get its turn under the maximum, and a worker may have sent it just now.
-            await _each([k for k, s in self._open.items() if s in _UNSENT], self._pause_and_look)
+            unsent = [key for key, status in self._open.items() if status in _UNSENT]
+            await _each(unsent, self._hold)
+            await _each(unsent, self._look_up_held)
         waiting = {key for key, status in self._open.items() if status in _UNSENT}
         self._tasks = tasks = self._state.tasks()
 
@@ -107,7 +110,7 @@ class Runner:
         ids = [task.id async for task in self._client.list(status=_UNSENT)]
         of_batches = [id for id in ids if TASK_ID.match(id)]
         others = [id for id in of_batches if not id.startswith(own)]
-        await _each(others, lambda id: self._client.task(id).pause())
+        await _each(others, self._pause)
         return len(ids) - len(of_batches)
 
     async def run(self, window: int, ended: Callable[[], None]) -> None:
@@ -128,9 +131,8 @@ class Runner:
                 group.create_task(finish(step))
             async for step in feed(self._unpaid, self._waiting):
                 await room.acquire()
-                if self._open.get(step.key) is Status.SUBMITTING:
-                    self._spending.expect(step.key)
-                elif not await self._spending.reserve(step):
+                counted = self._open.get(step.key) is Status.SUBMITTING
+                if not await self._spending.reserve(step, counted=counted):
                     break
                 await self._start(step, began)
                 group.create_task(finish(step))
@@ -154,9 +156,11 @@ class Runner:
             self._open[key] = record.status
             if record.status is Status.PENDING_SUBMIT:
                 self._spending.settle(key, record)
+            else:
+                self._spending.count_sent(key)
 
-    async def _pause_and_look(self, key: str) -> None:
-        await self._hold(key)
+    async def _look_up_held(self, key: str) -> None:
+        await self._step_ended(key)
         await self._look_up(key)
 
     def _end(self, key: str, record: Record) -> None:
@@ -174,11 +178,20 @@ class Runner:
             self._state.mark(key, Stage.UNKNOWN)
 
     async def _hold(self, key: str) -> None:
-        with suppress(TaskNotFound):
-            await self._client.task(self._state.task_id(key)).pause()
+        await self._pause(self._state.task_id(key))
         del self._open[key]
 
+    async def _pause(self, id: str) -> None:
+        """Unlike `Task.pause`, this does not wait, since the next task may be sent meanwhile."""
+        with reaching_temporal(), unless_missing():
+            await self._client.deployment.task(id).signal("pause")
+
+    async def _step_ended(self, key: str) -> None:
+        with reaching_temporal():
+            await step_ended(self._client.deployment, self._state.task_id(key))
+
     async def _withdraw(self, key: str) -> None:
+        await self._step_ended(key)
         # Now that it is held, a task that still waits cannot start between these two calls.
         record = await self._get(key)
         if record and record.status is Status.PENDING_SUBMIT:

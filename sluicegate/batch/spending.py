@@ -93,18 +93,26 @@ class Spending:
         """Note a task that an earlier run has sent and counted, and that this run now follows."""
         self._open.add(key)
 
-    async def reserve(self, step: Step) -> bool:
-        """Count a row that is about to start. False if it cannot fit, whatever the others use."""
-        own = step.estimate
-        while not _fits([self.used, own], self.maximum):
+    def count_sent(self, key: str) -> None:
+        """Count a task that a worker has sent since it was seen waiting, and so counted as free."""
+        charged, own = self._charges.get(key, {}), self._estimates.get(key, {})
+        self._charge(key, charged | {u: max(own[u], charged.get(u, ZERO)) for u in own})
+
+    async def reserve(self, step: Step, *, counted: bool) -> bool:
+        """Count a row that is about to start. False if it cannot fit, whatever the others use.
+
+        One whose submit is under way is `counted` already, but may yet come back unsent.
+        """
+        more = {} if counted else step.estimate
+        while not _fits([self.used, more], self.maximum):
             if not self._open:
-                self.stopped_at = own
+                self.stopped_at = step.estimate
                 return False
             self._ended.clear()
             await self._ended.wait()
         self._open.add(step.key)
-        self._estimates[step.key] = own
-        self._charge(step.key, total([self._charges.get(step.key, {}), own]))
+        self._estimates[step.key] = step.estimate
+        self._charge(step.key, total([self._charges.get(step.key, {}), more]))
         return True
 
     def settle(self, key: str, record: Record | None) -> None:

@@ -13,9 +13,15 @@ from sluicegate.model.errors import TaskNotFound, WaitTimeout
 from sluicegate.model.records import Record, Status, TaskSummary
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.missing import describe, unless_missing
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.shapes import BY_TENANT
-from sluicegate.store.tasks import describe_task, read_record, read_request, read_summary
+from sluicegate.store.tasks import (
+    describe_task,
+    read_record,
+    read_request,
+    read_summary,
+    step_ended,
+)
 
 T = TypeVar("T", bound=TaskSummary)
 
@@ -96,12 +102,8 @@ class Task:
     async def pause(self) -> None:
         """Hold the task before its submit. One that is past that goes on, as `get` then shows."""
         await self._signal("pause")
-        # A step that a worker has already begun cannot see the signal, and may start the submit.
-        begun, interval = await self._step_begun(), _WATCH_INTERVAL / 64
-        while begun:
-            await asyncio.sleep(interval := min(2 * interval, _WATCH_INTERVAL))
-            if await self._step_begun() != begun:
-                break
+        with reaching_temporal():
+            await step_ended(self._deployment, self._global_id)
 
     async def resume(self) -> None:
         """Through a tenant's view, this ends only a pause that was made through it."""
@@ -119,12 +121,6 @@ class Task:
                 if _news(await read_summary(self._deployment, run)) != shown:
                     await self._describe()  # The id may be another tenant's by now.
                     return await self._record(run)
-
-    async def _step_begun(self) -> int:
-        """When a worker took the workflow task that is under way, or 0."""
-        with reaching_temporal():
-            run = await describe(self._deployment.task(self._global_id))
-        return run.raw_description.pending_workflow_task.started_time.ToNanoseconds() if run else 0
 
     async def _record(self, run: WorkflowExecutionDescription) -> Record:
         record = await read_record(self._deployment, run)

@@ -15,6 +15,7 @@ from temporalio.client import (
 )
 from temporalio.exceptions import ApplicationError
 
+from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import TaskNotFound
 from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
@@ -51,6 +52,24 @@ async def describe_task(
     if description is None:
         raise TaskNotFound(f"no task has the id {id[:200]!r}")
     return description
+
+
+async def step_ended(deployment: Deployment, id: str) -> None:
+    """Wait for the workflow task that a worker has begun, if any.
+
+    It cannot see a pause that has come since, so it may still start the submit.
+    """
+
+    async def begun() -> int:
+        run = await describe(deployment.task(id))
+        return run.raw_description.pending_workflow_task.started_time.ToNanoseconds() if run else 0
+
+    first, looks = await begun(), 0
+    while first:
+        await asyncio.sleep(backoff(looks, first=0.03, longest=0.5))
+        if await begun() != first:
+            return
+        looks += 1
 
 
 async def read_life(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:

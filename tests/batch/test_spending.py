@@ -1,13 +1,19 @@
 """What `run` says that a batch will use, and `--max-usage`, judged from the provider's log."""
 
+import asyncio
 import json
 import signal
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
 
-from sluicegate.testing import until
+from sluicegate.batch.runner import Runner
+from sluicegate.batch.spending import Spending
+from sluicegate.testing import Fault, until
+from tests.support import record_calls
+from tests.tasks import let_jobs_end, settles, waits_for
 
 PRICED = {"usage": {"pages": "params.pages"}, "prices": {"usd": {"pages": 0.1}}}
 
@@ -93,18 +99,18 @@ async def test_a_retry_counts_both_jobs(batch, serve, priced, provider):
     assert provider.log.used("pages") == 30
 
 
-async def test_rows_that_a_kill_left_waiting_are_held_to_it(batch, serve, priced, provider):
-    client = await serve(provider, handlers=priced)
+async def kill_while_all_wait(batch, client, count):
     await client.pause("acme")
-    batch.write(*rows(5))
+    batch.write(*rows(count))
     process = batch.spawn()
-
-    async def all_wait():
-        return await client.count() == 5
-
-    await until(all_wait)
+    await settles(client, waiting=count)
     process.send_signal(signal.SIGKILL)
     process.wait()
+
+
+async def test_rows_that_a_kill_left_waiting_are_held_to_it(batch, serve, priced, provider):
+    client = await serve(provider, handlers=priced)
+    await kill_while_all_wait(batch, client, 5)
 
     await batch.run("--max-usage", "0 usd")
     await client.resume("acme")
@@ -113,6 +119,56 @@ async def test_rows_that_a_kill_left_waiting_are_held_to_it(batch, serve, priced
     await batch.run()
     assert set(provider.log.jobs_per_name().values()) == {1}
     assert batch.statuses() == ["SUCCEEDED"] * 5
+
+
+async def test_a_row_that_is_sent_just_before_it_is_held_counts(
+    batch, serve, make_provider, monkeypatch
+):
+    provider = make_provider(usage={"pages": "real"}, job_seconds=None)
+    config = {"handlers": {"ocr": provider.handler(**PRICED)}}
+    client = await serve(provider, **config, providers={"acme": {"concurrency": 1}})
+    await kill_while_all_wait(batch, client, 2)
+    hold, holding, sent = Runner._hold, threading.Event(), threading.Event()
+
+    async def hold_late(runner, key):
+        holding.set()
+        await until(sent.is_set)
+        await hold(runner, key)
+
+    monkeypatch.setattr(Runner, "_hold", hold_late)
+    reserves = record_calls(monkeypatch, Spending, "reserve")
+    running = asyncio.create_task(batch.run("--max-usage", "1 usd"))
+    try:
+        await until(holding.is_set)
+        await client.resume("acme")
+        await until(lambda: provider.log.polls)
+        sent.set()
+        await until(lambda: reserves)
+    finally:
+        sent.set()
+        let_jobs_end(provider)
+        await running
+
+    assert provider.log.used("pages") == 10
+    assert batch.statuses()[0] == "SUCCEEDED"
+
+
+async def test_a_row_whose_submit_comes_back_unsent_is_held_to_it(
+    batch, serve, priced, provider, monkeypatch
+):
+    provider.on_submit.inject(Fault.error(429))
+    client = await serve(provider, handlers=priced)
+    batch.write(*rows(1))
+    with monkeypatch.context() as patch:  # The task does not hear of the refusal yet.
+        patch.setattr("sluicegate.workflows.task.actions.submitting._note", lambda _: 1 / 0)
+        process = batch.spawn()
+        await until(lambda: provider.log.submits)
+        process.kill()
+        process.wait()
+        await asyncio.wait_for(batch.run("--max-usage", "0 usd"), 60)
+
+    await waits_for(client, await until(lambda: anext(client.list(), None)), "task_paused")
+    assert not provider.log.jobs
 
 
 async def test_a_batch_of_release_0_1_0_counts_by_its_estimates(batch, serve, priced, provider):

@@ -119,9 +119,7 @@ async def test_one_task_can_be_paused_and_keeps_its_place(deploy, provider):
     assert provider.log.names == ["free", "held", "newer"]
 
 
-async def test_a_pause_returns_only_once_the_task_has_shown_whether_it_was_in_time(
-    deploy, provider, monkeypatch
-):
+async def test_a_tasks_pause_waits_for_a_step_that_cannot_see_it(deploy, provider, monkeypatch):
     asking, answering, ask = asyncio.Event(), asyncio.Event(), Outbox.ask
 
     async def ask_slowly(*args):
@@ -132,7 +130,7 @@ async def test_a_pause_returns_only_once_the_task_has_shown_whether_it_was_in_ti
     monkeypatch.setattr(Outbox, "ask", ask_slowly)
     client = await deploy(acme(provider))
     task = await submit(client, "x")
-    await asking.wait()
+    await until(asking.is_set)
     looks = record_calls(monkeypatch, WorkflowHandle, "describe")
 
     pausing = asyncio.create_task(task.pause())

@@ -7,6 +7,7 @@ from sluicegate.testing import until
 from tests.tasks import (
     acme,
     all_succeed,
+    let_jobs_end,
     nothing_is_held,
     polled_again,
     settles,
@@ -22,12 +23,6 @@ def two_providers(a, b, quota, **limits_of_a):
         "providers": {"a": limits_of_a},
         "tenants": {"*": {"quota": quota}},
     }
-
-
-def let_jobs_end(*providers):
-    for provider in providers:
-        provider.job_seconds = 0.3
-        provider.finish()
 
 
 async def test_an_account_runs_exactly_its_limit(deploy, make_provider):
