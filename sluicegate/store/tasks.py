@@ -62,7 +62,9 @@ async def step_ended(deployment: Deployment, id: str) -> None:
 
     async def begun() -> int:
         run = await describe(deployment.task(id))
-        return run.raw_description.pending_workflow_task.started_time.ToNanoseconds() if run else 0
+        if run is None or run.close_time:
+            return 0
+        return run.raw_description.pending_workflow_task.started_time.ToNanoseconds()
 
     first, looks = await begun(), 0
     while first:
