@@ -20,10 +20,7 @@ class Providers:
             name: SimulatedProvider(**its, findable=find).__enter__()
             for name, its in TRAITS.items()
         }
-        for provider in self._all.values():
-            provider.on_poll.rule = lambda poll: (
-                Fault.ended() if poll.params.get("expires") else None
-            )
+        self.calm()
 
     def handlers(self):
         return {name: provider.handler(name) for name, provider in self._all.items()}
@@ -60,9 +57,12 @@ class Providers:
         self._all[name].up()
 
     def calm(self):
-        """Forget the faults that no request has met."""
+        """Forget the faults that no request has met, and keep the one that tasks ask for."""
         for provider in self._all.values():
             provider.calm()
+            provider.on_poll.rule = lambda poll: (
+                Fault.ended() if poll.params.get("expires") else None
+            )
 
 
 class _Manager(BaseManager):

@@ -34,7 +34,6 @@ async def run(options, directory):
             await _storm(stage, options)
             await _wait_for_ends(stage)
             stage.note("every task has ended")
-            stage.providers.calm()
             await _wait_for_slots(stage)
             stage.note("every slot is free")
             for provider in plan.RATES:
@@ -70,10 +69,13 @@ async def _storm(stage, options):
     }
     async with asyncio.timeout(_PATIENCE) as patience, asyncio.TaskGroup() as group:
         group.create_task(_see_through(stage, specs, patience))
-        for strike in plan.schedule(options.seed, len(specs), often, options.short):
-            while stage.providers.submits() < strike.after and not stage.all_ended.is_set():  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
-            group.create_task(faults.strike(strike.fault, random.Random(strike.seed)))
+        async with asyncio.TaskGroup() as strikes:
+            for strike in plan.schedule(options.seed, len(specs), often, options.short):
+                while stage.providers.submits() < strike.after and not stage.all_ended.is_set():  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+                strikes.create_task(faults.strike(strike.fault, random.Random(strike.seed)))
+        # Or the last task to look for its job would meet all that are left, half a minute apart.
+        stage.providers.calm()
 
 
 async def _see_through(stage, specs, patience):
