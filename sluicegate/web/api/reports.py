@@ -1,0 +1,44 @@
+"""Routes that report on limits and usage."""
+
+from typing import Annotated
+
+from fastapi import Query
+
+from sluicegate.client import TenantClient
+from sluicegate.model.errors import BadInput
+from sluicegate.model.records import Name
+from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, UsageRow
+from sluicegate.web.api import queries
+from sluicegate.web.api.common import View, WholeClient, new_router
+from sluicegate.web.auth import OperatorOrReader
+from sluicegate.web.hiding import seen_by
+
+router = new_router("limits")
+
+
+@router.get("/status")
+async def status(client: WholeClient, caller: OperatorOrReader) -> DeploymentStatus:
+    """Limits, use, backlog, pauses and stops."""
+    return seen_by(caller, await client.status())
+
+
+@router.get("/changes")
+async def changes(client: WholeClient, caller: OperatorOrReader) -> list[Change]:
+    """The last 1,000 pauses, resumes, resolves and changes of limits, newest first."""
+    return [seen_by(caller, change) for change in await client.changes()]
+
+
+@router.get("/usage")
+async def usage(query: Annotated[queries.UsageQuery, Query()], view: View) -> list[UsageRow]:
+    """Add up the jobs submitted in a time, with a row for each group."""
+    return await view.usage(**{name: value for name, value in query if value is not None})
+
+
+@router.get("/budgets")
+async def budgets(view: View, tenant: Name | None = None) -> list[LimitUse]:
+    """A tenant's budgets, and how much of each it has used. A tenant need not name itself."""
+    if not isinstance(view, TenantClient):
+        view = view.for_tenant(tenant or "")
+    elif tenant not in (None, view.tenant):
+        raise BadInput(f"this view is for tenant {view.tenant!r} alone")
+    return await view.budgets()
