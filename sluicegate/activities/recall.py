@@ -13,8 +13,8 @@ from sluicegate.model.backoff import backoff
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_missing
-from sluicegate.store.names import PROVIDER, STATUS, keyword
-from sluicegate.store.queries import quoted, runs_on
+from sluicegate.store.names import PROVIDER, STATUS
+from sluicegate.store.queries import runs_on, with_name
 from sluicegate.store.retries import cause, persistently, warn_retrying
 from sluicegate.store.shapes import Waiting
 
@@ -37,7 +37,7 @@ class Recaller:
         request = ListWorkflowExecutionsRequest(
             namespace=temporal.namespace,
             query=f"{runs_on(names.task_queue)} AND ExecutionStatus = 'Running' AND "
-            f"{PROVIDER.name} = {quoted(keyword(provider))} AND {STATUS.name} != 'RUNNING'",
+            f"{with_name(PROVIDER, provider)} AND {STATUS.name} != 'RUNNING'",
             page_size=_BATCH,
             next_page_token=bytes.fromhex(order.cursor),
         )

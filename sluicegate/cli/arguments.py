@@ -1,7 +1,8 @@
 """Turning what was typed into values, before anything is connected."""
 
 import sys
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ from pydantic_core import from_json
 
 from sluicegate.model.errors import BadInput
 from sluicegate.model.params import MAX_BYTES
+from sluicegate.model.units import parse_duration
 
 TaskArgument = Annotated[str, typer.Argument(metavar="ID", help="The task's id.")]
 MayPayTwiceFlag = Annotated[
@@ -25,12 +27,18 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def parse_time(option: str, text: str) -> datetime:
-    """Read an ISO 8601 time. Without a zone, it is local time."""
+@contextmanager
+def naming(option: str) -> Iterator[None]:
+    """Put an option's name before any complaint about its value."""
     try:
-        return datetime.fromisoformat(text).astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise BadInput(f"{option}: {text!r} is not a time; write 2030-01-31T09:00Z") from None
+        yield
+    except BadInput as error:
+        raise BadInput(f"{option}: {error}") from None
+
+
+def typed_duration(option: str, text: str) -> float:
+    with naming(option):
+        return parse_duration(text, typed=True)
 
 
 def parse_json(name: str, text: str) -> Any:

@@ -3,68 +3,62 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
-from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from sluicegate.cli.arguments import parse_time
+from sluicegate.cli.arguments import naming
 from sluicegate.cli.common import set_parameters
-from sluicegate.client.listing import ago, statuses
+from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput
+from sluicegate.model.filters import FILTERS
 
 T = TypeVar("T")
 
-_HELP = {
-    "status": "Such as FAILED. Repeat it, or separate with commas.",
-    "tenant": "Tasks of this tenant.",
-    "provider": "Tasks at this provider.",
-    "handler": "Tasks of this handler.",
-    "account": "Tasks of this account.",
-    "since": "Tasks created in the last 2h, or since an ISO 8601 time.",
-    "until": "Tasks created more than 2h ago, or before an ISO 8601 time.",
-}
-
 
 def with_filters(function: Callable[..., Awaitable[T]]) -> Callable[..., Coroutine[Any, Any, T]]:
-    """Put the options in place of the parameter `filters`, which gets them parsed.
+    """Put the options in place of the parameter `filters`, which gets them checked.
 
     Where the command has an option of its own by a filter's name, the filter is `--from-NAME`.
     """
     own = inspect.signature(function).parameters
-    options = {f"from_{name}" if name in own else name: name for name in _HELP}
+    options = {name: f"from_{name}" if name in own else name for name in FILTERS}
 
     @functools.wraps(function)
     async def run(**arguments: Any) -> T:
-        typed = {name: arguments.pop(option) for option, name in options.items()}
-        filters = {name: _parse(name, value) for name, value in typed.items() if value is not None}
+        filters = {}
+        for name, option in options.items():
+            if texts := arguments.pop(option):
+                is_time = FILTERS[name].kind == "time"
+                timezone = Config.load(arguments.get("config")).timezone if is_time else None
+                with naming(_flag(option)):
+                    filters[name] = _check(name, texts, timezone)
         return await function(filters=filters, **arguments)
 
     parameters = [each for each in own.values() if each.name != "filters"]
-    parameters += [_option(option, name) for option, name in options.items()]
+    parameters += [_parameter(option, name) for name, option in options.items()]
     set_parameters(run, parameters)
     return run
 
 
-def _option(option: str, name: str) -> inspect.Parameter:
-    flag = "--" + option.replace("_", "-")
-    about = typer.Option(flag, metavar=name.upper(), help=_HELP[name], rich_help_panel="Filters")
-    kind = list[str] | None if name == "status" else str | None
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _parameter(option: str, name: str) -> inspect.Parameter:
+    """Every option is a list, since typer would keep only the last of a repeated one."""
+    definition = FILTERS[name]
+    metavar = "CODE" if name == "error" else definition.kind.upper()
+    about = typer.Option(
+        _flag(option), metavar=metavar, help=definition.help, rich_help_panel="Filters"
+    )
+    annotation = Annotated[list[str] | None, about]
     return inspect.Parameter(
-        option, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, about]
+        option, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def _parse(name: str, value: Any) -> object:
-    if name == "status":
-        return statuses({"status": map(str.strip, ",".join(value).upper().split(","))})
-    if value == "":  # An unset shell variable must not widen a change to every task.
-        raise BadInput(f"--{name} is empty")
-    return parse_moment(f"--{name}", value) if name in ("since", "until") else value
-
-
-def parse_moment(option: str, text: str) -> datetime:
-    """Read an ISO 8601 time, or a duration that lies in the past."""
-    if "-" in text:
-        return parse_time(option, text)
-    return ago(text)
+def _check(name: str, texts: list[str], timezone: str | None) -> object:
+    if len(texts) > 1 and FILTERS[name].kind != "status":
+        raise BadInput("give it only once")
+    return FILTERS[name].check(",".join(texts), timezone, typed=True)

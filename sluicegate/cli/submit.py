@@ -10,7 +10,7 @@ import typer
 from sluicegate.batch.spool import spooled
 from sluicegate.batch.state import Stage
 from sluicegate.batch.submitted import submit_rows
-from sluicegate.cli.arguments import given, parse_json, parse_time
+from sluicegate.cli.arguments import given, naming, parse_json, typed_duration
 from sluicegate.cli.common import command, note, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.cli.progress import progress
@@ -22,7 +22,9 @@ from sluicegate.handlers.folder import refuse_paths_as_text
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, TaskConflict, TaskNotFound
 from sluicegate.model.records import Status, TaskSpec
+from sluicegate.model.times import parse_time
 from sluicegate.model.units import counted
+from sluicegate.model.usage import parse_quantities
 
 
 @command
@@ -52,7 +54,8 @@ async def submit(
         str | None, typer.Option(metavar="JSON", help="An object of your own, kept in the record.")
     ] = None,
     usage: Annotated[
-        str | None, typer.Option(metavar="JSON", help='Your own estimate, such as {"pages": 7}.')
+        str | None,
+        typer.Option(metavar="AMOUNTS", help='Your own estimate: "7 pages", or {"pages": 7}.'),
     ] = None,
     may_pay_twice: Annotated[
         bool, typer.Option("--may-pay-twice", help="Also create rows that Temporal has forgotten.")
@@ -62,16 +65,18 @@ async def submit(
     config: ConfigFile = None,
 ) -> int:
     settings = Config.load(config)
+    with naming("--at"):
+        start = None if at is None else parse_time(at, settings.timezone)
     options = given(
         tenant=tenant,
         account=account,
         provider=provider,
         priority=priority,
-        delay=delay,
-        at=None if at is None else parse_time("--at", at),
-        timeout=timeout,
+        delay=None if delay is None else typed_duration("--delay", delay),
+        at=start,
+        timeout=None if timeout is None else typed_duration("--timeout", timeout),
         metadata=None if metadata is None else parse_json("--metadata", metadata),
-        usage=None if usage is None else parse_json("--usage", usage),
+        usage=None if usage is None else _estimate(usage),
     )
     if rows.file or rows.dir:
         if params is not None or id is not None:
@@ -105,6 +110,13 @@ async def submit(
     else:
         say(task.id)
     return 0
+
+
+def _estimate(text: str) -> object:
+    if not text.lstrip(" .")[:1].isdigit():
+        return parse_json("--usage", text)
+    with naming("--usage"):
+        return parse_quantities(text)
 
 
 async def _submit_file(

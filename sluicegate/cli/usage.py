@@ -5,13 +5,16 @@ from typing import Annotated, Any, cast
 import typer
 
 from sluicegate.cli import render
+from sluicegate.cli.arguments import naming
 from sluicegate.cli.common import command, print_json, report, say, show
 from sluicegate.cli.controls import Provider, Reset, describe_change
-from sluicegate.cli.filters import parse_moment
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
 from sluicegate.model.budgets import parse_budget
+from sluicegate.model.config import Config
+from sluicegate.model.filters import USAGE_FILTERS
 from sluicegate.model.reports import UsageKey, units_of
+from sluicegate.model.times import parse_moment
 from sluicegate.model.usage import format_amount
 
 Budgets = Annotated[
@@ -29,21 +32,22 @@ async def usage(
         ),
     ] = None,
     since: Annotated[
-        str, typer.Option(metavar="TIME", help="Jobs of the last 2h, or since an ISO 8601 time.")
+        str, typer.Option(metavar="TIME", help=USAGE_FILTERS["since"], show_default=False)
     ] = "30d",
-    until: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Jobs from before then.")
-    ] = None,
-    tenant: Annotated[str | None, typer.Option(help="Jobs of this tenant.")] = None,
-    provider: Annotated[str | None, typer.Option(help="Jobs at this provider.")] = None,
-    handler: Annotated[str | None, typer.Option(help="Jobs of this handler.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help=USAGE_FILTERS["until"])] = None,
+    tenant: Annotated[str | None, typer.Option(help=USAGE_FILTERS["tenant"])] = None,
+    provider: Annotated[str | None, typer.Option(help=USAGE_FILTERS["provider"])] = None,
+    handler: Annotated[str | None, typer.Option(help=USAGE_FILTERS["handler"])] = None,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
     keys = cast(list[UsageKey], list(dict.fromkeys(",".join(by or ["provider"]).split(","))))
-    start = parse_moment("--since", since)
-    end = None if until is None else parse_moment("--until", until)
-    client = await Client.connect(config=config)
+    settings = Config.load(config)
+    with naming("--since"):
+        start = parse_moment(since, settings.timezone, typed=True)
+    with naming("--until"):
+        end = None if until is None else parse_moment(until, settings.timezone, typed=True)
+    client = await Client.connect(config=settings)
     rows = await client.usage(
         by=keys, since=start, until=end, tenant=tenant, provider=provider, handler=handler
     )

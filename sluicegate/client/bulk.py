@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from sluicegate.client import actions, changing, erasing, listing, resolving, restarting
 from sluicegate.client.changing import Changes
-from sluicegate.client.listing import Filters
 from sluicegate.client.logbook import author
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.task import Task
 from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.model.filters import Filters
 from sluicegate.model.logs import log
 from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment
@@ -26,7 +26,9 @@ _AT_ONCE = 8
 
 
 async def cancel(deployment: Deployment, filters: Filters) -> AsyncIterator[str]:
-    only = filters["status"] = actions.CANCEL.statuses(listing.statuses(filters))
+    only = filters["status"] = actions.CANCEL.statuses(
+        cast(list[Status], filters.get("status", []))
+    )
 
     began, tried = datetime.now(UTC), set[str]()
 
@@ -38,7 +40,7 @@ async def cancel(deployment: Deployment, filters: Filters) -> AsyncIterator[str]
 
     # The index lacks a task for a moment as it begins a run, and a miss here would be paid for.
     again = filters.copy()
-    again["until"] = min(began, listing.moment(filters.get("until")) or began)
+    again["until"] = min(began, cast(datetime, filters.get("until", began)))
     for each in (filters, again):
         async for id in _each(deployment, each, cancel_one):
             yield id
@@ -47,7 +49,7 @@ async def cancel(deployment: Deployment, filters: Filters) -> AsyncIterator[str]
 async def change(
     deployment: Deployment, filters: Filters, to: Changes, catalog: Callable[[], Catalog]
 ) -> AsyncIterator[str]:
-    filters["status"] = actions.CHANGE.statuses(listing.statuses(filters))
+    filters["status"] = actions.CHANGE.statuses(cast(list[Status], filters.get("status", [])))
 
     async def change_one(id: str, _: str) -> bool:
         await changing.change(deployment, id, to, catalog)
@@ -60,7 +62,7 @@ async def change(
 async def retry(
     deployment: Deployment, filters: Filters, *, may_pay_twice: bool
 ) -> AsyncIterator[Task]:
-    wanted = listing.statuses(filters)
+    wanted = cast(list[Status], filters.get("status", []))
     filters["status"] = actions.RETRY.statuses(wanted, may_pay_twice=may_pay_twice)
 
     async def retry_one(id: str, run_id: str) -> bool:
@@ -72,7 +74,7 @@ async def retry(
 
 
 async def resolve(deployment: Deployment, filters: Filters, by: str | None) -> AsyncIterator[Task]:
-    filters["status"] = actions.RESOLVE.statuses(listing.statuses(filters))
+    filters["status"] = actions.RESOLVE.statuses(cast(list[Status], filters.get("status", [])))
     count = 0
 
     async def resolve_one(id: str, run_id: str) -> bool:
@@ -98,7 +100,7 @@ async def resolve(deployment: Deployment, filters: Filters, by: str | None) -> A
 
 
 async def erase(deployment: Deployment, filters: Filters) -> AsyncIterator[str]:
-    filters["status"] = actions.ERASE.statuses(listing.statuses(filters))
+    filters["status"] = actions.ERASE.statuses(cast(list[Status], filters.get("status", [])))
     ids = [task.id async for task in listing.list_tasks(deployment, filters)]
     async for id, refusal in erasing.erase(deployment, ids):
         if refusal:

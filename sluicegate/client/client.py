@@ -36,14 +36,13 @@ from sluicegate.client import (
 from sluicegate.client.callbacks import Callbacks
 from sluicegate.client.changing import Changes
 from sluicegate.client.converters import configured_converter, with_converter
-from sluicegate.client.listing import Filters
 from sluicegate.client.logbook import author
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.selection import Chooser, matching
 from sluicegate.client.selectors import Selector
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
-from sluicegate.client.usage import Moment, usage
+from sluicegate.client.usage import usage
 from sluicegate.model.budgets import parse_budget
 from sluicegate.model.config import Config, Count
 from sluicegate.model.errors import (
@@ -54,8 +53,10 @@ from sluicegate.model.errors import (
     describe_invalid,
 )
 from sluicegate.model.files import files_in
+from sluicegate.model.filters import Filters, check_filters
 from sluicegate.model.records import Name, Record, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
+from sluicegate.model.times import Moment
 from sluicegate.model.units import DurationLike, parse_duration, parse_rate
 from sluicegate.model.usage import TASKS, UsageLike
 from sluicegate.store.changes import read_changes
@@ -226,41 +227,51 @@ class Client:
         self, *, limit: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[TaskSummary]:
         """Unfinished tasks first, then the latest to end."""
-        async for task in listing.list_tasks(self.deployment, filters, limit):
+        checked = check_filters(filters, self.config.timezone)
+        async for task in listing.list_tasks(self.deployment, checked, limit):
             yield task
 
     async def page(
         self, *, limit: int = 100, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> TaskPage:
         """One page of `list`. For the next, pass its `next_cursor` with the same filters."""
-        return await paging.page(self.deployment, filters, limit, cursor)
+        checked = check_filters(filters, self.config.timezone)
+        return await paging.page(self.deployment, checked, limit, cursor)
 
     async def count(self, **filters: Unpack[Filters]) -> int:
-        return await counting.count_tasks(self.deployment, filters)
+        return await counting.count_tasks(
+            self.deployment, check_filters(filters, self.config.timezone)
+        )
 
     def cancel_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Cancel by filter, by default only tasks that wait, and yield their ids."""
-        return bulk.cancel(self.deployment, filters)
+        return bulk.cancel(self.deployment, check_filters(filters, self.config.timezone))
 
     def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Change the waiting tasks that the filters match, and yield their ids."""
-        return bulk.change(self.deployment, filters, to, lambda: self.catalog)
+        return bulk.change(
+            self.deployment, check_filters(filters, self.config.timezone), to, lambda: self.catalog
+        )
 
     def retry_many(
         self, *, may_pay_twice: bool = False, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Retry by filter. A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`."""
-        return bulk.retry(self.deployment, filters, may_pay_twice=may_pay_twice)
+        return bulk.retry(
+            self.deployment,
+            check_filters(filters, self.config.timezone),
+            may_pay_twice=may_pay_twice,
+        )
 
     def resolve_many(
         self, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Fail every `SUBMIT_UNKNOWN` that the filters match as having no job."""
-        return bulk.resolve(self.deployment, filters, by)
+        return bulk.resolve(self.deployment, check_filters(filters, self.config.timezone), by)
 
     def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         """Erase the ended tasks that the filters match, and yield their ids as they are gone."""
-        return bulk.erase(self.deployment, filters)
+        return bulk.erase(self.deployment, check_filters(filters, self.config.timezone))
 
     # Providers and limits.
 
@@ -271,20 +282,17 @@ class Client:
         self,
         *,
         by: UsageKey | Sequence[UsageKey] = (),
-        since: Moment = "30d",
-        until: Moment = None,
+        since: Moment | None = "30d",
+        until: Moment | None = None,
         tenant: str | None = None,
         provider: str | None = None,
         handler: str | None = None,
     ) -> builtins.list[UsageRow]:
         """Add up the jobs submitted in a time, those of earlier tries too, with a row per group."""
         keys = [by] if isinstance(by, str) else by
-        only: dict[UsageKey, str | None] = {
-            "tenant": tenant,
-            "provider": provider,
-            "handler": handler,
-        }
-        return await usage(self.deployment, keys, (since, until), only, self.config.timezone)
+        names = {"tenant": tenant, "provider": provider, "handler": handler}
+        filters = check_filters({"since": since, "until": until, **names}, self.config.timezone)
+        return await usage(self.deployment, keys, filters, self.config.timezone)
 
     async def changes(self) -> builtins.list[Change]:
         """The last 1,000 pauses, resumes, resolves and changes of limits, newest first."""

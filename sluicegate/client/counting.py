@@ -2,8 +2,9 @@
 
 from temporalio.client import WorkflowExecution
 
-from sluicegate.client.listing import LATER_RUN, Filters, Search, searching
+from sluicegate.client.listing import LATER_RUN, Search, searching
 from sluicegate.client.runs import list_runs
+from sluicegate.model.filters import Filters
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.queries import all_tasks, one_of
 

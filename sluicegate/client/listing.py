@@ -1,11 +1,10 @@
 """Finding tasks through Temporal's visibility, which may lag by a moment."""
 
 import math
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
-from typing import NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, Self
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError
@@ -13,8 +12,8 @@ from temporalio.service import RPCError
 from sluicegate.client.connection import NoWorker, reaching_temporal
 from sluicegate.client.explaining import directory
 from sluicegate.model.errors import BadInput, unknown_name
+from sluicegate.model.filters import Filters, describes
 from sluicegate.model.records import Status, TaskSummary
-from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe
 from sluicegate.store.names import (
@@ -25,25 +24,20 @@ from sluicegate.store.names import (
     STATUS,
     TENANT,
     digest,
-    keyword,
-    searchable,
 )
-from sluicegate.store.queries import NOT_CONTINUED, OPEN, all_tasks, quoted
+from sluicegate.store.queries import (
+    NOT_CONTINUED,
+    OPEN,
+    all_tasks,
+    is_exact,
+    one_of,
+    open_since,
+    quoted,
+    searchable,
+    with_name,
+    with_prefix,
+)
 from sluicegate.store.tasks import read_summary
-
-
-class Filters(TypedDict, total=False):
-    status: Status | str | Iterable[Status | str] | None
-    tenant: str | None
-    provider: str | None
-    handler: str | None
-    account: str | None
-    id_prefix: str | None
-    since: datetime | DurationLike | None
-    """Created at or after this time, or within this long."""
-    until: datetime | DurationLike | None
-    """Created before this time, or longer ago than this."""
-
 
 # A workflow that was cut short never got to update its status attribute.
 _CUT_SHORT = {
@@ -56,17 +50,9 @@ LARGEST_PAGE = 1000
 _SMALLEST_PAGE = 100
 """Some filters are not in the index, so a list of one task may have to read many."""
 _LAST_CHARACTER = "\uffff"
+_FINAL = [status for status in Status if status.final]
 _POLLED = (Status.SUBMITTED, Status.RUNNING)
 _NEVER_RETRIED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.COMPLETED)
-
-
-def statuses(filters: Filters) -> list[Status]:
-    given = filters.get("status") or ()
-    names = [given] if isinstance(given, str) else list(given)
-    for name in names:
-        if name not in Status.__members__:
-            raise BadInput(unknown_name("status", name, Status.__members__))
-    return [Status(name) for name in names]
 
 
 @contextmanager
@@ -98,39 +84,30 @@ class Doubt(NamedTuple):
     none: str
 
 
+_EVERY_RUN = Doubt("WorkflowId IS NOT NULL", "WorkflowId IS NULL")
+
+
 @dataclass(frozen=True)
 class Search:
-    """Filters as a query of the index, and the checks that the index cannot make for every run."""
+    """Checked filters as a query of the index, which finds all their tasks and may find others."""
 
     deployment: Deployment
+    filters: Filters
     query: str
     doubts: list[Doubt]
-    account: str | None
-    id_prefix: str
-    since: datetime | None
-    until: datetime | None
     reset: set[str]
 
     @classmethod
     async def begin(cls, deployment: Deployment, filters: Filters) -> Self:
-        if unknown := filters.keys() - Filters.__optional_keys__:
-            raise BadInput(unknown_name("filter", min(unknown), Filters.__optional_keys__))
-        account, prefix = filters.get("account"), filters.get("id_prefix") or ""
-        since, until = moment(filters.get("since")), moment(filters.get("until"))
-        inexact = list(_inexact_terms(deployment, account, prefix, since, until))
-        query = " AND ".join([*_exact_terms(deployment, filters), *(term for term, _ in inexact)])
-        doubts = [doubt for _, doubt in inexact]
+        terms = list(_terms(deployment, filters))
+        tasks = f"{all_tasks(deployment.names)} AND {NOT_CONTINUED}"
+        query = " AND ".join([tasks, *(term for term, _ in terms)])
+        doubts = [doubt for _, doubt in terms if doubt]
         await check_names(deployment, filters.get("provider"), filters.get("handler"))
-        reset = await _reset_tasks(deployment)
-        return cls(deployment, query, doubts, account, prefix, since, until, reset)
+        return cls(deployment, filters, query, doubts, await _reset_tasks(deployment))
 
     def accepts(self, task: TaskSummary) -> bool:
-        return (
-            self.account in (None, task.account)
-            and task.id.startswith(self.id_prefix)
-            and (self.since is None or self.since <= task.created_at)
-            and (self.until is None or task.created_at < self.until)
-        )
+        return describes(self.filters, task)
 
     async def match(self, run: WorkflowExecution) -> TaskSummary | None:
         """The task of a run that the query found, unless it is to be left out."""
@@ -142,7 +119,7 @@ class Search:
             if latest is None or latest.run_id != run.run_id:
                 return None
             fresh = await read_summary(self.deployment, latest)
-            return fresh if fresh.status is task.status else task
+            return fresh if fresh.status is task.status and self.accepts(fresh) else task
         return task
 
 
@@ -190,55 +167,41 @@ async def _reset_tasks(deployment: Deployment) -> set[str]:
     return {run.id async for run in deployment.temporal.list_workflows(query)}
 
 
-def _exact_terms(deployment: Deployment, filters: Filters) -> Iterator[str]:
-    yield f"{all_tasks(deployment.names)} AND {NOT_CONTINUED}"
-    values = filters.get("tenant"), filters.get("provider"), filters.get("handler")
-    for key, value in zip((TENANT, PROVIDER, HANDLER), values, strict=True):
-        if value is not None:
-            yield f"{key.name} = {quoted(keyword(value))}"
-    if wanted := statuses(filters):
-        yield f"({' OR '.join(map(_has_status, wanted))})"
-
-
-def _inexact_terms(
-    deployment: Deployment,
-    account: str | None,
-    prefix: str,
-    since: datetime | None,
-    until: datetime | None,
-) -> Iterator[tuple[str, Doubt]]:
-    """For each of these filters, a query that finds all its tasks and may find others."""
-    if account is not None:
+def _terms(
+    deployment: Deployment, filters: Mapping[str, Any]
+) -> Iterator[tuple[str, Doubt | None]]:
+    """For each filter, a query that finds all its tasks, with a `Doubt` if it may find others."""
+    for field, key in ("tenant", TENANT), ("provider", PROVIDER), ("handler", HANDLER):
+        if name := filters.get(field):
+            yield with_name(key, name), None if is_exact(name) else _EVERY_RUN
+    if statuses := filters.get("status"):
+        yield f"({' OR '.join(map(_has_status, statuses))})", None
+    if account := filters.get("account"):
         doubt = Doubt(f"{ACCOUNT.name} IS NULL", f"{ACCOUNT.name} IS NOT NULL")
         named = f"{ACCOUNT.name} = {quoted(digest(account))}"
         yield f"({named} OR {doubt.some} AND {LATER_RUN})", doubt
-    if prefix:
-        start = deployment.names.task(searchable(prefix))
-        # SQLite's STARTS_WITH ignores case, and PostgreSQL's order may ignore punctuation. An id
-        # that passes both tests has the prefix.
-        span = f"BETWEEN {quoted(start)} AND {quoted(start + _LAST_CHARACTER)}"
-        doubt = Doubt(f"WorkflowId NOT {span}", f"WorkflowId {span}")
-        if searchable(prefix) != prefix:
-            doubt = Doubt("WorkflowId IS NOT NULL", "WorkflowId IS NULL")
-        yield f"WorkflowId STARTS_WITH {quoted(start)}", doubt
+    if prefix := filters.get("id_prefix"):
+        start, doubt = deployment.names.task(prefix), _EVERY_RUN
+        if searchable(start) == start:
+            # SQLite's STARTS_WITH ignores case, and PostgreSQL's order may ignore punctuation. An
+            # id that passes both tests has the prefix.
+            span = f"BETWEEN {quoted(start)} AND {quoted(start + _LAST_CHARACTER)}"
+            doubt = Doubt(f"WorkflowId NOT {span}", f"WorkflowId {span}")
+        yield with_prefix(start), doubt
+    # The index has neither a task's error nor its end, which comes a little before its run's.
+    if "error" in filters:
+        yield "ExecutionStatus != 'Completed'", _EVERY_RUN
+    if ended := filters.get("ended_since"):
+        over = f"(ExecutionStatus != 'Running' OR {STATUS.name} IN {one_of(_FINAL)})"
+        yield f"{open_since(ended.timestamp())} AND {over}", _EVERY_RUN
     # A task is older than its run if it has been retried or changed.
-    if since:
+    if since := filters.get("since"):
         doubt = Doubt(LATER_RUN, f"{FIRST_RUN.name} IS NOT NULL")
         yield f"StartTime >= {quoted(since.isoformat())}", doubt
-    if until:
+    if until := filters.get("until"):
         end = quoted(until.isoformat())
         doubt = Doubt(f"StartTime >= {end}", f"StartTime < {end}")
         yield f"({doubt.none} OR {LATER_RUN})", doubt
-
-
-def ago(duration: DurationLike) -> datetime:
-    return datetime.now(UTC) - timedelta(seconds=parse_duration(duration))
-
-
-def moment(given: datetime | DurationLike | None) -> datetime | None:
-    if given is None or isinstance(given, datetime):
-        return given and given.astimezone(UTC)
-    return ago(given)
 
 
 def _has_status(status: Status) -> str:

@@ -4,8 +4,9 @@ import base64
 import zlib
 from contextlib import suppress
 
-from sluicegate.client.listing import LARGEST_PAGE, Filters, Search, searching
+from sluicegate.client.listing import LARGEST_PAGE, Search, searching
 from sluicegate.model.errors import BadInput
+from sluicegate.model.filters import Filters
 from sluicegate.model.records import TaskPage, TaskSummary
 from sluicegate.store.deployment import Deployment
 

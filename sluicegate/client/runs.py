@@ -11,7 +11,7 @@ from temporalio.client import WorkflowExecution
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import Unavailable
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.queries import quoted, with_id
+from sluicegate.store.queries import with_id, with_prefix
 
 _PATIENCE = 300
 
@@ -26,7 +26,7 @@ async def list_runs(
 ) -> list[WorkflowExecution]:
     """Every run of the workflows with these ids, or ids that begin so. The oldest is first."""
     terms = [with_id(*ids)] if ids else []
-    terms += [f"WorkflowId STARTS_WITH {quoted(each)}" for each in prefixes]
+    terms += map(with_prefix, prefixes)
     runs = await search(deployment, " OR ".join(terms)) if terms else []
     return [run for run in runs if run.id in ids or run.id.startswith(prefixes)]
 

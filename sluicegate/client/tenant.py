@@ -10,12 +10,12 @@ from pydantic import BaseModel
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.explaining import ask_tenant
-from sluicegate.client.listing import Filters
 from sluicegate.client.task import Scope, Task
-from sluicegate.client.usage import Moment
 from sluicegate.model.errors import BadInput
+from sluicegate.model.filters import Filters
 from sluicegate.model.records import Record, TaskPage, TaskSummary
 from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageRow
+from sluicegate.model.times import Moment
 
 if TYPE_CHECKING:
     from sluicegate.client.client import Client, Options
@@ -102,8 +102,8 @@ class TenantClient:
         self,
         *,
         by: UsageKey | Sequence[UsageKey] = (),
-        since: Moment = "30d",
-        until: Moment = None,
+        since: Moment | None = "30d",
+        until: Moment | None = None,
         tenant: str | None = None,
         provider: str | None = None,
         handler: str | None = None,

@@ -2,39 +2,37 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import get_args
+from typing import Any, get_args
 
-from sluicegate.client.listing import LATER_RUN, check_names, moment, searching
+from sluicegate.client.listing import LATER_RUN, check_names, searching
 from sluicegate.model.budgets import zone_of
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Status
 from sluicegate.model.reports import UsageKey, UsageRow
-from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import Usage, total
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import HANDLER, PROVIDER, STATUS, keyword
+from sluicegate.store.names import HANDLER, PROVIDER, STATUS
 from sluicegate.store.purchases import read_receipts, runs_since
-from sluicegate.store.queries import quoted
+from sluicegate.store.queries import quoted, with_name
 from sluicegate.store.shapes import Purchase
 from sluicegate.store.tasks import read_life, read_purchases
-
-Moment = datetime | DurationLike | None
 
 
 async def usage(
     deployment: Deployment,
     by: Sequence[UsageKey],
-    period: tuple[Moment, Moment],
-    only: dict[UsageKey, str | None],
+    filters: Mapping[str, Any],
     timezone: str | None,
 ) -> list[UsageRow]:
+    """`filters` are those of `USAGE_FILTERS`, checked."""
     for key in by:
         if key not in get_args(UsageKey):
             raise BadInput(unknown_name("grouping", key, get_args(UsageKey)))
+    only = {key: filters[key] for key in get_args(UsageKey) if key in filters}
     await check_names(deployment, only.get("provider"), only.get("handler"))
-    start, end = map(moment, period)
+    start, end = filters.get("since"), filters.get("until")
     since, until = start.timestamp() if start else 0, end.timestamp() if end else math.inf
     query = f"{runs_since(deployment, since, only.get('tenant'))} AND {_may_have_jobs(end, only)}"
     latest: dict[str, tuple[datetime, str | None, list[Purchase]]] = {}
@@ -60,7 +58,7 @@ async def usage(
             "handler": job.handler,
             "day": f"{datetime.fromtimestamp(job.at, zone):%Y-%m-%d}",
         }
-        matches = all(value in (None, facts[key]) for key, value in only.items())
+        matches = all(value == facts[key] for key, value in only.items())
         if matches and since <= job.at < until:
             group = tuple(facts[key] for key in by)
             sums[group] = total([sums[group], job.usage])
@@ -70,7 +68,7 @@ async def usage(
     ]
 
 
-def _may_have_jobs(end: datetime | None, only: dict[UsageKey, str | None]) -> str:
+def _may_have_jobs(end: datetime | None, only: dict[UsageKey, str]) -> str:
     """A query that leaves out the backlog, and other first runs that can have no job to count.
 
     A later run may list earlier jobs, from any time and of any handler.
@@ -80,5 +78,5 @@ def _may_have_jobs(end: datetime | None, only: dict[UsageKey, str | None]) -> st
         terms.append(f"StartTime < {quoted(end.isoformat())}")
     for key, value in (PROVIDER, only.get("provider")), (HANDLER, only.get("handler")):
         if value is not None:
-            terms.append(f"{key.name} = {quoted(keyword(value))}")
+            terms.append(with_name(key, value))
     return f"({LATER_RUN} OR {' AND '.join(terms)})"

@@ -1,23 +1,29 @@
 """Budgets as people write them, and the calendar periods that they count in."""
 
-import re
 from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Literal, NamedTuple, cast, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from sluicegate.model.errors import BadInput
-from sluicegate.model.usage import TASKS, format_amount, parse_amount, parse_unit
+from sluicegate.model.units import UNIT_SECONDS, is_typed, read_rule, split_rules
+from sluicegate.model.usage import TASKS, format_amount
 
 Span = Literal["hour", "day", "week", "month"]
 
 QUARTER = 900
 """Every period of every time zone begins on a quarter of an hour, so usage is dated by those."""
 
-_BUDGET = re.compile(rf"\s*([\d.]+)\s*([^\s/\d.][^\s/]*)?\s*/\s*({'|'.join(get_args(Span))})\s*")
+_SPANS: dict[str, Span] = {
+    name: span
+    for span in get_args(Span)
+    for name in (span, *UNIT_SECONDS)
+    if UNIT_SECONDS.get(name) == UNIT_SECONDS.get(span)
+}
+"""Each way to write a period."""
 _MOST_BUDGETS = 8
 
 
@@ -39,21 +45,31 @@ class Period(NamedTuple):
     end: float
 
 
-def parse_budget(value: object) -> tuple[Budget, ...]:
-    """Return the budgets in "50 pages/month", or in a list such as ["20 usd/day", "900/week"]."""
-    items = value if isinstance(value, list | tuple) and not isinstance(value, Budget) else [value]
-    if len(items) > _MOST_BUDGETS:
+def parse_budget(value: object, *, typed: bool = False) -> tuple[Budget, ...]:
+    """Return the budgets in "50 pages/month, 20 usd/day", or in a list of such. "none" has none.
+
+    "900/week" counts tasks, unless a person `typed` it in a command or a form: they may have meant
+    the unit of the budget that it replaces.
+    """
+    rules = split_rules(value)
+    if len(rules) > _MOST_BUDGETS:
         raise BadInput(f"at most {_MOST_BUDGETS} budgets can be listed")
-    return tuple(item if isinstance(item, Budget) else _parse_one(item) for item in items)
+    if len(rules) == 1 and isinstance(rules[0], str) and rules[0].lower() == "none":
+        return ()
+    return tuple(rule if isinstance(rule, Budget) else _parse_one(rule, typed) for rule in rules)
 
 
-def _parse_one(value: object) -> Budget:
-    if not (match := _BUDGET.fullmatch(value) if isinstance(value, str) else None):
+def _parse_one(value: object, typed: bool) -> Budget:
+    if not ((rule := read_rule(value)) and (span := _SPANS.get(rule[2].lower()))):
         raise BadInput(
             f'{value!r:.60} is not a budget; write an amount, a unit and "/hour", "/day", "/week" '
             'or "/month", such as "50 pages/month"'
         )
-    return Budget(parse_amount(match[1]), cast(Span, match[3]), parse_unit(match[2] or TASKS))
+    limit, unit, _ = rule
+    budget = Budget(limit, span, unit or TASKS)
+    if typed and not unit:
+        raise BadInput(f'{value!r:.60} needs a unit; write "{budget}", or name another unit')
+    return budget
 
 
 def parse_timezone(name: str) -> str:
@@ -94,8 +110,12 @@ def period_of(span: Span, timezone: str | None, quarter: int) -> Period:
     return Period(f"{span} {first:%Y-%m-%d}", first.timestamp(), following.timestamp())
 
 
+def _budgets(value: object, info: ValidationInfo) -> tuple[Budget, ...]:
+    return parse_budget(value, typed=is_typed(info))
+
+
 Budgets = Annotated[
-    tuple[Budget, ...], BeforeValidator(parse_budget, json_schema_input_type=str | list[str])
+    tuple[Budget, ...], BeforeValidator(_budgets, json_schema_input_type=str | list[str])
 ]
 Timezone = Annotated[str, AfterValidator(parse_timezone)]
 OverBudget = Literal["fail", "wait"]

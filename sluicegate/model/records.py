@@ -6,26 +6,26 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
-from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid
 from sluicegate.model.markdown import code
 from sluicegate.model.units import Duration
 from sluicegate.model.usage import Amount, GivenUsage
 
-
-def _printable(limit: int) -> AfterValidator:
-    def check(text: str) -> str:
-        if not text or text != text.strip() or not text.isprintable():
-            raise ValueError("must be printable text, not empty and with no space at either end")
-        if len(text.encode()) > limit:
-            raise ValueError(f"must be at most {limit} bytes long")
-        return text
-
-    return AfterValidator(check)
+LONGEST_ID = 200
+"""With its prefix, a workflow id must fit the 255 characters of Temporal's SQL schema."""
+LONGEST_NAME = 100
 
 
-# With its prefix, a workflow id must fit the 255 characters of Temporal's SQL schema.
-TaskId = Annotated[str, _printable(200)]
-Name = Annotated[str, _printable(100)]
+def check_printable(text: str, limit: int) -> str:
+    if not text or text != text.strip() or not text.isprintable():
+        raise BadInput("must be printable text, not empty and with no space at either end")
+    if len(text.encode()) > limit:
+        raise BadInput(f"must be at most {limit} bytes long")
+    return text
+
+
+TaskId = Annotated[str, AfterValidator(lambda text: check_printable(text, LONGEST_ID))]
+Name = Annotated[str, AfterValidator(lambda text: check_printable(text, LONGEST_NAME))]
 
 LONGEST_JOB_ID = 8192
 """Enough for an id that is a whole signed URL."""

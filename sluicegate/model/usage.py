@@ -15,6 +15,12 @@ MOST_UNITS = 8
 ZERO = Decimal(0)
 
 _UNIT = re.compile(r"[a-z][a-z0-9_]{0,23}")
+NUMBER = r"\.?\d(?:[\d.,]*[\d.])?"
+"""A pattern for what may be an amount. `parse_amount` says whether it is one."""
+_GROUPED = re.compile(r"\s*[1-9]\d{0,2}(,\d{3})+(\.\d+)?\s*")
+_QUANTITY = re.compile(rf"({NUMBER})\s*([^\s/\d.,][^\s/]*)?")
+_BETWEEN_ITEMS = re.compile(r"(?<!\d),|,(?!\d)")
+_LONGEST_LIST = 500
 _LARGEST = Decimal(10**12)
 _SMALLEST = Decimal("1e-12")
 """Between these two, sums stay within the 28 digits that `Decimal` computes exactly."""
@@ -36,6 +42,8 @@ def parse_unit(value: object) -> str:
 
 def parse_amount(value: object) -> Decimal:
     """A float counts as the decimal that it prints as. Digits past the twelfth round up."""
+    if isinstance(value, str) and "," in value:
+        value = _without_commas(value)
     try:
         if isinstance(value, bool) or not isinstance(value, int | float | str | Decimal):
             raise InvalidOperation
@@ -45,6 +53,41 @@ def parse_amount(value: object) -> Decimal:
     except InvalidOperation:
         raise BadInput(f"{value!r:.40} is not an amount; write a number such as 7 or 0.5") from None
     return Decimal(format_amount(abs(amount).quantize(_SMALLEST, ROUND_UP)))
+
+
+def _without_commas(text: str) -> str:
+    """A comma may only mark thousands, since elsewhere it may be a decimal mark or a typo."""
+    if not _GROUPED.fullmatch(text):
+        raise BadInput(
+            f"{text!r:.40} is ambiguous; write decimals with a point, as in 1.5, and thousands "
+            "as 1,500 or 1500"
+        )
+    return text.replace(",", "")
+
+
+def split_list(text: str) -> list[str]:
+    """The items of "1,000 pages, 20 usd". A comma between two digits belongs to a number."""
+    if len(text) > _LONGEST_LIST:
+        raise BadInput(f"{text!r:.40} is over {_LONGEST_LIST} characters long")
+    return [item.strip() for item in _BETWEEN_ITEMS.split(text)]
+
+
+def read_quantity(text: str) -> tuple[Decimal, str | None] | None:
+    """The amount and the unit, if any, in "1,000 pages" or "20 USD". None for other text."""
+    if not (match := _QUANTITY.fullmatch(text.strip())):
+        return None
+    return parse_amount(match[1]), parse_unit(match[2].lower()) if match[2] else None
+
+
+def parse_quantities(text: str) -> Usage:
+    """Return the amounts in "7 pages, 0.5 usd". Of two in one unit, the smaller counts."""
+    usage: Usage = {}
+    for item in split_list(text):
+        amount, unit = read_quantity(item) or (ZERO, None)
+        if unit is None:
+            raise BadInput(f'{item!r:.40} is not an amount and a unit, such as "5 usd"')
+        usage[unit] = min(amount, usage.get(unit, amount))
+    return usage
 
 
 def format_amount(amount: Decimal | int) -> str:

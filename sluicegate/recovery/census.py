@@ -11,9 +11,9 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import JobRecord
 from sluicegate.store.jobs import find_job, read_hand_over
 from sluicegate.store.missing import describe
-from sluicegate.store.names import JOB_WORKFLOW, PROVIDER, keyword
+from sluicegate.store.names import JOB_WORKFLOW, PROVIDER
 from sluicegate.store.purchases import read_receipts
-from sluicegate.store.queries import all_tasks, at, quoted, runs_on
+from sluicegate.store.queries import all_tasks, at, runs_on, with_name
 from sluicegate.store.tasks import read_life
 
 _AT_ONCE = 20
@@ -25,7 +25,7 @@ async def take_census(deployment: Deployment, provider: str, sends_since: float)
     names, since = deployment.names, at(sends_since)
     tasks = (
         f"{all_tasks(names)} AND "
-        f"({PROVIDER.name} = {quoted(keyword(provider))} OR {PROVIDER.name} IS NULL) AND "
+        f"({with_name(PROVIDER, provider)} OR {PROVIDER.name} IS NULL) AND "
         f"(ExecutionStatus IN ('Running', 'Terminated', 'TimedOut') OR CloseTime > {since})"
     )
     jobs = f"{runs_on(names.task_queue, JOB_WORKFLOW)} AND ExecutionStatus != 'Completed'"

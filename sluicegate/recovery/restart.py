@@ -38,8 +38,8 @@ from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER, keyword
-from sluicegate.store.queries import OPEN, SENT, quoted, runs_on
+from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER
+from sluicegate.store.queries import OPEN, SENT, runs_on, with_name
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
@@ -117,7 +117,7 @@ class Restarter:
             return True
         query = (
             f"{runs_on(self._deployment.names.task_queue)} AND "
-            f"{PROVIDER.name} = {quoted(keyword(provider))} AND {SENT}"
+            f"{with_name(PROVIDER, provider)} AND {SENT}"
         )
         return bool(await first_page(self._deployment, query))
 

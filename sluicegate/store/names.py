@@ -54,17 +54,12 @@ def type_name(key: SearchAttributeKey[Any]) -> str:
 
 
 def keyword(name: str) -> str:
-    """A name as a search attribute. Temporal's SQL stores cannot match these two characters."""
-    return name if searchable(name) == name else digest(name)
+    """A name as a search attribute. Workflows write it, so a change here would break replay."""
+    return digest(name) if re.search(r'["\\]', name) else name
 
 
 def digest(name: str) -> str:
     return hashlib.sha512(name.encode()).hexdigest()
-
-
-def searchable(text: str) -> str:
-    """As much of its beginning as a list query can match."""
-    return re.split(r'["\\]', text)[0]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call
 from sluicegate.store.missing import describe
-from sluicegate.store.names import PROVIDER, STATUS, keyword
-from sluicegate.store.queries import NOT_CONTINUED, all_tasks, quoted
+from sluicegate.store.names import PROVIDER, STATUS
+from sluicegate.store.queries import NOT_CONTINUED, all_tasks, quoted, with_name
 from sluicegate.store.tasks import read_details, read_life
 
 _SEARCHED = 20_000
@@ -15,7 +15,7 @@ async def other_owner(deployment: Deployment, call: Call, job_id: str) -> str | 
     """Another task that has or had this job, among the provider's latest tasks that were sent."""
     query = (
         f"{all_tasks(deployment.names)} AND {NOT_CONTINUED} AND "
-        f"{PROVIDER.name} = {quoted(keyword(call.provider))} AND "
+        f"{with_name(PROVIDER, call.provider)} AND "
         f"{STATUS.name} != {quoted(Status.PENDING_SUBMIT)}"
     )
     async for run in deployment.temporal.list_workflows(query, limit=_SEARCHED):

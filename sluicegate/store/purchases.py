@@ -6,8 +6,8 @@ from temporalio.common import WorkflowIDConflictPolicy
 from sluicegate.model.units import utc
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_unsupported
-from sluicegate.store.names import PAGE_WORKFLOW, TENANT, keyword
-from sluicegate.store.queries import NOT_CONTINUED, all_tasks, open_since, quoted
+from sluicegate.store.names import PAGE_WORKFLOW, TENANT
+from sluicegate.store.queries import NOT_CONTINUED, all_tasks, open_since, quoted, with_name
 from sluicegate.store.shapes import Purchase
 
 _RECEIPT_MEMO = "sluicegate.receipt"
@@ -25,7 +25,7 @@ class Receipt(BaseModel):
 def runs_since(deployment: Deployment, since: float, tenant: str | None = None) -> str:
     """A list query for the runs of tasks that were still open at this time, or began later."""
     query = f"{all_tasks(deployment.names)} AND {NOT_CONTINUED} AND {open_since(max(since, 1))}"
-    return query if tenant is None else f"{query} AND {TENANT.name} = {quoted(keyword(tenant))}"
+    return query if tenant is None else f"{query} AND {with_name(TENANT, tenant)}"
 
 
 async def write_receipt(deployment: Deployment, id: str, receipt: Receipt) -> None:

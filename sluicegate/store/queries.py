@@ -1,9 +1,24 @@
-"""Terms of Temporal's list queries."""
+"""Terms of Temporal's list queries.
 
+Some characters of a literal do not reach the database as they were written:
+
+- SQL stores drop a `'` at either end, so a search for `acme'` finds `acme`.
+- They escape `"` and `\\` as only MySQL understands.
+- Elasticsearch, before server 1.32, keeps the backslash that escapes any of those three.
+- PostgreSQL's store takes every `?` for a placeholder.
+
+So a query has only the text before the first such character, and finds too much. A store may also
+ignore case, as SQLite does for `STARTS_WITH` and MySQL always. Whoever lists by an id or a name
+must therefore check each run of the answer.
+"""
+
+import re
 from collections.abc import Iterable
 
+from temporalio.common import SearchAttributeKey
+
 from sluicegate.model.units import utc
-from sluicegate.store.names import STATUS, TASK_WORKFLOW, Names, searchable
+from sluicegate.store.names import STATUS, TASK_WORKFLOW, Names, keyword
 
 OPEN = (
     "ExecutionStatus NOT IN "
@@ -15,9 +30,16 @@ SENT = f"{STATUS.name} IN ('SUBMITTING', 'SUBMITTED', 'RUNNING')"
 """The tasks that showed a submit or a job when they last wrote their status."""
 
 
+def searchable(text: str) -> str:
+    """As much of its beginning as a list query can match."""
+    return re.split(r"""['"\\?]""", text, maxsplit=1)[0]
+
+
 def quoted(text: str) -> str:
-    """A string literal."""
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+    """A string literal. For an id or a name, use `with_id`, `with_prefix` or `with_name`."""
+    if searchable(text) != text:
+        raise ValueError(f"a list query cannot match {text!r}")
+    return f"'{text}'"
 
 
 def one_of(texts: Iterable[str]) -> str:
@@ -45,9 +67,26 @@ def open_since(time: float) -> str:
 
 
 def with_id(*workflow_ids: str) -> str:
-    """Workflows' runs. Where `keyword` would be needed, it finds others too."""
+    """These workflows' runs, and perhaps others."""
     whole = [id for id in workflow_ids if searchable(id) == id]
     starts = {searchable(id) for id in workflow_ids if searchable(id) != id}
     terms = [f"WorkflowId IN {one_of(whole)}"] if whole else []
-    terms += [f"WorkflowId STARTS_WITH {quoted(start)}" for start in sorted(starts)]
-    return f"({' OR '.join(terms)})"
+    return f"({' OR '.join([*terms, *map(with_prefix, sorted(starts))])})"
+
+
+def with_prefix(prefix: str) -> str:
+    """The runs whose workflow ids begin so, and perhaps others."""
+    return f"WorkflowId STARTS_WITH {quoted(searchable(prefix))}"
+
+
+def with_name(key: SearchAttributeKey[str], name: str) -> str:
+    """The runs of a tenant, a provider or a handler, and perhaps others."""
+    if is_exact(name):
+        return f"{key.name} = {quoted(keyword(name))}"
+    start = searchable(name)
+    return f"{key.name} STARTS_WITH {quoted(start)}" if start else f"{key.name} IS NOT NULL"
+
+
+def is_exact(name: str) -> bool:
+    """Whether `with_name` can ask for the whole of this name."""
+    return searchable(stored := keyword(name)) == stored

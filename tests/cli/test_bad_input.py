@@ -46,7 +46,7 @@ def _configured(config_file, provider):
         ("list --since yesterday", "not a duration"),
         ("cancel", "either the ids of tasks, or filters"),
         ("cancel a --tenant t1", "either the ids of tasks, or filters"),
-        ("cancel --tenant '' --yes", "--tenant is empty"),
+        ("cancel --tenant '' --yes", "--tenant: it is empty"),
         ("cancel --status succeeded", "cannot be canceled"),
         ("retry --status failed,submit_unknown --yes", "--may-pay-twice"),
         ("resolve a", "--job-id"),

@@ -18,7 +18,7 @@ async def pages(view, limit, between=None, **filters):
 
 async def test_pages_are_the_list_in_pieces(deploy, provider, monkeypatch):
     # As for the tasks of release 0.1, the index finds more than the filter takes.
-    monkeypatch.setattr("sluicegate.client.listing._inexact_terms", lambda *_: ())
+    monkeypatch.setattr("sluicegate.client.listing._terms", lambda *_: ())
     client = await deploy(acme(provider))
     for n in range(24):
         account = "rare" if n in (1, 2, 3, 13, 22) else "usual"

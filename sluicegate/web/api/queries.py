@@ -1,52 +1,44 @@
 """Filters of tasks and of usage, as a request gives them."""
 
-from contextlib import suppress
-from datetime import datetime, timedelta
-from typing import Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
 from sluicegate.client.listing import LARGEST_PAGE
-from sluicegate.model.errors import BadInput
-from sluicegate.model.records import Name, Status
+from sluicegate.model.filters import FILTERS, USAGE_FILTERS, Definition
+from sluicegate.model.records import Status
 from sluicegate.model.reports import UsageKey
-from sluicegate.model.units import parse_duration
-from sluicegate.web.api.shapes import Given, _time
+from sluicegate.web.api.shapes import Given
 
 
-def _moment(value: object) -> datetime | timedelta:
-    with suppress(BadInput):
-        return timedelta(seconds=parse_duration(value))
-    try:
-        return _time(value)
-    except BadInput as error:
-        raise BadInput(f'for how long ago, write a duration such as "2h"; or {error}') from None
+def _field(definition: Definition, description: str) -> Any:
+    def check(value: object) -> object:
+        """A time stays as it was given, for the client to read in the file's time zone."""
+        checked = None if value is None else definition.check(value, None)
+        return value if definition.kind == "time" else checked
+
+    if definition.kind == "status":
+        return Annotated[list[Status], BeforeValidator(check)], Field([], description=description)
+    kind = str | float | None if definition.kind == "time" else str | None
+    return Annotated[kind, BeforeValidator(check)], Field(None, description=description)
 
 
-def _printable(text: object) -> object:
-    if isinstance(text, str) and not text.isprintable():
-        raise BadInput("must be printable text")
-    return text
+def _model(descriptions: Mapping[str, str]) -> type[Given]:
+    fields = {name: _field(FILTERS[name], text) for name, text in descriptions.items()}
+    return create_model("Filters", __base__=Given, **fields)
 
 
-Moment = Annotated[
-    datetime | timedelta, BeforeValidator(_moment, json_schema_input_type=str | float)
-]
+if TYPE_CHECKING:  # mypy takes no base class that is made at run time
+    _OfTasks = Given
+    _OfUsage = Given
+else:
+    _OfTasks = _model({name: definition.help for name, definition in FILTERS.items()})
+    _OfUsage = _model(USAGE_FILTERS)
 
 
-class Filter(Given):
+class Filter(_OfTasks):
     """Which tasks. What is left out matches all."""
-
-    status: list[Status] = []
-    tenant: Name | None = None
-    provider: Name | None = None
-    handler: Name | None = None
-    account: Name | None = None
-    id_prefix: Annotated[str, Field(max_length=200), BeforeValidator(_printable)] | None = None
-    since: Moment | None = None
-    """Created at or after this time, or within this long."""
-    until: Moment | None = None
-    """Created before this time, or longer ago than this."""
 
 
 class PageQuery(Filter):
@@ -55,11 +47,5 @@ class PageQuery(Filter):
     """The `next_cursor` of the page before."""
 
 
-class UsageQuery(Given):
-    by: list[UsageKey] = []
-    since: Moment | None = None
-    """30 days unless given."""
-    until: Moment | None = None
-    tenant: Name | None = None
-    provider: Name | None = None
-    handler: Name | None = None
+class UsageQuery(_OfUsage):
+    by: Annotated[list[UsageKey], Field(max_length=20)] = []

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Form, Response
 from fastapi.responses import StreamingResponse
@@ -13,9 +13,10 @@ from pydantic import BaseModel, ConfigDict
 
 from sluicegate.client import actions
 from sluicegate.client.changing import Changes
-from sluicegate.client.listing import Filters, statuses
 from sluicegate.model.errors import BadInput
+from sluicegate.model.filters import Filters
 from sluicegate.model.records import Record, Status
+from sluicegate.model.times import parse_moment
 from sluicegate.web import errors
 from sluicegate.web.dashboard import filters
 from sluicegate.web.dashboard.controls import attempt, whole_number
@@ -134,11 +135,13 @@ async def act_on_many(
     try:
         if not (choices.counted and choices.created_before):
             raise BadInput("look at the count first")
-        chosen["until"] = filters.moment(choices.created_before)
+        chosen["until"] = choices.created_before
         risky = action == "resolve" or choices.may_pay_twice
         if risky and await client.count(**chosen) > choices.counted:
             raise BadInput("more tasks match than were counted, so nothing was done")
-        if not risky and set(statuses(chosen)) & set(_RULES[action].risky):
+        if not risky and set(cast(list[Status], chosen.get("status", []))) & set(
+            _RULES[action].risky
+        ):
             raise BadInput("these tasks may have jobs; resolve them, or allow paying twice")
         changed: AsyncIterator[object]
         if action == "resolve":
@@ -160,7 +163,9 @@ async def act_on_many(
 def _chosen(action: Action, typed: dict[str, str]) -> Filters:
     chosen = filters.parse(typed)
     # The form asks whether the user is willing to pay twice.
-    chosen["status"] = _RULES[action].statuses(statuses(chosen), may_pay_twice=True)
+    chosen["status"] = _RULES[action].statuses(
+        cast(list[Status], chosen.get("status", [])), may_pay_twice=True
+    )
     return chosen
 
 
@@ -168,9 +173,11 @@ async def _counted_form(
     page: Page, action: Action, given: dict[str, str], code: int = 200, **values: Any
 ) -> Response:
     chosen = _chosen(action, given)
-    before = min(datetime.now(UTC), filters.moment(given.get("until", "0s")))
+    before = min(
+        datetime.now(UTC), parse_moment(given.get("until", "0s"), page.client.config.timezone)
+    )
     values |= {"count": await page.client.count(**chosen), "created_before": before.isoformat()}
-    values |= {"filters": given, "statuses": statuses(chosen)}
+    values |= {"filters": given, "statuses": cast(list[Status], chosen.get("status", []))}
     return page.render("act.html", code, action=action, task=None, **values)
 
 

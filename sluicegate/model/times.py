@@ -1,0 +1,41 @@
+"""Times as people write them."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from sluicegate.model.budgets import zone_of
+from sluicegate.model.errors import BadInput
+from sluicegate.model.units import DurationLike, parse_duration
+
+Moment = datetime | DurationLike
+"""A time, or how long ago it was."""
+
+_DATE = re.compile(r"\s*(\d{4}-|\d{8}T)")
+_EXAMPLES = '"2030-01-31 09:00" or "2030-01-31T09:00Z"'
+
+
+def parse_time(value: object, timezone: str | None) -> datetime:
+    """Return an ISO 8601 time in UTC. Text that names no zone is in `timezone`, or else in UTC.
+
+    A naive `datetime` is in this machine's zone, as everywhere in Python.
+    """
+    try:
+        if isinstance(value, str):
+            time = datetime.fromisoformat(re.sub(r"(?i) ?(utc|z)$", "Z", value.strip()))
+            value = time.replace(tzinfo=time.tzinfo or zone_of(timezone))
+        if isinstance(value, datetime):
+            return value.astimezone(UTC)
+    except (ValueError, OverflowError):
+        pass
+    raise BadInput(f"{value!r:.60} is not a time; write {_EXAMPLES}")
+
+
+def parse_moment(value: object, timezone: str | None, *, typed: bool = False) -> datetime:
+    """Return a time, or the time that lies a duration in the past."""
+    if isinstance(value, datetime) or (isinstance(value, str) and _DATE.match(value)):
+        return parse_time(value, timezone)
+    try:
+        ago = value.removesuffix(" ago") if isinstance(value, str) else value
+        return datetime.now(UTC) - timedelta(seconds=parse_duration(ago, typed=typed))
+    except BadInput as error:
+        raise BadInput(f"{error}. For a time, write {_EXAMPLES}") from None
