@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from sluicegate.client import BlockingTenantClient as BlockingTenantClient
     from sluicegate.client import Candidate as Candidate
     from sluicegate.client import Client as Client
+    from sluicegate.client import Outcome as Outcome
+    from sluicegate.client import Preview as Preview
     from sluicegate.client import Task as Task
     from sluicegate.client import TenantClient as TenantClient
     from sluicegate.client import consistent_hash as consistent_hash
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from sluicegate.model.errors import TaskConflict as TaskConflict
     from sluicegate.model.errors import TaskNotFound as TaskNotFound
     from sluicegate.model.errors import Unavailable as Unavailable
+    from sluicegate.model.errors import Unconfirmed as Unconfirmed
     from sluicegate.model.errors import WaitTimeout as WaitTimeout
     from sluicegate.model.files import File as File
     from sluicegate.model.records import ErrorCode as ErrorCode
@@ -70,6 +73,8 @@ export_lazily(
             "BlockingTenantClient",
             "Candidate",
             "Client",
+            "Outcome",
+            "Preview",
             "Task",
             "TenantClient",
             "consistent_hash",
@@ -109,6 +114,7 @@ export_lazily(
             "TaskConflict",
             "TaskNotFound",
             "Unavailable",
+            "Unconfirmed",
             "WaitTimeout",
         ],
         "model.files": ["File"],

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from sluicegate.admission.messages import Control, Pause, Resume, SetAccount, SetBudget, SetRate
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.terms import TenantTerms
-from sluicegate.model.reports import Change
+from sluicegate.model.reports import STILL_PAUSED, Change
 from sluicegate.model.units import format_duration, utc
 
 _FILES_VALUE = "as in the file"
@@ -14,6 +14,7 @@ _FILES_VALUE = "as in the file"
 def asked_for(provider: str, order: Control, now: float) -> Change:
     """What an order says by itself. Only admission knows what it replaces."""
     change = Change(at=utc(now), by=order.by, action="resume", provider=provider, after="open")
+    change.pending = True
     match order:
         case Pause(_, reason, seconds):
             change.action, change.reason = "pause", reason[:1000]
@@ -34,9 +35,14 @@ def asked_for(provider: str, order: Control, now: float) -> Change:
 def carry_out(admission: Admission, order: Control, now: float) -> Change:
     """Apply an order, and return it with the values in force before and after."""
     change = asked_for(admission.state.provider, order, now)
-    change.before = _in_force(admission, order, now)
+    change.before, change.pending = _in_force(admission, order, now), False
+    if isinstance(order, Pause) and admission.outlasts(order, now):
+        change.after = STILL_PAUSED
     admission.receive(order, now)
-    if not isinstance(order, Pause | Resume):
+    if isinstance(order, Pause):
+        paused = admission.pause(now)
+        change.until = utc(paused.until) if paused and paused.until else None
+    elif not isinstance(order, Resume):
         change.after = _in_force(admission, order, now)
     return change
 

@@ -275,6 +275,8 @@ class Pause:
     reason: str = ""
     seconds: Seconds | None = None
     id: str = ""
+    shorten: bool = True
+    """Replace the pause that is in force even if that would last longer."""
     kind: Literal["pause"] = "pause"
 
 

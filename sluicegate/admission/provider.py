@@ -144,6 +144,13 @@ class Admission:
         paused = self.state.paused
         return paused if paused and (paused.until is None or now < paused.until) else None
 
+    def outlasts(self, order: Pause, now: float) -> bool:
+        """Whether the pause in force stays, since the order would cut it short and may not."""
+        paused = self.pause(now)
+        if paused is None or order.seconds is None or order.shorten:
+            return False
+        return paused.until is None or paused.until > now + order.seconds
+
     def quiet_in(self, now: float) -> float:
         """Seconds until every grant that is out has been used or has lapsed."""
         ends = (holder.term.not_after for holder in self.holders.unsettled.values() if holder.token)
@@ -207,6 +214,8 @@ class Admission:
                 if concurrency is not None:
                     state.account_overrides[account] = concurrency
                 self._queue.offer_all_gates()
+            case Pause() if self.outlasts(message, now):
+                pass
             case Pause(by, reason, seconds):
                 until = None if seconds is None else now + seconds
                 state.paused = Paused(by[:200], reason[:1000], now, until)

@@ -49,23 +49,23 @@ _TASKS: Commands = {
     "list": ("tasks:list_tasks", "List tasks: unfinished ones first, then the latest to end."),
     "why": ("tasks:why", "Say what a task waits for, its place in line and its estimated start."),
     "cancel": (
-        "changes:cancel",
+        "actions:cancel",
         "Cancel tasks, by id or filter. A filter takes waiting tasks unless --status says more.",
     ),
     "change": (
-        "changes:change",
+        "actions:change",
         "Change tasks that wait, by id or filter. They keep their ids and their age.",
     ),
     "retry": (
-        "changes:retry",
-        "Run unsuccessful tasks again, by id or filter. Each asks about its old job first.",
+        "actions:retry",
+        "Run tasks again, by id or filter. A filter takes failed ones unless --status says more.",
     ),
     "resolve": (
-        "changes:resolve",
+        "actions:resolve",
         "Settle SUBMIT_UNKNOWN tasks with what the provider's own records show.",
     ),
     "erase": (
-        "changes:erase",
+        "actions:erase",
         "Delete ended tasks for good, by id or filter. An erased id can be bought again.",
     ),
 }
@@ -86,7 +86,7 @@ _LIMITS: Commands = {
     ),
     "changes": (
         "controls:changes",
-        "List the last 1,000 pauses, resumes, resolves and changes of limits, newest first.",
+        "List who paused, resumed, changed a limit or acted on many tasks, newest first.",
     ),
 }
 _LIMIT: Commands = {
@@ -98,9 +98,9 @@ _LIMIT: Commands = {
     ),
 }
 _BUDGET: Commands = {
-    "tenant": ("usage:tenant_budget", "Set how much a tenant may use, over all providers."),
-    "provider": ("usage:provider_budget", "Set how much may be used at a provider."),
-    "account": ("usage:account_budget", "Set how much an account may use."),
+    "tenant": ("controls:tenant_budget", "Set how much a tenant may use, over all providers."),
+    "provider": ("controls:provider_budget", "Set how much may be used at a provider."),
+    "account": ("controls:account_budget", "Set how much an account may use."),
 }
 
 

@@ -1,6 +1,7 @@
 """`pause`, `resume` and `limit`, which steer admission at run time, and `changes`, their log."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -8,11 +9,21 @@ from sluicegate.cli import render
 from sluicegate.cli.common import command, print_json, report, say, show
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
+from sluicegate.client.actions import controls
+from sluicegate.client.actions.base import Control
 from sluicegate.model.errors import BadInput
-from sluicegate.model.units import format_duration, parse_duration, parse_rate
 
 Provider = Annotated[str, typer.Argument(metavar="PROVIDER", help="The provider's name.")]
-Count = Annotated[int | None, typer.Argument(metavar="N", min=0, help="0 admits nothing.")]
+Account = Annotated[str, typer.Argument(metavar="ACCOUNT", help="The account's name.")]
+Tenant = Annotated[str, typer.Argument(metavar="TENANT", help="The tenant's name.")]
+Count = Annotated[str | None, typer.Argument(metavar="N", help="0 admits nothing.")]
+Rates = Annotated[
+    list[str] | None, typer.Argument(metavar="RATE...", help='Such as 5/s "900 tokens/min".')
+]
+Budgets = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="BUDGET...", help='Such as "50 pages/month", or none for no budget.'),
+]
 Reset = Annotated[
     bool, typer.Option("--reset", help="Return to the file's value, or to a tenant's plan.")
 ]
@@ -25,16 +36,14 @@ async def pause(
     duration: Annotated[
         str | None, typer.Option("--for", metavar="DURATION", help="Resume by itself after this.")
     ] = None,
+    shorten: Annotated[
+        bool, typer.Option("--shorten", help="Replace a pause that would last longer.")
+    ] = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    seconds = None if duration is None else parse_duration(duration)
-    if seconds == 0:
-        raise BadInput("--for must be longer than 0")
-    await (await Client.connect(config=config)).pause(provider, reason=reason, duration=seconds)
-    span = f"for {format_duration(seconds)}" if seconds else "until it is resumed"
-    facts = {"provider": provider, "paused": True, "reason": reason, "seconds": seconds}
-    report(f"Paused {provider} {span}.", facts, as_json)
+    given = {"provider": provider, "reason": reason, "duration": duration, "shorten": shorten}
+    await _carry_out(controls.Pause, given, as_json, config)
 
 
 @command
@@ -44,52 +53,81 @@ async def resume(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    await (await Client.connect(config=config)).resume(provider, reason=reason)
-    report(f"Resumed {provider}.", {"provider": provider, "paused": False}, as_json)
+    await _carry_out(controls.Resume, {"provider": provider, "reason": reason}, as_json, config)
 
 
 @command
 async def limit_rate(
     provider: Provider,
-    rates: Annotated[
-        list[str] | None, typer.Argument(metavar="RATE...", help='Such as 5/s "900 tokens/min".')
-    ] = None,
+    rates: Rates = None,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    windows = [str(window) for window in parse_rate(rates)] if rates else None
-    change = describe_change(windows and ", ".join(windows), reset)
-    await (await Client.connect(config=config)).limit_rate(provider, windows)
-    report(f"The rate of {provider} {change}.", {"provider": provider, "rate": windows}, as_json)
+    given = {"provider": provider, "rate": _limit(rates, reset)}
+    await _carry_out(controls.LimitRate, given, as_json, config)
 
 
 @command
 async def limit_account(
     provider: Provider,
-    account: Annotated[str, typer.Argument(metavar="ACCOUNT", help="The account's name.")],
+    account: Account,
     count: Count = None,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    change = describe_change(count, reset)
-    await (await Client.connect(config=config)).limit_account(provider, account, count)
-    facts = {"provider": provider, "account": account, "concurrency": count}
-    report(f"The concurrency of account {account} at {provider} {change}.", facts, as_json)
+    given = {"provider": provider, "account": account, "concurrency": _limit(count, reset)}
+    await _carry_out(controls.LimitAccount, given, as_json, config)
 
 
 @command
 async def limit_tenant(
-    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="The tenant's name.")],
+    tenant: Tenant,
     count: Count = None,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    change = describe_change(count, reset, tenant=True)
-    await (await Client.connect(config=config)).limit_tenant(tenant, count)
-    report(f"The quota of tenant {tenant} {change}.", {"tenant": tenant, "quota": count}, as_json)
+    given = {"tenant": tenant, "quota": _limit(count, reset)}
+    await _carry_out(controls.LimitTenant, given, as_json, config)
+
+
+@command
+async def tenant_budget(
+    tenant: Tenant,
+    budgets: Budgets = None,
+    reset: Reset = False,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> None:
+    given = {"tenant": tenant, "budget": _limit(budgets, reset)}
+    await _carry_out(controls.LimitBudget, given, as_json, config)
+
+
+@command
+async def provider_budget(
+    provider: Provider,
+    budgets: Budgets = None,
+    reset: Reset = False,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> None:
+    given = {"provider": provider, "budget": _limit(budgets, reset)}
+    await _carry_out(controls.LimitBudget, given, as_json, config)
+
+
+@command
+async def account_budget(
+    provider: Provider,
+    account: Account,
+    budgets: Budgets = None,
+    reset: Reset = False,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> None:
+    given = {"provider": provider, "account": account, "budget": _limit(budgets, reset)}
+    await _carry_out(controls.LimitBudget, given, as_json, config)
 
 
 @command
@@ -108,8 +146,15 @@ async def changes(as_json: AsJson = False, config: ConfigFile = None) -> None:
         say("Nothing has been changed at run time.")
 
 
-def describe_change(value: object, reset: bool, *, tenant: bool = False) -> str:
-    if reset == (value is not None):
+def _limit(typed: str | list[str] | None, reset: bool) -> str | list[str] | None:
+    if reset == (typed is not None):
         raise BadInput("give either the new limit, or --reset")
-    below = "its plan or the file" if tenant else "the file"
-    return f"follows {below} again" if reset else f"is now {value}"
+    return typed
+
+
+async def _carry_out(
+    kind: type[Control], typed: dict[str, Any], as_json: bool, config: Path | None
+) -> None:
+    action = kind.parse(typed, typed=True)
+    [change] = await (await Client.connect(config=config)).control(action)
+    report(f"{change}.", dict(change), as_json)

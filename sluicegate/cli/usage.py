@@ -1,26 +1,19 @@
-"""`usage` and `limit budget`: what was used, and how much may be."""
+"""`usage`: what jobs have used."""
 
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
 import typer
 
 from sluicegate.cli import render
 from sluicegate.cli.arguments import naming
-from sluicegate.cli.common import command, print_json, report, say, show
-from sluicegate.cli.controls import Provider, Reset, describe_change
+from sluicegate.cli.common import command, print_json, say, show
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
-from sluicegate.model.budgets import parse_budget
 from sluicegate.model.config import Config
 from sluicegate.model.filters import USAGE_FILTERS
 from sluicegate.model.reports import UsageKey, units_of
 from sluicegate.model.times import parse_moment
 from sluicegate.model.usage import format_amount
-
-Budgets = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="BUDGET...", help='Such as "50 pages/month", or none for no budget.'),
-]
 
 
 @command
@@ -63,50 +56,3 @@ async def usage(
         show(render.table([name.upper() for name in (*keys, *units)], cells))
     else:
         say("No job was submitted in that time.")
-
-
-@command
-async def tenant_budget(
-    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="The tenant's name.")],
-    budgets: Budgets = None,
-    reset: Reset = False,
-    as_json: AsJson = False,
-    config: ConfigFile = None,
-) -> None:
-    await _set(f"tenant {tenant}", budgets, reset, as_json, config, tenant=tenant)
-
-
-@command
-async def provider_budget(
-    provider: Provider,
-    budgets: Budgets = None,
-    reset: Reset = False,
-    as_json: AsJson = False,
-    config: ConfigFile = None,
-) -> None:
-    await _set(provider, budgets, reset, as_json, config, provider=provider)
-
-
-@command
-async def account_budget(
-    provider: Provider,
-    account: Annotated[str, typer.Argument(metavar="ACCOUNT", help="The account's name.")],
-    budgets: Budgets = None,
-    reset: Reset = False,
-    as_json: AsJson = False,
-    config: ConfigFile = None,
-) -> None:
-    owner = f"account {account} at {provider}"
-    await _set(owner, budgets, reset, as_json, config, provider=provider, account=account)
-
-
-async def _set(
-    owner: str, typed: list[str] | None, reset: bool, as_json: bool, config: Any, **whose: str
-) -> None:
-    budgets = None
-    if typed:
-        budgets = [] if typed == ["none"] else [str(budget) for budget in parse_budget(typed)]
-    shown = None if budgets is None else ", ".join(budgets) or "none"
-    change = describe_change(shown, reset, tenant="tenant" in whose)
-    await (await Client.connect(config=config)).limit_budget(budgets, **whose)
-    report(f"The budget of {owner} {change}.", {**whose, "budget": budgets}, as_json)

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from sluicegate.model.exports import export_lazily
 
 if TYPE_CHECKING:
+    from sluicegate.client.actions.applying import Outcome as Outcome
+    from sluicegate.client.actions.preview import Preview as Preview
     from sluicegate.client.blocking import BlockingClient as BlockingClient
     from sluicegate.client.blocking import BlockingTask as BlockingTask
     from sluicegate.client.blocking import BlockingTenantClient as BlockingTenantClient
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 export_lazily(
     __name__,
     {
+        "actions.applying": ["Outcome"],
+        "actions.preview": ["Preview"],
         "blocking": ["BlockingClient", "BlockingTask", "BlockingTenantClient"],
         "client": ["Client"],
         "selectors": ["Candidate", "consistent_hash", "least_active", "round_robin", "weighted"],

@@ -207,6 +207,8 @@ class BlockingClient(_Blocking[Client]):
     list = _blocking(Client.list)
     page = _blocking(Client.page)
     count = _blocking(Client.count)
+    preview = _blocking(Client.preview)
+    apply = _completed(Client.apply)
     submit_many = _tasks(Client.submit_many)
     cancel_many = _completed(Client.cancel_many)
     change_many = _completed(Client.change_many)
@@ -224,6 +226,7 @@ class BlockingClient(_Blocking[Client]):
     limit_tenant = _blocking(Client.limit_tenant)
     limit_budget = _blocking(Client.limit_budget)
     set_tenants = _blocking(Client.set_tenants)
+    control = _blocking(Client.control)
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:

@@ -32,7 +32,7 @@ from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import JOB_MEMO
-from sluicegate.store.tasks import read_details, read_life
+from sluicegate.store.tasks import describe_task, read_details, read_life
 
 if TYPE_CHECKING:
     from sluicegate.handlers.catalog import Catalog
@@ -97,7 +97,8 @@ async def _deliver(
         await _warn_if_stray(deployment, run, address, job_id)
     if not life.status.final:
         if not await _signal(deployment, run, callback):
-            run, life = await last_life(deployment, address.task_id)
+            latest = await describe_task(deployment, address.task_id)
+            run, life = await last_life(deployment, latest)
         # A task that waits to take a job back has left it with a job workflow so far.
         elif life.status is not Status.PENDING_SUBMIT or not await run.memo_value(JOB_MEMO, None):
             return
@@ -161,7 +162,7 @@ async def _settle(
         raise Unavailable("too many callbacks have named a job for this task")
     try:
         # A person who still takes the task for unknown must not discard its job and its result.
-        await resolve(deployment, id, job_id, correct=False, correctable=False)
+        await resolve(deployment, run, job_id, correct=False, correctable=False)
     except BadInput as error:
         words = loggable(str(error), encrypted=deployment.encrypted)
         log.warning("task %s: a callback did not settle it: %s", id, words)

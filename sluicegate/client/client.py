@@ -5,36 +5,25 @@ from __future__ import annotations
 import asyncio
 import builtins
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import temporalio.client
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError
 
 import sluicegate.handlers
-from sluicegate.admission.limits import Rule
-from sluicegate.admission.messages import Resume, SetAccount, SetBudget, SetRate
-from sluicegate.client import (
-    bulk,
-    changing,
-    connection,
-    controls,
-    counting,
-    erasing,
-    explaining,
-    listing,
-    paging,
-    resolving,
-    restarting,
-    starting,
-)
+from sluicegate.client import connection, counting, explaining, listing, paging, starting
+from sluicegate.client.actions import applying, controls
+from sluicegate.client.actions.applying import Outcome
+from sluicegate.client.actions.base import Actor, Control, TaskAction
+from sluicegate.client.actions.preview import Preview, by_filter, with_price
+from sluicegate.client.actions.tasks import Cancel, ChangeTask, Erase, Resolve, Retry, task_action
 from sluicegate.client.callbacks import Callbacks
-from sluicegate.client.changing import Changes
 from sluicegate.client.converters import configured_converter, with_converter
 from sluicegate.client.logbook import author
 from sluicegate.client.pressure import BackPressure
@@ -43,30 +32,31 @@ from sluicegate.client.selectors import Selector
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.client.usage import usage
-from sluicegate.model.budgets import parse_budget
-from sluicegate.model.config import Config, Count
+from sluicegate.model.config import Config
 from sluicegate.model.errors import (
-    BadInput,
-    ConfigError,
     InvalidTask,
     Unavailable,
-    describe_invalid,
 )
 from sluicegate.model.files import files_in
 from sluicegate.model.filters import Filters, check_filters
-from sluicegate.model.records import Name, Record, TaskPage, TaskSpec, TaskSummary
+from sluicegate.model.logs import log
+from sluicegate.model.records import Record, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
 from sluicegate.model.times import Moment
-from sluicegate.model.units import DurationLike, parse_duration, parse_rate
-from sluicegate.model.usage import TASKS, UsageLike
-from sluicegate.store.changes import read_changes
+from sluicegate.model.units import DurationLike
+from sluicegate.model.usage import UsageLike
+from sluicegate.store.changes import read_entries
 from sluicegate.store.deployment import Deployment
 
 if TYPE_CHECKING:
     from sluicegate.handlers.catalog import Catalog
     from sluicegate.handlers.contract import Handler
 
-_ACCOUNT_LIMIT: TypeAdapter[tuple[str, int | None]] = TypeAdapter(tuple[Name, Count | None])
+
+class Changes(TypedDict, total=False):
+    priority: int | None
+    account: str | None
+    handler: str | None
 
 
 class Options(TypedDict, total=False):
@@ -185,32 +175,32 @@ class Client:
     async def why(self, id: str) -> Explanation:
         return await explaining.why(self.deployment, await self.get(id), id)
 
-    async def change(self, id: str, **to: Unpack[Changes]) -> None:
+    async def change(self, id: str, **to: Unpack[Changes]) -> Outcome:
         """Give a waiting task another priority, account or handler. It keeps its id and its age."""
-        await changing.change(self.deployment, id, to, lambda: self.catalog)
+        return await self._one(ChangeTask.parse(to), id)
 
     async def retry(self, id: str, *, may_pay_twice: bool = False) -> Task:
         """Run an unsuccessful task again. It buys a job only if its last has failed for good.
 
         `may_pay_twice` also replaces a job that was lost, gave no result, or may or may not exist.
         """
-        return await restarting.retry(self.deployment, id, may_pay_twice=may_pay_twice)
+        outcome = await self._one(Retry(may_pay_twice=bool(may_pay_twice)), id)
+        return Task(self.deployment, id, created=outcome.changed)
 
     async def resolve(self, id: str, *, job_id: str | None, by: str | None = None) -> Task:
         """Settle a `SUBMIT_UNKNOWN`: track its job, or with None, fail it as having none.
 
         The job is polled first. Resolving the task again corrects a mistake.
         """
-        return await resolving.resolve(self.deployment, id, job_id, by=author(by))
+        outcome = await self._one(Resolve.parse({"job_id": job_id}), id, by)
+        return Task(self.deployment, id, created=outcome.changed)
 
     async def erase(self, id: str) -> None:
         """Delete an ended task with all that holds its data, and return when that is gone.
 
         Budgets still count what it spent. Its id is free again, so a `submit` buys a new job.
         """
-        async for _, refusal in erasing.erase(self.deployment, [id]):
-            if refusal:
-                raise refusal
+        await self._one(Erase(), id)
 
     async def callback(
         self, token: str, body: bytes = b"", headers: Mapping[str, str] | None = None
@@ -243,35 +233,50 @@ class Client:
             self.deployment, check_filters(filters, self.config.timezone)
         )
 
-    def cancel_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    async def preview(self, action: str, **filters: Unpack[Filters]) -> Preview:
+        """Fix the set of tasks that an action such as "retry" would change, for `apply`."""
+        return await with_price(self, await by_filter(self, task_action(action), filters))
+
+    def apply(
+        self, preview: Preview, /, *, by: str | None = None, **arguments: Any
+    ) -> AsyncIterator[Outcome]:
+        """Change the previewed tasks that have not moved on, and yield an outcome for each."""
+        return applying.apply(Actor(self, author(by)), preview.action.parse(arguments), preview)
+
+    def cancel_many(
+        self, *, by: str | None = None, **filters: Unpack[Filters]
+    ) -> AsyncIterator[str]:
         """Cancel by filter, by default only tasks that wait, and yield their ids."""
-        return bulk.cancel(self.deployment, check_filters(filters, self.config.timezone))
+        return self._many(Cancel(), filters, by)
 
-    def change_many(self, to: Changes, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def change_many(
+        self, to: Changes, *, by: str | None = None, **filters: Unpack[Filters]
+    ) -> AsyncIterator[str]:
         """Change the waiting tasks that the filters match, and yield their ids."""
-        return bulk.change(
-            self.deployment, check_filters(filters, self.config.timezone), to, lambda: self.catalog
-        )
+        return self._many(ChangeTask.parse(to), filters, by)
 
-    def retry_many(
-        self, *, may_pay_twice: bool = False, **filters: Unpack[Filters]
+    async def retry_many(
+        self, *, may_pay_twice: bool = False, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
-        """Retry by filter. A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`."""
-        return bulk.retry(
-            self.deployment,
-            check_filters(filters, self.config.timezone),
-            may_pay_twice=may_pay_twice,
-        )
+        """Retry by filter, by default only `FAILED` tasks.
 
-    def resolve_many(
+        A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`.
+        """
+        async for id in self._many(Retry(may_pay_twice=bool(may_pay_twice)), filters, by):
+            yield Task(self.deployment, id, created=True)
+
+    async def resolve_many(
         self, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Fail every `SUBMIT_UNKNOWN` that the filters match as having no job."""
-        return bulk.resolve(self.deployment, check_filters(filters, self.config.timezone), by)
+        async for id in self._many(Resolve(no_job=True), filters, by):
+            yield Task(self.deployment, id, created=True)
 
-    def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+    def erase_many(
+        self, *, by: str | None = None, **filters: Unpack[Filters]
+    ) -> AsyncIterator[str]:
         """Erase the ended tasks that the filters match, and yield their ids as they are gone."""
-        return bulk.erase(self.deployment, check_filters(filters, self.config.timezone))
+        return self._many(Erase(), filters, by)
 
     # Providers and limits.
 
@@ -295,9 +300,9 @@ class Client:
         return await usage(self.deployment, keys, filters, self.config.timezone)
 
     async def changes(self) -> builtins.list[Change]:
-        """The last 1,000 pauses, resumes, resolves and changes of limits, newest first."""
+        """The last 1,000 entries in the log of changes, newest first."""
         with connection.reaching_temporal():
-            return await read_changes(self.deployment)
+            return [*reversed((await read_entries(self.deployment)).values())]
 
     async def pause(
         self,
@@ -305,38 +310,40 @@ class Client:
         *,
         reason: str = "",
         duration: DurationLike | None = None,
+        shorten: bool = False,
         by: str | None = None,
-    ) -> None:
-        """Once this has returned, no submit starts until `resume` or the end of `duration`."""
-        seconds = None if duration is None else parse_duration(duration)
-        await controls.pause(self.deployment, provider, by, reason, seconds)
-        self._chooser.forget(provider)
+    ) -> Change:
+        """Once this has returned, no submit starts until `resume` or the end of `duration`.
 
-    async def resume(self, provider: str, *, reason: str = "", by: str | None = None) -> None:
+        A pause that would last longer stays in force, unless this one may `shorten` it.
+        """
+        given = {"provider": provider, "reason": reason, "duration": duration, "shorten": shorten}
+        return (await self.control(controls.Pause.parse(given), by))[0]
+
+    async def resume(self, provider: str, *, reason: str = "", by: str | None = None) -> Change:
         """End a pause, and reopen what the circuit breaker has stopped."""
-        await controls.tell(self.deployment, provider, Resume(author(by), reason=reason[:1000]))
-        self._chooser.forget(provider)
+        given = {"provider": provider, "reason": reason}
+        return (await self.control(controls.Resume.parse(given), by))[0]
 
     async def limit_rate(
         self, provider: str, rate: str | Sequence[str] | None, *, by: str | None = None
-    ) -> None:
+    ) -> Change:
         """Here and below, None returns to the file's value."""
-        windows = None if rate is None else parse_rate(rate)
-        self._check_units(f"provider {provider}", windows or (), provider)
-        metered = any(window.unit != TASKS for window in windows or ())
-        message = SetRate(windows, author(by))
-        await controls.tell(self.deployment, provider, message, metered=metered)
+        given = {"provider": provider, "rate": rate}
+        return (await self.control(controls.LimitRate.parse(given), by))[0]
 
     async def limit_account(
         self, provider: str, account: str, concurrency: int | None, *, by: str | None = None
-    ) -> None:
-        self._check_account(provider, account, concurrency)
-        await controls.tell(self.deployment, provider, SetAccount(account, concurrency, author(by)))
+    ) -> Change:
+        given = {"provider": provider, "account": account, "concurrency": concurrency}
+        return (await self.control(controls.LimitAccount.parse(given), by))[0]
 
-    async def limit_tenant(self, tenant: str, quota: int | None, *, by: str | None = None) -> None:
+    async def limit_tenant(
+        self, tenant: str, quota: int | None, *, by: str | None = None
+    ) -> Change:
         """This lies over the tenant's plan, and None returns to that."""
-        changes = controls.tenant_changes({tenant: {"quota": quota}})
-        await controls.set_tenants(self.deployment, changes, "operator", by)
+        given = {"tenant": tenant, "quota": quota}
+        return (await self.control(controls.LimitTenant.parse(given), by))[0]
 
     async def limit_budget(
         self,
@@ -346,21 +353,10 @@ class Client:
         provider: str | None = None,
         account: str | None = None,
         by: str | None = None,
-    ) -> None:
+    ) -> Change:
         """Set the budgets of a tenant, a provider, or a provider's account. `[]` is no budget."""
-        budgets = None if budget is None else parse_budget(budget)
-        if tenant is not None and provider is None and account is None:
-            self._check_units(f"tenant {tenant}", budgets or (), None)
-            changes = controls.tenant_changes({tenant: {"budget": budgets}})
-            await controls.set_tenants(self.deployment, changes, "operator", by)
-        elif tenant is None and provider is not None:
-            if account is not None:
-                self._check_account(provider, account, None)
-            self._check_units(f"provider {provider}", budgets or (), provider)
-            message = SetBudget(account or "", budgets, author(by))
-            await controls.tell(self.deployment, provider, message, metered=True)
-        else:
-            raise BadInput("give a tenant, a provider, or a provider and one of its accounts")
+        given = {"budget": budget, "tenant": tenant, "provider": provider, "account": account}
+        return (await self.control(controls.LimitBudget.parse(given), by))[0]
 
     async def set_tenants(
         self,
@@ -368,23 +364,34 @@ class Client:
         *,
         replace: bool = False,
         by: str | None = None,
-    ) -> None:
+    ) -> builtins.list[Change]:
         """Set tenants' plans in one step: `quota`, `weight`, `budget`, `over_budget`, `timezone`.
 
         `replace` removes all other plans. What an operator has set with `limit` stays.
         """
-        changes = controls.tenant_changes(tenants)
-        budgets = {budget for plan in changes.values() for budget in plan.budget or ()}
-        self._check_units("a tenant's plan", sorted(budgets), None)
-        await controls.set_tenants(self.deployment, changes, "plan", by, replace=replace)
+        given = {"tenants": tenants, "replace": bool(replace)}
+        return await self.control(controls.SetTenants.parse(given), by)
 
-    def _check_account(self, provider: str, account: str, concurrency: int | None) -> None:
-        try:
-            _ACCOUNT_LIMIT.validate_python((account, concurrency))
-        except ValidationError as error:
-            raise BadInput(f"account and concurrency: {describe_invalid(error)}") from None
-        if provider in self.config.providers and account != "*":
-            self.catalog.check_account(provider, account)
+    async def control(self, action: Control, by: str | None = None) -> builtins.list[Change]:
+        """Carry out an action on a provider or a limit, and return what it has changed."""
+        changes = await action.apply(Actor(self, author(by)))
+        for change in changes:
+            self._chooser.forget(change.provider or "")
+        return changes
+
+    async def _one(self, action: TaskAction, id: str, by: str | None = None) -> Outcome:
+        return await applying.apply_to_one(Actor(self, author(by)), action, id)
+
+    async def _many(
+        self, action: TaskAction, filters: Filters, by: str | None
+    ) -> AsyncIterator[str]:
+        preview = await by_filter(self, type(action), filters)
+        async with aclosing(applying.apply(Actor(self, author(by)), action, preview)) as outcomes:
+            async for outcome in outcomes:
+                if outcome.changed:
+                    yield outcome.id
+                elif outcome.error:
+                    log.warning("left alone: %s", outcome.error)
 
     async def _attach(self, spec: TaskSpec, within: str = "") -> TaskSpec:
         if self.config.files:  # Reading a large file must not hold up the event loop.
@@ -394,19 +401,6 @@ class Client:
     async def _start(self, spec: TaskSpec, alike: Sequence[str] = ()) -> Task:
         metered = self.catalog.is_metered(spec)
         return await starting.start(self.deployment, spec, alike, metered=metered)
-
-    def _check_units(self, where: str, rules: Iterable[Rule], provider: str | None) -> None:
-        """An operator's file may have no handlers, or ones that do not import here."""
-        if not (rules := [rule for rule in rules if rule.unit != TASKS]):
-            return
-        try:
-            catalog = self.catalog
-        except ConfigError:
-            return
-        try:
-            catalog.check_units(where, rules, provider)
-        except ConfigError as error:  # Here the mistake is the caller's, and not the file's.
-            raise BadInput(str(error)) from None
 
 
 async def _streamed(specs: Iterable[TaskSpec]) -> AsyncIterator[TaskSpec]:

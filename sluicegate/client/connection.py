@@ -15,9 +15,12 @@ from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.runtime import Runtime
 from temporalio.service import PayloadLimitsConfig, RPCError, RPCStatusCode
 
-from sluicegate.model.errors import ConfigError, Unavailable
+from sluicegate.model.errors import ConfigError, Unavailable, Unconfirmed
+from sluicegate.model.reports import TenantStatus
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.disk import full_disk, with_disk_cause
+from sluicegate.store.missing import describe
+from sluicegate.store.retries import cancellable
 from sluicegate.store.roll_call import nobody_answers
 
 T = TypeVar("T")
@@ -101,6 +104,25 @@ async def needing_a_worker(
                 watching.cancel()
     except TimeoutError:
         raise NoWorker from None
+
+
+@asynccontextmanager
+async def awaiting_worker(deployment: Deployment) -> AsyncIterator[None]:
+    """For an update. Temporal keeps one that no worker has taken, and delivers it to the next."""
+    try:
+        async with needing_a_worker(deployment):
+            with cancellable():
+                yield
+    except (NoWorker, WorkflowUpdateRPCTimeoutOrCancelledError):
+        raise Unconfirmed("no worker has answered") from None
+
+
+async def require_worker(deployment: Deployment) -> None:
+    """Raises `NoWorker` unless one answers. It leaves nothing behind that a later one would do."""
+    with reaching_temporal():
+        if await describe(deployment.ledger) is None:
+            raise NoWorker
+        await ask(deployment, deployment.ledger, "tenant", "*", kind=TenantStatus)
 
 
 async def ask(

@@ -2,14 +2,26 @@
 
 import getpass
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
+from sluicegate.client.connection import reaching_temporal
+from sluicegate.model.errors import Unavailable, Unconfirmed
 from sluicegate.model.logs import log
 from sluicegate.store.changes import Entries, write_changes
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.retries import cause
+
+_UNANSWERED = (
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.INTERNAL,
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.UNKNOWN,
+)
+"""After these Temporal may have taken a request. With the others it has refused it."""
 
 
 def author(by: str | None) -> str:
@@ -28,3 +40,25 @@ async def record(deployment: Deployment, entries: Entries) -> None:
             await write_changes(deployment, entries)
     except RPCError as error:
         log.warning("the change was made, but may be missing from the log: %s", cause(error))
+
+
+@asynccontextmanager
+async def sending(deployment: Deployment, entries: Entries) -> AsyncIterator[None]:
+    """Around an order. If its answer is lost, this logs it and raises `Unconfirmed`."""
+    try:
+        with reaching_temporal():
+            yield
+    except Unavailable as error:
+        lost = isinstance(error.__cause__, RPCError) and error.__cause__.status in _UNANSWERED
+        if not (lost or isinstance(error, Unconfirmed)):
+            raise
+        await record(
+            deployment,
+            {
+                id: entry.model_copy(update={"after": f"{entry.after} (not confirmed)"})
+                for id, entry in entries.items()
+            },
+        )
+        raise Unconfirmed(
+            f"the order was sent and may still be carried out, but is not confirmed: {error}"
+        ) from error

@@ -2,20 +2,17 @@
 
 import hashlib
 import time
-from datetime import UTC, datetime
-from typing import Any
 
-from temporalio.client import WorkflowFailureError
+from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 from temporalio.common import WorkflowIDConflictPolicy
 
-from sluicegate.client.connection import ask, reaching_temporal
+from sluicegate.client.connection import reaching_temporal, require_worker
 from sluicegate.client.logbook import record
 from sluicegate.client.restarting import last_life, restart
-from sluicegate.client.task import Task
-from sluicegate.model.errors import BadInput, Unavailable
+from sluicegate.model.errors import BadInput, MovedOn, Unavailable
 from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
-from sluicegate.model.reports import Change, TenantStatus
+from sluicegate.model.reports import Change
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.changes import with_ids
 from sluicegate.store.deployment import Deployment
@@ -31,29 +28,34 @@ from sluicegate.store.slots import hand_over
 
 async def resolve(
     deployment: Deployment,
-    id: str,
+    seen: WorkflowExecutionDescription,
     job_id: str | None,
     *,
     correct: bool = True,
     correctable: bool = True,
     by: str | None = None,
-) -> Task:
-    """Unless it may `correct`, this leaves a task alone that somebody has just resolved.
+) -> bool:
+    """False if the task had this answer already.
+
+    Unless it may `correct`, this leaves a task alone that somebody has just resolved.
 
     Unless it is `correctable`, the answer stands like a submit's own, and no later call undoes it.
     It goes into the log of changes if `by` says who asks.
     """
+    id = deployment.names.task_id(seen.id)
     if job_id is not None:
         checked_job_id(job_id)
     with reaching_temporal():
-        run, life = await last_life(deployment, id)
+        run, life = await last_life(deployment, seen)
+        if run.run_id != seen.run_id:
+            raise MovedOn(id, life.status)
         job = await find_job(deployment, run)
         open_question = job and (life.status is Status.SUBMIT_UNKNOWN or job.unknown)
         if not (job and ((job.resolved and correct) or (life.status.final and open_question))):
             raise BadInput(f"task {id!r} is {life.status}; only a SUBMIT_UNKNOWN is resolved")
         had = job.tracking and job.tracking.job_id
         if job.resolved and job_id == had:
-            return Task(deployment, id)
+            return False
         if not (job.resolved or job.unknown or (job_id and job_id == had)):
             raise BadInput(f"the answer to task {id!r} has come since; retry it to take that up")
         report = None if job_id in (None, had) else await _confirmed(deployment, job, job_id or "")
@@ -77,20 +79,16 @@ async def resolve(
         if run.close_time is None:
             with unless_missing():
                 await deployment.task(id, run.run_id).terminate(reason="It was resolved again.")
-        task = await restart(deployment, life, past)
+        await restart(deployment, life, past)
         if life.status is Status.SUCCEEDED:
             await deployment.delete(run.id, run.run_id)  # or lists would show the task twice
     if by:
         whose = life.model_dump(include={"provider", "account", "tenant"})
         before = f"job {had[:200]}" if had else life.status
         after = f"job {job_id[:200]}" if job_id else "no job"
-        await log_resolved(deployment, by, task=id, before=before, after=after, **whose)
-    return task
-
-
-async def log_resolved(deployment: Deployment, by: str, **fields: Any) -> None:
-    change = Change(at=datetime.now(UTC), by=by, action="resolve", **fields)
-    await record(deployment, with_ids([change]))
+        change = Change(by=by, action="resolve", task=id, before=before, after=after, **whose)
+        await record(deployment, with_ids([change]))
+    return True
 
 
 async def _set_aside(deployment: Deployment, id: str, report: PollReport) -> None:
@@ -112,8 +110,7 @@ async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> Pol
     with unless_missing():
         page = await read_page(deployment, _page_for(deployment, call.task_id, job_id))
         return PollReport.model_validate_json(page)
-    # This raises if no worker answers.
-    await ask(deployment, deployment.ledger, "tenant", "*", kind=TenantStatus)
+    await require_worker(deployment)
     try:
         report: PollReport = await temporal.execute_workflow(
             CONFIRM_WORKFLOW,

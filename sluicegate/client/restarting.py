@@ -3,11 +3,9 @@
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from sluicegate.client.actions import RETRY
-from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.starting import start_run
 from sluicegate.client.task import Task
-from sluicegate.model.errors import BadInput, MayPayTwice
+from sluicegate.model.errors import BadInput, MayPayTwice, MovedOn
 from sluicegate.model.records import Status, TaskSummary
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import JobRecord
@@ -17,19 +15,16 @@ from sluicegate.store.tasks import describe_task, read_life
 
 
 async def retry(
-    deployment: Deployment, id: str, *, may_pay_twice: bool, after: str | None = None
-) -> Task:
-    """If another run has followed the one named `after`, the task is left as it is."""
-    with reaching_temporal():
-        run, life = await last_life(deployment, id)
-        if after not in (None, run.run_id):
-            return Task(deployment, id)
-        if life.status not in RETRY.possible:
-            raise BadInput(f"task {id!r} is {life.status}; only an unsuccessful one is retried")
-        past = await inherit(deployment, run)
-        if job := past.carried.earlier:
-            _deal_with(job, past.carried, may_pay_twice)
-        return await restart(deployment, life, past)
+    deployment: Deployment, run: WorkflowExecutionDescription, *, may_pay_twice: bool
+) -> None:
+    """Follow this unsuccessful run with a new one."""
+    last, life = await last_life(deployment, run)
+    if last.run_id != run.run_id or life.status is Status.SUCCEEDED:
+        raise MovedOn(life.id, life.status)
+    past = await inherit(deployment, last)
+    if job := past.carried.earlier:
+        _deal_with(job, past.carried, may_pay_twice)
+    await restart(deployment, life, past)
 
 
 def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
@@ -56,17 +51,17 @@ def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
 
 
 async def last_life(
-    deployment: Deployment, id: str
+    deployment: Deployment, run: WorkflowExecutionDescription
 ) -> tuple[WorkflowExecutionDescription, TaskSummary]:
-    run = await describe_task(deployment, id)
+    """The run and its task. If the task has ended, this waits until its run has closed too."""
     life = await read_life(deployment, run)
     if life.status.final and run.close_time is None:  # it is still handing its job over
-        await Task(deployment, id).wait()
-        return await last_life(deployment, id)
+        await Task(deployment, life.id).wait()
+        return await last_life(deployment, await describe_task(deployment, life.id))
     return run, life
 
 
-async def restart(deployment: Deployment, life: TaskSummary, past: Inheritance) -> Task:
+async def restart(deployment: Deployment, life: TaskSummary, past: Inheritance) -> None:
     if past.spec is None:
         raise BadInput(f"task {life.id!r} cannot run, since its input is not valid")
     succeeded, metered = life.status is Status.SUCCEEDED, past.details.metered
@@ -74,4 +69,3 @@ async def restart(deployment: Deployment, life: TaskSummary, past: Inheritance) 
         await start_run(deployment, past.spec, life.id, past, succeeded=succeeded, metered=metered)
     except WorkflowAlreadyStartedError:
         raise BadInput(f"task {life.id!r} has just been started again by someone else") from None
-    return Task(deployment, life.id, created=True)

@@ -8,19 +8,17 @@ from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 
+from sluicegate.client import steering
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import TaskNotFound, WaitTimeout
 from sluicegate.model.records import Record, Status, TaskSummary
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.missing import unless_missing
-from sluicegate.store.shapes import BY_TENANT
 from sluicegate.store.tasks import (
     describe_task,
     read_record,
     read_request,
     read_summary,
-    step_ended,
 )
 
 T = TypeVar("T", bound=TaskSummary)
@@ -92,22 +90,20 @@ class Task:
     async def cancel(self, *, only: Collection[Status] = tuple(Status)) -> bool:
         """Ask the task to end. False if it had ended already, or its status is not in `only`."""
         with reaching_temporal():
-            run = await self._describe()
-            if not run.close_time and (await read_summary(self._deployment, run)).status in only:
-                with unless_missing():
-                    await self._deployment.task(self._global_id).cancel()
-                    return True
-        return False
+            task = await read_summary(self._deployment, await self._describe())
+            return await steering.cancel(self._deployment, task, only)
 
     async def pause(self) -> None:
         """Hold the task before its submit. One that is past that goes on, as `get` then shows."""
-        await self._signal("pause")
         with reaching_temporal():
-            await step_ended(self._deployment, self._global_id)
+            await self._describe()
+            await steering.pause(self._deployment, self._global_id, by_tenant=bool(self._scope))
 
     async def resume(self) -> None:
         """Through a tenant's view, this ends only a pause that was made through it."""
-        await self._signal("resume")
+        with reaching_temporal():
+            await self._describe()
+            await steering.resume(self._deployment, self._global_id, by_tenant=bool(self._scope))
 
     async def _changed_from(self, shown: tuple[object, ...]) -> Record:
         interval = _WATCH_INTERVAL / 16
@@ -125,13 +121,6 @@ class Task:
     async def _record(self, run: WorkflowExecutionDescription) -> Record:
         record = await read_record(self._deployment, run)
         return self._scope.task(record) if self._scope else record
-
-    async def _signal(self, name: str) -> None:
-        with reaching_temporal():
-            await self._describe()
-            with unless_missing():
-                by = [BY_TENANT] if self._scope else []
-                await self._deployment.task(self._global_id).signal(name, args=by)
 
     async def _describe(self) -> WorkflowExecutionDescription:
         deployment, scope, id = self._deployment, self._scope, self._global_id

@@ -59,21 +59,18 @@ class TenantClient:
         return await self.task(id).cancel()
 
     async def retry(self, id: str, *, may_pay_twice: bool = False) -> Task:
-        await self.get(id)
-        await self._client.retry(self._scope.prefix + id, may_pay_twice=may_pay_twice)
-        return Task(self._client.deployment, id, created=True, scope=self._scope)
+        task = await self._client.retry(await self._global_id(id), may_pay_twice=may_pay_twice)
+        return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
     async def erase(self, id: str) -> None:
-        await self.get(id)
-        await self._client.erase(self._scope.prefix + id)
+        await self._client.erase(await self._global_id(id))
 
     async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         async for id in self._client.erase_many(**self._own(filters)):
             yield id.removeprefix(self._scope.prefix)
 
     async def why(self, id: str) -> Explanation:
-        await self.get(id)
-        explanation = await self._client.why(self._scope.prefix + id)
+        explanation = await self._client.why(await self._global_id(id))
         # Those messages name operators, give their spending, or quote another tenant's request.
         if explanation.reason in ("stopped", "provider_paused", "budget"):
             explanation.message = "the provider is not taking submits just now"
@@ -117,6 +114,12 @@ class TenantClient:
         """The tenant's budgets, and how much of each it has used in the present period."""
         with reaching_temporal():
             return (await ask_tenant(self._client.deployment, self.tenant)).limits
+
+    async def _global_id(self, id: str) -> str:
+        """The id that a task has outside this view. Raises unless the task is the tenant's."""
+        with reaching_temporal():
+            await self.task(id)._describe()
+        return self._scope.prefix + id
 
     def _own(self, filters: Filters) -> Filters:
         self._refuse_other(filters.get("tenant"))

@@ -38,8 +38,23 @@ class TaskNotFound(BadInput):
     """No task has this id, or Temporal's retention has removed it."""
 
 
+class Unchanged(BadInput):
+    """An action has left a task as it was, and nobody made a mistake."""
+
+
+class MovedOn(Unchanged):
+    """The task is no longer in the state in which it was to be changed."""
+
+    def __init__(self, id: str, status: str) -> None:
+        super().__init__(f"task {id!r} has moved on, and is {status} by now")
+
+
 class Unavailable(SluicegateError):
     """Temporal cannot be reached or started, or no worker answers."""
+
+
+class Unconfirmed(Unavailable):
+    """An order was sent and got no answer. It may still be carried out, and is in the log."""
 
 
 class WaitTimeout(SluicegateError, TimeoutError):

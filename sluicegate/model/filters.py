@@ -131,6 +131,11 @@ def check_filters(
     return cast(Filters, checked)
 
 
+def statuses_of(filters: Filters) -> list[Status]:
+    """Those that checked filters name."""
+    return cast(list[Status], filters.get("status", []))
+
+
 def describes(filters: Filters, task: TaskSummary) -> bool:
     """Whether a task passes filters that have been checked."""
     return all(FILTERS[name].matches(value, task) for name, value in filters.items())

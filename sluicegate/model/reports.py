@@ -1,9 +1,9 @@
 """What admission and the ledger tell operators."""
 
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from sluicegate.model.records import Status
 from sluicegate.model.usage import TASKS, ZERO, Amount
@@ -147,12 +147,17 @@ def units_of(rows: list[UsageRow]) -> list[str]:
     return [TASKS, *sorted({unit for row in rows for unit in row.usage} - {TASKS})]
 
 
+STILL_PAUSED = "still paused"
+"""What the log says after a timed pause that would have cut a longer one short."""
+
+
 class Change(BaseModel):
     """An entry in the log of changes."""
 
-    at: datetime
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     by: str
-    action: Literal["pause", "resume", "rate", "concurrency", "quota", "budget", "plan", "resolve"]
+    action: str
+    """Such as pause, resume, rate, concurrency, quota, budget, plan, resolve or cancel."""
     provider: str | None = None
     account: str | None = None
     tenant: str | None = None
@@ -161,6 +166,28 @@ class Change(BaseModel):
     """In words. None until a worker has carried the change out, and for many tenants at once."""
     after: str
     reason: str = ""
+    until: datetime | None = None
+    """When the pause that is in force ends."""
+    pending: bool = False
+    """No worker has carried it out yet. The next that runs will, before it starts any submit."""
+
+    def __str__(self) -> str:
+        """What has changed, such as "key-1: concurrency 3 → 5" or "Paused until 14:20 UTC"."""
+        name = self.task or self.account or self.tenant or self.provider or self.subject
+        if self.pending:
+            limit = "" if self.action in ("pause", "resume") else f"{self.action} → "
+            return f"{name}: {limit}{self.after}; this is logged, and holds once a worker runs"
+        if self.action == "pause":
+            end = f"until {_clock(self.until, self.at)}" if self.until else "until it is resumed"
+            if self.after == STILL_PAUSED:
+                return f"Still paused {end}, since an earlier pause lasts longer"
+            return f"Paused {end}"
+        if self.action == "resume":
+            return "Resumed"
+        if self.before is None:
+            return f"{name}: {self.after}"
+        change = "stays" if self.before == self.after else f"{self.before} →"
+        return f"{name}: {self.action} {change} {self.after}"
 
     @property
     def subject(self) -> str:
@@ -173,6 +200,14 @@ class Change(BaseModel):
             return f"tenant {self.tenant}"
         several = "tenants" if self.action == "plan" else "tasks"
         return f"provider {self.provider}" if self.provider else several
+
+
+def _clock(moment: datetime, now: datetime) -> str:
+    """With the date only if it is not today's, and with the seconds only if it is near."""
+    moment, now = moment.astimezone(UTC), now.astimezone(UTC)
+    date = "" if moment.date() == now.date() else f"{moment:%Y-%m-%d} "
+    seconds = f":{moment:%S}" if moment - now < timedelta(minutes=5) else ""
+    return f"{date}{moment:%H:%M}{seconds} UTC"
 
 
 class Explanation(BaseModel):

@@ -52,8 +52,8 @@ async def write_changes(deployment: Deployment, entries: Entries) -> None:
     )
 
 
-async def read_changes(deployment: Deployment) -> list[Change]:
-    """Newest first. They are read from the history, which needs no worker."""
+async def read_entries(deployment: Deployment) -> Entries:
+    """They are read from the history, which needs no worker."""
     handle = deployment.temporal.get_workflow_handle(deployment.names.changes)
     entries: Entries = {}
     with unless_missing():
@@ -62,4 +62,4 @@ async def read_changes(deployment: Deployment) -> list[Change]:
                 entries = ENTRIES.unpack(*await deployment.decode(handle, carried))
             elif sent := event.workflow_execution_signaled_event_attributes.input.payloads:
                 merge(entries, await deployment.decode(handle, sent))
-    return list(reversed(entries.values()))
+    return entries

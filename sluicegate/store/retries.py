@@ -53,13 +53,13 @@ async def persistently(
         wait=lambda state: backoff(state.attempt_number - 1, first=0.1, longest=1),
         before_sleep=report,
     ):
-        with attempt, _cancellable():
+        with attempt, cancellable():
             result = await call()
     return result
 
 
 @contextmanager
-def _cancellable() -> Iterator[None]:
+def cancellable() -> Iterator[None]:
     """The SDK reports a cancelled update as a failed one, which would be tried again for ever."""
     try:
         yield

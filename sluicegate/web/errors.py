@@ -19,6 +19,7 @@ from sluicegate.model.errors import (
     TaskConflict,
     TaskNotFound,
     Unavailable,
+    Unconfirmed,
     describe_invalid,
 )
 from sluicegate.store.retries import warn_retrying
@@ -38,6 +39,7 @@ Code = Literal[
     "misconfigured",
     "internal",
     "unavailable",
+    "unconfirmed",
 ]
 
 
@@ -75,6 +77,7 @@ _KINDS: dict[type, tuple[int, Code]] = {
     MayPayTwice: (409, "may_pay_twice"),
     ConfigError: (500, "misconfigured"),
     Unavailable: (503, "unavailable"),
+    Unconfirmed: (503, "unconfirmed"),
 }
 _STATUSES: dict[int, Code] = {
     401: "unauthenticated",

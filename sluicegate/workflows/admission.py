@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from itertools import islice
@@ -249,7 +249,7 @@ class AdmissionWorkflow:
 
     def _hear(self, signal: str, args: Sequence[Any]) -> list[Message]:
         messages = list(_messages(signal, args))
-        for message in messages:
+        for message in map(self._as_it_first_ran, messages):
             if isinstance(message, Control) and not self._admission.legacy:
                 id = message.id or workflow.uuid4().hex
                 change = carry_out(self._admission, message, workflow.time())
@@ -258,6 +258,12 @@ class AdmissionWorkflow:
                 self._admission.receive(message, workflow.time())
         self._run.wake()
         return messages
+
+    def _as_it_first_ran(self, message: Message) -> Message:
+        """A worker of an earlier release let every pause replace the last, and so must a replay."""
+        if isinstance(message, Pause) and self._admission.outlasts(message, workflow.time()):
+            return replace(message, shorten=not workflow.patched("longer pause stays"))
+        return message
 
     def _fill_replies(self) -> None:
         """Move new grants into the replies that wait for them, so that no signal repeats them."""

@@ -32,7 +32,8 @@ async def test_pause_why_and_resume(cli, serve, provider):
     assert "the last should start in " in " ".join(status.split())
     assert not provider.log.submits
 
-    assert (await cli("resume", "acme", "--json")).json == {"provider": "acme", "paused": False}
+    resumed = (await cli("resume", "acme", "--json")).json
+    assert (resumed["provider"], resumed["before"], resumed["after"]) == ("acme", "paused", "open")
     assert (await task.wait()).status == "SUCCEEDED"
 
 
@@ -52,14 +53,21 @@ async def test_limits_override_the_file_until_reset(cli, serve, provider):
         return rates, acme["accounts"][0]["concurrency"], tenant["quota"]
 
     changes = {"rate acme": "9/s 100/min", "account acme main": "0", "tenant t1": "7"}
-    for subject, value in changes.items():
-        assert (await cli("limit", *subject.split(), *value.split())).status == 0
+    replies = [await cli("limit", *f"{subject} {to}".split()) for subject, to in changes.items()]
+    assert [reply.out for reply in replies] == [
+        "acme: rate 5/s → 9/s, 100/min.\n",
+        "main: concurrency 2 → 0.\n",
+        "t1: quota 3 → 7.\n",
+    ]
     assert await limits() == (["9/s", "100/min"], 0, 7)
     assert "0 of 7" in (await cli("status")).out
 
     for subject in changes:
         assert (await cli("limit", *subject.split(), "--reset")).status == 0
     assert await limits() == (["5/s"], 2, 3)
+    assert (await cli("limit", "tenant", "t1", "--reset")).out == "t1: quota stays 3.\n"
+    budget = await cli("limit", "budget", "tenant", "t1", "1,000 tasks/day")
+    assert budget.out == "t1: budget no limit → 1000 tasks/day.\n"
 
 
 async def test_a_mistyped_provider_is_refused_but_a_broken_handler_is_no_obstacle(

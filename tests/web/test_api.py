@@ -86,7 +86,9 @@ async def test_one_task_is_steered(web, deploy, provider):
     await waits_for(client, task, "task_paused")
     ok(await http.post("/v1/tasks/a/resume"), 204)
     await waits_for(client, task, "provider_paused")
-    ok(await http.post("/v1/tasks/a/change", json={"priority": 7}), 204)
+    assert ok(await http.post("/v1/tasks/a/change", json={"priority": 7})) == {
+        "message": "a: priority 0 → 7"
+    }
     assert (await task.get()).priority == 7
     assert ok(await http.post("/v1/tasks/a/cancel", json={"only": ["RUNNING"]})) == {
         "canceled": False
@@ -126,7 +128,7 @@ async def test_many_tasks_are_steered(web, deploy, provider):
     assert (await client.get("y1")).priority == 2
     assert await bulk("cancel", filter={"tenant": "x"}) == ["x1", "x2"]
     await has_count(http, 2, status="CANCELED")
-    assert await bulk("retry", filter={"id_prefix": "x2"}) == ["x2"]
+    assert await bulk("retry", filter={"id_prefix": "x2", "status": ["CANCELED"]}) == ["x2"]
 
     provider.on_submit.inject(Fault.dropped(), times=2)
     for name in ("u1", "u2"):
@@ -164,7 +166,7 @@ async def test_limits_are_changed_under_the_callers_name(web, deploy, provider):
         "tenants": {"tenants": {"t1": {"quota": 1, "weight": 2, "budget": "4 tasks/day"}}},
         "limits/tenant": {"tenant": "t1", "quota": 5},
     }.items():
-        ok(await http.post(f"/v1/{path}", json=body), 204)
+        ok(await http.post(f"/v1/{path}", json=body))
 
     status = ok(await http.get("/v1/status"))
     [seen], [tenant] = status["providers"], [t for t in status["tenants"] if t["name"] == "t1"]
@@ -175,9 +177,10 @@ async def test_limits_are_changed_under_the_callers_name(web, deploy, provider):
     assert [limit["name"] for limit in seen["limits"]] == ["7 tasks/day"]
     assert (tenant["quota"], tenant["weight"], len(tenant["limits"])) == (5, 2, 1)
 
-    ok(await http.post(f"/v1/providers/{segment(name)}/resume"), 204)
-    ok(await http.post("/v1/limits/rate", json={"provider": name, "rate": None}), 204)
-    ok(await http.post("/v1/tenants", json={"tenants": {"t1": {"weight": 3}}}), 204)
+    ok(await http.post(f"/v1/providers/{segment(name)}/resume"))
+    reply = ok(await http.post("/v1/limits/rate", json={"provider": name, "rate": None}))
+    assert reply["message"] == f"{name}: rate 3/s, 9/min → no limit"
+    ok(await http.post("/v1/tenants", json={"tenants": {"t1": {"weight": 3}}}))
     status = await client.status()
     assert (status.providers[0].pause, status.providers[0].rate) == (None, [])
     assert len(await client.for_tenant("t1").budgets()) == 1

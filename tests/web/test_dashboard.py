@@ -12,7 +12,8 @@ from unittest.mock import AsyncMock
 
 from temporalio.client import WorkflowHandle
 
-from sluicegate import Status
+from sluicegate import Outcome, Status
+from sluicegate.client.actions.tasks import Cancel
 from sluicegate.client.connection import NoWorker
 from sluicegate.testing import Fault, until
 from sluicegate.web.dashboard import formats, readings
@@ -43,8 +44,8 @@ async def shows(http, path, *texts):
         raise AssertionError(f"{path} lacks one of {texts}: {said}") from None
 
 
-async def counted(http, path, title):
-    """The hidden fields of the form that asks before a change to many tasks."""
+async def confirming(http, path, title):
+    """The hidden fields of the form that asks before a change."""
     form = await shows(http, path, title)
     return dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', form.text))
 
@@ -153,15 +154,17 @@ async def test_leaving_the_page_stops_a_change_to_many(web, deploy, provider, mo
     client = await deploy(acme(provider))
     http, stopped = (await web(client)).operator, asyncio.Event()
 
-    async def endless(**filters):
+    await submit(client, "a", delay="1h")
+
+    async def endless(*_):
         try:
-            yield "first"
+            yield Outcome("first", True, "")
             await asyncio.Event().wait()
         finally:
             stopped.set()
 
-    monkeypatch.setattr(client, "cancel_many", endless)
-    form = {"counted": "9", "created_before": "0s"}
+    monkeypatch.setattr(Cancel, "change_all", endless)
+    form = await confirming(http, "/many/cancel", "Cancel 1 task")
     async with http.stream("POST", "/many/cancel", data=form) as reply:
         async for line in reply.aiter_lines():
             if "Canceled 1 so far" in line:
@@ -193,7 +196,7 @@ async def test_a_reader_sees_no_payload_and_no_button(web, deploy, make_provider
         theirs = await shows(site.reader, path, HIDDEN)
         assert SECRET not in theirs.text
         button = r'href="/(limits|many|\w+/\w+)/'
-        assert bool(re.search(button, own.text)) == (path != "/tasks/done")
+        assert re.search(button, own.text)
         assert not re.search(button, theirs.text)
     for path in ("/tasks/unknown/retry", "/many/retry", "/limits/rate?provider=acme"):
         assert (await site.reader.get(path)).status_code == 403
@@ -224,7 +227,8 @@ async def test_a_tenant_sees_and_changes_only_its_own(web, deploy, provider):
     for action in ("change", "resolve"):
         assert (await bob.post(f"/tasks/same/{action}", data={"priority": 9})).status_code == 403
 
-    assert (await bob.post("/tasks/same/cancel")).status_code == 303
+    form = await confirming(bob, "/tasks/same/cancel", "Cancel task same")
+    assert (await bob.post("/tasks/same/cancel", data=form)).status_code == 303
     await reaches(client.task("bob/same"), Status.CANCELED)
     assert (await client.get("ann/hers")).status is Status.PENDING_SUBMIT
 
@@ -235,20 +239,20 @@ async def test_a_change_to_many_takes_only_what_was_counted(web, deploy, provide
     await client.pause("acme")
     for name, tenant in (("a", "t1"), ("b", "t1"), ("other", "t2")):
         await submit(client, name, tenant=tenant)
-    assert "Look at the count first" in words(await http.post("/many/cancel?tenant=t1"))
+    assert "Look at what would be changed first" in words(await http.post("/many/cancel?tenant=t1"))
 
-    form = await counted(http, "/many/change?tenant=t1", "Change 2 tasks")
+    form = await confirming(http, "/many/change?tenant=t1", "Change 2 tasks")
     assert "Changed 2 tasks." in words(
         await http.post("/many/change?tenant=t1", data=form | {"priority": "5"})
     )
     await shows(http, "/tasks/a", "Priority 5")
 
-    form = await counted(http, "/many/cancel?tenant=t1", "Cancel 2 tasks")
+    form = await confirming(http, "/many/cancel?tenant=t1", "Cancel 2 tasks")
     late = await submit(client, "late", tenant="t1")
     await shows(http, "/many/cancel?tenant=t1", "Cancel 3 tasks")
     assert "Canceled 2 tasks." in words(await http.post("/many/cancel?tenant=t1", data=form))
 
-    form = await counted(http, "/many/retry", "Retry 2 tasks")
+    form = await confirming(http, "/many/retry?status=CANCELED", "Retry 2 tasks")
     assert "Retried 2 tasks." in words(await http.post("/many/retry", data=form))
     await client.resume("acme")
     await all_succeed([late, *map(client.task, ["a", "b", "other"])])
@@ -259,19 +263,21 @@ async def test_no_unknown_submit_is_resolved_unseen(web, deploy, provider):
     http = (await web(client)).operator
     provider.on_submit.inject(Fault.dropped(takes_effect=False), times=2)
     await (await submit(client, "seen")).wait()
+    form = await confirming(http, "/many/resolve", "Resolve 1 task")
     await (await submit(client, "unseen")).wait()
-    fresh = await counted(http, "/many/resolve", "Resolve 2 tasks")
+    path = "/many/retry?status=SUBMIT_UNKNOWN"
+    both = await confirming(http, path, "Retry 2 tasks")
 
-    # As if the second had been created before the count, and had failed after it.
-    reply = await http.post("/many/resolve", data=fresh | {"counted": "1"})
-    assert "More tasks match than were counted" in words(reply)
-    reply = await http.post("/many/retry?status=SUBMIT_UNKNOWN", data=fresh)
-    assert "These tasks may have jobs" in words(reply)
-    assert "may have a job" in words(await http.post("/tasks/seen/retry"))
-    assert (await http.post("/tasks/seen/resolve", data={"outcome": "job"})).status_code == 400
+    assert "tasks may have jobs" in words(await http.post(path, data=both))
+    assert "not one that a preview of retry gave" in words(await http.post(path, data=form))
+    one = await confirming(http, "/tasks/seen/retry", "Retry task seen")
+    assert "may have a job" in words(await http.post("/tasks/seen/retry", data=one))
+    assert (await http.post("/many/resolve", data=form)).status_code == 400
     assert len(provider.log.submits) == 2
 
-    assert "Resolved 2 tasks." in words(await http.post("/many/resolve", data=fresh))
+    reply = await http.post("/many/resolve", data=form | {"no_job": "true"})
+    assert "Resolved 1 task." in words(reply)
+    assert (await client.get("unseen")).status is Status.SUBMIT_UNKNOWN
     await shows(http, "/tasks/seen", "It ended with no_job")
 
 
@@ -281,17 +287,17 @@ async def test_each_limit_is_changed_and_reset(web, deploy, provider):
     await (await submit(client, "t")).wait()
     for path, value, shown in [
         ("/limits/rate?provider=acme", "2/s, 50/min", "Submits per minute"),
-        ("/limits/budget?provider=acme", "7/day", "Budget, tasks per day 0 of 7"),
-        ("/limits/budget?provider=acme&account=main", "6/week", "0 of 6 tasks/week"),
+        ("/limits/budget?provider=acme", "7 tasks/day", "Budget, tasks per day 0 of 7"),
+        ("/limits/budget?provider=acme&account=main", "6 tasks/week", "0 of 6 tasks/week"),
         ("/limits/quota?tenant=t1", "9", "Quota 9"),
-        ("/limits/budget?tenant=t1", "8/month", "Budget 8 tasks/month"),
+        ("/limits/budget?tenant=t1", "8 tasks/month", "Budget 8 tasks/month"),
         ("/limits/budget?tenant=t1", "none", "Budget none"),
     ]:
-        for wrong in ("", "-1", "1,000", "5 typos/day"):
+        for wrong in ("", "-1", "1,5", "5 typos/day"):
             refused = await http.post(path, data={"value": wrong})
             assert (refused.status_code, f'value="{wrong}"' in refused.text) == (400, True)
         reply = await http.post(path, data={"value": value})
-        await shows(http, reply.headers["location"], shown, "The limit is changed")
+        await shows(http, reply.headers["location"], shown, "→")
 
     await http.post("/limits/rate?provider=acme", data={"value": "1/s", "reset": "true"})
     await settles(client, rate_overridden=False)
@@ -345,12 +351,12 @@ async def test_a_form_that_was_left_open_does_not_undo_a_colleagues_resolve(web,
     http = (await web(client)).operator
     provider.on_submit.inject(Fault.dropped())
     await (await submit(client, "a")).wait()
-    await shows(http, "/tasks/a/resolve", "It has no job")
+    form = await confirming(http, "/tasks/a/resolve", "No job")
     await all_succeed([await client.resolve("a", job_id=provider.log.jobs[0].id)])
 
-    reply = await http.post("/tasks/a/resolve", data={"outcome": "none"})
+    reply = await http.post("/tasks/a/resolve", data=form | {"no_job": "true"})
 
-    assert (reply.status_code, "is SUCCEEDED by now" in words(reply)) == (400, True)
+    assert (reply.status_code, "has moved on" in words(reply)) == (400, True)
     assert (await client.get("a")).result["name"] == "a"
 
 
@@ -361,13 +367,14 @@ async def test_a_tenant_is_not_told_what_is_wrong_with_the_server(
     site = await web(client, authenticate=by_role)
     await client.for_tenant("ann").submit("ocr", id="a")
     monkeypatch.setattr("sluicegate.client.connection.full_disk", lambda: f"/{SECRET} is full")
-    for target in ("explaining.ask", "task.Task.cancel"):
+    for target in ("explaining.ask", "steering.cancel"):
         monkeypatch.setattr(f"sluicegate.client.{target}", AsyncMock(side_effect=NoWorker))
 
     for caller, id, is_told in (("operator:bob", "ann%2Fa", True), ("tenant:ann", "a", False)):
         http = site.http(caller)
         assert (SECRET in (await http.get(f"/v1/tasks/{id}/why")).text) == is_told
-        assert (SECRET in (await http.post(f"/tasks/{id}/cancel")).text) == is_told
+        form = await confirming(http, f"/tasks/{id}/cancel", "Cancel task")
+        assert (SECRET in (await http.post(f"/tasks/{id}/cancel", data=form)).text) == is_told
 
 
 async def test_a_tenants_change_leaves_others_their_answers(web, deploy, provider, monkeypatch):
@@ -383,7 +390,8 @@ async def test_a_tenants_change_leaves_others_their_answers(web, deploy, provide
     monkeypatch.setattr(readings, "PATIENCE", 0.1)
 
     await reader.get("/usage")
-    assert (await ann.post("/tasks/a/cancel")).status_code == 303
+    form = await confirming(ann, "/tasks/a/cancel", "Cancel task a")
+    assert (await ann.post("/tasks/a/cancel", data=form)).status_code == 303
     await reader.get("/usage")
 
     assert usage.await_count == 1

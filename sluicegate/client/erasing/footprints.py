@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
@@ -11,7 +11,7 @@ from sluicegate.admission.state import Holder
 from sluicegate.client.connection import ask
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
-from sluicegate.model.errors import BadInput
+from sluicegate.model.errors import BadInput, MovedOn
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.finals import settle_on_final
 from sluicegate.store.jobs import find_job, trace_job
@@ -20,7 +20,7 @@ from sluicegate.store.names import FINAL_BATCH_WORKFLOW, FINAL_WORKFLOW
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.queries import all_tasks, quoted
 from sluicegate.store.shapes import TaskOutcome
-from sluicegate.store.tasks import read_life, read_purchases
+from sluicegate.store.tasks import describe_task, read_life, read_purchases
 
 _WINDING_UP = 10.0
 """For this long after a task's end, its job workflow and its on_final are waited for."""
@@ -45,14 +45,14 @@ class Footprint:
 
 
 async def footprints(
-    deployment: Deployment, ids: Sequence[str]
+    deployment: Deployment, seen: Mapping[str, str | None]
 ) -> tuple[list[Footprint], dict[str, BadInput]]:
     """The tasks that may be erased, and by id why the others may not."""
     names, tasks, refusals = deployment.names, list[Footprint](), dict[str, BadInput]()
 
     async def find(id: str) -> None:
         try:
-            tasks.append(await _ended(deployment, id))
+            tasks.append(await _ended(deployment, id, seen[id]))
         except BadInput as error:
             refusals[id] = error
 
@@ -67,7 +67,7 @@ async def footprints(
         if latest and latest.run_id != task.last.run_id:
             refusals[task.id] = started_again(task.id)
 
-    await asyncio.gather(*map(find, ids))
+    await asyncio.gather(*map(find, seen))
     async for _ in pauses("list the tasks' runs"):
         own = await list_runs(deployment, [task.last.id for task in tasks])
         missing = {task.last.run_id: task for task in tasks}.keys() - {run.run_id for run in own}
@@ -94,8 +94,10 @@ def started_again(id: str) -> BadInput:
     return BadInput(f"task {id!r} was started again while it was being erased; erase it again")
 
 
-async def _ended(deployment: Deployment, id: str) -> Footprint:
-    run, life = await last_life(deployment, id)
+async def _ended(deployment: Deployment, id: str, seen: str | None) -> Footprint:
+    run, life = await last_life(deployment, await describe_task(deployment, id))
+    if seen not in (None, run.run_id):
+        raise MovedOn(id, life.status)
     if run.close_time is None:
         raise BadInput(f"task {id!r} is {life.status}; cancel it or let it end, then erase it")
     began, ended = life.created_at.timestamp(), run.close_time.timestamp()

@@ -2,7 +2,7 @@
 erase that was cut short can be repeated."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.erasing.admissions import Admissions
@@ -19,16 +19,20 @@ _AT_ONCE = 40
 
 
 async def erase(
-    deployment: Deployment, ids: Iterable[str]
+    deployment: Deployment, seen: Mapping[str, str | None]
 ) -> AsyncIterator[tuple[str, BadInput | None]]:
-    """Yield each id with the reason why it is left alone, or with None once it is gone."""
-    ids = list(dict.fromkeys(ids))
+    """Yield each id with the reason why it is left alone, or with None once it is gone.
+
+    `seen` gives the run that each task was seen in, if any. A task with a later one is left alone.
+    """
+    ids = list(seen)
     batches: list[tuple[list[Footprint], list[Run]]] = []
     with reaching_temporal():
         await deployment.keys.before_write()
         admissions = Admissions(deployment)
         for start in range(0, len(ids), _AT_ONCE):
-            tasks, refusals = await footprints(deployment, ids[start : start + _AT_ONCE])
+            some = {id: seen[id] for id in ids[start : start + _AT_ONCE]}
+            tasks, refusals = await footprints(deployment, some)
             for refusal in refusals.items():
                 yield refusal
             if tasks:

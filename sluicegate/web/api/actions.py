@@ -1,57 +1,144 @@
-"""Routes that change one task."""
+"""A route for each action on one task, and for each on a provider or a limit."""
 
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from fastapi import APIRouter, Depends, Response
+from pydantic import BaseModel, create_model
+
+from sluicegate.client.actions import tasks
+from sluicegate.client.actions.applying import apply_to_one
+from sluicegate.client.actions.base import Action, Control, TaskAction
+from sluicegate.client.actions.controls import CONTROLS
 from sluicegate.model.records import Record
-from sluicegate.web.api import orders
+from sluicegate.model.reports import Change
+from sluicegate.web.acting import actor_for, global_id
 from sluicegate.web.api.common import View, WholeClient, new_router
-from sluicegate.web.auth import Operator, OperatorOrTenant
+from sluicegate.web.api.shapes import Given
+from sluicegate.web.auth import Anyone, one_of
+from sluicegate.web.hiding import seen_by
 
-router = new_router("tasks")
-
-_TASK = "/tasks/{id:segment}"
-
-
-@router.post(f"{_TASK}/cancel")
-async def cancel(
-    id: str, view: View, caller: OperatorOrTenant, body: orders.Cancel | None = None
-) -> orders.Canceled:
-    """Ask the task to end."""
-    only = (body or orders.Cancel()).only
-    return orders.Canceled(canceled=await view.task(id).cancel(only=only))
+router = new_router("actions")
 
 
-@router.post(f"{_TASK}/pause", status_code=204)
-async def pause_task(id: str, view: View, caller: OperatorOrTenant) -> None:
-    """Hold the task before its submit. One that is past that goes on."""
-    await view.task(id).pause()
+class Said(BaseModel):
+    message: str
+    """What has changed, for a person to read."""
 
 
-@router.post(f"{_TASK}/resume", status_code=204)
-async def resume_task(id: str, view: View, caller: OperatorOrTenant) -> None:
-    """Let a paused task go on."""
-    await view.task(id).resume()
+class Canceled(BaseModel):
+    canceled: bool
+    """False if the task had ended already, or its status was not one of `only`."""
 
 
-@router.post(f"{_TASK}/change", status_code=204)
-async def change(id: str, body: orders.NewTerms, client: WholeClient, caller: Operator) -> None:
-    """Give a waiting task another priority, account or handler."""
-    await client.change(id, **body.arguments())
+class Changed(Said):
+    changes: list[Change]
+    """Its entries in the log of changes."""
 
 
-@router.post(f"{_TASK}/retry")
-async def retry(
-    id: str, view: View, caller: OperatorOrTenant, body: orders.Retry | None = None
-) -> Record:
-    """Run an unsuccessful task again. It buys a job only if its last has failed for good."""
-    return await (await view.retry(id, **(body or orders.Retry()).arguments())).get()
+_REPLIES: dict[type[TaskAction], type[BaseModel] | None] = {
+    tasks.Cancel: Canceled,
+    tasks.Retry: Record,
+    tasks.Resolve: Record,
+    tasks.PauseTask: None,
+    tasks.ResumeTask: None,
+    tasks.Erase: None,
+}
+"""Any other action replies with `Said`."""
 
 
-@router.post(f"{_TASK}/resolve")
-async def resolve(id: str, body: orders.Resolve, client: WholeClient, caller: Operator) -> Record:
-    """Settle a `SUBMIT_UNKNOWN`: track its job, or fail it as having none."""
-    return await (await client.resolve(id, job_id=body.job_id, by=caller.name)).get()
+def body_of(action: type[Action], name: str, without: Collection[str] = (), **more: Any) -> Any:
+    """The model of a request that has an action's arguments."""
+    own: dict[str, Any] = {
+        n: (f.annotation, f) for n, f in action.model_fields.items() if n not in without
+    }
+    return create_model(name, __base__=Given, **own, **more)
 
 
-@router.post(f"{_TASK}/erase", status_code=204)
-async def erase(id: str, view: View, caller: OperatorOrTenant) -> None:
-    """Delete an ended task for good, which takes some seconds. Its id can then buy a new job."""
-    await view.erase(id)
+def given(body: BaseModel | None) -> dict[str, Any]:
+    """The keys that a request has, those with null too."""
+    return {name: getattr(body, name) for name in body.model_fields_set} if body else {}
+
+
+def add_route(
+    router: APIRouter,
+    path: str,
+    action: type[Action],
+    handle: Callable[..., Awaitable[object]],
+    body: type[BaseModel],
+    **options: Any,
+) -> None:
+    """`handle` gets the request's `body`, and as `**path` the parts that it does not name."""
+    signature = inspect.signature(handle)
+    in_path = re.findall(r"{(\w+)", path)
+    parameters = [p for p in signature.parameters.values() if p.name not in ("body", "path")]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=str)
+        for name in in_path
+        if name not in signature.parameters
+    ]
+    if body.model_fields:
+        parameter = inspect.Parameter("body", inspect.Parameter.KEYWORD_ONLY, annotation=body)
+        if not any(field.is_required() for field in body.model_fields.values()):
+            parameter = parameter.replace(annotation=body | None, default=None)
+        parameters.append(parameter)
+    handle.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    options = {
+        "description": inspect.getdoc(action),
+        "dependencies": [Depends(one_of(*action.roles))],
+    } | options
+    router.add_api_route(path, handle, methods=["POST"], **options)
+
+
+def _add_for_one_task(kind: type[TaskAction]) -> None:
+    reply = _REPLIES.get(kind, Said)
+
+    async def handle(
+        id: str, client: WholeClient, view: View, caller: Anyone, body: Any = None
+    ) -> object:
+        actor, action = actor_for(client, caller, kind), kind.parse(given(body))
+        outcome = await apply_to_one(actor, action, await global_id(actor, kind, id))
+        if reply is Record:
+            return seen_by(caller, await view.get(id))
+        return reply and {"message": outcome.message, kind.done: outcome.changed}
+
+    taken = any(kind.name == control.name for control in CONTROLS)
+    add_route(
+        router,
+        f"/tasks/{{id:segment}}/{kind.name}",
+        kind,
+        handle,
+        body_of(kind, kind.__name__),
+        name=f"{kind.name}_task" if taken else kind.name,
+        response_model=reply,
+        status_code=200 if reply else 204,
+    )
+
+
+def _add_control(kind: type[Control]) -> None:
+    async def handle(
+        response: Response, client: WholeClient, caller: Anyone, body: Any = None, **path: str
+    ) -> Changed:
+        action = kind.parse(given(body) | path)
+        changes = await client.control(action, caller.name)
+        response.status_code = 202 if any(change.pending for change in changes) else 200
+        return Changed(message="; ".join(map(str, changes)) or "Nothing changed", changes=changes)
+
+    in_path = [name for name in kind.model_fields if f"{{{name}}}" in kind.path]
+    add_route(
+        router,
+        "/" + kind.path.replace("}", ":segment}"),
+        kind,
+        handle,
+        body_of(kind, kind.__name__, without=in_path),
+        name=kind.name,
+        responses={202: {"model": Changed, "description": "It holds once a worker runs"}},
+    )
+
+
+for _action in tasks.TASK_ACTIONS.values():
+    _add_for_one_task(_action)
+for _control in CONTROLS:
+    _add_control(_control)

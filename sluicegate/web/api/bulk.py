@@ -1,73 +1,123 @@
 """Routes that create or change many tasks, at the pace at which workers take them up."""
 
-from collections.abc import AsyncIterator
+from typing import Annotated, Any
 
-from fastapi import Request
+from fastapi import Depends, Request
+from pydantic import BaseModel, Field, create_model
 
-from sluicegate.client import Task
-from sluicegate.client.changing import Changes
-from sluicegate.model.records import TaskSpec
-from sluicegate.web.api import orders
+from sluicegate.client.actions import tasks
+from sluicegate.client.actions.applying import apply
+from sluicegate.client.actions.base import TaskAction
+from sluicegate.client.actions.preview import Confirmation, by_filter
+from sluicegate.model.errors import BadInput
+from sluicegate.model.records import Status, TaskSpec
+from sluicegate.model.usage import Amount
+from sluicegate.web.acting import actor_for
+from sluicegate.web.api.actions import add_route, body_of, given
 from sluicegate.web.api.common import WholeClient, new_router
-from sluicegate.web.auth import Operator
+from sluicegate.web.api.queries import Filter
+from sluicegate.web.api.shapes import Given, NewTask
+from sluicegate.web.auth import Operator, one_of
 
 router = new_router("many tasks")
 
 
+class SubmitMany(Given):
+    tasks: Annotated[list[NewTask], Field(max_length=1000)]
+
+
+class ToPreview(Given):
+    filter: Filter
+
+
+class Previewed(BaseModel):
+    count: int
+    counts: dict[Status, int]
+    price: dict[str, Amount] | None
+    """The estimated usage if each task buys a job. Null if none will, or nobody can tell."""
+    confirmation: str
+    """Send this in place of the filter, to change these tasks and no others."""
+
+
+class Done(BaseModel):
+    ids: list[str]
+    left_alone: int = 0
+    """How many of the tasks had moved on, or were refused."""
+    refused: dict[str, str] = {}
+    """By id, why."""
+
+
 @router.post("/bulk/submit")
 async def submit_many(
-    body: orders.SubmitMany, request: Request, client: WholeClient, caller: Operator
-) -> orders.Done:
+    body: SubmitMany, request: Request, client: WholeClient, caller: Operator
+) -> Done:
     """Create tasks in order, up to the first that is refused."""
-    specs = (TaskSpec.parse(**task.arguments()) for task in body.tasks)
-    return await _collect(request, client.submit_many(specs))
+    done = _begin(request)
+    async for task in client.submit_many(TaskSpec.parse(**t.arguments()) for t in body.tasks):
+        done.ids.append(task.id)
+    return done
 
 
-@router.post("/bulk/cancel")
-async def cancel_many(
-    body: orders.Many, request: Request, client: WholeClient, caller: Operator
-) -> orders.Done:
-    """Cancel by filter. Without a status, only tasks that wait."""
-    return await _collect(request, client.cancel_many(**body.filter.arguments()))
+def _begin(request: Request) -> Done:
+    done = Done(ids=[])
+    request.state.sluicegate_done = done.ids  # for the reply to an error part of the way through
+    return done
 
 
-@router.post("/bulk/change")
-async def change_many(
-    body: orders.ChangeMany, request: Request, client: WholeClient, caller: Operator
-) -> orders.Done:
-    """Change the waiting tasks that the filter matches."""
-    to = Changes(priority=body.to.priority, account=body.to.account, handler=body.to.handler)
-    return await _collect(request, client.change_many(to, **body.filter.arguments()))
+def _add(kind: type[TaskAction]) -> None:
+    async def preview(body: ToPreview, client: WholeClient, caller: Operator) -> Previewed:
+        """Fix the set of tasks that the action would change. Nothing is changed yet."""
+        found = await client.preview(kind.name, **body.filter.arguments())
+        return Previewed(
+            count=len(found.tasks),
+            counts=found.counts,
+            price=found.price,
+            confirmation=found.confirmation,
+        )
+
+    async def handle(request: Request, client: WholeClient, caller: Operator, body: Any) -> Done:
+        arguments = given(body)
+        filter, text = arguments.pop("filter", None), arguments.pop("confirmation", None)
+        if (filter is None) == (text is None):
+            raise BadInput("give either a filter, or the confirmation from a preview")
+        action = kind.parse(given(arguments.pop("to", None)) | arguments | implied)
+        if text is None:
+            found = await by_filter(client, kind, filter.arguments())
+            count = len(found.tasks)
+        else:
+            confirmation = Confirmation.parse(kind, text)
+            found, count = await confirmation.preview(client, kind), len(confirmation.digests)
+        done = _begin(request)
+        async for outcome in apply(actor_for(client, caller, kind), action, found):
+            if outcome.changed:
+                done.ids.append(outcome.id)
+            elif outcome.error:
+                done.refused[outcome.id] = outcome.message
+        done.left_alone = count - len(done.ids)
+        return done
+
+    # These follow the client's methods: `resolve_many` takes no answer, and `change_many` a `to`.
+    implied = {"no_job": True} if kind is tasks.Resolve else {}
+    name = f"{kind.name.capitalize()}Many"
+    which: dict[str, Any] = {"filter": (Filter | None, None), "confirmation": (str | None, None)}
+    if kind is tasks.ChangeTask:
+        body: Any = create_model(name, __base__=Given, to=(body_of(kind, "NewTerms"), ...), **which)
+    else:
+        body = body_of(kind, name, without=[*kind.single, *implied], **which)
+    path, usual = f"/bulk/{kind.name}", " or ".join(kind.usual)
+    router.post(f"{path}/preview", name=f"preview_{kind.name}")(preview)
+    add_route(
+        router,
+        path,
+        kind,
+        handle,
+        body,
+        name=f"{kind.name}_many",
+        description=f"By filter or confirmation. Without a status, a filter takes {usual}.",
+        dependencies=[Depends(one_of("operator"))],
+    )
 
 
-@router.post("/bulk/retry")
-async def retry_many(
-    body: orders.RetryMany, request: Request, client: WholeClient, caller: Operator
-) -> orders.Done:
-    """Retry by filter. A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`."""
-    tasks = client.retry_many(may_pay_twice=body.may_pay_twice, **body.filter.arguments())
-    return await _collect(request, tasks)
-
-
-@router.post("/bulk/resolve")
-async def resolve_many(
-    body: orders.Many, request: Request, client: WholeClient, caller: Operator
-) -> orders.Done:
-    """Fail every `SUBMIT_UNKNOWN` that the filter matches as having no job."""
-    return await _collect(request, client.resolve_many(by=caller.name, **body.filter.arguments()))
-
-
-@router.post("/bulk/erase")
-async def erase_many(
-    body: orders.Many, request: Request, client: WholeClient, caller: Operator
-) -> orders.Done:
-    """Delete for good the ended tasks that the filter matches. Their ids can then buy new jobs."""
-    return await _collect(request, client.erase_many(**body.filter.arguments()))
-
-
-async def _collect(request: Request, tasks: AsyncIterator[Task | str]) -> orders.Done:
-    ids: list[str] = []
-    request.state.sluicegate_done = ids  # for the reply to an error part of the way through
-    async for task in tasks:
-        ids.append(task if isinstance(task, str) else task.id)
-    return orders.Done(ids=ids)
+for _action in tasks.TASK_ACTIONS.values():
+    if _action.usual:
+        _add(_action)

@@ -1,12 +1,14 @@
 """The forms that pause and resume a provider, and change a limit."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Form, Response
 
+from sluicegate.client.actions import controls
+from sluicegate.client.actions.base import Control
 from sluicegate.model.errors import BadInput
 from sluicegate.web import errors
 from sluicegate.web.dashboard import gauges
@@ -16,27 +18,29 @@ from sluicegate.web.dashboard.page import EXPECTED, OperatorPage, Page, PageRout
 
 Kind = Literal["rate", "concurrency", "quota", "budget"]
 Field = Annotated[str, Form()]
+Flag = Annotated[bool, Form()]
+
+_LIMITS: dict[Kind, type[Control]] = {
+    "rate": controls.LimitRate,
+    "concurrency": controls.LimitAccount,
+    "quota": controls.LimitTenant,
+    "budget": controls.LimitBudget,
+}
+"""Each has an argument that is named after its kind."""
 
 router = APIRouter(route_class=PageRoute)
 
 
-async def attempt(
-    page: Page, change: Callable[[], Awaitable[object]], then: str, form: Callable[..., Response]
+async def _carry_out(
+    page: Page, kind: type[Control], typed: dict[str, Any], then: str, form: Callable[..., Response]
 ) -> Response:
     """Go on to `then`, or show the form again with what was typed and what is wrong."""
     try:
-        await change()
+        [change] = await page.client.control(kind.parse(typed, typed=True), page.name)
     except EXPECTED as error:
         code, problem = errors.describe(error, page.request)
         return form(code, problem=problem.message, typed=await page.request.form())
-    return page.changed(then)
-
-
-def whole_number(name: str, text: str) -> int:
-    try:
-        return int(text)
-    except ValueError:
-        raise BadInput(f"the {name} must be a whole number, not {text[:40]!r}") from None
+    return page.changed(then, str(change))
 
 
 @router.get("/providers/{name:segment}/{action:str}")
@@ -46,24 +50,18 @@ async def pause_form(page: OperatorPage, name: str, action: Literal["pause", "re
 
 @router.post("/providers/{name:segment}/pause")
 async def pause(
-    page: OperatorPage, name: str, reason: Field = "", duration: Field = ""
+    page: OperatorPage, name: str, reason: Field = "", duration: Field = "", shorten: Flag = False
 ) -> Response:
-    change = partial(
-        page.client.pause,
-        name,
-        reason=reason.strip(),
-        duration=duration.strip() or None,
-        by=page.name,
-    )
-    then = page.url("providers", name, done="pause")
-    return await attempt(page, change, then, partial(page.render, "pause.html", name=name))
+    typed = {"reason": reason.strip(), "duration": duration.strip() or None, "shorten": shorten}
+    then, form = page.url("providers", name), partial(page.render, "pause.html", name=name)
+    return await _carry_out(page, controls.Pause, {"provider": name, **typed}, then, form)
 
 
 @router.post("/providers/{name:segment}/resume")
 async def resume(page: OperatorPage, name: str, reason: Field = "") -> Response:
-    change = partial(page.client.resume, name, reason=reason.strip(), by=page.name)
-    then = page.url("providers", name, done="resume")
-    return await attempt(page, change, then, partial(page.render, "resume.html", name=name))
+    typed = {"provider": name, "reason": reason.strip()}
+    then, form = page.url("providers", name), partial(page.render, "resume.html", name=name)
+    return await _carry_out(page, controls.Resume, typed, then, form)
 
 
 def _owner(kind: Kind, provider: str = "", account: str = "", tenant: str = "") -> Owner:
@@ -94,24 +92,12 @@ async def limit(
     kind: Kind,
     owner: Annotated[Owner, Depends(_owner)],
     value: Field = "",
-    reset: Annotated[bool, Form()] = False,
+    reset: Flag = False,
 ) -> Response:
-    client, by = page.client, page.name
-    provider, account, tenant = (name or "" for name in asdict(owner).values())
-
-    async def change() -> None:
-        if kind in ("concurrency", "quota"):
-            count = None if reset else whole_number(kind, value)
-            if kind == "quota":
-                return await client.limit_tenant(tenant, count, by=by)
-            return await client.limit_account(provider, account, count, by=by)
-        rules = None if reset else [rule.strip() for rule in value.split(",")]
-        if kind == "rate":
-            return await client.limit_rate(provider, rules, by=by)
-        return await client.limit_budget([] if rules == ["none"] else rules, **asdict(owner), by=by)
-
+    typed = {role: name for role, name in asdict(owner).items() if name}
+    typed[kind] = None if reset else value
     form = partial(page.render, "limit.html", kind=kind, owner=owner, present=[])
-    return await attempt(page, change, page.url_of(owner, done="limit"), form)
+    return await _carry_out(page, _LIMITS[kind], typed, page.url_of(owner), form)
 
 
 async def _gauges(page: Page, owner: Owner) -> list[Gauge]:

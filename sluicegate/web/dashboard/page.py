@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, unquote, urlencode
 
 from fastapi import Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -35,6 +35,7 @@ HEADERS = {
     "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
     "frame-ancestors 'none'"
 }
+_NOTICE = "sluicegate_notice"
 EXPECTED = (SluicegateError, RPCError)
 """Errors whose message is meant for the user."""
 
@@ -149,9 +150,18 @@ class Page:
         code = code or (self.failure[0] if self.failure else 200)
         return HTMLResponse(self.html(template, **values), code, HEADERS)
 
-    def changed(self, url: str) -> Response:
+    def changed(self, url: str, notice: str) -> Response:
+        """Go on to a page that says what has changed. A link could forge that, but no cookie."""
         self.monitor.readings.forget(self._tenant)
-        return RedirectResponse(url, 303)
+        response = RedirectResponse(f"{url}?done", 303)
+        words, path = quote(notice[:300], safe=""), self.request.scope.get("root_path") or "/"
+        response.set_cookie(_NOTICE, words, max_age=30, path=path, httponly=True)
+        return response
+
+    @property
+    def notice(self) -> str:
+        asked = "done" in self.request.query_params
+        return unquote(self.request.cookies.get(_NOTICE, "")) if asked else ""
 
 
 def _query(values: dict[str, object]) -> str:

@@ -1,25 +1,25 @@
-"""The forms that cancel, change, retry and resolve one task, or all that some filters match."""
+"""One form for every action on tasks: on one of them, or on all that some filters match."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated, Any, Literal, cast
+from typing import Any
 
-from fastapi import APIRouter, Form, Response
+from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import StreamingResponse
 from markupsafe import Markup
-from pydantic import BaseModel, ConfigDict
 
-from sluicegate.client import actions
-from sluicegate.client.changing import Changes
+from sluicegate.client import Outcome, Preview
+from sluicegate.client.actions.applying import apply
+from sluicegate.client.actions.base import Actor, TaskAction
+from sluicegate.client.actions.preview import Confirmation, by_filter, by_id, with_price
+from sluicegate.client.actions.tasks import TASK_ACTIONS, Erase
 from sluicegate.model.errors import BadInput
-from sluicegate.model.filters import Filters
-from sluicegate.model.records import Record, Status
-from sluicegate.model.times import parse_moment
+from sluicegate.model.filters import statuses_of
+from sluicegate.model.records import Status
 from sluicegate.web import errors
+from sluicegate.web.acting import actor_for, global_id
 from sluicegate.web.dashboard import filters
-from sluicegate.web.dashboard.controls import attempt, whole_number
 from sluicegate.web.dashboard.filters import Typed
 from sluicegate.web.dashboard.page import (
     EXPECTED,
@@ -30,173 +30,121 @@ from sluicegate.web.dashboard.page import (
     PageRoute,
 )
 
-Action = Literal["resolve", "retry", "change", "cancel"]
-
-_RULES: dict[Action, actions.Action] = {
-    "resolve": actions.RESOLVE,
-    "retry": actions.RETRY,
-    "change": actions.CHANGE,
-    "cancel": actions.CANCEL,
-}
-_ALLOWED = {"operator": tuple(_RULES), "tenant": ("retry", "cancel")}
 _PROGRESS = Markup("<!-- progress -->")
+_MOST_REFUSALS = 5
+"""So many are quoted after a change to many tasks."""
 
 router = APIRouter(route_class=PageRoute)
 
 
-class Choices(BaseModel):
-    """The fields of all these forms."""
-
-    model_config = ConfigDict(str_strip_whitespace=True)
-
-    priority: str = ""
-    account: str = ""
-    handler: str = ""
-    may_pay_twice: bool = False
-    outcome: Literal["job", "none"] | None = None
-    job_id: str = ""
-    counted: int = 0
-    created_before: str = ""
-    """Later tasks were not counted, so nobody has agreed to change them."""
-
-    def changes(self) -> Changes:
-        if not (self.priority or self.account or self.handler):
-            raise BadInput("give a new priority, account or handler")
-        priority = whole_number("priority", self.priority) if self.priority else None
-        return Changes(
-            priority=priority, account=self.account or None, handler=self.handler or None
-        )
-
-    def job(self) -> str | None:
-        if self.outcome is None or (self.outcome == "job") != bool(self.job_id):
-            raise BadInput("either give the id of the job, or say that there is none")
-        return self.job_id or None
+def for_task(page: Page, status: Status) -> list[str]:
+    return [a.name for a in TASK_ACTIONS.values() if page.role in a.roles and status in a.takes]
 
 
-def for_task(page: Page, task: Record) -> list[Action]:
-    return [action for action in _allowed(page) if task.status in _RULES[action].possible]
-
-
-def for_filters(page: Page, typed: dict[str, str]) -> list[Action]:
-    wanted = set(filter(None, typed.get("status", "").split(",")))
-    allowed = _allowed(page) if page.role == "operator" else []
-    return [action for action in allowed if wanted <= set(_RULES[action].possible)]
-
-
-def _allowed(page: Page) -> list[Action]:
-    return [action for action in _RULES if action in _ALLOWED.get(page.role or "", ())]
-
-
-def _check(page: Page, action: Action) -> None:
-    if action not in _allowed(page):
-        raise errors.Forbidden(f"a {page.role} may not do this")
-
-
-@router.get("/tasks/{id:segment}/{action}")
-async def form_for_one(page: OwnerPage, id: str, action: Action) -> Response:
-    _check(page, action)
-    return page.render("act.html", action=action, task=await page.view.get(id))
-
-
-@router.post("/tasks/{id:segment}/{action}")
-async def act_on_one(
-    page: OwnerPage, id: str, action: Action, choices: Annotated[Choices, Form()]
-) -> Response:
-    _check(page, action)
-    task = await page.view.get(id)
-
-    async def act() -> None:
-        if action == "resolve":
-            # The form may be old, and a second resolve would discard the job that the first named.
-            if task.status is not Status.SUBMIT_UNKNOWN:
-                raise BadInput(f"the task is {task.status} by now, so nothing was changed")
-            await page.client.resolve(id, job_id=choices.job(), by=page.name)
-        elif action == "retry":
-            await page.view.retry(id, may_pay_twice=choices.may_pay_twice)
-        elif action == "change":
-            await page.client.change(id, **choices.changes())
-        elif not await page.view.cancel(id):
-            raise BadInput("the task has ended already")
-
-    form = partial(page.render, "act.html", action=action, task=task)
-    return await attempt(page, act, page.url("tasks", id, done=action), form)
-
-
-@router.get("/many/{action}")
-async def form_for_many(page: OperatorPage, action: Action, typed: Typed) -> Response:
-    return await _counted_form(page, action, typed)
-
-
-@router.post("/many/{action}")
-async def act_on_many(
-    page: OperatorPage, action: Action, typed: Typed, choices: Annotated[Choices, Form()]
-) -> Response:
-    client, chosen = page.client, _chosen(action, typed)
+def for_filters(page: Page, typed: dict[str, str]) -> list[type[TaskAction]]:
     try:
-        if not (choices.counted and choices.created_before):
-            raise BadInput("look at the count first")
-        chosen["until"] = choices.created_before
-        risky = action == "resolve" or choices.may_pay_twice
-        if risky and await client.count(**chosen) > choices.counted:
-            raise BadInput("more tasks match than were counted, so nothing was done")
-        if not risky and set(cast(list[Status], chosen.get("status", []))) & set(
-            _RULES[action].risky
-        ):
-            raise BadInput("these tasks may have jobs; resolve them, or allow paying twice")
-        changed: AsyncIterator[object]
-        if action == "resolve":
-            changed = client.resolve_many(by=page.name, **chosen)
-        elif action == "retry":
-            changed = client.retry_many(may_pay_twice=choices.may_pay_twice, **chosen)
-        elif action == "change":
-            changed = client.change_many(choices.changes(), **chosen)
-        else:
-            changed = client.cancel_many(**chosen)
+        wanted = set(statuses_of(filters.parse(typed)))
+    except BadInput:  # The list says so.
+        return []
+    possible = (a for a in TASK_ACTIONS.values() if a.usual and wanted <= set(a.takes))
+    return list(possible) if page.role == "operator" else []
+
+
+@router.get("/tasks/{id:segment}/{name}")
+async def form_for_one(page: OwnerPage, id: str, name: str) -> Response:
+    actor, kind = _action(page, name)
+    preview = await by_id(page.client, kind, await global_id(actor, kind, id))
+    return await _form(page, preview, id=id)
+
+
+@router.post("/tasks/{id:segment}/{name}")
+async def act_on_one(page: OwnerPage, id: str, name: str) -> Response:
+    actor, kind = _action(page, name)
+    known_as = await global_id(actor, kind, id)
+    try:
+        action, confirmation = await _answers(page, kind)
+        preview = await confirmation.preview(page.client, kind, known_as)
+        if not preview.tasks:
+            raise BadInput("the task has moved on since this page was shown, so nothing was done")
+        [outcome] = [each async for each in apply(actor, action, preview)]
+        if not outcome.changed:
+            raise outcome.error or BadInput(outcome.message)
+    except EXPECTED as error:
+        return await _form(page, await by_id(page.client, kind, known_as), error, id=id)
+    notice = f"{kind.done.capitalize()} {id}" if actor.is_tenant else outcome.message
+    return page.changed(page.url("tasks") if kind is Erase else page.url("tasks", id), notice)
+
+
+@router.get("/many/{name}")
+async def form_for_many(page: OperatorPage, name: str, typed: Typed) -> Response:
+    _, kind = _action(page, name)
+    preview = await by_filter(page.client, kind, filters.parse(typed))
+    return await _form(page, preview, filters=typed)
+
+
+@router.post("/many/{name}")
+async def act_on_many(page: OperatorPage, name: str, typed: Typed) -> Response:
+    actor, kind = _action(page, name)
+    try:
+        action, confirmation = await _answers(page, kind)
+        preview = await confirmation.preview(page.client, kind)
+        action.check_many(preview.statuses)
     except BadInput as error:
-        form = await page.request.form()
-        return await _counted_form(page, action, typed, 400, problem=str(error), typed=form)
-    stream = _progress(page, changed, action=action, count=choices.counted, filters=typed)
+        preview = await by_filter(page.client, kind, filters.parse(typed))
+        return await _form(page, preview, error, filters=typed)
+    values = {"action": kind, "count": len(confirmation.digests), "filters": typed}
+    stream = _progress(page, apply(actor, action, preview), **values)
     headers = HEADERS | {"X-Accel-Buffering": "no"}
     return StreamingResponse(stream, media_type="text/html", headers=headers)
 
 
-def _chosen(action: Action, typed: dict[str, str]) -> Filters:
-    chosen = filters.parse(typed)
-    # The form asks whether the user is willing to pay twice.
-    chosen["status"] = _RULES[action].statuses(
-        cast(list[Status], chosen.get("status", [])), may_pay_twice=True
-    )
-    return chosen
+def _action(page: Page, name: str) -> tuple[Actor, type[TaskAction]]:
+    if name not in TASK_ACTIONS:
+        raise HTTPException(404)
+    assert page.caller is not None
+    return actor_for(page.client, page.caller, TASK_ACTIONS[name]), TASK_ACTIONS[name]
 
 
-async def _counted_form(
-    page: Page, action: Action, given: dict[str, str], code: int = 200, **values: Any
+async def _answers(page: Page, kind: type[TaskAction]) -> tuple[TaskAction, Confirmation]:
+    form = await page.request.form()
+    if not (confirmation := str(form.get("confirmation", ""))):
+        raise BadInput("look at what would be changed first")
+    given = {each: str(form.get(each.name, "")).strip() for each in kind.arguments()}
+    typed = {each.name: each.is_flag or text for each, text in given.items() if text}
+    return kind.parse(typed, typed=True), Confirmation.parse(kind, confirmation)
+
+
+async def _form(
+    page: Page, preview: Preview, error: Exception | None = None, **values: Any
 ) -> Response:
-    chosen = _chosen(action, given)
-    before = min(
-        datetime.now(UTC), parse_moment(given.get("until", "0s"), page.client.config.timezone)
-    )
-    values |= {"count": await page.client.count(**chosen), "created_before": before.isoformat()}
-    values |= {"filters": given, "statuses": cast(list[Status], chosen.get("status", []))}
-    return page.render("act.html", code, action=action, task=None, **values)
+    """After an `error`, the form has what was typed, and shows the tasks as they are by then."""
+    code = 200
+    if error:
+        code, problem = errors.describe(error, page.request)
+        values |= {"problem": problem.message, "typed": await page.request.form()}
+    if page.role == "operator":
+        preview = await with_price(page.client, preview)
+    return page.render("act.html", code, action=preview.action, preview=preview, **values)
 
 
 async def _progress(
-    page: Page, changed: AsyncIterator[object], **values: Any
+    page: Page, outcomes: AsyncIterator[Outcome], **values: Any
 ) -> AsyncIterator[str]:
     """The work lasts as long as its request, so no server has to remember it."""
-    done, problem = 0, None
+    done, problem, refusals = 0, None, list[str]()
 
     async def work() -> None:
         nonlocal done, problem
         try:
-            async for _ in changed:
-                done += 1
+            async for outcome in outcomes:
+                done += outcome.changed
+                if outcome.error and len(refusals) < _MOST_REFUSALS:
+                    refusals.append(outcome.message)
         except EXPECTED as error:
             problem = errors.describe(error, page.request)[1].message
 
     head, _, tail = page.html("acting.html", progress=_PROGRESS, **values).partition(_PROGRESS)
-    step = partial(page.html, "acting_step.html", **values)
+    step = partial(page.html, "acting_step.html", refusals=refusals, **values)
     # A task of its own is cancelled only once when the browser leaves, and so can tidy up.
     working = asyncio.create_task(work())
     try:

@@ -44,7 +44,7 @@ async def task(page: AnyPage, id: str) -> Response:
         "task.html",
         task=page.seen(record),
         why=why and page.seen(why),
-        actions=task_actions.for_task(page, record),
+        actions=task_actions.for_task(page, record.status),
         history=_history(page, record),
     )
 

@@ -1,0 +1,149 @@
+"""Applying an action to a preview: to those tasks only, and only as they were seen."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+
+from sluicegate.client.actions.preview import Preview, Seen, stage
+from sluicegate.client.connection import reaching_temporal
+from sluicegate.client.logbook import record, sending
+from sluicegate.client.pressure import BackPressure
+from sluicegate.model.errors import BadInput, ConfigError, MovedOn, Unchanged
+from sluicegate.model.filters import describes
+from sluicegate.model.records import TaskSummary
+from sluicegate.model.reports import Change
+from sluicegate.store.changes import with_ids
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe
+from sluicegate.store.tasks import describe_task, read_summary
+
+if TYPE_CHECKING:
+    from sluicegate.client.actions.base import Actor, TaskAction
+
+_AT_ONCE = 8
+"""Tasks that are changed together. More would slow the tasks that are running."""
+
+
+class Outcome(NamedTuple):
+    """What an action did to one task."""
+
+    id: str
+    changed: bool
+    message: str
+    error: BadInput | None = None
+    """Why the task was refused. One that has only moved on has none."""
+
+    @classmethod
+    def refused(cls, id: str, error: BadInput) -> Self:
+        return cls(id, False, str(error), None if isinstance(error, Unchanged) else error)
+
+
+class Target(NamedTuple):
+    """A task that is about to be changed, as it has just been read."""
+
+    run: WorkflowExecutionDescription
+    task: TaskSummary
+    confirmed: bool
+    """It was confirmed in this state, so the change must not be made in another."""
+    by_filter: bool
+
+
+async def apply(
+    actor: Actor, action: TaskAction, preview: Preview
+) -> AsyncGenerator[Outcome, None]:
+    """Yield an outcome for each task. One that cannot be changed holds up no other."""
+    if preview.filters is not None:
+        action.check_many(preview.statuses)
+    if not preview.tasks:
+        return
+    await action.prepare(actor)
+    statuses, changed = {task.id: task.status for task in preview.tasks}, Counter[str]()
+    try:
+        async with aclosing(action.change_all(actor, preview)) as outcomes:
+            async for outcome in outcomes:
+                changed[str(statuses[outcome.id])] += outcome.changed
+                yield outcome
+    finally:
+        if preview.filters is not None and (changed := +changed):
+            # The log outlives an erase, so that one's entry names nobody.
+            names = ("provider", "account", "tenant") if action.name != "erase" else ()
+            entry = Change.model_validate(
+                {name: preview.filters.get(name) for name in names}
+                | {"by": actor.name, "action": action.name, "after": action.describe()}
+                | {"before": ", ".join(f"{count:,} {status}" for status, count in changed.items())}
+            )
+            await record(actor.client.deployment, with_ids([entry]))
+
+
+async def apply_to_one(actor: Actor, action: TaskAction, id: str) -> Outcome:
+    """Change a task as it is now. Raises if that is refused."""
+    [outcome] = [each async for each in apply(actor, action, Preview.of_ids(type(action), [id]))]
+    if outcome.error:
+        raise outcome.error
+    return outcome
+
+
+async def one_by_one(
+    actor: Actor, action: TaskAction, preview: Preview
+) -> AsyncGenerator[Outcome, None]:
+    pressure = BackPressure(actor.client.deployment)
+    for start in range(0, len(preview.tasks), _AT_ONCE):
+        group = (
+            _attempt(actor, action, preview, t) for t in preview.tasks[start : start + _AT_ONCE]
+        )
+        results = await asyncio.gather(*group, return_exceptions=True)
+        outcomes = [result for result in results if isinstance(result, Outcome)]
+        for outcome in outcomes:  # before any error, so that the caller hears of them
+            yield outcome
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        for outcome in outcomes:
+            if outcome.changed:
+                await pressure.after(outcome.id)
+
+
+async def _attempt(actor: Actor, action: TaskAction, preview: Preview, seen: Seen) -> Outcome:
+    deployment, id = actor.client.deployment, seen.id
+    try:
+        with reaching_temporal():
+            run = await describe_task(deployment, id)
+            task = await read_summary(deployment, run)
+            # The index may have been behind, so the filters are checked again.
+            wanted = describes((preview.filters or {}) | {"status": [task.status]}, task)
+            if not (wanted and await _is_as_seen(deployment, seen, run, task)):
+                raise MovedOn(id, task.status)
+        action.check(task)
+        target = Target(run, task, seen.run_id is not None, preview.filters is not None)
+        entry = Change(by=actor.name, action=action.name, task=id, after=action.describe())
+        async with sending(deployment, with_ids([entry])):
+            return Outcome(id, True, await action.change(actor, target))
+    except ConfigError:  # It would be the same for every task.
+        raise
+    except BadInput as error:
+        return Outcome.refused(id, error)
+
+
+async def _is_as_seen(
+    deployment: Deployment, seen: Seen, run: WorkflowExecutionDescription, task: TaskSummary
+) -> bool:
+    if seen.status is None:
+        return True
+    ending = run.raw_description.workflow_extended_info.cancel_requested and not task.status.final
+    if ending or stage(task.status) is not stage(seen.status):
+        return False
+    if run.run_id == seen.run_id:
+        return True
+    # A waiting task goes on in a new run when it is changed, and is still the one that was seen.
+    earlier = None if task.status.final else await describe(deployment.task(seen.id, seen.run_id))
+    return (
+        earlier is not None
+        and earlier.status is WorkflowExecutionStatus.CONTINUED_AS_NEW
+        and earlier.raw_info.first_run_id == run.raw_info.first_run_id
+    )
