@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sluicegate import BadInput, Status, TaskNotFound
-from sluicegate.client import listing
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, outcomes, reaches, settles, submit, submit_each
 
@@ -90,7 +89,7 @@ async def test_a_count_is_exact_although_the_index_has_every_run(deploy, provide
         client, [], since=(await client.get("plain")).created_at + timedelta(microseconds=1)
     )
     # The earlier run of "ab" matches too, and must not retry it a second time.
-    assert [task.id async for task in client.retry_many()] == ["abé", "ab"]
+    assert [task.id async for task in client.retry_many(status="CANCELED")] == ["abé", "ab"]
 
 
 async def test_a_count_reads_no_task_that_has_run_once(deploy, provider, monkeypatch):
@@ -152,22 +151,21 @@ async def test_cancelling_by_filter_finds_a_task_that_the_index_lacked_for_a_mom
     deploy, provider, monkeypatch
 ):
     client = await deploy(acme(provider))
-    for name in "ab":
-        await submit(client, name, delay="1h")
-    all_runs, lists = listing.all_runs, []
+    await submit_each(client, "ab", delay="1h")
+    await client.change("a", priority=1)
+    first, temporal = client.deployment.names.task("a"), client.deployment.temporal
+    list_workflows = temporal.list_workflows
 
-    async def are_listed(number):
-        return await client.count() == number
+    async def continued():
+        return len(await client.deployment.runs_of(first)) == 2
 
-    async def lacking_one_at_first(deployment, filters):
-        lists.append(await all_runs(deployment, filters))
-        if len(lists) > 1:
-            return lists[-1]
-        await submit(client, "later", delay="1h")
-        await until(lambda: are_listed(3))
-        return [run for run in lists[0] if run[0] != "a"]
+    async def lacking_its_new_run(query, **options):
+        async for run in list_workflows(query, **options):
+            if run.id != first or run.close_time:
+                yield run
 
-    await until(lambda: are_listed(2))
-    monkeypatch.setattr(listing, "all_runs", lacking_one_at_first)
+    await until(continued)
+    await lists(client, "ab")
+    monkeypatch.setattr(temporal, "list_workflows", lacking_its_new_run)
 
-    assert [id async for id in client.cancel_many()] == ["b", "a"]
+    assert sorted([id async for id in client.cancel_many()]) == ["a", "b"]

@@ -79,7 +79,6 @@ async def test_an_operator_gets_through_an_incident(
         await follow(page, "Review")
         await follow(page, "scans/17.pdf")
         await follow(page, "Resolve…")
-        await page.get_by_label("It has a job").check()
         await send(page, "Resolve the task", job_id=provider.log.jobs[0].id)
         await expect(page.locator("#jobs")).to_contain_text(provider.log.jobs[0].id)
         provider.finish("scans/17.pdf")

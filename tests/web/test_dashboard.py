@@ -2,7 +2,6 @@
 
 import asyncio
 import csv
-import html
 import io
 import json
 import re
@@ -20,34 +19,10 @@ from sluicegate.web.dashboard import formats, readings
 from sluicegate.web.dashboard.monitor import STATUS_EVERY
 from sluicegate.web.hiding import HIDDEN
 from tests.tasks import acme, all_succeed, reaches, settles, status_of, submit, waits_for
+from tests.web.pages import confirming, shows, words
 from tests.web.support import READ_TOKEN, TOKEN, by_role
 
 SECRET = "s3cr3t"
-
-
-def words(reply):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", reply.text)).split())
-
-
-async def shows(http, path, *texts):
-    """The page, once it has loaded and says all this."""
-    said = None
-
-    async def loaded():
-        nonlocal said
-        said = words(reply := await http.get(path))
-        return reply if all(t in said for t in texts) and "loading" not in reply.text else None
-
-    try:
-        return await until(loaded, interval=0.2)
-    except AssertionError:
-        raise AssertionError(f"{path} lacks one of {texts}: {said}") from None
-
-
-async def confirming(http, path, title):
-    """The hidden fields of the form that asks before a change."""
-    form = await shows(http, path, title)
-    return dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', form.text))
 
 
 async def test_signing_in_leads_only_to_the_sites_own_pages(web, deploy):
@@ -158,7 +133,7 @@ async def test_leaving_the_page_stops_a_change_to_many(web, deploy, provider, mo
 
     async def endless(*_):
         try:
-            yield Outcome("first", True, "")
+            yield Outcome("a", True, "")
             await asyncio.Event().wait()
         finally:
             stopped.set()

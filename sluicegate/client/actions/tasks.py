@@ -31,7 +31,7 @@ class Resolve(TaskAction):
     warning = "If a task that is declared to have no job does have one, a retry pays twice."
     single = ("job_id",)
 
-    job_id: Annotated[str, Field(min_length=1, max_length=LONGEST_JOB_ID)] | None = None
+    job_id: Annotated[str, Field(max_length=LONGEST_JOB_ID)] | None = None
     """The job that the submit created. It is polled first, and then tracked."""
     no_job: StrictBool = False
     """The submit created no job. The task fails, its slot is freed, and it can be retried."""
@@ -44,7 +44,7 @@ class Resolve(TaskAction):
 
     @model_validator(mode="after")
     def _one_answer(self) -> Self:
-        if self.no_job == (self.job_id is not None):
+        if self.no_job == bool(self.job_id) or self.job_id == "":
             raise BadInput(
                 "give either the id of the job (--job-id), or say that there is none (--no-job)"
             )
