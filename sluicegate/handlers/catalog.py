@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -25,8 +25,15 @@ from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
+from sluicegate.handlers.tenants import TenantAccess, reached_from
 from sluicegate.model.config import Config, ProviderConfig
-from sluicegate.model.errors import ConfigError, InvalidTask, describe_invalid, unknown_name
+from sluicegate.model.errors import (
+    ConfigError,
+    InvalidInput,
+    InvalidTask,
+    describe_invalid,
+    unknown_name,
+)
 from sluicegate.model.files import KEY, files_in
 from sluicegate.model.params import MAX_BYTES, check_storable, too_large
 from sluicegate.model.records import TaskSpec
@@ -72,6 +79,25 @@ class Catalog:
         if key not in self.handlers:
             raise InvalidTask(unknown_name("handler", key, self.handlers))
         return self.handlers[key]
+
+    def tenant_access(self, key: str) -> list[TenantAccess]:
+        """What limits a tenant's sight of a task of this handler. Empty if it sees no payload.
+
+        A handler without `tenants` has the limits of all the open ones that fall back to it.
+        """
+        if key in self.handlers and (own := self.handlers[key].tenant_access):
+            return [own]
+        fallbacks = {name: handler.fallback for name, handler in self.handlers.items()}
+        return [
+            handler.tenant_access
+            for name, handler in self.handlers.items()
+            if handler.tenant_access and key in reached_from(name, fallbacks)
+        ]
+
+    @cached_property
+    def priced_units(self) -> frozenset[str]:
+        """The units that some handler's `prices` derive."""
+        return frozenset(unit for h in self.handlers.values() for unit in h.estimator.prices)
 
     def attach(self, spec: TaskSpec, within: str = "") -> TaskSpec:
         """Return the task with the digests of its local files, which it reads. Then `check` it."""
@@ -334,9 +360,9 @@ def _params_as_json(handler: Configured, params: object) -> tuple[bytes, BaseMod
             data = to_json(params)
         validated = model.model_validate_json(data, by_name=True)
     except ValidationError as error:
-        raise InvalidTask(describe_invalid(error, "params")) from None
+        raise InvalidInput(describe_invalid(error, "params")) from None
     except ValueError as error:
-        raise InvalidTask(f"params cannot be stored as JSON: {error}") from None
+        raise InvalidInput(f"params cannot be stored as JSON: {error}") from None
     if model is not JsonParams:
         check_storable(validated, "params")
     if _NAMES_A_FILE in data or files_in(validated):
@@ -348,12 +374,12 @@ def _params_as_json(handler: Configured, params: object) -> tuple[bytes, BaseMod
 
 def _check_times(spec: TaskSpec, created: datetime) -> None:
     if spec.delay is not None and spec.at is not None:
-        raise InvalidTask("give delay or at, not both")
+        raise InvalidInput("give delay or at, not both")
     delay = max(0, (spec.at - created).total_seconds()) if spec.at else spec.delay or 0
     if delay > LONGEST:
-        raise InvalidTask(f"at is more than {format_duration(LONGEST)} away")
+        raise InvalidInput(f"at is more than {format_duration(LONGEST)} away")
     if spec.timeout is not None and delay >= spec.timeout:
-        raise InvalidTask(
+        raise InvalidInput(
             f"a delay of {format_duration(delay)} leaves nothing of the timeout of "
             f"{format_duration(spec.timeout)}, which counts from the task's creation"
         )

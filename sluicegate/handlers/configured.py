@@ -29,8 +29,9 @@ from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import FileMissing, download
 from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams, TableHandler
-from sluicegate.handlers.http.tables import Settings, origin_of
+from sluicegate.handlers.http.tables import Settings, TenantsTable, origin_of
 from sluicegate.handlers.renewal import KeySource, call_hook
+from sluicegate.handlers.tenants import TenantAccess
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
 from sluicegate.model.files import File, check_total, files_in, replace_files
 
@@ -65,6 +66,10 @@ class Configured(Handler[Any]):
             setattr(self, name, getattr(source, name))
         try:
             self.estimator = Estimator(handler, settings.usage, self.prices, self.units)
+            self.tenant_access: TenantAccess | None = None
+            if isinstance(self.tenants, TenantsTable | Mapping):
+                table = TenantsTable.model_validate(self.tenants)
+                self.tenant_access = TenantAccess(handler, table)
         except BadInput as error:
             raise ConfigError(f"handlers.{self.key}: {error}") from None
 

@@ -183,6 +183,8 @@ class Handler(ABC, Generic[P]):
     """The units that it estimates or reports. Listing them lets a misspelt limit be refused."""
     prices: Mapping[str, UsageLike] = MappingProxyType({})
     """Derived units, such as `{"usd": {"pages": 0.0015}}`."""
+    tenants: Mapping[str, Sequence[str]] | None = None
+    """Opens it to tenants over HTTP: `{"params": ["prompt"], "results": ["text"]}`."""
     idempotent: bool = False
     """The provider honours `ctx.idempotency_key`, so an unknown outcome may be sent again."""
     single_request: bool = False

@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from sluicegate.handlers.contract import Handler
-from sluicegate.model.errors import ConfigError, InvalidTask
+from sluicegate.model.errors import ConfigError, InvalidInput, InvalidTask
 from sluicegate.model.files import KEY, File, check_total, files_in, replace_files
 from sluicegate.model.params import check_storable, strings_in
 
@@ -76,7 +76,7 @@ class Folder:
                         digest.update(piece)
                         copy.write(piece)
             if not same_size or digest.hexdigest() != file.sha256:
-                raise InvalidTask(f"the file {file.path!r} has changed since it was submitted")
+                raise InvalidInput(f"the file {file.path!r} has changed since it was submitted")
             copy.flush()
             on_failure.pop_all()
         return copy
@@ -102,7 +102,7 @@ class Folder:
             if self._within:
                 self._locate(file.path, root)
             elif not Path(os.path.normpath(root / file.path)).is_relative_to(root):
-                raise InvalidTask(f"the file {file.path[:200]!r} is outside {self._named(root)}")
+                raise InvalidInput(f"the file {file.path[:200]!r} is outside {self._named(root)}")
             return given
         path = self._locate(file.path, self._base)
         with self._open(path, file.path) as source:
@@ -112,7 +112,7 @@ class Folder:
             check_total(sizes)
             digest, size = hashlib.file_digest(source, "sha256").hexdigest(), source.tell()
         if not size:
-            raise InvalidTask(f"the file {file.path!r} is empty")
+            raise InvalidInput(f"the file {file.path!r} is empty")
         stored = {KEY: path.relative_to(self._real_root).as_posix(), "sha256": digest, "size": size}
         return File.of(stored) if isinstance(given, File) else stored
 
@@ -121,7 +121,7 @@ class Folder:
         root, base = self._real_root, self._base
         if "\0" in written or written[:5].lower() == "file:":
             within = self._named(base)
-            raise InvalidTask(f"{written[:200]!r} is not a path; write one within {within}")
+            raise InvalidInput(f"{written[:200]!r} is not a path; write one within {within}")
         text = written.replace("\\", "/")
         # An accent may be a character of its own in a file's name or in the cell that names it.
         spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
@@ -129,10 +129,10 @@ class Folder:
         path = Path(os.path.realpath(path.parent), path.name)
         ends = path, Path(os.path.realpath(path))
         if not (base.is_relative_to(root) and all(end.is_relative_to(base) for end in ends)):
-            raise InvalidTask(f"the file {written[:200]!r} is outside {self._named(base)}")
+            raise InvalidInput(f"the file {written[:200]!r} is outside {self._named(base)}")
         # A task file from somebody else must not be able to send off .env or a database.
         if any(part.startswith(".") for end in ends for part in end.relative_to(root).parts):
-            raise InvalidTask(f"the file {written[:200]!r} is hidden, so it is not read")
+            raise InvalidInput(f"the file {written[:200]!r} is hidden, so it is not read")
         return path
 
     @contextmanager
@@ -140,13 +140,13 @@ class Folder:
         root, real = self._real_root, Path(os.path.realpath(path))
         try:
             if not (real.is_relative_to(self._base) and stat.S_ISREG(real.stat().st_mode)):
-                raise InvalidTask(f"{written[:200]!r} is not a regular file")
+                raise InvalidInput(f"{written[:200]!r} is not a regular file")
             descriptor = _open_below(root, real.relative_to(root).parts)
         except FileNotFoundError:
             folder = self._named(self._base)
-            raise InvalidTask(f"there is no file {written[:200]!r} in {folder}") from None
+            raise InvalidInput(f"there is no file {written[:200]!r} in {folder}") from None
         except OSError as error:
-            raise InvalidTask(f"cannot read {written[:200]!r}: {error.strerror}") from None
+            raise InvalidInput(f"cannot read {written[:200]!r}: {error.strerror}") from None
         with os.fdopen(descriptor, "rb") as source:
             yield source
 

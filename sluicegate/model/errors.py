@@ -26,6 +26,13 @@ class InvalidTask(BadInput):
     """The task cannot be run as described."""
 
 
+class InvalidInput(InvalidTask):
+    """The fault is in the task's own parameters or options.
+
+    The message says nothing of providers, accounts or limits, so a tenant may be shown it.
+    """
+
+
 class TaskConflict(BadInput):
     """The id belongs to a task with another handler, tenant or parameters."""
 

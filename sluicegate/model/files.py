@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeGuard
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.errors import InvalidInput, describe_invalid
 
 KEY = "$file"
 """In JSON, an object with this key is a `File`."""
@@ -39,11 +39,11 @@ class File(BaseModel):
 
     @classmethod
     def of(cls, value: object) -> "File":
-        """Take a path or a stored reference. Raises `InvalidTask`."""
+        """Take a path or a stored reference. Raises `InvalidInput`."""
         try:
             return cls.model_validate(value)
         except ValidationError as error:
-            raise InvalidTask(f"not a file's path: {describe_invalid(error)}") from None
+            raise InvalidInput(f"not a file's path: {describe_invalid(error)}") from None
 
     @property
     def name(self) -> str:
@@ -89,7 +89,7 @@ def replace_files(value: Any, change: Callable[[Any], Any]) -> Any:
 def check_total(sizes: Collection[int]) -> None:
     """A single file is as large as its handler allows."""
     if len(sizes) > 1 and sum(sizes) > MAX_TOTAL_BYTES:
-        raise InvalidTask(
+        raise InvalidInput(
             f"the task's files have more than {MAX_TOTAL_BYTES // 2**30} GiB together; "
             "divide them between several tasks"
         )

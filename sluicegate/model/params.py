@@ -10,7 +10,7 @@ from itertools import chain
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticSerializationError, to_json
 
-from sluicegate.model.errors import InvalidTask
+from sluicegate.model.errors import InvalidInput
 
 MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 64
@@ -31,12 +31,12 @@ _Place = str | tuple["_Place", object, bool]
 
 
 def check_storable(value: object, path: str) -> None:
-    """Raise `InvalidTask`, naming the field, for anything that is not plain, small data."""
+    """Raise `InvalidInput`, naming the field, for anything that is not plain, small data."""
     _measure(value, path, 0)
 
 
-def too_large(path: str) -> InvalidTask:
-    return InvalidTask(f"{path} is larger than {MAX_BYTES // 1024} KiB; {_UPLOAD}")
+def too_large(path: str) -> InvalidInput:
+    return InvalidInput(f"{path} is larger than {MAX_BYTES // 1024} KiB; {_UPLOAD}")
 
 
 def strings_in(value: object) -> Iterator[str]:
@@ -51,7 +51,7 @@ def strings_in(value: object) -> Iterator[str]:
 def _measure(value: object, place: _Place, depth: int) -> int:
     """Return a lower bound of the size as JSON, stopping as soon as it is past the limit."""
     if depth > _MAX_DEPTH:
-        raise InvalidTask(f"{_worded(place)[:80]}... is nested more than {_MAX_DEPTH} levels deep")
+        raise InvalidInput(f"{_worded(place)[:80]}... is nested more than {_MAX_DEPTH} levels deep")
     if isinstance(value, _SCALARS) or (children := _children(value)) is None:
         size = _leaf_size(value, place)
     else:
@@ -82,7 +82,7 @@ def _leaf_size(value: object, place: _Place) -> int:
         if value[:7].lower() == "file://":
             raise _cannot_store(place, "a local path", _UPLOAD)
     elif isinstance(value, float) and not math.isfinite(value):
-        raise InvalidTask(f"{_worded(place)} is {value}, which JSON cannot hold")
+        raise InvalidInput(f"{_worded(place)} is {value}, which JSON cannot hold")
     elif not isinstance(value, _SCALARS):
         for kinds, what, advice in _REFUSED:
             if isinstance(value, kinds):
@@ -94,8 +94,8 @@ def _leaf_size(value: object, place: _Place) -> int:
         raise _cannot_store(place, what, f"pass plain data, or {_UPLOAD}") from None
 
 
-def _cannot_store(place: _Place, what: str, advice: str) -> InvalidTask:
-    return InvalidTask(f"{_worded(place)} is {what}, which cannot be stored; {advice}")
+def _cannot_store(place: _Place, what: str, advice: str) -> InvalidInput:
+    return InvalidInput(f"{_worded(place)} is {what}, which cannot be stored; {advice}")
 
 
 def _worded(place: _Place) -> str:

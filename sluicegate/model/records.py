@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
-from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.errors import InvalidInput, describe_invalid
 from sluicegate.model.markdown import code
 from sluicegate.model.units import Duration
 from sluicegate.model.usage import Amount, GivenUsage
@@ -104,7 +104,7 @@ class TaskSpec(BaseModel):
         try:
             return cls(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
-            raise InvalidTask(describe_invalid(error)) from None
+            raise InvalidInput(describe_invalid(error)) from None
 
     def request(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"id"}, exclude_defaults=True)

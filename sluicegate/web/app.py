@@ -10,6 +10,7 @@ from sluicegate.client import Client
 from sluicegate.web import api, callbacks, codec, errors
 from sluicegate.web.auth import Authenticate, Tokens
 from sluicegate.web.dashboard import add_dashboard
+from sluicegate.web.hiding import BudgetUnits
 from sluicegate.web.middleware import BodyLimit, SafeHeaders
 from sluicegate.web.paths import KeepEscapes
 
@@ -33,6 +34,7 @@ def create_app(
         redirect_slashes=False,
     )
     app.state.client = client
+    app.state.budget_units = BudgetUnits(client)
     app.state.authenticate = authenticate or Tokens.from_environment()
     app.state.trusted_origins = frozenset(trusted_origins)
     app.state.closing = asyncio.Event()  # set when the server stops, to end long requests

@@ -1,59 +1,272 @@
-"""What a reader does not see: payloads, and all that can quote one or lead to one.
+"""What readers and tenants see of each record and report.
 
-A provider's words often repeat the request, and a job's id can be a signed URL of its result.
+Each role has a list of the fields that it is allowed. Any other field is reset to its default, so
+a new field is hidden until it is added here, and a reply still fits the OpenAPI document.
+
+A reader sees no payload, and nothing that can quote one or lead to one: a provider's words often
+repeat the request, and a job's id can be a signed URL of its result. A tenant sees its own
+payloads, and nothing of providers, accounts, jobs or prices.
 """
 
-from typing import TypeVar, cast
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any, TypeVar, cast
 
-from sluicegate.model.records import Record, TaskSummary
-from sluicegate.model.reports import Change, DeploymentStatus, Explanation, ProviderStatus
-from sluicegate.web.auth import Caller
+from fastapi import Request
+from pydantic import BaseModel
+from temporalio.service import RPCError
+
+from sluicegate.client import Client
+from sluicegate.model import records, reports
+from sluicegate.model.errors import SluicegateError
+from sluicegate.model.records import Record, TaskError, TaskSummary
+from sluicegate.model.reports import Change, Explanation, UsageRow
+from sluicegate.model.usage import TASKS
+from sluicegate.web.auth import Caller, identify
+from sluicegate.web.tenant_messages import error_for_tenant, wait_for_tenant
+from sluicegate.web.tenants import GROUPINGS
+
+T = TypeVar("T")
+Rule = Callable[[Any, "Viewer"], Any]
+"""Takes the report, and gives what is shown in one of its fields."""
+Allowed = Mapping[type[BaseModel], Mapping[str, Rule | None]]
+"""The fields that a role sees. One without a rule is shown as it is."""
 
 HIDDEN = "(hidden from readers)"
 _STOPPED = "submits are held back because of the provider's answers"
-
-Report = TaskSummary | Explanation | ProviderStatus | DeploymentStatus | Change
-T = TypeVar("T", bound=Report)
-
-
-def seen_by(caller: Caller, report: T) -> T:
-    """The report itself, or for a reader a copy without those parts."""
-    if caller.role != "reader":
-        return report
-    copy = report.model_copy(deep=not isinstance(report, Record))
-    _hide(copy)
-    return cast(T, copy)
+_CURRENCIES = frozenset({"usd", "eur", "gbp", "cny", "jpy"})
+"""These count as priced even where a provider reports them, and no `prices` derives them."""
 
 
-def _hide(report: Report) -> None:
-    if isinstance(report, TaskSummary):
-        report.job_id = report.job_id and HIDDEN
-        report.error = report.error and report.error.model_copy(update={"message": HIDDEN})
-    if isinstance(report, Record):
-        report.params, report.metadata, report.result = None, {}, None
-        report.warning = report.warning and HIDDEN
-        report.jobs = [job.model_copy(update={"id": HIDDEN}) for job in report.jobs]
-    if isinstance(report, Explanation):
-        if report.reason == "ended":
-            report.message = "the task has ended"
-        elif report.reason == "stopped":
-            report.message = _STOPPED
-        elif report.problem:
-            report.message = report.message.replace(report.problem, HIDDEN)
-        report.problem = report.problem and HIDDEN
-    if isinstance(report, ProviderStatus):
-        report.problems = dict.fromkeys(report.problems, HIDDEN)
-        for stop in report.stops:
-            stop.reason = HIDDEN
-        for bottleneck in report.bottlenecks:
-            if bottleneck.reason == "stopped":
-                bottleneck.message = _STOPPED
-    if isinstance(report, DeploymentStatus):
-        for provider in report.providers:
-            _hide(provider)
-    if isinstance(report, Change) and report.action == "resolve":
-        report.before, report.after = report.before and _no_id(report.before), _no_id(report.after)
+async def seen_by(request: Request, report: T) -> T:
+    """A record, a report or a list of them, as the request's caller may see it."""
+    return await Viewer(request, await identify(request)).show(report)
 
 
-def _no_id(words: str) -> str:
-    return f"job {HIDDEN}" if words.startswith("job ") else words
+class Viewer:
+    """A caller, with what has been looked up to decide what it sees."""
+
+    def __init__(self, request: Request, caller: Caller) -> None:
+        self.caller = caller
+        self.client: Client = request.app.state.client
+        self.task_error: TaskError | None = None
+        """For a tenant, the error of the task that is being explained."""
+        self._budgets: BudgetUnits = request.app.state.budget_units
+        self._budget_units: frozenset[str] = frozenset()
+
+    async def show(self, report: T, task: Record | None = None) -> T:
+        """For an explanation, passing its `task` saves reading the record again."""
+        if self.caller.role == "tenant":
+            if isinstance(report, Explanation) and (report.problem or report.reason == "ended"):
+                task = task or await self.client.for_tenant(self.caller.name).get(report.id)
+                self.task_error = task.error and error_for_tenant(task.error)
+            parts = report if isinstance(report, list) else [report]
+            usages = (part.usage for part in parts if isinstance(part, Record | UsageRow))
+            if any(self._is_priced(unit) for usage in usages for unit in usage):
+                self._budget_units = await self._budgets.of(self.caller.name)
+        return self.hide(report)
+
+    def hide(self, report: T) -> T:
+        """As `show`, but it looks nothing up, and hides what it would need a look-up for."""
+        if self.caller.role == "operator":
+            return report
+        return cast(T, self._allowed(report, ALLOWED[self.caller.role]))
+
+    def usage(self, usage: Mapping[str, Decimal]) -> dict[str, Decimal]:
+        return {
+            unit: amount
+            for unit, amount in usage.items()
+            if unit in self._budget_units or not self._is_priced(unit)
+        }
+
+    def _is_priced(self, unit: str) -> bool:
+        return unit != TASKS and (unit in _CURRENCIES or unit in self.client.catalog.priced_units)
+
+    def _allowed(self, value: object, allowed: Allowed) -> object:
+        if isinstance(value, list):
+            return [self._allowed(item, allowed) for item in value]
+        if isinstance(value, dict):
+            return {key: self._allowed(item, allowed) for key, item in value.items()}
+        if not isinstance(value, BaseModel):
+            return value
+        kind = next((kind for kind in type(value).__mro__ if kind in allowed), None)
+        if kind is None:
+            raise TypeError(
+                f"no field of {type(value).__name__} is allowed to a {self.caller.role}"
+            )
+        fields: dict[str, Any] = {
+            name: rule(value, self) if rule else self._allowed(getattr(value, name), allowed)
+            for name, rule in allowed[kind].items()
+        }
+        return cast(type[BaseModel], kind).model_construct(**fields)
+
+
+class BudgetUnits:
+    """The units of each tenant's budgets, kept briefly so that a record need not cost a query."""
+
+    KEPT = 5.0
+    _PATIENCE = 5.0
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._asked: dict[str, tuple[float, asyncio.Task[frozenset[str]]]] = {}
+
+    async def of(self, tenant: str) -> frozenset[str]:
+        now = time.monotonic()
+        while self._asked and self._asked[oldest := next(iter(self._asked))][0] < now - self.KEPT:
+            del self._asked[oldest]
+        if tenant not in self._asked:
+            self._asked[tenant] = now, asyncio.create_task(self._ask(tenant))
+        return await asyncio.shield(self._asked[tenant][1])
+
+    async def _ask(self, tenant: str) -> frozenset[str]:
+        try:
+            async with asyncio.timeout(self._PATIENCE):
+                budgets = await self._client.for_tenant(tenant).budgets()
+        except (SluicegateError, RPCError, TimeoutError):
+            return frozenset()  # A record can be read without a worker, but a budget cannot.
+        return frozenset(budget.unit for budget in budgets)
+
+
+def _fields(as_they_are: str, **rules: Rule) -> dict[str, Rule | None]:
+    return {**dict.fromkeys(as_they_are.split()), **rules}
+
+
+# What a reader sees.
+
+
+def _masked(name: str) -> Rule:
+    """Shows that the field has a value, but not the value."""
+    return lambda report, _: getattr(report, name) and HIDDEN
+
+
+def _why_for_reader(why: Explanation, _: Viewer) -> str:
+    if why.reason == "ended":
+        return "the task has ended"
+    if why.reason == "stopped":
+        return _STOPPED
+    return why.message.replace(why.problem, HIDDEN) if why.problem else why.message
+
+
+def _without_job_id(name: str) -> Rule:
+    def rule(change: Change, _: Viewer) -> str | None:
+        words: str | None = getattr(change, name)
+        names_a_job = change.action == "resolve" and words and words.startswith("job ")
+        return f"job {HIDDEN}" if names_a_job else words
+
+    return rule
+
+
+_SUMMARY_FOR_READER = _fields(
+    "id handler provider account tenant priority status provider_status progress error "
+    "created_at submitted_at ended_at",
+    job_id=_masked("job_id"),
+)
+_LIMIT_USE = _fields("name kind unit limit used reserved resets_at overridden")
+
+_READER: Allowed = {
+    TaskSummary: _SUMMARY_FOR_READER,
+    Record: _SUMMARY_FOR_READER | _fields("deadline polls jobs usage", warning=_masked("warning")),
+    TaskError: _fields("code", message=lambda *_: HIDDEN),
+    records.JobSummary: _fields("submitted_at polls usage", id=lambda *_: HIDDEN),
+    records.TaskPage: _fields("tasks next_cursor"),
+    Explanation: _fields(
+        "id status reason place estimated_start",
+        message=_why_for_reader,
+        problem=_masked("problem"),
+    ),
+    Change: _fields(
+        "at by action provider account tenant task reason",
+        before=_without_job_id("before"),
+        after=_without_job_id("after"),
+    ),
+    UsageRow: _fields("group usage"),
+    reports.LimitUse: _LIMIT_USE,
+    reports.DeploymentStatus: _fields("providers tenants tenant_files_differ"),
+    reports.ProviderStatus: _fields(
+        "name rate rate_overridden concurrency running waiting oldest_wait pause stops accounts "
+        "waiting_by_tenant limits files_differ bottlenecks drained_at submits_per_minute",
+        problems=lambda provider, _: dict.fromkeys(provider.problems, HIDDEN),
+    ),
+    reports.WindowUse: _fields("rate limit used"),
+    reports.PauseStatus: _fields("by reason since until"),
+    reports.StopStatus: _fields("scope name next_try", reason=lambda *_: HIDDEN),
+    reports.AccountStatus: _fields("name concurrency overridden running waiting limits pooled"),
+    reports.Bottleneck: _fields(
+        "reason waiting",
+        message=lambda limit, _: _STOPPED if limit.reason == "stopped" else limit.message,
+    ),
+    reports.TenantStatus: _fields("name quota weight overridden active waiting limits"),
+}
+
+
+# What a tenant sees.
+
+
+def _params(task: Record, viewer: Viewer) -> Any:
+    accesses = viewer.client.catalog.tenant_access(task.handler)
+    params = task.params if accesses else None
+    for access in accesses:
+        params = access.visible_params(params)
+    return params
+
+
+def _result(task: Record, viewer: Viewer) -> Any:
+    accesses = viewer.client.catalog.tenant_access(task.handler)
+    result = task.result if accesses else None
+    for access in accesses:
+        result = access.visible_result(result)
+    return result
+
+
+def _metadata(task: Record, viewer: Viewer) -> dict[str, Any]:
+    return task.metadata if viewer.client.catalog.tenant_access(task.handler) else {}
+
+
+def _usage(report: Record | UsageRow, viewer: Viewer) -> dict[str, Decimal]:
+    return viewer.usage(report.usage)
+
+
+def _problem(why: Explanation, viewer: Viewer) -> str | None:
+    return viewer.task_error.message if why.problem and viewer.task_error else None
+
+
+def _why_for_tenant(why: Explanation, viewer: Viewer) -> str:
+    if why.reason == "ended" and why.status is not records.Status.SUCCEEDED:
+        return viewer.task_error.message if viewer.task_error else "the task has ended"
+    message, problem = wait_for_tenant(why.reason)[1], _problem(why, viewer)
+    return f"last error: {problem}; {message}" if problem and problem != message else message
+
+
+_SUMMARY_FOR_TENANT = _fields(
+    "id handler tenant priority status progress created_at submitted_at ended_at",
+    error=lambda task, _: task.error and error_for_tenant(task.error),
+)
+
+_TENANT: Allowed = {
+    TaskSummary: _SUMMARY_FOR_TENANT,
+    Record: _SUMMARY_FOR_TENANT
+    | _fields("deadline", usage=_usage, params=_params, metadata=_metadata, result=_result),
+    records.TaskPage: _fields("tasks next_cursor"),
+    Explanation: _fields(
+        "id status place estimated_start",
+        reason=lambda why, _: wait_for_tenant(why.reason)[0],
+        message=_why_for_tenant,
+        problem=_problem,
+    ),
+    Change: _fields(
+        "at action tenant task",
+        by=lambda change, viewer: change.by if change.by == viewer.caller.name else "",
+        after=lambda *_: "",
+    ),
+    UsageRow: _fields(
+        "",
+        group=lambda row, _: {key: name for key, name in row.group.items() if key in GROUPINGS},
+        usage=_usage,
+    ),
+    reports.LimitUse: _LIMIT_USE,
+}
+
+ALLOWED: Mapping[str, Allowed] = {"reader": _READER, "tenant": _TENANT}

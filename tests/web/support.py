@@ -12,6 +12,11 @@ from sluicegate.web.server import listen, serving
 
 TOKEN = "the-operators-token"
 READ_TOKEN = "the-readers-token"
+FOR_TENANTS = {
+    *("submit", "page", "count", "get", "wait", "watch", "why", "cancel", "retry"),
+    *("pause_task", "resume_task", "erase", "usage", "budgets", "openapi"),
+}
+"""The API's operations that a tenant may call."""
 
 
 @dataclass
@@ -71,6 +76,11 @@ async def by_role(request):
     """An `authenticate` for tokens such as `tenant:t1`."""
     role, _, name = request.headers.get("authorization", "").removeprefix("Bearer ").partition(":")
     return Caller(role, name) if name else None
+
+
+def open_to_tenants(*params, **handler):
+    """A handler's table, with which tenants may use it and set these parameters."""
+    return {"tenants": {"params": params}, **handler}
 
 
 @asynccontextmanager

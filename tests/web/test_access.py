@@ -10,7 +10,7 @@ from sluicegate import Client, Status, Task, TenantClient
 from sluicegate.model.segments import segment
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, reaches, submit, waits_for
-from tests.web.support import READ_TOKEN, TOKEN, by_role, ok, refusal
+from tests.web.support import FOR_TENANTS, READ_TOKEN, TOKEN, by_role, ok, open_to_tenants, refusal
 
 OPEN = ("/healthz", "/sign-in", "/sign-out", "/static/", "/callbacks/")
 SECRET = "s3cr3t"
@@ -21,10 +21,6 @@ BODIES = {
     "resolve": {"job_id": None},
     "submit_many": {"tasks": []},
     "change_many": {"filter": {}, "to": {"priority": 1}},
-}
-FOR_TENANTS = {
-    *("submit", "page", "count", "get", "wait", "watch", "why", "cancel", "retry"),
-    *("pause_task", "resume_task", "erase", "usage", "budgets", "openapi"),
 }
 PAGES_FOR_TENANTS = {
     "overview",
@@ -158,7 +154,9 @@ async def _first_part(http, name, path):
 
 
 async def test_a_tenant_has_its_own_view(web, deploy, provider):
-    client = await deploy(acme(provider, tenants={"t1": {"budget": "5 tasks/day"}}))
+    client = await deploy(
+        acme(provider, open_to_tenants(), tenants={"t1": {"budget": "5 tasks/day"}})
+    )
     site = await web(client, authenticate=by_role)
     t1, t2, operator = (site.http(token) for token in ("tenant:t1", "tenant:t2", "operator:ann"))
 
@@ -177,7 +175,7 @@ async def test_a_tenant_has_its_own_view(web, deploy, provider):
                 assert refusal(await t2.request(method, path)) == (404, "task_not_found"), path
     assert [task["id"] for task in ok(await t2.get("/v1/tasks"))["tasks"]] == ["same"]
     assert ok(await t2.get("/v1/count")) == {"count": 1}
-    assert ok(await t2.get("/v1/usage?by=tenant&provider=acme")) == [
+    assert ok(await t2.get("/v1/usage?by=tenant&handler=ocr")) == [
         {"group": {"tenant": "t2"}, "usage": {"tasks": "1"}}
     ]
     assert ok(await t2.get("/v1/budgets")) == []
@@ -199,7 +197,9 @@ async def test_a_tenant_has_its_own_view(web, deploy, provider):
 async def test_a_tenant_is_not_told_where_the_servers_files_are(web, deploy, provider, tmp_path):
     (own := tmp_path / SECRET / "t1").mkdir(parents=True)
     (own / "gone.png").write_text("a scan")
-    config = acme(provider, {"file_params": ["scan"]}) | {"files": str(own.parent)}
+    config = acme(provider, open_to_tenants("scan", file_params=["scan"])) | {
+        "files": str(own.parent)
+    }
     config["handlers"]["ocr"]["submit"]["inline_files"] = "data_url"
     client = await deploy(config)
     # The web server has the workers' folder at another path.
@@ -224,4 +224,4 @@ async def test_a_tenant_is_not_told_where_the_servers_files_are(web, deploy, pro
 
     for path in ("", "/a", "/a/why", "/a/wait", "/a/events"):
         text = (await tenant.get(f"/v1/tasks{path}")).text
-        assert ("there is no file" in text, SECRET in text) == (True, False), path
+        assert ("cannot be run" in text, SECRET in text) == (True, False), path

@@ -282,7 +282,8 @@ async def test_a_stream_says_why_it_ends_early_and_stops_with_its_reader(
 
 
 async def test_without_a_worker_what_needs_one_is_unavailable(web, deploy, provider):
-    site = await web(await deploy(acme(provider), worker=False), authenticate=by_role)
+    config = acme(provider, {"tenants": {}})
+    site = await web(await deploy(config, worker=False), authenticate=by_role)
     http = site.http("operator:ann")
 
     assert refusal(await http.get("/v1/status")) == (503, "unavailable")

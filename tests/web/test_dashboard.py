@@ -19,7 +19,7 @@ from sluicegate.web.dashboard import formats, readings
 from sluicegate.web.dashboard.monitor import STATUS_EVERY
 from sluicegate.web.hiding import HIDDEN
 from tests.tasks import acme, all_succeed, reaches, settles, status_of, submit, waits_for
-from tests.web.support import READ_TOKEN, TOKEN, by_role
+from tests.web.support import READ_TOKEN, TOKEN, by_role, open_to_tenants
 
 SECRET = "s3cr3t"
 
@@ -200,7 +200,7 @@ async def test_a_reader_sees_no_payload_and_no_button(web, deploy, make_provider
 
 
 async def test_a_tenant_sees_and_changes_only_its_own(web, deploy, provider):
-    client = await deploy(acme(provider, tenants={"*": {"budget": "10/month"}}))
+    client = await deploy(acme(provider, open_to_tenants("x"), {"*": {"budget": "10/month"}}))
     site = await web(client, authenticate=by_role)
     ann, bob = site.http("tenant:ann"), site.http("tenant:bob")
     await (await client.for_tenant("ann").submit("ocr", {"x": SECRET}, id="same")).wait()

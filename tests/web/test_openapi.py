@@ -4,9 +4,11 @@ import asyncio
 import json
 import sys
 
+import pytest
+
 from sluicegate import Status
 from tests.tasks import acme, submit
-from tests.web.support import TOKEN, ok
+from tests.web.support import FOR_TENANTS, by_role, ok, open_to_tenants
 
 # Not `positive_data_acceptance`: a schema cannot say which handlers exist, or what a rate is.
 CHECKS = [
@@ -26,18 +28,26 @@ SETTINGS = """
 """
 
 
-async def test_schemathesis_finds_no_fault(web, deploy, provider, tmp_path):
-    client = await deploy(acme(provider))
-    site = await web(client)
-    task = await submit(client, "known", tenant="t1", metadata={"a": 1})
+@pytest.mark.parametrize("role", ["operator", "tenant"])
+async def test_schemathesis_finds_no_fault(web, deploy, provider, tmp_path, role):
+    client = await deploy(acme(provider, open_to_tenants("name")))
+    site = await web(client, authenticate=by_role)
+    tasks = client.for_tenant("t1") if role == "tenant" else client
+    task = await submit(tasks, "known", tenant="t1", metadata={"a": 1})
     assert (await task.wait()).status is Status.SUCCEEDED
-    document = ok(await site.operator.get("/openapi.json"))
+    document = ok(await site.http(f"{role}:t1").get("/openapi.json"))
+    if role == "tenant":  # Other tests show that the rest refuse it.
+        document["paths"] = {
+            path: operations
+            for path, operations in document["paths"].items()
+            if any(each["operationId"] in FOR_TENANTS for each in operations.values())
+        }
     (tmp_path / "openapi.json").write_text(json.dumps(document))
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)
 
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", f"--url={site.url}"),
-        f"--header=Authorization: Bearer {TOKEN}",
+        f"--header=Authorization: Bearer {role}:t1",
         f"--checks={','.join(CHECKS)}",
         *("--phases=fuzzing", "--max-examples=12", "--seed=1", "--generation-database=none"),
         *("--suppress-health-check=all", "--request-timeout=60", "--no-color"),

@@ -31,10 +31,10 @@ from sluicegate.handlers.http.endpoint import Endpoint, Files
 from sluicegate.handlers.http.inline import FORMS, fill_in
 from sluicegate.handlers.http.jobs import last_segment, with_built_ins
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
-from sluicegate.handlers.http.tables import INLINE, BilledCall, EndpointTable
+from sluicegate.handlers.http.tables import BUILT_IN, INLINE, BilledCall, EndpointTable
 from sluicegate.handlers.http.templates import Values, fill, lone_placeholders, placeholders
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
-from sluicegate.model.errors import InvalidTask
+from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
 from sluicegate.model.files import File, check_total, files_in, is_file
 
 T = TypeVar("T", bound=EndpointTable)
@@ -125,6 +125,28 @@ class TableHandler(Handler[Any], Generic[T]):
             }
             if not files_in(params):
                 self._check(params.model_copy(update=urls))
+
+    def check_open_to_tenants(self, param: str) -> None:
+        """Raise `BadInput` for a parameter that cannot be sent, or gives a tenant too much say."""
+        call, has_options = self._billed[1], issubclass(self.params_model, MediaRequest)
+        if has_options and param == "options":
+            raise BadInput('list each option that a tenant may set, as "options.NAME"')
+        name = (param.removeprefix("options.") if has_options else param).partition(".")[0]
+        if name in BUILT_IN:
+            raise BadInput(f"{name!r} would replace the value that Sluicegate gives each task")
+        if f"{{+{name}}}" in call.path:
+            raise BadInput(
+                f"with {name!r} a tenant could send your key to any path at the provider"
+            )
+        if name == "model" and self.table.prices:
+            raise BadInput(
+                "the prices are those of one model; give each model a handler of its own"
+            )
+        # A preset's code or a hook may rename parameters before they meet the body.
+        renames = self.table.prepare or type(self).adapt is not TableHandler.adapt
+        takes = call.placeholders | {"file_name"}
+        if self.params_model is JsonParams and call.body and not renames and name not in takes:
+            raise BadInput(unknown_name("parameter", name, call.placeholders))
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
         self._submit_request(params, (), ctx)

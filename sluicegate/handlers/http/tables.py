@@ -1,7 +1,6 @@
 """The keys of a `[handlers.x]` table."""
 
 # pydantic copies mutable defaults, and ruff cannot see that a Table is a model.
-# ruff: noqa: RUF012
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -35,6 +34,8 @@ BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
 """The placeholders that any call may use. Each is the field of `Context` with that name."""
 INLINE = ("base64", "data_url")
 """The forms of a placeholder that stand for a file's content."""
+
+DottedName = Annotated[str, StringConstraints(pattern=r"^[^.]+(\.[^.]+)*$")]
 
 _REPLY = ("status", "headers", "body", "links", "poll")
 
@@ -148,6 +149,14 @@ class SubmitCallback(Callback):
         return self
 
 
+class TenantsTable(Table):
+    """What a tenant may set and see over HTTP."""
+
+    params: tuple[DottedName, ...] = ()
+    results: tuple[DottedName, ...] = ()
+    """With none listed, the whole result but for `raw`."""
+
+
 class Settings(Table):
     """What the table of any handler may set. Only the keys that are present apply."""
 
@@ -168,6 +177,7 @@ class Settings(Table):
     usage: dict[Unit, Annotated[Decimal | ParsedResult, PlainValidator(_estimate)]] = {}
     units: list[Unit] = []
     prices: dict[Unit, dict[Unit, GivenAmount]] = {}
+    tenants: Annotated[TenantsTable | None, BeforeValidator(_unless_false)] = None
     prepare: str | None = None
     credential: str | None = None
     callback: Annotated[Callback | None, BeforeValidator(_unless_false)] = None

@@ -1,9 +1,13 @@
 """Routes that change one task."""
 
+from fastapi import Request
+
 from sluicegate.model.records import Record
 from sluicegate.web.api import orders
 from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.auth import Operator, OperatorOrTenant
+from sluicegate.web.hiding import seen_by
+from sluicegate.web.tenants import check_handler
 
 router = new_router("tasks")
 
@@ -39,10 +43,16 @@ async def change(id: str, body: orders.NewTerms, client: WholeClient, caller: Op
 
 @router.post(f"{_TASK}/retry")
 async def retry(
-    id: str, view: View, caller: OperatorOrTenant, body: orders.Retry | None = None
+    id: str,
+    request: Request,
+    view: View,
+    caller: OperatorOrTenant,
+    body: orders.Retry | None = None,
 ) -> Record:
     """Run an unsuccessful task again. It buys a job only if its last has failed for good."""
-    return await (await view.retry(id, **(body or orders.Retry()).arguments())).get()
+    check_handler(request.app.state.client, caller, (await view.get(id)).handler)
+    task = await view.retry(id, **(body or orders.Retry()).arguments())
+    return await seen_by(request, await task.get())
 
 
 @router.post(f"{_TASK}/resolve")

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Request
 
 from sluicegate.client import TenantClient
 from sluicegate.model.errors import BadInput
@@ -10,35 +10,46 @@ from sluicegate.model.records import Name
 from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, UsageRow
 from sluicegate.web.api import queries
 from sluicegate.web.api.common import View, WholeClient, new_router
-from sluicegate.web.auth import OperatorOrReader
+from sluicegate.web.auth import Anyone, OperatorOrReader
 from sluicegate.web.hiding import seen_by
+from sluicegate.web.tenants import check_query
 
 router = new_router("limits")
 
 
 @router.get("/status")
-async def status(client: WholeClient, caller: OperatorOrReader) -> DeploymentStatus:
+async def status(
+    request: Request, client: WholeClient, caller: OperatorOrReader
+) -> DeploymentStatus:
     """Limits, use, backlog, pauses and stops."""
-    return seen_by(caller, await client.status())
+    return await seen_by(request, await client.status())
 
 
 @router.get("/changes")
-async def changes(client: WholeClient, caller: OperatorOrReader) -> list[Change]:
+async def changes(request: Request, client: WholeClient, caller: OperatorOrReader) -> list[Change]:
     """The last 1,000 pauses, resumes, resolves and changes of limits, newest first."""
-    return [seen_by(caller, change) for change in await client.changes()]
+    return await seen_by(request, await client.changes())
 
 
 @router.get("/usage")
-async def usage(query: Annotated[queries.UsageQuery, Query()], view: View) -> list[UsageRow]:
+async def usage(
+    query: Annotated[queries.UsageQuery, Query()],
+    request: Request,
+    client: WholeClient,
+    view: View,
+    caller: Anyone,
+) -> list[UsageRow]:
     """Add up the jobs submitted in a time, with a row for each group."""
-    return await view.usage(**{name: value for name, value in query if value is not None})
+    asked = {name: value for name, value in query if value is not None}
+    await check_query(client, caller, asked)
+    return await seen_by(request, await view.usage(**asked))
 
 
 @router.get("/budgets")
-async def budgets(view: View, tenant: Name | None = None) -> list[LimitUse]:
+async def budgets(request: Request, view: View, tenant: Name | None = None) -> list[LimitUse]:
     """A tenant's budgets, and how much of each it has used. A tenant need not name itself."""
     if not isinstance(view, TenantClient):
         view = view.for_tenant(tenant or "")
     elif tenant not in (None, view.tenant):
         raise BadInput(f"this view is for tenant {view.tenant!r} alone")
-    return await view.budgets()
+    return await seen_by(request, await view.budgets())

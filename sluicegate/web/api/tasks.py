@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 
 from sluicegate.model.records import Record, TaskPage
 from sluicegate.model.reports import Explanation
 from sluicegate.web.api import queries, shapes
-from sluicegate.web.api.common import View, new_router
+from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.auth import Anyone, OperatorOrTenant
-from sluicegate.web.errors import Forbidden
 from sluicegate.web.hiding import seen_by
+from sluicegate.web.tenants import check_query, submitting
 
 router = new_router("tasks")
 
@@ -23,42 +23,49 @@ _TASK = "/tasks/{id:segment}"
     responses={200: {"model": Record, "description": "The id was known: this is its task"}},
 )
 async def submit(
-    body: shapes.NewTask, response: Response, view: View, caller: OperatorOrTenant
+    body: shapes.NewTask,
+    request: Request,
+    response: Response,
+    client: WholeClient,
+    view: View,
+    caller: OperatorOrTenant,
 ) -> Record:
     """Create a task. With an `id`, the request is safe to repeat."""
-    # With these a tenant could jump the line, use another's key, or get round a limit or budget.
-    if caller.role == "tenant" and (
-        body.priority > 0 or body.account or body.provider or body.usage
-    ):
-        raise Forbidden("a tenant may not set account, provider, usage or a priority above 0")
-    task = await view.submit(body.handler, body.params, **body.arguments("handler", "params"))
+    with submitting(client, caller, body):
+        task = await view.submit(body.handler, body.params, **body.arguments("handler", "params"))
     response.status_code = 201 if task.created else 200
-    return await task.get()
+    return await seen_by(request, await task.get())
 
 
 @router.get("/tasks")
 async def page(
-    query: Annotated[queries.PageQuery, Query()], view: View, caller: Anyone
+    query: Annotated[queries.PageQuery, Query()],
+    request: Request,
+    client: WholeClient,
+    view: View,
+    caller: Anyone,
 ) -> TaskPage:
     """List tasks: the unfinished first, then the latest to end."""
-    found = await view.page(**query.arguments())
-    found.tasks = [seen_by(caller, task) for task in found.tasks]
-    return found
+    await check_query(client, caller, query.arguments())
+    return await seen_by(request, await view.page(**query.arguments()))
 
 
 @router.get("/count")
-async def count(query: Annotated[queries.Filter, Query()], view: View) -> shapes.Counted:
+async def count(
+    query: Annotated[queries.Filter, Query()], client: WholeClient, view: View, caller: Anyone
+) -> shapes.Counted:
     """Count tasks."""
+    await check_query(client, caller, query.arguments())
     return shapes.Counted(count=await view.count(**query.arguments()))
 
 
 @router.get(_TASK)
-async def get(id: str, view: View, caller: Anyone) -> Record:
+async def get(id: str, request: Request, view: View) -> Record:
     """The task's record as it is now."""
-    return seen_by(caller, await view.get(id))
+    return await seen_by(request, await view.get(id))
 
 
 @router.get(f"{_TASK}/why")
-async def why(id: str, view: View, caller: Anyone) -> Explanation:
+async def why(id: str, request: Request, view: View) -> Explanation:
     """What the task waits for, its place in line and an estimated start."""
-    return seen_by(caller, await view.why(id))
+    return await seen_by(request, await view.why(id))

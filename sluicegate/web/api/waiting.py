@@ -38,7 +38,7 @@ async def wait(
     record, seconds = None, min(parse_duration(timeout), _LONGEST_WAIT)
     with suppress(WaitTimeout):
         record = await _unless_closing(request, view.task(id).wait(seconds))
-    return seen_by(caller, record or await view.get(id))
+    return await seen_by(request, record or await view.get(id))
 
 
 async def _begin_watch(
@@ -73,7 +73,7 @@ async def watch(
     try:
         while record:
             id = _LAST_EVENT if record.status.final else "open"
-            yield ServerSentEvent(data=seen_by(caller, record), id=id)
+            yield ServerSentEvent(data=await seen_by(request, record), id=id)
             record = await _unless_closing(request, anext(later, None))
     except SluicegateError as error:
         yield ServerSentEvent(event="problem", data=describe(error, request)[1])

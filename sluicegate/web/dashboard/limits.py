@@ -114,12 +114,12 @@ async def find_tenant(page: Page, status: DeploymentStatus, name: str) -> Tenant
 
 
 async def budgets_of(page: Page, tenant: str) -> list[LimitUse] | None:
-    return await page.read(("budgets", tenant), page.client.for_tenant(tenant).budgets, 5)
+    budgets = await page.read(("budgets", tenant), page.client.for_tenant(tenant).budgets, 5)
+    return await page.seen(budgets)
 
 
 async def _changes(page: Page) -> list[Change] | None:
-    log = await page.read("changes", page.client.changes, 3)
-    return log and list(map(page.seen, log))
+    return await page.seen(await page.read("changes", page.client.changes, 3))
 
 
 def _is_nearly_spent(tenant: TenantStatus) -> bool:

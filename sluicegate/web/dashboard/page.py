@@ -1,7 +1,7 @@
 """What every page is made with: its caller, its readings, its links and its template."""
 
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 from urllib.parse import urlencode
 
@@ -15,6 +15,7 @@ from temporalio.service import RPCError
 
 from sluicegate.client import Client, TenantClient
 from sluicegate.model.errors import SluicegateError
+from sluicegate.model.records import Record, TaskSummary
 from sluicegate.model.reports import DeploymentStatus
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
@@ -25,7 +26,8 @@ from sluicegate.web.dashboard.formats import FILTERS
 from sluicegate.web.dashboard.gauges import Gauge, Owner
 from sluicegate.web.dashboard.monitor import BUSIEST, Monitor
 from sluicegate.web.dashboard.readings import Reading
-from sluicegate.web.hiding import seen_by
+from sluicegate.web.hiding import Viewer
+from sluicegate.web.tenants import check_query
 
 T = TypeVar("T")
 
@@ -80,6 +82,7 @@ class Page:
         self.name = caller.name if caller else ""
         self._tenant = self.name if self.role == "tenant" else None
         self.client: Client = request.app.state.client
+        self._viewer = Viewer(request, caller) if caller else None
         self.monitor: Monitor = request.app.state.monitor
         self.has_sign_in = isinstance(request.app.state.authenticate, Tokens)
         self.readings: list[Reading[Any]] = []
@@ -91,9 +94,15 @@ class Page:
         """The tasks that the caller may see."""
         return self.client.for_tenant(self._tenant) if self._tenant else self.client
 
-    def seen(self, report: Any) -> Any:
+    async def seen(self, report: T, task: Record | None = None) -> T:
+        """A report as the caller may see it. With an explanation, give its `task`."""
+        assert self._viewer is not None
+        return await self._viewer.show(report, task)
+
+    async def check_query(self, query: Mapping[str, Any]) -> None:
+        """Refuse a filter that the caller may not use."""
         assert self.caller is not None
-        return seen_by(self.caller, report)
+        await check_query(self.client, self.caller, query)
 
     async def read(
         self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
@@ -103,9 +112,7 @@ class Page:
         return self._shown(reading)
 
     async def status(self) -> DeploymentStatus | None:
-        if (status := self._shown(await self.monitor.status())) is None:
-            return None
-        return status.model_copy(update={"providers": list(map(self.seen, status.providers))})
+        return await self.seen(self._shown(await self.monitor.status()))
 
     def _shown(self, reading: Reading[T]) -> T | None:
         self.readings.append(reading)
@@ -142,6 +149,9 @@ class Page:
         return _query({**self.request.query_params, "done": None, **changes}) or "?"
 
     def html(self, template: str, **values: Any) -> str:
+        for name, value in values.items():
+            if self._viewer and isinstance(value, TaskSummary):  # Forms pass the whole record.
+                values[name] = self._viewer.hide(value)
         text = templates.get_template(template).render(page=self, **values)
         return text.encode(errors="backslashreplace").decode()  # JSON can hold lone surrogates
 

@@ -15,6 +15,7 @@ router = APIRouter(route_class=PageRoute)
 
 @router.get("/tasks")
 async def tasks(page: AnyPage, typed: Typed, cursor: str | None = None) -> Response:
+    await page.check_query(typed)
     view, key = page.view, tuple(typed.items())
     found, count = await asyncio.gather(
         page.read(
@@ -27,7 +28,7 @@ async def tasks(page: AnyPage, typed: Typed, cursor: str | None = None) -> Respo
     return page.render(
         "tasks.html",
         typed=typed,
-        tasks=found and list(map(page.seen, found.tasks)),
+        tasks=found and await page.seen(found.tasks),
         cursor=cursor,
         next_cursor=found and found.next_cursor,
         count=count,
@@ -42,17 +43,17 @@ async def task(page: AnyPage, id: str) -> Response:
         why = await page.read(("why", id, record.status), lambda: page.view.why(id), every=3)
     return page.render(
         "task.html",
-        task=page.seen(record),
-        why=why and page.seen(why),
+        task=await page.seen(record),
+        why=await page.seen(why, record),
         actions=task_actions.for_task(page, record),
         history=_history(page, record),
     )
 
 
 def _history(page: Page, task: Record) -> str | None:
-    """The address of the task's workflow in Temporal's UI, which is not for tenants."""
+    """The address of the task's workflow in Temporal's UI, which shows payloads and has Reset."""
     client = page.client
-    if page.role == "tenant" or not client.config.temporal_ui_url:
+    if page.role != "operator" or not client.config.temporal_ui_url:
         return None
     namespace = quote(client.temporal.namespace, safe="")
     workflow = quote(client.deployment.names.task(task.id), safe="")

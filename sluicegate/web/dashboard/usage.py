@@ -84,12 +84,14 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
 async def _read(page: Page, asked: Asked, *, wait: bool = False) -> list[UsageRow] | None:
     since = datetime.combine(_days(page, asked)[0], time(), zone_of(page.client.config.timezone))
     tenant, provider = asked.tenant.strip() or None, asked.provider.strip() or None
+    await page.check_query({"tenant": tenant, "provider": provider})
 
     async def ask() -> list[UsageRow]:
         by: list[UsageKey] = ["day", "tenant"]
         return await page.view.usage(by=by, since=since, tenant=tenant, provider=provider)
 
-    return await page.read(("usage", since, tenant, provider), ask, every=30, wait=wait)
+    found = await page.read(("usage", since, tenant, provider), ask, every=30, wait=wait)
+    return await page.seen(found)
 
 
 def _days(page: Page, asked: Asked) -> list[date]:

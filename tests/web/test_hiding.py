@@ -1,0 +1,73 @@
+"""A field shows to a reader or a tenant only once it is on that role's list."""
+
+from datetime import UTC, datetime
+from types import SimpleNamespace
+from typing import get_args
+
+import pytest
+from pydantic import BaseModel
+
+from sluicegate import ErrorCode
+from sluicegate.model.records import TaskError
+from sluicegate.model.reports import Change, Reason
+from sluicegate.web import Caller
+from sluicegate.web.hiding import ALLOWED, Viewer
+from sluicegate.web.tenant_messages import error_for_tenant, wait_for_tenant
+
+OF_THE_JOB = {"provider", "account", "job_id", "provider_status"}
+HIDDEN_FIELDS = {
+    "reader": {"Record": {"params", "metadata", "result"}},
+    "tenant": {
+        "TaskSummary": OF_THE_JOB,
+        "Record": OF_THE_JOB | {"warning", "polls", "jobs"},
+        "Change": {"provider", "account", "before", "reason"},
+    },
+}
+
+
+def models_in(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return {annotation}
+    return {model for part in get_args(annotation) for model in models_in(part)}
+
+
+@pytest.mark.parametrize("role", HIDDEN_FIELDS)
+def test_every_field_is_either_allowed_or_known_to_be_hidden(role):
+    """Add a new field to the role's list in `hiding`, or else to `HIDDEN_FIELDS`."""
+    for model, allowed in ALLOWED[role].items():
+        fields = model.model_fields
+        hidden = HIDDEN_FIELDS[role].get(model.__name__, set())
+        assert fields.keys() ^ allowed.keys() == hidden, model
+        # A reply without a required field would not fit the OpenAPI document.
+        assert not [name for name in hidden if fields[name].is_required()], model
+        for name in (name for name, rule in allowed.items() if rule is None):
+            assert models_in(fields[name].annotation) <= ALLOWED[role].keys(), (model, name)
+
+
+@pytest.mark.parametrize("role", HIDDEN_FIELDS)
+def test_a_field_or_a_report_that_nobody_has_allowed_is_not_shown(role, monkeypatch):
+    class NewReport(BaseModel):
+        cost: str = "s3cr3t"
+
+    class NewChange(Change, NewReport):
+        pass
+
+    state = SimpleNamespace(client=None, budget_units=None)
+    viewer = Viewer(SimpleNamespace(app=SimpleNamespace(state=state)), Caller(role, "ann"))
+    change = NewChange(at=datetime.now(UTC), by="ann", action="quota", tenant="t1", after="1")
+
+    assert viewer.hide(change).tenant == "t1"
+    assert "s3cr3t" not in viewer.hide(change).model_dump_json()
+    monkeypatch.delitem(ALLOWED[role][Change], "tenant")
+    assert viewer.hide(change).tenant is None
+    with pytest.raises(TypeError, match="NewReport"):
+        viewer.hide([NewReport()])
+
+
+def test_a_tenant_gets_our_own_words_for_every_code_and_reason():
+    for code in ErrorCode:
+        shown = error_for_tenant(TaskError(code=code, message="s3cr3t"))
+        assert (shown.code, shown.message == "s3cr3t") == (code, code.startswith("policy_"))
+    reasons = {wait_for_tenant(reason)[0] for reason in get_args(Reason)}
+    assert not {reason for reason in reasons if "account" in reason or "provider" in reason}
+    assert not reasons & {"budget", "rate"}
