@@ -12,7 +12,8 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from typing import Any, TypeVar, cast
+from functools import cache
+from typing import Any, TypeVar, cast, get_args
 
 from fastapi import Request
 from pydantic import BaseModel
@@ -89,7 +90,7 @@ class Viewer:
             return [self._allowed(item, allowed) for item in value]
         if isinstance(value, dict):
             return {key: self._allowed(item, allowed) for key, item in value.items()}
-        if not isinstance(value, BaseModel):
+        if not isinstance(value, BaseModel) or _wholly_allowed(self.caller.role, type(value)):
             return value
         kind = next((kind for kind in type(value).__mro__ if kind in allowed), None)
         if kind is None:
@@ -101,6 +102,16 @@ class Viewer:
             for name, rule in allowed[kind].items()
         }
         return cast(type[BaseModel], kind).model_construct(**fields)
+
+
+@cache
+def _wholly_allowed(role: str, kind: object) -> bool:
+    """Whether a type has nothing to hide. It saves copying a status's thousands of tenants."""
+    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+        return all(_wholly_allowed(role, part) for part in get_args(kind))
+    return ALLOWED[role].get(kind) == dict.fromkeys(kind.model_fields) and all(
+        _wholly_allowed(role, field.annotation) for field in kind.model_fields.values()
+    )
 
 
 class BudgetUnits:
