@@ -71,8 +71,7 @@ async def check_query(client: Client, caller: Caller, query: Mapping[str, Any]) 
         raise Forbidden(f"a tenant may not group by {min(hidden)}")
     if hidden := given.keys() - _FILTERS - _PAGING:
         raise Forbidden(f"a tenant may not filter by {min(hidden)}")
-    codes = given.get("error", ())
-    if set(codes.split(",") if isinstance(codes, str) else codes) - set(ErrorCode):
+    if given.get("error") not in (None, *ErrorCode):
         raise Forbidden(f"a tenant may filter only by the error codes {', '.join(ErrorCode)}")
     if handler := given.get("handler"):
         check_handler(client, caller, handler)

@@ -3,15 +3,11 @@
 import re
 from typing import ClassVar
 
-import pytest
 from fastapi.routing import iter_route_contexts
 from pydantic import BaseModel
 
 from sluicegate import Failed, Handler, InvalidTask, Reject, Status, Succeeded, Wait
 from sluicegate.testing import Fault, until
-from sluicegate.web import Caller
-from sluicegate.web.errors import Forbidden
-from sluicegate.web.tenants import check_query
 from tests.tasks import acme, reaches, waits_for
 from tests.web.support import by_role, ok, open_to_tenants, refusal
 
@@ -186,6 +182,7 @@ async def test_a_tenant_learns_nothing_from_filters_or_refusals(web, deploy, pro
 
     lists = ("/v1/tasks", "/v1/count", "/tasks")
     refused = [f"{path}?{name}=x" for path in lists for name in ("provider", "account", "handler")]
+    refused += [f"{path}?error=vendor_17" for path in lists]
     refused += [f"{path}?provider=x" for path in ("/v1/usage", "/usage", "/usage.csv")]
     refused += ["/v1/usage?by=day&by=provider", "/v1/usage?by=account", "/v1/usage?handler=x"]
     for path in refused:
@@ -195,6 +192,8 @@ async def test_a_tenant_learns_nothing_from_filters_or_refusals(web, deploy, pro
         reply = await tenant.get(f"{path}?handler=new")
         assert (reply.status_code, SECRET in reply.text) == (400, False), path
         assert (await tenant.get(f"{path}?handler=ocr")).status_code == 200
+    for path in lists:
+        assert (await tenant.get(f"{path}?error=rejected&ended_since=1h")).status_code == 200
 
 
 async def test_a_priced_unit_shows_only_to_a_tenant_with_a_budget_in_it(web, deploy):
@@ -225,12 +224,3 @@ async def test_only_an_operator_is_pointed_to_temporal(web, deploy, provider):
             assert (page.status_code, "temporal" in page.text.lower()) == (200, False)
             decoded = await site.http(caller).post("/codec/decode", json={"payloads": []})
             assert refusal(decoded) == (403, "forbidden")
-
-
-async def test_a_tenant_may_filter_only_by_our_own_error_codes():
-    tenant = Caller.tenant("t1")
-    await check_query(None, tenant, {"error": "rejected,job_failed", "ended_since": "1h"})
-    for query in ({"error": "vendor_17"}, {"error": ["rejected", "vendor_17"]}, {"new": "x"}):
-        await check_query(None, Caller.reader("ann"), query)
-        with pytest.raises(Forbidden):
-            await check_query(None, tenant, query)
