@@ -110,7 +110,7 @@ def _wholly_allowed(role: str, kind: object) -> bool:
     if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
         return all(_wholly_allowed(role, part) for part in get_args(kind))
     return ALLOWED[role].get(kind) == dict.fromkeys(kind.model_fields) and all(
-        _wholly_allowed(role, field.annotation) for field in kind.model_fields.values()
+        _wholly_allowed(role, cast(Any, field.annotation)) for field in kind.model_fields.values()
     )
 
 
