@@ -380,7 +380,8 @@ class Client:
         return changes
 
     async def _one(self, action: TaskAction, id: str, by: str | None = None) -> Outcome:
-        return await applying.apply_to_one(Actor(self, author(by)), action, id)
+        preview = Preview.of_ids(type(action), [id])
+        return await applying.apply_to_one(Actor(self, author(by)), action, preview)
 
     async def _many(
         self, action: TaskAction, filters: Filters, by: str | None

@@ -1,19 +1,60 @@
-"""What the API and the dashboard both ask before an action: who calls, and whose task it is."""
+"""An action on one task, as the API and the dashboard both ask for it."""
 
-from sluicegate.client import Client
-from sluicegate.client.actions.base import Action, Actor, TaskAction
+from dataclasses import dataclass
+from typing import Self
+
+from sluicegate.client import Client, Outcome, Preview
+from sluicegate.client.actions.applying import apply_to_one
+from sluicegate.client.actions.base import Actor, TaskAction
+from sluicegate.client.actions.preview import Confirmation, by_id
+from sluicegate.model.errors import BadInput, ConfigError, MayPayTwice
 from sluicegate.web.auth import Caller
 from sluicegate.web.errors import Forbidden
+from sluicegate.web.tenants import check_handler
 
 
-def actor_for(client: Client, caller: Caller, action: type[Action]) -> Actor:
-    if caller.role not in action.roles:
-        raise Forbidden(f"a {caller.role} may not do this")
-    return Actor(client, caller.name, is_tenant=caller.role == "tenant")
+@dataclass(frozen=True)
+class Acting:
+    """A caller who may take this kind of action on this task."""
 
+    actor: Actor
+    kind: type[TaskAction]
+    id: str
+    global_id: str
+    """The client's id for the task. A tenant has ids of its own."""
 
-async def global_id(actor: Actor, action: type[TaskAction], id: str) -> str:
-    """The id by which the client knows the task that the caller has named."""
-    if not actor.is_tenant:
-        return id
-    return await actor.client.for_tenant(actor.name)._global_id(id)
+    @classmethod
+    async def begin(cls, client: Client, caller: Caller, kind: type[TaskAction], id: str) -> Self:
+        if caller.role not in kind.roles:
+            raise Forbidden(f"a {caller.role} may not do this")
+        if caller.role != "tenant":
+            return cls(Actor(client, caller.name), kind, id, id)
+        view = client.for_tenant(caller.name)
+        if kind.buys:
+            check_handler(client, caller, (await view.get(id)).handler)
+        return cls(Actor(client, caller.name, is_tenant=True), kind, id, await view._global_id(id))
+
+    async def preview(self) -> Preview:
+        return await by_id(self.actor.client, self.kind, self.global_id)
+
+    async def apply(self, action: TaskAction, confirmation: Confirmation | None = None) -> Outcome:
+        """Without a confirmation, the task is changed as it is now. Raises if that is refused."""
+        preview = Preview.of_ids(self.kind, [self.global_id])
+        if confirmation:
+            preview = await confirmation.preview(self.actor.client, self.kind, self.global_id)
+            if not preview.tasks:
+                return Outcome(self.id, False, "the task has moved on, so nothing was done")
+        if not self.actor.is_tenant:
+            return await apply_to_one(self.actor, action, preview)
+        # An action's own words are for operators, and may name jobs, accounts or workflows.
+        refusal = f"task {self.id!r} cannot be {self.kind.done} as it is now"
+        try:
+            changed = (await apply_to_one(self.actor, action, preview)).changed
+        except ConfigError:
+            raise
+        except MayPayTwice:
+            raise MayPayTwice(f"task {self.id!r} may have a job, and be paid for twice") from None
+        except BadInput:
+            raise BadInput(refusal) from None
+        done = f"{self.kind.done.capitalize()} {self.id}"
+        return Outcome(self.id, changed, done if changed else refusal)

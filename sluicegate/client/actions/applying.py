@@ -81,9 +81,9 @@ async def apply(
             await record(actor.client.deployment, with_ids([entry]))
 
 
-async def apply_to_one(actor: Actor, action: TaskAction, id: str) -> Outcome:
-    """Change a task as it is now. Raises if that is refused."""
-    [outcome] = [each async for each in apply(actor, action, Preview.of_ids(type(action), [id]))]
+async def apply_to_one(actor: Actor, action: TaskAction, preview: Preview) -> Outcome:
+    """For a preview of one task. Raises if the action is refused."""
+    [outcome] = [each async for each in apply(actor, action, preview)]
     if outcome.error:
         raise outcome.error
     return outcome

@@ -33,6 +33,8 @@ BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
 INLINE = ("base64", "data_url")
 """The forms of a placeholder that stand for a file's content."""
 
+DottedName = Annotated[str, StringConstraints(pattern=r"^[^.]+(\.[^.]+)*$")]
+
 _REPLY = ("status", "headers", "body", "links", "poll")
 
 
@@ -145,6 +147,14 @@ class SubmitCallback(Callback):
         return self
 
 
+class TenantsTable(Table):
+    """What a tenant may set and see over HTTP."""
+
+    params: tuple[DottedName, ...] = ()
+    results: tuple[DottedName, ...] = ()
+    """With none listed, the whole result but for `raw`."""
+
+
 class Settings(Table):
     """What the table of any handler may set. Only the keys that are present apply."""
 
@@ -165,6 +175,7 @@ class Settings(Table):
     usage: dict[Unit, Annotated[Decimal | ParsedResult, PlainValidator(_estimate)]] = {}
     units: list[Unit] = []
     prices: dict[Unit, dict[Unit, GivenAmount]] = {}
+    tenants: Annotated[TenantsTable | None, BeforeValidator(_unless_false)] = None
     prepare: str | None = None
     credential: str | None = None
     callback: Annotated[Callback | None, BeforeValidator(_unless_false)] = None

@@ -5,16 +5,15 @@ import re
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, create_model
 
 from sluicegate.client.actions import tasks
-from sluicegate.client.actions.applying import apply_to_one
 from sluicegate.client.actions.base import Action, Control, TaskAction
 from sluicegate.client.actions.controls import CONTROLS
 from sluicegate.model.records import Record
 from sluicegate.model.reports import Change
-from sluicegate.web.acting import actor_for, global_id
+from sluicegate.web.acting import Acting
 from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.api.shapes import Given
 from sluicegate.web.auth import Anyone, one_of
@@ -96,12 +95,12 @@ def _add_for_one_task(kind: type[TaskAction]) -> None:
     reply = _REPLIES.get(kind, Said)
 
     async def handle(
-        id: str, client: WholeClient, view: View, caller: Anyone, body: Any = None
+        id: str, request: Request, client: WholeClient, view: View, caller: Anyone, body: Any = None
     ) -> object:
-        actor, action = actor_for(client, caller, kind), kind.parse(given(body))
-        outcome = await apply_to_one(actor, action, await global_id(actor, kind, id))
+        action = kind.parse(given(body))
+        outcome = await (await Acting.begin(client, caller, kind, id)).apply(action)
         if reply is Record:
-            return seen_by(caller, await view.get(id))
+            return await seen_by(request, await view.get(id))
         return reply and {"message": outcome.message, kind.done: outcome.changed}
 
     taken = any(kind.name == control.name for control in CONTROLS)

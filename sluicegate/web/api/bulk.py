@@ -7,12 +7,11 @@ from pydantic import BaseModel, Field, create_model
 
 from sluicegate.client.actions import tasks
 from sluicegate.client.actions.applying import apply
-from sluicegate.client.actions.base import TaskAction
+from sluicegate.client.actions.base import Actor, TaskAction
 from sluicegate.client.actions.preview import Confirmation, by_filter
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Status, TaskSpec
 from sluicegate.model.usage import Amount
-from sluicegate.web.acting import actor_for
 from sluicegate.web.api.actions import add_route, body_of, given
 from sluicegate.web.api.common import WholeClient, new_router
 from sluicegate.web.api.queries import Filter
@@ -88,7 +87,7 @@ def _add(kind: type[TaskAction]) -> None:
             confirmation = Confirmation.parse(kind, text)
             found, count = await confirmation.preview(client, kind), len(confirmation.digests)
         done = _begin(request)
-        async for outcome in apply(actor_for(client, caller, kind), action, found):
+        async for outcome in apply(Actor(client, caller.name), action, found):
             if outcome.changed:
                 done.ids.append(outcome.id)
             elif outcome.error:

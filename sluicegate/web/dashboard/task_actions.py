@@ -12,13 +12,13 @@ from markupsafe import Markup
 from sluicegate.client import Outcome, Preview
 from sluicegate.client.actions.applying import apply
 from sluicegate.client.actions.base import Actor, TaskAction
-from sluicegate.client.actions.preview import Confirmation, by_filter, by_id, with_price
+from sluicegate.client.actions.preview import Confirmation, by_filter, with_price
 from sluicegate.client.actions.tasks import TASK_ACTIONS, Erase
 from sluicegate.model.errors import BadInput
 from sluicegate.model.filters import statuses_of
 from sluicegate.model.records import Status
 from sluicegate.web import errors
-from sluicegate.web.acting import actor_for, global_id
+from sluicegate.web.acting import Acting
 from sluicegate.web.dashboard import filters
 from sluicegate.web.dashboard.filters import Typed
 from sluicegate.web.dashboard.page import (
@@ -50,59 +50,55 @@ def for_filters(page: Page, typed: dict[str, str]) -> list[type[TaskAction]]:
     return list(possible) if page.role == "operator" else []
 
 
-@router.get("/tasks/{id:segment}/{name}")
-async def form_for_one(page: OwnerPage, id: str, name: str) -> Response:
-    actor, kind = _action(page, name)
-    preview = await by_id(page.client, kind, await global_id(actor, kind, id))
-    return await _form(page, preview, id=id)
+@router.get("/tasks/{id:segment}/{action}")
+async def form_for_one(page: OwnerPage, id: str, action: str) -> Response:
+    return await _form(page, await (await _acting(page, action, id)).preview(), id=id)
 
 
-@router.post("/tasks/{id:segment}/{name}")
-async def act_on_one(page: OwnerPage, id: str, name: str) -> Response:
-    actor, kind = _action(page, name)
-    known_as = await global_id(actor, kind, id)
+@router.post("/tasks/{id:segment}/{action}")
+async def act_on_one(page: OwnerPage, id: str, action: str) -> Response:
+    acting = await _acting(page, action, id)
     try:
-        action, confirmation = await _answers(page, kind)
-        preview = await confirmation.preview(page.client, kind, known_as)
-        if not preview.tasks:
-            raise BadInput("the task has moved on since this page was shown, so nothing was done")
-        [outcome] = [each async for each in apply(actor, action, preview)]
+        outcome = await acting.apply(*await _answers(page, acting.kind))
         if not outcome.changed:
-            raise outcome.error or BadInput(outcome.message)
+            raise BadInput(outcome.message)
     except EXPECTED as error:
-        return await _form(page, await by_id(page.client, kind, known_as), error, id=id)
-    notice = f"{kind.done.capitalize()} {id}" if actor.is_tenant else outcome.message
-    return page.changed(page.url("tasks") if kind is Erase else page.url("tasks", id), notice)
+        return await _form(page, await acting.preview(), error, id=id)
+    then = page.url("tasks") if acting.kind is Erase else page.url("tasks", id)
+    return page.changed(then, outcome.message)
 
 
-@router.get("/many/{name}")
-async def form_for_many(page: OperatorPage, name: str, typed: Typed) -> Response:
-    _, kind = _action(page, name)
-    preview = await by_filter(page.client, kind, filters.parse(typed))
+@router.get("/many/{action}")
+async def form_for_many(page: OperatorPage, action: str, typed: Typed) -> Response:
+    preview = await by_filter(page.client, _kind(action), filters.parse(typed))
     return await _form(page, preview, filters=typed)
 
 
-@router.post("/many/{name}")
-async def act_on_many(page: OperatorPage, name: str, typed: Typed) -> Response:
-    actor, kind = _action(page, name)
+@router.post("/many/{action}")
+async def act_on_many(page: OperatorPage, action: str, typed: Typed) -> Response:
+    kind = _kind(action)
     try:
-        action, confirmation = await _answers(page, kind)
+        asked, confirmation = await _answers(page, kind)
         preview = await confirmation.preview(page.client, kind)
-        action.check_many(preview.statuses)
+        asked.check_many(preview.statuses)
     except BadInput as error:
         preview = await by_filter(page.client, kind, filters.parse(typed))
         return await _form(page, preview, error, filters=typed)
     values = {"action": kind, "count": len(confirmation.digests), "filters": typed}
-    stream = _progress(page, apply(actor, action, preview), **values)
+    stream = _progress(page, apply(Actor(page.client, page.name), asked, preview), **values)
     headers = HEADERS | {"X-Accel-Buffering": "no"}
     return StreamingResponse(stream, media_type="text/html", headers=headers)
 
 
-def _action(page: Page, name: str) -> tuple[Actor, type[TaskAction]]:
+def _kind(name: str) -> type[TaskAction]:
     if name not in TASK_ACTIONS:
         raise HTTPException(404)
+    return TASK_ACTIONS[name]
+
+
+async def _acting(page: Page, name: str, id: str) -> Acting:
     assert page.caller is not None
-    return actor_for(page.client, page.caller, TASK_ACTIONS[name]), TASK_ACTIONS[name]
+    return await Acting.begin(page.client, page.caller, _kind(name), id)
 
 
 async def _answers(page: Page, kind: type[TaskAction]) -> tuple[TaskAction, Confirmation]:
