@@ -61,7 +61,9 @@ async def test_every_method_of_the_client_has_a_route(web, deploy):
     apart = {"connect", "for_tenant", "task", "list", "callback"}
     wanted = (methods(Client) | methods(TenantClient)) - apart
     wanted |= {f"{name}_task" if name in ("pause", "resume") else name for name in methods(Task)}
-    assert operations == wanted
+    # `apply` and `control` take any action, and over HTTP each action has routes of its own.
+    wanted |= {f"preview_{name.removesuffix('_many')}" for name in wanted if "_many" in name}
+    assert operations == wanted - {"apply", "control", "preview", "preview_submit"}
 
 
 @pytest.mark.parametrize("prefix", ["", "/gate"])

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, Field
 
 from sluicegate.client.actions import tasks
 from sluicegate.client.actions.applying import apply
@@ -99,10 +99,9 @@ def _add(kind: type[TaskAction]) -> None:
     implied = {"no_job": True} if kind is tasks.Resolve else {}
     name = f"{kind.name.capitalize()}Many"
     which: dict[str, Any] = {"filter": (Filter | None, None), "confirmation": (str | None, None)}
+    without = [*kind.single, *implied]
     if kind is tasks.ChangeTask:
-        body: Any = create_model(name, __base__=Given, to=(body_of(kind, "NewTerms"), ...), **which)
-    else:
-        body = body_of(kind, name, without=[*kind.single, *implied], **which)
+        without, which["to"] = list(kind.model_fields), (body_of(kind, "NewTerms"), ...)
     path, usual = f"/bulk/{kind.name}", " or ".join(kind.usual)
     router.post(f"{path}/preview", name=f"preview_{kind.name}")(preview)
     add_route(
@@ -110,7 +109,7 @@ def _add(kind: type[TaskAction]) -> None:
         path,
         kind,
         handle,
-        body,
+        body_of(kind, name, without, **which),
         name=f"{kind.name}_many",
         description=f"By filter or confirmation. Without a status, a filter takes {usual}.",
         dependencies=[Depends(one_of("operator"))],
