@@ -14,7 +14,7 @@ from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import PROVIDER, STATUS
-from sluicegate.store.queries import runs_on, with_name
+from sluicegate.store.queries import has_name, runs_on, with_name
 from sluicegate.store.retries import cause, persistently, warn_retrying
 from sluicegate.store.shapes import Waiting
 
@@ -45,7 +45,8 @@ class Recaller:
             "list waiting tasks",
             lambda: temporal.workflow_service.list_workflow_executions(request),
         )
-        tasks = (names.task_id(run.execution.workflow_id) for run in page.executions)
+        runs = (run for run in page.executions if has_name(run, PROVIDER, provider))
+        tasks = (names.task_id(run.execution.workflow_id) for run in runs)
         entries = await asyncio.gather(*map(self._entry, tasks))
         more = Recall(page.next_page_token.hex()) if page.next_page_token else None
         return Recalled([entry for entry in entries if entry], more)

@@ -1,10 +1,9 @@
 """What a batch has used over all its runs, and holding it to `--max-usage`."""
 
 import asyncio
-import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -13,24 +12,10 @@ from sluicegate.batch.plan import Need, Plan, Step
 from sluicegate.batch.state import Stage, State
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Record
-from sluicegate.model.usage import ZERO, Usage, parse_amount, parse_unit, total
+from sluicegate.model.usage import ZERO, Usage, total
 
-_MAXIMUM = re.compile(r"\s*([\d.]+)\s*([^\s/]+)\s*")
 _FORGOTTEN = " forgotten "
 """Marks what a row's earlier task used. No task's key has a space."""
-
-
-def parse_maximum(texts: Iterable[str]) -> Usage:
-    maximum: Usage = {}
-    for text in texts:
-        try:
-            if not (match := _MAXIMUM.fullmatch(text)) or match[2].isdigit():
-                raise BadInput('write an amount and a unit, such as "5 usd"')
-            unit, amount = parse_unit(match[2]), parse_amount(match[1])
-        except BadInput as error:
-            raise BadInput(f"--max-usage {text!r}: {error}") from None
-        maximum[unit] = min(amount, maximum.get(unit, amount))
-    return maximum
 
 
 @dataclass

@@ -17,11 +17,11 @@ from sluicegate.batch.output import NOT_STARTED, UNFINISHED, Output, Tally
 from sluicegate.batch.plan import Need, Plan
 from sluicegate.batch.runner import WINDOW, Runner
 from sluicegate.batch.server import Server, batch_server
-from sluicegate.batch.spending import Forecast, Spending, forecast, parse_maximum
+from sluicegate.batch.spending import Forecast, Spending, forecast
 from sluicegate.batch.spool import Spool, spooled
 from sluicegate.batch.state import Stage, State, open_state
 from sluicegate.cli import costs
-from sluicegate.cli.arguments import MayPayTwiceFlag
+from sluicegate.cli.arguments import MayPayTwiceFlag, naming, typed_duration
 from sluicegate.cli.common import command, confirm, log_to_stderr, note, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile, Yes
 from sluicegate.cli.progress import progress
@@ -31,7 +31,7 @@ from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.records import Status
 from sluicegate.model.units import counted
-from sluicegate.model.usage import Usage
+from sluicegate.model.usage import Usage, parse_quantities
 from sluicegate.store.disk import DEFAULT_DIRECTORY
 from sluicegate.worker import Worker
 
@@ -93,7 +93,8 @@ async def run(
         raise BadInput("give the rows with --file, or a folder with --dir")
     if may_pay_twice and not retry_failed:
         raise BadInput("--may-pay-twice goes with --retry-failed")
-    maximum = parse_maximum(max_usage or ())
+    with naming("--max-usage"):
+        maximum = parse_quantities(", ".join(max_usage)) if max_usage else {}
     configured = Config.load(config)
     settings = configured.with_files(rows.folder)
     output = Output(out, text_dir)
@@ -108,7 +109,7 @@ async def run(
                 "tenant": tenant,
                 "account": account,
                 "priority": priority,
-                "timeout": timeout,
+                "timeout": None if timeout is None else typed_duration("--timeout", timeout),
             },
             leave_out=_no_input(output, state, settings),
             legacy=bool(state and state.format == 1),

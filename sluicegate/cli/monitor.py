@@ -12,12 +12,12 @@ from rich.text import Text
 from temporalio.service import RPCError
 
 from sluicegate.cli import render
+from sluicegate.cli.arguments import typed_duration
 from sluicegate.cli.common import command, complain, out, print_json, safe, show
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.reports import DeploymentStatus
-from sluicegate.model.units import parse_duration
 
 Reading = DeploymentStatus | Unavailable | RPCError
 
@@ -41,7 +41,7 @@ async def top(
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    seconds = parse_duration(interval)
+    seconds = typed_duration("--interval", interval)
     if seconds < 0.1:
         raise BadInput("--interval must be at least 100ms")
     readings = _readings(await Client.connect(config=config), seconds)

@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from sluicegate.activities.pace import poll_delay
 from sluicegate.cli import costs
-from sluicegate.cli.arguments import parse_json
+from sluicegate.cli.arguments import parse_json, typed_duration
 from sluicegate.cli.common import command, note
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.cli.transcript import Transcript
@@ -83,7 +83,9 @@ async def try_handler(
     chosen = catalog.handlers[handler]
     if job_id and chosen.direct:
         raise BadInput(f"--job-id: handler {handler!r} makes direct calls, and has no job to poll")
-    patience = parse_duration(timeout or chosen.job_timeout)
+    patience = parse_duration(chosen.job_timeout)
+    if timeout is not None:
+        patience = typed_duration("--timeout", timeout)
     async with http_client(timeout=httpx.Timeout(None, connect=10)) as http:
         ctx = catalog.direct_context(f"try-{uuid4()}", spec, http)
         if ctx.api_key == "":

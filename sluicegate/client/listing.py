@@ -111,16 +111,19 @@ class Search:
 
     async def match(self, run: WorkflowExecution) -> TaskSummary | None:
         """The task of a run that the query found, unless it is to be left out."""
-        if not self.accepts(task := await read_summary(self.deployment, run)):
+        task = await read_summary(self.deployment, run)
+        polled = task.status in _POLLED
+        # The index hears of a job's status, but not of its progress or of a failing poll.
+        if not (self.accepts(task) or (polled and "error" in self.filters)):
             return None
-        if task.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in self.reset:
-            # The index lists every run of a task. It hears of a job's status, but not its progress.
+        if polled or run.status not in _NEVER_RETRIED or run.id in self.reset:
+            # The index lists every run of a task.
             latest = await describe(self.deployment.task(task.id))
             if latest is None or latest.run_id != run.run_id:
                 return None
             fresh = await read_summary(self.deployment, latest)
-            return fresh if fresh.status is task.status and self.accepts(fresh) else task
-        return task
+            task = fresh if fresh.status is task.status else task
+        return task if self.accepts(task) else None
 
 
 async def list_tasks(
@@ -208,4 +211,7 @@ def _has_status(status: Status) -> str:
     term = f"{STATUS.name} = {quoted(status)}"
     if not status.final:
         return f"({term} AND {OPEN})"
-    return f"{term} OR {_CUT_SHORT[status]}" if status in _CUT_SHORT else term
+    if status not in _CUT_SHORT:
+        return term
+    unfinished = f"({STATUS.name} NOT IN {one_of(_FINAL)} OR {STATUS.name} IS NULL)"
+    return f"{term} OR {_CUT_SHORT[status]} AND {unfinished}"

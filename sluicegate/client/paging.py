@@ -4,14 +4,21 @@ import base64
 import zlib
 from contextlib import suppress
 
+from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
+from temporalio.service import RPCError, RPCStatusCode
+
 from sluicegate.client.listing import LARGEST_PAGE, Search, searching
 from sluicegate.model.errors import BadInput
 from sluicegate.model.filters import Filters
 from sluicegate.model.records import TaskPage, TaskSummary
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.queries import with_id
 
 _MOST_SKIPPED = 5000
 """Some filters are not in the index. A page ends early rather than read past more runs."""
+_LONGEST_TOKEN = 4096
+_UNREADABLE = (RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL, RPCStatusCode.INVALID_ARGUMENT)
+_MADE_UP = "the cursor is not one that a page gave"
 
 
 async def page(
@@ -24,6 +31,8 @@ async def page(
     size, read = limit, 0
     with searching():
         search = await Search.begin(deployment, filters)
+        if token:
+            await _check_token(deployment, token)
         while (room := limit - len(tasks)) and read - len(tasks) < _MOST_SKIPPED:
             runs = deployment.temporal.list_workflows(
                 search.query, page_size=size, next_page_token=token
@@ -44,6 +53,24 @@ async def page(
     return TaskPage(tasks=tasks, next_cursor=_cursor(token) if token else None)
 
 
+async def _check_token(deployment: Deployment, token: bytes) -> None:
+    """Anyone can add the checksum to a token that Temporal cannot read.
+
+    A list would retry that error for seconds, so a cheap search tries the token once.
+    """
+    request = ListWorkflowExecutionsRequest(
+        namespace=deployment.temporal.namespace,
+        query=with_id(deployment.names.keys),
+        page_size=1,
+        next_page_token=token,
+    )
+    try:
+        await deployment.temporal.workflow_service.list_workflow_executions(request, retry=False)
+    except RPCError as error:  # Any other error is left for the list to retry or report.
+        if error.status in _UNREADABLE:
+            raise BadInput(_MADE_UP) from None
+
+
 def _cursor(token: bytes) -> str:
     """With a checksum, since Temporal reports a damaged token as a fault of its own."""
     return base64.urlsafe_b64encode(zlib.crc32(token).to_bytes(4) + token).decode().rstrip("=")
@@ -52,6 +79,6 @@ def _cursor(token: bytes) -> str:
 def _token(cursor: str) -> bytes:
     with suppress(ValueError):
         token = base64.urlsafe_b64decode(cursor + "==")[4:]
-        if token and _cursor(token) == cursor:
+        if 0 < len(token) <= _LONGEST_TOKEN and _cursor(token) == cursor:
             return token
-    raise BadInput("the cursor is not one that a page gave")
+    raise BadInput(_MADE_UP)

@@ -1,6 +1,7 @@
 """Times as people write them."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from sluicegate.model.budgets import zone_of
@@ -19,15 +20,24 @@ def parse_time(value: object, timezone: str | None) -> datetime:
 
     A naive `datetime` is in this machine's zone, as everywhere in Python.
     """
-    try:
-        if isinstance(value, str):
-            time = datetime.fromisoformat(re.sub(r"(?i) ?(utc|z)$", "Z", value.strip()))
-            value = time.replace(tzinfo=time.tzinfo or zone_of(timezone))
+    with suppress(ValueError, OverflowError):
         if isinstance(value, datetime):
             return value.astimezone(UTC)
-    except (ValueError, OverflowError):
-        pass
+        if isinstance(value, str):
+            time = _as_written(value)
+            return time.replace(tzinfo=time.tzinfo or zone_of(timezone)).astimezone(UTC)
     raise BadInput(f"{value!r:.60} is not a time; write {_EXAMPLES}")
+
+
+def names_zone(text: str) -> bool:
+    """Whether a valid time means the same in every `timezone`."""
+    return _as_written(text).tzinfo is not None
+
+
+def _as_written(text: str) -> datetime:
+    """Reports end their times with "UTC", and those can be pasted."""
+    text = re.sub(r"(?i) ?(utc|z)$", "Z", text.strip())
+    return datetime.fromisoformat(text)
 
 
 def parse_moment(value: object, timezone: str | None, *, typed: bool = False) -> datetime:

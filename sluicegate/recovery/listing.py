@@ -52,8 +52,15 @@ async def list_pages(
             await asyncio.sleep(_BETWEEN_PAGES)
 
 
-async def first_page(deployment: Deployment, query: str) -> Sequence[WorkflowExecutionInfo]:
-    """Open runs come first, and then those that closed last."""
+async def first_page(
+    deployment: Deployment,
+    query: str,
+    wanted: Callable[[WorkflowExecutionInfo], bool] = lambda _: True,
+) -> list[WorkflowExecutionInfo]:
+    """A page's worth of the wanted runs. Open ones come first, and then those that closed last."""
+    found: list[WorkflowExecutionInfo] = []
     async for page in list_pages(deployment, query):
-        return page
-    return ()
+        found += filter(wanted, page)
+        if len(found) >= len(page):
+            break
+    return found

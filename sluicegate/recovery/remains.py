@@ -55,7 +55,7 @@ async def read_remains(
             return await _read(deployment, kind, history)
         reset = history
 
-    listed = [r for r in await first_page(deployment, with_id(id)) if r.execution.workflow_id == id]
+    listed = await first_page(deployment, with_id(id), lambda run: run.execution.workflow_id == id)
     for each in sorted(listed, key=lambda run: run.start_time.ToNanoseconds(), reverse=True):
         handle = deployment.temporal.get_workflow_handle(id, run_id=each.execution.run_id)
         if (run := await describe(handle)) is None or run.close_time is None:

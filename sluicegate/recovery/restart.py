@@ -39,7 +39,7 @@ from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER
-from sluicegate.store.queries import OPEN, SENT, runs_on, with_name
+from sluicegate.store.queries import OPEN, SENT, has_name, runs_on, with_name
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
@@ -119,7 +119,8 @@ class Restarter:
             f"{runs_on(self._deployment.names.task_queue)} AND "
             f"{with_name(PROVIDER, provider)} AND {SENT}"
         )
-        return bool(await first_page(self._deployment, query))
+        sent = await first_page(self._deployment, query, lambda r: has_name(r, PROVIDER, provider))
+        return bool(sent)
 
     async def _ledger_state(self, handle: Handle, last: Run) -> bytes | None:
         deployment, names = self._deployment, self._deployment.names

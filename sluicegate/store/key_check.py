@@ -23,7 +23,7 @@ from sluicegate.model.errors import ConfigError
 from sluicegate.store.encryption import PLAIN, Encryption
 from sluicegate.store.missing import describe
 from sluicegate.store.names import PAGE_WORKFLOW, Names
-from sluicegate.store.queries import at, quoted
+from sluicegate.store.queries import at, quoted, with_prefix
 from sluicegate.store.singletons import DIRECTORY_MEMO
 
 _OWN_CODEC = "custom"
@@ -164,7 +164,7 @@ class KeyCheck(client.Interceptor):
     async def _stores_anything_from_before(self, moment: float) -> bool:
         names = self._names
         older = await self._temporal.count_workflows(
-            f"WorkflowId STARTS_WITH {quoted(names.task_queue + '/')} AND "
+            f"{with_prefix(names.task_queue + '/')} AND "
             f"WorkflowId != {quoted(names.keys)} AND StartTime < {at(moment)}"
         )
         return older.count > 0

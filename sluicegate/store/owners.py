@@ -5,7 +5,7 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call
 from sluicegate.store.missing import describe
 from sluicegate.store.names import PROVIDER, STATUS
-from sluicegate.store.queries import NOT_CONTINUED, all_tasks, quoted, with_name
+from sluicegate.store.queries import NOT_CONTINUED, all_tasks, has_name, quoted, with_name
 from sluicegate.store.tasks import read_details, read_life
 
 _SEARCHED = 20_000
@@ -19,6 +19,8 @@ async def other_owner(deployment: Deployment, call: Call, job_id: str) -> str | 
         f"{STATUS.name} != {quoted(Status.PENDING_SUBMIT)}"
     )
     async for run in deployment.temporal.list_workflows(query, limit=_SEARCHED):
+        if not has_name(run.raw_info, PROVIDER, call.provider):
+            continue
         task = await read_life(deployment, run)
         jobs = {task.job_id, *(job.id for job in (await read_details(run)).jobs)}
         if job_id in jobs and task.id != call.task_id:

@@ -3,11 +3,17 @@
 from pydantic import BaseModel
 from temporalio.common import WorkflowIDConflictPolicy
 
-from sluicegate.model.units import utc
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_unsupported
 from sluicegate.store.names import PAGE_WORKFLOW, TENANT
-from sluicegate.store.queries import NOT_CONTINUED, all_tasks, open_since, quoted, with_name
+from sluicegate.store.queries import (
+    NOT_CONTINUED,
+    all_tasks,
+    at,
+    open_since,
+    with_name,
+    with_prefix,
+)
 from sluicegate.store.shapes import Purchase
 
 _RECEIPT_MEMO = "sluicegate.receipt"
@@ -23,7 +29,10 @@ class Receipt(BaseModel):
 
 
 def runs_since(deployment: Deployment, since: float, tenant: str | None = None) -> str:
-    """A list query for the runs of tasks that were still open at this time, or began later."""
+    """A list query for the runs of tasks that were still open at this time, or began later.
+
+    With a `tenant`, it may find the runs of others too.
+    """
     query = f"{all_tasks(deployment.names)} AND {NOT_CONTINUED} AND {open_since(max(since, 1))}"
     return query if tenant is None else f"{query} AND {with_name(TENANT, tenant)}"
 
@@ -43,12 +52,11 @@ async def write_receipt(deployment: Deployment, id: str, receipt: Receipt) -> No
 
 async def read_receipts(deployment: Deployment, since: float) -> list[Receipt]:
     """Those of the tasks that ended at this time or later."""
-    query = (
-        f"WorkflowId STARTS_WITH {quoted(deployment.names.receipt(''))} AND "
-        f"StartTime >= {quoted(utc(max(since, 1)).isoformat())}"
-    )
+    prefix = deployment.names.receipt("")
+    query = f"{with_prefix(prefix)} AND StartTime >= {at(max(since, 1))}"
     receipts: dict[str, Receipt] = {}  # an erase that was repeated has left two runs
     with unless_unsupported():
         async for run in deployment.temporal.list_workflows(query):
-            receipts[run.id] = await run.memo_value(_RECEIPT_MEMO, type_hint=Receipt)
+            if run.id.startswith(prefix):
+                receipts[run.id] = await run.memo_value(_RECEIPT_MEMO, type_hint=Receipt)
     return [receipt for receipt in receipts.values() if receipt.ended >= since]

@@ -15,7 +15,9 @@ must therefore check each run of the answer.
 import re
 from collections.abc import Iterable
 
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.common import SearchAttributeKey
+from temporalio.converter import decode_typed_search_attributes
 
 from sluicegate.model.units import utc
 from sluicegate.store.names import STATUS, TASK_WORKFLOW, Names, keyword
@@ -85,6 +87,11 @@ def with_name(key: SearchAttributeKey[str], name: str) -> str:
         return f"{key.name} = {quoted(keyword(name))}"
     start = searchable(name)
     return f"{key.name} STARTS_WITH {quoted(start)}" if start else f"{key.name} IS NOT NULL"
+
+
+def has_name(run: WorkflowExecutionInfo, key: SearchAttributeKey[str], name: str) -> bool:
+    """The check of a run that `with_name` has found."""
+    return decode_typed_search_attributes(run.search_attributes).get(key) == keyword(name)
 
 
 def is_exact(name: str) -> bool:

@@ -161,6 +161,7 @@ REFUSED = [
     ("a.csv", ",Title\na,b\n1,2\n", "'a' is in column 1, which has no name"),
     ("a.csv", "PK\3\4", "must end in .xlsx"),
     ("a.csv", "url;priority\na;1.000\n", "line 2: priority: '1.000' is ambiguous"),
+    ("a.csv", "url;delay\na;1,500\n", "line 2: delay: '1,500' is ambiguous"),
     ("a.json", '{"tasks": [{"url": "a"}, {"url": "b"}]}', "the rows inside 'tasks'"),
     ("a.json", '{"url": {"0": "a", "1": "b"}, "n": {"0": 1, "1": 2}}', "by columns"),
     ("a.json", '{"url": ["a", "b"], "n": [1, 2]}', "by columns"),

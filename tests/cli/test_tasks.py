@@ -1,6 +1,9 @@
 import json
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from sluicegate.model.records import Status
+from sluicegate.store.tasks import read_request
 from sluicegate.testing import Fault, until
 
 HOSTILE = "[red]x[/red] :smile: \x1b]0;title\x07\x9b2J\nforged\u202e"
@@ -33,6 +36,20 @@ async def test_submit_file_applies_the_options(cli, serve, provider, tmp_path):
     outcome = await cli("submit", "ocr", "--file=rows.jsonl", "--tenant=t1", "--wait", "--json")
     assert [record["tenant"] for record in outcome.lines] == ["t1", "own"]
     assert sorted(provider.log.names) == ["a", "b"]
+
+
+async def test_a_time_without_a_zone_is_in_the_files(cli, serve, provider):
+    client = await serve({"handlers": {"ocr": provider.handler()}, "timezone": "Asia/Tokyo"})
+    at = datetime.now(ZoneInfo("Asia/Tokyo")).replace(microsecond=0) + timedelta(hours=1)
+    typed = f"{at:%Y-%m-%d %H:%M:%S}"
+
+    await cli("submit", "ocr", "--id", "a", "--at", typed, "--timeout", "1 day")
+
+    assert (await read_request(client.deployment, "a")).at == at
+    await until(client.count)
+    # Read in UTC, this would be seven hours from now.
+    earlier = f"{at - timedelta(hours=3):%Y-%m-%d %H:%M}"
+    assert [task["id"] for task in (await cli("list", "--json", "--since", earlier)).lines] == ["a"]
 
 
 async def test_list_and_cancel_by_filter(cli, serve, make_provider):

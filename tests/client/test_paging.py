@@ -1,6 +1,7 @@
 import pytest
 
 from sluicegate import BadInput
+from sluicegate.client.paging import _cursor
 from sluicegate.testing import until
 from tests.tasks import acme, submit
 
@@ -53,7 +54,8 @@ async def test_pages_are_the_list_in_pieces(deploy, provider, monkeypatch):
     assert await pages(client, 10, add_one) == [whole[:10], whole[10:20], whole[20:]]
 
     cursor = (await client.page(limit=1)).next_cursor
-    for damaged in (cursor[:-3], cursor[1:], "é", "AAAAAA", "5"):
+    made_up = map(_cursor, (b"junk", b"[1]", b'{"CloseTime": "x"}', b" " * 5000 + b"{}"))
+    for damaged in (cursor[:-3], cursor[1:], "é", "AAAAAA", "5", *made_up):
         with pytest.raises(BadInput, match="cursor"):
             await client.page(cursor=damaged)
     for limit in (0, 1001):

@@ -5,6 +5,7 @@ import json
 import socket
 from contextlib import AsyncExitStack
 from unittest.mock import AsyncMock
+from zoneinfo import ZoneInfo
 
 from sluicegate import Status, Unavailable
 from sluicegate.model.segments import segment
@@ -307,3 +308,17 @@ def test_replies_are_not_held_back_to_fill_a_packet():
         listener.accept()[0] as accepted,
     ):
         assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+async def test_filters_read_a_time_in_the_files_zone_and_are_bounded(web, deploy, provider):
+    client = await deploy(acme(provider) | {"timezone": "Asia/Tokyo"})
+    http = (await web(client)).operator
+    created = (await (await submit(client, "a", delay="1h")).get()).created_at
+    await has_count(http, 1)
+
+    # Read in UTC, this would be nine hours after the task was created.
+    since = f"{created.astimezone(ZoneInfo('Asia/Tokyo')):%Y-%m-%d %H:%M}"
+    assert ok(await http.get("/v1/count", params={"since": since})) == {"count": 1}
+    assert ok(await http.get("/v1/count", params={"ended_since": "1 hour"})) == {"count": 0}
+    many = await http.get("/v1/count", params={"status": ["FAILED"] * 1500})
+    assert refusal(many) == (400, "bad_input")

@@ -26,7 +26,7 @@ from sluicegate.model.records import TaskSpec
 from sluicegate.model.usage import Usage
 
 _MOST_PROBLEMS = 5
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
@@ -192,10 +192,12 @@ class TaskFile:
 
     def _refuse_ambiguous_numbers(self, values: dict[str, Any]) -> None:
         for name in self._numbers:
-            if isinstance(text := values.get(name), str) and _THOUSANDS.fullmatch(text):
+            if isinstance(text := values.get(name), str) and (match := _THOUSANDS.fullmatch(text)):
+                mark = match[1]
+                doubt = "a point may mark thousands" if mark == "." else "a comma may mark decimals"
                 raise BadInput(
-                    f"{name}: {text!r} is ambiguous, since a point may mark thousands in this file;"
-                    f" write {text.replace('.', '')} or {text}0"
+                    f"{name}: {text!r} is ambiguous, since {doubt} in this file;"
+                    f" write {text.replace(mark, '')} or {text.replace(mark, '.')}0"
                 )
 
 

@@ -3,6 +3,7 @@
 # pydantic copies mutable defaults, and ruff cannot see that a Table is a model.
 # ruff: noqa: RUF012
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import cached_property
@@ -29,7 +30,7 @@ from sluicegate.handlers.http.templates import as_text, header_value, placeholde
 from sluicegate.model.config import Table
 from sluicegate.model.records import Name
 from sluicegate.model.units import Duration, Rate
-from sluicegate.model.usage import GivenAmount, Unit, parse_amount
+from sluicegate.model.usage import NUMBER, GivenAmount, Unit, parse_amount
 
 BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
 """The placeholders that any call may use. Each is the field of `Context` with that name."""
@@ -65,7 +66,7 @@ def _compile(source: object, roots: tuple[str, ...] = _REPLY) -> ParsedResult:
 
 
 def _estimate(source: object) -> Decimal | ParsedResult:
-    if isinstance(source, str) and not source.replace(".", "", 1).isdigit():
+    if isinstance(source, str) and not re.fullmatch(NUMBER, source):
         return _compile(source, ("params",))
     return parse_amount(source)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, Field, create_model
 
 from sluicegate.client.listing import LARGEST_PAGE
+from sluicegate.model.errors import BadInput
 from sluicegate.model.filters import FILTERS, USAGE_FILTERS, Definition
 from sluicegate.model.records import Status
 from sluicegate.model.reports import UsageKey
@@ -15,7 +16,12 @@ from sluicegate.web.api.shapes import Given
 def _field(definition: Definition, description: str) -> Any:
     def check(value: object) -> object:
         """A time stays as it was given, for the client to read in the file's time zone."""
-        checked = None if value is None else definition.check(value, None)
+        try:
+            checked = None if value is None else definition.check(value, None)
+        except BadInput as error:
+            if definition.kind == "time" and " " in str(value):
+                raise BadInput(f"{error}; in a URL, + is %2B") from None
+            raise
         return value if definition.kind == "time" else checked
 
     if definition.kind == "status":

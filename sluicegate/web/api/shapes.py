@@ -1,24 +1,21 @@
 """Requests and replies that are not the client's own models. Their fields are its arguments."""
 
-from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, StrictInt
 
-from sluicegate.model.errors import BadInput
 from sluicegate.model.records import TaskSpec
+from sluicegate.model.times import names_zone, parse_time
 
 
-def _time(value: object) -> datetime:
-    """The caller's own time zone is not known here, so a time has to name one."""
-    with suppress(ValueError, OverflowError):
-        if isinstance(value, str) and (time := datetime.fromisoformat(value)).tzinfo:
-            return time.astimezone(UTC)
-    raise BadInput('write a time with its zone, such as "2030-01-31T09:00:00Z"; in a URL, + is %2B')
+def _time(value: object) -> object:
+    """A time without a zone stays as text, for the client to read in the file's time zone."""
+    time = parse_time(value, None)
+    return value if isinstance(value, str) and not names_zone(value) else time
 
 
-Time = Annotated[datetime, BeforeValidator(_time)]
+Time = Annotated[datetime, PlainValidator(_time, json_schema_input_type=datetime)]
 Priority = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)]
 
 
