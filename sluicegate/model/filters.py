@@ -127,7 +127,8 @@ def check_filters(
             if value is not None and (normal := FILTERS[name].check(value, timezone, typed=typed)):
                 checked[name] = normal
         except BadInput as error:
-            raise BadInput(f"{name}: {error}") from None
+            # A complaint about a status says so itself.
+            raise BadInput(str(error) if name == "status" else f"{name}: {error}") from None
     return cast(Filters, checked)
 
 

@@ -201,7 +201,7 @@ async def test_bad_input_gets_a_code_and_names_its_cause(web, deploy, provider):
         ("POST /v1/tasks", task('"priority": true'), 400, "bad_input", "priority"),
         ("POST /v1/tasks", task('"id": "\\ud800"'), 400, "bad_input", "id"),
         ("POST /v1/tasks", task('"\\ud800": 1'), 400, "bad_input", "body"),
-        ("POST /v1/tasks", task('"at": "2030-01-01T09:00"'), 400, "bad_input", "with its zone"),
+        ("POST /v1/tasks", task('"at": "2030-01-01T25:00"'), 400, "bad_input", "not a time"),
         ("POST /v1/tasks", task('"params": {"x": NaN}'), 400, "invalid_task", "params.x"),
         ("POST /v1/tasks", task(f'"params": "{"x" * 2**19}"'), 400, "invalid_task", "256 KiB"),
         ("POST /v1/tasks", " " * (4 * 2**20 + 1), 413, "too_large", "4 MiB"),
