@@ -40,7 +40,7 @@ def test_prices_are_exact_and_the_callers_estimate_wins():
         ({"budget": "5 pages/year"}, "is not a budget"),
         ({"budget": "-5 pages/day"}, "is not a budget"),
         ({"budget": "1.2.3 pages/day"}, "is not an amount"),
-        ({"budget": "5 Pages/day"}, "is not a unit"),
+        ({"budget": "5 pa-ges/day"}, "is not a unit"),
         ({"budget": "5 page/day"}, "nearest known unit is 'pages'"),
         ({"rate": "9 tokens/min"}, "none of its handlers gives the unit of '9 tokens/min'"),
         ({"rate": "0.5/s"}, "is not a rate"),
