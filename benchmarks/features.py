@@ -97,20 +97,22 @@ def changes(many: int, tenant: str, owner: str, folder: Path) -> list[Feature]:
     tasks = [{"params": {"n": n}, "tenant": tenant, "provider": HELD} for n in range(many)]
     file = folder / f"{tenant}.csv"
     file.write_text("\n".join(["n", *map(str, range(many))]))
-    ours, form = {"tenant": tenant}, {"counted": many, "created_before": "0s"}
+    ours = {"tenant": tenant}
 
-    def by_filter(name: str, python: Callable[[Any], object], leaves: Status, **to: int) -> Feature:
+    def by_filter(
+        name: str, python: Callable[[Any], object], takes: Status, leaves: Status, **to: int
+    ) -> Feature:
         options = "".join(f" --{option} {value}" for option, value in to.items())
         return Feature(
             f"{name} 5 and 50 by filter",
             python,
-            f"{name} --tenant {tenant} --yes{options}",
-            (f"/bulk/{name}", {"filter": ours} | ({"to": to} if to else {})),
-            (f"/many/{name}?tenant={tenant}", form | to),
+            f"{name} --tenant {tenant} --status {takes} --yes{options}",
+            (f"/bulk/{name}", {"filter": ours | {"status": [takes]}} | ({"to": to} if to else {})),
+            (f"/many/{name}?tenant={tenant}&status={takes}", to),
             (ours | {"status": leaves}, many),
         )
 
-    waits = Status.PENDING_SUBMIT
+    waits, canceled = Status.PENDING_SUBMIT, Status.CANCELED
     return [
         Feature(
             "submit, 10 and 100 kB of parameters",
@@ -126,15 +128,22 @@ def changes(many: int, tenant: str, owner: str, folder: Path) -> list[Feature]:
             leaves=(ours, many),
         ),
         by_filter(
-            "change", lambda client: client.change_many({"priority": 1}, **ours), waits, priority=1
+            "change",
+            lambda client: client.change_many({"priority": 1}, **ours),
+            waits,
+            waits,
+            priority=1,
         ),
-        by_filter("cancel", lambda client: client.cancel_many(**ours), Status.CANCELED),
-        by_filter("retry", lambda client: client.retry_many(**ours), waits),
+        by_filter("cancel", lambda client: client.cancel_many(**ours), waits, canceled),
+        by_filter(
+            "retry", lambda client: client.retry_many(status=canceled, **ours), canceled, waits
+        ),
         Feature(
             "erase 5 and 50 by filter",
             lambda client: client.erase_many(tenant=owner),
             f"erase --tenant {owner} --yes",
             ("/bulk/erase", {"filter": {"tenant": owner}}),
+            (f"/many/erase?tenant={owner}", {}),
             leaves=({"tenant": owner}, 0),
         ),
     ]

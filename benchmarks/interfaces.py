@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import re
 import secrets
 import sys
 from collections import defaultdict
@@ -135,6 +136,10 @@ async def _request(http: httpx.AsyncClient, path: str, body: object) -> None:
 async def _visit(http: httpx.AsyncClient, path: str, form: Mapping[str, Any] | None) -> None:
     """A page that says that it is loading is asked for again, as its script would."""
     method = "GET" if form is None else "POST"
+    if form is not None and path.startswith("/many/"):
+        confirmation = re.search(r'name="confirmation" value="(.+?)"', (await http.get(path)).text)
+        assert confirmation, f"{path} has nothing to confirm"
+        form = {**form, "confirmation": confirmation[1]}
     while "empty loading" in (reply := await http.request(method, path, data=form)).text:  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     assert not reply.is_error, reply.text

@@ -42,7 +42,7 @@ from sluicegate.model.filters import Filters, check_filters
 from sluicegate.model.logs import log
 from sluicegate.model.records import Record, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
-from sluicegate.model.times import Moment
+from sluicegate.model.times import Moment, parse_time
 from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import UsageLike
 from sluicegate.store.changes import read_entries
@@ -66,7 +66,7 @@ class Options(TypedDict, total=False):
     provider: str | None
     priority: int | None
     delay: DurationLike | None
-    at: datetime | None
+    at: datetime | str | None
     timeout: DurationLike | None
     metadata: Mapping[str, Any] | None
     usage: UsageLike | None
@@ -137,6 +137,8 @@ class Client:
         self, handler: str | BaseModel, params: Any, options: Options, within: str = ""
     ) -> Task:
         """`within` is the part of the shared folder that the task's files must lie in."""
+        if isinstance(at := options.get("at"), str):
+            options["at"] = parse_time(at, self.config.timezone)
         keys: Sequence[str] = ()
         if not isinstance(handler, BaseModel):
             spec = TaskSpec.parse(handler=handler, params=params, **options)

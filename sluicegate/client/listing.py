@@ -111,16 +111,19 @@ class Search:
 
     async def match(self, run: WorkflowExecution) -> TaskSummary | None:
         """The task of a run that the query found, unless it is to be left out."""
-        if not self.accepts(task := await read_summary(self.deployment, run)):
+        task = await read_summary(self.deployment, run)
+        polled = task.status in _POLLED
+        # The index hears of a job's status, but not of its progress or of a failing poll.
+        if not (self.accepts(task) or (polled and "error" in self.filters)):
             return None
-        if task.status in _POLLED or run.status not in _NEVER_RETRIED or run.id in self.reset:
-            # The index lists every run of a task. It hears of a job's status, but not its progress.
+        if polled or run.status not in _NEVER_RETRIED or run.id in self.reset:
+            # The index lists every run of a task.
             latest = await describe(self.deployment.task(task.id))
             if latest is None or latest.run_id != run.run_id:
                 return None
             fresh = await read_summary(self.deployment, latest)
-            return fresh if fresh.status is task.status and self.accepts(fresh) else task
-        return task
+            task = fresh if fresh.status is task.status else task
+        return task if self.accepts(task) else None
 
 
 async def list_tasks(
@@ -135,26 +138,6 @@ async def list_tasks(
             if task := await search.match(run):
                 left -= 1
                 yield task
-
-
-async def all_runs(deployment: Deployment, filters: Filters) -> list[tuple[str, str]]:
-    """The id of the task and of the run, for each run that matches. It may not be the latest.
-
-    They are all read before any is acted on, since changing tasks reorders the pages of a list.
-    """
-    runs = []
-    with searching():
-        search = await Search.begin(deployment, filters)
-        async for run in deployment.temporal.list_workflows(search.query):
-            if search.accepts(task := await read_summary(deployment, run)):
-                runs.append((task.id, run.run_id))
-    return runs
-
-
-async def is_latest(deployment: Deployment, id: str, run_id: str) -> bool:
-    with reaching_temporal():
-        latest = await describe(deployment.task(id))
-    return latest is not None and latest.run_id == run_id
 
 
 async def _reset_tasks(deployment: Deployment) -> set[str]:
@@ -208,4 +191,7 @@ def _has_status(status: Status) -> str:
     term = f"{STATUS.name} = {quoted(status)}"
     if not status.final:
         return f"({term} AND {OPEN})"
-    return f"{term} OR {_CUT_SHORT[status]}" if status in _CUT_SHORT else term
+    if status not in _CUT_SHORT:
+        return term
+    unfinished = f"({STATUS.name} NOT IN {one_of(_FINAL)} OR {STATUS.name} IS NULL)"
+    return f"{term} OR {_CUT_SHORT[status]} AND {unfinished}"

@@ -1,6 +1,7 @@
 """Times as people write them."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from sluicegate.model.budgets import zone_of
@@ -19,14 +20,13 @@ def parse_time(value: object, timezone: str | None) -> datetime:
 
     A naive `datetime` is in this machine's zone, as everywhere in Python.
     """
-    try:
-        if isinstance(value, str):
-            time = datetime.fromisoformat(re.sub(r"(?i) ?(utc|z)$", "Z", value.strip()))
-            value = time.replace(tzinfo=time.tzinfo or zone_of(timezone))
+    with suppress(ValueError, OverflowError):
         if isinstance(value, datetime):
             return value.astimezone(UTC)
-    except (ValueError, OverflowError):
-        pass
+        if isinstance(value, str):
+            # Reports end their times with "UTC", and those can be pasted.
+            time = datetime.fromisoformat(re.sub(r"(?i) ?(utc|z)$", "Z", value.strip()))
+            return time.replace(tzinfo=time.tzinfo or zone_of(timezone)).astimezone(UTC)
     raise BadInput(f"{value!r:.60} is not a time; write {_EXAMPLES}")
 
 

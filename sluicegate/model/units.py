@@ -167,5 +167,7 @@ def _duration(value: object, info: ValidationInfo) -> float:
 
 
 Duration = Annotated[float, BeforeValidator(_duration, json_schema_input_type=str | float)]
-Rate = Annotated[tuple[Window, ...], BeforeValidator(parse_rate)]
+Rate = Annotated[
+    tuple[Window, ...], BeforeValidator(parse_rate, json_schema_input_type=str | list[str])
+]
 RequestRate = Annotated[Rate, AfterValidator(_of_requests)]

@@ -4,10 +4,13 @@ import asyncio
 import json
 import socket
 from contextlib import AsyncExitStack
+from datetime import UTC, datetime
 from unittest.mock import AsyncMock
+from zoneinfo import ZoneInfo
 
 from sluicegate import Status, Unavailable
 from sluicegate.model.segments import segment
+from sluicegate.store.tasks import read_request
 from sluicegate.testing import Fault, until
 from sluicegate.web import Tokens, create_app
 from sluicegate.web.server import listen, serving
@@ -203,7 +206,7 @@ async def test_bad_input_gets_a_code_and_names_its_cause(web, deploy, provider):
         ("POST /v1/tasks", task('"priority": true'), 400, "bad_input", "priority"),
         ("POST /v1/tasks", task('"id": "\\ud800"'), 400, "bad_input", "id"),
         ("POST /v1/tasks", task('"\\ud800": 1'), 400, "bad_input", "body"),
-        ("POST /v1/tasks", task('"at": "2030-01-01T09:00"'), 400, "bad_input", "with its zone"),
+        ("POST /v1/tasks", task('"at": "2030-01-01T25:00"'), 400, "bad_input", "not a time"),
         ("POST /v1/tasks", task('"params": {"x": NaN}'), 400, "invalid_task", "params.x"),
         ("POST /v1/tasks", task(f'"params": "{"x" * 2**19}"'), 400, "invalid_task", "256 KiB"),
         ("POST /v1/tasks", " " * (4 * 2**20 + 1), 413, "too_large", "4 MiB"),
@@ -311,3 +314,22 @@ def test_replies_are_not_held_back_to_fill_a_packet():
         listener.accept()[0] as accepted,
     ):
         assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+async def test_filters_read_a_time_in_the_files_zone_and_are_bounded(web, deploy, provider):
+    client = await deploy(acme(provider) | {"timezone": "Asia/Tokyo"})
+    http = (await web(client)).operator
+    created = (await (await submit(client, "a", delay="1h")).get()).created_at
+    await has_count(http, 1)
+
+    # Read in UTC, this would be nine hours after the task was created.
+    since = f"{created.astimezone(ZoneInfo('Asia/Tokyo')):%Y-%m-%d %H:%M}"
+    assert ok(await http.get("/v1/count", params={"since": since})) == {"count": 1}
+    assert ok(await http.get("/v1/count", params={"ended_since": "1 hour"})) == {"count": 0}
+    task = {"handler": "ocr", "at": "2030-01-31 09:00"}
+    ok(await http.post("/v1/tasks", json=task | {"id": "b"}), 201)
+    ok(await http.post("/v1/bulk/submit", json={"tasks": [task | {"id": "c"}]}))
+    for id in "bc":
+        assert (await read_request(client.deployment, id)).at == datetime(2030, 1, 31, tzinfo=UTC)
+    many = await http.get("/v1/count", params={"status": ["FAILED"] * 1500})
+    assert refusal(many) == (400, "bad_input")

@@ -11,6 +11,7 @@ from sluicegate.client.actions.base import Actor, TaskAction
 from sluicegate.client.actions.preview import Confirmation, by_filter
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import Status, TaskSpec
+from sluicegate.model.times import parse_time
 from sluicegate.model.usage import Amount
 from sluicegate.web.api.actions import add_route, body_of, given
 from sluicegate.web.api.common import WholeClient, new_router
@@ -51,6 +52,8 @@ async def submit_many(
     body: SubmitMany, request: Request, client: WholeClient, caller: Operator
 ) -> Done:
     """Create tasks in order, up to the first that is refused."""
+    for given_task in body.tasks:
+        given_task.at = given_task.at and parse_time(given_task.at, client.config.timezone)
     done = _begin(request)
     async for task in client.submit_many(TaskSpec.parse(**t.arguments()) for t in body.tasks):
         done.ids.append(task.id)
