@@ -8,21 +8,33 @@ import hmac
 import inspect
 import os
 import re
+import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from datetime import timedelta
+from typing import Annotated, Literal, NamedTuple, Self
 
 from fastapi import Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from itsdangerous import BadData, URLSafeTimedSerializer
+from temporalio.service import RPCError
 
 from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.sign_outs import is_signed_out, write_sign_out
 from sluicegate.web.errors import CrossSite, Forbidden, Unauthenticated
 
 Role = Literal["operator", "reader", "tenant"]
 
 TOKEN, READ_TOKEN = "SLUICEGATE_TOKEN", "SLUICEGATE_READ_TOKEN"
 _SIGNED_IN_SECONDS = 7 * 86400
+_SIGN_OUT_KEPT = timedelta(seconds=_SIGNED_IN_SECONDS, days=1)
+"""Longer than any cookie of the session lasts, also where servers' clocks differ."""
+_CHECK_TIMEOUT = timedelta(seconds=10)
+_SHORT_CHECK_TIMEOUT = timedelta(seconds=2)
+"""For a request that can be answered without the check."""
+_REMEMBERED_SESSIONS = 10_000
 _SAFE_METHODS = ("GET", "HEAD")
 
 
@@ -54,11 +66,18 @@ class Caller:
 Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 
 
+class _Session(NamedTuple):
+    id: str
+    role: Role
+    name: str
+
+
 class Tokens:
     """The default `authenticate`: a Bearer token, or the cookie that signing in with one gives.
 
-    The cookie holds a name, signed with the token. So every copy of the server accepts it, it does
-    not give the token away, and changing a token signs its users out.
+    The cookie holds a name and a session's id, signed with the token. So every copy of the server
+    accepts it, it does not give the token away, and changing a token signs its users out. Signing
+    out stores the id in Temporal, where each request with a cookie looks for it.
     """
 
     def __init__(self, token: str, read_token: str | None = None) -> None:
@@ -67,6 +86,8 @@ class Tokens:
             self._tokens["reader"] = _checked(READ_TOKEN, read_token)
         if token == read_token:
             raise ConfigError(f"{READ_TOKEN} must differ from {TOKEN}")
+        self._last_seen_open: dict[str, None] = {}
+        """The sessions that were not signed out when this process last asked, the oldest first."""
 
     @classmethod
     def from_environment(cls, otherwise: str | None = None) -> Self:
@@ -78,25 +99,28 @@ class Tokens:
         if (token := _bearer(request)) is not None:
             role = self._role(token)
             return Caller(role, _at_address("api", request)) if role else None
-        for role in self._tokens:
-            try:
-                cookie = request.cookies.get(_cookie_name(request), "")
-                name = self._signer(role).loads(cookie, max_age=_SIGNED_IN_SECONDS)
-            except BadData:
-                continue
-            return Caller(role, _at_address(name, request))
+        if (session := self._session(request)) and await self._is_open(request, session):
+            return Caller(session.role, _at_address(session.name, request))
         return None
 
-    def sign_in(self, request: Request, response: Response, token: str, name: str = "") -> bool:
+    async def sign_in(
+        self, request: Request, response: Response, token: str, name: str = ""
+    ) -> bool:
         """Set the cookie on the response, unless the token is wrong."""
         refuse_other_sites(request)
         if (role := self._role(token.strip())) is None:
             return False
         if len(name := name.strip()) > 50 or not name.isprintable():
             raise BadInput("a name is at most 50 printable characters")
+        id = secrets.token_hex(16)
+        # A browser that signs in again keeps its session, so signing out ends its old cookie too.
+        with suppress(RPCError):
+            if (session := self._session(request)) and await self._is_open(request, session):
+                id = session.id
+        self._remember(id)
         response.set_cookie(
             _cookie_name(request),
-            self._signer(role).dumps(name or role),
+            self._signer(request, role).dumps([id, name or role]),
             max_age=_SIGNED_IN_SECONDS,
             path=_cookie_path(request),
             secure=request.url.scheme == "https",
@@ -105,9 +129,44 @@ class Tokens:
         )
         return True
 
-    def sign_out(self, request: Request, response: Response) -> None:
+    async def sign_out(self, request: Request, response: Response) -> None:
+        """If Temporal is away this raises, and the browser keeps its cookie to try again with."""
         refuse_other_sites(request)
+        if session := self._session(request):
+            await write_sign_out(_deployment(request), session.id, _SIGN_OUT_KEPT)
+            self._last_seen_open.pop(session.id, None)
         response.delete_cookie(_cookie_name(request), path=_cookie_path(request))
+
+    def _session(self, request: Request) -> _Session | None:
+        if cookie := request.cookies.get(_cookie_name(request)):
+            for role in self._tokens:
+                with suppress(BadData):
+                    id, name = self._signer(request, role).loads(cookie, max_age=_SIGNED_IN_SECONDS)
+                    return _Session(id, role, name)
+        return None
+
+    async def _is_open(self, request: Request, session: _Session) -> bool:
+        """Raises if Temporal cannot say, unless the session was open before and only looks.
+
+        So during an outage the dashboard goes on showing its last figures, and changes nothing.
+        """
+        may_look = request.method in _SAFE_METHODS and session.id in self._last_seen_open
+        within = _SHORT_CHECK_TIMEOUT if may_look else _CHECK_TIMEOUT
+        try:
+            signed_out = await is_signed_out(_deployment(request), session.id, within)
+        except RPCError:
+            if may_look:
+                return True
+            raise
+        self._last_seen_open.pop(session.id, None)
+        if not signed_out:
+            self._remember(session.id)
+        return not signed_out
+
+    def _remember(self, id: str) -> None:
+        self._last_seen_open[id] = None
+        if len(self._last_seen_open) > _REMEMBERED_SESSIONS:
+            del self._last_seen_open[next(iter(self._last_seen_open))]
 
     def _role(self, given: str) -> Role | None:
         for role, token in self._tokens.items():
@@ -115,8 +174,16 @@ class Tokens:
                 return role
         return None
 
-    def _signer(self, role: Role) -> URLSafeTimedSerializer:
-        return URLSafeTimedSerializer(self._tokens[role], salt="sluicegate.sign-in")
+    def _signer(self, request: Request, role: Role) -> URLSafeTimedSerializer:
+        """A cookie fits one deployment: another with the same token would not see its sign-out."""
+        deployment = _deployment(request)
+        salt = f"sluicegate.session/{deployment.temporal.namespace}/{deployment.names.task_queue}"
+        return URLSafeTimedSerializer(self._tokens[role], salt=salt)
+
+
+def _deployment(request: Request) -> Deployment:
+    deployment: Deployment = request.app.state.client.deployment
+    return deployment
 
 
 def _checked(variable: str, token: str) -> str:

@@ -27,7 +27,7 @@ def site(web, deploy):
 
         @site.app.post("/test/enter")
         async def enter(request: Request, response: Response, token: str, name: str = ""):
-            return request.app.state.authenticate.sign_in(request, response, token, name)
+            return await request.app.state.authenticate.sign_in(request, response, token, name)
 
         return site
 

@@ -29,7 +29,7 @@ async def sign_in(
 ) -> Response:
     page = Page(request, None)
     response = RedirectResponse(after if _OWN_PATH.fullmatch(after) else page.url(), 303)
-    if _tokens(request).sign_in(request, response, token, name):
+    if await _tokens(request).sign_in(request, response, token, name):
         return response
     problem = "That is not this server's token." if token else None
     return page.render("sign_in.html", 401, after=after, name=name, problem=problem)
@@ -38,7 +38,7 @@ async def sign_in(
 @router.post("/sign-out")
 async def sign_out(page: AnyPage) -> Response:
     response = RedirectResponse(page.url(), 303)
-    _tokens(page.request).sign_out(page.request, response)
+    await _tokens(page.request).sign_out(page.request, response)
     return response
 
 
