@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from sluicegate.activities.calls import Calls, number, unless_stopped
 from sluicegate.activities.guard import GrantUnusable, Guard, current_guard
 from sluicegate.activities.policy import Policy
-from sluicegate.admission.messages import Need, Outcome, Settle
+from sluicegate.admission.messages import POOL, Need, Outcome, Settle
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
@@ -60,6 +60,7 @@ class Attempt:
     async def run(self) -> SubmitReport:
         calls, guard, unused = self._calls, self._guard, self._unused
         try:
+            self._check_account()
             ctx = calls.context(self._call, self._http)
             if self._order.grant.probe and (down := await self._probe(ctx)):
                 return SubmitReport(settle=down)
@@ -81,6 +82,21 @@ class Attempt:
         report = await self._send(params, ctx)
         report.sent_at = sent_at if report.settle.sent else None
         return report
+
+    def _check_account(self) -> None:
+        """Send a task that names no account only with one that it may use."""
+        lane = self._order.grant.entry.lane
+        # An order of release 0.2 shows only by its lane that the task named no account.
+        wanted = self._order.any_account or (POOL if lane.account == POOL else "")
+        if not wanted or lane.need is Need.RESEND:  # At another account, a resend could pay twice.
+            return
+        if wanted not in (POOL, self._call.account):
+            # A retried task first joins the whole pool's line. It now asks for its own account.
+            raise GrantUnusable
+        try:
+            self._calls.catalog.check_pooled(self._call)
+        except InvalidTask as error:
+            raise NotSent(str(error)) from None
 
     async def _probe(self, ctx: Context) -> Settle | None:
         """The outcome of the attempt, if a request that costs nothing shows it to be hopeless."""

@@ -74,7 +74,7 @@ class TaskActivities:
             return verdict
         if spec.handler in catalog.handlers:
             try:
-                verdict.plan = catalog.plan(spec, order.created)
+                verdict.plan = catalog.plan(spec, order.created, accepted=order.vouched)
             except InvalidTask as error:
                 verdict.problem = self._calls.text(error)
             except Exception as error:  # a validator's own bug must not leave the task hanging

@@ -199,7 +199,11 @@ def _least_obstacle(admission: Admission, entry: Entry, now: float) -> Obstacle:
     """For a pool, what is in the way at the account that is likely to have room first."""
     accounts = admission.limits.choices(entry.lane.account)
     if not accounts:
-        return "account_concurrency", "no account is in the pool of every worker's file", math.inf
+        message = (
+            "the task names no account, and none is in the `pool` of every worker's file; "
+            "list one there, or `change` the task's account"
+        )
+        return "account_concurrency", message, math.inf
     obstacles = [obstacle(admission, entry, account, now) for account in accounts]
     reason, message, until = min(obstacles, key=lambda each: each[2])
     if reason != "in_line" and len({message for _, message, _ in obstacles}) > 1:

@@ -18,7 +18,7 @@ from sluicegate.client.connection import (
     reaching_temporal,
 )
 from sluicegate.client.converters import configured_converter
-from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.catalog import Catalog, provider_of
 from sluicegate.model.config import DEFAULT_FILE, Config
 from sluicegate.model.errors import ConfigError, SluicegateError, Unavailable
 from sluicegate.model.reports import ProviderStatus
@@ -58,6 +58,13 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
     )
     if budgets := list(_other_limits(catalog)):
         yield "usage", "; ".join(budgets)
+    if keyless := list(_handlers_without_keys(catalog)):
+        yield (
+            "pool",
+            f"none for {', '.join(keyless)}, where only accounts have keys. A task that names no "
+            "account is refused, and one that was accepted earlier waits. List your own accounts "
+            "in the provider's `pool`, give the handler an `api_key_env`, or set `require_account`",
+        )
     catalog.check_credentials()
     yield "credentials", "every key variable is set; no provider was called"
     if converter := configured_converter(config):
@@ -105,6 +112,14 @@ def _file_limits(name: str, catalog: Catalog) -> str:
     limits = catalog.limits(name)
     rules = [*limits.rate, *limits.budget]
     return _limits(name, map(str, rules), limits.concurrency, limits.pool or ())
+
+
+def _handlers_without_keys(catalog: Catalog) -> Iterator[str]:
+    """Those that refuse a task without an account, though the file does not ask for that."""
+    for key, handler in catalog.handlers.items():
+        provider = provider_of(handler)
+        if catalog.lacks_key(key, provider) and not catalog.providers[provider].require_account:
+            yield f"handler {key} at {provider}"
 
 
 def _other_limits(catalog: Catalog) -> Iterator[str]:

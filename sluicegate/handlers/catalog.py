@@ -88,8 +88,9 @@ class Catalog:
         return self.check_and_estimate(spec, created)[0]
 
     def check_and_estimate(
-        self, spec: TaskSpec, created: datetime | None = None
+        self, spec: TaskSpec, created: datetime | None = None, *, accepted: bool = False
     ) -> tuple[TaskSpec, Estimate]:
+        """A task that a client has `accepted` may wait for a pool, where a new one is refused."""
         handler = self.handler(spec.handler)
         provider = spec.provider or provider_of(handler)
         if provider not in self.providers:
@@ -103,8 +104,8 @@ class Catalog:
             raise InvalidTask('"*" stands for the defaults, and is not a tenant or an account')
         if spec.account:
             self.check_account(provider, spec.account)
-        elif self.providers[provider].require_account and not self._has_pool(provider, handler):
-            raise InvalidTask(f"provider {provider!r} requires an account")
+        elif not (accepted and self.lacks_key(spec.handler, provider)):
+            self._check_without_account(spec.handler, provider)
         if self.config.require_tenant and not spec.tenant:
             raise InvalidTask("this deployment requires a tenant")
         if spec.at or spec.delay is not None or spec.timeout is not None:
@@ -168,8 +169,26 @@ class Catalog:
                 f"provider {provider!r}: {unknown_name('account', account, accounts)}"
             )
 
-    def plan(self, spec: TaskSpec, created: datetime) -> Plan:
-        spec, (usage, lacking) = self.check_and_estimate(spec, created)
+    def lacks_key(self, handler: str, provider: str) -> bool:
+        """Whether only accounts have keys, and no pool lets a task use one without naming it."""
+        config = self.providers[provider]
+        return self._has_keys(provider) and not (config.pool or self.handlers[handler].has_key)
+
+    def check_pooled(self, call: Call) -> None:
+        """Refuse the account that a task was given for a submit, unless this file allows it.
+
+        Admission may have chosen it by an older file, and a retry keeps the one that it had.
+        """
+        if not call.account:
+            self._check_without_account(call.handler, call.provider)
+        elif call.account not in self.providers[call.provider].pool:
+            raise InvalidTask(
+                f"account {call.account!r} is not in the pool of provider {call.provider!r}, and "
+                "the task does not name it; list it in `pool`, or `change` the task's account"
+            )
+
+    def plan(self, spec: TaskSpec, created: datetime, *, accepted: bool = False) -> Plan:
+        spec, (usage, lacking) = self.check_and_estimate(spec, created, accepted=accepted)
         provider = spec.provider
         assert provider is not None
         handler = self.handlers[spec.handler]
@@ -204,6 +223,8 @@ class Catalog:
         unknown_hold = config.unknown_hold
         if unknown_hold is None and handlers and all(handler.direct for handler in handlers):
             unknown_hold = 0  # Concurrency counts open requests, and this one has been closed.
+        # An empty pool keeps its tasks waiting. With None they would use their handler's key.
+        pooled = config.pool or any(self.lacks_key(h.key, provider) for h in handlers)
         return Limits(
             rate=tuple(defaults) if config.rate is None else config.rate,
             concurrency=concurrency,
@@ -213,9 +234,7 @@ class Catalog:
             budget=config.budget,
             account_rates={name: a.rate for name, a in accounts if a.rate is not None},
             account_budgets={name: a.budget for name, a in accounts if a.budget is not None},
-            pool=self._pool(provider)
-            if any(self._has_pool(provider, h) for h in handlers) or config.pool
-            else None,
+            pool=tuple(dict.fromkeys(config.pool)) if pooled else None,
             timezone=config.timezone or self.config.timezone,
         )
 
@@ -233,13 +252,12 @@ class Catalog:
     def direct_context(self, task_id: str, spec: TaskSpec, http: httpx.AsyncClient) -> Context:
         """The context for a call that a command makes itself, outside any worker."""
         provider = spec.provider or provider_of(self.handlers[spec.handler])
-        if self._is_pooled(spec := spec.model_copy(update={"provider": provider})):
-            spec.account = self._pool(provider)[0]
+        account = spec.account or next(iter(self.providers[provider].pool), None)
         call = Call(
             task_id=task_id,
             handler=spec.handler,
             provider=provider,
-            account=spec.account,
+            account=account,
             tenant=spec.tenant,
             idempotency_key=task_id,
         )
@@ -247,26 +265,28 @@ class Catalog:
             task_id=task_id,
             idempotency_key=task_id,
             http=http,
-            account=spec.account,
+            account=account,
             api_key=self.api_key(call),
             tenant=spec.tenant,
             metadata=spec.metadata,
         )
 
-    def _pool(self, provider: str) -> tuple[str, ...]:
+    def _check_without_account(self, handler: str, provider: str) -> None:
         config = self.providers[provider]
-        keyed = (name for name, a in config.accounts.items() if a.api_key_env and name != "*")
-        return tuple(dict.fromkeys(keyed if config.pool is None else config.pool))
-
-    def _has_pool(self, provider: str, handler: Configured) -> bool:
-        """With several hosts, no pool is implied: a key must not reach one that it is not for."""
-        config = self.providers[provider]
-        origins = {h.origin for h in self.handlers.values() if provider_of(h) == provider} - {None}
-        implied = not (handler.has_key or config.require_account or len(origins) > 1)
-        return bool(config.pool or (implied and self._pool(provider)))
+        if config.require_account and not config.pool:
+            raise InvalidTask(f"provider {provider!r} requires an account")
+        if self.lacks_key(handler, provider):
+            raise InvalidTask(
+                f"the task names no account, and handler {handler!r} has no key of its own; name "
+                "an account, give the handler an `api_key_env`, or list the accounts that any "
+                f"task may use in `pool` under [providers.{provider}]"
+            )
 
     def _is_pooled(self, spec: TaskSpec) -> bool:
-        return not spec.account and self._has_pool(spec.provider or "", self.handlers[spec.handler])
+        """Whether a checked task gets its account from the pool, which may be empty for now."""
+        provider = spec.provider or ""
+        pooled = self.providers[provider].pool or self.lacks_key(spec.handler, provider)
+        return bool(pooled and not spec.account)
 
     def _rules(self, spec: TaskSpec) -> list[Rule]:
         """The file's limits on a checked task, but for those that release 0.1 has too."""
@@ -277,7 +297,7 @@ class Catalog:
         self, handler: str, provider: str, account: str | None, tenant: str | None
     ) -> list[Rule]:
         limits = self._in_force[provider]
-        pooled = not account and self._has_pool(provider, self.handlers[handler])
+        pooled = not account and self.providers[provider].pool
         accounts = limits.choices(POOL if pooled else account or "")
         rules = [limit.rule for account in accounts for limit in limits.on(account)]
         tables = (self.config.tenants.get(name) for name in (tenant, "*") if name)
@@ -296,9 +316,11 @@ class Catalog:
         for name, tenant in self.config.tenants.items():
             self.check_units(f"tenants.{name}", tenant.budget or (), None)
 
+    def _has_keys(self, provider: str) -> bool:
+        return any(a.api_key_env for a in self.providers[provider].accounts.values())
+
     def _has_keys_of_others(self, provider: str) -> bool:
-        has_keys = any(a.api_key_env for a in self.providers[provider].accounts.values())
-        return has_keys and provider in map(provider_of, self.handlers.values())
+        return self._has_keys(provider) and provider in map(provider_of, self.handlers.values())
 
     def _stored(self, data: bytes, path: str) -> Any:
         if len(data) > MAX_BYTES:

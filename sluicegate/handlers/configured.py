@@ -29,7 +29,7 @@ from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import FileMissing, download
 from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams, TableHandler
-from sluicegate.handlers.http.tables import Settings, origin_of
+from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
 from sluicegate.model.files import File, check_total, files_in, replace_files
@@ -71,13 +71,6 @@ class Configured(Handler[Any]):
     @property
     def has_key(self) -> bool:
         return bool(self.api_key_env or self._keys)
-
-    @cached_property
-    def origin(self) -> object:
-        """Where its key is sent, if a table says so."""
-        if isinstance(self._handler, TableHandler):
-            return origin_of(httpx.URL(self._handler.table.base_url))
-        return None
 
     @cached_property
     def params_model(self) -> type[BaseModel]:

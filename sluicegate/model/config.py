@@ -60,8 +60,8 @@ class ProviderConfig(Table):
     concurrency: Count | None = None
     budget: Budgets = ()
     timezone: Timezone | None = None
-    pool: Annotated[list[Name], Field(max_length=100)] | None = None
-    """Unset, a handler without a key has the accounts that have one. `[]` means no pool."""
+    pool: Annotated[list[Name], Field(max_length=100)] = []
+    """The accounts that a task may get without naming one. Others' keys may be customers'."""
     poll_rate: RequestRate = ()
     rate_margin: Duration = 0.05
     unknown_hold: Duration | None = None
@@ -71,7 +71,7 @@ class ProviderConfig(Table):
 
     @model_validator(mode="after")
     def _pool_has_accounts(self) -> Self:
-        for name in self.pool or ():
+        for name in self.pool:
             if name == "*" or not self.accounts.keys() & {name, "*"}:
                 raise ValueError(
                     f"pool: {unknown_name('account', name, self.accounts.keys() - {'*'})}"

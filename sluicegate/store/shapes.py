@@ -135,6 +135,8 @@ class SubmitOrder(BaseModel):
     """The run that gave the order. A reset copies orders into another, which must not send."""
     lean: bool = False
     """Go on to poll the job for a moment, and tell the task only if all this proves slow."""
+    any_account: str = ""
+    """For a pool's task: `POOL`, or the one account that may know its idempotency key."""
 
 
 class FindOrder(BaseModel):

@@ -129,7 +129,8 @@ async def test_a_file_is_fetched_with_the_key_that_the_pool_chose(
 
     with Stub({"GET /f": key_as_content}) as api:
         handlers = {"ocr": provider.handler(trusted_origins=[api.url])}
-        tables = {"handlers": handlers, "providers": {"acme": {"accounts": accounts}}}
+        limits = {"accounts": accounts, "pool": list(accounts)}
+        tables = {"handlers": handlers, "providers": {"acme": limits}}
         await serve(provider, allow_private_urls=True, **tables)
         provider.result_of = lambda job: {"files": [f"{api.url}/f"]}
         batch.write("name", "a", "b")

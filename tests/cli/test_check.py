@@ -20,6 +20,19 @@ async def test_check_and_status_show_the_limits_in_force_when_files_differ(cli, 
     assert "files differ on provider acme" in (await cli("status")).out
 
 
+async def test_check_and_try_say_that_accounts_keys_are_no_pool(cli, serve, provider, monkeypatch):
+    monkeypatch.setenv("CUSTOMER_KEY", "a-customers-key")
+    accounts = {"customer": {"api_key_env": "CUSTOMER_KEY"}}
+    await serve(acme(provider, accounts=accounts))
+
+    assert "none for handler ocr at acme" in (await cli("check", "--json")).json["pool"]
+    assert "names no account" in (await cli("try", "ocr", "{}")).err
+    assert not provider.log.submits
+
+    await serve(acme(provider, accounts=accounts, require_account=True), worker=False)
+    assert "pool" not in (await cli("check", "--json")).json
+
+
 async def test_check_says_when_temporal_denies_updates(
     cli, config_file, provider, tmp_path, task_queue, monkeypatch
 ):

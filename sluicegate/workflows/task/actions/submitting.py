@@ -46,6 +46,7 @@ def submit(m: Machine) -> None:
         deadline=m.deadline,
         run=m.run.id,
         lean=not m.legacy,
+        any_account=m.any_account,
     )
     m.do(order)
 
