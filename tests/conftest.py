@@ -4,11 +4,11 @@ import gc
 import logging
 import os
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 
 import pytest
 
-from tests.support import PrivateServer, WorkerProcess, build_library, write_config
+from sluicegate.model import under_test
+from tests.support import PrivateServer, WorkerProcess, write_config
 
 pytest_plugins = ["sluicegate.testing.plugin"]
 
@@ -34,6 +34,11 @@ LONG = (
     "tests/usage/test_budgets.py",
 )
 """Where there are tests that take half a minute or more, the longest first."""
+
+
+def pytest_sessionstart():
+    """Our shared fixtures start servers of their own, and connect to them."""
+    os.environ.pop(under_test.VARIABLE, None)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -65,21 +70,12 @@ def _usual_logging():
     logging.getLogger("sluicegate").setLevel(logging.NOTSET)
 
 
-@pytest.fixture(scope="session")
-def loopback_library(tmp_path_factory):
-    return build_library(Path(__file__).with_name("loopback.c"), tmp_path_factory.mktemp("library"))
-
-
 @pytest.fixture
-def loopback_only(loopback_library, monkeypatch):
-    """Confine the programs that start from now on: the time-skipping server has no such option."""
-    if loopback_library:
-        monkeypatch.setenv("LD_PRELOAD", str(loopback_library))
-
-
-@pytest.fixture
-def time_skipping(loopback_only, time_skipping):
-    return time_skipping
+def deploy(deploy):
+    """Our tests point clients at servers and queues of their own, so the kit redirects none."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(under_test.VARIABLE)
+        yield deploy
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """A document is two tasks: its text is read, and then summarised."""
 
+import asyncio
+
 from pydantic import BaseModel
 
 from sluicegate import Client, Record, Status, TaskNotFound, TenantClient
@@ -9,7 +11,7 @@ SUMMARY = "summary/"
 
 _LONGEST_PROMPT = 6000
 """Characters. The estimate in sluicegate.toml allows for this many."""
-_client: Client | None = None
+_clients: dict[asyncio.AbstractEventLoop, Client] = {}
 
 
 class Document(BaseModel):
@@ -49,9 +51,10 @@ async def get(tasks: TenantClient, id: str) -> Document:
 
 
 async def _shared_client() -> Client:
-    global _client
-    _client = _client or await Client.connect()
-    return _client
+    """One for each event loop: a worker has one, and each test has its own deployment and loop."""
+    if (loop := asyncio.get_running_loop()) not in _clients:
+        _clients[loop] = await Client.connect()
+    return _clients[loop]
 
 
 def _at_step(id: str, step: Record, **texts: str | None) -> Document:

@@ -16,6 +16,7 @@ from temporalio.runtime import Runtime
 from temporalio.service import PayloadLimitsConfig, RPCError, RPCStatusCode
 
 from sluicegate.model.errors import ConfigError, Unavailable
+from sluicegate.model.under_test import kit_address
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.disk import full_disk, with_disk_cause
 from sluicegate.store.roll_call import nobody_answers
@@ -39,6 +40,8 @@ class NoWorker(Unavailable):
 
 def connection_settings() -> ClientConnectConfig:
     """What Temporal's environment variables and profiles say. It is empty if none is set."""
+    if address := kit_address():
+        return {"target_host": address}
     try:
         return ClientConfig.load_client_connect_config()
     except (RuntimeError, ValueError, OSError) as error:
@@ -47,6 +50,7 @@ def connection_settings() -> ClientConnectConfig:
 
 async def connect(address: str | None, runtime: Runtime | None) -> Client:
     settings = connection_settings()
+    address = kit_address() or address  # An application may name its real server in its code.
     settings["target_host"] = address or settings.get("target_host") or DEFAULT_ADDRESS
     return await _connect(settings, runtime)
 

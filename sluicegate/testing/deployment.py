@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import temporalio.client
+from google.protobuf.empty_pb2 import Empty
 from temporalio.api.testservice.v1 import SleepRequest
-from temporalio.testing import WorkflowEnvironment
 
 from sluicegate.client import Client
 from sluicegate.client.connection import connect_local
@@ -50,15 +51,17 @@ class Deploy:
 
 @dataclass(frozen=True)
 class TimeSkipping:
-    environment: WorkflowEnvironment
+    temporal: temporalio.client.Client
     deploy: Deploy
 
     async def skip(self, duration: DurationLike) -> None:
         """Move the clock on, firing the timers on the way. It never jumps while activities run."""
         request = SleepRequest()
         request.duration.FromTimedelta(timedelta(seconds=parse_duration(duration)))
-        service = self.environment.client.test_service
+        service = self.temporal.test_service
         await service.unlock_time_skipping_with_sleep(request, timeout=_LONGEST_SKIP)
 
     async def now(self) -> datetime:
-        return await self.environment.get_current_time()
+        reply = await self.temporal.test_service.get_current_time(Empty())
+        now: datetime = reply.time.ToDatetime(UTC)
+        return now

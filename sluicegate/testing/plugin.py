@@ -2,16 +2,29 @@
 
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import Any
 
 import pytest
 import pytest_asyncio
-from temporalio.testing import WorkflowEnvironment
 
-from sluicegate.embedded import EmbeddedServer, embedded_server, find_program
+from sluicegate.embedded import EmbeddedServer, embedded_server
+from sluicegate.model.under_test import NO_DEPLOYMENT, VARIABLE, KitDeployment
 from sluicegate.testing.deployment import Deploy, TimeSkipping
 from sluicegate.testing.provider import SimulatedProvider
+from sluicegate.testing.time_skipping import ALLOW_ALL_INTERFACES, time_skipping_server
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    meaning = "let the time-skipping server listen on every network interface"
+    parser.addini(ALLOW_ALL_INTERFACES, meaning, type="bool", default=False)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """A client that is made at import, or by a shared fixture, must not be a real one either."""
+    patch = pytest.MonkeyPatch()
+    patch.setenv(VARIABLE, NO_DEPLOYMENT)
+    config.add_cleanup(patch.undo)
 
 
 @pytest.fixture
@@ -49,16 +62,27 @@ def task_queue() -> str:
 @pytest_asyncio.fixture
 async def deploy(temporal_server: EmbeddedServer, task_queue: str) -> AsyncIterator[Deploy]:
     """`await deploy(config)` gives a client, with a worker that runs until the test ends."""
-    async with AsyncExitStack() as workers:
-        yield Deploy(temporal_server.address, task_queue, workers)
+    async with _deployment(temporal_server.address, task_queue) as deploy:
+        yield deploy
 
 
 @pytest_asyncio.fixture
-async def time_skipping(task_queue: str) -> AsyncIterator[TimeSkipping]:
+async def time_skipping(
+    task_queue: str, pytestconfig: pytest.Config
+) -> AsyncIterator[TimeSkipping]:
     """A server of this test's own, whose clock the test moves."""
-    environment = await WorkflowEnvironment.start_time_skipping(
-        test_server_existing_path=find_program("temporal-test-server")
-    )
-    async with environment, AsyncExitStack() as workers:
-        address = environment.client.service_client.config.target_host
-        yield TimeSkipping(environment, Deploy(address, task_queue, workers))
+    allowed = pytestconfig.getini(ALLOW_ALL_INTERFACES)
+    async with (
+        time_skipping_server(allow_all_interfaces=allowed) as temporal,
+        _deployment(temporal.service_client.config.target_host, task_queue) as deploy,
+    ):
+        yield TimeSkipping(temporal, deploy)
+
+
+@asynccontextmanager
+async def _deployment(address: str, task_queue: str) -> AsyncIterator[Deploy]:
+    """Until its workers have stopped, the application's own clients reach this deployment."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(VARIABLE, str(KitDeployment(task_queue, address)))
+        async with AsyncExitStack() as workers:
+            yield Deploy(address, task_queue, workers)

@@ -1,11 +1,13 @@
 """The fixtures that other tests stand on, with real workers."""
 
-import socket
+import platform
+from pathlib import Path
 
 import pytest
 
-from sluicegate import Status
+from sluicegate import Status, Unavailable
 from sluicegate.testing import Fault, until
+from sluicegate.testing.time_skipping import time_skipping_server
 
 
 async def test_the_handler_table_carries_the_key_idempotency_and_cancel(
@@ -50,10 +52,28 @@ async def test_tasks_carry_on_when_server_and_worker_are_restarted(
     assert provider.log.names == ["running", "waiting"]
 
 
-async def test_the_time_skipping_server_listens_on_one_address(time_skipping, loopback_library):
-    if not loopback_library:
-        pytest.skip("needs Linux and a C compiler")
+async def test_the_time_skipping_server_listens_on_loopback_only(time_skipping):
     port = int(time_skipping.deploy.address.rpartition(":")[2])
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
+    sockets = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()]
 
-    # A server on all interfaces would have this address's port too.
-    socket.create_server(("127.0.0.2", port)).close()
+    listening = [s[1] for s in sockets if s[1].endswith(f":{port:04X}") and s[3] == "0A"]
+
+    assert listening == [f"0100007F:{port:04X}"]
+
+
+async def test_time_skipping_is_refused_where_it_cannot_stay_on_loopback(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")  # as on a Mac
+    with pytest.raises(Unavailable, match="sluicegate_allow_all_interfaces = true"):
+        async with time_skipping_server():
+            pass
+
+
+async def test_a_time_skipping_server_that_does_not_start_says_why(tmp_path, monkeypatch):
+    program = tmp_path / "temporal-test-server"
+    program.write_text("#!/bin/sh\necho out of order\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Unavailable, match="out of order"):
+        async with time_skipping_server():
+            pass

@@ -1,0 +1,52 @@
+"""An application's tests, which test_plugin.py runs beside a real deployment's settings."""
+
+import asyncio
+import os
+import sys
+
+import pytest
+
+from sluicegate import Client, ConfigError, Status
+from sluicegate.testing import until
+
+SCRIPT = """
+from sluicegate import BlockingClient
+with BlockingClient.connect() as client:
+    client.submit("ocr", {"name": "subprocess"}, id="subprocess")
+"""
+
+
+async def follow_up(record):
+    if record.id == "first":
+        await (await Client.connect()).submit("ocr", {"name": "on-final"}, id="on-final")
+
+
+async def every_client_reaches(deploy, provider):
+    config = {"handlers": {"ocr": provider.handler()}, "on_final": f"{__name__}:follow_up"}
+    client = await deploy(config)
+
+    await client.submit("ocr", {"name": "first"}, id="first")
+    named = await Client.connect(os.environ["TEMPORAL_ADDRESS"], config="sluicegate.toml")
+    await named.submit("ocr", {"name": "by-address"}, id="by-address")
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", SCRIPT)
+    assert await process.wait() == 0
+
+    await until(lambda: len(provider.log.jobs) == 4, timeout=30)
+    for id in ("on-final", "by-address", "subprocess"):
+        assert (await client.task(id).wait()).status == Status.SUCCEEDED
+
+
+@pytest.mark.asyncio
+async def test_with_deploy(deploy, provider):
+    await every_client_reaches(deploy, provider)
+
+
+@pytest.mark.asyncio
+async def test_with_time_skipping(time_skipping, provider):
+    await every_client_reaches(time_skipping.deploy, provider)
+
+
+@pytest.mark.asyncio
+async def test_without_a_deployment():
+    with pytest.raises(ConfigError, match="has the fixture `deploy`"):
+        await Client.connect()
