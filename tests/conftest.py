@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
-from sluicegate.model import under_test
+from sluicegate.testing import loopback
 from tests.support import PrivateServer, WorkerProcess, write_config
 
 pytest_plugins = ["sluicegate.testing.plugin"]
@@ -34,11 +34,6 @@ LONG = (
     "tests/usage/test_budgets.py",
 )
 """Where there are tests that take half a minute or more, the longest first."""
-
-
-def pytest_sessionstart():
-    """Our shared fixtures start servers of their own, and connect to them."""
-    os.environ.pop(under_test.VARIABLE, None)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -71,11 +66,14 @@ def _usual_logging():
 
 
 @pytest.fixture
-def deploy(deploy):
-    """Our tests point clients at servers and queues of their own, so the kit redirects none."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv(under_test.VARIABLE)
-        yield deploy
+def _on_linux():
+    if not loopback.is_supported():
+        pytest.skip("only on Linux can the time-skipping server be kept on loopback")
+
+
+@pytest.fixture
+def time_skipping(_on_linux, time_skipping):
+    return time_skipping
 
 
 @pytest.fixture

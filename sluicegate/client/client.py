@@ -32,6 +32,7 @@ from sluicegate.client.selectors import Selector
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.client.usage import usage
+from sluicegate.model import under_test
 from sluicegate.model.config import Config
 from sluicegate.model.errors import (
     InvalidTask,
@@ -104,8 +105,12 @@ class Client:
     ) -> Self:
         """Connect by Temporal's conventions: its environment variables and profiles."""
         config = config if isinstance(config, Config) else Config.load(config)
+        address, connect = address or connection.configured_address(), connection.connect
+        if test := under_test.redirect(address):
+            address, connect = test.address, connection.connect_local
+            config = config.model_copy(update={"task_queue": test.task_queue})
         try:
-            temporal = await connection.connect(address, runtime)
+            temporal = await connect(address, runtime)
         except Unavailable:
             configured_converter(config)  # a missing key is reported even if Temporal is away
             raise

@@ -17,7 +17,6 @@ from temporalio.service import PayloadLimitsConfig, RPCError, RPCStatusCode
 
 from sluicegate.model.errors import ConfigError, Unavailable, Unconfirmed
 from sluicegate.model.reports import TenantStatus
-from sluicegate.model.under_test import kit_address
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.disk import full_disk, with_disk_cause
 from sluicegate.store.missing import describe
@@ -43,19 +42,18 @@ class NoWorker(Unavailable):
 
 def connection_settings() -> ClientConnectConfig:
     """What Temporal's environment variables and profiles say. It is empty if none is set."""
-    if address := kit_address():
-        return {"target_host": address}
     try:
         return ClientConfig.load_client_connect_config()
     except (RuntimeError, ValueError, OSError) as error:
         raise ConfigError(f"Temporal's connection settings are not valid: {error}") from None
 
 
-async def connect(address: str | None, runtime: Runtime | None) -> Client:
-    settings = connection_settings()
-    address = kit_address() or address  # An application may name its real server in its code.
-    settings["target_host"] = address or settings.get("target_host") or DEFAULT_ADDRESS
-    return await _connect(settings, runtime)
+def configured_address() -> str:
+    return connection_settings().get("target_host") or DEFAULT_ADDRESS
+
+
+async def connect(address: str, runtime: Runtime | None) -> Client:
+    return await _connect(connection_settings() | {"target_host": address}, runtime)
 
 
 async def connect_local(address: str, runtime: Runtime | None = None) -> Client:

@@ -15,14 +15,12 @@ from pydantic import (
     PrivateAttr,
     StrictInt,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
 from sluicegate.model.budgets import Budgets, OverBudget, Timezone
 from sluicegate.model.errors import ConfigError, describe_invalid, unknown_name
 from sluicegate.model.records import Name
-from sluicegate.model.under_test import kit_deployment
 from sluicegate.model.units import Duration, Rate, RequestRate
 
 DEFAULT_FILE = Path("sluicegate.toml")
@@ -97,9 +95,7 @@ class TenantConfig(TenantLimits):
 
 class Config(Table):
     imports: list[str] = []
-    task_queue: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$", validate_default=True)] = (
-        "sluicegate"
-    )
+    task_queue: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] = "sluicegate"
     public_url: Annotated[str, AfterValidator(_public_url)] | None = None
     require_tenant: bool = False
     on_final: str | None = None
@@ -117,11 +113,6 @@ class Config(Table):
     """Checked when the handlers are built, since their keys depend on the kind of handler."""
 
     _path: Path | None = PrivateAttr(default=None)
-
-    @field_validator("task_queue")
-    @classmethod
-    def _queue_of_the_test(cls, task_queue: str) -> str:
-        return deployment.task_queue if (deployment := kit_deployment()) else task_queue
 
     @model_validator(mode="after")
     def _one_converter(self) -> Self:

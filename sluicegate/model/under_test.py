@@ -1,6 +1,6 @@
 """How the test kit keeps an application away from its real deployment.
 
-The kit sets an environment variable, so that it also holds in the processes that a test starts.
+The kit sets environment variables, so that this also holds in the processes that a test starts.
 """
 
 import os
@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from sluicegate.model.errors import ConfigError
 
-VARIABLE = "SLUICEGATE_TEST_DEPLOYMENT"
-NO_DEPLOYMENT = "none"
-"""The variable's value while pytest runs and no test has a deployment."""
+REAL_ADDRESS = "SLUICEGATE_TEST_AVOID"
+"""Set while pytest runs: the server that the developer's own settings name."""
+DEPLOYMENT = "SLUICEGATE_TEST_DEPLOYMENT"
+"""Set while a test has a deployment."""
+
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_USUAL_PORT = "7233"
 
 
-class KitDeployment(NamedTuple):
+class Redirect(NamedTuple):
     task_queue: str
     address: str
 
@@ -21,19 +25,19 @@ class KitDeployment(NamedTuple):
         return f"{self.task_queue}@{self.address}"
 
 
-def kit_deployment() -> KitDeployment | None:
-    """That of the test which is running, if it has one."""
-    task_queue, found, address = os.environ.get(VARIABLE, "").rpartition("@")
-    return KitDeployment(task_queue, address) if found else None
+def redirect(address: str) -> Redirect | None:
+    """Where a client goes in place of this server. None outside tests, or for a test's own.
 
-
-def kit_address() -> str | None:
-    """The only server that may be reached, or None outside the test kit."""
-    if deployment := kit_deployment():
-        return deployment.address
-    if os.environ.get(VARIABLE):
+    A test starts its servers on free ports of this machine. Any other may be real.
+    """
+    host, _, port = address.rpartition(":")
+    real = os.environ.get(REAL_ADDRESS)
+    if real is None or (host in _LOOPBACK and port not in (_USUAL_PORT, real.rpartition(":")[2])):
+        return None
+    task_queue, found, test_address = os.environ.get(DEPLOYMENT, "").rpartition("@")
+    if not found:
         raise ConfigError(
-            "under the test kit, a client connects only during a test that has the fixture "
-            f"`deploy` or `time_skipping`; to reach a real deployment, unset {VARIABLE}"
+            f"{address} may be a real deployment, which a test reaches only if it unsets "
+            f"{REAL_ADDRESS}; with the fixture `deploy` or `time_skipping`, it reaches its own"
         )
-    return None
+    return Redirect(task_queue, test_address)

@@ -8,8 +8,9 @@ from typing import Any
 import pytest
 import pytest_asyncio
 
+from sluicegate.client.connection import configured_address
 from sluicegate.embedded import EmbeddedServer, embedded_server
-from sluicegate.model.under_test import NO_DEPLOYMENT, VARIABLE, KitDeployment
+from sluicegate.model.under_test import DEPLOYMENT, REAL_ADDRESS, Redirect
 from sluicegate.testing.deployment import Deploy, TimeSkipping
 from sluicegate.testing.provider import SimulatedProvider
 from sluicegate.testing.time_skipping import ALLOW_ALL_INTERFACES, time_skipping_server
@@ -23,7 +24,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     """A client that is made at import, or by a shared fixture, must not be a real one either."""
     patch = pytest.MonkeyPatch()
-    patch.setenv(VARIABLE, NO_DEPLOYMENT)
+    patch.setenv(REAL_ADDRESS, configured_address())
+    patch.delenv(DEPLOYMENT, raising=False)  # An outer run of pytest may have set it.
     config.add_cleanup(patch.undo)
 
 
@@ -83,6 +85,6 @@ async def time_skipping(
 async def _deployment(address: str, task_queue: str) -> AsyncIterator[Deploy]:
     """Until its workers have stopped, the application's own clients reach this deployment."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(VARIABLE, str(KitDeployment(task_queue, address)))
+        patch.setenv(DEPLOYMENT, str(Redirect(task_queue, address)))
         async with AsyncExitStack() as workers:
             yield Deploy(address, task_queue, workers)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sluicegate import Client, ConfigError, Status
+from sluicegate import Client, Config, ConfigError, Status
 from sluicegate.testing import until
 
 SCRIPT = """
@@ -48,5 +48,12 @@ async def test_with_time_skipping(time_skipping, provider):
 
 @pytest.mark.asyncio
 async def test_without_a_deployment():
-    with pytest.raises(ConfigError, match="has the fixture `deploy`"):
+    with pytest.raises(ConfigError, match="may be a real deployment"):
         await Client.connect()
+
+
+@pytest.mark.asyncio
+async def test_a_server_that_the_test_has_started_is_reached_as_asked(temporal_server):
+    client = await Client.connect(temporal_server.address, config=Config(task_queue="its-own"))
+    assert client.temporal.service_client.config.target_host == temporal_server.address
+    assert client.config.task_queue == "its-own"

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "testing"
 
 
+@pytest.mark.usefixtures("_on_linux")
 def test_the_example_tests_pass(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "app", ignore=shutil.ignore_patterns("__pycache__"))
     command = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path / 'scratch'}"]
@@ -25,6 +26,7 @@ def test_the_example_tests_pass(tmp_path):
     assert "3 passed" in run.stdout
 
 
+@pytest.mark.usefixtures("_on_linux")
 async def test_an_applications_own_clients_reach_only_the_tests_deployment(
     tmp_path, temporal_server, task_queue, deploy, provider, config_file
 ):
@@ -43,7 +45,7 @@ async def test_an_applications_own_clients_reach_only_the_tests_deployment(
         text=True,
     )
 
-    assert "3 passed" in run.stdout, run.stdout
+    assert "4 passed" in run.stdout, run.stdout
     for id in ("on-final", "by-address", "subprocess"):
         with pytest.raises(TaskNotFound):
             await real.get(id)
