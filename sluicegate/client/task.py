@@ -1,7 +1,7 @@
 """A handle on one task."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,7 +13,7 @@ from sluicegate.model.errors import TaskNotFound, WaitTimeout
 from sluicegate.model.records import Record, Status, TaskSummary
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.missing import unless_missing
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.shapes import BY_TENANT
 from sluicegate.store.tasks import (
     describe_task,
@@ -69,8 +69,8 @@ class Task:
         while True:  # again if the task was retried meanwhile
             with reaching_temporal(), suppress(WorkflowFailureError, TimeoutError):
                 async with asyncio.timeout_at(end) as limit:
-                    await self._describe()
-                    await self._deployment.task(self._global_id).result()
+                    if not (await self._describe()).close_time:  # This takes a long poll.
+                        await self._deployment.task(self._global_id).result()
             if (record := await self.get()).status.final:
                 return record
             if limit.expired():
@@ -84,7 +84,7 @@ class Task:
         """
         record = await self.get()
         while not record.status.final:
-            shown = _news(record)
+            shown = news(record)
             yield record
             record = await self._changed_from(shown)
         yield record
@@ -110,17 +110,10 @@ class Task:
         await self._signal("resume")
 
     async def _changed_from(self, shown: tuple[object, ...]) -> Record:
-        interval = _WATCH_INTERVAL / 16
-        while True:
-            await asyncio.sleep(interval := min(2 * interval, _WATCH_INTERVAL))
-            with reaching_temporal():
-                run = await describe_task(self._deployment, self._global_id)
-                # Until a workflow has taken in an activity's end, it shows what was before it.
-                if run.raw_description.HasField("pending_workflow_task") and not run.close_time:
-                    continue
-                if _news(await read_summary(self._deployment, run)) != shown:
-                    await self._describe()  # The id may be another tenant's by now.
-                    return await self._record(run)
+        run = await until_changed(self, shown, lambda: _WATCH_INTERVAL)
+        with reaching_temporal():
+            await self._describe()  # The id may be another tenant's by now.
+            return await self._record(run)
 
     async def _record(self, run: WorkflowExecutionDescription) -> Record:
         record = await read_record(self._deployment, run)
@@ -142,5 +135,31 @@ class Task:
         raise TaskNotFound(f"no task has the id {self.id[:200]!r}")
 
 
-def _news(task: TaskSummary) -> tuple[object, ...]:
+def news(task: TaskSummary) -> tuple[object, ...]:
+    """What a watcher is told of when it changes."""
     return task.status, task.provider_status, task.progress, task.error
+
+
+async def until_changed(
+    task: Task, shown: tuple[object, ...], interval: Callable[[], float]
+) -> WorkflowExecutionDescription:
+    """Poll until the task's `news` is not `shown`: soon at first, and then at each `interval`."""
+    pause = interval() / 16
+    while True:
+        await asyncio.sleep(pause := min(2 * pause, interval()))
+        with reaching_temporal():
+            run = await describe_task(task._deployment, task._global_id)
+            # Until a workflow has taken in an activity's end, it shows what was before it.
+            if not _awaits_worker(run) and news(await read_summary(task._deployment, run)) != shown:
+                return run
+
+
+async def is_taken(task: Task) -> bool:
+    """Whether a worker has dealt with all that has happened to the task, or the task is gone."""
+    with reaching_temporal():
+        run = await describe(task._deployment.task(task._global_id))
+    return run is None or not _awaits_worker(run)
+
+
+def _awaits_worker(run: WorkflowExecutionDescription) -> bool:
+    return run.raw_description.HasField("pending_workflow_task") and not run.close_time

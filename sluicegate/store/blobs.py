@@ -7,6 +7,7 @@ import zlib
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
@@ -17,6 +18,12 @@ from sluicegate.store.retries import persistently
 PIECE = 1024 * 1024
 """Half of Temporal's payload limit, which leaves room for a codec."""
 MAX_RESULT = 64 * PIECE
+_READ_AT_ONCE = 2
+"""Reading a result takes several times its size in memory, so a tenant's results take turns."""
+
+_turns: WeakValueDictionary[tuple[Deployment, str | None], asyncio.Semaphore] = (
+    WeakValueDictionary()
+)
 
 
 async def write_page(deployment: Deployment, name: str, data: bytes, *, keep: bool) -> None:
@@ -49,6 +56,7 @@ async def write_result(deployment: Deployment, task_id: str, result: bytes) -> l
     return names
 
 
-async def read_result(deployment: Deployment, pages: list[str]) -> Any:
-    packed = b"".join([await read_page(deployment, name) for name in pages])
-    return json.loads(await asyncio.to_thread(zlib.decompress, packed))
+async def read_result(deployment: Deployment, pages: list[str], tenant: str | None = None) -> Any:
+    async with _turns.setdefault((deployment, tenant), asyncio.Semaphore(_READ_AT_ONCE)):
+        packed = b"".join([await read_page(deployment, name) for name in pages])
+        return json.loads(await asyncio.to_thread(zlib.decompress, packed))

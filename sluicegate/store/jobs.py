@@ -32,6 +32,7 @@ from sluicegate.store.job_record import (
 from sluicegate.store.markers import local_result
 from sluicegate.store.missing import describe
 from sluicegate.store.names import CHECK_ACTIVITY, FIND_ACTIVITY, SUBMIT_ACTIVITY, TRACK_ACTIVITY
+from sluicegate.store.outcomes import read_outcome
 from sluicegate.store.shapes import (
     JOB_MEMO,
     Carried,
@@ -94,7 +95,7 @@ async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescr
     handle = deployment.handle(watcher)
     order: HandOver = (await deployment.input(handle, HandOver))[0]
     if watcher.status == WorkflowExecutionStatus.COMPLETED:
-        order.custody = JobRecord.model_validate(await handle.result())
+        order.custody = JobRecord.model_validate(await read_outcome(deployment, handle))
     elif shown := await _shown_job(watcher):
         # A memo has no result, so a job that has just ended is polled once more.
         order.custody.tracking = shown.tracking

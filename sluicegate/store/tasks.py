@@ -11,9 +11,7 @@ from temporalio.client import (
     WorkflowExecution,
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
-    WorkflowFailureError,
 )
-from temporalio.exceptions import ApplicationError
 
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import TaskNotFound
@@ -25,6 +23,7 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Ending, Search
 from sluicegate.store.jobs import find_job, has_unheard_submit, read_progress
 from sluicegate.store.missing import describe
+from sluicegate.store.outcomes import read_outcome
 from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, Purchase, TaskOutcome
 
 _CUT_SHORT = {
@@ -139,15 +138,11 @@ async def _read_result(deployment: Deployment, task: TaskSummary, run_id: str) -
     truncated = task.error is not None and task.error.code == ErrorCode.TRUNCATED
     if not (task.status is Status.SUCCEEDED or (truncated and task.status.final)):
         return None
-    try:
-        stored = await deployment.task(task.id, run_id).result()
-    except WorkflowFailureError as error:
-        if not (isinstance(error.cause, ApplicationError) and error.cause.details):
-            return None
-        stored = error.cause.details[0]
+    if (stored := await read_outcome(deployment, deployment.task(task.id, run_id))) is None:
+        return None
     outcome = TaskOutcome.model_validate(stored)
     pages = outcome.result_pages
-    return await read_result(deployment, pages) if pages else outcome.result
+    return await read_result(deployment, pages, task.tenant) if pages else outcome.result
 
 
 async def read_purchases(
