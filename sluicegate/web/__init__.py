@@ -6,9 +6,10 @@ try:
 
     from sluicegate.web.app import create_app
     from sluicegate.web.auth import Caller, Tokens
+    from sluicegate.web.caps import TenantCaps
 except ImportError as error:
     raise ImportError(
         f"the extra `web` is not installed ({error}); run: pip install 'sluicegate[web]'"
     ) from error
 
-__all__ = ["Caller", "Tokens", "create_app"]
+__all__ = ["Caller", "TenantCaps", "Tokens", "create_app"]

@@ -17,6 +17,7 @@ from fastapi.concurrency import run_in_threadpool
 from itsdangerous import BadData, URLSafeTimedSerializer
 
 from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.web.caps import admit
 from sluicegate.web.errors import CrossSite, Forbidden, Unauthenticated
 
 Role = Literal["operator", "reader", "tenant"]
@@ -184,6 +185,8 @@ async def identify(request: Request) -> Caller:
         raise Unauthenticated("send a valid token as `Authorization: Bearer TOKEN`, or sign in")
     if not isinstance(known, Caller):
         raise TypeError(f"authenticate must return a Caller or None, not a {type(known).__name__}")
+    if known.role == "tenant":
+        admit(request, known.name)
     return known
 
 

@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from fastapi import APIRouter, Request
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from sluicegate.client import Client
 from sluicegate.handlers.http.callbacks import LARGEST_CALLBACK
+from sluicegate.web.sizes import leave_unchecked
 
 router = APIRouter(include_in_schema=False)
 
@@ -23,8 +23,9 @@ async def callback(token: str, request: Request) -> dict[str, bool]:
 
 async def _body(request: Request) -> bytes:
     """Empty if it is too large, as one that holds the job's whole result may well be."""
+    leave_unchecked(request)
     body = bytearray()
-    with suppress(HTTPException, ClientDisconnect):
+    with suppress(ClientDisconnect):
         async for piece in request.stream():
             body += piece
             if len(body) > LARGEST_CALLBACK:

@@ -1,5 +1,6 @@
 """Temporal's codec protocol, with which its web UI and its CLI show encrypted payloads."""
 
+import json
 from urllib.parse import urlsplit
 
 from fastapi import Request, Response
@@ -12,6 +13,9 @@ from temporalio.api.common.v1 import Payloads
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
 from sluicegate.web.auth import one_of
+
+_MOST_METADATA = 20
+"""Temporal gives a payload a few keys. Protobuf's parser is slow over each."""
 
 
 def routes(ui_url: str | None) -> list[Route]:
@@ -35,12 +39,24 @@ def routes(ui_url: str | None) -> list[Route]:
     ]
 
 
+def _parse(body: bytes) -> Payloads:
+    try:
+        document = json.loads(body)
+        if any(
+            len(each.get("metadata") or ()) > _MOST_METADATA
+            for each in document.get("payloads") or ()
+        ):
+            raise BadInput(f"a payload's metadata may have at most {_MOST_METADATA} keys")
+        return json_format.ParseDict(document, Payloads(), ignore_unknown_fields=True)
+    except BadInput:
+        raise
+    except (json_format.ParseError, ValueError, TypeError, AttributeError):
+        raise BadInput('the body must be {"payloads": [...]}, as Temporal sends it') from None
+
+
 async def _convert(request: Request) -> Response:
     await one_of("operator")(request)
-    try:
-        payloads = json_format.Parse(await request.body(), Payloads(), ignore_unknown_fields=True)
-    except (json_format.ParseError, UnicodeDecodeError):
-        raise BadInput('the body must be {"payloads": [...]}, as Temporal sends it') from None
+    payloads = _parse(await request.body())
     client: Client = request.app.state.client
     if codec := client.temporal.data_converter.payload_codec:
         encoding = request.url.path.endswith("/encode")

@@ -35,6 +35,7 @@ Code = Literal[
     "task_conflict",
     "may_pay_twice",
     "too_large",
+    "too_many_requests",
     "misconfigured",
     "internal",
     "unavailable",
@@ -64,6 +65,22 @@ class CrossSite(Forbidden):
     """Another origin's page has made a browser send the request."""
 
 
+class TooManyRequests(SluicegateError):
+    """A tenant is past one of its caps."""
+
+    def __init__(self, cap: str, retry_after: int = 1) -> None:
+        super().__init__(f"{cap}; try again in {retry_after} s")
+        self.retry_after = retry_after
+
+
+class RefusedBody(HTTPException):
+    """Carries an error out of the reading of a body, where FastAPI lets only this kind pass."""
+
+    def __init__(self, error: SluicegateError) -> None:
+        super().__init__(400)
+        self.error = error
+
+
 _KINDS: dict[type, tuple[int, Code]] = {
     BadInput: (400, "bad_input"),
     InvalidTask: (400, "invalid_task"),
@@ -73,6 +90,7 @@ _KINDS: dict[type, tuple[int, Code]] = {
     TaskNotFound: (404, "task_not_found"),
     TaskConflict: (409, "task_conflict"),
     MayPayTwice: (409, "may_pay_twice"),
+    TooManyRequests: (429, "too_many_requests"),
     ConfigError: (500, "misconfigured"),
     Unavailable: (503, "unavailable"),
 }
@@ -82,13 +100,18 @@ _STATUSES: dict[int, Code] = {
     404: "not_found",
     405: "method_not_allowed",
     413: "too_large",
+    429: "too_many_requests",
     503: "unavailable",
 }
 
 
 def describe(error: Exception, request: Request) -> tuple[int, Problem]:
     """The HTTP status for an error, and what the caller is told."""
-    if isinstance(error, RPCError):
+    if isinstance(error, RefusedBody):
+        error = error.error
+    if isinstance(error, TooManyRequests):
+        request.state.sluicegate_retry_after = error.retry_after  # `CapTenants` adds the header
+    elif isinstance(error, RPCError):
         error = Unavailable(describe_failure(error))
     elif isinstance(error, RequestValidationError):
         error = BadInput(_describe_request(error))
@@ -120,15 +143,15 @@ def _describe_request(error: RequestValidationError) -> str:
 
 def handle(app: FastAPI) -> None:
     for kind in (SluicegateError, RPCError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _reply)
+        app.add_exception_handler(kind, reply)
 
 
-async def _reply(request: Request, error: Exception) -> Response:
+async def reply(request: Request, error: Exception) -> Response:
     status, problem = describe(error, request)
     if status == 204:
         return Response(status_code=status)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if status == 401:
         headers.setdefault("WWW-Authenticate", "Bearer")
-    reply = ErrorReply(error=problem, done=getattr(request.state, "sluicegate_done", None))
-    return JSONResponse(reply.model_dump(exclude_none=True), status, headers)
+    body = ErrorReply(error=problem, done=getattr(request.state, "sluicegate_done", None))
+    return JSONResponse(body.model_dump(exclude_none=True), status, headers)

@@ -7,11 +7,13 @@ import httpx
 from fastapi import FastAPI
 
 from sluicegate import Client
-from sluicegate.web import Caller, Tokens, create_app
+from sluicegate.web import Caller, TenantCaps, Tokens, create_app
 from sluicegate.web.server import listen, serving
 
 TOKEN = "the-operators-token"
 READ_TOKEN = "the-readers-token"
+AMPLE = TenantCaps(1000, 1000, 1000, 1000)
+"""Caps that no test meets unless it means to."""
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Site:
 async def served(client, *, prefix="", listener=None, authenticate=None, **options):
     """With a `prefix`, the app is mounted in another. A `listener` has a port known beforehand."""
     authenticate = authenticate or Tokens(TOKEN, READ_TOKEN)
-    outer = app = create_app(client, authenticate=authenticate, **options)
+    outer = app = create_app(client, authenticate=authenticate, **{"tenant_caps": AMPLE} | options)
     if prefix:
         outer = FastAPI()
         outer.mount(prefix, app)

@@ -1,7 +1,6 @@
 """The keys of a `[handlers.x]` table."""
 
 # pydantic copies mutable defaults, and ruff cannot see that a Table is a model.
-# ruff: noqa: RUF012
 
 from collections.abc import Mapping
 from decimal import Decimal

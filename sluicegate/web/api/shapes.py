@@ -4,7 +4,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, StrictInt
+from pydantic_core import CoreSchema
 
 from sluicegate.model.errors import BadInput
 from sluicegate.model.records import TaskSpec
@@ -28,12 +29,30 @@ def _without_defaults(schema: dict[str, Any]) -> None:
         field.pop("default", None)
 
 
+def _fail_fast(schema: object) -> None:
+    """Stop each list and table at its first faulty item. Wording thousands takes seconds."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        for key in ("schema", "items_schema", "values_schema"):
+            _fail_fast(schema.get(key))
+        for field in schema.get("fields", {}).values():
+            _fail_fast(field)
+
+
 class Given(BaseModel):
     """A misspelt key is an error, since a filter without it would match more."""
 
     model_config = ConfigDict(
         extra="forbid", json_schema_extra=_without_defaults, use_attribute_docstrings=True
     )
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
+    ) -> CoreSchema:
+        _fail_fast(handler.resolve_ref_schema(schema := handler(source)))
+        return schema
 
     def arguments(self, *without: str) -> dict[str, Any]:
         return {name: value for name, value in self if name not in without}

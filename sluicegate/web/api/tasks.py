@@ -1,14 +1,16 @@
 """Routes that create, find and read tasks."""
 
+from functools import partial
 from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 
 from sluicegate.model.records import Record, TaskPage
 from sluicegate.model.reports import Explanation
 from sluicegate.web.api import queries, shapes
 from sluicegate.web.api.common import View, new_router
 from sluicegate.web.auth import Anyone, OperatorOrTenant
+from sluicegate.web.caps import within_cap
 from sluicegate.web.errors import Forbidden
 from sluicegate.web.hiding import seen_by
 
@@ -23,7 +25,7 @@ _TASK = "/tasks/{id:segment}"
     responses={200: {"model": Record, "description": "The id was known: this is its task"}},
 )
 async def submit(
-    body: shapes.NewTask, response: Response, view: View, caller: OperatorOrTenant
+    body: shapes.NewTask, request: Request, response: Response, view: View, caller: OperatorOrTenant
 ) -> Record:
     """Create a task. With an `id`, the request is safe to repeat."""
     # With these a tenant could jump the line, use another's key, or get round a limit or budget.
@@ -31,7 +33,8 @@ async def submit(
         body.priority > 0 or body.account or body.provider or body.usage
     ):
         raise Forbidden("a tenant may not set account, provider, usage or a priority above 0")
-    task = await view.submit(body.handler, body.params, **body.arguments("handler", "params"))
+    start = partial(view.submit, body.handler, body.params, **body.arguments("handler", "params"))
+    task = await within_cap(request, start)
     response.status_code = 201 if task.created else 200
     return await task.get()
 

@@ -2,19 +2,19 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable
-from contextlib import suppress
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Header, HTTPException, Query, Request
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from sluicegate.model.errors import SluicegateError, WaitTimeout
+from sluicegate.model.errors import SluicegateError
 from sluicegate.model.records import Record
 from sluicegate.model.units import parse_duration
 from sluicegate.web.api.common import View, new_router
 from sluicegate.web.auth import Anyone
 from sluicegate.web.errors import describe
 from sluicegate.web.hiding import seen_by
+from sluicegate.web.watches import Watches
 
 T = TypeVar("T")
 
@@ -35,17 +35,33 @@ async def wait(
     timeout: Annotated[str, Query(description="A duration. Over 60 s counts as 60 s.")] = "30s",
 ) -> Record:
     """The record once the task has ended, or as it is after `timeout`. Look at its status."""
-    record, seconds = None, min(parse_duration(timeout), _LONGEST_WAIT)
-    with suppress(WaitTimeout):
-        record = await _unless_closing(request, view.task(id).wait(seconds))
-    return seen_by(caller, record or await view.get(id))
+    watches: Watches = request.app.state.watches
+    seconds = min(parse_duration(timeout), _LONGEST_WAIT)
+
+    async def ended() -> Record | None:
+        async for record in watches.watch(view, id):
+            if record.status.final:
+                return record
+        return None
+
+    record = await _unless_closing(request, ended(), _hung_up(request), asyncio.sleep(seconds))
+    return seen_by(caller, record or await watches.get(view, id))
+
+
+async def _hung_up(request: Request) -> None:
+    """A wait that nobody reads would go on counting against its tenant."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _begin_watch(
-    id: str, view: View, last_event_id: Annotated[str, Header(include_in_schema=False)] = ""
+    id: str,
+    request: Request,
+    view: View,
+    last_event_id: Annotated[str, Header(include_in_schema=False)] = "",
 ) -> tuple[Record, AsyncIterator[Record]]:
     """Take the first record before the reply begins, while an error can still be its status."""
-    records = view.task(id).watch()
+    records = request.app.state.watches.watch(view, id)
     first = await anext(records)
     if first.status.final and last_event_id == _LAST_EVENT:
         raise HTTPException(204)  # the only answer that stops an EventSource from reconnecting
@@ -79,13 +95,14 @@ async def watch(
         yield ServerSentEvent(event="problem", data=describe(error, request)[1])
 
 
-async def _unless_closing(request: Request, work: Awaitable[T]) -> T | None:
-    """None if the server stops first. The caller then asks another copy, or this one later."""
+async def _unless_closing(request: Request, work: Awaitable[T], *ends: Awaitable[None]) -> T | None:
+    """None if the server stops first, or one of `ends` comes. The caller then asks again."""
     working = asyncio.ensure_future(work)
-    closing = asyncio.create_task(request.app.state.closing.wait())
+    others = [asyncio.ensure_future(end) for end in (request.app.state.closing.wait(), *ends)]
     try:
-        await asyncio.wait([working, closing], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, *others], return_when=asyncio.FIRST_COMPLETED)
         return working.result() if working.done() else None
     finally:
-        working.cancel()
-        closing.cancel()
+        for task in (working, *others):
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log it as never looked at

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,8 @@ _REST = 5
 _LATE = 8.0
 """An answer that was due for renewal this long ago is no longer shown as current."""
 _MOST_KEPT = 200
+_MOST_ASKED = 10
+"""A question outlives its page's request, so a tenant may have only so many under way."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class _Question:
 class Readings:
     def __init__(self) -> None:
         self._questions: dict[Key, _Question] = {}
-        self._asking: set[asyncio.Task[None]] = set()
+        self._asking: dict[asyncio.Task[None], str | None] = {}
+        """The questions under way, each with its tenant."""
 
     async def read(
         self, key: Key, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
@@ -59,19 +63,24 @@ class Readings:
         # Putting it back last keeps the questions in the order of their use.
         question = self._questions[key] = self._questions.pop(key, _Question(Reading()))
         if len(self._questions) > _MOST_KEPT:
-            del self._questions[next(iter(self._questions))]
+            # From whoever has the most, so that one tenant cannot push out the others' answers.
+            [(most, _)] = Counter(tenant for tenant, _ in self._questions).most_common(1)
+            del self._questions[next(each for each in self._questions if each[0] == most)]
         now = time.monotonic()
-        if question.asking is None and now >= question.due:
+        if question.asking is None and now >= question.due and (wait or self._may_ask(key[0])):
             question.asked_at = now
             question.asking = asyncio.create_task(_renew(question, ask, every))
-            self._asking.add(question.asking)
-            question.asking.add_done_callback(self._asking.discard)
+            self._asking[question.asking] = key[0]
+            question.asking.add_done_callback(self._asking.pop)
         if question.asking:
             recent = question.reading.at and now < question.due + _LATE
             left = question.asked_at + (_PATIENCE_WITH_RECENT if recent else PATIENCE) - now
             await asyncio.wait([question.asking], timeout=None if wait else max(0, left))
         late = question.reading.value is not None and time.monotonic() > question.due + _LATE
         return replace(question.reading, late=late)
+
+    def _may_ask(self, tenant: str | None) -> bool:
+        return tenant is None or list(self._asking.values()).count(tenant) < _MOST_ASKED
 
     def forget(self, tenant: str | None = None) -> None:
         """After a change, so that the next page shows it. A tenant forgets only what it asked."""

@@ -1,0 +1,221 @@
+"""Caps on what one tenant may ask of a server, so that it cannot slow the others.
+
+Each copy of the server counts for itself, in memory.
+"""
+
+import asyncio
+import math
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import astuple, dataclass
+
+from fastapi import Request
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sluicegate.client.task import Task, is_taken
+from sluicegate.model.errors import BadInput
+from sluicegate.web.errors import TooManyRequests
+
+_BURST_SECONDS = 5
+"""A tenant that has been idle may use this many seconds' worth of a rate at once."""
+_REPLY_BYTES_PER_REQUEST = 2**20
+_REFUSALS_PER_SECOND = 100
+_SHORTEST_DELAY, _LONGEST_DELAY = 0.5, 10.0
+_MOST_DELAYED = 4000
+_RECHECK_SECONDS = 0.1
+"""Temporal is asked at most this often whether workers have taken a tenant's tasks."""
+_FORGOTTEN_AFTER = 600
+
+
+@dataclass(frozen=True)
+class TenantCaps:
+    """What each tenant may ask of one server. Past any of these, the answer is 429.
+
+    Higher caps let one tenant keep more of the server and the workers from the others.
+    """
+
+    open_requests: int = 100
+    """Requests under way at once, with waits and event streams."""
+    requests_per_second: float = 20
+    """A large body or reply counts as several requests."""
+    changes_per_second: float = 5
+    """Of those, the requests other than a GET. Each gives the workers something to do."""
+    untaken_tasks: int = 10
+    """Tasks that were submitted here, and that no worker has taken yet."""
+
+    def __post_init__(self) -> None:
+        if not all(0 < cap < math.inf for cap in astuple(self)):
+            raise BadInput("each of a tenant's caps must be a finite number above 0")
+
+
+class _TokenBucket:
+    def __init__(self, rate: float, what: str) -> None:
+        self._rate, self._what = rate, what
+        self._size = self._tokens = max(rate * _BURST_SECONDS, 1)
+        self._filled_at = time.monotonic()
+
+    def take(self, cost: float = 1, *, taken: float = 0) -> None:
+        """One token is enough for any cost. The rest is a debt that later requests wait for.
+
+        What the same request has `taken` before is not held against it, or it might never pass.
+        """
+        self.charge(0)
+        if self._tokens + taken < 1:
+            message = f"a tenant may make {self._rate:g} {self._what} a second"
+            raise TooManyRequests(message, math.ceil((1 - self._tokens) / self._rate))
+        self._tokens -= cost
+
+    def charge(self, cost: float) -> None:
+        now = time.monotonic()
+        self._tokens = min(self._size, self._tokens + (now - self._filled_at) * self._rate) - cost
+        self._filled_at = now
+
+
+class _Tenant:
+    """What one tenant is using."""
+
+    def __init__(self, caps: TenantCaps) -> None:
+        self.caps = caps
+        self.requests = _TokenBucket(caps.requests_per_second, "requests")
+        self.changes = _TokenBucket(caps.changes_per_second, "changes")
+        self.open = 0
+        self.seen_at = 0.0
+        self._retry_at = 0.0
+        self._delayed = 0
+        self._submitting = 0
+        self._untaken: set[Task] = set()
+        self._checking = asyncio.Lock()
+        self._checked_at = -math.inf
+
+    def leave(self) -> None:
+        self.open -= 1
+
+    async def delay_refusal(self, retry_after: int) -> None:
+        """Slow a client that ignores Retry-After, whose loop would otherwise take all our CPU.
+
+        The more connections it uses, the longer each waits.
+        """
+        early, self._retry_at = time.monotonic() < self._retry_at, time.monotonic() + retry_after
+        if (early or self._delayed) and self._delayed < _MOST_DELAYED:
+            self._delayed += 1
+            try:
+                delay = self._delayed / _REFUSALS_PER_SECOND
+                await asyncio.sleep(min(max(delay, _SHORTEST_DELAY), _LONGEST_DELAY))
+            finally:
+                self._delayed -= 1
+
+    @asynccontextmanager
+    async def room_for_task(self) -> AsyncIterator[set[Task]]:
+        if self._full():
+            await self._forget_taken()
+        if self._full():
+            most = self.caps.untaken_tasks
+            raise TooManyRequests(f"a tenant may have {most} tasks that no worker has taken yet")
+        self._submitting += 1
+        try:
+            yield self._untaken
+        finally:
+            self._submitting -= 1
+
+    def _full(self) -> bool:
+        return self._submitting + len(self._untaken) >= self.caps.untaken_tasks
+
+    async def _forget_taken(self) -> None:
+        async with self._checking:
+            if self._full() and time.monotonic() >= self._checked_at + _RECHECK_SECONDS:
+                tasks = list(self._untaken)
+                taken = await asyncio.gather(*map(is_taken, tasks))
+                self._untaken -= {task for task, gone in zip(tasks, taken, strict=True) if gone}
+                # Room that is used up at once must not be taken for a queue that stands still.
+                self._checked_at = -math.inf if any(taken) else time.monotonic()
+
+
+class _Visit:
+    """One request. It counts against nobody until it is known to be a tenant's."""
+
+    def __init__(self, find: Callable[[str], _Tenant], stack: ExitStack) -> None:
+        self.find = find
+        self.stack = stack
+        self.tenant: _Tenant | None = None
+        self.cost = 1.0
+        """How many requests it has been counted as."""
+
+
+class CapTenants:
+    """Middleware that counts a tenant's request as open until its reply has been sent."""
+
+    def __init__(self, app: ASGIApp, caps: TenantCaps) -> None:
+        self._app, self._caps = app, caps
+        self._tenants: OrderedDict[str, _Tenant] = OrderedDict()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        state = scope.setdefault("state", {})
+
+        async def counting(message: Message) -> None:
+            if tenant := visit.tenant:
+                tenant.requests.charge(len(message.get("body", b"")) / _REPLY_BYTES_PER_REQUEST)
+                if message.get("status") == 429:  # whether as JSON or as a page
+                    seconds = state.get("sluicegate_retry_after", 1)
+                    MutableHeaders(scope=message).setdefault("Retry-After", str(seconds))
+                    if drop_first := state.get("sluicegate_drop_first"):  # see `server.py`
+                        drop_first()
+                    await tenant.delay_refusal(seconds)
+            await send(message)
+
+        with ExitStack() as stack:
+            visit = state["sluicegate_visit"] = _Visit(self._find, stack)
+            return await self._app(scope, receive, counting)
+
+    def _find(self, name: str) -> _Tenant:
+        """The tenants are kept in the order of their last requests, and the idle ones dropped."""
+        now = time.monotonic()
+        tenant = self._tenants[name] = self._tenants.get(name) or _Tenant(self._caps)
+        self._tenants.move_to_end(name)
+        tenant.seen_at = now
+        while (oldest := next(iter(self._tenants.values()))).seen_at < now - _FORGOTTEN_AFTER:
+            if oldest.open:
+                oldest.seen_at = now
+                self._tenants.move_to_end(next(iter(self._tenants)))
+            else:
+                self._tenants.popitem(last=False)
+        return tenant
+
+
+def admit(request: Request, tenant: str) -> None:
+    """Count the request as this tenant's, once. Raises `TooManyRequests` if it is one too many."""
+    visit: _Visit = request.state.sluicegate_visit
+    if visit.tenant:
+        return
+    use = visit.tenant = visit.find(tenant)
+    if use.open >= (most := use.caps.open_requests):
+        raise TooManyRequests(f"a tenant may have {most} requests and streams open at once")
+    if request.method not in ("GET", "HEAD"):
+        # First, so that a tenant whose changes are refused can still read.
+        use.changes.take()
+    use.requests.take()
+    use.open += 1
+    visit.stack.callback(use.leave)
+
+
+def charge(request: Request, requests: float) -> None:
+    """Count costly work as so many more requests, before it is done, if the caller is a tenant."""
+    visit: _Visit = request.state.sluicegate_visit
+    if visit.tenant:
+        visit.tenant.requests.take(requests, taken=visit.cost)
+        visit.cost += requests
+
+
+async def within_cap(request: Request, submit: Callable[[], Awaitable[Task]]) -> Task:
+    """Submit, unless the caller is a tenant with too many tasks that no worker has taken."""
+    tenant: _Tenant | None = request.state.sluicegate_visit.tenant
+    if tenant is None:
+        return await submit()
+    async with tenant.room_for_task() as untaken:
+        if (task := await submit()).created:
+            untaken.add(task)
+        return task
