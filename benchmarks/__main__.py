@@ -17,6 +17,7 @@ from benchmarks.bulk import bulk
 from benchmarks.commands import commands
 from benchmarks.crowd import crowd
 from benchmarks.interfaces import interfaces
+from benchmarks.isolation import flood, hostile_requests
 from benchmarks.report import Row, note, table
 from benchmarks.systems import Setup
 
@@ -63,6 +64,8 @@ MORE: dict[str, Scenario] = {
     "ceiling": ceiling.one_workflow,
     "core": ceiling.pure_core,
     "check": checking.check,
+    "flood": flood,
+    "hostile": hostile_requests,
 }
 _BY_NAME: dict[str, Scenario] = {
     "interfaces": interfaces,

@@ -50,6 +50,7 @@ class Setup:
     tenants: int = 0
     """Tasks belong to this many tenants in turn."""
     quota: int | None = None
+    max_waiting: int | None = None
     budget: int | None = None
     """Each tenant's, in pages. A task uses three."""
     paused: tuple[str, ...] = ()
@@ -209,6 +210,7 @@ class Sluicegate(OnTemporal):
             "accounts": setup.account_slots and {"main": {"concurrency": setup.account_slots}},
         }
         terms = {"quota": setup.quota, "budget": setup.budget and f"{setup.budget} pages/month"}
+        terms["max_waiting"] = setup.max_waiting
         usage = {"tokens": setup.token_rate and "params.tokens", "pages": setup.budget and 3}
         handler = {"poll_interval": setup.poll_wait, "usage": _given(usage) or None}
         return {
