@@ -13,6 +13,10 @@ TOO_MANY = (429, "too_many_requests")
 TASK = {"handler": "ocr", "delay": "1h"}
 
 
+def config(provider):
+    return acme(provider)
+
+
 def capped(web, client, **caps):
     return web(client, authenticate=by_role, tenant_caps=replace(AMPLE, **caps), prefix="/mounted")
 
@@ -25,7 +29,7 @@ def answers(http, status, method, path, **options):
 
 
 async def test_open_waits_and_streams_are_capped_until_their_clients_leave(web, deploy, provider):
-    site = await capped(web, await deploy(acme(provider)), open_requests=3)
+    site = await capped(web, await deploy(config(provider)), open_requests=3)
     http = site.http("tenant:t1")
     ok(await http.post("/v1/tasks", json=TASK | {"id": "a"}), 201)
 
@@ -48,7 +52,7 @@ async def test_open_waits_and_streams_are_capped_until_their_clients_leave(web, 
 
 
 async def test_tasks_that_no_worker_has_taken_are_capped(web, deploy, provider):
-    client = await deploy(acme(provider), worker=False)
+    client = await deploy(config(provider), worker=False)
     site = await capped(web, client, untaken_tasks=3)
     http = site.http("tenant:t1")
     assert refusal(await http.post("/v1/tasks", json={"handler": "none"}))[0] != 429
@@ -58,12 +62,12 @@ async def test_tasks_that_no_worker_has_taken_are_capped(web, deploy, provider):
     assert refusal(await http.post("/v1/tasks", json=TASK)) == TOO_MANY
     ok(await site.http("tenant:t2").post("/v1/tasks", json=TASK), 201)
 
-    await deploy(acme(provider))
+    await deploy(config(provider))
     await answers(http, 201, "POST", "/v1/tasks", json=TASK)
 
 
 async def test_quick_requests_are_capped_by_their_rate(web, deploy, provider):
-    client = await deploy(acme(provider))
+    client = await deploy(config(provider))
     site = await capped(web, client, requests_per_second=0.01, changes_per_second=0.01)
     http = site.http("tenant:t1")
 
@@ -80,7 +84,7 @@ async def test_quick_requests_are_capped_by_their_rate(web, deploy, provider):
 
 
 async def test_a_large_body_counts_as_many_requests(web, deploy, provider):
-    site = await capped(web, await deploy(acme(provider)), requests_per_second=1)
+    site = await capped(web, await deploy(config(provider)), requests_per_second=1)
     http = site.http("tenant:t1")
 
     reply = await http.post("/v1/tasks/a/cancel", json={"params": ["x" * 50] * 30_000})
