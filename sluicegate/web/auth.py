@@ -23,6 +23,7 @@ from temporalio.service import RPCError
 from sluicegate.model.errors import BadInput, ConfigError
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.sign_outs import is_signed_out, write_sign_out
+from sluicegate.web.caps import admit
 from sluicegate.web.errors import CrossSite, Forbidden, Unauthenticated
 
 Role = Literal["operator", "reader", "tenant"]
@@ -251,6 +252,8 @@ async def identify(request: Request) -> Caller:
         raise Unauthenticated("send a valid token as `Authorization: Bearer TOKEN`, or sign in")
     if not isinstance(known, Caller):
         raise TypeError(f"authenticate must return a Caller or None, not a {type(known).__name__}")
+    if known.role == "tenant":
+        await admit(request, known.name)
     return known
 
 

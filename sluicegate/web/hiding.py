@@ -8,8 +8,6 @@ repeat the request, and a job's id can be a signed URL of its result. A tenant s
 payloads, and nothing of providers, accounts, jobs or prices.
 """
 
-import asyncio
-import time
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import cache
@@ -17,11 +15,9 @@ from typing import Any, TypeVar, cast, get_args
 
 from fastapi import Request
 from pydantic import BaseModel
-from temporalio.service import RPCError
 
 from sluicegate.client import Client
 from sluicegate.model import records, reports
-from sluicegate.model.errors import SluicegateError
 from sluicegate.model.records import Record, TaskError, TaskSummary
 from sluicegate.model.reports import Change, Explanation, UsageRow
 from sluicegate.model.usage import TASKS
@@ -54,7 +50,7 @@ class Viewer:
         self.client: Client = request.app.state.client
         self.task_error: TaskError | None = None
         """For a tenant, the error of the task that is being explained."""
-        self._budgets: BudgetUnits = request.app.state.budget_units
+        self._request = request
         self._budget_units: frozenset[str] = frozenset()
 
     async def show(self, report: T, task: Record | None = None) -> T:
@@ -66,7 +62,7 @@ class Viewer:
             parts = report if isinstance(report, list) else [report]
             usages = (part.usage for part in parts if isinstance(part, Record | UsageRow))
             if any(self._is_priced(unit) for usage in usages for unit in usage):
-                self._budget_units = await self._budgets.of(self.caller.name)
+                self._budget_units = await self._read_budget_units()
         return self.hide(report)
 
     def hide(self, report: T) -> T:
@@ -81,6 +77,13 @@ class Viewer:
             for unit, amount in usage.items()
             if unit in self._budget_units or not self._is_priced(unit)
         }
+
+    async def _read_budget_units(self) -> frozenset[str]:
+        """With no worker to ask there may be none, since a record is read without one."""
+        tenant, readings = self.caller.name, self._request.app.state.monitor.readings
+        ask = self.client.for_tenant(tenant).budgets
+        budgets = await readings.read((tenant, ("budgets", tenant)), ask, 5, wait=True)
+        return frozenset(budget.unit for budget in budgets.value or ())
 
     def _is_priced(self, unit: str) -> bool:
         return unit != TASKS and (unit in _CURRENCIES or unit in self.client.catalog.priced_units)
@@ -112,33 +115,6 @@ def _wholly_allowed(role: str, kind: object) -> bool:
     return ALLOWED[role].get(kind) == dict.fromkeys(kind.model_fields) and all(
         _wholly_allowed(role, cast(Any, field.annotation)) for field in kind.model_fields.values()
     )
-
-
-class BudgetUnits:
-    """The units of each tenant's budgets, kept briefly so that a record need not cost a query."""
-
-    KEPT = 5.0
-    _PATIENCE = 5.0
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._asked: dict[str, tuple[float, asyncio.Task[frozenset[str]]]] = {}
-
-    async def of(self, tenant: str) -> frozenset[str]:
-        now = time.monotonic()
-        while self._asked and self._asked[oldest := next(iter(self._asked))][0] < now - self.KEPT:
-            del self._asked[oldest]
-        if tenant not in self._asked:
-            self._asked[tenant] = now, asyncio.create_task(self._ask(tenant))
-        return await asyncio.shield(self._asked[tenant][1])
-
-    async def _ask(self, tenant: str) -> frozenset[str]:
-        try:
-            async with asyncio.timeout(self._PATIENCE):
-                budgets = await self._client.for_tenant(tenant).budgets()
-        except (SluicegateError, RPCError, TimeoutError):
-            return frozenset()  # A record can be read without a worker, but a budget cannot.
-        return frozenset(budget.unit for budget in budgets)
 
 
 def _fields(as_they_are: str, **rules: Rule) -> dict[str, Rule | None]:

@@ -51,7 +51,7 @@ def test_a_field_or_a_report_that_nobody_has_allowed_is_not_shown(role, monkeypa
     class NewTask(TaskSummary, NewReport):
         pass
 
-    state = SimpleNamespace(client=None, budget_units=None)
+    state = SimpleNamespace(client=None)
     viewer = Viewer(SimpleNamespace(app=SimpleNamespace(state=state)), Caller(role, "ann"))
     task = NewTask(id="a", handler="ocr", tenant="t1", created_at=datetime.now(UTC))
 

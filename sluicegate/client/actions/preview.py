@@ -37,6 +37,7 @@ _AT_ONCE = 16
 _INDEX_LAG = 10
 """The seconds for which the index may still lack a run that has begun."""
 _DIGEST_BYTES = 8
+_LONGEST_HEADER = 8192
 _HEADER: TypeAdapter[tuple[str, dict[str, Any] | None]] = TypeAdapter(
     tuple[str, dict[str, Any] | None]
 )
@@ -109,7 +110,7 @@ class Confirmation(NamedTuple):
     def parse(cls, action: type[TaskAction], text: str) -> Self:
         with suppress(ValueError):
             header, digests = map(base64.urlsafe_b64decode, text.split(".", 1))
-            name, filters = _HEADER.validate_json(header)
+            name, filters = _HEADER.validate_json(header[:_LONGEST_HEADER])
             if name == action.name and len(digests) % _DIGEST_BYTES == 0:
                 starts = range(0, len(digests), _DIGEST_BYTES)
                 return cls(filters, frozenset(digests[n : n + _DIGEST_BYTES] for n in starts))

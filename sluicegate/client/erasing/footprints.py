@@ -17,6 +17,7 @@ from sluicegate.store.finals import settle_on_final
 from sluicegate.store.jobs import find_job, trace_job
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import FINAL_BATCH_WORKFLOW, FINAL_WORKFLOW
+from sluicegate.store.outcomes import read_outcome
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.queries import all_tasks, quoted
 from sluicegate.store.shapes import TaskOutcome
@@ -194,7 +195,7 @@ async def _unshared_pages(
         life = await read_life(deployment, other)
         if all(each.id != life.id for each in erased):
             with unless_missing():
-                outcome = await deployment.task(life.id, other.run_id).result()
+                outcome = await read_outcome(deployment, deployment.handle(other))
                 shared.update(map(names.page, TaskOutcome.model_validate(outcome).result_pages))
     return [run for run in runs if run.id not in shared]
 

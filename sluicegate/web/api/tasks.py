@@ -1,5 +1,6 @@
 """Routes that create, find and read tasks."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import Query, Request, Response
@@ -9,6 +10,7 @@ from sluicegate.model.reports import Explanation
 from sluicegate.web.api import queries, shapes
 from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.auth import Anyone, OperatorOrTenant
+from sluicegate.web.caps import within_cap
 from sluicegate.web.hiding import seen_by
 from sluicegate.web.tenants import check_query, submitting
 
@@ -31,8 +33,9 @@ async def submit(
     caller: OperatorOrTenant,
 ) -> Record:
     """Create a task. With an `id`, the request is safe to repeat."""
+    start = partial(view.submit, body.handler, body.params, **body.arguments("handler", "params"))
     with submitting(client, caller, body):
-        task = await view.submit(body.handler, body.params, **body.arguments("handler", "params"))
+        task = await within_cap(request, start)
     response.status_code = 201 if task.created else 200
     return await seen_by(request, await task.get())
 

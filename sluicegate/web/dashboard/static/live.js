@@ -60,10 +60,11 @@ async function refresh() {
   if (mine !== round) return;
   const fresh = page?.querySelector("main");
   const error = fresh?.querySelector("#error [role=alert]");
+  const passing = response?.status >= 500 || response?.status === 429;
   if (!response) warn("The dashboard's server does not answer.");
   else if (response.status === 401) warn("You are signed out. Reload the page to sign in.");
   else if (!fresh) warn(`The server answered with status ${response.status}.`);
-  else if (error && response.status >= 500 && !main.querySelector("#error")) warn(error.textContent);
+  else if (error && passing && !main.querySelector("#error")) warn(error.textContent);
   else {
     update(main, fresh);
     document.title = page.title;
