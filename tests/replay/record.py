@@ -2,41 +2,40 @@
 
 import argparse
 import asyncio
+import copy
 import gzip
 import json
 import logging
 import os
-import re
 import shutil
-import signal
-import socket
 import sys
 import tempfile
 import tomllib
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from unittest.mock import patch
 
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowHistory
 from temporalio.runtime import Runtime, TelemetryConfig
 
-from sluicegate import Client
 from sluicegate.embedded import embedded_server
-from sluicegate.testing import SimulatedProvider, until
+from sluicegate.store.encryption import Encryption
+from tests.replay import anonymous, keys
+from tests.replay import folder as working_folder
 from tests.replay.scenarios import SCENARIOS, WITH_SINGLETONS
 from tests.replay.stage import PATIENCE, Stage
-from tests.support import WorkerProcess, write_config
-from tests.tasks import acme
 
 ROOT = Path(__file__).parents[2]
 HISTORIES = Path(__file__).with_name("histories")
 STORED = Path(__file__).with_name("stored")
 
-_HOST = socket.gethostname()
 _AT_ONCE = 16
-_BATCH = "batch"
-_SINGLETONS = ("SluicegateAdmission", "SluicegateLedger")
-_ROWS = "id,name,fail,seconds,account\n1,a,,,\n,b,,,\n3,c,true,,\n4,d,,3600,\n5,e,,,closed\n"
+_FOLDER = "folder"
+_CARRYING = ("SluicegateAdmission", "SluicegateLedger")
+_SINGLETONS = (*_CARRYING, "SluicegateControls", "SluicegateChanges")
 
 
 def main(arguments=None):
@@ -44,7 +43,7 @@ def main(arguments=None):
     parser.add_argument("--into", type=Path, default=HISTORIES.parent, help="instead of the tests")
     parser.add_argument("only", nargs="*", metavar="SCENARIO", help="all, unless some are named")
     args = parser.parse_args(arguments)
-    if unknown := set(args.only) - {*SCENARIOS, _BATCH}:
+    if unknown := set(args.only) - {*SCENARIOS, _FOLDER}:
         parser.error(f"there is no scenario {min(unknown)}")
     histories, stored = (args.into / f.name / version() for f in (HISTORIES, STORED))
     for folder in (histories, stored):
@@ -59,12 +58,11 @@ def main(arguments=None):
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
     with (
         tempfile.TemporaryDirectory() as name,
-        # The log of changes names the user and the host of each client.
-        patch("getpass.getuser", return_value="recorder"),
-        patch("socket.gethostname", return_value="nowhere"),
+        anonymous.anonymously(),
+        patch.dict(os.environ, keys.VARIABLES),
     ):
         scratch = Path(name)
-        failed = asyncio.run(_record(args.only or [*SCENARIOS, _BATCH], scratch))
+        failed = asyncio.run(_record(args.only or [_FOLDER, *SCENARIOS], scratch))
         if failed and args.into == HISTORIES.parent:
             sys.exit(f"Nothing was kept, since these failed: {' '.join(failed)}")
         for folder in (histories, stored):
@@ -92,8 +90,10 @@ async def _record(names, scratch):
                 await SCENARIOS[name](stage)
             runs = [run async for run in stage.recording()]
         for label, history, memo in runs:
-            if name in WITH_SINGLETONS or started(history).workflow_type.name not in _SINGLETONS:
-                (histories / f"{label}.json.gz").write_bytes(_packed(_anonymous(history)))
+            if _is_kept(name, history):
+                events = (await decrypted(history)).events
+                anonymous.check(label, b"".join(event.SerializeToString() for event in events))
+                (histories / f"{label}.json.gz").write_bytes(_packed(history.to_json()))
                 if data := _packed_input(history):
                     (stored / f"{label}.zlib").write_bytes(data)
                 if memo:
@@ -102,7 +102,9 @@ async def _record(names, scratch):
     async def attempt(name):
         async with turns:
             try:
-                await (_batch(server.address, scratch, stored) if name == _BATCH else play(name))
+                await (
+                    working_folder.record(scratch / name, stored) if name == _FOLDER else play(name)
+                )
             except Exception:
                 failed.append(name)
                 print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
@@ -111,36 +113,6 @@ async def _record(names, scratch):
         await asyncio.gather(*map(attempt, names))
     (stored / "memos.json.gz").write_bytes(_packed(json.dumps(memos, indent=1, sort_keys=True)))
     return failed
-
-
-async def _batch(address, scratch, stored):
-    """Interrupt a real batch, with rows that have succeeded, failed, started and not started."""
-    folder = scratch / _BATCH
-    folder.mkdir()
-    (folder / "rows.csv").write_text(_ROWS)
-    with SimulatedProvider() as provider:
-        tables = acme(provider, accounts={"closed": {"concurrency": 0}})
-        config = write_config(folder / "sluicegate.toml", tables, _BATCH)
-        async with WorkerProcess(config, address, "--log-level", "error"):
-            command = "-m", "sluicegate", "run", "ocr", "--file", "rows.csv", "--out", "out.jsonl"
-            environment = os.environ | {"TEMPORAL_ADDRESS": address}
-            batch = await asyncio.create_subprocess_exec(
-                sys.executable, *command, "-c", config, cwd=folder, env=environment
-            )
-            client = await Client.connect(address, config=config)
-
-            async def under_way():
-                statuses = sorted([task.status async for task in client.list()])
-                return statuses == ["FAILED", "PENDING_SUBMIT", "RUNNING", *["SUCCEEDED"] * 2]
-
-            try:
-                await until(under_way, timeout=PATIENCE, interval=0.5)
-                await asyncio.sleep(5)  # The batch does not show when it has noted an ending.
-            finally:
-                batch.send_signal(signal.SIGINT)
-                await batch.wait()
-    for name in ("rows.csv", "out.batch", "out.jsonl"):
-        shutil.copy(folder / name, stored / f"batch.{name}")
 
 
 def load(folder, pattern="*"):
@@ -154,22 +126,46 @@ def started(history):
     return history.events[0].workflow_execution_started_event_attributes
 
 
+def id_after_reset(history):
+    """The run's own id if a reset made it, and else None."""
+    ids = (each.workflow_task_failed_event_attributes.new_run_id for each in history.events[::-1])
+    return next(filter(None, ids), None)
+
+
+def _is_kept(scenario, history):
+    kind = started(history).workflow_type.name
+    if kind in _CARRYING and id_after_reset(history):
+        return False  # It fails itself at the first event that is not a replay, so none repeats it.
+    return scenario in WITH_SINGLETONS or kind not in _SINGLETONS
+
+
+async def decrypted(history):
+    """A copy in which every payload of the history is in plain text."""
+    codec = Encryption(keys.VARIABLES[keys.ROTATED], keys.ROTATED)
+
+    async def visit(message):
+        if isinstance(message, Payload):
+            message.CopyFrom(*await codec.decode([message]))
+            return
+        for field, value in message.ListFields():
+            if field.message_type:
+                parts = value.values() if isinstance(value, Mapping) else value
+                for part in [value] if isinstance(value, Message) else parts:
+                    if isinstance(part, Message):
+                        await visit(part)
+
+    events = copy.deepcopy(history.events)
+    for event in events:
+        await visit(event)
+    return WorkflowHistory(history.workflow_id, events)
+
+
 def _packed_input(history):
     """The state of admission or the ledger, or a page of a backlog or of a result."""
-    if started(history).workflow_type.name in (*_SINGLETONS, "SluicegatePage"):
-        return started(history).input.payloads[0].data
+    if started(history).workflow_type.name in (*_CARRYING, "SluicegatePage"):
+        payload = started(history).input.payloads[0]
+        return payload.metadata["encoding"] == b"binary/plain" and payload.data
     return None
-
-
-def _anonymous(history):
-    # Stack traces name the paths of whoever records, and play no part in a replay.
-    text = re.sub(r'"stackTrace": "(?:[^"\\]|\\.)*"', '"stackTrace": ""', history.to_json())
-    events = WorkflowHistory.from_json(history.workflow_id, text).events
-    data = b"".join(event.SerializeToString() for event in events)
-    for private in (f"@{_HOST}", f"{sys.prefix}/", f"{ROOT}/"):
-        if private.encode() in data:
-            raise ValueError(f"the history of {history.workflow_id} contains {private}")
-    return text
 
 
 def _packed(text):

@@ -1,13 +1,13 @@
 """What a scenario plays on: a deployment of its own, whose provider and delays it directs.
 
-Every version must be able to record itself, so this uses only the public API and the names that
-Temporal stores.
+Every version must be able to record itself, so this uses only the public API, `sluicegate.store`
+and the names that Temporal stores.
 """
 
 import asyncio
 import uuid
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import temporalio.client
 import temporalio.worker
@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from temporalio import activity
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate import (
     Client,
@@ -25,8 +26,11 @@ from sluicegate import (
     Running,
     Submitted,
     Succeeded,
+    Unavailable,
     Worker,
 )
+from sluicegate.store.jobs import find_job
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.testing import until
 
 PATIENCE = 180
@@ -96,6 +100,22 @@ class Scripted(Handler[NoParams]):
         return None
 
 
+class Findable(Scripted):
+    """A look-up finds no job once the task's steps are used up."""
+
+    find_wait = "1s"
+
+    async def find(self, params, ctx):
+        return await self._next("find", ctx)
+
+
+class Direct(Scripted):
+    """Answers in one request, and has no job to poll."""
+
+    poll = Handler.poll
+    submit_timeout = "2min"
+
+
 class Network(temporalio.client.Interceptor, temporalio.worker.Interceptor):
     """Delays what a worker does for a workflow. The timeouts that follow are the server's own."""
 
@@ -106,6 +126,8 @@ class Network(temporalio.client.Interceptor, temporalio.worker.Interceptor):
         """By workflow id and activity name. The activity starts once the gate opens."""
         self.loses_marks = False
         """Whether a cut also loses the heartbeat that a submit sends just before its request."""
+        self.loses_jobs = True
+        """Whether it loses the heartbeat in which a submit saves its job's id."""
 
     def cut(self):
         return self.cuts.get(activity.info().workflow_id)
@@ -115,6 +137,9 @@ class Network(temporalio.client.Interceptor, temporalio.worker.Interceptor):
 
         class Calls(temporalio.client.OutboundInterceptor):
             async def heartbeat_async_activity(self, input):
+                has_job = any(getattr(each, "tracking", None) for each in input.details)
+                if has_job and network.loses_jobs and network.cut():
+                    raise RPCError("cut off", RPCStatusCode.UNAVAILABLE, b"")
                 if not (network.loses_marks and network.cut()):
                     await super().heartbeat_async_activity(input)
 
@@ -151,7 +176,9 @@ class Stage:
         self.address, self.queue = address, queue
         self.work, self.other = Scripted("work"), Scripted("other")
         self.network = Network()
-        self._gates = []
+        self.settings = {}
+        """Keys for the top of the configuration, from the next `configure` on."""
+        self._gates, self._calls = [], []
         self._worker = AsyncExitStack()
         self._tables = {}
 
@@ -160,6 +187,8 @@ class Stage:
         return self
 
     async def __aexit__(self, *_):
+        for call in self._calls:
+            call.cancel()
         for gate in self._gates:
             gate.open()
         await self.stop()
@@ -170,6 +199,7 @@ class Stage:
         self._tables = {"providers": {"acme": limits}, "tenants": tenants or {}}
         self._tables |= {"task_queue": self.queue, "on_final": on_final}
         self._tables |= {"public_url": public_url} if public_url else {}
+        self._tables |= self.settings
         self.client = await self._connect([self.work, self.other])
         self.temporal = self.client.temporal
 
@@ -178,9 +208,9 @@ class Stage:
         await self.stop()
         await self._worker.enter_async_context(Worker(await self._connect(handlers or [self.work])))
 
-    async def start(self, **settings):
+    async def start(self, *handlers, **settings):
         await self.configure(**settings)
-        await self.serve()
+        await self.serve(*handlers)
 
     async def stop(self):
         await self._worker.aclose()
@@ -204,9 +234,9 @@ class Stage:
     async def tell(self, *messages):
         await self.handle("admission/acme").signal("receive", list(messages))
 
-    async def roll_over(self):
-        """Have admission and the ledger pack their states, as the inputs of their next runs."""
-        for handle in (self.handle("admission/acme"), self.handle("ledger")):
+    async def roll_over(self, *names):
+        """Have workflows pack their states, as the inputs of their next runs."""
+        for handle in map(self.handle, names or ("admission/acme", "ledger")):
             before = (await handle.describe()).run_id
             await handle.signal("roll_over")
 
@@ -214,6 +244,16 @@ class Stage:
                 return (await handle.describe()).run_id != before
 
             await self.until(continued)
+
+    async def delete(self, *names):
+        """Delete the current runs, while no worker is there to bring them back."""
+        for handle in map(self.handle, names):
+            await self.client.deployment.delete(handle.id, (await handle.describe()).run_id)
+
+        async def gone():
+            return not any([await describe(self.handle(name)) for name in names])
+
+        await self.until(gone)
 
     # Directing.
 
@@ -233,9 +273,10 @@ class Stage:
         self.network.holds[f"{self.queue}/task/{id}", f"sluicegate.{activity_name}"] = gate
         return gate
 
-    async def submit(self, id="x", *, prepare=(), submit=(), poll=(), lasts=False, **options):
-        for call, steps in {"prepare": prepare, "submit": submit, "poll": poll}.items():
-            self.work.steps[call, id] = list(steps)
+    async def submit(self, id="x", *, lasts=False, **options):
+        """The options named after the handler's calls give the steps that each takes."""
+        for call in ("prepare", "submit", "poll", "find"):
+            self.work.steps[call, id] = list(options.pop(call, ()))
         if lasts:
             self.work.lasting.add(id)
         return await self.client.submit(options.pop("handler", "work"), {}, id=id, **options)
@@ -276,8 +317,19 @@ class Stage:
         refusal = {"ticket": (await self.entry(task))[1], "reason": "the line has no room"}
         await self.workflow(task).signal("refusal", refusal | {"ask_again": True})
 
-    async def reset(self, task, event):
-        handle = self.workflow(task)
+    async def name_job(self, task, job_id):
+        """Signal what a client passes on when a provider's callback names a job."""
+        mark = (await self.job_record(task)).call.mark
+        await self.workflow(task).signal("callback", {"mark": mark, "job_id": job_id})
+
+    async def job_record(self, task):
+        return await find_job(self.client.deployment, await self.workflow(task).describe())
+
+    def begin(self, call):
+        """Make a call that is still waiting when the scenario is recorded."""
+        self._calls.append(asyncio.create_task(call))
+
+    async def reset(self, handle, event):
         run = WorkflowExecution(workflow_id=handle.id, run_id=(await handle.describe()).run_id)
         await self.temporal.workflow_service.reset_workflow_execution(
             ResetWorkflowExecutionRequest(
@@ -300,9 +352,28 @@ class Stage:
 
         await self.until(reached)
 
-    async def ends(self, task, status="SUCCEEDED"):
+    async def ends(self, task, status="SUCCEEDED", code=None):
         record = await task.wait()
         assert record.status == status, record
+        assert code is None or record.error.code == code, record
+        return record
+
+    async def held_by(self, task, reason):
+        """Wait until admission names this as what is in the task's way."""
+
+        async def said():
+            with suppress(Unavailable):
+                return (await self.client.why(task.id)).reason == reason
+
+        await self.until(said)
+
+    async def starts(self, task, activity_name):
+        async def scheduled():
+            events = await self.so_far(self.workflow(task), "activity_task_scheduled")
+            kinds = (each.activity_task_scheduled_event_attributes.activity_type for each in events)
+            return any(kind.name == f"sluicegate.{activity_name}" for kind in kinds)
+
+        await self.until(scheduled)
 
     async def waits(self, task, reason):
         """Wait for the task's own account, which is `in_line` whichever limit is in its way."""
@@ -337,20 +408,37 @@ class Stage:
 
         await self.until(heard)
 
-    async def job(self):
-        """The newest job workflow, once it has run."""
+    async def newest(self, kind):
+        """The newest workflow of a type, such as "Job", once it has run."""
 
         async def started():
-            return [run for run in await self._runs() if "/job/" in run.id]
+            return [run for run in await self._runs() if run.workflow_type == f"Sluicegate{kind}"]
 
         handle = self.temporal.get_workflow_handle((await self.until(started))[-1].id)
         await self.events(handle, "workflow_task_completed")
         return handle
 
+    async def job(self):
+        return await self.newest("Job")
+
     async def settles(self, **expected):
         async def matches():
-            (status,) = (await self.client.status()).providers
-            return all(getattr(status, name) == value for name, value in expected.items())
+            with suppress(Unavailable):  # as during a rebuild
+                providers = {each.name: each for each in (await self.client.status()).providers}
+                status = providers.get("acme")
+                return status and all(getattr(status, k) == v for k, v in expected.items())
+
+        await self.until(matches)
+
+    async def counts(self, used, reserved=0):
+        """Wait until the budgets of the provider and of all named tenants show these amounts."""
+
+        async def matches():
+            with suppress(Unavailable):
+                status = await self.client.status()
+                owners = [*status.providers, *(t for t in status.tenants if t.name != "*")]
+                budgets = [each for o in owners for each in o.limits if each.kind == "budget"]
+                return {(each.used, each.reserved) for each in budgets} == {(used, reserved)}
 
         await self.until(matches)
 
@@ -370,8 +458,9 @@ class Stage:
         numbers = Counter()
         for run in runs:
             _, kind, *rest = run.id.split("/")
-            name = "-".join([kind, *rest]) if kind == "task" else kind
+            name = "-".join([kind, *rest]) if kind in ("task", "controls") else kind
             numbers[name] += 1
             handle = self.temporal.get_workflow_handle(run.id, run_id=run.run_id)
-            memo = await (await handle.describe()).memo()
-            yield f"{self.queue}.{name}.{numbers[name]}", await handle.fetch_history(), memo
+            with unless_missing():  # Temporal takes a while to carry out a deletion.
+                memo = await (await handle.describe()).memo()
+                yield f"{self.queue}.{name}.{numbers[name]}", await handle.fetch_history(), memo

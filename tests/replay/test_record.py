@@ -28,5 +28,5 @@ def test_this_version_can_be_recorded(tmp_path):
 
     histories = record.load(tmp_path / "histories" / record.version())
     types = {record.started(history).workflow_type.name for history in histories}
-    kinds = ("Task", "Job", "Confirm", "Controls", "Changes")
+    kinds = ("Task", "Job", "Confirm")
     assert types == {f"Sluicegate{kind}" for kind in kinds}

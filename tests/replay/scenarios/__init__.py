@@ -7,7 +7,18 @@ Whatever is still open when a scenario returns is recorded as open.
 from tests.replay.scenarios import lost  # noqa: F401
 
 # isort: split
-from tests.replay.scenarios import admission, jobs, lives, submits  # noqa: F401
+from tests.replay.scenarios import (  # noqa: F401
+    admission,
+    controls,
+    hooks,
+    jobs,
+    lives,
+    lookups,
+    moves,
+    privacy,
+    submits,
+    usage,
+)
 from tests.replay.scenarios.common import SCENARIOS, WITH_SINGLETONS
 
 __all__ = ["SCENARIOS", "WITH_SINGLETONS"]

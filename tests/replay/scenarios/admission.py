@@ -142,6 +142,13 @@ async def still_open(stage):
 
 
 @scenario()
+async def still_submitted(stage):
+    stage.work.poll_interval = "1h"
+    await stage.start()
+    await stage.starts(await stage.submit(), "track")
+
+
+@scenario()
 async def still_backing_off(stage):
     await stage.start()
     await stage.pause()

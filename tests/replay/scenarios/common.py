@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from sluicegate import Succeeded
+
 SCENARIOS = {}
 WITH_SINGLETONS = set()
 """The scenarios whose never-ending workflows are kept too. The others would add only bulk."""
@@ -22,3 +24,16 @@ def scenario(*variants, singletons=False):
 
 def no_reply():
     return ConnectionError("no reply")
+
+
+async def start_metered(stage, *handlers, **settings):
+    """Unless the settings say otherwise, the provider and the tenant `t` have ample budgets."""
+    stage.work.units = stage.other.units = ["pages"]
+    ample = {"budget": "100 pages/month"}
+    await stage.start(*handlers, **ample | {"tenants": {"t": ample}} | settings)
+
+
+def pages(estimate, *, used=None, tenant="t"):
+    """The options of a task with this estimate, whose job reports what it has `used`."""
+    report = {"poll": [Succeeded("read", usage={"pages": used})]} if used else {}
+    return {"usage": {"pages": estimate}, "tenant": tenant, **report}

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sluicegate.store.jobs import find_job
+from sluicegate import Failed
 from tests.replay.scenarios.common import ONE_EACH, no_reply, scenario
 
 
@@ -81,6 +81,30 @@ async def retry(stage, how):
     await stage.ends(task)
 
 
+@scenario("failing", "no-worker")
+async def retry_of_a_job(stage, how):
+    stage.work.cancellable = False
+    await stage.start()
+    task = await stage.running()
+    await task.cancel()
+    await stage.ends(task, "CANCELED")
+    job = await stage.job()
+    if how == "failing":
+        await stage.reaches(await stage.client.retry("x"), "RUNNING")
+        await job.result()
+        stage.work.steps["poll", "x"] = [Failed("unreadable")] * 2
+        await stage.starts(task, "submit")
+        stage.work.steps.clear()
+        stage.finish(task)
+    else:
+        stage.finish(task)
+        await job.result()
+        await stage.serve(stage.other)
+        await stage.waits(await stage.client.retry("x"), "no_worker")
+        await stage.serve()
+    await task.wait()
+
+
 @scenario("polled", "outlived", "named")
 async def called_back(stage, how):
     await stage.start(public_url="https://gate.example")
@@ -88,8 +112,7 @@ async def called_back(stage, how):
         sending = stage.gate()
         task = await stage.submit(submit=[sending, no_reply()], lasts=True)
         await sending.reached.wait()
-        job = await find_job(stage.client.deployment, await stage.workflow(task).describe())
-        await stage.workflow(task).signal("callback", {"mark": job.call.mark, "job_id": "found"})
+        await stage.name_job(task, "found")
         sending.open()
         await stage.reaches(task, "RUNNING")
     else:
@@ -106,6 +129,14 @@ async def called_back(stage, how):
     await owner.result()
 
 
+@scenario()
+async def callback_address(stage):
+    """A second task's metadata has the first one's address, which no result would show."""
+    await stage.start(public_url="https://gate.example")
+    await stage.running()
+    await stage.ends(await stage.submit("note", metadata={"address": stage.work.callback_url}))
+
+
 @scenario("job", "no-job", "cancelled", "retried", "dismissed", "expired", "open")
 async def unknown(stage, how):
     await stage.start(unknown_hold="1s" if how == "expired" else "1h", tenants=ONE_EACH)
@@ -117,7 +148,7 @@ async def unknown(stage, how):
             await stage.ends(await stage.client.resolve("x", job_id=None), "FAILED")
             await job.result()
         case "retried":
-            await stage.ends(await stage.client.retry("x"))
+            await stage.ends(await stage.client.retry("x", may_pay_twice=True))
         case "dismissed":
             await job.signal("dismiss")
             await job.result()

@@ -54,19 +54,6 @@ async def plain_temporal(stage):
         await stage.ends(await stage.start_plainly(id, *args), "FAILED")
 
 
-def on_final(record):
-    pass
-
-
-@scenario()
-async def with_on_final(stage):
-    await stage.start(on_final=f"{__name__}:on_final")
-    await stage.ends(await stage.submit("done"))
-    await stage.workflow(await stage.running("terminated")).terminate()
-    await stage.running("open")
-    await stage.settles(running=1)
-
-
 @scenario(singletons=True)
 async def queueing(stage):
     await stage.start(concurrency=1, max_waiting=5, tenants={"none": {"max_waiting": 0}})
@@ -265,7 +252,36 @@ async def reset_to(stage, how):
     if how == "submit":
         submit, *_ = await stage.sees(task, "activity_task_scheduled")
         event = submit.activity_task_scheduled_event_attributes.workflow_task_completed_event_id
-    await stage.reset(task, event)
+    await stage.reset(stage.workflow(task), event)
     await stage.client.limit_rate("acme", "9/s")
     stage.finish(task)
     await task.wait()
+
+
+@scenario()
+async def reset_and_cancelled(stage):
+    await stage.start()
+    task = await stage.running()
+    inheriting = stage.hold("x", "inherit")
+    steps = await stage.sees(task, "workflow_task_completed")
+    await stage.reset(stage.workflow(task), steps[0].event_id)
+    await inheriting.reached.wait()
+    await task.cancel()
+    await stage.sees(task, "workflow_execution_cancel_requested")
+    inheriting.open()
+    await stage.ends(task, "CANCELED")
+
+
+@scenario()
+async def started_again(stage):
+    """A plain Temporal client starts a task that has ended, which must not buy a second job."""
+    await stage.start()
+    first = await stage.ends(await stage.submit())
+
+    async def listed():
+        return await stage.client.count(status="SUCCEEDED")
+
+    await stage.until(listed)
+    stage.work.steps["submit", "x"] = [Failed("a second job")]
+    second = await stage.ends(await stage.start_plainly("x", {"handler": "work"}))
+    assert second.job_id == first.job_id

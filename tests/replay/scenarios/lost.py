@@ -58,6 +58,33 @@ async def lost(stage, how):
 
 
 @scenario()
+async def lost_with_its_job_saved(stage):
+    await stage.start()
+    stage.network.loses_jobs = False
+    stage.cut_off("x")
+    task = await stage.submit(lasts=True)
+    await stage.sees(task, "activity_task_timed_out")
+    stage.network.cuts.clear()
+    stage.finish(task)
+    await stage.ends(task)
+
+
+@scenario()
+async def lost_while_withdrawing(stage):
+    stage.work.submit_timeout = "2min"
+    await stage.start()
+    stage.cut_off("x")
+    sending = stage.gate()
+    task = await stage.submit(submit=[sending])
+    await sending.reached.wait()
+    await task.cancel()
+    await stage.sees(task, "activity_task_timed_out")
+    stage.reconnect("x")
+    sending.open()
+    await stage.ends(task, "CANCELED")
+
+
+@scenario()
 async def lost_unmarked(stage):
     await stage.start()
     stage.cut_off("x")
