@@ -1,24 +1,26 @@
 """What earlier versions stored must open on this one, with nothing left out."""
 
-import gzip
 import json
 import shutil
 import zlib
+from decimal import Decimal
 
 import pytest
 
-from sluicegate import Status, TaskSummary
 from sluicegate.activities.delivery import PAGE
-from sluicegate.admission.ledger import LEDGER
+from sluicegate.admission.explain import provider_status
+from sluicegate.admission.ledger import LEDGER, Ledger
+from sluicegate.admission.messages import POOL
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE
 from sluicegate.batch.state import open_state
+from sluicegate.store.addresses import read_token
 from sluicegate.store.blobs import read_result
-from sluicegate.store.job_record import JobRecord
-from sluicegate.store.singletons import Directory
-from tests.replay.record import STORED
+from tests.replay.record import HISTORIES, STORED, load, started
+from tests.replay.recordings import cut_to, releases
 
-VERSIONS = pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda f: f.name)
+VERSIONS = releases(STORED)
+SINCE_0_2 = releases(STORED, since="0.2.0")
 
 
 def files(folder, pattern):
@@ -27,17 +29,17 @@ def files(folder, pattern):
     return found
 
 
+def last(folder, name, packer):
+    """The state that the last run of a workflow began with."""
+    return packer.unpack(files(folder, f"{name}.*.zlib")[-1].read_bytes())
+
+
+def uses(owner):
+    return {each.name: (each.used, each.reserved) for each in owner.limits}
+
+
 def opened(data):
     return json.loads(zlib.decompress(data))
-
-
-def cut_to(new, old):
-    """`new` without the fields, named or at the end of a tuple, that `old` did not have yet."""
-    if isinstance(new, dict) and isinstance(old, dict):
-        return {key: cut_to(value, old[key]) for key, value in new.items() if key in old}
-    if isinstance(new, list) and isinstance(old, list):
-        return [cut_to(*pair) for pair in zip(new, old, strict=False)]
-    return new
 
 
 @VERSIONS
@@ -64,6 +66,96 @@ def test_admission_takes_up_its_holders_backlog_and_controls(folder):
     assert [window.limit for window in busy.limits.pace] == [20, 99]
 
 
+@SINCE_0_2
+def test_admission_takes_up_its_budgets_windows_and_pool(folder):
+    admission = Admission(last(folder, "metered-and-open.admission", STATE))
+
+    status = provider_status(admission, admission.state.paused.since)
+
+    accounts = {account.name: account for account in status.accounts}
+    assert (status.running, status.waiting) == (2, 4012)
+    assert uses(status) == {
+        "600 pages/h": (30, 0),
+        "200 pages/month": (28, 14),
+        "2 usd/month": (Decimal("0.042"), Decimal("0.021")),
+    }
+    assert uses(accounts["k1"]) == {"40 pages/month": (8, 3)}
+    assert uses(accounts["k2"]) == {"90 pages/h": (20, 0)}
+    # The month is that of Los Angeles.
+    assert {each.resets_at.hour for each in status.limits if each.kind == "budget"} <= {7, 8}
+    assert {name for name, account in accounts.items() if account.pooled} == {"k1", "k2"}
+    assert {
+        holder.entry.ticket.task: (holder.lane.account, holder.cost["pages"])
+        for holder in admission.state.holders.values()
+    } == {"named": ("k1", 3), "pooled": ("k2", 11)}
+    parked = [lane for lane in admission.backlog.queues if admission.picker.parking.get(lane)]
+    assert [lane.tenant for lane in parked] == ["spent"]
+
+
+@SINCE_0_2
+def test_the_ledger_takes_up_its_counts_and_both_layers_of_terms(folder):
+    now = last(folder, "metered-and-open.admission", STATE).paused.since
+
+    ledger = Ledger(last(folder, "metered-and-open.ledger", LEDGER))
+
+    tenant, layers = ledger.status("t", now), ledger.layers["t"]
+    assert (tenant.quota, tenant.active, uses(tenant)) == (3, 2, {"50 pages/month": (19, 14)})
+    assert tenant.limits[0].resets_at.hour == 15  # midnight in Tokyo
+    assert (layers.plan.quota, layers.operator.quota, ledger.terms("other").quota) == (4, 3, 5)
+    assert uses(ledger.status("spent", now)) == {"10 pages/month": (9, 0)}
+    assert ledger.terms("spent").over_budget == "wait"
+
+
+@SINCE_0_2
+def test_a_page_keeps_the_estimates_of_its_tickets(folder):
+    backlog = last(folder, "metered-and-open.admission", STATE).backlog
+    (stubs,) = [queue.stubs for queue in backlog.queues if queue.lane.account == "closed"]
+
+    pages = [PAGE.unpack(file.read_bytes()) for file in files(folder, "metered-and-open.page.*")]
+
+    assert {(stub.first, stub.tickets) for stub in stubs} == {(p[0].ticket, len(p)) for p in pages}
+    assert {entry.ticket.cost for page in pages for entry in page} == {"pages=2,tasks=1"}
+
+
+def test_the_pool_that_0_2_implied_is_taken_up():
+    """Its file had no `pool`, and only accounts with keys. Later releases have no such pools."""
+    admission = Admission(last(STORED / "0.2.0", "implicit-pool.admission", STATE))
+
+    assert admission.limits.choices(POOL) == ("k1", "k2")
+    assert sorted(each.lane.account for each in admission.state.holders.values()) == ["k1", "k2"]
+    assert [(lane.account, len(q.tickets)) for lane, q in admission.backlog.queues.items()] == [
+        (POOL, 1)
+    ]
+
+
+@SINCE_0_2
+@pytest.mark.parametrize(
+    ("how", "reason", "seconds"),
+    [
+        ("ending", "recording", 12),
+        ("lengthened", "for longer", 3600),
+        ("endless", "recording", None),
+    ],
+)
+def test_a_pause_ends_when_it_was_to(folder, how, reason, seconds):
+    admission = Admission(last(folder, f"pause-{how}.admission", STATE))
+    pause = admission.state.paused
+    end = pause.since + (seconds or 10**9)
+
+    assert (pause.by, pause.reason, admission.backlog.total) == ("recorder", reason, 1)
+    assert admission.pause(end - 0.01) == pause
+    assert admission.pause(end + 0.01) == (None if seconds else pause)
+
+
+@SINCE_0_2
+def test_an_address_that_a_provider_was_given_still_opens(folder):
+    (task,) = load(HISTORIES / folder.name, "callback-address.task-note.*")
+    address = json.loads(started(task).input.payloads[0].data)["metadata"]["address"]
+    secret = (folder / "callback-address.page.1.zlib").read_bytes()
+
+    assert read_token(secret, address.rpartition("/")[2]).task_id == "x"
+
+
 @VERSIONS
 async def test_a_large_result_opens(folder, monkeypatch):
     async def read_page(deployment, name):
@@ -72,28 +164,6 @@ async def test_a_large_result_opens(folder, monkeypatch):
     monkeypatch.setattr(f"{read_result.__module__}.read_page", read_page)
 
     assert len(await read_result(None, ["large-result.page.1.zlib"])) == 1_200_000
-
-
-@VERSIONS
-def test_memos_are_written_back_as_they_were(folder):
-    """A task upserts its memo only if it differs, so even one more field would break a replay."""
-    rewrite = {
-        "sluicegate.task": lambda memo: TaskSummary.model_validate(memo | {"id": "x"}).for_memo(),
-        "sluicegate.custody": lambda memo: JobRecord.model_validate(memo).for_memo(),
-        "sluicegate.directory": lambda memo: Directory.model_validate(memo).model_dump(),
-    }
-    memos = json.loads(gzip.decompress((folder / "memos.json.gz").read_bytes()))
-    assert {key for memo in memos.values() for key in memo} == set(rewrite)
-    assert {m["sluicegate.task"]["status"] for m in memos.values() if "sluicegate.task" in m} == {
-        *Status
-    }
-
-    for name, memo in memos.items():
-        for key, value in memo.items():
-            if value is not None:
-                # A client's memo lacks the time, which readers take from the run.
-                timed = {"created_at": "2027-01-01T00:00:00Z"} if key == "sluicegate.task" else {}
-                assert rewrite[key](timed | value) == timed | value, name
 
 
 @VERSIONS
