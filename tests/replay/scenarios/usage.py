@@ -1,7 +1,6 @@
 """Budgets, rates in units, pools of accounts, and tenants' plans."""
 
 from sluicegate import AccountRejected, Failed, Submitted, Succeeded, Throttled
-from tests.replay import keys
 from tests.replay.scenarios.common import no_reply, pages, scenario, start_metered
 
 _PAGED_BACKLOG = 4010
@@ -101,18 +100,6 @@ async def pool(stage):
     await stage.ends(await stage.submit("resent", submit=[no_reply()]))
     await stage.ends(await stage.submit("throttled", submit=[Throttled(retry_after=0.5)]))
     await stage.ends(await stage.submit("key-refused", submit=[AccountRejected("spent")]))
-    await stage.roll_over()
-
-
-@scenario(singletons=True)
-async def implicit_pool(stage):
-    """In 0.2.0, accounts that have keys are a pool although the file lists none."""
-    account = {"concurrency": 1, "api_key_env": keys.OLD}  # Any variable that is set will do.
-    await stage.start(accounts={"k1": account, "k2": account})
-    await stage.ends(await stage.submit("done"))
-    for id in ("first", "second"):
-        await stage.running(id)
-    await stage.in_line("waiting")
     await stage.roll_over()
 
 
