@@ -1,4 +1,7 @@
-"""The last release, installed from this repository's history and run in processes of its own."""
+"""Each release, installed from this repository's history and run in processes of its own.
+
+A test that takes the fixture `release` runs once for each, unless it names some.
+"""
 
 import asyncio
 import json
@@ -7,27 +10,32 @@ import shutil
 import subprocess
 import sys
 from contextlib import AsyncExitStack, suppress
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 
+from sluicegate.embedded import HOST, claim_port
 from sluicegate.testing import until
 from tests.support import WorkerProcess, write_config
-
-VERSION, COMMIT = "0.1.0", "2a1f1340a0f0db660c2afcfde510e8486667f01a"
+from tests.upgrade.releases import COMMITS
 
 _LONGEST_ANSWER = 2**24
 
 
 @pytest.fixture(scope="session")
-def release_environment(tmp_path_factory):
-    """The variables under which Python imports the release. It shares our dependencies."""
-    folder = tmp_path_factory.mktemp("release")
+def install(tmp_path_factory):
+    return cache(partial(_install, tmp_path_factory))
+
+
+def _install(tmp_path_factory, version):
+    """Return the variables under which Python imports the release. It shares our dependencies."""
+    folder, commit = tmp_path_factory.mktemp("release"), COMMITS[version]
     source, target = folder / "source.tar.gz", folder / "installed"
-    archive = ["git", "archive", "--prefix=sluicegate/", "-o", source, COMMIT]
+    archive = ["git", "archive", "--prefix=sluicegate/", "-o", source, commit]
     if not shutil.which("git") or subprocess.call(archive, cwd=Path(__file__).parents[2]):
         pytest.fail(
-            f"The upgrade tests install release {VERSION} from commit {COMMIT[:7]}, which git"
+            f"The upgrade tests install release {version} from commit {commit[:7]}, which git"
             " cannot find here. Run them in a full clone, or after `git fetch --unshallow`.",
             pytrace=False,
         )
@@ -69,7 +77,8 @@ class ReleasedClient:
 class Release:
     """Starts the release's programs on the test's server and task queue, until the test ends."""
 
-    def __init__(self, variables, folder, address, task_queue, stack):
+    def __init__(self, version, variables, folder, address, task_queue, stack):
+        self.version = version
         self._variables = variables | {"TEMPORAL_ADDRESS": address}
         self._folder, self._task_queue, self._stack = folder, task_queue, stack
         self._files = 0
@@ -79,14 +88,29 @@ class Release:
         worker = WorkerProcess(self._file(config), variables["TEMPORAL_ADDRESS"], env=variables)
         return await self._stack.enter_async_context(worker)
 
+    async def dev(self, config, data):
+        """Run the release's embedded server and a worker. Its other programs then use that one."""
+        port, ui_port = claim_port(None, "Temporal"), claim_port(None, "its UI")
+        ports = f"--port={port}", f"--ui-port={ui_port}", "--web-port=0"
+        self._variables["TEMPORAL_ADDRESS"] = f"{HOST}:{port}"
+        log = self._folder / "dev.log"
+        self._stack.callback(lambda: print(log.read_text()))  # pytest shows it if the test failed.
+        with log.open("wb") as output:
+            dev = await self.command(
+                config, "dev", "--data", data, *ports, stdout=output, stderr=output
+            )
+        await until(lambda: dev.returncode is not None or "ready" in log.read_text())
+        assert dev.returncode is None
+        return dev
+
     async def client(self, config):
         script = Path(__file__).with_name("remote_client.py")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "limit": _LONGEST_ANSWER}
         return ReleasedClient(await self._python(script, self._file(config), **pipes))
 
-    async def command(self, config, *args):
+    async def command(self, config, *args, **options):
         arguments = "-m", "sluicegate", *args, "-c", self._file(config)
-        return await self._python(*arguments, stdin=subprocess.DEVNULL)
+        return await self._python(*arguments, stdin=subprocess.DEVNULL, **options)
 
     def _file(self, config):
         self._files += 1
@@ -106,7 +130,8 @@ class Release:
         return process
 
 
-@pytest.fixture
-async def release(release_environment, tmp_path, temporal_server, task_queue):
+@pytest.fixture(params=COMMITS)
+async def release(request, install, tmp_path, temporal_server, task_queue):
+    version, address = request.param, temporal_server.address
     async with AsyncExitStack() as stack:
-        yield Release(release_environment, tmp_path, temporal_server.address, task_queue, stack)
+        yield Release(version, install(version), tmp_path, address, task_queue, stack)

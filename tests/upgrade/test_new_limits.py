@@ -1,10 +1,13 @@
-"""What is new holds, or does no harm, while a worker of the release still runs."""
+"""What 0.2.0 added holds, or does no harm, while a worker of 0.1.0 still runs."""
 
 import pytest
 
 from sluicegate import Status
 from tests.tasks import acme, all_succeed, reaches, submit, waits_for
+from tests.upgrade.releases import only_from
 from tests.usage.support import counts, metered, read
+
+pytestmark = only_from("0.1.0")
 
 
 @pytest.mark.timeout(300)

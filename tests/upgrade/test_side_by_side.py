@@ -8,13 +8,16 @@ import pytest
 from sluicegate import Status
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, nothing_is_held, reaches, settles, submit
+from tests.upgrade.releases import since
+from tests.usage.support import counts
 
 KEY = "UPGRADE_TEST_KEY"
 OLD, NEW = "key-of-the-released-worker", "key-of-todays-worker"
 RATE, CONCURRENCY, PER_ACCOUNT, PER_TENANT = 5, 6, 2, 2
 IN_FLIGHT = 8
+PAGES = 3
 PATIENCE = 300
-"""The released worker drops what it cannot read, and each time that costs a run up to 20 s."""
+"""A worker of 0.1.0 drops what it cannot read, and each time that costs a run up to 20 s."""
 OPTIONS = [
     {},
     {"tenant": "t"},
@@ -72,6 +75,10 @@ async def test_both_versions_serve_one_stream_within_its_limits(
         concurrency=CONCURRENCY,
         accounts={"main": {"concurrency": PER_ACCOUNT}},
     )
+    if metered := release.version in since("0.2.0"):
+        config["handlers"]["ocr"]["usage"] = {"pages": PAGES}
+        config["providers"]["acme"]["budget"] = "9999 pages/month"
+        config["tenants"]["*"]["budget"] = "9999 pages/month"
     # A worker's key is its own, which tells its requests apart in the provider's log.
     old_worker = await release.worker(config, env={KEY: OLD})
     old, new = await release.client(config), await deploy(config, worker=False)
@@ -104,6 +111,11 @@ async def test_both_versions_serve_one_stream_within_its_limits(
     assert log.peak_running() <= CONCURRENCY
     assert log.peak_running(account="main") <= PER_ACCOUNT
     assert max(log.peak_running(tenant=tenant) for tenant in "tu") <= PER_TENANT
+    if metered:
+        await counts(new, used=PAGES * len(log.jobs))
+        for tenant in "tu":
+            (budget,) = await new.for_tenant(tenant).budgets()
+            assert budget.used == PAGES * sum(job.tenant == tenant for job in log.jobs)
     for job in log.jobs:
         record = await old.call("get", job.name)
         assert (record["status"], record["result"]) == ("SUCCEEDED", job.params)

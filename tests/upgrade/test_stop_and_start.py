@@ -13,6 +13,7 @@ import pytest
 
 from sluicegate import Status
 from sluicegate.testing import Fault, until
+from tests.replay.recordings import cut_to
 from tests.tasks import all_succeed, nothing_is_held, polled_again, reaches, settles, submit
 
 LARGE = 3_000_000
@@ -90,7 +91,8 @@ async def test_todays_code_finishes_what_the_release_left(
     # Today's client reads the same records, even before it has a worker.
     for id, record in before.items():
         now = (await client.get(id)).model_dump(mode="json")
-        assert {field: now[field] for field in record} == record
+        # A submit that was cut off may time out just now, and that changes its record.
+        assert cut_to(now, record) == record or cut_to(now, record) == await old.call("get", id)
     assert len(before["large"]["result"]["data"]) == LARGE
 
     world.ocr.on_poll.rule = None
@@ -214,7 +216,8 @@ async def leave_submits(world, old, release):
     # A job stays SUBMITTED until a poll succeeds. This comes last, since failed polls back off.
     world.ocr.on_poll.rule = lambda poll: Fault.error() if poll.name == "submitted" else None
     await submit(old, "submitted")
-    await old.reaches("submitted", Status.SUBMITTED)
+    # From 0.2.0 on, `get` shows that status before the task has stored it, and lists only after.
+    await until(lambda: old.call("count", status=Status.SUBMITTED), interval=0.2)
     return dict.fromkeys(["untaken", "cut-off"], Status.SUBMITTING) | {
         "submitted": Status.SUBMITTED
     }
