@@ -2,8 +2,10 @@
 
 import asyncio
 import uuid
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -26,7 +28,11 @@ from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import parse_duration
 from sluicegate.recovery.supervisor import Supervisor
 from sluicegate.store.addresses import ensure_secret
+from sluicegate.store.names import FORMAT
 from sluicegate.store.registration import register_search_attributes
+from sluicegate.upgrade.earlier import IDENTITY_MARK
+from sluicegate.upgrade.takeover import Upgrade, UpgradeWorkflow
+from sluicegate.upgrade.tasks import carry_over
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.changes import ChangesWorkflow
 from sluicegate.workflows.confirm import ConfirmWorkflow
@@ -39,15 +45,8 @@ from sluicegate.workflows.task.driver import TaskWorkflow
 from sluicegate.workflows.threads import WorkflowThreads
 
 ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow, ChangesWorkflow)
-TASK_WORKFLOWS = (
-    TaskWorkflow,
-    JobWorkflow,
-    OnFinalWorkflow,
-    OnFinalBatchWorkflow,
-    PageWorkflow,
-    ConfirmWorkflow,
-)
-
+TASK_WORKFLOWS = (TaskWorkflow, PageWorkflow)
+WORK_WORKFLOWS = (JobWorkflow, OnFinalWorkflow, OnFinalBatchWorkflow, ConfirmWorkflow)
 RUNNER = UnsandboxedWorkflowRunner()
 """No user's code runs in these workflows, so the sandbox checks them in our tests instead."""
 
@@ -55,6 +54,8 @@ _JOBS_PER_HANDLER = 50_000
 """More than admission ever lets run, so that tracking never takes a slot that a submit needs."""
 _DRAIN_MARGIN = timedelta(minutes=14)
 """Beyond the longest submit, for its `prepare` and for recording its answer."""
+_TAKEOVER_PATIENCE = 8.0
+"""Long enough to take over from old workers that have gone already."""
 
 
 class Worker:
@@ -104,18 +105,20 @@ class Worker:
         if catalog.config.public_url:
             calls.callback_secret = await ensure_secret(deployment)
 
-        identity = f"{deployment.temporal.identity}/{uuid.uuid4().hex[:6]}"
+        identity = f"{deployment.temporal.identity}{IDENTITY_MARK}{uuid.uuid4().hex[:6]}"
 
         longest = max(parse_duration(h.submit_timeout) for h in catalog.handlers.values())
         workers: list[TemporalWorker] = []
         threads = stack.enter_context(WorkflowThreads())
+        running = await stack.enter_async_context(AsyncExitStack())
 
         async def serve(task_queue: str, **options: Any) -> None:
             worker = TemporalWorker(
                 deployment.temporal,
                 task_queue=task_queue,
                 identity=identity,
-                build_id="sluicegate",  # or the SDK hashes every loaded module, for each worker
+                # Without one, the SDK hashes every loaded module, for each worker.
+                build_id=f"sluicegate-{FORMAT}",
                 workflow_runner=RUNNER,
                 workflow_task_executor=threads,
                 graceful_shutdown_timeout=timedelta(seconds=longest) + _DRAIN_MARGIN,
@@ -125,12 +128,13 @@ class Worker:
                 sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
                 **options,
             )
-            workers.append(await stack.enter_async_context(worker))
+            workers.append(await running.enter_async_context(worker))
 
-        names = deployment.names
+        names, upgrade = deployment.names, Upgrade(deployment, catalog.providers)
         await serve(
             names.admission_queue,
-            workflows=[*ADMISSION_WORKFLOWS, PageWorkflow],  # a page here is a roll call
+            # A page here is a roll call.
+            workflows=[*ADMISSION_WORKFLOWS, UpgradeWorkflow, PageWorkflow],
             activities=[
                 delivery.notify,
                 delivery.borrow,
@@ -139,49 +143,94 @@ class Worker:
                 delivery.save_controls,
                 delivery.log_changes,
                 Recaller(deployment).recall,
+                upgrade.carry_out,
             ],
         )
         supervisor = Supervisor(deployment, catalog, tracker, identity)
-        tasks = TaskActivities(calls, outbox, tracker, supervisor.file.meter)
+        tasks = TaskActivities(calls, outbox, tracker, partial(carry_over, deployment))
         await serve(
             names.beacon(supervisor.file.digest),
             workflows=[PageWorkflow],
             max_cached_workflows=0,  # so that any worker with this file answers at once
         )
-        stack.push_async_callback(supervisor.stop)  # in case the rest of the start fails
-        await supervisor.start()
-        await serve(
-            names.task_queue,
-            workflows=TASK_WORKFLOWS,
-            activities=[
-                outbox.post,
-                tasks.check,
-                tasks.hand_over,
-                tasks.take_back,
-                tasks.inherit,
-                finals.announce,
-                finals.dismiss,
-                finals.call,
-                finals.call_each,
-            ],
-            # Time spent waiting for the interpreter counts against the deadlock detector.
-            max_concurrent_workflow_tasks=40,
-        )
-        for key in catalog.handlers:
+
+        async def serve_tasks() -> None:
+            await supervisor.start()
             await serve(
-                names.handler_queue(key),
+                names.work_queue,
+                workflows=WORK_WORKFLOWS,
                 activities=[
-                    submits.submit,
-                    tracker.track,
-                    tasks.check,
-                    lookups.find,
-                    lookups.confirm,
-                    policy.ask,
+                    outbox.post,
+                    tasks.hand_over,
+                    tasks.take_back,
+                    tasks.inherit,
+                    finals.call,
+                    finals.call_each,
                 ],
-                max_concurrent_activities=_JOBS_PER_HANDLER,
-                # These activities time their own heartbeats, and the SDK would hold them back.
-                max_heartbeat_throttle_interval=timedelta(milliseconds=100),
             )
+            await serve(
+                names.task_queue,
+                workflows=TASK_WORKFLOWS,
+                activities=[outbox.post, tasks.check, finals.announce, finals.is_set],
+                no_remote_activities=True,
+                # Time spent waiting for the interpreter counts against the deadlock detector.
+                max_concurrent_workflow_tasks=40,
+            )
+            for key in catalog.handlers:
+                await serve(
+                    names.handler_queue(key),
+                    activities=[
+                        submits.submit,
+                        tracker.track,
+                        tasks.check,
+                        lookups.find,
+                        lookups.confirm,
+                        policy.ask,
+                    ],
+                    max_concurrent_activities=_JOBS_PER_HANDLER,
+                    # These activities time their own heartbeats, and the SDK would hold them back.
+                    max_heartbeat_throttle_interval=timedelta(milliseconds=100),
+                )
+            supervisor.spawn(upgrade.watch())
+
         stack.push_async_callback(threads.stop, workers)
         stack.callback(outbox.wind_down)
         stack.push_async_callback(supervisor.stop)
+        if await upgrade.is_due():
+            await stack.enter_async_context(_after_takeover(upgrade, serve_tasks))
+        else:
+            await serve_tasks()
+
+
+@asynccontextmanager
+async def _after_takeover(
+    upgrade: Upgrade, serve_tasks: Callable[[], Awaitable[None]]
+) -> AsyncIterator[None]:
+    """A deploy stops the old workers only once this one is ready, so that must not wait for them.
+
+    A later failure cancels the task that entered the worker, as one of Temporal's workers does.
+    """
+    serving = asyncio.Event()
+    owner = asyncio.current_task()
+    assert owner is not None
+
+    async def join() -> None:
+        await upgrade.take_over()
+        await serve_tasks()
+        serving.set()
+        await asyncio.Future()  # Temporal's workers cancel this task if they fail.
+
+    def fail(_: object) -> None:
+        owner.cancel()
+
+    joining = asyncio.create_task(join())
+    joining.add_done_callback(fail)
+    try:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(serving.wait(), _TAKEOVER_PATIENCE)
+        yield
+    finally:
+        joining.remove_done_callback(fail)
+        joining.cancel()
+        with suppress(asyncio.CancelledError):
+            await joining

@@ -146,8 +146,6 @@ class Attempt:
         if ruling.wait is None:
             rejected = Ending(status=Status.FAILED, error=ruling.error)
             return SubmitReport(settle=self._unused, ending=rejected)
-        if not order.lean:  # a run of 0.1 knows only one way to wait
-            raise NotSent(ruling.error.message)
         return SubmitReport(settle=self._unused, held=ruling)
 
     async def _send(self, params: object, ctx: Context) -> SubmitReport:

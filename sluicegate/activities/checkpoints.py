@@ -104,10 +104,9 @@ class Checkpoints:
 
     async def tell_when_slow(self) -> None:
         """Have the task publish that it is submitting. Cancel this once the submit is over."""
-        if self._order.lean:  # A legacy run has published that already.
-            await asyncio.sleep(_SLOW_AFTER)
-            with suppress(RPCError):
-                await self._task.signal("slow", rpc_timeout=RPC_TIMEOUT)
+        await asyncio.sleep(_SLOW_AFTER)
+        with suppress(RPCError):
+            await self._task.signal("slow", rpc_timeout=RPC_TIMEOUT)
 
     async def deliver(self, report: SubmitReport) -> None:
         """Give the report to whoever owns the job by now, however long Temporal is away.

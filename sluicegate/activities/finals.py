@@ -17,8 +17,8 @@ from sluicegate.handlers.contract import describe_error
 from sluicegate.handlers.loading import load_function
 from sluicegate.handlers.renewal import call_hook
 from sluicegate.store.finals import Ended, start_alone, start_batch
-from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import ANNOUNCE_ACTIVITY, DISMISS_ACTIVITY
+from sluicegate.store.missing import describe
+from sluicegate.store.names import ANNOUNCE_ACTIVITY, IS_SET_ACTIVITY
 from sluicegate.store.tasks import read_record
 
 _GATHER = 0.5
@@ -45,13 +45,8 @@ class Finals:
         has_room = self._batches.gathered("") + 1 < _FULL
         return await asyncio.shield(self._batches.add("", [run], can_wait=has_room))
 
-    @activity.defn(name=DISMISS_ACTIVITY)
-    async def dismiss(self, run_id: str) -> bool:
-        """End the child that a legacy run left. Returns whether `on_final` is set."""
-        deployment = self._deployment
-        with unless_missing():
-            child = deployment.temporal.get_workflow_handle(deployment.names.on_final(run_id))
-            await child.cancel()
+    @activity.defn(name=IS_SET_ACTIVITY)
+    async def is_set(self) -> bool:
         return self._function is not None
 
     @activity.defn(name="sluicegate.on_final")

@@ -143,17 +143,17 @@ class Outbox:
 
     async def _send(self, provider: str, messages: list[Message]) -> dict[Entry, Grant]:
         """By update if that works, since it is cheaper. But a signal needs no running admission."""
-        # Symptoms go first, so that a stop holds before the slot is freed. They have a signal of
-        # their own, which release 0.1 ignores where it would warn of an unknown message.
+        # Symptoms go first, so that a stop holds before the slot is freed. They go by signal,
+        # since they quote the provider and `erase` reads signals only.
         if symptoms := [each for each in messages if isinstance(each, Observed)]:
-            await self._signal(provider, "observe", symptoms)
+            await self._signal(provider, symptoms)
         if not (rest := [each for each in messages if not isinstance(each, Observed)]):
             return {}
         resting = self._stopping or time.monotonic() < self._heard[provider].signals_until
         by_signal = resting or any(map(self._needs_a_signal, rest))
         if not by_signal and (reply := await self._exchange(provider, rest)):
             return {grant.entry: grant for grant in reply.grants}
-        await self._signal(provider, "receive", rest)
+        await self._signal(provider, rest)
         return {}
 
     def _needs_a_signal(self, message: Message) -> bool:
@@ -161,8 +161,8 @@ class Outbox:
             return message.entry not in self._asking
         return isinstance(message, Settle) and bool(message.reason)  # `erase` reads signals only
 
-    async def _signal(self, provider: str, name: str, messages: Sequence[Message]) -> None:
-        tell = partial(self._deployment.tell_once, provider, messages, name)
+    async def _signal(self, provider: str, messages: Sequence[Message]) -> None:
+        tell = partial(self._deployment.tell_once, provider, messages)
         # An admission workflow that is not found was terminated, and will be back.
         await persistently("signal admission", tell, until_found=True)
 

@@ -40,8 +40,7 @@ class Submits:
     @activity.defn(name=SUBMIT_ACTIVITY)
     async def submit(self, order: SubmitOrder) -> SubmitReport:
         call = order.custody.call
-        # An order of 0.1.0 names no run, but its key is the id of the task's first.
-        if (order.run or call.idempotency_key) != activity.info().workflow_run_id:
+        if order.run != activity.info().workflow_run_id:
             return SubmitReport(settle=Settle(order.grant.id))
         checkpoints = Checkpoints(self._calls.deployment, order)
         route = self._routes.get(call.provider) or Route(0)
@@ -78,8 +77,7 @@ class Submits:
         if job := report.tracking:
             shown = self._calls.text(job.job_id)  # It may be a signed URL.
             log.info("task %s: job %r", call.task_id, shown, extra={"task_id": call.task_id})
-            if order.lean:
-                await self._poll_briefly(order, report, job, checkpoints)
+            await self._poll_briefly(order, report, job, checkpoints)
         await checkpoints.deliver(report)
 
     async def _poll_briefly(

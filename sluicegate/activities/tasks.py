@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from temporalio import activity
+from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sluicegate.activities.calls import Calls
@@ -17,7 +18,7 @@ from sluicegate.store.lives import inherit
 from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import CHECK_ACTIVITY
 from sluicegate.store.repeats import repeated_run
-from sluicegate.store.shapes import CheckOrder, HandOver, Inheritance, Opening, Verdict
+from sluicegate.store.shapes import CheckOrder, HandOver, Inheritance, Verdict
 from sluicegate.store.slots import hand_over
 from sluicegate.store.tasks import describe_task
 
@@ -28,34 +29,33 @@ class TaskActivities:
         calls: Calls,
         outbox: Outbox,
         tracker: Tracker,
-        meter: Callable[[str | None], Awaitable[None]],
+        carry_over: Callable[[WorkflowExecutionDescription], Awaitable[Inheritance | None]],
     ) -> None:
-        """`meter` readies a provider's admission for costs, or with None, the ledger."""
-        self._meter = meter
+        """`carry_over` gives the past of a run that an upgrade has made, and None for others."""
+        self._carry_over = carry_over
         self._calls = calls
         self._outbox = outbox
         self._tracker = tracker
         self._deployment = calls.deployment
 
     @activity.defn(name=CHECK_ACTIVITY)
-    async def check(self, order: CheckOrder) -> Opening | Verdict:
-        verdict, grant, polled = await self._verdict(order), None, None
+    async def check(self, order: CheckOrder) -> Verdict:
+        verdict = await self._verdict(order)
         may_run = order.spec and not verdict.problem  # if only on a worker that has its handler
         if may_run and order.opening and not order.vouched and await self._is_repeat():
-            return Opening(verdict=verdict, repeats=True)
-        if verdict.plan and verdict.plan.usage:
-            await self._meter(verdict.plan.provider)
-            if order.spec and order.spec.tenant:
-                await self._meter(None)
-        if verdict.plan and order.failed:
+            verdict.repeats = True
+            return verdict
+        if (plan := verdict.plan) is None:
+            return verdict
+        if order.failed:
             self._calls.clock.stamped(order.created.timestamp())  # a local activity brings no time
-            polled = await self._tracker.poll_again(order.failed)
-        joins = order.failed is None or (polled is not None and polled.failed)
+            verdict.polled = await self._tracker.poll_again(order.failed)
+        joins = order.failed is None or (verdict.polled is not None and verdict.polled.failed)
         # Under a policy, a task joins the line only once that has let it.
-        if joins and order.entry and (plan := verdict.plan) and not (plan.policy and order.opening):
-            entry = plan.complete(order.entry) if order.opening else order.entry
-            grant = await self._outbox.ask(plan.provider, Ask(entry, plan.max_waiting))
-        return Opening(verdict=verdict, grant=grant, polled=polled) if order.opening else verdict
+        if joins and order.entry and not plan.policy:
+            ask = Ask(plan.complete(order.entry), plan.max_waiting)
+            verdict.grant = await self._outbox.ask(plan.provider, ask)
+        return verdict
 
     async def _is_repeat(self) -> bool:
         info, deployment = activity.info(), self._deployment
@@ -68,9 +68,9 @@ class TaskActivities:
         id = activity.info().workflow_id or ""
         if not id.startswith(prefix) or len(id.removeprefix(prefix).encode()) > 200:
             problem = f"a task's workflow id must be {prefix!r} and an id of at most 200 bytes"
-            return Verdict(on_final=False, problem=problem)
-        verdict = Verdict(on_final=bool(catalog.config.on_final))
-        if (spec := order.spec) is None:
+            return Verdict(announce=False, problem=problem)
+        verdict = Verdict(announce=bool(catalog.config.on_final), plan=order.plan)
+        if (spec := order.spec) is None or order.plan:
             return verdict
         if spec.handler in catalog.handlers:
             try:
@@ -97,6 +97,9 @@ class TaskActivities:
     async def inherit(self) -> Inheritance:
         info, deployment = activity.info(), self._deployment
         run = await describe_task(deployment, deployment.names.task_id(info.workflow_id or ""))
+        if past := await self._carry_over(run):
+            past.asked_by = info.workflow_run_id
+            return past
         past = await inherit(deployment, run)
         past.asked_by, job = info.workflow_run_id, past.carried.earlier
         if job and job.unknown and info.started_time.timestamp() < job.answer_by:

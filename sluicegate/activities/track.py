@@ -135,14 +135,14 @@ class Tracker:
             if report.ending and not tracking.cancel:
                 calls.announcements.ended(handler, tracking, now)
             changed = _details(tracking) != details
-            news = _status(tracking) != _status(order.tracking) or (changed and not order.lean)
+            news = _status(tracking) != _status(order.tracking)
             if report.ending or report.overdue or (news and order.report_news):
                 return report
             # Whoever sets an interval wants old jobs followed as closely as young ones.
             age = now - tracking.submitted
             age = age if calls.catalog.handlers[handler].poll_interval is None else 0
-            # Only a new activity can have another timeout, and only today's tasks will start one.
-            if order.lean and heartbeat_timeout(age) > tracking.heartbeat_timeout:
+            # Only a new activity can have another timeout.
+            if order.renewable and heartbeat_timeout(age) > tracking.heartbeat_timeout:
                 tracking.heartbeat_timeout = heartbeat_timeout(age)
                 return report
             if changed and tracking.prompt_saves < _PROMPT_SAVES:

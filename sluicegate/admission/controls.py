@@ -6,10 +6,9 @@ from sluicegate.admission.ledger import LEDGER, LedgerState
 from sluicegate.admission.state import STATE, AdmissionState
 
 _FIELDS = {
-    AdmissionState: ("version", "paused", "rate_override", "account_overrides", "budget_overrides"),
-    LedgerState: ("version", "overrides", "layers"),
+    AdmissionState: ("paused", "rate_override", "account_overrides", "budget_overrides"),
+    LedgerState: ("layers",),
 }
-"""The version goes with them, since it keeps release 0.1 from dropping the newer ones."""
 
 
 def controls_of(state: AdmissionState | LedgerState) -> dict[str, Any]:

@@ -50,10 +50,6 @@ class Holders:
     def add(self, grant: str, holder: Holder) -> None:
         self._state.holders[grant] = holder
         self._count(grant, holder)
-        if self._state.metered:
-            self.charge(holder)
-
-    def charge(self, holder: Holder) -> None:
         if cost := purchase(holder.entry):
             holder.quarter, holder.reserved = quarter_of(holder.term.not_before), True
             self._reserve(holder, 1)
@@ -70,8 +66,7 @@ class Holders:
             arrived = max(now, holder.term.not_after) if at is None else min(at, now)
             state.sends.add(arrived)
             state.last_start = max(state.last_start, holder.term.not_before)
-            if state.metered:
-                self._meters.sent(holder.lane.account, holder.cost, arrived)
+            self._meters.sent(holder.lane.account, holder.cost, arrived)
             self.return_token(holder)
 
     def return_token(self, holder: Holder) -> None:

@@ -4,16 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from sluicegate.admission.messages import UNKNOWN_FILE, Allowance, Borrow, Loan, Want
+from sluicegate.admission.messages import Borrow, Loan, Want
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.admission.terms import UNSET, Layers, strictest_terms
 from sluicegate.admission.terms import TenantTerms as TenantTerms
 from sluicegate.model.budgets import quarter_of
 from sluicegate.model.reports import TenantStatus
-
-_SEND_AMOUNTS = Allowance(0, 0, False, {}, [], 0)
-"""Tells a provider that counts only slots to count amounts too, and to ask again."""
 
 
 @dataclass(slots=True)
@@ -35,12 +32,12 @@ class LastAnswer(NamedTuple):
 
 @dataclass
 class LedgerState:
-    version: Literal[1, 2] = 1
-    """It becomes 2 for good with the first amount or budget. Release 0.1 cannot read that."""
+    version: Literal[3] = 3
+    """The format. A worker of another must not take this state for its own."""
     file: dict[str, TenantTerms] = field(default_factory=dict)
     """The strictest of `files`."""
-    overrides: dict[str, TenantTerms] = field(default_factory=dict)
-    """Each operator's override, laid over the tenant's plan."""
+    layers: dict[str, Layers] = field(default_factory=dict)
+    """What was set for each tenant at run time."""
     tenants: dict[str, Use] = field(default_factory=dict)
     exchanges: dict[str, LastAnswer] = field(default_factory=dict)
     offers: int = 0
@@ -50,9 +47,7 @@ class LedgerState:
     handlers: list[str] = field(default_factory=list)
     """Every name that a worker has served, which tells a typo from a missing worker."""
     files: dict[str, dict[str, TenantTerms]] = field(default_factory=dict)
-    """The terms that live workers' files give, by digest. Release 0.1 drops it and the rest."""
-    layers: list[Layers] = field(default_factory=list)
-    """What `overrides` is made of, in its order."""
+    """The terms that live workers' files give, by digest."""
     budgets: TenantBudgets = field(default_factory=TenantBudgets)
 
 
@@ -60,27 +55,14 @@ LEDGER = Packer(LedgerState)
 
 
 class Ledger:
-    def __init__(self, state: LedgerState, *, legacy: bool = False) -> None:
+    def __init__(self, state: LedgerState) -> None:
         self.state = state
-        self.legacy = legacy
-        state.files = {} if legacy else state.files or {UNKNOWN_FILE: state.file}
         self._quarter = 0
-
-    @property
-    def layers(self) -> dict[str, Layers]:
-        state = self.state
-        if self.legacy or not state.layers:
-            return {t: Layers(terms, unlayered=True) for t, terms in state.overrides.items()}
-        return dict(zip(state.overrides, state.layers, strict=True))
-
-    def meter(self) -> None:
-        """Shut release 0.1 out."""
-        self.state.version = 2
 
     def terms(self, tenant: str) -> TenantTerms:
         terms = UNSET
         for name in ("*", tenant):
-            for layer in (self.state.file.get(name), self.state.overrides.get(name)):
+            for layer in (self.state.file.get(name), *self.state.layers.get(name, ())):
                 terms = layer.over(terms) if layer else terms
         return terms
 
@@ -89,14 +71,10 @@ class Ledger:
         file: Mapping[str, TenantTerms],
         providers: Iterable[str],
         handlers: Iterable[str],
-        digest: str = UNKNOWN_FILE,
+        digest: str,
     ) -> None:
-        if self.legacy:
-            self.state.file = dict(file)
-        else:
-            self.state.files[digest] = dict(file)
-            self.state.file = strictest_terms(self.state.files.values())
-        self._meter_for(file)
+        self.state.files[digest] = dict(file)
+        self.state.file = strictest_terms(self.state.files.values())
         self.state.providers = sorted({*self.state.providers, *providers})
         self.state.handlers = sorted({*self.state.handlers, *handlers})
         self._offer_to_all()
@@ -109,10 +87,7 @@ class Ledger:
             self._offer_to_all()
 
     def set_layers(self, layers: Mapping[str, Layers]) -> None:
-        merged = {tenant: each.operator.over(each.plan) for tenant, each in layers.items()}
-        self.state.overrides = {t: terms for t, terms in merged.items() if terms != UNSET}
-        self.state.layers = [] if self.legacy else [layers[t] for t in self.state.overrides]
-        self._meter_for(self.state.overrides)
+        self.state.layers = {t: each for t, each in layers.items() if each != Layers()}
         self._offer_to_all()
 
     def lend(self, borrow: Borrow) -> dict[str, Loan]:
@@ -141,7 +116,7 @@ class Ledger:
             self.state.unacknowledged.pop(number, None)
 
     def status(self, tenant: str, now: float = 0) -> TenantStatus:
-        terms, own = self.terms(tenant), self.state.overrides.get(tenant, UNSET)
+        terms, own = self.terms(tenant), self.state.layers.get(tenant, Layers()).terms
         use = self.state.tenants.get(tenant)
         balances = self.state.budgets.balances(tenant, terms, quarter_of(now))
         return TenantStatus(
@@ -157,18 +132,13 @@ class Ledger:
         self, also: Iterable[str], now: float, after: str = "", most: int | None = None
     ) -> list[TenantStatus]:
         """Of the tenants that have terms or slots, and of some others, in order of their names."""
-        names = {*self.state.file, *self.state.overrides, *self.state.tenants, *also}
+        names = {*self.state.file, *self.state.layers, *self.state.tenants, *also}
         return [self.status(name, now) for name in sorted(n for n in names if n > after)[:most]]
-
-    def _meter_for(self, tenants: Mapping[str, TenantTerms]) -> None:
-        if any(terms.metered for terms in tenants.values()):
-            self.meter()
 
     def _lend_within_budget(self, provider: str, tenant: str, want: Want) -> Loan:
         terms, budgets = self.terms(tenant), self.state.budgets
-        allowance = _SEND_AMOUNTS if terms.budget else None
+        allowance = None
         if want.quarter:
-            self.meter()
             if want.quarter > self._quarter:
                 budgets.forget_before(want.quarter)
                 self._quarter = want.quarter

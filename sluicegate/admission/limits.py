@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from sluicegate.admission.messages import POOL, UNKNOWN_FILE
+from sluicegate.admission.messages import POOL, Lane
 from sluicegate.admission.state import AdmissionState
 from sluicegate.model.budgets import Budget
 from sluicegate.model.units import Window
@@ -66,10 +66,13 @@ class InForce:
         """The accounts that a lane's tasks may be given."""
         if account != POOL:
             return (account,)
-        if (pool := self._state.limits.pool) is not None:
-            return pool
-        # Once every file is known to have dropped the pool, the handler's own key is meant.
-        return () if UNKNOWN_FILE in self._state.files else ("",)
+        # Once every file has dropped the pool, the handler's own key is meant.
+        pool = self._state.limits.pool
+        return ("",) if pool is None else pool
+
+    def counts_costs(self, lane: Lane) -> bool:
+        """Whether a window or a budget may hold a lane's tasks back. Its tenant may have one."""
+        return bool(lane.tenant or lane.account == POOL or self.on(lane.account))
 
 
 def exceeds(count: int, limit: int | None) -> bool:

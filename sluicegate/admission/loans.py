@@ -107,16 +107,13 @@ class Loans:
         return tenants
 
     def ask(self, wanted: Mapping[str, Sequence[Cost]], quarter: int) -> None:
-        """`quarter` is 0 if the ledger is to hear of slots alone."""
         state = self.state
         tenants = {}
         for tenant in dict.fromkeys((*wanted, *islice(state.changed, _CHANGES_AT_ONCE))):
             costs = tuple(map(dict, wanted.get(tenant, ())))
-            want = Want(self.using.get(tenant, 0), len(costs))
-            if quarter:
-                reserved, spent = self._reserved.get(tenant), state.spent.pop(tenant, None)
-                want = Want(want.using, want.more, quarter, costs, deepcopy(reserved), spent)
-            tenants[tenant] = want
+            reserved, spent = deepcopy(self._reserved.get(tenant)), state.spent.pop(tenant, None)
+            using = self.using.get(tenant, 0)
+            tenants[tenant] = Want(using, len(costs), quarter, costs, reserved, spent)
         if tenants:
             state.version += 1
             state.borrow = Borrow(self._provider, self._epoch, state.version, tenants)

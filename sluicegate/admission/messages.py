@@ -10,17 +10,13 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from sluicegate.model.arrays import extended
 from sluicegate.model.budgets import Budget
 from sluicegate.model.units import Window
-from sluicegate.model.usage import TASKS, Amount
+from sluicegate.model.usage import Amount
 
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
 """A duration, or a time on the Temporal server's clock since 1970."""
 
-
-UNKNOWN_FILE = "unknown"
-"""Stands for the digest of a worker's file where release 0.1, which sent none, set the limits."""
 
 POOL = "*"
 """As a lane's account: whichever of the provider's pool has room."""
@@ -61,7 +57,6 @@ class Lane(NamedTuple):
 _COST = r"^([a-z0-9_]+(=[0-9]{1,13}(\.[0-9]{1,12})?)?(,|$)){0,17}$"
 
 
-@extended(after=5)
 class Ticket(NamedTuple):
     """One attempt's place in its lane. The least goes first. Times are in milliseconds."""
 
@@ -72,8 +67,8 @@ class Ticket(NamedTuple):
     task: str
     attempt: int = 0
     cost: Annotated[str, Field(pattern=_COST)] = ""
-    """The estimate, as in "pages=7,tasks=1", and then any units that have none. It is empty only
-    for a task that 0.1 could run as well."""
+    """The estimate, as in "pages=7,tasks=1", and then any units that have none. It is empty for
+    a task that counts in no unit but `tasks`."""
 
 
 class Entry(NamedTuple):
@@ -110,12 +105,6 @@ class Limits:
     pool: tuple[str, ...] | None = None
     timezone: str | None = None
 
-    @property
-    def metered(self) -> bool:
-        """Whether it has a limit that release 0.1 does not know."""
-        weighted = any(window.unit != TASKS for window in self.rate)
-        return bool(weighted or self.budget or self.account_rates or self.account_budgets)
-
 
 # To admission, from tasks and their activities.
 
@@ -125,7 +114,8 @@ class Ask:
     entry: Entry
     max_waiting: int | None = None
     """Of the task's tenant."""
-    kind: Literal["ask"] = "ask"
+    kind: Literal["join"] = "join"
+    """Each format has its own word, so that a worker of another is granted nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,7 +220,7 @@ class Configure:
     """A worker's file gives these limits. They hold until that file lapses."""
 
     limits: Limits
-    digest: str = UNKNOWN_FILE
+    digest: str
     kind: Literal["configure"] = "configure"
 
 
@@ -382,12 +372,11 @@ class Recalled:
 # Between admission and the ledger.
 
 
-@extended(after=2)
 class Want(NamedTuple):
     using: int
     more: int
     quarter: int = 0
-    """When the further tasks would start. It is 0, as is the rest, unless admission is metered."""
+    """When the further tasks would start. It is 0 in a request that only reports slots."""
     costs: tuple[dict[str, Amount], ...] = ()
     """Of each further task, in order."""
     reserved: Dated | None = None
@@ -411,7 +400,6 @@ class Allowance(NamedTuple):
     """When the first of the budgets begins again."""
 
 
-@extended(after=2)
 class Loan(NamedTuple):
     slots: int
     weight: float

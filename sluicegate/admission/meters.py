@@ -70,8 +70,6 @@ class Meters:
         )
 
     def take_token(self, account: str, cost: Cost, sign: int = 1) -> None:
-        if not self._state.metered:  # `Admission.meter` counts the tokens that are out by then
-            return
         for name in _with_provider(account):
             add(self._out[name], cost, sign)
             if not self._out[name]:

@@ -23,8 +23,8 @@ def notices_fit(state: AdmissionState) -> bool:
     loans = state.loans
     tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
     notices = sum(map(_notice_size, state.unacknowledged.values()))
-    each = _TENANT_BYTES if state.metered else 4
-    return notices + sum(len(tenant.encode()) + each for tenant in tenants) <= _NOTICES_BYTES
+    names = sum(len(tenant.encode()) + _TENANT_BYTES for tenant in tenants)
+    return notices + names <= _NOTICES_BYTES
 
 
 def grant_size(entry: Entry) -> int:

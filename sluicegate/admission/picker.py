@@ -162,7 +162,7 @@ class Picker:
             if lane.need is Need.TRACK:
                 yield Pick(entry, now, lane.account)
                 continue
-            if self._state.metered:
+            if self._limits.counts_costs(lane):
                 pick = self._place(entry, start, dry)
             if pick:
                 yield pick
@@ -224,7 +224,7 @@ class Picker:
         (lane, ticket), start, account = pick
         if lane.need is not Need.RESEND:
             self._holders.occupy(account, sign)
-        if self._state.metered and lane.need is not Need.TRACK:
+        if lane.need is not Need.TRACK:
             self._meters.take_token(account, decode(ticket.cost), sign)
             self._meters.reserve(account, quarter_of(start), purchase(pick.entry), sign)
 
@@ -241,4 +241,4 @@ class Picker:
     def _lane_blocked(self, lane: Lane) -> bool:
         if self._loans.blocks(lane.tenant) and lane.borrows:
             return True
-        return self._state.metered and (lane in self._passed or self.parking.holds(lane))
+        return lane in self._passed or self.parking.holds(lane)

@@ -14,7 +14,6 @@ from sluicegate.admission.limits import InForce, exceeds
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
     POOL,
-    UNKNOWN_FILE,
     Ask,
     Configure,
     Dated,
@@ -58,7 +57,6 @@ from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.admission.strictest import strictest_limits
 from sluicegate.admission.unsettled import most_unsettled, note_answer
 from sluicegate.model.budgets import quarter_of
-from sluicegate.model.usage import TASKS
 
 LIFETIME = 1.5
 LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
@@ -69,20 +67,8 @@ _RECENT_JOBS = 50
 
 
 class Admission:
-    def __init__(
-        self,
-        state: AdmissionState,
-        sizes: Sizes = Sizes(),  # noqa: B008 (immutable)
-        *,
-        legacy: bool = False,
-    ) -> None:
+    def __init__(self, state: AdmissionState, sizes: Sizes = Sizes()) -> None:  # noqa: B008
         self.state = state
-        self.legacy = legacy
-        """Decide exactly as release 0.1 did, since one of its workers began this run."""
-        if legacy:
-            state.drop_unknown_to_0_1()
-        elif not state.files:
-            state.files = {UNKNOWN_FILE: state.limits}
         self.backlog = Backlog(state.backlog, state.epoch, sizes)
         full = (lane.tenant for lane in compress(self.backlog.queues, state.full))
         self.loans = Loans(state.loans, state.provider, state.epoch, full)
@@ -96,8 +82,6 @@ class Admission:
         """When `decide` may grant more although no message has come."""
         self._queue, self._parking = self.picker.queue, self.picker.parking
         self._needs_loan = False
-        if state.limits.metered:
-            self.meter()
 
     def dump(self) -> AdmissionState:
         self.state.backlog = self.backlog.dump()
@@ -105,16 +89,6 @@ class Admission:
         self.state.full = [lane.tenant in self.loans.full for lane in self.backlog.queues]
         self.state.parked = self._parking.dump()
         return self.state
-
-    def meter(self) -> None:
-        """Count usage from now on, and that of the jobs under way. This shuts release 0.1 out."""
-        if not self.state.metered:
-            self.state.version = 2
-            for holder in self.state.holders.values():
-                if holder.token:
-                    self.meters.take_token(holder.lane.account, holder.cost)
-                if holder.job and holder.tenant == holder.lane.borrows:
-                    self.holders.charge(holder)
 
     @property
     def fits_payload(self) -> bool:
@@ -192,8 +166,6 @@ class Admission:
                 for tenant in tenants:
                     self._reconsider(tenant)
                     self._queue.offer(*self._parking.free(self._queue.lanes_of(tenant)))
-            case Configure(limits) if self.legacy:
-                self._set_limits(limits)
             case Configure(limits, digest):
                 state.files[digest] = limits
                 state.symptoms.probe_now(now)
@@ -203,12 +175,12 @@ class Admission:
                     self._set_limits(strictest_limits(state.files.values()))
             case SetRate(rate):
                 state.rate_override = rate
-                self._limits_changed(metered=any(window.unit != TASKS for window in rate or ()))
+                self._limits_changed()
             case SetBudget(account, budget):
                 state.budget_overrides.pop(account, None)
                 if budget is not None:
                     state.budget_overrides[account] = budget
-                self._limits_changed(metered=budget is not None)
+                self._limits_changed()
             case SetAccount(account, concurrency):
                 state.account_overrides.pop(account, None)
                 if concurrency is not None:
@@ -230,8 +202,6 @@ class Admission:
 
     def lent(self, version: int, loans: Mapping[str, Loan]) -> None:
         self.loans.answered(version, loans)
-        if self.state.loans.allowances:
-            self.meter()
         if self.loans.silent and self.state.loans.borrow is None:
             self.loans.silent = False
             self._queue.offer(*self.backlog.queues)
@@ -252,7 +222,7 @@ class Admission:
                 self._check_budget(lane)
             if order.page:
                 self._notify(Discard(order.page))
-            if result.lost and not self.legacy:
+            if result.lost:
                 self.state.recall = Recall()
 
     def recalled(self, order: Recall, result: Recalled) -> None:
@@ -289,9 +259,9 @@ class Admission:
         start = max(now, free, holders.last_start(but=holder) + spacing(pace))
         if start > now + 2 * LOOKAHEAD:
             return None
-        if holder.quarter and quarter_of(clear_of_edge(start)) != holder.quarter:
+        if self._is_dated(holder) and quarter_of(clear_of_edge(start)) != holder.quarter:
             return None  # its reservation may be in a period that has ended
-        holder.term = _term(start, holder)
+        holder.term = self._term(start, holder)
         return holder.term
 
     def decide(self, now: float) -> None:
@@ -304,8 +274,7 @@ class Admission:
         picker.now, picker.paced_until, picker.metered_until = now, None, math.inf
         if opening is not None and opening <= now:
             self._queue.offer_all_gates()
-        if state.metered:
-            self._review_budgets(now)
+        self._review_budgets(now)
 
         self._needs_loan = False
         picker.fitting(self._attempts(now), self._grant)
@@ -362,7 +331,7 @@ class Admission:
             if entry.lane.borrows:
                 wanted[entry.lane.tenant].append(purchase(entry))
         start = next((pick.start for pick in picks if purchase(pick.entry)), now)
-        self.loans.ask(wanted, quarter_of(start) if self.state.metered else 0)
+        self.loans.ask(wanted, quarter_of(start))
 
     def _dry_run(self, now: float) -> list[Pick]:
         return self.picker.dry_run(self._attempts(now)) if self._needs_loan else []
@@ -378,15 +347,13 @@ class Admission:
     def unsettled_limit(self, now: float) -> int:
         """An explicit concurrency is the operator's own bound, and is used in full."""
         limit = most_unsettled(self.state, self.limits.pace, now)
-        return limit if self.legacy else max(limit, self.state.limits.concurrency or 0)
+        return max(limit, self.state.limits.concurrency or 0)
 
     def _ask(self, ask: Ask) -> None:
         entry = ask.entry
-        if entry.ticket.cost:
-            self.meter()
         if holder := self.holder(entry):
             # The reply that carried the grant may have been lost.
-            if not self.legacy and (holder.attempt or entry.lane.need is Need.TRACK):
+            if holder.attempt or entry.lane.need is Need.TRACK:
                 self._announce(self.holders.grant_of[entry], holder)
         elif entry in self.backlog:
             pass
@@ -396,10 +363,8 @@ class Admission:
             self._enqueue(entry)
 
     def _enqueue(self, entry: Entry) -> None:
-        if entry.ticket.cost:
-            self.meter()
         # A resend holds a slot that the full line may be waiting for, so it has room of its own.
-        resend = entry.lane.need is Need.RESEND and not self.legacy
+        resend = entry.lane.need is Need.RESEND
         if self.backlog.overflows and not (resend and self.backlog.has_spare_room):
             self._notify(Refusal(entry.ticket, "the line has no room", ask_again=True))
         else:
@@ -409,17 +374,15 @@ class Admission:
 
     def _check_budget(self, lane: Lane) -> None:
         """A task that is over its tenant's budget fails now, and not when its turn has come."""
-        if self.state.metered and lane.borrows:
+        if lane.borrows:
             self.loans.check(lane.tenant)
 
     def _set_limits(self, limits: Limits) -> None:
         self.state.limits = limits
-        self._limits_changed(metered=limits.metered)
+        self._limits_changed()
         self._queue.offer_all_gates()
 
-    def _limits_changed(self, *, metered: bool) -> None:
-        if metered:
-            self.meter()
+    def _limits_changed(self) -> None:
         self._queue.offer(*self._parking.free_from_provider())
 
     def _withdraw(self, entry: Entry) -> None:
@@ -427,7 +390,7 @@ class Admission:
             holder.withdrawn = True
             return
         self.backlog.withdraw(*entry)
-        if self.state.metered and entry.lane in self.backlog.queues:
+        if entry.lane in self.backlog.queues:
             self._queue.offer(entry.lane)  # it may have been parked for this task
         tenant = entry.lane.tenant
         if self.loans.is_full(tenant) and self.backlog.by_tenant[tenant] <= 0:
@@ -447,13 +410,21 @@ class Admission:
         holder = Holder.new(state.grants, entry, Term(start, start))
         holder.account = account if entry.lane.account == POOL else ""
         self.holders.add(grant, holder)
-        holder.term = _term(start, holder)
+        holder.term = self._term(start, holder)
         lane = holder.lane
         state.stops.granted(lane, holder.number)
         state.retry_pace.granted(lane, now)
         state.symptoms.granted(lane, now)
         self._announce(grant, holder)
         return True
+
+    def _term(self, start: float, holder: Holder) -> Term:
+        end = start + LIFETIME
+        return Term(start, min(end, last_use(holder.quarter)) if self._is_dated(holder) else end)
+
+    def _is_dated(self, holder: Holder) -> bool:
+        """Whether its request must arrive in the quarter of an hour that a budget counts it in."""
+        return bool(holder.quarter) and self.limits.counts_costs(holder.entry.lane)
 
     def _announce(self, grant: str, holder: Holder) -> None:
         state = self.state
@@ -476,13 +447,10 @@ class Admission:
         if settle.outcome is Outcome.ANSWERED:
             note_answer(state, settle.seconds, now)
         lane = holder.lane
-        if self.legacy:
-            settle = replace(settle, harmless=False)
-        else:
-            if state.retry_pace.settled(lane, settle, now):
-                self._queue.offer_all_gates()
-            if settle.outcome is Outcome.NOT_SENT:
-                settle = replace(settle, outcome=Outcome.UNUSED)  # the provider had no part in it
+        if state.retry_pace.settled(lane, settle, now):
+            self._queue.offer_all_gates()
+        if settle.outcome is Outcome.NOT_SENT:
+            settle = replace(settle, outcome=Outcome.UNUSED)  # the provider had no part in it
         for stop in state.stops.settled(lane, holder.number, settle, state.grants, now):
             if stop.scope == "account":
                 self._queue.offer_account(stop.name)
@@ -525,8 +493,3 @@ class Admission:
     def _notify(self, notice: Notice) -> None:
         self.state.notices += 1
         self.state.unacknowledged[self.state.notices] = notice
-
-
-def _term(start: float, holder: Holder) -> Term:
-    end = start + LIFETIME
-    return Term(start, min(end, last_use(holder.quarter)) if holder.quarter else end)

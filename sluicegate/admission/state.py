@@ -96,8 +96,8 @@ class AdmissionState:
     provider: str
     epoch: str
     """Random, so that grants and pages of a deleted predecessor are never taken for ours."""
-    version: Literal[1, 2] = 1
-    """It becomes 2 for good with the first cost, budget or pool. Release 0.1 cannot read that."""
+    version: Literal[3] = 3
+    """The format. A worker of another must not take this state for its own."""
     limits: Limits = field(default_factory=Limits)
     """The strictest of `files`."""
     rate_override: tuple[Window, ...] | None = None
@@ -123,7 +123,6 @@ class AdmissionState:
     notices: int = 0
     unacknowledged: dict[int, Notice] = field(default_factory=dict)
 
-    # Release 0.1 does not know the fields below, and drops them.
     files: dict[str, Limits] = field(default_factory=dict)
     """The limits that live workers' files give, by the digest of the file."""
     retry_pace: RetryPace = field(default_factory=RetryPace)
@@ -132,7 +131,6 @@ class AdmissionState:
     untimed_sends: int = 0
     """Requests that were under way during a rebuild. They count as sent at the next decision."""
 
-    # These stay empty while the version is 1.
     budget_overrides: dict[str, tuple[Budget, ...]] = field(default_factory=dict)
     windows: dict[str, Recent] = field(default_factory=dict)
     spending: Spending = field(default_factory=Spending)
@@ -142,14 +140,6 @@ class AdmissionState:
     """When some tasks that need several windows first waited for one."""
     parked: list[float] = field(default_factory=list)
     """Until when each queue waits for its tenant's budget, or 0. It follows their order."""
-
-    @property
-    def metered(self) -> bool:
-        return self.version > 1
-
-    def drop_unknown_to_0_1(self) -> None:
-        self.files, self.retry_pace, self.recall, self.untimed_sends = {}, RetryPace(), None, 0
-        self.symptoms = Symptoms()
 
 
 STATE = Packer(AdmissionState)

@@ -4,13 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from sluicegate.admission.strictest import by_name, tightest
-from sluicegate.model.arrays import extended
 from sluicegate.model.budgets import Budget, OverBudget
 
 Layer = Literal["plan", "operator"]
 
 
-@extended(after=2)
 class TenantTerms(NamedTuple):
     """None leaves the value to the layer below, and after the tenant's own, to those of "*"."""
 
@@ -19,11 +17,6 @@ class TenantTerms(NamedTuple):
     budget: tuple[Budget, ...] | None = None
     over_budget: OverBudget | None = None
     timezone: str | None = None
-
-    @property
-    def metered(self) -> bool:
-        """Whether it has anything that release 0.1 cannot read."""
-        return self[2:] != UNSET[2:]
 
     def over(self, below: "TenantTerms") -> "TenantTerms":
         if below is UNSET:
@@ -40,15 +33,14 @@ class Layers(NamedTuple):
 
     plan: TenantTerms = UNSET
     operator: TenantTerms = UNSET
-    unlayered: bool = False
-    """Release 0.1 kept one layer, so the plan's quota may really be an operator's."""
+
+    @property
+    def terms(self) -> TenantTerms:
+        return self.operator.over(self.plan)
 
     def changed(self, layer: Layer, values: Mapping[str, Any]) -> "Layers":
         if layer == "plan":
-            unlayered = self.unlayered and "quota" not in values
-            return Layers(self.plan._replace(**values), self.operator, unlayered)
-        if self.unlayered and self.operator.quota is None and values.get("quota", 0) is None:
-            return Layers(self.plan._replace(quota=None), self.operator._replace(**values))
+            return self._replace(plan=self.plan._replace(**values))
         return self._replace(operator=self.operator._replace(**values))
 
 

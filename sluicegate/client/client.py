@@ -407,8 +407,7 @@ class Client:
         return self.catalog.attach(spec)
 
     async def _start(self, spec: TaskSpec, alike: Sequence[str] = ()) -> Task:
-        metered = self.catalog.is_metered(spec)
-        return await starting.start(self.deployment, spec, alike, metered=metered)
+        return await starting.start(self.deployment, spec, alike)
 
 
 async def _streamed(specs: Iterable[TaskSpec]) -> AsyncIterator[TaskSpec]:

@@ -48,25 +48,14 @@ async def ask_provider_status(deployment: Deployment, provider: str) -> Provider
 
 
 async def ask_tenant(deployment: Deployment, name: str) -> TenantStatus:
-    tenant = await ask(deployment, deployment.ledger, "tenant", name, kind=TenantStatus)
-    if tenant.limits:  # Budgets depend on the time, which a ledger of release 0.1 would not take.
-        return await ask(
-            deployment, deployment.ledger, "tenant", name, time.time(), kind=TenantStatus
-        )
-    return tenant
+    return await ask(deployment, deployment.ledger, "tenant", name, time.time(), kind=TenantStatus)
 
 
-async def _ask_tenants(
-    deployment: Deployment, waiting: list[str], *, may_be_old: bool
-) -> list[TenantStatus]:
+async def _ask_tenants(deployment: Deployment, waiting: list[str]) -> list[TenantStatus]:
     """A page at a time, since thousands of tenants' budgets do not fit one payload."""
     ask_page = partial(
         ask, deployment, deployment.ledger, "tenants", waiting, kind=list[TenantStatus]
     )
-    if may_be_old:  # A ledger of release 0.1 takes no further argument, and has no budgets.
-        tenants = await ask_page()
-        if not any(tenant.limits for tenant in tenants):
-            return tenants
     tenants = page = await ask_page(time.time(), "", _TENANTS_AT_ONCE)
     while len(page) == _TENANTS_AT_ONCE:
         page = await ask_page(time.time(), page[-1].name, _TENANTS_AT_ONCE)
@@ -88,7 +77,7 @@ async def status(deployment: Deployment, configured: set[str]) -> DeploymentStat
         providers = [answer for answer in answers if answer]
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
         files = await files_in_force(ledger)
-        tenants = await _ask_tenants(deployment, list(waiting), may_be_old=files is None)
+        tenants = await _ask_tenants(deployment, list(waiting))
     for tenant in tenants:
         tenant.waiting = waiting[tenant.name]
     shut_out = {tenant.name for tenant in tenants if tenant.quota == 0}

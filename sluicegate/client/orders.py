@@ -3,7 +3,6 @@
 import asyncio
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +33,6 @@ from sluicegate.model.reports import Change
 from sluicegate.store.changes import read_entries, with_ids
 from sluicegate.store.controls import has_admission, note_change
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.metering import start_metering
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.singletons import Replaced, TenantChanges
@@ -42,22 +40,15 @@ from sluicegate.store.updates import send_update
 
 _IN_FLIGHT = 0.25
 """For a request that left at the last moment to arrive."""
-_NEW_TERMS = ("budget", "over_budget", "timezone")
-"""Release 0.1 refuses these keys."""
 
 
-async def tell(
-    deployment: Deployment, provider: str, order: Control, *, metered: bool = False
-) -> Change:
+async def tell(deployment: Deployment, provider: str, order: Control) -> Change:
     """Once this returns, every later decision takes the order into account. It needs no worker."""
     admission = deployment.admission(provider)
     with reaching_temporal():
         if not await has_admission(deployment, provider):
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
-    if metered:
-        async with needing_a_worker(deployment, WORKER_TIMEOUT):
-            await start_metering(admission, until_found=True)
     id, change = uuid.uuid4().hex, asked_for(provider, order, time.time())
 
     async def signal() -> bool:
@@ -109,23 +100,14 @@ async def set_tenants(
 ) -> list[Change]:
     """A value that is left out stays as it is, and None returns it to the layer below."""
     values: dict[str, dict[str, Any]] = {}
-    removed: defaultdict[str, list[str]] = defaultdict(list)
     for name, limits in tenants.items():
-        values[name] = {}
-        for key in sorted(limits.model_fields_set):
-            if (value := getattr(limits, key)) is None and key in _NEW_TERMS:
-                removed[name].append(key)
-            else:
-                values[name][key] = list(map(str, value)) if key == "budget" else value
-    changes = TenantChanges.model_validate(
-        {"tenants": values, "removed": removed, "replace": replace, "layer": layer}
-    )
+        given = {key: getattr(limits, key) for key in sorted(limits.model_fields_set)}
+        if given.get("budget") is not None:
+            given["budget"] = list(map(str, given["budget"]))
+        values[name] = given
+    changes = TenantChanges.model_validate({"tenants": values, "replace": replace, "layer": layer})
     # An update that waits for a worker cannot be taken back, so none is sent without one.
     await require_worker(deployment)
-    if any(key in _NEW_TERMS for each in values.values() for key in each):
-        async with needing_a_worker(deployment, WORKER_TIMEOUT):
-            with reaching_temporal():
-                await start_metering(deployment.ledger)
     asked = with_ids(_entries(changes, None, by))
     try:
         async with sending(deployment, asked), awaiting_worker(deployment):

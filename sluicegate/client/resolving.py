@@ -118,7 +118,7 @@ async def _confirmed(deployment: Deployment, job: JobRecord, job_id: str) -> Pol
             result_type=PollReport,
             id=names.confirmation(call.task_id),
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
-            task_queue=names.task_queue,
+            task_queue=names.work_queue,
             static_summary=f"Polls the job that was named for task {code(call.task_id)}",
         )
     except WorkflowFailureError as error:

@@ -64,8 +64,8 @@ async def last_life(
 async def restart(deployment: Deployment, life: TaskSummary, past: Inheritance) -> None:
     if past.spec is None:
         raise BadInput(f"task {life.id!r} cannot run, since its input is not valid")
-    succeeded, metered = life.status is Status.SUCCEEDED, past.details.metered
+    succeeded = life.status is Status.SUCCEEDED
     try:
-        await start_run(deployment, past.spec, life.id, past, succeeded=succeeded, metered=metered)
+        await start_run(deployment, past.spec, life.id, past, succeeded=succeeded)
     except WorkflowAlreadyStartedError:
         raise BadInput(f"task {life.id!r} has just been started again by someone else") from None

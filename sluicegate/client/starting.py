@@ -21,14 +21,12 @@ from sluicegate.store.shapes import Inheritance, first_memo
 from sluicegate.store.tasks import describe_task, read_details, read_request
 
 
-async def start(
-    deployment: Deployment, spec: TaskSpec, alike: Collection[str] = (), *, metered: bool
-) -> Task:
+async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] = ()) -> Task:
     """Start a checked task, or return the first with its id. `alike` handlers count as the same."""
     id = spec.id or uuid.uuid4().hex
     with reaching_temporal():
         try:
-            await start_run(deployment, spec, id, metered=metered)
+            await start_run(deployment, spec, id)
         except WorkflowAlreadyStartedError:
             first = await read_request(deployment, id)
             details = await read_details(await describe_task(deployment, id))
@@ -60,7 +58,6 @@ async def start_run(
     past: Inheritance | None = None,
     *,
     succeeded: bool = False,
-    metered: bool = False,
 ) -> None:
     """A run with a `past` replaces a failed one only, unless that is known to have `succeeded`."""
     summary = TaskSummary.of(spec, id, datetime.now(UTC))
@@ -73,9 +70,7 @@ async def start_run(
         id=deployment.names.task(id),
         task_queue=deployment.names.task_queue,
         id_reuse_policy=again if past else policy.REJECT_DUPLICATE,
-        memo=first_memo(
-            summary, past.details if past else None, metered=metered or bool(spec.usage)
-        ),
+        memo=first_memo(summary, past.details if past else None),
         static_summary=spec.headline(),
     )
     attributes: list[SearchAttributePair[Any]] = [*search_attributes(summary)]

@@ -161,12 +161,6 @@ class Catalog:
         """What a task is expected to use, with `tasks` and priced units. Raises `InvalidTask`."""
         return self.check_and_estimate(spec, None)[1].usage
 
-    def is_metered(self, spec: TaskSpec) -> bool:
-        """Whether a checked task has a unit, a pool or a limit that release 0.1 does not know."""
-        estimator = self.handlers[spec.handler].estimator
-        has_units = spec.usage or estimator.open or len(estimator.units) > 1
-        return bool(has_units or self._is_pooled(spec) or self._rules(spec))
-
     def tenants(self) -> dict[str, TenantTerms]:
         terms = {
             name: TenantTerms(t.quota, t.weight, t.budget, t.over_budget, t.timezone)
@@ -227,7 +221,7 @@ class Catalog:
             job_timeout=parse_duration(handler.job_timeout),
             idempotent=handler.idempotent or handler.on_unknown == "resend",
             can_find=handler.can_find,
-            usage=usage if self.is_metered(spec) else {},
+            usage=usage,
             lacking=sorted(lacking),
             pooled=self._is_pooled(spec),
             public_url=self.config.public_url,
@@ -315,7 +309,7 @@ class Catalog:
         return bool(pooled and not spec.account)
 
     def _rules(self, spec: TaskSpec) -> list[Rule]:
-        """The file's limits on a checked task, but for those that release 0.1 has too."""
+        """The file's limits on a checked task's cost."""
         tenant = spec.tenant and (spec.tenant if spec.tenant in self.config.tenants else "*")
         return self._rules_for(spec.handler, spec.provider or "", spec.account, tenant)
 

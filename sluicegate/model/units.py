@@ -8,7 +8,6 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
-from sluicegate.model.arrays import extended
 from sluicegate.model.errors import BadInput
 from sluicegate.model.usage import (
     NUMBER,
@@ -96,7 +95,6 @@ def utc(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-@extended(after=2)
 class Window(NamedTuple):
     """At most `limit` of a unit in any `seconds`. For tasks, each request counts."""
 

@@ -14,7 +14,7 @@ from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW
-from sluicegate.store.queries import OPEN, SENT, quoted, runs_on
+from sluicegate.store.queries import OPEN, SENT, one_of, quoted
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.slots import reconcile
 
@@ -83,7 +83,8 @@ class Audit:
 
     async def _open_workflows(self) -> dict[str, int]:
         """When each job workflow, and each task that shows a job, began its current run, in ms."""
-        ours = runs_on(self._deployment.names.task_queue)
+        names = self._deployment.names
+        ours = f"TaskQueue IN {one_of([names.task_queue, names.work_queue])}"
         query = f"{ours} AND {OPEN} AND (WorkflowType = {quoted(JOB_WORKFLOW)} OR {SENT})"
         pages = []
         with warning_on_failure("list running tasks"):  # every holder is then a suspect

@@ -28,7 +28,7 @@ async def take_census(deployment: Deployment, provider: str, sends_since: float)
         f"({with_name(PROVIDER, provider)} OR {PROVIDER.name} IS NULL) AND "
         f"(ExecutionStatus IN ('Running', 'Terminated', 'TimedOut') OR CloseTime > {since})"
     )
-    jobs = f"{runs_on(names.task_queue, JOB_WORKFLOW)} AND ExecutionStatus != 'Completed'"
+    jobs = f"{runs_on(names.work_queue, JOB_WORKFLOW)} AND ExecutionStatus != 'Completed'"
     # Tasks first, since a slot only ever passes from a task to a job workflow unannounced.
     for query, count in ((tasks, counter.count_task), (jobs, counter.count_job_workflow)):
         # Ids first: a task that closes moves in the list, and could be missed while we read.

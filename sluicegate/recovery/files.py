@@ -6,7 +6,6 @@ a query on that queue is answered, so a worker writes nothing to stay live.
 
 import asyncio
 import hashlib
-from collections import defaultdict
 from contextlib import suppress
 from datetime import timedelta
 
@@ -19,7 +18,6 @@ from sluicegate.admission.messages import Configure, Lapse
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.metering import start_metering
 from sluicegate.store.missing import describe
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.singletons import FilesInForce, LedgerSettings, files_in_force
@@ -44,40 +42,12 @@ class WorkerFile:
         self._deployment = deployment
         self.limits = {provider: catalog.limits(provider) for provider in catalog.providers}
         self.tenants = catalog.tenants()
-        self._gives_units = any(len(h.estimator.units) > 1 for h in catalog.handlers.values())
         self._handlers = sorted(catalog.handlers)
         content = to_json([self.limits, self.tenants, self._handlers])
         self.digest = hashlib.sha256(content).hexdigest()[:16]
-        self._metered: set[str | None] = set()
-        self._metering: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._seen: dict[str | None, FilesInForce] = {}
-        self._unmarked: dict[str | None, tuple[str, int]] = {}
-        """The latest run that showed no files, and in how many checks."""
 
-    def has_new_limits(self, provider: str | None) -> bool:
-        """Whether release 0.1 could not read them."""
-        if provider is None:
-            return any(terms.metered for terms in self.tenants.values())
-        return self.limits[provider].metered
-
-    def counts_usage(self, provider: str | None) -> bool:
-        return self._gives_units or self.has_new_limits(provider)
-
-    async def meter(self, provider: str | None) -> None:
-        """Return once costs are counted under this file's limits, whichever workers are running."""
-        async with self._metering[provider]:
-            if provider not in self._metered:
-                await self.announce(provider, metered=True)
-
-    async def announce(self, provider: str | None, *, metered: bool = False) -> None:
-        deployment, metered = self._deployment, metered or self.has_new_limits(provider)
-        if metered:
-            await start_metering(deployment.admission(provider) if provider else deployment.ledger)
-        await self._configure(provider)
-        if metered:
-            self._metered.add(provider)
-
-    async def _configure(self, provider: str | None) -> None:
+    async def announce(self, provider: str | None) -> None:
         if provider is not None:
             await self._deployment.tell(provider, [Configure(self.limits[provider], self.digest)])
             return
@@ -91,7 +61,6 @@ class WorkerFile:
 
     async def keep_in_force(self, provider: str | None, run: WorkflowExecutionDescription) -> None:
         if (files := await files_in_force(run)) is None:
-            await self._replace_legacy_run(provider, run)
             return
         before, self._seen[provider] = self._seen.get(provider), files
         if files.differ != bool(before and before.differ):
@@ -126,16 +95,6 @@ class WorkerFile:
             await self._deployment.ledger.signal("lapse", digest)
         else:
             await self._deployment.tell(provider, [Lapse(digest)])
-
-    async def _replace_legacy_run(
-        self, provider: str | None, run: WorkflowExecutionDescription
-    ) -> None:
-        """End a run that release 0.1 began. At the first sight it may just not have begun."""
-        last, checks = self._unmarked.get(provider, ("", 0))
-        checks = checks + 1 if last == run.run_id else 1
-        if checks == 2:
-            await self._deployment.temporal.get_workflow_handle(run.id).signal("roll_over")
-        self._unmarked[provider] = run.run_id, checks
 
     async def _answers(self, digest: str) -> bool:
         temporal, name = self._deployment.temporal, self._deployment.names.beacon(digest)

@@ -30,4 +30,4 @@ async def renew_old_runs(deployment: Deployment) -> None:
         for run in await first_page(deployment, f"{runs} AND {OPEN} AND StartTime < {at(before)}"):
             id, run_id = run.execution.workflow_id, run.execution.run_id
             with unless_missing():
-                await deployment.temporal.get_workflow_handle(id, run_id=run_id).signal("roll_over")
+                await deployment.temporal.get_workflow_handle(id, run_id=run_id).signal("end_run")

@@ -60,6 +60,8 @@ async def read_remains(
         handle = deployment.temporal.get_workflow_handle(id, run_id=each.execution.run_id)
         if (run := await describe(handle)) is None or run.close_time is None:
             continue
+        if run.task_queue != deployment.names.admission_queue:
+            break  # This run and those before it are of an earlier format.
         history = await handle.fetch_history()
         if was_reset(run, history.events[0]):
             continue

@@ -38,7 +38,7 @@ from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import ADMISSION_WORKFLOW, PROVIDER
+from sluicegate.store.names import ADMISSION_WORKFLOW, LEDGER_WORKFLOW, PROVIDER
 from sluicegate.store.queries import OPEN, SENT, has_name, runs_on, with_name
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
@@ -74,12 +74,12 @@ class Restarter:
     async def start_admission(self, provider: str, last: Run) -> None:
         handle = self._deployment.admission(provider)
         if state := await self._admission_state(handle, provider, last):
-            await self._start(handle, AdmissionWorkflow, state, last, admission_summary(provider))
+            await self._start(handle, state, last)
 
     async def start_ledger(self, last: Run) -> None:
         handle = self._deployment.ledger
         if state := await self._ledger_state(handle, last):
-            await self._start(handle, LedgerWorkflow, state, last, LEDGER_SUMMARY)
+            await self._start(handle, state, last)
 
     async def _admission_state(self, handle: Handle, provider: str, last: Run) -> bytes | None:
         remains = await read_remains(self._deployment, AdmissionWorkflow, handle.id, last)
@@ -87,7 +87,6 @@ class Restarter:
             return remains.state
         epoch, limits = uuid.uuid4().hex[:12], self._file.limits[provider]
         blank = AdmissionState(provider, epoch, limits=limits, files={self._file.digest: limits})
-        blank.version = 2 if limits.metered else 1
         if not (last or remains or await self._has_admitted(provider)):
             return STATE.pack(blank)
         if await _overtaken(handle, last):
@@ -100,9 +99,8 @@ class Restarter:
         windows = (*old.limits.rate, *(old.rate_override or ()))
         longest = max((window.seconds for window in windows), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
-        if old.metered or (not remains and self._file.counts_usage(provider)):
-            until, old.version = remains.until if remains else 0, 2
-            recount_admission(old, until, await bought_since(self._deployment, until))
+        until = remains.until if remains else 0
+        recount_admission(old, until, await bought_since(self._deployment, until))
         state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
         if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
@@ -144,7 +142,7 @@ class Restarter:
         for provider in self._file.limits.keys() - borrowed.keys():
             if await has_admission(deployment, provider):
                 return None  # it was deleted too, and knows its tenants' slots once it is rebuilt
-        if old.version > 1 or (not remains and borrowed and self._file.counts_usage(None)):
+        if remains or borrowed:
             await self._recount(old, remains.until if remains else 0, borrowed)
         if await _overtaken(handle, last):
             return None
@@ -163,7 +161,6 @@ class Restarter:
         saved, notes = await read_controls(self._deployment, handle.id)
         caught_up = kind.catch_up(saved or packer.pack(old), [Signal(*note) for note in notes])
         copy = packer.unpack(caught_up)
-        copy.version = max(copy.version, old.version)
         return replace(old, **controls_of(copy)), bool(saved)
 
     async def _recount(self, old: LedgerState, until: float, providers: Iterable[str]) -> None:
@@ -175,27 +172,34 @@ class Restarter:
             reserved[provider] = await query("reserved", result_type=dict[str, Dated])
             holders = await query("grants", result_type=dict[str, Holder])
             reserving |= {grant for grant, holder in holders.items() if holder.reserved}
-        old.version = 2
         bought = await bought_since(self._deployment, until)
         recount_ledger(old, until, bought, reserved, reserving, corrections)
 
-    async def _start(
-        self, handle: Handle, kind: Singleton, state: bytes, last: Run, summary: str
-    ) -> None:
+    async def _start(self, handle: Handle, state: bytes, last: Run) -> None:
         if await _overtaken(handle, last):
             return
-        with suppress(WorkflowAlreadyStartedError):
-            await self._deployment.temporal.start_workflow(
-                kind.run,
-                args=[state],
-                id=handle.id,
-                task_queue=self._deployment.names.admission_queue,
-                task_timeout=_TASK_TIMEOUT,
-                static_summary=summary,
-                memo={SUMMARY_MEMO: summary},
-            )
-            if last:
-                log.warning("%s had closed, and goes on from where it was", handle.id)
+        if await start_singleton(self._deployment, handle.id, state) and last:
+            log.warning("%s had closed, and goes on from where it was", handle.id)
+
+
+async def start_singleton(deployment: Deployment, id: str, state: bytes) -> bool:
+    """Start the ledger or an admission. False if it is running already."""
+    names = deployment.names
+    kind, summary = LEDGER_WORKFLOW, LEDGER_SUMMARY
+    if id != names.ledger:
+        kind, summary = ADMISSION_WORKFLOW, admission_summary(names.provider(id))
+    with suppress(WorkflowAlreadyStartedError):
+        await deployment.temporal.start_workflow(
+            kind,
+            args=[state],
+            id=id,
+            task_queue=names.admission_queue,
+            task_timeout=_TASK_TIMEOUT,
+            static_summary=summary,
+            memo={SUMMARY_MEMO: summary},
+        )
+        return True
+    return False
 
 
 async def _overtaken(handle: Handle, last: Run) -> bool:

@@ -33,7 +33,7 @@ _START_PATIENCE = 10.0
 _LEDGER_PATIENCE = timedelta(seconds=2)
 _SUSPECT_AFTER = 1
 _STUCK_AFTER = 5
-"""Failures in a row of one workflow task. A few are routine while two releases run at once."""
+"""Failures in a row of one workflow task."""
 
 
 class Supervisor:
@@ -68,23 +68,21 @@ class Supervisor:
 
         gauges = Gauges(self._deployment)
         for provider in providers:
-            self._spawn(
-                _every(_GAUGE_INTERVAL, "read the gauges", partial(gauges.update, provider))
-            )
+            self.spawn(_every(_GAUGE_INTERVAL, "read the gauges", partial(gauges.update, provider)))
             if handlers_with_fallbacks(self._catalog):
                 check = Fallback(self._deployment, self._catalog, provider).check
-                self._spawn(_every(_CHECK_INTERVAL, f"check the fallbacks of {provider}", check))
-        self._spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
+                self.spawn(_every(_CHECK_INTERVAL, f"check the fallbacks of {provider}", check))
+        self.spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
         shared = partial(in_turns, self._deployment, self._identity)
-        self._spawn(shared("audit the slots", Audit(self._deployment).round))
+        self.spawn(shared("audit the slots", Audit(self._deployment).round))
         if self._catalog.config.on_final:
-            self._spawn(shared("find terminated tasks", Terminated(self._deployment).round))
+            self.spawn(shared("find terminated tasks", Terminated(self._deployment).round))
         if self._deployment.encrypted:
             renew = partial(old_runs.renew_old_runs, self._deployment)
-            self._spawn(_every(old_runs.INTERVAL, "end old runs", renew))
+            self.spawn(_every(old_runs.INTERVAL, "end old runs", renew))
         if any(provider.poll_rate for provider in providers.values()):
             await self._share_poll_rates()
-            self._spawn(_every(_CHECK_INTERVAL, "count the workers", self._share_poll_rates))
+            self.spawn(_every(_CHECK_INTERVAL, "count the workers", self._share_poll_rates))
 
     async def stop(self) -> None:
         for duty in self._duties:
@@ -103,7 +101,7 @@ class Supervisor:
 
         first = {provider: asyncio.get_running_loop().create_future() for provider in providers}
         for provider, checked in first.items():
-            self._spawn(watch(provider, checked))
+            self.spawn(watch(provider, checked))
         await asyncio.wait(first.values(), timeout=_START_PATIENCE)
 
     async def _check(self, provider: str | None) -> None:
@@ -111,6 +109,8 @@ class Supervisor:
         run = await describe(
             deployment.ledger if provider is None else deployment.admission(provider)
         )
+        if run and run.task_queue != deployment.names.admission_queue:
+            return  # It is of an earlier format, and the upgrade will start it again.
         if run is None or run.close_time:
             if provider is None:
                 await self._restarter.start_ledger(run)
@@ -144,7 +144,8 @@ class Supervisor:
             if config.poll_rate:
                 self._tracker.share_poll_rate(provider, workers)
 
-    def _spawn(self, duty: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, duty: Coroutine[Any, Any, None]) -> None:
+        """Run a duty until the worker stops."""
         self._duties.append(asyncio.create_task(duty))
 
 

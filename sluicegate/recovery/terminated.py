@@ -60,7 +60,8 @@ class Terminated:
         if not await describe(handle(deployment.names.on_final(id.run_id))):
             with unless_missing():
                 run = await handle(id.workflow_id, run_id=id.run_id).describe()
-                await settle_on_final(deployment, run)
+                if not run.raw_description.workflow_extended_info.reset_run_id:
+                    await settle_on_final(deployment, run)
 
     async def _move_bookmark(self, until: float) -> None:
         with suppress(WorkflowAlreadyStartedError):  # by another worker, this very moment

@@ -106,10 +106,10 @@ class Deployment:
         """Returns when the messages are in admission's history, which needs no worker."""
         await self.admission(provider).signal("receive", messages)
 
-    async def tell_once(self, provider: str, messages: Sequence[Message], signal: str) -> None:
+    async def tell_once(self, provider: str, messages: Sequence[Message]) -> None:
         """Without the SDK's retry, which waits a second if admission is continuing as new."""
         id = self.names.admission(provider)
-        await self.signal_once(id, signal, messages, str(uuid.uuid4()), retry=False)
+        await self.signal_once(id, "receive", messages, str(uuid.uuid4()), retry=False)
 
     async def signal_once(
         self, id: str, signal: str, argument: object, request_id: str, *, retry: bool = True

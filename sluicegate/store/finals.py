@@ -4,7 +4,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from temporalio.common import WorkflowIDReusePolicy
@@ -15,11 +15,10 @@ from sluicegate.store.markers import local_result
 from sluicegate.store.names import (
     ANNOUNCE_ACTIVITY,
     CHECK_ACTIVITY,
-    DISMISS_ACTIVITY,
     FINAL_BATCH_WORKFLOW,
     FINAL_WORKFLOW,
+    IS_SET_ACTIVITY,
 )
-from sluicegate.store.shapes import Opening
 
 
 class Ended(NamedTuple):
@@ -48,7 +47,7 @@ async def start_batch(deployment: Deployment, runs: list[Ended]) -> str:
 async def start_alone(deployment: Deployment, run: Ended) -> None:
     """Give the run a workflow that tries until the call succeeds, unless it has had one."""
     id = deployment.names.on_final(run.run_id)
-    await _start(deployment, FINAL_WORKFLOW, id, [*run, True], "Calls on_final until it succeeds")
+    await _start(deployment, FINAL_WORKFLOW, id, [*run], "Calls on_final until it succeeds")
 
 
 async def settle_on_final(deployment: Deployment, run: WorkflowExecution) -> list[str]:
@@ -67,13 +66,17 @@ async def _read_announcement(deployment: Deployment, run: WorkflowExecution) -> 
     said = Announcement()
     async for event in deployment.handle(run).fetch_history_events():
         result = partial(local_result, deployment, run, event)
-        if opening := Opening.of(await result(CHECK_ACTIVITY, dict)):
-            said.wanted = opening.verdict.on_final
-        elif await result(DISMISS_ACTIVITY, bool):
+        if verdict := await result(CHECK_ACTIVITY, dict):
+            said.wanted = verdict.get("announce") or _wanted_in_format_2(verdict)
+        elif await result(IS_SET_ACTIVITY, bool):
             said.wanted = True
         elif batch := await result(ANNOUNCE_ACTIVITY, str):
             said.batches.append(batch)
     return said
+
+
+def _wanted_in_format_2(check: dict[str, Any]) -> bool:
+    return bool(check.get("verdict", {}).get("on_final"))
 
 
 async def _start(
@@ -84,7 +87,7 @@ async def _start(
             workflow,
             args=args,
             id=id,
-            task_queue=deployment.names.task_queue,
+            task_queue=deployment.names.work_queue,
             id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
             static_summary=summary,
         )

@@ -35,8 +35,7 @@ _IN_MEMO: Any = {
     },
     "ending": {"status", "error", "job_id", "provider_status", "result_pages"},
 }
-"""A memo is written only when it differs, so a change to this list breaks the replay of old runs.
-It leaves out what may be large, since lists of workflows include their memos."""
+"""It leaves out what may be large, since lists of workflows include their memos."""
 
 
 class Ending(BaseModel):
@@ -74,7 +73,6 @@ class Call(BaseModel):
     purchase: str | None = None
     """The grant that the job is paid under, through all the lives of its task."""
     estimate: dict[str, Amount] = {}
-    """Empty for a task that has no unit but `tasks`, and no limit that 0.1 lacks."""
 
     @property
     def mark(self) -> str:
@@ -86,7 +84,7 @@ class Call(BaseModel):
         return (ending and ending.usage) or self.estimate or {TASKS: Decimal(1)}
 
     def used(self, usage: dict[str, Decimal]) -> Used | None:
-        """Tell admission of the usage, unless a worker of 0.1 has dropped what it was part of."""
+        """Tell admission of the usage. A job that an earlier format bought may name no purchase."""
         return Used(self.purchase, usage) if self.purchase else None
 
 
@@ -225,7 +223,7 @@ class Checkpoint(BaseModel):
 
     @classmethod
     def of(cls, heartbeat: Sequence[Any]) -> Self:
-        # The workers of 0.1.0 write a plain string, which says "sending" and no more.
+        # Format 1 has a plain string, which says "sending" and no more.
         saved = heartbeat and isinstance(heartbeat[0], dict)
         return cls.model_validate(heartbeat[0]) if saved else cls()
 

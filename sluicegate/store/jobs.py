@@ -38,7 +38,6 @@ from sluicegate.store.shapes import (
     Carried,
     FindOrder,
     HandOver,
-    Opening,
     SubmitOrder,
     TrackOrder,
 )
@@ -78,9 +77,9 @@ async def find_job(deployment: Deployment, run: WorkflowExecutionDescription) ->
 
 
 async def trace_job(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace:
-    trace = await _scan(deployment, run)
+    trace = await scan(deployment, run)
     if trace.was_reset:
-        trace = await _before_reset(deployment, run) or trace
+        trace = await before_reset(deployment, run) or trace
     job = trace.job
     if job and not job.ending and (watcher := await describe(deployment.job(job.grant))):
         latest = (await read_hand_over(deployment, watcher)).custody
@@ -96,7 +95,7 @@ async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescr
     order: HandOver = (await deployment.input(handle, HandOver))[0]
     if watcher.status == WorkflowExecutionStatus.COMPLETED:
         order.custody = JobRecord.model_validate(await read_outcome(deployment, handle))
-    elif shown := await _shown_job(watcher):
+    elif shown := await shown_job(watcher):
         # A memo has no result, so a job that has just ended is polled once more.
         order.custody.tracking = shown.tracking
     return order
@@ -134,7 +133,7 @@ async def has_unheard_submit(deployment: Deployment, run: WorkflowExecutionDescr
     return unheard
 
 
-async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
+async def before_reset(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace | None:
     """The last run that no reset made. A reset run has a copy of an old past, and adds nothing."""
     for _ in range(_INDEX_SECONDS):
         runs = await deployment.runs_of(run.id)
@@ -145,16 +144,17 @@ async def _before_reset(deployment: Deployment, run: WorkflowExecutionDescriptio
         raise Unavailable(f"Temporal has not yet indexed the runs of {run.id}")
     for each in runs:
         described = await describe(deployment.handle(each))
-        if described and not (trace := await _scan(deployment, described)).was_reset:
+        if described and not (trace := await scan(deployment, described)).was_reset:
             return trace
     return None
 
 
-async def _scan(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace:
-    scan = _Scan(deployment, run)
+async def scan(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace:
+    """What this very run says, even if it is a reset's copy."""
+    reader = _Scan(deployment, run)
     async for event in deployment.handle(run).fetch_history_events():
-        await scan.read(event)
-    return await scan.finish()
+        await reader.read(event)
+    return await reader.finish()
 
 
 class _Scan:
@@ -177,7 +177,7 @@ class _Scan:
         about = getattr(event, kind)
         scheduled = getattr(about, "scheduled_event_id", event.event_id)
         if kind == "activity_task_scheduled_event_attributes":
-            self._activities[scheduled] = _context(trace.run, about, about.task_queue.name)
+            self._activities[scheduled] = activity_context(trace.run, about, about.task_queue.name)
             trace.first_activity = trace.first_activity or event.event_time.ToSeconds()
 
         async def decode(payloads: Sequence[Payload], *types: Any) -> list[Any]:
@@ -190,11 +190,14 @@ class _Scan:
                 trace.was_reset = was_reset(trace.run, event)
                 trace.request, *more = await decode(about.input.payloads) or [None]
                 trace.carried = Carried.of(more)
-                trace.job = trace.carried.earlier
+                trace.job = job = trace.carried.earlier
+                if job and trace.carried.resumed:
+                    trace.received |= {job.grant, job.attempt}
+                    trace.sent |= {job.grant, job.attempt}
             case "marker_recorded" if trace.carried.earlier:
                 check = await local_result(self._deployment, trace.run, event, CHECK_ACTIVITY, dict)
-                if (opening := Opening.of(check)) and opening.polled:
-                    self._polled(opening.polled)
+                if check and check.get("polled"):
+                    self._polled(PollReport.model_validate(check["polled"]))
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
                 [order] = await decode(about.input.payloads, SubmitOrder)
                 self._submits[event.event_id] = self._last_order = order
@@ -251,7 +254,7 @@ class _Scan:
         if polled := heartbeats.get(TRACK_ACTIVITY):
             self._polled(PollReport(tracking=Tracking.model_validate(polled[0])))
         # A job that was taken back has a new grant, and a hold shrinks once the answer is in.
-        shown = await _shown_job(run)
+        shown = await shown_job(run)
         if trace.job and shown and (self._last_order is None or trace.job.same_as(shown)):
             trace.job.grant, trace.job.unknown_hold = shown.grant, shown.unknown_hold
         return trace
@@ -282,7 +285,7 @@ async def _heartbeats(
     stopping = PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED
     return {
         pending.activity_type.name: await deployment.decode_activity(
-            _context(run, pending, pending.activity_options.task_queue.name),
+            activity_context(run, pending, pending.activity_options.task_queue.name),
             pending.heartbeat_details.payloads,
         )
         for pending in run.raw_description.pending_activities
@@ -291,7 +294,7 @@ async def _heartbeats(
     }
 
 
-def _context(
+def activity_context(
     run: WorkflowExecution, activity: Any, task_queue: str
 ) -> ActivitySerializationContext:
     """`activity` is Temporal's account of one that is scheduled or pending."""
@@ -306,6 +309,6 @@ def _context(
     )
 
 
-async def _shown_job(run: WorkflowExecution) -> JobRecord | None:
+async def shown_job(run: WorkflowExecution) -> JobRecord | None:
     stored = await run.memo_value(JOB_MEMO, None)
     return JobRecord.model_validate(stored) if stored else None

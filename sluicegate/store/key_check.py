@@ -141,7 +141,7 @@ class KeyCheck(client.Interceptor):
         page, ledger = await asyncio.gather(*map(describe, handles))
         if page:
             return KeyRecord.model_validate(await _decoded(page, _MEMO))
-        # Workers without a codec write no record, and nor did release 0.1.
+        # Workers without a codec write no record, and format 1 has none.
         if ledger is None:
             return None
         await _decoded(ledger, DIRECTORY_MEMO)

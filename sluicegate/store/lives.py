@@ -10,7 +10,7 @@ from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
 from sluicegate.store.slots import keep_watching
 from sluicegate.store.tasks import parse_request, read_memos, read_purchases
 
-_KEPT = {"first_handler", "first_account", "metered"}
+_KEPT = {"first_handler", "first_account"}
 
 
 async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:

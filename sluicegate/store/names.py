@@ -9,11 +9,15 @@ from temporalio.common import SearchAttributeKey, SearchAttributePair
 
 from sluicegate.model.records import TaskSummary
 
+FORMAT = 3
+"""Of all that workflows store. `upgrade/` starts the runs of earlier formats again in this one."""
+
 TASK_WORKFLOW = "SluicegateTask"
 ADMISSION_WORKFLOW = "SluicegateAdmission"
 LEDGER_WORKFLOW = "SluicegateLedger"
 CONTROLS_WORKFLOW = "SluicegateControls"
 CHANGES_WORKFLOW = "SluicegateChanges"
+UPGRADE_WORKFLOW = "SluicegateUpgrade"
 JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
 CONFIRM_WORKFLOW = "SluicegateConfirm"
@@ -25,7 +29,7 @@ SUBMIT_ACTIVITY = "sluicegate.submit"
 FIND_ACTIVITY = "sluicegate.find"
 TRACK_ACTIVITY = "sluicegate.track"
 ANNOUNCE_ACTIVITY = "sluicegate.announce"
-DISMISS_ACTIVITY = "sluicegate.dismiss_on_final"
+IS_SET_ACTIVITY = "sluicegate.on_final_is_set"
 
 ADMISSION_WAIT = "sluicegate_admission_wait_seconds"
 """The one metric that a worker's runtime has to know by name, to give it buckets."""
@@ -35,7 +39,7 @@ HANDLER = SearchAttributeKey.for_keyword("SluicegateHandler")
 PROVIDER = SearchAttributeKey.for_keyword("SluicegateProvider")
 TENANT = SearchAttributeKey.for_keyword("SluicegateTenant")
 ACCOUNT = SearchAttributeKey.for_keyword("SluicegateAccount")
-"""It holds a `digest`, since encryption hides accounts' names. Release 0.1 did not set it."""
+"""It holds a `digest`, since encryption hides accounts' names. Format 1 has none."""
 FIRST_RUN = SearchAttributeKey.for_bool("SluicegateFirstRun")
 """Set by a client that creates a task. Such a run follows no other, it started when its task was
 created, and it has an `ACCOUNT` unless the task has none. Any other run has to be read to know."""
@@ -69,13 +73,18 @@ class Names:
     task_queue: str
 
     @property
+    def work_queue(self) -> str:
+        """For all but tasks' own workflows and pages. Workers of other formats do not serve it."""
+        return f"{self.task_queue}/{FORMAT}"
+
+    @property
     def admission_queue(self) -> str:
         """Apart, so that a flood of tasks can neither evict nor delay admission."""
-        return f"{self.task_queue}/admission"
+        return f"{self.work_queue}/admission"
 
     def handler_queue(self, handler: str) -> str:
         """One each, so that a call waits for a worker that has its handler."""
-        return f"{self.task_queue}/handler/{handler}"
+        return f"{self.work_queue}/handler/{handler}"
 
     @property
     def ledger(self) -> str:
@@ -84,6 +93,10 @@ class Names:
     @property
     def changes(self) -> str:
         return f"{self.task_queue}/changes"
+
+    @property
+    def upgrade(self) -> str:
+        return f"{self.task_queue}/upgrade"
 
     @property
     def keys(self) -> str:

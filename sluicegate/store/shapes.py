@@ -15,7 +15,7 @@ from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import POOL, Entry, Grant, Settle
 from sluicegate.model.records import JobSummary, Record, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
-from sluicegate.model.usage import Amount, total
+from sluicegate.model.usage import TASKS, Amount, total
 from sluicegate.store.job_record import Call, JobRecord, PollReport, Tracking
 
 SUMMARY_MEMO = "sluicegate.task"
@@ -38,7 +38,7 @@ class Plan(BaseModel):
     can_find: bool = False
     policy: bool = False
     usage: dict[str, Amount] = {}
-    """The estimate. It is empty only if release 0.1 could run the task as well."""
+    """The estimate."""
     lacking: list[str] = []
     """The units that its job will use, and that have no estimate."""
     pooled: bool = False
@@ -46,7 +46,8 @@ class Plan(BaseModel):
 
     @property
     def cost(self) -> str:
-        return encode(self.usage, self.lacking) if self.usage else ""
+        plain = self.usage.keys() <= {TASKS} and not self.lacking
+        return "" if plain else encode(self.usage, self.lacking)
 
     @property
     def account(self) -> str:
@@ -67,37 +68,28 @@ class CheckOrder(BaseModel):
     entry: Entry | None = None
     """To put in line if the task passes, which saves it a step of its own."""
     opening: bool = False
-    """Answer with an `Opening`."""
+    """It is the run's first check."""
     failed: JobRecord | None = None
     """The job of an earlier life, to poll once. `entry` holds only if that shows it failed."""
+    plan: Plan | None = None
+    """The one that the task's job was bought under. It stands, whatever the file says now."""
 
 
 class Verdict(BaseModel):
     """A worker's check of a task. With neither plan nor problem, the worker lacks its handler."""
 
-    on_final: bool
+    announce: bool
+    """The run is to tell `on_final` of its end."""
+    format: Literal[3] = 3
+    """Every run begins with a verdict, which no other format can read. So a run is only ever
+    advanced by workers of the format that began it."""
     plan: Plan | None = None
     problem: str | None = None
-
-
-class Opening(BaseModel):
-    """The answer to a run's first check, where a run of 0.1.0 has a bare `Verdict`.
-
-    It tells the two kinds of run apart. A worker of 0.1.0 cannot read it, and so leaves the run
-    to workers that know the steps which follow.
-    """
-
-    verdict: Verdict
     grant: Grant | None = None
     repeats: bool = False
     """A plain Temporal client has started the task again, so it must take over its past."""
     polled: PollReport | None = None
     """Of the order's failed job, unless the provider was slow to answer."""
-
-    @classmethod
-    def of(cls, stored: dict[str, Any] | None) -> Self | None:
-        """From a check's result in a history. A legacy run's has no more than the verdict."""
-        return cls.model_validate(stored) if stored and "verdict" in stored else None
 
 
 class PolicyOrder(BaseModel):
@@ -133,8 +125,6 @@ class SubmitOrder(BaseModel):
     deadline: float | None
     run: str | None = None
     """The run that gave the order. A reset copies orders into another, which must not send."""
-    lean: bool = False
-    """Go on to poll the job for a moment, and tell the task only if all this proves slow."""
     any_account: str = ""
     """For a pool's task: `POOL`, or the one account that may know its idempotency key."""
 
@@ -157,9 +147,9 @@ class TrackOrder(BaseModel):
     tracking: Tracking
     deadline: float
     report_news: bool
-    """Return as soon as the record would change, instead of only at the end."""
-    lean: bool = False
-    """Return only for news that lists are filtered by, and put the rest in the heartbeat."""
+    """Return as soon as the status that lists show would change, instead of only at the end."""
+    renewable: bool = False
+    """The workflow starts the polls again if they return only to be given a longer timeout."""
 
 
 class HandOver(BaseModel):
@@ -170,6 +160,13 @@ class HandOver(BaseModel):
     """Stop the job if possible. Not for a job whose result is still wanted."""
     replace: bool = False
     """The job has a job workflow already, or has had one, whose order this one overrules."""
+
+
+class Resumed(BaseModel):
+    """What a run needs to go on with a job under the grant that it has."""
+
+    plan: Plan
+    polls_end: float | None = None
 
 
 class Carried(BaseModel):
@@ -193,6 +190,10 @@ class Carried(BaseModel):
     """A job to take back from its job workflow, instead of buying another."""
     buy_after: Literal["nothing", "failure", "anything"] = "nothing"
     """Which ends of that job, short of success, allow another to be bought."""
+    resumed: Resumed | None = None
+    """Set if `earlier` is a job of this very life, which still holds its slots."""
+    cancelled: bool = False
+    """Temporal passes no request to cancel on to the next run."""
 
     @classmethod
     def of(cls, more: Sequence[Any]) -> Self:
@@ -231,8 +232,6 @@ class Details(BaseModel):
     warning: str | None = None
     jobs: list[JobSummary] = []
     purchases: list[Purchase] = []
-    metered: bool = False
-    """The task has a cost or a pool, so release 0.1 must not begin another run of it."""
 
     def book(self, job: JobRecord, now: float) -> None:
         """List what a job has used, or bring that up to date."""
@@ -253,7 +252,7 @@ class Details(BaseModel):
             self.purchases.append(purchase)
 
     def unbook(self, job: JobRecord) -> None:
-        # A job that release 0.1 bought is known by its id alone.
+        # A job that was bought without a `purchase` is known by its id alone.
         grant, id = job.call.purchase or job.grant, job.tracking and job.tracking.job_id
         same = id, job.call.provider, job.call.account
         self.purchases = [
@@ -274,7 +273,7 @@ class Details(BaseModel):
         jobs = [job.model_copy() for job in self.jobs]
         for job in jobs:
             job.usage = total(each.usage for each in self.purchases if each.job_id == job.id)
-        own = ("first_handler", "first_account", "purchases", "metered")
+        own = ("first_handler", "first_account", "purchases")
         return {name: value for name, value in self if value and name not in own} | {
             "jobs": jobs,
             "polls": sum(job.polls for job in jobs),
@@ -289,6 +288,8 @@ class Inheritance(BaseModel):
     details: Details
     spec: TaskSpec | None
     """As the task last was, since it may have been changed. None if its input is not valid."""
+    shown: TaskSummary | None = None
+    """What lists go on showing, if it is the same life that goes on."""
     asked_by: str | None = None
     """The reset run that this is true for. A reset of that run has a stale copy of it."""
 
@@ -313,20 +314,9 @@ class Waiting(BaseModel):
     entry: Entry | None = None
 
 
-def first_memo(
-    summary: TaskSummary, details: Details | None = None, *, metered: bool = False
-) -> dict[str, Any]:
+def first_memo(summary: TaskSummary, details: Details | None = None) -> dict[str, Any]:
     """The memo that a life starts with, so that lists know the task before any worker does."""
     shown = summary.for_memo()
     del shown["created_at"]  # the server's time counts, not the starter's
-    memo: dict[str, Any] = {SUMMARY_MEMO: hidden_from_0_1(shown) if metered else shown}
+    memo: dict[str, Any] = {SUMMARY_MEMO: shown}
     return memo | ({DETAILS_MEMO: details} if details else {})
-
-
-def hidden_from_0_1(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """A worker of release 0.1 cannot begin a run with this memo, and leaves it to a newer one.
-
-    It would run the task without its cost and its pool. A new key in the input would not do, since
-    that makes it fail the task. The run writes the usual memo as soon as it has begun.
-    """
-    return [summary]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from temporalio.client import WorkflowExecution
 
-from sluicegate.admission.messages import UNKNOWN_FILE, Grant, Slack, Term
+from sluicegate.admission.messages import Grant, Slack, Term
 from sluicegate.admission.terms import Layer, TenantTerms
 
 DIRECTORY_MEMO = "sluicegate.directory"
@@ -43,34 +43,30 @@ async def read_directory(ledger: WorkflowExecution) -> Directory:
 
 class LedgerSettings(Directory):
     tenants: dict[str, TenantTerms]
-    digest: str = UNKNOWN_FILE
+    digest: str
 
 
 class FilesInForce(BaseModel):
     """The workers' files that a run of admission or the ledger applies."""
 
-    run: str
-    """The run that wrote this. A memo passes to the next run, even one that release 0.1 begins."""
     digests: list[str]
     differ: bool
 
 
 async def files_in_force(run: WorkflowExecution) -> FilesInForce | None:
-    """None if the run has not begun yet, or follows the rules of release 0.1."""
-    files = await run.memo_value(FILES_MEMO, None, type_hint=FilesInForce)
-    return files if files and files.run == run.run_id else None
+    """None if the workflow has not begun yet."""
+    files: FilesInForce | None = await run.memo_value(FILES_MEMO, None, type_hint=FilesInForce)
+    return files
 
 
 class TenantChanges(BaseModel):
     tenants: dict[str, dict[Literal["quota", "weight", "budget", "over_budget", "timezone"], Any]]
     replace: bool = False
     layer: Layer = "plan"
-    removed: dict[str, list[Literal["budget", "over_budget", "timezone"]]] = {}
-    """Apart from `tenants`, so that release 0.1, which has no such terms, can take the rest."""
 
 
 class Replaced(BaseModel):
-    """The ledger's answer to `TenantChanges`. Release 0.1 gives none."""
+    """The ledger's answer to `TenantChanges`."""
 
     count: int
     terms: dict[str, tuple[TenantTerms, TenantTerms]]

@@ -16,7 +16,7 @@ from sluicegate.admission.state import Holder
 from sluicegate.model.markdown import code
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, JobRecord, job_is_unwanted
-from sluicegate.store.jobs import Trace, read_hand_over, trace_job
+from sluicegate.store.jobs import Trace, read_hand_over, shown_job, trace_job
 from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import HandOver
@@ -44,9 +44,11 @@ async def reconcile(
     life = await read_life(deployment, run)
     ours = round(life.created_at.timestamp() * 1000) == ticket.created
     alive = ours and run.close_time is None
-    if alive and not holder.attempt:
+    if alive and not holder.attempt and await _is_in_hand(run, grant, ticket):
         return []
     trace = await trace_job(deployment, run)
+    if run.close_time is None and trace.run.run_id != run.run_id:
+        return []  # a reset has made this run, and the next will say what the task has
     if not alive:
         job = trace.job if trace.job and trace.job.grant == grant else None
         sent = grant in trace.sent or not ours
@@ -56,6 +58,15 @@ async def reconcile(
         return await _left_behind(
             deployment, grant, holder, job, sent=sent, cancel=cancel, used=used
         )
+    if ticket.attempt < trace.carried.attempt and grant not in trace.received:
+        # An earlier run of this life asked for it, and passed on no job under it.
+        bought = any(each.grant == grant for each in (await read_details(run)).purchases)
+        used = None if bought else Used(grant)
+        return await _left_behind(
+            deployment, grant, holder, None, sent=bought, cancel=False, used=used
+        )
+    if not holder.attempt:
+        return []
     if trace.job and trace.job.attempt == grant and trace.job.tracking:
         return [Settle(grant, Outcome.ANSWERED, sent=True)]  # its worker died before it said so
     if grant not in trace.received:  # the reply that held the grant was lost
@@ -89,7 +100,7 @@ async def hand_over(deployment: Deployment, order: HandOver) -> None:
         JOB_WORKFLOW,
         order,
         id=deployment.names.job(job.grant),
-        task_queue=deployment.names.task_queue,
+        task_queue=deployment.names.work_queue,
         static_summary=f"Holds the slot of the job of task {code(job.call.task_id)}",
     )
     if not order.replace:
@@ -100,6 +111,13 @@ async def hand_over(deployment: Deployment, order: HandOver) -> None:
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
             id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
         )
+
+
+async def _is_in_hand(run: WorkflowExecutionDescription, grant: str, ticket: Ticket) -> bool:
+    """Whether the open run is known to answer for a grant of its life, without its history."""
+    if round(run.start_time.timestamp() * 1000) <= ticket.created:
+        return True
+    return (job := await shown_job(run)) is not None and job.grant == grant
 
 
 def _left_unused(trace: Trace, grant: str) -> bool:

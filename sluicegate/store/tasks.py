@@ -73,13 +73,18 @@ async def step_ended(deployment: Deployment, id: str) -> None:
         looks += 1
 
 
-async def read_life(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
+async def read_shown(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
     """The task as this run last published it. `created_at` is when this life of it began."""
     stored = await run.memo_value(SUMMARY_MEMO, {})
-    if isinstance(stored, list):  # see `hidden_from_0_1`
+    if isinstance(stored, list):  # as format 2 began some runs
         [stored] = stored
     known = {"id": deployment.names.task_id(run.id), "handler": "", "created_at": run.start_time}
-    summary = TaskSummary.model_validate(known | stored)
+    return TaskSummary.model_validate(known | stored)
+
+
+async def read_life(deployment: Deployment, run: WorkflowExecution) -> TaskSummary:
+    """As `read_shown`, but a run that closed without a last word shows how it was cut short."""
+    summary = await read_shown(deployment, run)
     if not summary.status.final and run.status in _CUT_SHORT:
         ending = _CUT_SHORT[run.status]
         summary.status, summary.error = ending.status, ending.error
@@ -164,7 +169,7 @@ async def read_purchases(
     paid = life.job_id or life.status in (Status.SUCCEEDED, Status.SUBMIT_UNKNOWN)
     if details.purchases or not paid:
         return details.purchases
-    # Release 0.1 ran the task, and listed nothing.
+    # Format 1 listed nothing.
     purchase = Purchase(
         grant=run.run_id,
         at=(life.submitted_at or life.created_at).timestamp(),

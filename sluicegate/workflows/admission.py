@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from itertools import islice
@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError
 
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.recall import Recaller
@@ -72,7 +72,7 @@ class AdmissionWorkflow:
     @workflow.init
     def __init__(self, state: bytes) -> None:
         self._run = SingletonRun()
-        self._admission = Admission(STATE.unpack(state), legacy=self._run.legacy)
+        self._admission = Admission(STATE.unpack(state))
         self._boundary = Boundary()
         self._replies: list[_Reply] = []
         # What this run has set off. The next one sends again whatever is still unanswered.
@@ -93,8 +93,7 @@ class AdmissionWorkflow:
             self._admission.decide(workflow.time())
             self._fill_replies()
             self._act()
-            if not self._run.legacy:
-                self._boundary.mark()
+            self._boundary.mark()
             workflow.set_current_details(self._details())
             await self._run.wait()
             fail_if_reset()
@@ -111,11 +110,6 @@ class AdmissionWorkflow:
     def receive(self, *args: Any) -> None:
         self._hear("receive", args)
 
-    @workflow.signal
-    def observe(self, *args: Any) -> None:
-        if not self._admission.legacy:
-            self._hear("receive", args)
-
     @workflow.signal(description="Start no submit until `resume`. It may be given a reason.")
     def pause(self, *args: Any) -> None:
         self._hear("pause", args)
@@ -125,14 +119,14 @@ class AdmissionWorkflow:
         self._hear("resume", args)
 
     @workflow.signal(description="Continue as new now.")
-    def roll_over(self, *_: Any) -> None:
-        self._run.roll_over = True
+    def end_run(self, *_: Any) -> None:
+        self._run.end_run = True
         self._run.wake()
 
     @workflow.signal(description="Continue as new now, without providers' messages.")
     def forget(self, *_: Any) -> None:
         self._forget = True
-        self.roll_over()
+        self.end_run()
 
     # Only a run that was reset ends without replying, and the sender then tries again.
     @workflow.update(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
@@ -154,17 +148,6 @@ class AdmissionWorkflow:
     @exchange.validator
     def _check_exchange(self, batch: list[Any], awaited_until: float = 0) -> None:
         self._run.refuse_if_ended()
-        if self._admission.legacy:
-            raise ApplicationError("release 0.1 began this run; use the signal `receive`")
-
-    @workflow.update
-    def meter(self) -> None:
-        self._admission.meter()
-
-    @meter.validator
-    def _check_metering(self) -> None:
-        self._run.refuse_if_ended()
-        self._run.refuse_if_legacy()
 
     @workflow.update
     def renew(self, grants: list[str]) -> Renewed:
@@ -232,7 +215,7 @@ class AdmissionWorkflow:
         """The state after signals that a terminated run never got to."""
         admission = Admission(STATE.unpack(state))
         for signal in unread:
-            for message in _messages(signal.name, signal.args):
+            for message in messages_in(signal.name, signal.args):
                 admission.receive(message, signal.time)
         return STATE.pack(admission.dump())
 
@@ -242,15 +225,15 @@ class AdmissionWorkflow:
         busy = (
             state.unacknowledged or state.loans.borrow or admission.backlog.rewrite or state.recall
         )
-        due = self._run.roll_over or history_is_long(carried, times=1.5 if busy else 1)
+        due = self._run.end_run or history_is_long(carried, times=1.5 if busy else 1)
         # Entries for the log are in no state, so the run waits a while for them to be written.
         logged = not self._unlogged or history_is_long(carried, times=3)
         return due and logged and admission.fits_payload
 
     def _hear(self, signal: str, args: Sequence[Any]) -> list[Message]:
-        messages = list(_messages(signal, args))
-        for message in map(self._as_it_first_ran, messages):
-            if isinstance(message, Control) and not self._admission.legacy:
+        messages = list(messages_in(signal, args))
+        for message in messages:
+            if isinstance(message, Control):
                 id = message.id or workflow.uuid4().hex
                 change = carry_out(self._admission, message, workflow.time())
                 self._unlogged.setdefault(id, change)
@@ -258,12 +241,6 @@ class AdmissionWorkflow:
                 self._admission.receive(message, workflow.time())
         self._run.wake()
         return messages
-
-    def _as_it_first_ran(self, message: Message) -> Message:
-        """A worker of an earlier release let every pause replace the last, and so must a replay."""
-        if isinstance(message, Pause) and self._admission.outlasts(message, workflow.time()):
-            return replace(message, shorten=not workflow.patched("longer pause stays"))
-        return message
 
     def _fill_replies(self) -> None:
         """Move new grants into the replies that wait for them, so that no signal repeats them."""
@@ -350,9 +327,8 @@ class AdmissionWorkflow:
             summary="Settle tenants' slots with the ledger",
             **UNTIL_DONE,
         )
-        patience = None if self._admission.legacy else _LEDGER_PATIENCE
         try:
-            loans = await ask(schedule_to_close_timeout=patience)
+            loans = await ask(schedule_to_close_timeout=_LEDGER_PATIENCE)
         except ActivityError:
             self._admission.ledger_is_late()
             self._run.wake()
@@ -411,7 +387,8 @@ class AdmissionWorkflow:
         return f"**{admission_summary(state.provider)}**\n\n{headline}\n\n{facts}"
 
 
-def _messages(signal: str, args: Sequence[Any]) -> Iterator[Message]:
+def messages_in(signal: str, args: Sequence[Any]) -> Iterator[Message]:
+    """The messages in a signal, which may hold anything."""
     match signal, args:
         case "pause", _:
             yield Pause(reason=" ".join(str(arg) for arg in args if arg is not None))

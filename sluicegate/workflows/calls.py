@@ -26,8 +26,8 @@ async def post(provider: str, messages: list[Message]) -> None:
     )
 
 
-def start_polling(order: TrackOrder, *, bounded: bool) -> workflow.ActivityHandle[PollReport]:
-    """If `bounded`, it times out when the deadline passes and no worker has made the last poll.
+def start_polling(order: TrackOrder) -> workflow.ActivityHandle[PollReport]:
+    """It times out when the deadline passes and no worker has made the last poll.
 
     Workers may all have been down, so polls that start past the deadline get a moment to be taken.
     """
@@ -39,8 +39,8 @@ def start_polling(order: TrackOrder, *, bounded: bool) -> workflow.ActivityHandl
         task_queue=names().handler_queue(order.call.handler),
         summary="Poll the job",
         start_to_close_timeout=timedelta(days=3650),
-        schedule_to_close_timeout=left + _LAST_POLL_GRACE if bounded and early else None,
-        schedule_to_start_timeout=_LAST_POLL_GRACE if bounded and not early else None,
+        schedule_to_close_timeout=left + _LAST_POLL_GRACE if early else None,
+        schedule_to_start_timeout=_LAST_POLL_GRACE if not early else None,
         heartbeat_timeout=timedelta(seconds=order.tracking.heartbeat_timeout),
         retry_policy=RetryPolicy(backoff_coefficient=1),
     )

@@ -17,19 +17,19 @@ class ChangesWorkflow:
     @workflow.init
     def __init__(self, entries: bytes) -> None:
         self._entries = ENTRIES.unpack(entries)
-        self._roll_over = False
+        self._end_run = False
 
     @workflow.run
     async def run(self, entries: bytes) -> None:
-        await workflow.wait_condition(lambda: self._roll_over or history_is_long())
+        await workflow.wait_condition(lambda: self._end_run or history_is_long())
         kept = list(self._entries.items())
         while len(packed := ENTRIES.pack(dict(kept))) > _MOST_BYTES:
             del kept[: len(kept) // 4 + 1]
         workflow.continue_as_new(packed)
 
     @workflow.signal(description="Continue as new now.")
-    def roll_over(self, *_: Any) -> None:
-        self._roll_over = True
+    def end_run(self, *_: Any) -> None:
+        self._end_run = True
 
     @workflow.signal
     def add(self, *args: Any) -> None:

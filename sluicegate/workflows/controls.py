@@ -17,11 +17,11 @@ class ControlsWorkflow:
     @workflow.init
     def __init__(self, saved: bytes, saved_at: float, notes: bytes) -> None:
         self._saved, self._saved_at, self._notes = saved, saved_at, NOTES.unpack(notes)
-        self._roll_over = False
+        self._end_run = False
 
     @workflow.run
     async def run(self, saved: bytes, saved_at: float, notes: bytes) -> None:
-        await workflow.wait_condition(lambda: self._roll_over or history_is_long())
+        await workflow.wait_condition(lambda: self._end_run or history_is_long())
         notes = NOTES.pack(self._notes)
         if len(self._saved) + len(notes) > _MOST_BYTES:
             # A copy without its notes must not pass for a whole one.
@@ -29,8 +29,8 @@ class ControlsWorkflow:
         workflow.continue_as_new(args=[self._saved, self._saved_at, notes])
 
     @workflow.signal(description="Continue as new now.")
-    def roll_over(self, *_: Any) -> None:
-        self._roll_over = True
+    def end_run(self, *_: Any) -> None:
+        self._end_run = True
 
     @workflow.signal
     def save(self, controls: bytes, at: float) -> None:

@@ -41,8 +41,7 @@ class JobWorkflow:
 
     @workflow.signal
     def callback(self, callback: Callback) -> None:
-        # The marker keeps workers of 0.1, which would drop this signal, from the rest of the run.
-        if callback.mark == self._job.call.mark and workflow.patched("callbacks"):
+        if callback.mark == self._job.call.mark:
             self._callbacks.append(callback)
 
     async def _hold(self) -> None:
@@ -69,7 +68,7 @@ class JobWorkflow:
         while True:
             if self._callbacks:
                 tracking, self._callbacks = tracking.after(self._callbacks, workflow.time()), []
-            polling = start_polling(order(tracking=tracking, report_news=False), bounded=True)
+            polling = start_polling(order(tracking=tracking, report_news=False))
             await self._wait_for_news(polling)
             if polling.done() or self._dismissed:
                 break

@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from sluicegate.activities.delivery import Delivery
 from sluicegate.admission.ledger import LEDGER, Ledger
 from sluicegate.admission.messages import Borrow, Loan
-from sluicegate.admission.terms import UNSET, Layers
+from sluicegate.admission.terms import Layers
 from sluicegate.model.config import TenantConfig
 from sluicegate.model.logs import log
 from sluicegate.model.reports import TenantStatus
@@ -38,14 +38,14 @@ class LedgerWorkflow:
     @workflow.init
     def __init__(self, state: bytes) -> None:
         self._run = SingletonRun()
-        self._ledger = Ledger(LEDGER.unpack(state), legacy=self._run.legacy)
+        self._ledger = Ledger(LEDGER.unpack(state))
         self._offered = 0
         self._directory: Directory | None = None
 
     @workflow.run
     async def run(self, state: bytes) -> None:
         fail_if_reset()
-        while not (self._run.roll_over or history_is_long(state)):
+        while not (self._run.end_run or history_is_long(state)):
             self._run.begin_pass(self._ledger.state)
             self._send_offers()
             self._publish()
@@ -55,18 +55,17 @@ class LedgerWorkflow:
 
     @workflow.signal
     def configure(self, *args: Any) -> None:
-        _configure(self._ledger, args)
+        apply_order(self._ledger, "configure", args)
         self._run.wake()
 
     @workflow.signal
     def lapse(self, *args: Any) -> None:
-        if args and not self._run.legacy:
-            self._ledger.lapse(str(args[0]))
-            self._run.wake()
+        apply_order(self._ledger, "lapse", args)
+        self._run.wake()
 
     @workflow.signal(description="Continue as new now.")
-    def roll_over(self, *_: Any) -> None:
-        self._run.roll_over = True
+    def end_run(self, *_: Any) -> None:
+        self._run.end_run = True
         self._run.wake()
 
     @workflow.update
@@ -78,21 +77,10 @@ class LedgerWorkflow:
     def _check_borrow(self, borrow: Borrow) -> None:
         self._run.refuse_if_ended()
         fail_if_reset()
-        if any(want.quarter for want in borrow.tenants.values()):
-            self._run.refuse_if_legacy()
-
-    @workflow.update
-    def meter(self) -> None:
-        self._ledger.meter()
-
-    @meter.validator
-    def _check_metering(self) -> None:
-        self._run.refuse_if_ended()
-        self._run.refuse_if_legacy()
 
     @workflow.update
     def set_tenants(self, changes: TenantChanges) -> Replaced:
-        ledger, old = self._ledger, self._ledger.layers
+        ledger, old = self._ledger, self._ledger.state.layers
         new = _changed(ledger, changes)
         names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
         listed = names if len(names) <= _MOST_LISTED else []
@@ -137,10 +125,7 @@ class LedgerWorkflow:
         """The state after signals and updates that it does not reflect yet."""
         ledger = Ledger(LEDGER.unpack(state))
         for signal in unread:
-            if signal.name == "configure":
-                _configure(ledger, signal.args)
-            elif signal.name == "set_tenants":
-                ledger.set_layers(_changed(ledger, TenantChanges.model_validate(signal.args[0])))
+            apply_order(ledger, signal.name, signal.args)
         return LEDGER.pack(ledger.state)
 
     def _send_offers(self) -> None:
@@ -174,6 +159,16 @@ class LedgerWorkflow:
         )
 
 
+def apply_order(ledger: Ledger, name: str, args: Sequence[Any]) -> None:
+    """Carry out a signal or an update that changes tenants' terms. Any other is passed over."""
+    if name == "configure":
+        _configure(ledger, args)
+    elif name == "lapse" and args:
+        ledger.lapse(str(args[0]))
+    elif name == "set_tenants":
+        ledger.set_layers(_changed(ledger, TenantChanges.model_validate(args[0])))
+
+
 def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
     try:
         settings = LedgerSettings.model_validate(args[0] if args else None)
@@ -184,17 +179,14 @@ def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
 
 
 def _changed(ledger: Ledger, changes: TenantChanges) -> dict[str, Layers]:
-    layers = ledger.layers
+    layers = dict(ledger.state.layers)
     if changes.replace:
         layers = {t: Layers(operator=each.operator) for t, each in layers.items()}
-    # Release 0.1 has one layer, and must come to the same result in the runs that it began.
-    layer = "plan" if ledger.legacy else changes.layer
     for tenant, values in changes.tenants.items():
         parsed = TenantConfig.model_validate(values)
         fields: dict[str, Any] = {name: getattr(parsed, name) for name in values}
-        fields.update(dict.fromkeys(changes.removed.get(tenant, ())))
-        layers[tenant] = layers.get(tenant, Layers()).changed(layer, fields)
-    return {tenant: each for tenant, each in layers.items() if each[:2] != (UNSET, UNSET)}
+        layers[tenant] = layers.get(tenant, Layers()).changed(changes.layer, fields)
+    return {tenant: each for tenant, each in layers.items() if each != Layers()}
 
 
 def _size(tenant: str, layers: Layers) -> int:

@@ -23,23 +23,12 @@ def admission_summary(provider: str) -> str:
 
 
 class SingletonRun:
-    """Create it as the run starts, before any message is handled."""
-
     def __init__(self) -> None:
-        self.legacy = not workflow.patched("rules-0.2")
-        """A worker of release 0.1 began this run. It must behave the same on every worker, so it
-        ignores all that 0.1 would drop. The marker keeps such workers from advancing other runs."""
-        self.roll_over = False
+        self.end_run = False
         self._ended = False
         self._news = False
         self._files: FilesInForce | None = None
         self._copier = Copier(self.wake)
-
-    def refuse_if_legacy(self) -> None:
-        """For the validator of an update that a worker of release 0.1 could not replay."""
-        fail_if_reset()
-        if self.legacy:
-            raise ApplicationError("release 0.1 began this run; the signal `roll_over` ends it")
 
     def refuse_if_ended(self) -> None:
         """For a validator. The SDK has been seen to hand a run an update after it continued as new.
@@ -62,10 +51,8 @@ class SingletonRun:
     def begin_pass(self, state: AdmissionState | LedgerState) -> None:
         """Copy changed controls, and show whose files are in force where no query is needed."""
         self._news, files = False, state.files
-        if self.legacy:
-            return
         self._copier.keep_up(state)
-        shown = FilesInForce(run=_original_run_id(), digests=sorted(files), differ=differ(files))
+        shown = FilesInForce(digests=sorted(files), differ=differ(files))
         if shown != self._files:
             self._files = shown
             workflow.upsert_memo({FILES_MEMO: shown})

@@ -26,7 +26,7 @@ async def test_every_control_is_logged_with_the_values_in_force(deploy, provider
     await client.pause("acme", reason="billing", duration="10m", by="on-call")
     await client.resume("acme", by="bo")
     await client.limit_rate("acme", "9/s", by="on-call")
-    await client.deployment.admission("acme").signal("roll_over")
+    await client.deployment.admission("acme").signal("end_run")
     await client.limit_rate("acme", None, by="on-call")
     await client.limit_account("acme", "main", 0, by="on-call")
     await client.limit_budget("7 tasks/day", provider="acme", by="on-call")

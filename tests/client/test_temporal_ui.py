@@ -15,7 +15,7 @@ async def test_admission_keeps_its_summary_and_a_waiting_task_links_to_its_page(
     client = await deploy(acme(provider, concurrency=0) | {"public_url": "https://a.example/gate/"})
     admission = client.deployment.admission("acme")
     first = await admission.describe()
-    await admission.signal("roll_over")
+    await admission.signal("end_run")
 
     async def continued():
         return (run := await admission.describe()).run_id != first.run_id and run

@@ -78,7 +78,7 @@ async def test_the_copy_is_written_only_when_the_controls_change(deploy, provide
         return await (await admission.describe()).memo_value("sluicegate.copied", "")
 
     await until(knows_that_it_is_copied)
-    await admission.signal("roll_over")
+    await admission.signal("end_run")
     await all_succeed([await submit(client, "a")])
     await admission.signal("pause")
 

@@ -220,9 +220,9 @@ async def test_admission_continues_as_new_under_load(deploy, provider):
     for n in range(12):
         tasks.append(await submit(client, str(n), tenant=f"t{n % 2}", params={"seconds": 0.2}))
         if n % 3 == 0:
-            await admission.signal("roll_over")
-            await client.deployment.ledger.signal("roll_over")
-    await admission.signal("receive", [{"kind": "ask"}, "nonsense"])
+            await admission.signal("end_run")
+            await client.deployment.ledger.signal("end_run")
+    await admission.signal("receive", [{"kind": "join"}, "nonsense"])
     await admission.signal("resume", args=["one argument", "too many"])
 
     await all_succeed(tasks)

@@ -78,7 +78,7 @@ async def test_every_exchange_is_answered_while_admission_continues_as_new(deplo
 
     for round in range(3):
         asks = (exchange(client, ask(f"{round}-{n}", "t")) for n in range(4))
-        await asyncio.gather(*asks, admission.signal("roll_over"))
+        await asyncio.gather(*asks, admission.signal("end_run"))
     await exchange(client)
 
     assert (await admission.describe()).run_id != first.run_id
@@ -93,13 +93,13 @@ async def test_an_update_is_sent_again_if_a_signal_spoils_the_end_of_its_run(
     def end_the_run_slowly(ledger, layers):
         set_layers(ledger, layers)
         if not ending.is_set():
-            workflow.instance().roll_over()
+            workflow.instance().end_run()
             ending.set()
             signalled.wait(1.5)  # The SDK takes 2 s for a deadlock.
 
     async def spoil():
         await until(ending.is_set, interval=0.02)
-        await client.deployment.ledger.signal("roll_over")
+        await client.deployment.ledger.signal("end_run")
         signalled.set()
 
     monkeypatch.setattr(Ledger, "set_layers", end_the_run_slowly)

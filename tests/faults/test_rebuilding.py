@@ -117,7 +117,7 @@ async def test_earlier_runs_and_ended_tasks_tell_a_deleted_admission_its_limits_
     admission = client.deployment.admission("acme")
     await client.limit_rate("acme", "3/h")
     await all_succeed([await submit(client, "before")])
-    await admission.signal("roll_over")
+    await admission.signal("end_run")
     await all_succeed([await submit(client, "after")])
     provider.job_seconds = None
     orphaning = await submit(client, "orphaning")

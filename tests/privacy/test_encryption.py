@@ -35,7 +35,7 @@ async def test_markers_are_in_the_database_unless_it_is_encrypted(
 
     small, big, failed = [await (await submit(client, id, **given)).wait() for id in endings]
     await client.pause("acme", reason=MARKERS["pause"])
-    await client.deployment.admission("acme").signal("roll_over")
+    await client.deployment.admission("acme").signal("end_run")
     await until(lambda: client.changes())
 
     assert (small.result, small.metadata, big.result) == (

@@ -108,7 +108,7 @@ async def test_a_stop_that_quotes_the_task_holds_without_the_quote(
     admission = client.deployment.admission("acme")
     for _ in range(2):
         run = (await admission.describe()).run_id
-        await admission.signal("roll_over")
+        await admission.signal("end_run")
         await until(lambda run=run: is_another_run(admission, run))
     assert "marker-quoted" in (await status_of(client)).stops[0].reason
 

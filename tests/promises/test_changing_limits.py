@@ -90,7 +90,7 @@ async def test_thousands_of_tenants_are_set_in_one_idempotent_call(deploy, provi
 
     for _ in range(2):
         await client.set_tenants(plans)
-    await client.deployment.ledger.signal("roll_over")
+    await client.deployment.ledger.signal("end_run")
     assert await overridden() == plans
 
     await client.set_tenants({"new": {"weight": 4}}, replace=True)

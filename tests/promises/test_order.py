@@ -74,7 +74,7 @@ async def test_order_and_cancellation_are_exact_across_pages(deploy, provider, m
     for task in tasks[::4]:
         await task.cancel()
     assert set(await outcomes(tasks[::4])) == {Status.CANCELED}
-    await client.deployment.admission("acme").signal("roll_over")
+    await client.deployment.admission("acme").signal("end_run")
     await settles(client, waiting=22)
 
     await client.resume("acme")

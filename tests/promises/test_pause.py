@@ -92,7 +92,7 @@ async def test_a_pause_needs_no_worker_and_survives_restarts(deploy, spawn_worke
     await client.pause("acme")
 
     await deploy(acme(provider))
-    await client.deployment.admission("acme").signal("roll_over")
+    await client.deployment.admission("acme").signal("end_run")
 
     await waits_for(client, task, "provider_paused")
     assert provider.log.submits == []

@@ -234,11 +234,11 @@ class Stage:
     async def tell(self, *messages):
         await self.handle("admission/acme").signal("receive", list(messages))
 
-    async def roll_over(self, *names):
+    async def end_run(self, *names):
         """Have workflows pack their states, as the inputs of their next runs."""
         for handle in map(self.handle, names or ("admission/acme", "ledger")):
             before = (await handle.describe()).run_id
-            await handle.signal("roll_over")
+            await handle.signal("end_run")
 
             async def continued(handle=handle, before=before):
                 return (await handle.describe()).run_id != before

@@ -141,10 +141,6 @@ class Episode:
             raise Violation("leak", f"the ledger still holds {self.ledger.state}")
         if self.usage:
             self.usage.judge_counts()
-        elif self.ledger.state.version > 1 or any(
-            p.core.state.metered for p in self.providers.values()
-        ):
-            raise Violation("old format", "release 0.1 could not read a state with nothing new")
 
 
 def simulate(steps, seed, metered=0.5):

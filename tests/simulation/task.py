@@ -121,7 +121,6 @@ class Life:
         world, random = task.world, task.world.random
         self.task, self.world, self.provider = task, world, task.provider
         self.closed, self.requests = False, {}
-        self._legacy = task.lives == 1 and not task.plan.usage and random.random() < 0.2
         self._seen, self._settled, self._tenant_slots = set(), set(), set()
         self._submit = self._stint = self._alarm = self.lookups = self.polls = None
         self._start(carried)
@@ -284,16 +283,16 @@ class Life:
 
     def _check(self, order):
         m, random, plan = self.m, self.world.random, self.task.plan
-        verdict = Verdict(on_final=False, plan=plan)
+        verdict = Verdict(announce=False, plan=plan)
         if random.random() < 0.03:
-            verdict = Verdict(on_final=False, problem="the handler refuses it")
+            verdict = Verdict(announce=False, problem="the handler refuses it")
         if m.state is State.NO_WORKER:
             self.world.after(random.uniform(0, 20), self._answer, m, verdict)
             return
-        m.legacy, m.inbox.result = self._legacy, verdict
+        m.inbox.result = verdict
         if random.random() < 0.2:
-            m.inbox.result = Verdict(on_final=False)
-        elif order.entry and verdict.plan and (self._legacy or not plan.policy):
+            m.inbox.result = Verdict(announce=False)
+        elif order.entry and verdict.plan and not plan.policy:
             # Unless the job is polled, a workflow task that failed may still have asked.
             self.post(Ask(plan.complete(order.entry)))
         if order.failed and m.inbox.result.plan and random.random() < 0.8:

@@ -117,7 +117,6 @@ BREAKAGES = [
     ("same account", polling, "take_grant", _with_any_account),
     ("idle capacity", Parking, "free_from_provider", lambda self: []),
     ("idle capacity", ledger.Ledger, "_wake", lambda self, tenant: None),
-    ("old format", Admission, "_limits_changed", lambda self, metered: self.meter()),
     ("rate", Sends, "earliest", lambda self, rate, out, amount=1: 0),
     ("rate", Holders, "spend_token", _count_at_grant_time),
     ("account concurrency", InForce, "concurrency", _a_bit_more),

@@ -27,7 +27,7 @@ class Submit:
         self.withdrawn = False
         late = self.random.random() < self.world.lateness
         self.world.after(self.random.uniform(0, 4 if late else 0.02), self._guard, order.grant.term)
-        if order.lean and late:
+        if late:
             self.world.after(2, life.signal, "slow", True)
 
     def _guard(self, term):
@@ -77,7 +77,7 @@ class Submit:
         if random.random() > world.failures / 3:
             return world.after(seconds, self._answered, report)
         # The worker is cut off. It may have saved the job's id, and may come back with its report.
-        saved = report.tracking if self.order.lean and random.random() < 0.3 else None
+        saved = report.tracking if random.random() < 0.3 else None
         world.after(15, life.finish, NoReport([{"tracking": saved}]))
         if saved:
             world.after(15, life.post, replace(report.settle, at=None))  # as the audit does
@@ -89,7 +89,7 @@ class Submit:
         if report.tracking:
             self.life.post(report.settle)
             job = self.life.task.jobs[report.tracking.job_id]
-            if self.order.lean and job.end <= self.world.now:
+            if job.end <= self.world.now:
                 report.ending, report.released = ending_of(job), True
                 custody = self.order.custody
                 self.life.post(release(custody.grant, custody.call, report.ending))

@@ -40,8 +40,7 @@ def in_line(**request):
     inputs = ({"handler": "ocr", **request},)
     m = Machine(Run("x", "run-1", START, inputs, vouched=True, details=Details()), Random(0))
     run(m)
-    m.legacy = False
-    run(m, result=Verdict(on_final=False, plan=PLAN))
+    run(m, result=Verdict(announce=False, plan=PLAN))
     return m
 
 

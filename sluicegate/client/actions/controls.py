@@ -68,9 +68,8 @@ class LimitRate(Control):
 
     async def apply(self, actor: Actor) -> list[Change]:
         _check_units(actor, f"provider {self.provider}", self.rate, self.provider)
-        metered = any(window.unit != TASKS for window in self.rate or ())
         order = messages.SetRate(self.rate, actor.name)
-        return [await orders.tell(actor.client.deployment, self.provider, order, metered=metered)]
+        return [await orders.tell(actor.client.deployment, self.provider, order)]
 
 
 class LimitAccount(Control):
@@ -130,7 +129,7 @@ class LimitBudget(Control):
             _check_account(actor, self.provider, self.account)
         _check_units(actor, f"provider {self.provider}", self.budget, self.provider)
         order = messages.SetBudget(self.account or "", self.budget, actor.name)
-        return [await orders.tell(deployment, self.provider, order, metered=True)]
+        return [await orders.tell(deployment, self.provider, order)]
 
 
 class SetTenants(Control):

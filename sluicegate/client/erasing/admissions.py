@@ -85,7 +85,9 @@ class Admissions:
             return self._closed[run.run_id]
         handle, heard, grants = self._deployment.handle(run), None, set[str]()
         with unless_missing():
-            inherited = has_quotes(STATE.unpack((await self._deployment.input(handle))[0]))
+            [state] = await self._deployment.input(handle)
+            other_format = run.task_queue != self._deployment.names.admission_queue
+            inherited = other_format or has_quotes(STATE.unpack(state))
             async for event in handle.fetch_history_events():
                 if sent := event.workflow_execution_signaled_event_attributes.input.payloads:
                     grants.update(_with_messages(await self._deployment.decode(handle, sent)))

@@ -42,7 +42,7 @@ class Footprint:
     helpers: set[str] = field(default_factory=set)
     """The ids of its job workflows, its on_final workflows and the one that `resolve` starts."""
     old_pages: set[str] = field(default_factory=set)
-    """Release 0.1 named a page after its content, so other tasks may have these too."""
+    """Format 1 named a page after its content, so other tasks may have these too."""
 
 
 async def footprints(

@@ -86,7 +86,7 @@ class Display:
         pairs = [p for p in search_attributes(m.summary) if current.get(p.key) != p.value]
         updates = [pair.key.value_set(pair.value) for pair in pairs]
         account = m.summary.account and digest(m.summary.account)
-        if account != current.get(ACCOUNT) and not m.legacy:
+        if account != current.get(ACCOUNT):
             updates.append(ACCOUNT.value_set(account) if account else ACCOUNT.value_unset())
         if updates:
             workflow.upsert_search_attributes(updates)

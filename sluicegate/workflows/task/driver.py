@@ -28,7 +28,6 @@ from sluicegate.store.shapes import (
     FindOrder,
     HandOver,
     Inheritance,
-    Opening,
     PolicyOrder,
     SubmitOrder,
     TaskOutcome,
@@ -44,7 +43,6 @@ from sluicegate.workflows.common import (
     uninterrupted,
     wait_until,
 )
-from sluicegate.workflows.on_final import start_child
 from sluicegate.workflows.task.display import Display
 from sluicegate.workflows.task.machine import Machine, Run, State
 from sluicegate.workflows.task.steps import (
@@ -93,9 +91,7 @@ class TaskWorkflow:
 
     @workflow.signal(description="Let a paused task go on.")
     def resume(self, *by: Any) -> None:
-        # A worker of 0.1 obeys every resume, and a replay must do as that worker did.
-        by_tenant = BY_TENANT in by and (not self._machine.legacy or workflow.patched("by tenant"))
-        self._inbox.resume(by_tenant=by_tenant)
+        self._inbox.resume(by_tenant=BY_TENANT in by)
 
     @workflow.signal
     def grant(self, grant: Grant, provider: str) -> None:
@@ -154,7 +150,8 @@ class TaskWorkflow:
 
     def _next_row(self) -> Row | None:
         inbox = self._inbox
-        inbox.clock, inbox.cancelled = workflow.time(), cancel_requested()
+        inbox.clock = workflow.time()
+        inbox.cancelled = cancel_requested() or self._machine.carried.cancelled
         inbox.history_is_long = history_is_long()
         if self._activity and self._activity.done():
             inbox.result, self._activity = result_of(self._activity), None
@@ -163,6 +160,7 @@ class TaskWorkflow:
         return next_row(self._machine)
 
     async def _take(self, step: Step) -> None:
+        own: dict[str, Any] = {"task_queue": names().work_queue, **UNTIL_DONE}
         match step:
             case Do.PUBLISH:
                 self._display.publish()
@@ -195,23 +193,22 @@ class TaskWorkflow:
                     abandon(self._activity)
                 self._activity = None
             case TrackOrder():
-                self._activity = start_polling(step, bounded=step.lean)
+                self._activity = start_polling(step)
             case TakeBack(grant):
                 await workflow.execute_activity_method(
-                    TaskActivities.take_back, grant, summary="Take the job back", **UNTIL_DONE
+                    TaskActivities.take_back, grant, summary="Take the job back", **own
                 )
             case HandOver():
                 summary = "Leave the job's slot to a job workflow"
                 await workflow.execute_activity_method(
-                    TaskActivities.hand_over, step, summary=summary, **UNTIL_DONE
+                    TaskActivities.hand_over, step, summary=summary, **own
                 )
             case Do.INHERIT:
-                # Temporal tells no child that its parent was reset.
                 self._machine.announces = await workflow.execute_local_activity_method(
-                    Finals.dismiss, self._machine.run.id, summary="Ask about on_final", **UNTIL_DONE
+                    Finals.is_set, summary="Ask about on_final", **UNTIL_DONE
                 )
                 self._activity = workflow.start_activity_method(
-                    TaskActivities.inherit, summary="Find the job of earlier runs", **UNTIL_DONE
+                    TaskActivities.inherit, summary="Find the job of earlier runs", **own
                 )
             case ContinueAsNew(request, carried, memo):
                 kept = self._display.for_next_run()
@@ -235,15 +232,11 @@ class TaskWorkflow:
             summary="Check the task",
             **UNTIL_DONE,
         )
-        if isinstance(answer, Opening):
-            if answer.repeats:  # Lists know by a patch that a task may have succeeded twice.
-                self._inbox.reset = workflow.patched("started again")
-            if answer.grant and answer.verdict.plan:
-                self._place.granted(answer.grant, answer.verdict.plan.provider)
-            self._inbox.polled, answer = answer.polled, answer.verdict
-            self._machine.legacy, self._machine.announces = False, answer.on_final
-        elif answer.on_final:
-            await start_child(self._machine.run.task_id, self._machine.run.id)
+        if answer.repeats:  # Lists know by a patch that a task may have succeeded twice.
+            self._inbox.reset = workflow.patched("started again")
+        if answer.grant and answer.plan:
+            self._place.granted(answer.grant, answer.plan.provider)
+        self._inbox.polled, self._machine.announces = answer.polled, answer.announce
         self._inbox.result = answer
 
     def _submit(self, order: SubmitOrder) -> workflow.ActivityHandle[SubmitReport]:

@@ -69,6 +69,11 @@ def invalid(m: Machine) -> bool:
     return isinstance(m.inbox.result, Verdict) and m.inbox.result.plan is None
 
 
+def resumes_job(m: Machine) -> bool:
+    """The run takes over a job of this very life, from a run that an upgrade has ended."""
+    return returned(m) and m.carried.resumed is not None
+
+
 def inherits_ending(m: Machine) -> bool:
     return returned(m) and m.earlier is not None and m.earlier.ending is not None
 
@@ -108,7 +113,7 @@ def long_history(m: Machine) -> bool:
 
 
 def needs_approval(m: Machine) -> bool:
-    return m.plan.policy and not (m.legacy or m.approved or m.job or m.earlier)
+    return m.plan.policy and not (m.approved or m.job or m.earlier)
 
 
 def policy_rejects(m: Machine) -> bool:
@@ -171,12 +176,12 @@ def job_known(m: Machine) -> bool:
 
 def can_find(m: Machine) -> bool:
     """The submit carried a reference, and the handler can still look that up."""
-    return m.job is not None and m.job.settled_by == "find" and m.plan.can_find and not m.legacy
+    return m.job is not None and m.job.settled_by == "find" and m.plan.can_find
 
 
 def may_pay_twice(m: Machine) -> bool:
     """Nobody can settle the unknown job of an earlier life, and `retry` allows a second."""
-    return m.carried.buy_after == "anything" and not m.legacy
+    return m.carried.buy_after == "anything"
 
 
 def may_resend(m: Machine) -> bool:
@@ -192,7 +197,7 @@ def job_ended(m: Machine) -> bool:
 
 def may_buy_again(m: Machine) -> bool:
     """The job of an earlier life has ended in a way that lets `retry` buy another."""
-    if m.legacy or m.job is None or m.job.ending is None or m.job.ending.error is None:
+    if m.job is None or m.job.ending is None or m.job.ending.error is None:
         return False
     allowed = m.carried.buy_after
     return allowed == "anything" or (allowed == "failure" and m.job.ending.failed_for_good)
@@ -217,7 +222,7 @@ def job_may_live(m: Machine) -> bool:
 def earlier_job_unwanted(m: Machine) -> bool:
     """The task was interrupted while it waited to take a job back."""
     stopped = m.ending.status in (Status.CANCELED, Status.TRACKING_TIMED_OUT)
-    return stopped and not m.legacy and m.earlier is not None and m.earlier.running
+    return stopped and m.earlier is not None and m.earlier.running
 
 
 def job_learnt(m: Machine) -> bool:

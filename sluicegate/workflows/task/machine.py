@@ -123,8 +123,6 @@ class Machine:
         self.spec, self.carried, self.problem = _parse(*run.inputs)
         self.inbox = Inbox(run.started, paused=self.carried.paused)
         self.inbox.tenant_may_resume = self.carried.tenant_may_resume
-        self.legacy = True
-        """Release 0.1 began this run, which must therefore go on taking the steps of 0.1."""
         self.announces = False
         """`on_final` is to hear of the run's end from the run itself."""
 
@@ -161,13 +159,16 @@ class Machine:
         self.resends = self.polling_rounds = 0
         self.polls_end: float | None = None
         self.last_round = False
+        if (resumed := self.carried.resumed) and (job := self.earlier):
+            self.job, self.earlier, self.polls_end = job, None, resumed.polls_end
+            self.place.has_taken(job.grant, job.attempt, provider=job.call.provider)
 
     @property
     def idempotency_key(self) -> str:
         return self.carried.idempotency_key or self.run.id
 
     def callbacks_for(self, job: JobRecord | None) -> list[Callback]:
-        if job is None or self.legacy:
+        if job is None:
             return []
         return [each for each in self.inbox.callbacks if each.mark == job.call.mark]
 

@@ -27,8 +27,6 @@ class Place:
         """Set while the task stands in line."""
         self.mail: list[Message] = []
         """Sent before the next wait, so that what belongs together arrives together."""
-        self.returns_orphans = False
-        """Give back the grants for tickets that an earlier life of the task left in line."""
         self._is_copy = False
         self._grants: dict[str, Grant] = {}
         self._givers: dict[str, str] = {}
@@ -40,6 +38,11 @@ class Place:
         if grant.id not in self._givers:
             self._givers[grant.id] = provider
             self._grants[grant.id] = grant
+
+    def has_taken(self, *grants: str, provider: str) -> None:
+        """An earlier run took these, so one that comes again must not be given back."""
+        self.provider = provider
+        self._givers |= dict.fromkeys(grants, provider)
 
     def refused(self, refusal: Refusal) -> None:
         self._refusals[refusal.ticket] = refusal
@@ -105,7 +108,7 @@ class Place:
         if ticket.created != self.ticket.created:
             # One that was made before this life began may hold the slot of an earlier life's job.
             made_after = grant.term.not_before - LOOKAHEAD
-            return self.returns_orphans and made_after * 1000 > self.ticket.created > ticket.created
+            return made_after * 1000 > self.ticket.created > ticket.created
         # The next ticket counts too: a workflow task that failed may have asked for it.
         wanted = self.ticket.attempt if self.entry else self.ticket.attempt + 1
         return ticket.attempt < wanted or self._planned_otherwise(grant.entry)

@@ -52,6 +52,7 @@ TABLE: dict[S, list[Row]] = {
     S.NEW: [Row(on.otherwise, waiting.check, S.CHECKING)],
     S.CHECKING: [
         Row(on.earlier_job_polled, waiting.note_second_look, S.CHECKING),
+        Row(on.resumes_job, waiting.resume_job, S.REPORTED),
         Row(on.no_handler, waiting.check_elsewhere, S.NO_WORKER),
         *_CHECKED,
     ],
@@ -79,7 +80,7 @@ TABLE: dict[S, list[Row]] = {
         Row(on.returned, waiting.note_ruling, S.READY),
     ],
     S.CONTINUING: [
-        Row(on.cancelled, waiting.cancel_continuing, S.ENDING),
+        Row(on.cancelled, ending.interrupt, S.ENDING),
         Row(on.otherwise, waiting.continue_as_new, S.CLOSED),
     ],
     S.IN_LINE: [

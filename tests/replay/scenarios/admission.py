@@ -19,7 +19,7 @@ async def tenants(stage):
     await stage.pause(duration="1h", reason="recording")
     for n, tenant in enumerate(["small", "big", "big", "big", "closed"]):
         tasks.append(await stage.in_line(f"{tenant}-{n}", tenant=tenant))
-    await stage.roll_over()
+    await stage.end_run()
     await stage.client.resume("acme")
     stage.finish(first)
     await stage.client.set_tenants({}, replace=True)
@@ -45,12 +45,12 @@ async def rates(stage):
         await asyncio.sleep(3.5)
         if id == "not-renewed":
             await stage.handle("admission/acme").signal("pause", "by a plain signal")
-        await stage.roll_over()
+        await stage.end_run()
         slow.open()
         await stage.sees(task, "activity_task_completed")
         await stage.handle("admission/acme").signal("resume")
         await stage.ends(task)
-    await stage.tell({"kind": "ask"}, "nonsense")
+    await stage.tell({"kind": "join"}, "nonsense")
     await stage.client.limit_rate("acme", None)
     await stage.client.limit_account("acme", "a", None)
 
@@ -62,7 +62,7 @@ async def breakers(stage):
     await stage.ends(await stage.submit("only-key", submit=[AccountRejected("spent")]))
     for n in range(3):
         await stage.ends(await stage.submit(f"unknown-{n}", submit=[no_reply()]), "SUBMIT_UNKNOWN")
-    await stage.roll_over()
+    await stage.end_run()
     await stage.ends(await stage.submit("probe", submit=[NotSent("down")]))
 
 
@@ -74,7 +74,7 @@ async def throttles(stage):
     task = await stage.submit("account", submit=[Throttled(retry_after=3600)], account="a")
     await stage.sees(task, "activity_task_completed")
     await stage.waits(task, "in_line")
-    await stage.roll_over()
+    await stage.end_run()
     await stage.client.resume("acme")
     await stage.ends(task)
 
@@ -85,10 +85,10 @@ async def pages(stage):
     # These tickets are for an account that admits nothing, so they need no tasks.
     lane = ["", "closed", "work", "submit"]
     entries = [[lane, [0, n, n, str(n), 0]] for n in range(_PAGED_BACKLOG)]
-    await stage.tell(*({"kind": "ask", "entry": entry} for entry in entries))
+    await stage.tell(*({"kind": "join", "entry": entry} for entry in entries))
     task = await stage.in_line(account="closed")
     await stage.settles(waiting=len(entries) + 1)
-    await stage.roll_over()
+    await stage.end_run()
     await stage.tell(*({"kind": "withdraw", "entry": entry} for entry in entries))
     await stage.client.limit_account("acme", "closed", 1)
     await stage.ends(task)
@@ -138,7 +138,7 @@ async def still_open(stage):
     await (await stage.running("leaving")).cancel()
     await leaving.reached.wait()
     await stage.pause(reason="recording")
-    await stage.roll_over()
+    await stage.end_run()
 
 
 @scenario()

@@ -25,7 +25,7 @@ async def pause(stage, how):
     task = await stage.in_line()
     if how == "lengthened":
         await stage.pause(reason="for longer", duration="1h")
-    await stage.roll_over()
+    await stage.end_run()
     if how == "ending":
         await stage.ends(task)
 
@@ -52,7 +52,7 @@ async def controls(stage):
 
     await stage.until(carried_out)
     await _copied(stage)
-    await stage.roll_over("changes", *_COPIES)
+    await stage.end_run("changes", *_COPIES)
     await stage.stop()
     await client.limit_account("acme", "a", 1, by="bob")
 
@@ -71,6 +71,6 @@ async def controls_restored(stage, how):
     await stage.delete("admission/acme", "ledger", *_COPIES if how == "lost" else ())
     await stage.serve()
     await stage.settles(waiting=1, rate_overridden=how == "copied")
-    await stage.roll_over(*_COPIES)
+    await stage.end_run(*_COPIES)
     await stage.client.resume("acme")
     await stage.ends(task)

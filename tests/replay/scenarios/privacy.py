@@ -20,7 +20,7 @@ async def encrypted(stage):
         stage.settings["encryption_keys_env"] = keys
         await start_metered(stage, unknown_hold="1h", **hooks)
         await stage.workflow(throughout).signal("resume", "secret")
-        await stage.roll_over()
+        await stage.end_run()
 
     answer = Succeeded({"text": "secret"}, usage={"pages": 5})
     done = await stage.submit("done", poll=[answer], metadata={"customer": "secret"}, **pages(7))
@@ -37,7 +37,7 @@ async def encrypted(stage):
     await stage.newest("OnFinal")
     await stage.pause(reason="secret")
     await stage.in_line("waiting", **pages(1))
-    await stage.roll_over("admission/acme", "ledger", "changes", "controls/ledger")
+    await stage.end_run("admission/acme", "ledger", "changes", "controls/ledger")
 
 
 @scenario(singletons=True)

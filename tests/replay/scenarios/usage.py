@@ -23,7 +23,7 @@ async def budgets(stage):
         await stage.submit("unknown", submit=[no_reply()], **pages(7)), "SUBMIT_UNKNOWN"
     )
     await stage.counts(20)
-    await stage.roll_over()
+    await stage.end_run()
     await stage.ends(await stage.client.resolve("unknown", job_id=None), "FAILED")
     await stage.counts(13)
 
@@ -40,7 +40,7 @@ async def budgets(stage):
     stage.work.steps["submit", "retried"] = [Submitted("second")]
     await stage.ends(await stage.client.retry("retried"))
     await stage.counts(19)
-    await stage.roll_over()
+    await stage.end_run()
 
 
 @scenario("provider", "account", "tenant-waits", "tenant-fails", singletons=True)
@@ -60,7 +60,7 @@ async def budget_spent(stage, how):
     first = await stage.running("first", account="a", **pages(7))
     second = await stage.submit("second", account="a", **pages(7))
     await stage.held_by(second, reason)
-    await stage.roll_over()
+    await stage.end_run()
     stage.finish(first)
     await stage.ends(first)
     if how == "tenant-fails":
@@ -78,7 +78,7 @@ async def unit_rates(stage):
     await stage.ends(await stage.submit("too-large", **pages(10)), "FAILED", "invalid_request")
     last = await stage.submit("claiming", **pages(9))
     await stage.held_by(last, "rate")
-    await stage.roll_over()
+    await stage.end_run()
     await stage.client.limit_rate("acme", None)
     await stage.ends(last)
     sizes = enumerate([7, 7, 1, 1])
@@ -92,7 +92,7 @@ async def pool(stage):
     await stage.start(**_POOL)
     first, second = await stage.running("first"), await stage.running("second")
     waiting, named = await stage.in_line("waiting"), await stage.in_line("named", account="k2")
-    await stage.roll_over()
+    await stage.end_run()
     for task in (first, second):
         stage.finish(task)
     for task in (first, second, waiting, named):
@@ -100,7 +100,7 @@ async def pool(stage):
     await stage.ends(await stage.submit("resent", submit=[no_reply()]))
     await stage.ends(await stage.submit("throttled", submit=[Throttled(retry_after=0.5)]))
     await stage.ends(await stage.submit("key-refused", submit=[AccountRejected("spent")]))
-    await stage.roll_over()
+    await stage.end_run()
 
 
 @scenario(singletons=True)
@@ -111,7 +111,7 @@ async def plans(stage):
     await stage.client.limit_tenant("t", 0)
     task = await stage.submit(**pages(7))
     await stage.held_by(task, "tenant_quota")
-    await stage.roll_over()
+    await stage.end_run()
     await stage.client.limit_tenant("t", None)
     await stage.ends(task)
     await stage.client.set_tenants({"t": {"budget": None}, "u": None})
@@ -171,11 +171,11 @@ async def metered_and_open(stage):
     # These tickets are for an account that admits nothing, so they need no tasks.
     lane = ["", "closed", "work", "submit"]
     tickets = ([0, n, n, str(n), 0, "pages=2,tasks=1"] for n in range(_PAGED_BACKLOG))
-    await stage.tell(*({"kind": "ask", "entry": [lane, ticket]} for ticket in tickets))
+    await stage.tell(*({"kind": "join", "entry": [lane, ticket]} for ticket in tickets))
     await stage.settles(waiting=_PAGED_BACKLOG + 2)
     await stage.newest("Page")
     await stage.pause(reason="recording", duration="1h")
-    await stage.roll_over()
+    await stage.end_run()
 
 
 @scenario("deleted", "reset", singletons=True)

@@ -4,7 +4,7 @@ from sluicegate.admission.messages import Release
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.store.job_record import Ending, NoReport, job_is_unwanted
-from sluicegate.store.shapes import HandOver, Inheritance, first_memo
+from sluicegate.store.shapes import SUMMARY_MEMO, HandOver, Inheritance, first_memo
 from sluicegate.workflows.task.actions.common import job_of
 from sluicegate.workflows.task.actions.polling import note_polls
 from sluicegate.workflows.task.machine import Machine
@@ -100,7 +100,7 @@ def _hand_over(m: Machine) -> None:
 
 
 def inherit(m: Machine) -> None:
-    """A reset leaves a copy of an old past, so the task starts a new life from the true one."""
+    """A reset leaves a copy of an old past, so the task starts again from the true one."""
     m.inbox.reset, m.inbox.change = False, {}
     m.inbox.result = m.inbox.polled = m.job = m.earlier = m.unconfirmed = None
     m.place.abandon()
@@ -112,5 +112,7 @@ def restart(m: Machine) -> None:
     past.carried.paused, past.carried.tenant_may_resume = m.inbox.paused, m.inbox.tenant_may_resume
     spec = past.spec or m.spec
     summary = TaskSummary.of(spec, m.summary.id, m.summary.created_at)
-    memo = first_memo(summary, past.details, metered=past.details.metered)
+    memo = first_memo(summary, past.details)
+    if past.shown:
+        memo[SUMMARY_MEMO] = past.shown.for_memo()
     m.do(ContinueAsNew(spec.request() if past.spec else m.run.inputs[0], past.carried, memo))

@@ -37,7 +37,7 @@ def poll(m: Machine) -> None:
         tracking=job.tracking,
         deadline=m.polls_end,
         report_news=m.polling_rounds <= _NEWS,
-        lean=not m.legacy,
+        renewable=True,
     )
     m.do(Do.PUBLISH, order)
 

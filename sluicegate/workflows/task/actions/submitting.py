@@ -1,8 +1,6 @@
 """The submit, and finding out whether it has created a job."""
 
-from dataclasses import replace
-
-from sluicegate.admission.messages import Entry, Outcome, Settle, Withdraw
+from sluicegate.admission.messages import Outcome, Settle, Withdraw
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode, Status, TaskError
 from sluicegate.model.units import utc
@@ -34,18 +32,13 @@ def submit(m: Machine) -> None:
     new = take_grant(m)
     job = m.job = m.job or new
     job.attempt, m.summary.status = m.grant.id, Status.SUBMITTING
-    if m.legacy:
-        m.do(Do.PUBLISH)
-    # A worker of 0.1 may take the submit. Were it unable to read it, the outcome would be unknown.
-    lane, ticket = m.grant.entry
     order = SubmitOrder(
         custody=job,
-        grant=replace(m.grant, entry=Entry(lane, ticket._replace(cost=""))),
+        grant=m.grant,
         params=m.spec.params,
         submit_timeout=m.plan.submit_timeout,
         deadline=m.deadline,
         run=m.run.id,
-        lean=not m.legacy,
         any_account=m.any_account,
     )
     m.do(order)

@@ -1,18 +1,16 @@
 """From the check, which a worker that knows the handler makes, to a grant."""
 
-from sluicegate.admission.messages import Ask, Entry, Lane, Need, Refusal, Release
+from sluicegate.admission.messages import Ask, Entry, Lane, Need, Outcome, Refusal, Release, Settle
 from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSummary
-from sluicegate.store.job_record import Ending, JobRecord
+from sluicegate.store.job_record import Ending, JobRecord, SubmitReport
 from sluicegate.store.shapes import (
     DETAILS_MEMO,
     SUMMARY_MEMO,
     CheckOrder,
     PolicyOrder,
-    hidden_from_0_1,
 )
 from sluicegate.workflows.task import events
-from sluicegate.workflows.task.actions.common import SUSPECT_AFTER, heed, show, write_off
-from sluicegate.workflows.task.actions.ending import interrupt
+from sluicegate.workflows.task.actions.common import SUSPECT_AFTER, heed, job_of, show, write_off
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.steps import ContinueAsNew, Do, TakeBack
 
@@ -21,7 +19,7 @@ _TO_THE_BACK_AFTER = 3
 
 def check(m: Machine) -> None:
     m.place.return_strays()
-    waits = events.paused(m) or events.not_due(m) or events.stopped(m)
+    waits = bool(m.job) or events.paused(m) or events.not_due(m) or events.stopped(m)
     failed = m.earlier if not waits and events.earlier_job_failed(m) else None
     m.place.entry = None if waits or (m.earlier and not failed) else _entry(m, None)
     m.do(_check_order(m, failed))
@@ -49,10 +47,6 @@ def accept(m: Machine) -> None:
     _drop_spare_ticket(m)
     m.plan = m.inbox.take_result().plan
     m.summary.provider = m.place.provider = m.plan.provider
-    if m.legacy:
-        m.plan = m.plan.model_copy(update={"usage": {}, "pooled": False})
-    m.place.returns_orphans = not m.legacy
-    m.details.metered = bool(m.plan.usage)
     m.any_account = (m.plan.pooled and m.carried.account) or m.plan.account
     m.place.ticket = m.place.ticket._replace(cost=m.plan.cost)
     m.place.entry = m.place.entry and m.plan.complete(m.place.entry)
@@ -63,6 +57,17 @@ def accept(m: Machine) -> None:
         m.summary.status = Status.PENDING_SUBMIT
     if not (m.earlier and m.earlier.ending):
         m.do(Do.PUBLISH)
+
+
+def resume_job(m: Machine) -> None:
+    """Go on as if the job's submit had just reported."""
+    accept(m)
+    job, m.carried.resumed = job_of(m), None
+    m.summary.status, m.summary.account = Status.SUBMITTING, job.call.account
+    m.summary.submitted_at = job.submitted_at
+    m.report, m.resends = SubmitReport(settle=Settle(job.attempt, Outcome.UNKNOWN)), 1
+    if job.tracking:
+        show(m, job, job.tracking)
 
 
 def reject(m: Machine) -> None:
@@ -77,7 +82,7 @@ def take_ending(m: Machine) -> None:
     assert m.earlier.ending is not None
     m.do(TakeBack(m.earlier.grant))
     m.details.book(m.earlier, m.inbox.now)
-    if m.earlier.call.estimate and not m.legacy:
+    if m.earlier.call.estimate:
         m.place.mail.append(Release(m.earlier.grant, job=False, tenant=False, used=m.earlier.used))
     m.summary.account = m.earlier.call.account
     m.ending, m.earlier = m.earlier.ending, None
@@ -89,16 +94,19 @@ def _drop_spare_ticket(m: Machine) -> None:
     A workflow task that failed may have asked with it all the same, so it is not used again.
     """
     if m.earlier and m.place.entry:
-        m.place.entry = None
-        if not m.legacy:  # 0.1 had no such ticket
-            m.place.next_ticket()
+        m.place.next_ticket()
 
 
 def _check_order(m: Machine, failed: JobRecord | None = None) -> CheckOrder:
     spec = None if m.problem else m.spec
     created = m.summary.created_at
     return CheckOrder(
-        spec=spec, created=created, vouched=m.run.vouched, entry=m.place.entry, failed=failed
+        spec=spec,
+        created=created,
+        vouched=m.run.vouched,
+        entry=m.place.entry,
+        failed=failed,
+        plan=m.carried.resumed and m.carried.resumed.plan,
     )
 
 
@@ -120,7 +128,7 @@ def continue_as_new(m: Machine) -> None:
         "earlier": m.earlier,
     }
     carried = m.carried.model_copy(update=same_life)
-    if not ((change := m.inbox.change) or m.details.metered):
+    if not (change := m.inbox.change):
         m.do(ContinueAsNew(m.run.inputs[0], carried))
         return
     if "handler" in change:
@@ -129,15 +137,8 @@ def continue_as_new(m: Machine) -> None:
             m.details.first_handler, m.details.first_account = m.spec.handler, m.spec.account
     spec = m.spec.model_copy(update=change)
     summary = TaskSummary.of(spec, m.summary.id, m.summary.created_at)
-    memo = {SUMMARY_MEMO: hidden_from_0_1(summary.for_memo()), DETAILS_MEMO: m.details}
+    memo = {SUMMARY_MEMO: summary.for_memo(), DETAILS_MEMO: m.details}
     m.do(ContinueAsNew(spec.request(), carried, memo))
-
-
-def cancel_continuing(m: Machine) -> None:
-    if m.legacy and not m.inbox.change:  # 0.1 joined the line here, only to leave it at once
-        ask(m)
-        m.place.leave()
-    interrupt(m)
 
 
 def ask_policy(m: Machine) -> None:
@@ -168,7 +169,7 @@ def leave_line(m: Machine) -> None:
 
 
 def ask_later(m: Machine) -> None:
-    if isinstance(refusal := m.place.answer, Refusal) and not m.legacy:
+    if isinstance(refusal := m.place.answer, Refusal):
         m.summary.error = TaskError(code=ErrorCode.NOT_SENT, message=refusal.reason)
     m.ask_after = m.inbox.now + m.random.uniform(30, 90)
     leave_line(m)
@@ -188,10 +189,10 @@ def _entry(m: Machine, earlier: JobRecord | None) -> Entry:
         need = Need.RESEND
     else:
         # One failure before sending may be chance, and must not queue behind the hopeless.
-        excused = 1 if m.unsendable == 1 and not m.legacy else 0
+        excused = 1 if m.unsendable == 1 else 0
         need = Need.RETRY if m.carried.setbacks - excused >= SUSPECT_AFTER else Need.SUBMIT
     ticket = m.place.ticket
-    if not m.legacy and m.unsendable >= _TO_THE_BACK_AFTER:
+    if m.unsendable >= _TO_THE_BACK_AFTER:
         # At the back, or tasks that can never be sent would always stand before the others.
         ticket = m.place.ticket = ticket._replace(due=round(max(m.due, m.ask_after) * 1000))
     # All that concerns a job goes to the account that it was sent to.

@@ -1,0 +1,171 @@
+"""Today's state of admission and of the ledger, from the last run of an earlier format.
+
+A run's input is the state that it began with. Its history has each message that came since, and
+each decision that left it. Applying both gives the present state without deciding anything again.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sluicegate.admission.cost import add_dated, purchase
+from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState
+from sluicegate.admission.messages import Borrow, Discard, Grant, Message, Settle
+from sluicegate.admission.provider import Admission
+from sluicegate.admission.state import STATE, AdmissionState, Holder
+from sluicegate.model.budgets import quarter_of
+from sluicegate.store.controls import Note
+from sluicegate.store.names import FORMAT
+from sluicegate.upgrade.earlier import Event, unpack
+from sluicegate.workflows.admission import messages_in
+from sluicegate.workflows.ledger import apply_order
+
+_UNNAMED_FILE = "unknown"
+"""Format 1 gave a worker's file no digest."""
+_OF_THE_LINE = ("backlog", "turns", "full", "parked", "claiming_since", "recall", "unacknowledged")
+"""The line is not carried over. Each task asks again with its place, once it is restarted."""
+
+_ADMISSION, _LEDGER = TypeAdapter(AdmissionState), TypeAdapter(LedgerState)
+_GRANT, _BORROW = TypeAdapter(Grant), TypeAdapter(Borrow)
+
+
+def admission_after(events: Sequence[Event], now: float) -> AdmissionState:
+    old = unpack(events[0].args[0])
+    admission = Admission(state := _admission_state(old))
+    carried, seen = state.grants, set[str]()
+    loans, pages = state.loans, _pages_of(old)
+    tenants = {*loans.changed, *loans.credit, *loans.lent, *admission.loans.using}
+    tenants |= {queue["lane"][0] for queue in old["backlog"]["queues"]}
+    tenants.update(loans.borrow.tenants if loans.borrow else ())
+    for event in events[1:]:
+        for message in _messages(event):
+            admission.receive(message, event.time)
+        for grant in _grants(event):
+            if (number := int(grant.id.rpartition("-")[2])) > carried and grant.id not in seen:
+                seen.add(grant.id)
+                holder = Holder.new(number, grant.entry, grant.term)
+                holder.account, state.grants = grant.account, max(state.grants, number)
+                admission.holders.add(grant.id, holder)
+        match event:
+            case Event("order", "sluicegate.borrow", [order]) if order["version"] > loans.version:
+                loans.borrow = borrow = _BORROW.validate_python(order)
+                loans.version = borrow.version
+                tenants.update(borrow.tenants)
+                _mark_as_reported(admission, borrow)
+            case Event("result", "sluicegate.borrow"):
+                loans.borrow = None
+            case Event("result", "sluicegate.rewrite", [result]):
+                pages |= {stub[1] for _, stub in result["stubs"]}
+    # No old worker is left to report, so each open grant counts as sent.
+    for id in list(admission.holders.unsettled):
+        admission.receive(Settle(id, sent=True), now)
+    # What was borrowed and not used goes back with the next request to the ledger.
+    admission.loans.return_credit()
+    loans.changed = dict.fromkeys(sorted({*tenants, *loans.changed, *loans.spent} - {""}))
+    state.unacknowledged = {n: Discard(page) for n, page in enumerate(sorted(pages - {""}), 1)}
+    state.notices = len(state.unacknowledged)
+    return admission.dump()
+
+
+def ledger_after(events: Sequence[Event]) -> LedgerState:
+    ledger = Ledger(_ledger_state(unpack(events[0].args[0])))
+    for event in events[1:]:
+        match event:
+            case Event("message", "lend", [borrow]):
+                ledger.lend(_BORROW.validate_python(borrow))
+            case Event("message", name, args):
+                apply_order(ledger, name, _ledger_arguments(name, args))
+    # Room that was set aside for a provider stays so until that provider borrows again.
+    state = ledger.state
+    offers = [(p, t) for t, use in state.tenants.items() for p in {*use.held, *use.offered}]
+    state.unacknowledged, state.offers = dict(enumerate(sorted(offers), 1)), len(offers)
+    return state
+
+
+def controls_after(events: Sequence[Event]) -> tuple[bytes, float, list[Note]]:
+    """The input for a copy of the controls: what its owner saved, when, and the notes since."""
+    saved, saved_at, packed = events[0].args
+    notes = [Note(*note) for note in unpack(packed)]
+    for event in events[1:]:
+        match event:
+            case Event("message", "save", [controls, at]) if at >= saved_at:
+                saved, saved_at, notes = controls, at, []
+            case Event("message", "note", [name, argument], time):
+                notes.append(Note(name, [argument], time))
+    if saved and "provider" in (old := unpack(saved)):
+        saved = STATE.pack(_admission_state(old))
+    elif saved:
+        saved = LEDGER.pack(_ledger_state(old))
+    return saved, saved_at, [n._replace(args=_ledger_arguments(n.name, n.args)) for n in notes]
+
+
+def _admission_state(old: dict[str, Any]) -> AdmissionState:
+    kept = {name: value for name, value in old.items() if name not in _OF_THE_LINE}
+    files = old.get("files") or {_UNNAMED_FILE: old["limits"]}
+    state = _ADMISSION.validate_python(kept | {"version": FORMAT, "files": files})
+    if old["version"] == 1:  # It counted no usage, so its jobs have reserved nothing yet.
+        for holder in state.holders.values():
+            if holder.job and holder.tenant == holder.lane.borrows and purchase(holder.entry):
+                holder.quarter, holder.reserved = quarter_of(holder.term.not_before), True
+    return state
+
+
+def _ledger_state(old: dict[str, Any]) -> LedgerState:
+    # Format 1 has one layer of terms, which counts as the plan.
+    stacks = old.get("layers") or [[terms] for terms in old["overrides"].values()]
+    layers = {tenant: stack[:2] for tenant, stack in zip(old["overrides"], stacks, strict=True)}
+    files = old.get("files") or {_UNNAMED_FILE: old["file"]}
+    return _LEDGER.validate_python(old | {"version": FORMAT, "files": files, "layers": layers})
+
+
+def _pages_of(old: dict[str, Any]) -> set[str]:
+    """The pages of the backlog, and those that were about to be discarded."""
+    stubs = (stub for queue in old["backlog"]["queues"] for stub in queue["stubs"])
+    notices = old["unacknowledged"].values()
+    return {stub[1] for stub in stubs} | {n["page"] for n in notices if n["kind"] == "discard"}
+
+
+def _messages(event: Event) -> Iterator[Message]:
+    match event:
+        case Event("message", "pause" | "resume" as name, args):
+            yield from messages_in(name, args)
+        case Event("message", "receive" | "observe" | "exchange", [list(batch), *_]) | Event(
+            "result", "sluicegate.notify", [list(batch)]
+        ):
+            tables = (each for each in batch if isinstance(each, dict))
+            kept = (each for each in tables if each.get("kind") not in ("ask", "withdraw"))
+            yield from messages_in("receive", [[{"digest": _UNNAMED_FILE} | m for m in kept]])
+
+
+def _grants(event: Event) -> Iterator[Grant]:
+    notices = []
+    match event:
+        case Event("order", "sluicegate.notify", [list(sent)]):
+            notices = sent
+        case Event("reply", _, [{"grants": answers} as reply]):
+            notices = answers + reply.get("to_pass_on", [])
+    return (_GRANT.validate_python(each) for each in notices if each["kind"] == "grant")
+
+
+def _mark_as_reported(admission: Admission, borrow: Borrow) -> None:
+    spent = admission.state.loans.spent
+    for tenant, want in borrow.tenants.items():
+        if not want.quarter:  # The ledger heard of slots alone then, and counted nothing.
+            spent.pop(tenant, None)
+        for quarter, amounts in (want.spent or {}).items():
+            add_dated(spent, tenant, quarter, amounts, -1)
+
+
+def _ledger_arguments(name: str, args: list[Any]) -> list[Any]:
+    match name, args:
+        case "configure", [dict(settings)]:
+            return [{"digest": _UNNAMED_FILE} | settings]
+        case "set_tenants", [dict(changes)]:
+            removed = changes.get("removed", {})
+            tenants = {
+                tenant: values | dict.fromkeys(removed.get(tenant, ()))
+                for tenant, values in changes["tenants"].items()
+            }
+            return [changes | {"tenants": tenants}]
+    return args
