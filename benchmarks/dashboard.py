@@ -49,8 +49,10 @@ def crowded_status() -> DeploymentStatus:
     loop = Loop()
     loop.load(WAITING, TENANTS)
     admission, ledger, now = loop.admission, loop.ledger, loop.now
-    admission.receive(Configure(Limits(parse_rate("5/s"), accounts={"main": 30})), now)
-    ledger.configure({"*": TenantTerms(quota=100, budget=parse_budget("900/month"))}, (), ())
+    admission.receive(Configure(Limits(parse_rate("5/s"), accounts={"main": 30}), "file"), now)
+    ledger.configure(
+        {"*": TenantTerms(quota=100, budget=parse_budget("900/month"))}, (), (), "file"
+    )
     for _ in range(20):
         loop.step()
     last = next(reversed(admission.backlog.queues.values()))

@@ -67,9 +67,9 @@ class Upgrade:
 
     async def is_due(self) -> bool:
         """Whether an earlier format still has the deployment, so that this worker must wait."""
-        handles = [self._deployment.ledger, *map(self._deployment.admission, self._providers)]
-        runs = await asyncio.gather(*map(describe, handles))
-        return any(run and earlier.is_old(run, self._deployment.names) for run in runs)
+        names = self._deployment.names
+        owners = [names.ledger, *map(names.admission, self._providers)]
+        return any(await asyncio.gather(*map(self._old, [*owners, *map(names.controls, owners)])))
 
     async def take_over(self) -> None:
         """Return once admission and the ledger are in today's format. The tasks follow."""
@@ -126,9 +126,9 @@ class Upgrade:
     async def _restart_singletons(self, providers: list[str]) -> bool:
         """Wait for the old workers to go, unless they have lost the deployment already."""
         deployment, names = self._deployment, self._deployment.names
-        while (ledger := await self._old(names.ledger)) and await earlier.old_worker_answers(
-            deployment, ledger
-        ):
+        while ledger := await self._old(names.ledger):
+            if not await earlier.old_worker_answers(deployment, ledger):
+                break
             await asyncio.sleep(1)
         query = f"{runs_on(earlier.admission_queue(names), ADMISSION_WORKFLOW)} AND {OPEN}"
         listed = (run.execution.workflow_id for run in await first_page(deployment, query))
@@ -200,7 +200,7 @@ class Upgrade:
         return True
 
     async def _in_order(self, runs: Listed) -> tuple[Listed, Listed]:
-        """The tasks that hold a slot, and the others: the first of each line, the second, and so on."""
+        """The tasks that hold a slot, and then the first of each line, the second, and so on."""
         deployment, holding = self._deployment, set[str]()
         for provider in (await deployment.directory()).providers:
             with unless_missing():

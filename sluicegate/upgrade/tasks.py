@@ -93,8 +93,8 @@ def same_life(
         if trace.job is None:
             carried.denials += sum((e.kind, e.name) == ("result", FIND_ACTIVITY) for e in events)
     if not inherited:
-        before, job = carried.resumed, trace.job
-        carried.earlier, carried.resumed = job, job and _resumed(job, events, before)
+        job = carried.earlier = trace.job
+        carried.resumed = _resumed(job, events, carried.resumed) if job else None
     shown.created_at = utc(carried.created)
     return Inheritance(carried=carried, details=details, spec=None, shown=shown)
 
@@ -148,9 +148,9 @@ async def _ended_by_upgrade(
     base = await describe(
         deployment.temporal.get_workflow_handle(copy.id, run_id=resets[-1].base_run_id)
     )
-    if base and await _why_terminated(deployment, base) == reason:
-        if not (trace := await scan(deployment, base)).was_reset:
-            return trace
+    trace = await scan(deployment, base) if base else None
+    if trace and not trace.was_reset and await _why_terminated(deployment, trace.run) == reason:
+        return trace
     last = await before_reset(deployment, copy)
     return (
         last if last and (await _why_terminated(deployment, last.run)).startswith(_REASON) else None

@@ -26,6 +26,7 @@ from sluicegate.admission.terms import Layers
 from sluicegate.model.units import parse_rate
 
 START = 1_800_000_000.0
+FILE = "the first file"
 SMALL = Sizes(front=4, slack=2, page=3)
 
 
@@ -34,8 +35,10 @@ class Rig:
         self.now = START
         self.sizes = sizes
         state = AdmissionState("acme", "0123456789ab", limits=Limits(parse_rate(rate), **limits))
+        state.files[FILE] = state.limits
         self.core = Admission(state, sizes)
-        self.ledger = Ledger(LedgerState(file=tenants or {}))
+        self.ledger = Ledger(LedgerState())
+        self.ledger.configure(tenants or {}, [], [], FILE)
         self.pages, self.refusals = {}, []
         self._created = count(int(START * 1000))
 

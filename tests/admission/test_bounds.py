@@ -31,7 +31,7 @@ from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import key_of
 from sluicegate.admission.state import Charge, Recent
 from sluicegate.model.budgets import Budget, parse_budget
-from tests.admission.rig import START, Rig, set_plans
+from tests.admission.rig import FILE, START, Rig, set_plans
 
 PAYLOAD = 2 * 2**20 - 150  # less what encryption adds
 PRINTABLE = string.digits + string.ascii_letters + string.punctuation
@@ -61,7 +61,7 @@ def test_100_000_tasks_wait_in_exact_order(tenants):
 
     assert rig.carry_over() < PAYLOAD / 2
     assert (rig.core.backlog.total, rig.refusals) == (100_000, [])
-    rig.tell(Configure(Limits(concurrency=50)))
+    rig.tell(Configure(Limits(concurrency=50), FILE))
     urgent = rig.ask("urgent", "another", priority=1)
     first, *served = (grant.entry for grant in rig.serve(2500))
     assert first == urgent

@@ -1,11 +1,10 @@
-"""Workers' files that differ, and runs that must decide as release 0.1 did."""
+"""Workers' files that differ."""
 
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
-from sluicegate.admission.messages import UNKNOWN_FILE, Configure, Lapse, Limits, Recall
-from sluicegate.admission.provider import Admission
+from sluicegate.admission.messages import Configure, Lapse, Limits
 from sluicegate.admission.strictest import strictest_limits
 from sluicegate.model.units import parse_rate
-from tests.admission.rig import Rig
+from tests.admission.rig import FILE, Rig
 
 
 def test_each_limit_takes_its_strictest_value():
@@ -24,30 +23,18 @@ def test_a_file_holds_until_it_lapses_and_the_last_one_stays():
     rig.carry_over()
     assert len(rig.grants()) == 1
 
-    rig.tell(Lapse(UNKNOWN_FILE), Lapse("new"))
+    rig.tell(Lapse(FILE), Lapse("new"))
 
     assert len(rig.grants()) == 2
 
 
 def test_tenants_get_the_strictest_terms_until_a_file_lapses():
-    ledger = Ledger(LedgerState(file={"*": TenantTerms(5)}))
+    ledger = Ledger(LedgerState())
+    ledger.configure({"*": TenantTerms(5)}, [], [], FILE)
     ledger.configure({"big": TenantTerms(20, 2), "light": TenantTerms(None, 0.5)}, [], [], "new")
     assert (ledger.terms("big")[:2], ledger.terms("light")[:2]) == ((5, 2), (5, 0.5))
 
-    ledger.lapse(UNKNOWN_FILE)
+    ledger.lapse(FILE)
     ledger.lapse("new")
 
     assert (ledger.terms("big")[:2], ledger.terms("other")[:2]) == ((20, 2), (None, None))
-
-
-def test_a_legacy_run_ignores_what_the_last_release_would_drop():
-    rig = Rig(concurrency=1)
-    rig.tell(Configure(Limits(concurrency=2), "a"))
-    rig.core.state.recall = Recall()
-    rig.core = Admission(rig.core.dump(), legacy=True)
-
-    rig.tell(Configure(Limits(concurrency=3), "b"), Lapse("b"))
-    entries = rig.ask_many("t", 5)
-
-    assert [grant.entry for grant in rig.grants()] == entries[:3]
-    assert (rig.core.state.files, rig.core.state.recall) == ({}, None)

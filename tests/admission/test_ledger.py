@@ -127,7 +127,7 @@ def test_a_full_tenant_is_not_asked_about_again_after_a_carry_over():
     assert rig.core.state.loans.borrow is None
     rig.tell(Room(["a"]))
     rig.core.decide(rig.now)
-    assert rig.core.state.loans.borrow.tenants == {"a": Want(0, 1)}
+    assert {t: want[:2] for t, want in rig.core.state.loans.borrow.tenants.items()} == {"a": (0, 1)}
 
 
 def test_a_full_tenant_whose_tasks_have_left_is_forgotten():

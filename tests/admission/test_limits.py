@@ -22,7 +22,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.model.units import parse_rate
-from tests.admission.rig import START, Rig, names
+from tests.admission.rig import FILE, START, Rig, names
 
 
 def starts(grants):
@@ -80,7 +80,7 @@ def test_a_new_rate_counts_earlier_sends_and_a_reset_returns_to_the_file():
     rig = Rig()
     rig.ask_many("early", 3)
     rig.serve()
-    rig.tell(SetRate(parse_rate("3/h")), Configure(Limits(parse_rate("100/min"))))
+    rig.tell(SetRate(parse_rate("3/h")), Configure(Limits(parse_rate("100/min")), FILE))
     rig.ask("late")
 
     assert rig.grants() == []
@@ -119,7 +119,7 @@ def test_a_lapsed_grant_is_renewed_behind_those_already_made():
     [
         lambda grant: Pause(),
         lambda grant: SetAccount("x", 1),
-        lambda grant: Configure(Limits(concurrency=1)),
+        lambda grant: Configure(Limits(concurrency=1), FILE),
         lambda grant: SetRate(parse_rate("1/min")),
         lambda grant: Withdraw(grant.entry),
         lambda grant: Sent(grant.id, None),

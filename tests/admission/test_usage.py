@@ -6,7 +6,7 @@ import pytest
 
 from sluicegate.admission import tenant_budgets
 from sluicegate.admission.closures import is_closed
-from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
+from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import (
     POOL,
     Configure,
@@ -20,7 +20,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.strictest import strictest_limits
 from sluicegate.model.budgets import parse_budget
 from sluicegate.model.units import parse_rate
-from tests.admission.rig import SMALL, START, Rig, names
+from tests.admission.rig import FILE, SMALL, START, Rig, names
 
 HOUR = 3600
 
@@ -71,7 +71,7 @@ def test_a_new_budget_counts_the_work_under_way_and_a_correction_counts_once():
     rig.ask("running", cost=pages(8))
     [running] = rig.grants()
     rig.settle(running)
-    rig.tell(Configure(Limits(budget=parse_budget("10 pages/day"))))
+    rig.tell(Configure(Limits(budget=parse_budget("10 pages/day")), FILE))
     rig.ask_many("t", 3, cost=pages(3))
     assert rig.grants() == []
 
@@ -140,14 +140,6 @@ def test_the_strictest_file_holds_for_the_new_limits():
     assert strictest.rate == parse_rate(["5/s", "9 pages/s"])
     assert (strictest.pool, strictest.account_budgets) == (("b",), {"*": (day,)})
     assert set(strictest.budget) == set(ledger.terms("t").budget) == {day, month}
-
-
-def test_a_reset_removes_a_quota_that_release_0_1_stored_in_its_one_layer():
-    ledger = Ledger(LedgerState(overrides={"t": TenantTerms(3, 2)}))
-    ledger.set_layers({"t": ledger.layers["t"].changed("operator", {"quota": None})})
-
-    assert Ledger(LEDGER.unpack(LEDGER.pack(ledger.state))).terms("t")[:2] == (None, 2)
-    assert ledger.state.version == 1
 
 
 def test_a_task_in_two_units_is_not_starved_by_tasks_in_each():

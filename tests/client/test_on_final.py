@@ -41,7 +41,7 @@ async def waiting(client, id):
 
 
 async def workflows(client, kind):
-    query = f"WorkflowType = '{kind}' AND TaskQueue = '{client.config.task_queue}'"
+    query = f"WorkflowType = '{kind}' AND TaskQueue = '{client.deployment.names.work_queue}'"
     return (await client.temporal.count_workflows(query)).count
 
 

@@ -3,9 +3,6 @@
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
-from temporalio import workflow
-
-from sluicegate.store.singletons import files_in_force
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, settles, status_of, submit
 
@@ -72,28 +69,4 @@ async def test_live_files_that_differ_write_nothing(deploy, provider, monkeypatc
     await settles(client, files_differ=True)
 
     await until(quiet_for_twelve_probes)  # The second worker's arrival may still be being written.
-    assert (await status_of(client)).concurrency == 1
-
-
-async def test_runs_that_the_last_release_began_are_replaced(deploy, provider, monkeypatch):
-    patched, old_runs = workflow.patched, set()
-
-    def as_the_last_release(name):
-        info = workflow.info()
-        first = info.continued_run_id is None and "/task/" not in info.workflow_id
-        if first:
-            old_runs.add(info.run_id)
-        return not first and patched(name)
-
-    monkeypatch.setattr(workflow, "patched", as_the_last_release)
-    client = await deploy(acme(provider, concurrency=1))
-    await all_succeed([await submit(client, "a", tenant="t")])
-
-    async def replaced():
-        singletons = client.deployment.admission("acme"), client.deployment.ledger
-        shown = [await files_in_force(await each.describe()) for each in singletons]
-        return all(files and "unknown" not in files.digests for files in shown)
-
-    await until(replaced)
-    assert len(old_runs) == 2
     assert (await status_of(client)).concurrency == 1

@@ -126,7 +126,7 @@ async def test_resolve_keeps_the_job_of_a_task_that_was_terminated_while_submitt
         worker.kill()
     await client.deployment.task("x").terminate()
     await deploy(config)
-    query = f"WorkflowType = 'SluicegateJob' AND TaskQueue = '{client.config.task_queue}'"
+    query = f"WorkflowType = 'SluicegateJob' AND TaskQueue = '{client.deployment.names.work_queue}'"
 
     async def audited():
         return (await client.temporal.count_workflows(query)).count

@@ -8,7 +8,7 @@ from sluicegate.store.encryption import PLAIN, key_id
 from sluicegate.store.job_record import JobRecord
 from sluicegate.store.key_check import KeyRecord
 from sluicegate.store.purchases import Receipt
-from sluicegate.store.shapes import Details, hidden_from_0_1
+from sluicegate.store.shapes import Details
 from sluicegate.store.singletons import Directory, FilesInForce
 from tests.replay import keys
 from tests.replay.record import STORED
@@ -19,7 +19,7 @@ SINCE_0_2 = releases(STORED, since="0.2.0")
 
 def summary_again(memo):
     if isinstance(memo, list):
-        return hidden_from_0_1(summary_again(*memo))
+        return [summary_again(*memo)]
     # A client's memo lacks the time, which readers take from the run.
     again = TaskSummary.model_validate({"id": "x", "created_at": 0} | memo).for_memo()
     return {key: value for key, value in again.items() if key != "created_at" or key in memo}
@@ -35,6 +35,8 @@ GROWING = {
     "sluicegate.files": FilesInForce,
     "sluicegate.receipt": Receipt,
 }
+OF_FORMAT_2 = ("metered", "run")
+"""Fields that only kept the workers of format 1 out."""
 OTHERS = {"sluicegate.keys", "sluicegate.copied", "sluicegate.summary"}
 """The record of keys has a test of its own, and the other two are text."""
 
@@ -59,7 +61,6 @@ def test_every_status_is_recorded_and_no_memo_is_overlooked(folder):
 
 @releases(STORED)
 def test_memos_are_written_back_as_they_were(folder):
-    """A task upserts its memo only if it differs, so even one more field would break a replay."""
     for key, again in FIXED.items():
         for name, memo in each_of(folder, key).items():
             assert again(memo) == memo, name
@@ -69,7 +70,8 @@ def test_memos_are_written_back_as_they_were(folder):
 def test_memos_that_may_grow_lose_nothing(folder):
     for key, model in GROWING.items():
         for name, memo in each_of(folder, key).items():
-            assert cut_to(model.model_validate(memo).model_dump(mode="json"), memo) == memo, name
+            kept = {field: value for field, value in memo.items() if field not in OF_FORMAT_2}
+            assert cut_to(model.model_validate(memo).model_dump(mode="json"), kept) == kept, name
 
 
 @SINCE_0_2
@@ -82,7 +84,7 @@ def test_details_give_the_jobs_of_all_lives_and_where_a_task_began(folder):
     jobs = [(job.id, job.usage["pages"]) for job in retried["jobs"]]
     assert jobs == [("job-retried", 1), ("second", 3)]
     assert retried["usage"] == {"pages": 4, "tasks": 2}
-    assert (moved.first_handler, moved.metered) == ("work", True)
+    assert moved.first_handler == "work"
     assert [(each.handler, each.provider) for each in moved.purchases] == [("other", "beta")]
 
 

@@ -1,8 +1,9 @@
-"""Histories that earlier versions wrote must replay on this one."""
+"""Histories of today's format must replay, and tasks of earlier formats must not."""
 
 import dataclasses
 import gzip
 import json
+import subprocess
 import sys
 from collections import defaultdict
 
@@ -10,18 +11,18 @@ import pytest
 from temporalio import workflow
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DefaultFailureConverterWithEncodedAttributes
-from temporalio.worker import Replayer, UnsandboxedWorkflowRunner, WorkflowRunner
+from temporalio.worker import Replayer, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from sluicegate.activities.delivery import PAGE
 from sluicegate.admission import provider
 from sluicegate.store.encryption import Encryption
-from sluicegate.worker import ADMISSION_WORKFLOWS, TASK_WORKFLOWS
+from sluicegate.worker import ADMISSION_WORKFLOWS, TASK_WORKFLOWS, WORK_WORKFLOWS
 from tests.replay import keys
-from tests.replay.record import HISTORIES, id_after_reset, load, started
+from tests.replay.record import HISTORIES, ROOT, id_after_reset, load, started, version
 from tests.replay.recordings import number, releases
 
-WORKFLOWS = [*ADMISSION_WORKFLOWS, *TASK_WORKFLOWS]
+WORKFLOWS = [*ADMISSION_WORKFLOWS, *TASK_WORKFLOWS, *WORK_WORKFLOWS]
 ADDED_AFTER = {
     "0.1.0": {
         "SluicegateChanges",
@@ -31,22 +32,20 @@ ADDED_AFTER = {
     }
 }
 """The types of workflow that the next release brought."""
-NUMBERED = "[0-9]*"
 ENCRYPTED = "encrypted.*"
+FIRST_OF_THIS_FORMAT = "0.3.0"
+FRESH = ("plain", "unknown-job", "encrypted")
+"""Between them, these scenarios have every type of workflow."""
 
 
-def scenarios():
-    """A file's name begins with its scenario. The earliest recordings have a number instead.
-
-    The sandbox takes most of a replay's time, so only a scenario's first recording gets it.
-    """
-    seen = set()
-    for folder in sorted(HISTORIES.iterdir()):
-        names = {file.name.partition(".")[0] for file in folder.iterdir()}
-        for pattern in sorted({NUMBERED if n[0].isdigit() else f"{n}.*" for n in names}):
-            runner = UnsandboxedWorkflowRunner if pattern in seen else sandbox
-            seen.add(pattern)
-            yield pytest.param(folder, pattern, runner, id=f"{folder.name}/{pattern}")
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    """What this very code writes, and what each release of the same format wrote."""
+    into = tmp_path_factory.mktemp("recordings")
+    command = [sys.executable, "-m", "tests.replay.record", "--into", into, *FRESH]
+    subprocess.run(command, cwd=ROOT, check=True)
+    released = (f for f in HISTORIES.iterdir() if number(f.name) >= number(FIRST_OF_THIS_FORMAT))
+    return [into / HISTORIES.name / version(), *released]
 
 
 def sandbox():
@@ -120,13 +119,44 @@ async def replay_with(runner, histories, data_converter):
     return [(ids.get(run, run), error) for run, error in results.replay_failures.items()]
 
 
-@pytest.mark.parametrize(("folder", "pattern", "make_runner"), list(scenarios()))
-async def test_histories_replay(folder, pattern, make_runner):
+async def replay_all(folder, pattern="*"):
+    """Return the id and the error of each workflow that fails."""
+    encrypted = {history.run_id: history for history in load(folder, ENCRYPTED)}
     histories = list(load(folder, pattern))
-    codec = [converter(keys.ROTATED)] if pattern == ENCRYPTED else []
+    plain = [history for history in histories if history.run_id not in encrypted]
+    others = [history for history in histories if history.run_id in encrypted]
+    return await replay(plain) + await replay(others, converter(keys.ROTATED))
 
-    assert histories
-    assert await replay(histories, make_runner, *codec) == []
+
+async def test_histories_of_this_format_replay_until_a_rule_changes(recordings, monkeypatch):
+    for folder in recordings:
+        kinds = {started(history).workflow_type.name for history in load(folder)}
+        assert kinds == set(map(name_of, WORKFLOWS))
+        assert await replay_all(folder) == []
+
+    monkeypatch.setattr(provider.Admission, "decide", lambda self, now: None)
+    ((_, error),) = await replay(list(load(recordings[0], "plain.admission.1")))
+    assert isinstance(error, workflow.NondeterminismError)
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+async def test_no_task_that_an_earlier_format_has_checked_goes_on_as_it_is(release):
+    """If one did, it would be run by rules that its history was not written under."""
+
+    def checked(history):
+        markers = (event.marker_recorded_event_attributes for event in history.events)
+        return any(b"sluicegate.check" in marker.SerializeToString() for marker in markers)
+
+    tasks = [h for h in load(HISTORIES / release, "[a-d]*.task-*") if checked(h)]
+
+    assert len(tasks) > 10
+    assert len(await replay(tasks)) == len(tasks)
+
+
+@releases(HISTORIES)
+async def test_a_page_is_the_same_in_every_format(folder):
+    assert list(load(folder, "*.page.*"))
+    assert await replay_all(folder, "*.page.*") == []
 
 
 def types_in(folder):
@@ -153,12 +183,3 @@ def test_the_earliest_page_still_opens():
     (page,) = load(HISTORIES / "0.1.0", "20-page-*")
     entries = PAGE.unpack(started(page).input.payloads[0].data)
     assert {entry.lane.account for entry in entries} == {"closed"}
-
-
-@releases(HISTORIES)
-async def test_a_changed_rule_is_noticed(folder, monkeypatch):
-    monkeypatch.setattr(provider.Admission, "decide", lambda self, now: None)
-
-    ((_, error),) = await replay(list(load(folder, "plain.admission.1")))
-
-    assert isinstance(error, workflow.NondeterminismError)

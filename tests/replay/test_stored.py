@@ -7,7 +7,6 @@ from decimal import Decimal
 
 import pytest
 
-from sluicegate.activities.delivery import PAGE
 from sluicegate.admission.explain import provider_status
 from sluicegate.admission.ledger import LEDGER, Ledger
 from sluicegate.admission.messages import POOL
@@ -16,6 +15,8 @@ from sluicegate.admission.state import STATE
 from sluicegate.batch.state import open_state
 from sluicegate.store.addresses import read_token
 from sluicegate.store.blobs import read_result
+from sluicegate.upgrade.earlier import Event
+from sluicegate.upgrade.states import admission_after, ledger_after
 from tests.replay.record import HISTORIES, STORED, load, started
 from tests.replay.recordings import cut_to, releases
 
@@ -29,9 +30,17 @@ def files(folder, pattern):
     return found
 
 
-def last(folder, name, packer):
+def as_input(file):
+    return [Event("start", "", [file.read_bytes()], 0)]
+
+
+def admission_in(file):
+    return Admission(admission_after(as_input(file), now=0))
+
+
+def last(folder, name):
     """The state that the last run of a workflow began with."""
-    return packer.unpack(files(folder, f"{name}.*.zlib")[-1].read_bytes())
+    return files(folder, f"{name}.*.zlib")[-1]
 
 
 def uses(owner):
@@ -43,24 +52,35 @@ def opened(data):
 
 
 @VERSIONS
-@pytest.mark.parametrize(
-    ("pattern", "packer"),
-    [("*.admission.*", STATE), ("*.ledger.*", LEDGER), ("pages.page.*", PAGE)],
-    ids=["admission", "ledger", "page"],
-)
-def test_packed_data_loses_nothing(folder, pattern, packer):
-    for file in files(folder, pattern):
-        old = opened(file.read_bytes())
-        new = opened(packer.pack(packer.unpack(file.read_bytes())))
-        assert cut_to(new, old) == old, file.name
+def test_a_state_loses_none_of_its_settings_or_counts(folder):
+    of_admission = "limits", "rate_override", "account_overrides", "budget_overrides", "paused"
+    for pattern, fields, convert in (
+        (
+            "*.admission.*",
+            (*of_admission, "stops", "job_seconds"),
+            lambda file: STATE.pack(admission_in(file).dump()),
+        ),
+        (
+            "*.ledger.*",
+            ("file", "tenants", "budgets", "providers", "handlers"),
+            lambda file: LEDGER.pack(ledger_after(as_input(file))),
+        ),
+    ):
+        for file in files(folder, pattern):
+            old = {
+                name: value for name, value in opened(file.read_bytes()).items() if name in fields
+            }
+            assert cut_to(opened(convert(file)), old) == old, file.name
 
 
 @VERSIONS
-def test_admission_takes_up_its_holders_backlog_and_controls(folder):
-    busy = Admission(STATE.unpack((folder / "still-open.admission.2.zlib").read_bytes()))
-    paged = Admission(STATE.unpack((folder / "pages.admission.2.zlib").read_bytes()))
+def test_admission_takes_up_its_holders_and_controls(folder):
+    busy = admission_in(folder / "still-open.admission.2.zlib")
+    paged = admission_in(folder / "pages.admission.2.zlib")
 
-    assert (busy.holders.running_total, busy.backlog.total, paged.backlog.total) == (7, 2, 4011)
+    assert busy.holders.running_total == 7
+    # Its tasks ask again, so the old line's pages go.
+    assert {notice.kind for notice in paged.state.unacknowledged.values()} == {"discard"}
     assert busy.state.paused.reason == "recording"
     assert (busy.limits.concurrency("closed"), busy.limits.concurrency("a")) == (0, 1)
     assert [window.limit for window in busy.limits.pace] == [20, 99]
@@ -68,12 +88,12 @@ def test_admission_takes_up_its_holders_backlog_and_controls(folder):
 
 @SINCE_0_2
 def test_admission_takes_up_its_budgets_windows_and_pool(folder):
-    admission = Admission(last(folder, "metered-and-open.admission", STATE))
+    admission = admission_in(last(folder, "metered-and-open.admission"))
 
     status = provider_status(admission, admission.state.paused.since)
 
     accounts = {account.name: account for account in status.accounts}
-    assert (status.running, status.waiting) == (2, 4012)
+    assert status.running == 2
     assert uses(status) == {
         "600 pages/h": (30, 0),
         "200 pages/month": (28, 14),
@@ -88,17 +108,15 @@ def test_admission_takes_up_its_budgets_windows_and_pool(folder):
         holder.entry.ticket.task: (holder.lane.account, holder.cost["pages"])
         for holder in admission.state.holders.values()
     } == {"named": ("k1", 3), "pooled": ("k2", 11)}
-    parked = [lane for lane in admission.backlog.queues if admission.picker.parking.get(lane)]
-    assert [lane.tenant for lane in parked] == ["spent"]
 
 
 @SINCE_0_2
 def test_the_ledger_takes_up_its_counts_and_both_layers_of_terms(folder):
-    now = last(folder, "metered-and-open.admission", STATE).paused.since
+    now = admission_in(last(folder, "metered-and-open.admission")).state.paused.since
 
-    ledger = Ledger(last(folder, "metered-and-open.ledger", LEDGER))
+    ledger = Ledger(ledger_after(as_input(last(folder, "metered-and-open.ledger"))))
 
-    tenant, layers = ledger.status("t", now), ledger.layers["t"]
+    tenant, layers = ledger.status("t", now), ledger.state.layers["t"]
     assert (tenant.quota, tenant.active, uses(tenant)) == (3, 2, {"50 pages/month": (19, 14)})
     assert tenant.limits[0].resets_at.hour == 15  # midnight in Tokyo
     assert (layers.plan.quota, layers.operator.quota, ledger.terms("other").quota) == (4, 3, 5)
@@ -106,26 +124,12 @@ def test_the_ledger_takes_up_its_counts_and_both_layers_of_terms(folder):
     assert ledger.terms("spent").over_budget == "wait"
 
 
-@SINCE_0_2
-def test_a_page_keeps_the_estimates_of_its_tickets(folder):
-    backlog = last(folder, "metered-and-open.admission", STATE).backlog
-    (stubs,) = [queue.stubs for queue in backlog.queues if queue.lane.account == "closed"]
-
-    pages = [PAGE.unpack(file.read_bytes()) for file in files(folder, "metered-and-open.page.*")]
-
-    assert {(stub.first, stub.tickets) for stub in stubs} == {(p[0].ticket, len(p)) for p in pages}
-    assert {entry.ticket.cost for page in pages for entry in page} == {"pages=2,tasks=1"}
-
-
 def test_the_pool_that_0_2_implied_is_taken_up():
     """Its file had no `pool`, and only accounts with keys. Later releases have no such pools."""
-    admission = Admission(last(STORED / "0.2.0", "implicit-pool.admission", STATE))
+    admission = admission_in(last(STORED / "0.2.0", "implicit-pool.admission"))
 
     assert admission.limits.choices(POOL) == ("k1", "k2")
     assert sorted(each.lane.account for each in admission.state.holders.values()) == ["k1", "k2"]
-    assert [(lane.account, len(q.tickets)) for lane, q in admission.backlog.queues.items()] == [
-        (POOL, 1)
-    ]
 
 
 @SINCE_0_2
@@ -138,11 +142,11 @@ def test_the_pool_that_0_2_implied_is_taken_up():
     ],
 )
 def test_a_pause_ends_when_it_was_to(folder, how, reason, seconds):
-    admission = Admission(last(folder, f"pause-{how}.admission", STATE))
+    admission = admission_in(last(folder, f"pause-{how}.admission"))
     pause = admission.state.paused
     end = pause.since + (seconds or 10**9)
 
-    assert (pause.by, pause.reason, admission.backlog.total) == ("recorder", reason, 1)
+    assert (pause.by, pause.reason) == ("recorder", reason)
     assert admission.pause(end - 0.01) == pause
     assert admission.pause(end + 0.01) == (None if seconds else pause)
 

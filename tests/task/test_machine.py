@@ -174,14 +174,3 @@ def test_a_callback_during_the_hand_over_takes_the_job_back():
 
     assert only(HandOver, steps).custody.grant == "g2"
     assert (m.state, m.summary.status) == (State.CLOSED, Status.SUBMIT_UNKNOWN)
-
-
-def test_a_run_of_the_first_release_ignores_callbacks():
-    m = in_line()
-    grant(m)
-    run(m, result=SubmitReport(settle=Settle("g1", Outcome.ANSWERED, True), tracking=JOB))
-
-    m.legacy = True
-    assert run(m, callbacks=naming(m, None)) == []
-    m.legacy = False
-    assert only(TrackOrder, run(m)).tracking.callbacks == 1

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import temporalio.client
@@ -151,7 +152,14 @@ async def nothing_has_changed(client, before):
     async def call(method, *args, **options):
         return to_jsonable_python(await answered(lambda: getattr(client, method)(*args, **options)))
 
-    assert cut_to(await read_all(call, before["records"]), before) == before
+    async def now():
+        return cut_to(await read_all(call, before["records"]), before)
+
+    # The counts are there at once, and the waiting tasks once each has been started again.
+    assert await budgets(client) == [(23, 14), (23, 14)]
+    with suppress(AssertionError):
+        await answered(now, lambda shown: shown == before)
+    assert await now() == before
     assert await budgets(client) == [(23, 14), (23, 14)]
 
 

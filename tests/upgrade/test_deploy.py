@@ -1,4 +1,4 @@
-"""The documented deploy: new workers start beside the old ones, which then get SIGTERM."""
+"""The documented deploy: new workers start, the old ones get SIGTERM, and the new take over."""
 
 import asyncio
 import itertools
@@ -6,7 +6,9 @@ import itertools
 import pytest
 
 from sluicegate import Status
+from sluicegate.store.missing import unless_missing
 from sluicegate.testing import Fault, until
+from sluicegate.upgrade.earlier import first_old_step
 from tests.tasks import acme, all_succeed, nothing_is_held, reaches, settles, submit
 from tests.upgrade.releases import since
 from tests.usage.support import counts
@@ -16,8 +18,7 @@ OLD, NEW = "key-of-the-released-worker", "key-of-todays-worker"
 RATE, CONCURRENCY, PER_ACCOUNT, PER_TENANT = 5, 6, 2, 2
 IN_FLIGHT = 8
 PAGES = 3
-PATIENCE = 300
-"""A worker of 0.1.0 drops what it cannot read, and each time that costs a run up to 20 s."""
+PATIENCE = 120
 OPTIONS = [
     {},
     {"tenant": "t"},
@@ -63,8 +64,8 @@ class Stream:
 
 
 @pytest.mark.timeout(420)
-async def test_both_versions_serve_one_stream_within_its_limits(
-    release, deploy, spawn_worker, make_provider, task_queue
+async def test_a_stream_goes_on_within_its_limits_through_a_deploy_and_a_late_old_worker(
+    release, deploy, spawn_worker, make_provider
 ):
     provider = make_provider(reply_seconds=0.05)
     config = acme(
@@ -88,19 +89,19 @@ async def test_both_versions_serve_one_stream_within_its_limits(
         group.create_task(stream.run())
         await until(lambda: len(stream.ended) >= 4)
         new_worker = await spawn_worker(config, env={KEY: NEW})
-        overlap = len(log.submits)
         provider.on_submit.inject(Fault.throttled(1))
-        taken_back = await cancel_and_retry_across_versions(provider, old, new)
-        # Either worker may pack the shared state, and either may be the one to open it.
-        for _ in range(2):
-            for name in ("admission/acme", "ledger"):
-                await new.temporal.get_workflow_handle(f"{task_queue}/{name}").signal("roll_over")
-            await stream.serves(2)
-        await until(
-            lambda: {each.api_key for each in log.submits[overlap:]} == {OLD, NEW}, timeout=PATIENCE
-        )
+        await stream.serves(4)
+        assert {each.api_key for each in log.submits} == {OLD}
 
+        taken_back = await cancel_with_jobs_running(old, new)
         assert await old_worker.stop() == 0
+        taken_over = len(log.submits)
+        await retry_across_versions(provider, old, new)
+        await stream.serves(4)
+
+        late_worker = await release.worker(config, env={KEY: OLD})
+        await begins_a_task(stream, new)
+        assert await late_worker.stop() == 0
         await stream.serves(4)
         stream.flowing = False
 
@@ -119,13 +120,24 @@ async def test_both_versions_serve_one_stream_within_its_limits(
     for job in log.jobs:
         record = await old.call("get", job.name)
         assert (record["status"], record["result"]) == ("SUCCEEDED", job.params)
-    assert "dropped" not in old_worker.output + new_worker.output
-    # The other worker would take over a history that this one cannot replay, and hide the fault.
-    assert "TMPRL1100" not in new_worker.output
+    assert {each.api_key for each in log.submits[taken_over:]} == {NEW}
+    assert await new_worker.stop() == 0
 
 
-async def cancel_and_retry_across_versions(provider, old, new):
-    """Each client takes back a job that the other one's task left running."""
+async def begins_a_task(stream, client):
+    async def begun():
+        for name in stream.names[-IN_FLIGHT:]:
+            with unless_missing():
+                history = await client.deployment.task(name).fetch_history()
+                if first_old_step(history.events) and name not in earlier:
+                    return True
+        return False
+
+    earlier = set(stream.names)
+    await until(begun, timeout=PATIENCE, interval=0.2)
+
+
+async def cancel_with_jobs_running(old, new):
     await submit(old, "from-old", params={"seconds": None}, priority=9)
     await submit(new, "from-new", params={"seconds": None}, priority=9)
     names = "from-old", "from-new"
@@ -135,10 +147,15 @@ async def cancel_and_retry_across_versions(provider, old, new):
     await new.cancel("from-new")
     for name in names:
         await reaches(new.task(name), Status.CANCELED, timeout=PATIENCE)
+    return names
+
+
+async def retry_across_versions(provider, old, new):
+    """Each client takes back a job that the other one's task left running."""
+    names = "from-old", "from-new"
     await new.retry("from-old")
     await old.call("retry", "from-new")
     for name in names:
         await reaches(new.task(name), Status.RUNNING, timeout=PATIENCE)
         provider.finish(name)
     await all_succeed([new.task(name) for name in names])
-    return names
