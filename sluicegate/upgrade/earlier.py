@@ -42,6 +42,7 @@ class Event(NamedTuple):
     """Of the signal, the update or the activity."""
     args: list[Any]
     time: float
+    """When the workflow saw it, or else when it came."""
 
 
 def admission_queue(names: Names) -> str:
@@ -92,6 +93,7 @@ def unpack(state: bytes) -> Any:
 async def read_events(deployment: Deployment, run: WorkflowExecution) -> list[Event]:
     """Of the local activities, only the check is included."""
     handle, events = deployment.handle(run), list[Event]()
+    seen, step = 0, 0.0
     activities: dict[int, ActivitySerializationContext] = {}
 
     async def decode(payloads: Sequence[Payload]) -> list[Any]:
@@ -103,12 +105,20 @@ async def read_events(deployment: Deployment, run: WorkflowExecution) -> list[Ev
         match attributes.removesuffix("_event_attributes"):
             case "workflow_execution_started":
                 events.append(Event("start", "", await decode(about.input.payloads), at))
+            case "workflow_task_started":
+                step = at
+            case "workflow_task_completed":
+                events[seen:] = [each._replace(time=step) for each in events[seen:]]
+                seen = len(events)
             case "workflow_execution_signaled":
                 args = await decode(about.input.payloads)
                 events.append(Event("message", about.signal_name, args, at))
             case "workflow_execution_update_accepted":
                 update = about.accepted_request.input
-                events.append(Event("message", update.name, await decode(update.args.payloads), at))
+                events.append(
+                    Event("message", update.name, await decode(update.args.payloads), step)
+                )
+                seen = len(events)
             case "workflow_execution_update_completed" if about.outcome.HasField("success"):
                 events.append(Event("reply", "", await decode(about.outcome.success.payloads), at))
             case "activity_task_scheduled":

@@ -84,7 +84,7 @@ def same_life(
     inherited = carried.earlier and not (
         orders or carried.resumed or _has_taken(trace, carried, shown)
     )
-    carried.created = carried.created or events[0].time
+    carried.created = carried.created or shown.created_at.timestamp()
     carried.attempt += trace.run.history_length  # more than the tickets that the run has used
     carried.cancelled |= any(event.kind == "cancel" for event in events)
     if orders:

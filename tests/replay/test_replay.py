@@ -125,7 +125,7 @@ async def replay_all(folder, pattern="*"):
     histories = list(load(folder, pattern))
     plain = [history for history in histories if history.run_id not in encrypted]
     others = [history for history in histories if history.run_id in encrypted]
-    return await replay(plain) + await replay(others, converter(keys.ROTATED))
+    return await replay(plain) + await replay(others, data_converter=converter(keys.ROTATED))
 
 
 async def test_histories_of_this_format_replay_until_a_rule_changes(recordings, monkeypatch):

@@ -1,6 +1,7 @@
 """The upgrade, on every run that the releases' recordings have."""
 
 import dataclasses
+from datetime import UTC
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -37,7 +38,7 @@ class Recorded(Deployment):
             namespace="default",
             workflow_type=start.workflow_type.name,
             task_queue=start.task_queue.name,
-            start_time=history.events[0].event_time.ToDatetime(),
+            start_time=history.events[0].event_time.ToDatetime(UTC),
             close_time=None,
             raw_description=SimpleNamespace(pending_activities=[]),
             memo_value=self._memo_value,

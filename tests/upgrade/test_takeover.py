@@ -29,7 +29,7 @@ LASTING = {"seconds": None}
 @workflow.defn
 class Parent:
     @workflow.run
-    async def run(self, task_queue: str) -> list[object]:
+    async def run(self, task_queue: str) -> list[str]:
         record = await run_task(
             "ocr", {"name": "child", **LASTING}, id="child", task_queue=task_queue
         )
