@@ -22,9 +22,7 @@ Ids = Annotated[
 ]
 
 
-def _command(kind: type[TaskAction], *, all_or_fail: bool = False) -> Callable[..., None]:
-    """With `all_or_fail`, a task that a filter found and the action refused fails the command."""
-
+def _command(kind: type[TaskAction]) -> Callable[..., None]:
     async def run(
         filters: dict[str, Any],
         ids: Ids = None,
@@ -47,9 +45,12 @@ def _command(kind: type[TaskAction], *, all_or_fail: bool = False) -> Callable[.
         if not preview.tasks:
             note(f"Found 0 tasks with status {' or '.join(preview.statuses)}.")
             return 0
-        confirm(_question(action, preview), yes=yes)
+        confirm(question := _question(action, preview), yes=yes)
+        if yes:
+            note(f"{question} Yes.")
         status = await _apply(client, action, preview, as_json)
-        return status if all_or_fail else 0
+        # A script that erases must hear of any data that is left.
+        return status if kind.forgets else 0
 
     *shared, _ = inspect.signature(run).parameters.values()
     set_parameters(run, [*shared, *map(_option, kind.arguments())])
@@ -90,6 +91,8 @@ async def _apply(client: Client, action: TaskAction, preview: Preview, as_json: 
                 say(f"{outcome.message}.")
     if not (by_id or as_json):
         say(f"{action.done.capitalize()} {counted(changed, 'task')}.")
+    if by_id and changed and action.forgets:
+        note(action.warning)
     if not by_id and (left := len(preview.tasks) - changed):
         note(f"Left {counted(left, 'task')} alone that had moved on or could not be {action.done}.")
     return status
@@ -99,4 +102,4 @@ cancel = _command(tasks.Cancel)
 change = _command(tasks.ChangeTask)
 retry = _command(tasks.Retry)
 resolve = _command(tasks.Resolve)
-erase = _command(tasks.Erase, all_or_fail=True)
+erase = _command(tasks.Erase)

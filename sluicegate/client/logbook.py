@@ -4,12 +4,15 @@ import getpass
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
 
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import Unavailable, Unconfirmed
 from sluicegate.model.logs import log
+from sluicegate.model.reports import Change
 from sluicegate.store.changes import Entries, write_changes
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.retries import cause
@@ -31,6 +34,10 @@ def author(by: str | None) -> str:
     with suppress(KeyError, OSError):  # a container's user may have no name
         return f"{getpass.getuser()}@{socket.gethostname()}"
     return socket.gethostname()
+
+
+def new_entry(by: str, action: str, **fields: Any) -> Change:
+    return Change(at=datetime.now(UTC), by=by, action=action, **fields)
 
 
 async def record(deployment: Deployment, entries: Entries) -> None:

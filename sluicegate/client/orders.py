@@ -26,7 +26,7 @@ from sluicegate.client.connection import (
     require_worker,
 )
 from sluicegate.client.explaining import directory
-from sluicegate.client.logbook import record, sending
+from sluicegate.client.logbook import new_entry, record, sending
 from sluicegate.client.runs import pauses
 from sluicegate.model.config import TenantLimits
 from sluicegate.model.errors import BadInput, Unavailable, unknown_name
@@ -160,7 +160,7 @@ def _entries(changes: TenantChanges, answer: object, by: str) -> Iterator[Change
 
     Without the ledger's answer, they say only what was asked for.
     """
-    entry = partial(Change, by=by)
+    entry = partial(new_entry, by)
     replaced = Replaced.model_validate(answer or {"count": len(changes.tenants), "terms": {}})
     if changes.layer == "operator":
         for tenant, values in changes.tenants.items():

@@ -7,12 +7,11 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.client.connection import reaching_temporal, require_worker
-from sluicegate.client.logbook import record
+from sluicegate.client.logbook import new_entry, record
 from sluicegate.client.restarting import last_life, restart
 from sluicegate.model.errors import BadInput, MovedOn, Unavailable
 from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
-from sluicegate.model.reports import Change
 from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.changes import with_ids
 from sluicegate.store.deployment import Deployment
@@ -86,7 +85,7 @@ async def resolve(
         whose = life.model_dump(include={"provider", "account", "tenant"})
         before = f"job {had[:200]}" if had else life.status
         after = f"job {job_id[:200]}" if job_id else "no job"
-        change = Change(by=by, action="resolve", task=id, before=before, after=after, **whose)
+        change = new_entry(by, "resolve", task=id, before=before, after=after, **whose)
         await record(deployment, with_ids([change]))
     return True
 

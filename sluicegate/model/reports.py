@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from sluicegate.model.records import Status
 from sluicegate.model.usage import TASKS, ZERO, Amount
@@ -154,7 +154,7 @@ STILL_PAUSED = "still paused"
 class Change(BaseModel):
     """An entry in the log of changes."""
 
-    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    at: datetime
     by: str
     action: str
     """Such as pause, resume, rate, concurrency, quota, budget, plan, resolve or cancel."""

@@ -88,7 +88,7 @@ def test_it_has_each_method_of_the_async_client(blocking, original):
     for name in methods(original):
         assert getattr(blocking, name).__wrapped__ is getattr(original, name)
         completes = getattr(blocking, name).__code__.co_qualname.startswith("_completed")
-        assert completes == name.endswith("_many"), name
+        assert completes == name.endswith(("_many", "apply")), name
 
 
 async def test_methods_for_many_tasks_are_done_when_they_return(deploy, provider, temporal_server):
@@ -110,7 +110,7 @@ async def test_methods_for_many_tasks_are_done_when_they_return(deploy, provider
         assert await outcomes([client.task(id) for id in "ab"]) == [Status.CANCELED] * 2
         await until(lambda: listed(Status.CANCELED))
 
-        retried = await asyncio.to_thread(sync.retry_many, tenant="t")
+        retried = await asyncio.to_thread(sync.retry_many, tenant="t", status="CANCELED")
 
         assert sorted(task.id for task in retried) == ["a", "b"]
         assert (await asyncio.to_thread(retried[0].get)).status is Status.PENDING_SUBMIT

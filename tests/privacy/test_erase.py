@@ -296,7 +296,7 @@ async def test_the_command_counts_and_asks(cli, serve, provider):
     assert (await cli("erase")).status == (await cli("erase", "--status", "RUNNING")).status == 2
 
     by_id = await cli("erase", "a", "waiting", "nobody")
-    assert (by_id.status, by_id.out) == (2, "Erased 1 task.\n")
+    assert (by_id.status, by_id.out) == (2, "Erased a.\n")
     for words in ("'waiting' is PENDING_SUBMIT", "no task has the id 'nobody'", "buys a new job"):
         assert words in by_id.err
 

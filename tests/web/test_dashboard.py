@@ -306,7 +306,7 @@ async def _all_ended(client, count):
 async def test_a_wrong_address_gets_a_page_that_names_the_cause(web, deploy, provider):
     http = (await web(await deploy(acme(provider)), prefix="/gate")).operator
     for path, code, cause in [
-        ("/tasks?status=DONE", 400, "unknown status 'DONE'"),
+        ("/tasks?status=DONE", 400, "Unknown status 'DONE'"),
         ("/tasks?provider=acne", 400, "the nearest known provider is 'acme'"),
         ("/tasks?since=yesterday", 400, "'yesterday' is not a duration"),
         ("/tasks?tenant=a%00", 400, "printable"),

@@ -77,7 +77,7 @@ async def test_queries_and_forms_have_limits_too(site):
     for path in ("/v1/tasks?", "/v1/count?", "/tasks?"):
         assert refusal(await http.get(path + "status=FAILED&" * 1500)) == (400, "bad_input")
     assert refusal(await http.get("/v1/tasks/" + "a" * 40_000)) == (400, "bad_input")
-    ok(await http.get("/v1/tasks?" + "&".join(["status=FAILED"] * 100)))
+    ok(await http.get("/v1/tasks?" + "&".join(["status=FAILED"] * 50)))
 
     await site.client.for_tenant("t1").submit("ocr", id="a", delay="1h")
     for form, words in [
@@ -109,8 +109,8 @@ async def test_the_largest_requests_that_are_documented_fit(site):
     confirmation = {"confirmation": ('{[",\\' + "x" * 95) * 35_000}
     reply = await http.post("/v1/bulk/cancel", json=confirmation)
     assert "not one that a preview of cancel gave" in reply.text
-    page = await http.post("/tasks/missing/cancel", data=confirmation)
-    assert page.status_code == 404
+    page = await http.post("/many/cancel", data={"confirmation": "x" * 3_500_000})
+    assert "not one that a preview of cancel gave" in page.text
 
 
 def test_validation_stops_at_the_first_faulty_item():

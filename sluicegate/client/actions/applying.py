@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
 from sluicegate.client.actions.preview import Preview, Seen, stage
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.client.logbook import record, sending
+from sluicegate.client.logbook import new_entry, record, sending
 from sluicegate.client.pressure import BackPressure
 from sluicegate.model.errors import BadInput, ConfigError, MovedOn, Unchanged
 from sluicegate.model.filters import describes
 from sluicegate.model.records import TaskSummary
-from sluicegate.model.reports import Change
 from sluicegate.store.changes import with_ids
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe
@@ -71,14 +70,17 @@ async def apply(
                 yield outcome
     finally:
         if preview.filters is not None and (changed := +changed):
-            # The log outlives an erase, so that one's entry names nobody.
-            names = ("provider", "account", "tenant") if action.name != "erase" else ()
-            entry = Change.model_validate(
-                {name: preview.filters.get(name) for name in names}
-                | {"by": actor.name, "action": action.name, "after": action.describe()}
-                | {"before": ", ".join(f"{count:,} {status}" for status, count in changed.items())}
-            )
-            await record(actor.client.deployment, with_ids([entry]))
+            await _log(actor, action, preview.filters, changed)
+
+
+async def _log(
+    actor: Actor, action: TaskAction, filters: Mapping[str, Any], changed: Counter[str]
+) -> None:
+    names = () if action.forgets else ("provider", "account", "tenant")
+    before = ", ".join(f"{count:,} {status}" for status, count in changed.items())
+    whose = {name: filters.get(name) for name in names}
+    entry = new_entry(actor.name, action.name, before=before, after=action.describe(), **whose)
+    await record(actor.client.deployment, with_ids([entry]))
 
 
 async def apply_to_one(actor: Actor, action: TaskAction, preview: Preview) -> Outcome:
@@ -121,7 +123,7 @@ async def _attempt(actor: Actor, action: TaskAction, preview: Preview, seen: See
                 raise MovedOn(id, task.status)
         action.check(task)
         target = Target(run, task, seen.run_id is not None, preview.filters is not None)
-        entry = Change(by=actor.name, action=action.name, task=id, after=action.describe())
+        entry = new_entry(actor.name, action.name, task=id, after=action.describe())
         async with sending(deployment, with_ids([entry])):
             return Outcome(id, True, await action.change(actor, target))
     except ConfigError:  # It would be the same for every task.

@@ -81,6 +81,8 @@ class TaskAction(Action):
     """What a person should know before confirming."""
     buys: ClassVar[bool] = False
     """Each task may then be paid for, so a preview has the price."""
+    forgets: ClassVar[bool] = False
+    """The tasks are gone afterwards, so the log of changes must not name their owners."""
     single: ClassVar[tuple[str, ...]] = ()
     """The arguments that can only be given for one task."""
 

@@ -133,7 +133,7 @@ class ChangeTask(TaskAction):
         change = Change.between(old, new)
         async with awaiting_worker(deployment):
             if not await change_task(deployment, task.id, change):
-                raise BadInput(f"task {task.id!r} has a job or has just moved on")
+                raise BadInput(f"task {task.id!r} has a job or has moved on, so it was not changed")
         words = (
             f"{name} {_or_none(getattr(old, name))} → {_or_none(value)}"
             for name, value in change.fields.items()
@@ -201,6 +201,7 @@ class Erase(TaskAction):
     name, done = "erase", "erased"
     roles = ("operator", "tenant")
     takes = usual = _ENDED
+    forgets = True
     warning = (
         "This cannot be undone. Budgets still count what was spent, "
         "and submitting an erased id again buys a new job."

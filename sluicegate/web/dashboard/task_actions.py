@@ -13,7 +13,7 @@ from sluicegate.client import Outcome, Preview
 from sluicegate.client.actions.applying import apply
 from sluicegate.client.actions.base import Actor, TaskAction
 from sluicegate.client.actions.preview import Confirmation, by_filter, with_price
-from sluicegate.client.actions.tasks import TASK_ACTIONS, Erase
+from sluicegate.client.actions.tasks import TASK_ACTIONS
 from sluicegate.model.errors import BadInput
 from sluicegate.model.filters import statuses_of
 from sluicegate.model.records import Status
@@ -64,7 +64,7 @@ async def act_on_one(page: OwnerPage, id: str, action: str) -> Response:
             raise BadInput(outcome.message)
     except EXPECTED as error:
         return await _form(page, await acting.preview(), error, id=id)
-    then = page.url("tasks") if acting.kind is Erase else page.url("tasks", id)
+    then = page.url("tasks") if acting.kind.forgets else page.url("tasks", id)
     return page.changed(then, outcome.message)
 
 
