@@ -15,6 +15,7 @@ from temporalio.worker import Worker as TemporalWorker
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.finals import Finals
+from sluicegate.activities.journal import JournalActivities
 from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.policy import Policy
@@ -38,13 +39,20 @@ from sluicegate.workflows.changes import ChangesWorkflow
 from sluicegate.workflows.confirm import ConfirmWorkflow
 from sluicegate.workflows.controls import ControlsWorkflow
 from sluicegate.workflows.job import JobWorkflow
+from sluicegate.workflows.journal import JournalWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
 from sluicegate.workflows.on_final import OnFinalBatchWorkflow, OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 from sluicegate.workflows.threads import WorkflowThreads
 
-ADMISSION_WORKFLOWS = (AdmissionWorkflow, LedgerWorkflow, ControlsWorkflow, ChangesWorkflow)
+ADMISSION_WORKFLOWS = (
+    AdmissionWorkflow,
+    LedgerWorkflow,
+    ControlsWorkflow,
+    ChangesWorkflow,
+    JournalWorkflow,
+)
 TASK_WORKFLOWS = (TaskWorkflow, PageWorkflow)
 WORK_WORKFLOWS = (JobWorkflow, OnFinalWorkflow, OnFinalBatchWorkflow, ConfirmWorkflow)
 RUNNER = UnsandboxedWorkflowRunner()
@@ -130,7 +138,11 @@ class Worker:
             )
             workers.append(await running.enter_async_context(worker))
 
-        names, upgrade = deployment.names, Upgrade(deployment, catalog.providers)
+        names, upgrade = (
+            deployment.names,
+            Upgrade(deployment, catalog.providers, catalog.config.timezone),
+        )
+        journal = JournalActivities(deployment, catalog.config)
         await serve(
             names.admission_queue,
             # A page here is a roll call.
@@ -144,6 +156,10 @@ class Worker:
                 delivery.log_changes,
                 Recaller(deployment).recall,
                 upgrade.carry_out,
+                journal.write,
+                journal.write_segment,
+                journal.discard_segments,
+                journal.recount,
             ],
         )
         supervisor = Supervisor(deployment, catalog, tracker, identity)

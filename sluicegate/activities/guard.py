@@ -86,7 +86,7 @@ class Guard:
 
     async def wait(self) -> None:
         """Return while the grant is certainly valid, and Temporal knows that we may be sending."""
-        deadline = self._order.deadline or math.inf
+        deadline = min(self._order.deadline or math.inf, self._order.send_by or math.inf)
         while not (self.withdrawn.is_set() or self.route.held(self._order.custody.call.account)):
             if self._clock.latest() > self._term.not_after:
                 if not await self._renew():

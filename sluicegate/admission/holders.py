@@ -1,19 +1,20 @@
 """The grants that are out, and all that they hold: tokens, slots and reservations.
 
 A grant that may buy a job reserves its estimate. The reservation ends with the task, and the
-estimate then counts as spent. The first word on what the job really used corrects either.
+estimate then counts as spent. The first word on what the job really used corrects either. Each of
+those steps goes to the budgets' counts and to the journal alike.
 """
 
 from collections import Counter
 
 from sluicegate.admission.cost import Cost, add, decode, purchase
+from sluicegate.admission.journal import Charge, Estimate
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import Entry, Used
 from sluicegate.admission.meters import Meters
 from sluicegate.admission.payload import HOLDERS_BYTES, UNCORRECTED_BYTES, grant_size
-from sluicegate.admission.state import AdmissionState, Charge, Holder
+from sluicegate.admission.state import AdmissionState, Holder
 from sluicegate.model.budgets import quarter_of
-from sluicegate.model.usage import ZERO
 
 
 class Holders:
@@ -53,8 +54,9 @@ class Holders:
         if cost := purchase(holder.entry):
             holder.quarter, holder.reserved = quarter_of(holder.term.not_before), True
             self._reserve(holder, 1)
+            self._state.journal.enter(grant, Estimate(holder.charge, reserved=True))
             # Begin the counts now, while there is known to be room for them.
-            self._meters.spend(holder.lane.account, holder.quarter, dict.fromkeys(cost, ZERO))
+            self._meters.begin_counts(holder.lane.account, holder.quarter, cost)
 
     def occupy(self, account: str, slots: int) -> None:
         self.running[account] += slots
@@ -74,18 +76,20 @@ class Holders:
             holder.token = False
             self._meters.take_token(holder.lane.account, holder.cost, -1)
 
-    def end_reservation(self, holder: Holder) -> None:
+    def end_reservation(self, grant: str, holder: Holder) -> None:
         if holder.reserved:
             holder.reserved = False
             self._reserve(holder, -1)
             self._spend(holder.charge, holder.cost)
+            self._state.journal.enter(grant, Estimate(holder.charge, reserved=False))
 
     def correct(self, used: Used) -> str:
         """Return the tenant that the ledger must now hear about, if any."""
         holder = self._state.holders.get(used.grant)
         if holder and holder.quarter:
-            self.end_reservation(holder)
+            self.end_reservation(used.grant, holder)
             charge, holder.quarter = holder.charge, 0
+            self._state.journal.enter(used.grant, None)
         elif used.grant in self._state.uncorrected:
             charge = self._forget_charge(used.grant)
         else:
@@ -105,7 +109,7 @@ class Holders:
         state.symptoms.problems.pop(grant, None)
         self.grant_of.pop(holder.entry, None)
         self._size -= self._sizes.pop(grant)
-        self.end_reservation(holder)
+        self.end_reservation(grant, holder)
         if holder.quarter:
             state.uncorrected[grant] = holder.charge
             self._uncorrected_size += charge_size(holder.charge)
@@ -135,12 +139,14 @@ class Holders:
 
     def _spend(self, charge: Charge, cost: Cost) -> None:
         self._meters.spend(charge.account, charge.quarter, cost)
+        self._state.journal.spend(charge, cost)
         if charge.tenant:
             self._loans.report(charge.tenant, charge.quarter, cost)
 
     def _forget_charge(self, grant: str) -> Charge:
         charge = self._state.uncorrected.pop(grant)
         self._uncorrected_size -= charge_size(charge)
+        self._state.journal.enter(grant, None)
         return charge
 
 

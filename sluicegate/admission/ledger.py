@@ -1,11 +1,13 @@
 """The tenant ledger: lends each tenant's quota and budgets to the providers that ask."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from sluicegate.admission.messages import Borrow, Loan, Want
 from sluicegate.admission.packing import Packer
+from sluicegate.admission.spending import EVERYONE, Calendar, Recounted
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.admission.terms import UNSET, Layers, strictest_terms
 from sluicegate.admission.terms import TenantTerms as TenantTerms
@@ -74,7 +76,7 @@ class Ledger:
         digest: str,
     ) -> None:
         self.state.files[digest] = dict(file)
-        self.state.file = strictest_terms(self.state.files.values())
+        self._apply_files()
         self.state.providers = sorted({*self.state.providers, *providers})
         self.state.handlers = sorted({*self.state.handlers, *handlers})
         self._offer_to_all()
@@ -83,12 +85,29 @@ class Ledger:
         """Forget a file that no live worker has, unless it is the last."""
         files = self.state.files
         if len(files) > 1 and files.pop(digest, None) is not None:
-            self.state.file = strictest_terms(files.values())
+            self._apply_files()
             self._offer_to_all()
 
     def set_layers(self, layers: Mapping[str, Layers]) -> None:
-        self.state.layers = {t: each for t, each in layers.items() if each != Layers()}
+        old = self.state.layers
+        with self._changing(t for t in {**old, **layers} if old.get(t) != layers.get(t)):
+            self.state.layers = {t: each for t, each in layers.items() if each != Layers()}
         self._offer_to_all()
+
+    def begin_recount(self, now: float) -> None:
+        spending = self.state.budgets.spending
+
+        def calendars() -> dict[str, Calendar]:
+            names = [*self.state.file, *self.state.layers] if EVERYONE in spending.due else []
+            return {name: self.terms(name).calendar for name in (EVERYONE, *spending.due, *names)}
+
+        if spending.due and not spending.recount:
+            spending.begin_recount(now, calendars)
+            self._wake_all()  # in case there is nothing to count
+
+    def recounted(self, result: Recounted) -> None:
+        if self.state.budgets.spending.recounted(result):
+            self._wake_all()
 
     def lend(self, borrow: Borrow) -> dict[str, Loan]:
         """Answer a provider. A repeat gets the same answer, and a stale request gets nothing."""
@@ -99,13 +118,12 @@ class Ledger:
         wants = borrow.tenants
         if last and last.epoch != borrow.epoch:  # admission was rebuilt, and reports anew
             wants = dict.fromkeys(self.state.tenants, Want(0, 0)) | wants
-            # It can no longer tell which of its reservations were used, so all of them count.
-            for tenant, reserved in budgets.reserved.pop(provider, {}).items():
-                budgets.spend(tenant, self.terms(tenant), reserved)
-                self._wake(tenant)
+        if borrow.rebuilt:  # What it had reported may differ from what its journal now has.
+            budgets.reserved.pop(provider, None)
+            budgets.spending.due[EVERYONE] = None
         loans = {}
         for tenant, want in wants.items():
-            loan = self._lend_within_budget(provider, tenant, want)
+            loan = self._lend_within_budget(borrow, tenant, want)
             if want.more or (want.quarter and loan.allowance):
                 loans[tenant] = loan
         self.state.exchanges[provider] = LastAnswer(borrow.epoch, borrow.version, loans)
@@ -135,14 +153,31 @@ class Ledger:
         names = {*self.state.file, *self.state.layers, *self.state.tenants, *also}
         return [self.status(name, now) for name in sorted(n for n in names if n > after)[:most]]
 
-    def _lend_within_budget(self, provider: str, tenant: str, want: Want) -> Loan:
-        terms, budgets = self.terms(tenant), self.state.budgets
+    def _apply_files(self) -> None:
+        file = strictest_terms(self.state.files.values())
+        with self._changing({**self.state.file, **file}):
+            self.state.file = file
+
+    @contextmanager
+    def _changing(self, tenants: Iterable[str]) -> Iterator[None]:
+        """Have these tenants recounted if the block gives them a budget that was not counted."""
+        before = {tenant: self.terms(tenant) for tenant in tenants}
+        yield
+        spending = self.state.budgets.spending
+        for tenant, terms in before.items():
+            after = self.terms(tenant)
+            spending.budgets_changed(tenant, terms.calendar, after.calendar)
+            if tenant == EVERYONE and terms.timezone != after.timezone:
+                spending.due[EVERYONE] = None  # also for those with budgets of their own
+
+    def _lend_within_budget(self, borrow: Borrow, tenant: str, want: Want) -> Loan:
+        provider, terms, budgets = borrow.provider, self.terms(tenant), self.state.budgets
         allowance = None
         if want.quarter:
             if want.quarter > self._quarter:
                 budgets.forget_before(want.quarter)
                 self._quarter = want.quarter
-            if budgets.take_report(provider, tenant, terms, want):
+            if budgets.take_report(borrow, tenant, terms, want):
                 self._wake(tenant)
             allowance = budgets.allow(provider, tenant, terms, want) if terms.budget else None
         fitting = want._replace(more=allowance.fitting) if allowance else want
@@ -181,6 +216,9 @@ class Ledger:
     def _offer_to_all(self) -> None:
         for tenant, use in self.state.tenants.items():
             self._offer(tenant, use, self.terms(tenant).quota, len(use.line))
+        self._wake_all()
+
+    def _wake_all(self) -> None:
         for tenant in list(self.state.budgets.short):
             self._wake(tenant)
 

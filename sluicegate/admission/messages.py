@@ -415,3 +415,5 @@ class Borrow:
     epoch: str
     version: int
     tenants: dict[str, Want]
+    rebuilt: bool = False
+    """It is the first from an admission that has had to complete its journal."""

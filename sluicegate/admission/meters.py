@@ -8,7 +8,7 @@ from sluicegate.admission.cost import Cost, add, add_dated
 from sluicegate.admission.limits import InForce, Limit
 from sluicegate.admission.messages import Dated
 from sluicegate.admission.rate import Sends
-from sluicegate.admission.spending import Balance, key_of
+from sluicegate.admission.spending import EVERYONE, Balance, Calendar, key_of
 from sluicegate.admission.state import AdmissionState, Recent
 from sluicegate.model.budgets import QUARTER, Budget, quarter_of
 from sluicegate.model.reports import LimitUse
@@ -41,7 +41,9 @@ class Meters:
             return math.inf
         if isinstance(rule, Budget):
             balance = self.balance(account, rule, at)
-            if account and not self._state.spending.can_count(account, balance, MOST_COUNTS):
+            spending = self._state.spending
+            full = account and not spending.can_count(account, balance, MOST_COUNTS)
+            if full or spending.is_unknown(account):
                 return quarter_of(at) + QUARTER
             return 0 if amount <= balance.free else balance.period.end
         windows = self._state.windows
@@ -91,10 +93,23 @@ class Meters:
             add_dated(self._reserved, name, quarter, cost, sign)
 
     def spend(self, account: str, quarter: int, cost: Cost) -> None:
-        state = self._state
+        spending = self._state.spending
         for name in _with_provider(account):
-            budgets = self._limits.budgets(name)
-            state.spending.add(name, budgets, state.limits.timezone, quarter, cost)
+            spending.add(name, self.calendar(name), quarter, cost)
+            spending.note(name, quarter, cost, self._state.epoch, spending.noted + 1)
+
+    def begin_counts(self, account: str, quarter: int, cost: Cost) -> None:
+        for name in _with_provider(account):
+            self._state.spending.add(name, self.calendar(name), quarter, dict.fromkeys(cost, ZERO))
+
+    def calendar(self, account: str) -> Calendar:
+        return Calendar.of(self._limits.budgets(account), self._state.limits.timezone)
+
+    def calendars(self) -> dict[str, Calendar]:
+        """Of the provider, of the accounts that have budgets of their own, and of all others."""
+        state = self._state
+        names = ("", EVERYONE, *state.limits.account_budgets, *state.budget_overrides)
+        return {name: self.calendar(name) for name in names}
 
     def tidy(self, now: float) -> None:
         self._state.spending.forget_before(quarter_of(now))

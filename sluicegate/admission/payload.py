@@ -24,7 +24,7 @@ def notices_fit(state: AdmissionState) -> bool:
     tenants = (*loans.changed, *loans.credit, *(loans.borrow.tenants if loans.borrow else ()))
     notices = sum(map(_notice_size, state.unacknowledged.values()))
     names = sum(len(tenant.encode()) + _TENANT_BYTES for tenant in tenants)
-    return notices + names <= _NOTICES_BYTES
+    return notices + names <= _NOTICES_BYTES and state.journal.is_small
 
 
 def grant_size(entry: Entry) -> int:

@@ -10,6 +10,7 @@ from typing import assert_never
 from sluicegate.admission.backlog import Backlog, Sizes
 from sluicegate.admission.cost import Cost, clear_of_edge, last_use, purchase
 from sluicegate.admission.holders import Holders
+from sluicegate.admission.journal import Snapshot
 from sluicegate.admission.limits import InForce, exceeds
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
@@ -53,6 +54,7 @@ from sluicegate.admission.payload import notices_fit
 from sluicegate.admission.picker import LOOKAHEAD, Pick, Picker
 from sluicegate.admission.rate import spacing
 from sluicegate.admission.refusals import at_the_door, in_the_way, over_budget, too_large_for
+from sluicegate.admission.spending import EVERYONE, Recounted
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.admission.strictest import strictest_limits
 from sluicegate.admission.unsettled import most_unsettled, note_answer
@@ -82,6 +84,8 @@ class Admission:
         """When `decide` may grant more although no message has come."""
         self._queue, self._parking = self.picker.queue, self.picker.parking
         self._needs_loan = False
+        self._calendars = self.meters.calendars()
+        state.journal.gathering.epoch = state.epoch
 
     def dump(self) -> AdmissionState:
         self.state.backlog = self.backlog.dump()
@@ -106,7 +110,8 @@ class Admission:
         entry = Entry(lane, Ticket(0, 0, 0, "", cost=cost))
         accounts = self.limits.choices(lane.account)
         closed = (self.picker.closed_until(entry, account, now)[0] for account in accounts)
-        return bool(accounts) and all(closed)
+        known = not (self.state.spending.due or self.state.spending.recount)
+        return known and bool(accounts) and all(closed)
 
     def borrowed(self) -> tuple[dict[str, int], dict[str, Dated]]:
         """The most that each tenant may hold here. It names those that wait for room too."""
@@ -233,6 +238,23 @@ class Admission:
         if self.state.recall is order:  # or else a further loss has begun the recall again
             self.state.recall = result.next
 
+    def recounted(self, result: Recounted) -> None:
+        if self.state.spending.recounted(result):
+            self._queue.offer(*self._parking.free_from_provider())
+
+    def written(self, batch: int) -> None:
+        self.state.journal.written(batch)
+
+    def unwritten(self) -> Snapshot:
+        state, loans = self.state, self.state.loans
+        return Snapshot(
+            batches=state.journal.batches,
+            noted=state.spending.noted,
+            unreported=loans.spent,
+            borrows=loans.version,
+            borrowing=loans.borrow is not None,
+        )
+
     def acknowledge(self, notices: Iterable[int]) -> None:
         for number in notices:
             self.state.unacknowledged.pop(number, None)
@@ -289,16 +311,18 @@ class Admission:
             picker.paced_until = None  # no waiting task is held back by the rate alone
         self.backlog.plan()
         state.sends.compact(self.limits.pace, now)
-        self.wake_at = None
+        state.journal.write_if_due(now)
+        times = [state.journal.due_at]
         if self.backlog.queues:
             paused = self.pause(now)
-            times = (picker.paced_until, paused and paused.until, self._next_opening(now))
-            metered = picker.metered_until, self._parking.next_opening
-            self.wake_at = min((t for t in (*times, *metered) if t and t < math.inf), default=None)
+            times += picker.paced_until, paused.until if paused else None, self._next_opening(now)
+            times += picker.metered_until, self._parking.next_opening
+        self.wake_at = min((t for t in times if t and t < math.inf), default=None)
 
     def _review_budgets(self, now: float) -> None:
         """Free the lanes that may fit again, and act on what the ledger has just allowed."""
         self.meters.tidy(now)
+        self.state.spending.begin_recount(now, self.meters.calendars)
         self._queue.offer(*self._parking.free_due(now))
         if self.holders.returned:
             self.holders.returned = False
@@ -383,6 +407,11 @@ class Admission:
         self._queue.offer_all_gates()
 
     def _limits_changed(self) -> None:
+        old, new = self._calendars, self.meters.calendars()
+        for name in {**old, **new}:
+            before, after = old.get(name, old[EVERYONE]), new.get(name, new[EVERYONE])
+            self.state.spending.budgets_changed(name, before, after)
+        self._calendars = new
         self._queue.offer(*self._parking.free_from_provider())
 
     def _withdraw(self, entry: Entry) -> None:
@@ -473,7 +502,7 @@ class Admission:
                 self.state.job_seconds.append(release.job_seconds)
                 del self.state.job_seconds[:-_RECENT_JOBS]
         if release.tenant:
-            holders.end_reservation(holder)
+            holders.end_reservation(release.grant, holder)
         if release.tenant and holder.tenant:
             holder.tenant = False
             self.loans.using[lane.tenant] -= 1

@@ -1,36 +1,31 @@
 """The states to go on from when admission or the ledger has lost part of what it knew."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from sluicegate.admission import meters, tenant_budgets
 from sluicegate.admission.controls import controls_of
-from sluicegate.admission.cost import add_dated, decode
+from sluicegate.admission.cost import add, decode
 from sluicegate.admission.holders import charge_size
-from sluicegate.admission.ledger import Ledger, LedgerState, Use
+from sluicegate.admission.journal import Book, Charge, Estimate, split_grant
+from sluicegate.admission.ledger import LedgerState, Use
 from sluicegate.admission.limits import InForce
 from sluicegate.admission.loans import LoansState
 from sluicegate.admission.messages import Borrow, Dated, Discard, Entry, Notice, Recall, Term, Want
+from sluicegate.admission.meters import Meters
 from sluicegate.admission.payload import UNCORRECTED_BYTES
-from sluicegate.admission.spending import Spending
-from sluicegate.admission.state import AdmissionState, Charge, Holder
-from sluicegate.model.budgets import Budget, Span
-from sluicegate.model.usage import ZERO
-
-_LIKELY_SPANS: tuple[Span, ...] = ("day", "month")
+from sluicegate.admission.spending import EVERYONE, Spending
+from sluicegate.admission.state import AdmissionState, Holder
+from sluicegate.admission.tenant_budgets import TenantBudgets
 
 
 class Bought(NamedTuple):
     """A job, as its task's record has it."""
 
-    provider: str
     at: float
     charge: Charge
     final: bool
-    inherited: bool
-    """An earlier life of the task bought it."""
 
 
 @dataclass
@@ -48,29 +43,6 @@ class Census:
             self.holders[grant] = Holder(0, entry, Term(0, 0), False, False, job, tenant)
 
 
-@dataclass
-class Corrections:
-    """What a provider has yet to take off tenants' counts, as jobs use less than their estimates.
-
-    A rebuilt ledger must count these amounts too, or it would be told to subtract them twice.
-    """
-
-    to_come: dict[str, Charge] = field(default_factory=dict)
-    """By grant, the estimates that count as spent and have not been corrected."""
-    unreported: dict[str, Dated] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, state: AdmissionState) -> Self:
-        held = {g: h.charge for g, h in state.holders.items() if h.quarter and not h.reserved}
-        corrections, borrow = cls(state.uncorrected | held), state.loans.borrow
-        asked = {t: want.spent or {} for t, want in borrow.tenants.items()} if borrow else {}
-        for tenant, dated in (*asked.items(), *state.loans.spent.items()):
-            for quarter, amounts in dated.items():
-                refunds = {unit: -amount for unit, amount in amounts.items() if amount < 0}
-                add_dated(corrections.unreported, tenant, quarter, refunds)
-        return corrections
-
-
 def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> AdmissionState:
     """Keep the settings and rate windows of `old`. Tasks tell who holds slots and who waits."""
     unreported = (holder.term.not_after for holder in old.holders.values() if holder.token)
@@ -78,15 +50,16 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
         old.sends.add(at)
     using = Counter(h.entry.lane.tenant for h in census.holders.values() if h.tenant)
     # A borrow from a new epoch replaces all that the ledger has counted for the provider.
-    borrow = Borrow(old.provider, epoch, 1, {tenant: Want(n, 0) for tenant, n in using.items()})
+    borrow = Borrow(
+        old.provider, epoch, 1, {tenant: Want(n, 0) for tenant, n in using.items()}, rebuilt=True
+    )
     pages = sorted({stub.page for queue in old.backlog.queues for stub in queue.stubs} - {""})
     discards: dict[int, Notice] = {n: Discard(page) for n, page in enumerate(pages, 1)}
     return AdmissionState(
         old.provider,
         epoch,
         windows=old.windows,
-        spending=old.spending,
-        uncorrected=old.uncorrected,
+        spending=Spending(due={EVERYONE: None}),
         limits=old.limits,
         files=old.files,
         sends=old.sends,
@@ -101,110 +74,80 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
     )
 
 
-def recount_admission(old: AdmissionState, until: float, bought: Mapping[str, Bought]) -> None:
-    """Add to a state what it does not count as spent. It has all that was done before `until`."""
-    limits = InForce(old)
-    windows = meters.Meters(old, limits)
+def refill_windows(old: AdmissionState, until: float, bought: Mapping[str, Bought]) -> None:
+    """Add to a state's windows the sends that they lack. They have all from before `until`."""
+    windows = Meters(old, InForce(old))
     for holder in old.holders.values():
         if holder.token:
             windows.sent(holder.lane.account, holder.cost, holder.term.not_after)
     for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
-        held = old.holders.get(grant)
-        if job.provider != old.provider:
-            continue
-        if job.at > until and not held:
+        if job.at > until and grant not in old.holders:
             windows.sent(job.charge.account, decode(job.charge.cost), job.at)
-        # A grant that the state made, and no longer holds, was spent when it was released. Its
-        # number tells better than its time, which a submit in flight does not have yet.
-        epoch, _, number = grant.rpartition("-")
-        released = int(number) <= old.grants if epoch == old.epoch else job.at <= until
-        if held.reserved if held else not released:
-            old.spending.forget_before(job.charge.quarter)
-            for name in dict.fromkeys(("", job.charge.account)):
-                budgets, zone = limits.budgets(name), old.limits.timezone
-                _recount(old.spending, name, budgets, zone, job, 0 if until else meters.MOST_COUNTS)
-        if not job.final:
-            old.uncorrected[grant] = job.charge
-    size = sum(map(charge_size, old.uncorrected.values()))
+
+
+def complete_journal(state: AdmissionState, book: Book, bought: Mapping[str, Bought]) -> None:
+    """Have a rebuilt admission write what its predecessor had not, and go on with its estimates.
+
+    `bought` has the purchases of every task that was open at the book's last batch, or began later.
+    The book says which of them it has: those with an estimate, and those up to its last grants.
+    """
+    journal = state.journal
+
+    def follow(grant: str, charge: Charge) -> None:
+        """Count an estimate as spent, and keep it until its job reports."""
+        journal.enter(grant, Estimate(charge, reserved=False))
+        if holder := state.holders.get(grant):
+            lane, ticket = holder.entry
+            holder.entry = Entry(lane, ticket._replace(cost=charge.cost))
+            holder.quarter = charge.quarter
+        else:
+            state.uncorrected[grant] = charge
+
+    for grant, (charge, reserved) in book.estimates.items():
+        job, estimate = bought.get(grant), decode(charge.cost)
+        # A task that was under way, and lists no such purchase, has turned out to have no job.
+        over = job.final if job else reserved
+        change = dict(estimate if not over else decode(job.charge.cost) if job else {})
+        add(change, {} if reserved else estimate, -1)
+        journal.spend(charge, change)
+        if over:
+            journal.enter(grant, None)
+        else:
+            follow(grant, charge)
+    for grant, job in bought.items():
+        epoch, number = split_grant(grant)
+        is_new = number > book.grants[epoch] if epoch in book.grants else job.at >= book.began
+        if is_new and grant not in book.estimates:
+            journal.spend(job.charge, decode(job.charge.cost))
+            if job.final:
+                journal.enter(grant, None)
+            else:
+                follow(grant, job.charge)
+    size = sum(map(charge_size, state.uncorrected.values()))
     while size > UNCORRECTED_BYTES:
-        size -= charge_size(old.uncorrected.pop(next(iter(old.uncorrected))))
+        size -= charge_size(state.uncorrected.pop(grant := next(iter(state.uncorrected))))
+        journal.enter(grant, None)
 
 
-def recount_ledger(
+def rebuilt_ledger(
     old: LedgerState,
-    until: float,
-    bought: Mapping[str, Bought],
-    reserved: dict[str, dict[str, Dated]],
-    reserving: Collection[str],
-    corrections: Collection[Corrections],
-) -> None:
-    """As `recount_admission`. The providers will report the grants that are still `reserving`."""
-    ledger, spare = Ledger(old), 0 if until else tenant_budgets.MOST_COUNTS
-    for books in (_unreported(old, until, bought), *(each.unreported for each in corrections)):
-        for tenant, dated in books.items():
-            old.budgets.spend(tenant, ledger.terms(tenant), dated)
-    estimates = {grant: charge for each in corrections for grant, charge in each.to_come.items()}
-    old.budgets.reserved, old.budgets.short = reserved, {}
-    for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
-        old.budgets.spending.forget_before(job.charge.quarter)
-        counted = job.inherited and job.at < until
-        if (tenant := job.charge.tenant) and grant not in reserving and not counted:
-            terms, owed = (
-                ledger.terms(tenant),
-                job._replace(charge=estimates.get(grant, job.charge)),
-            )
-            _recount(old.budgets.spending, tenant, terms.budget or (), terms.timezone, owed, spare)
-
-
-def _unreported(old: LedgerState, until: float, bought: Mapping[str, Bought]) -> dict[str, Dated]:
-    """The reservations that no job in `bought` explains.
-
-    Their tasks may have closed before `until`, with the report of their spending still to come.
-    """
-    left: dict[str, Dated] = {}
-    for tenants in old.budgets.reserved.values():
-        for tenant, dated in tenants.items():
-            for quarter, amounts in dated.items():
-                add_dated(left, tenant, quarter, amounts)
-    for job in bought.values():
-        if job.charge.tenant in left and job.at <= until and not job.inherited:
-            add_dated(left, job.charge.tenant, job.charge.quarter, decode(job.charge.cost), -1)
-    return {
-        tenant: {q: {u: n for u, n in amounts.items() if n > 0} for q, amounts in dated.items()}
-        for tenant, dated in left.items()
-    }
-
-
-def _recount(
-    spending: Spending,
-    name: str,
-    budgets: tuple[Budget, ...],
-    timezone: str | None,
-    job: Bought,
-    spare: int,
-) -> None:
-    """Budgets that were set at run time may be lost, and must not be fresh when they are set again.
-
-    So up to half of `spare` counts are kept for budgets that are not in force.
-    """
-    cost = decode(job.charge.cost)
-    likely = [Budget(ZERO, span, unit) for span in _LIKELY_SPANS for unit in cost]
-    kept = likely if spending.counts < spare // 2 else []
-    spending.add(name, [*budgets, *kept], timezone, job.charge.quarter, cost)
-
-
-def rebuilt_ledger(old: LedgerState, borrowed: Mapping[str, Mapping[str, int]]) -> LedgerState:
+    borrowed: Mapping[str, Mapping[str, int]],
+    reserved: Mapping[str, dict[str, Dated]] | None = None,
+) -> LedgerState:
     """Keep the settings of `old`, and count the most that each provider may have borrowed.
 
-    Each provider is then offered room for these tenants, and answers with its exact use.
+    Each provider is then offered room for these tenants, and answers with its exact use. What
+    tenants have spent is recounted from the journals.
     """
     tenants: dict[str, Use] = {}
     offers = [(p, t) for p, slots in borrowed.items() for t in slots]
     for provider, tenant in offers:
         tenants.setdefault(tenant, Use()).held[provider] = borrowed[provider][tenant]
     unacknowledged = dict(enumerate(offers, 1))
+    budgets = TenantBudgets(Spending(due={EVERYONE: None}), dict(reserved or {}))
     return replace(
         old,
+        budgets=budgets,
         tenants=tenants,
         exchanges={},
         offers=len(unacknowledged),

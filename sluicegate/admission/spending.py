@@ -1,19 +1,27 @@
-"""What has been spent of budgets, in the periods that are still running."""
+"""What has been spent of budgets, in the periods that are still running.
+
+A count follows each change while its budget is in force. When a budget is new, or its counts are
+lost, a recount takes it from the journals. The owner's tasks wait for that.
+"""
 
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sluicegate.admission.cost import Cost, within
 from sluicegate.admission.messages import Dated
-from sluicegate.model.budgets import QUARTER, Budget, Period, period_of
+from sluicegate.admission.packing import Packer
+from sluicegate.model.budgets import QUARTER, Budget, Period, Span, period_of, quarter_of
 from sluicegate.model.reports import LimitUse
 from sluicegate.model.units import utc
 from sluicegate.model.usage import ZERO, Amount
+
+EVERYONE = "*"
+"""Stands for all owners that a recount does not name."""
 
 
 @lru_cache(maxsize=4096)
@@ -48,6 +56,52 @@ class Balance(NamedTuple):
         )
 
 
+class Calendar(NamedTuple):
+    """What an owner's budgets count, whatever their amounts."""
+
+    counts: tuple[tuple[Span, str], ...] = ()
+    """A period and a unit for each."""
+    timezone: str | None = None
+
+    @classmethod
+    def of(cls, budgets: Iterable[Budget] | None, timezone: str | None) -> Self:
+        return cls(tuple(dict.fromkeys((b.span, b.unit) for b in budgets or ())), timezone)
+
+    def is_within(self, other: "Calendar") -> bool:
+        same_zone = self.timezone == other.timezone
+        return not self.counts or (same_zone and set(self.counts) <= set(other.counts))
+
+    def periods(self, quarter: int) -> list[tuple[Period, str]]:
+        return [(period_of(span, self.timezone, quarter), unit) for span, unit in self.counts]
+
+
+class Change(NamedTuple):
+    """Something that was spent during a recount, which the journals may or may not have shown."""
+
+    name: str
+    quarter: int
+    amounts: dict[str, Amount]
+    epoch: str
+    number: int
+    """It rises within the epoch of the admission that the change came from."""
+
+
+@dataclass
+class Recount:
+    number: int
+    quarter: int
+    calendars: dict[str, Calendar]
+    """By owner. With `EVERYONE`, it is of all owners."""
+
+    def calendar(self, name: str) -> Calendar:
+        return self.calendars.get(name) or self.calendars.get(EVERYONE, Calendar())
+
+    @property
+    def periods(self) -> set[Period]:
+        calendars = set(self.calendars.values())
+        return {period for each in calendars for period, _ in each.periods(self.quarter)}
+
+
 @dataclass
 class Counts:
     end: float
@@ -55,8 +109,32 @@ class Counts:
 
 
 @dataclass
+class Recounted:
+    number: int
+    periods: dict[str, Counts] = field(default_factory=dict)
+    cuts: dict[str, int] = field(default_factory=dict)
+    """For each epoch, the number of the last `Change` that the counts include."""
+
+    def add(self, order: Recount, name: str, period: Period, amounts: Cost) -> None:
+        """Add what an owner has spent in a period, if it has a budget for that."""
+        for its, unit in order.calendar(name).periods(order.quarter):
+            if its == period and unit in amounts:
+                counts = self.periods.setdefault(period.name, Counts(period.end)).amounts
+                key = key_of(name, unit)
+                counts[key] = counts.get(key, ZERO) + amounts[unit]
+
+
+@dataclass
 class Spending:
     periods: dict[str, Counts] = field(default_factory=dict)
+    due: dict[str, None] = field(default_factory=dict)
+    """The owners that the next recount is for."""
+    recount: Recount | None = None
+    """The one that is under way."""
+    recounts: int = 0
+    changes: list[Change] = field(default_factory=list)
+    """Since that recount began."""
+    noted: int = 0
 
     @property
     def counts(self) -> int:
@@ -71,16 +149,65 @@ class Spending:
         held = sum((within(dated, period, budget.unit) for dated in reserved), ZERO)
         return Balance(budget, period, spent, held)
 
-    def add(
-        self, name: str, budgets: Iterable[Budget], timezone: str | None, quarter: int, cost: Cost
-    ) -> None:
+    def add(self, name: str, calendar: Calendar, quarter: int, cost: Cost) -> None:
         """Count a cost, or a correction that may be negative, in each of the budgets' periods."""
-        for span, unit in dict.fromkeys((b.span, b.unit) for b in budgets if b.unit in cost):
-            period, key = period_of(span, timezone, quarter), key_of(name, unit)
-            counts = self.periods.setdefault(period.name, Counts(period.end))
-            counts.end = max(counts.end, period.end)
-            # What is corrected may have been spent before the budget was set.
-            counts.amounts[key] = max(ZERO, counts.amounts.get(key, ZERO) + cost[unit])
+        for period, unit in calendar.periods(quarter):
+            if unit in cost:
+                counts, key = self._counts(period), key_of(name, unit)
+                # What is corrected may lie in a period that has been forgotten.
+                counts[key] = max(ZERO, counts.get(key, ZERO) + cost[unit])
+
+    def is_unknown(self, name: str) -> bool:
+        """Whether the owner's counts wait for a recount."""
+        under_way = self.recount.calendars if self.recount else ()
+        return any(each in self.due or each in under_way for each in (name, EVERYONE))
+
+    def budgets_changed(self, name: str, before: Calendar, after: Calendar) -> None:
+        if not after.is_within(before):
+            self.due[name] = None
+
+    def begin_recount(self, now: float, calendars: Callable[[], Mapping[str, Calendar]]) -> None:
+        """`calendars` gives those of `EVERYONE` and of all owners that may differ from it."""
+        if self.recount or not self.due:
+            return
+        known, due, self.due = calendars(), self.due, {}
+        wanted = {name: known.get(name, known[EVERYONE]) for name in due}
+        wanted = dict(known) if EVERYONE in due else wanted
+        if any(calendar.counts for calendar in wanted.values()):
+            self.recounts += 1
+            self.recount = Recount(self.recounts, quarter_of(now), wanted)
+
+    def note(self, name: str, quarter: int, cost: Cost, epoch: str, number: int) -> None:
+        """Remember a change until the recount says whether it has seen it."""
+        if self.recount and self.recount.calendar(name).counts:
+            self.changes.append(Change(name, quarter, dict(cost), epoch, number))
+            self.noted += 1
+
+    def recounted(self, result: Recounted) -> bool:
+        """False if this is the answer to an earlier recount."""
+        if (order := self.recount) is None or order.number != result.number:
+            return False
+        for name, quarter, amounts, epoch, number in self.changes:
+            if number > result.cuts.get(epoch, 0):
+                for period in {each for each, _ in order.calendar(name).periods(order.quarter)}:
+                    if period.start <= quarter < period.end:
+                        result.add(order, name, period, amounts)
+        if EVERYONE in order.calendars:
+            for period in order.periods:
+                self._counts(period).clear()
+        for name, calendar in order.calendars.items():
+            for period, unit in calendar.periods(order.quarter):
+                self._counts(period).pop(key_of(name, unit), None)
+        for period in order.periods:
+            if found := result.periods.get(period.name):
+                self._counts(period).update(found.amounts)
+        self.recount, self.changes = None, []
+        return True
+
+    def _counts(self, period: Period) -> dict[str, Decimal]:
+        counts = self.periods.setdefault(period.name, Counts(period.end))
+        counts.end = max(counts.end, period.end)
+        return counts.amounts
 
     def can_count(self, name: str, balance: Balance, most: int) -> bool:
         """Whether this budget has its count already, or there is room for one more."""
@@ -93,3 +220,6 @@ class Spending:
         """A period lingers, since one provider may ask about the next before another has done."""
         for name in [n for n, counts in self.periods.items() if counts.end <= quarter - QUARTER]:
             del self.periods[name]
+
+
+RECOUNT, RECOUNTED = Packer(Recount), Packer(Recounted)

@@ -1,12 +1,13 @@
 """What a provider's admission carries from one run of its workflow to the next."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 from sluicegate.admission.backlog import BacklogState
 from sluicegate.admission.breaker import CircuitBreaker
 from sluicegate.admission.cost import Cost, decode
 from sluicegate.admission.fair_queue import Turn
+from sluicegate.admission.journal import Charge, Unwritten
 from sluicegate.admission.loans import LoansState
 from sluicegate.admission.messages import POOL, Entry, Lane, Limits, Need, Notice, Recall, Term
 from sluicegate.admission.packing import Packer
@@ -16,15 +17,6 @@ from sluicegate.admission.spending import Spending
 from sluicegate.admission.symptoms import Symptoms
 from sluicegate.model.budgets import Budget
 from sluicegate.model.units import Window
-
-
-class Charge(NamedTuple):
-    """An estimate that counts against budgets."""
-
-    tenant: str
-    account: str
-    quarter: int
-    cost: str
 
 
 @dataclass(slots=True)
@@ -60,7 +52,8 @@ class Holder:
 
     @property
     def charge(self) -> Charge:
-        return Charge(self.lane.tenant, self.lane.account, self.quarter, self.entry.ticket.cost)
+        tenant, account, handler, _ = self.lane
+        return Charge(tenant, account, self.quarter, self.entry.ticket.cost, handler)
 
     @classmethod
     def new(cls, number: int, entry: Entry, term: Term) -> Self:
@@ -136,6 +129,7 @@ class AdmissionState:
     spending: Spending = field(default_factory=Spending)
     uncorrected: dict[str, Charge] = field(default_factory=dict)
     """By grant, the latest estimates that were spent with no word on what was really used."""
+    journal: Unwritten = field(default_factory=Unwritten)
     claiming_since: dict[str, float] = field(default_factory=dict)
     """When some tasks that need several windows first waited for one."""
     parked: list[float] = field(default_factory=list)

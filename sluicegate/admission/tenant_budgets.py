@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from sluicegate.admission.cost import add, add_dated
-from sluicegate.admission.messages import Allowance, Dated, Want
+from sluicegate.admission.messages import Allowance, Borrow, Dated, Want
 from sluicegate.admission.spending import Balance, Spending
 from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.budgets import QUARTER
@@ -34,26 +34,26 @@ class TenantBudgets:
             for budget in terms.budget or ()
         ]
 
-    def take_report(self, provider: str, tenant: str, terms: TenantTerms, want: Want) -> bool:
+    def take_report(self, borrow: Borrow, tenant: str, terms: TenantTerms, want: Want) -> bool:
         """Whether a task that waits for the tenant's budget may now fit, or have lost all hope."""
+        provider = borrow.provider
         before = self.reserved.setdefault(provider, {}).pop(tenant, {})
         for quarter, amounts in (want.reserved or {}).items():
             add_dated(self.reserved[provider], tenant, quarter, amounts)
-        self.spend(tenant, terms, want.spent or {})
+        for quarter, amounts in (want.spent or {}).items():
+            self.spending.add(tenant, terms.calendar, quarter, amounts)
+            self.spending.note(tenant, quarter, amounts, borrow.epoch, borrow.version)
         return bool(want.spent) or before != (want.reserved or {})
-
-    def spend(self, tenant: str, terms: TenantTerms, spent: Dated) -> None:
-        for quarter, amounts in spent.items():
-            self.spending.add(tenant, terms.budget or (), terms.timezone, quarter, amounts)
 
     def allow(self, provider: str, tenant: str, terms: TenantTerms, want: Want) -> Allowance:
         """Count how many of the wanted tasks fit, in their order. Nothing is lent yet."""
         balances = self.balances(tenant, terms, want.quarter)
         until = min(balance.period.end for balance in balances)
         room: dict[str, Decimal] = {}
+        unknown = self.spending.is_unknown(tenant)
         for balance in balances:
             free, unit = balance.free, balance.budget.unit
-            if not self.spending.can_count(tenant, balance, MOST_COUNTS):
+            if unknown or not self.spending.can_count(tenant, balance, MOST_COUNTS):
                 free, until = Decimal(-1), want.quarter + QUARTER
             room[unit] = min(free, room.get(unit, free))
         left, fitting = dict(room), 0
@@ -63,7 +63,8 @@ class TenantBudgets:
                 break
             add(left, cost, -1)
             fitting += 1
-        if terms.over_budget == "wait":  # and a budget of 0 holds tasks, as a quota of 0 does
+        # A budget of 0 holds tasks that may wait, as a quota of 0 does.
+        if unknown or terms.over_budget == "wait":
             most = [(b.budget, b.budget.limit) for b in balances if b.budget.limit]
         else:
             most = [(b.budget, b.budget.limit - b.spent) for b in balances]
@@ -73,7 +74,7 @@ class TenantBudgets:
         lent = total(want.costs[:slots])
         add_dated(self.reserved.setdefault(provider, {}), tenant, want.quarter, lent)
         # Begin the counts now, while there is known to be room for them.
-        self.spend(tenant, terms, {want.quarter: dict.fromkeys(lent, ZERO)})
+        self.spending.add(tenant, terms.calendar, want.quarter, dict.fromkeys(lent, ZERO))
 
     def forget_before(self, quarter: int) -> None:
         self.spending.forget_before(quarter)

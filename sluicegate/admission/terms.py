@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
+from sluicegate.admission.spending import Calendar
 from sluicegate.admission.strictest import by_name, tightest
 from sluicegate.model.budgets import Budget, OverBudget
 
@@ -17,6 +18,10 @@ class TenantTerms(NamedTuple):
     budget: tuple[Budget, ...] | None = None
     over_budget: OverBudget | None = None
     timezone: str | None = None
+
+    @property
+    def calendar(self) -> Calendar:
+        return Calendar.of(self.budget, self.timezone)
 
     def over(self, below: "TenantTerms") -> "TenantTerms":
         if below is UNSET:

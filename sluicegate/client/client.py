@@ -42,7 +42,7 @@ from sluicegate.model.files import files_in
 from sluicegate.model.filters import Filters, check_filters
 from sluicegate.model.logs import log
 from sluicegate.model.records import Record, TaskPage, TaskSpec, TaskSummary
-from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageRow
+from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageReport
 from sluicegate.model.times import Moment, parse_time
 from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import UsageLike
@@ -299,7 +299,7 @@ class Client:
         tenant: str | None = None,
         provider: str | None = None,
         handler: str | None = None,
-    ) -> builtins.list[UsageRow]:
+    ) -> UsageReport:
         """Add up the jobs submitted in a time, those of earlier tries too, with a row per group."""
         keys = [by] if isinstance(by, str) else by
         names = {"tenant": tenant, "provider": provider, "handler": handler}

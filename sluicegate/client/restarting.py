@@ -1,5 +1,7 @@
 """`retry`, and starting the new life that it and `resolve` begin."""
 
+import time
+
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
@@ -33,13 +35,19 @@ def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
     if ending and ending.status is Status.SUCCEEDED:
         return
     failed = ending is not None and ending.failed_for_good
-    if job.tracking or (job.unknown and job.settled_by == "find"):
+    keyed = job.settled_by == "resend" and time.time() < job.key_expires
+    if job.tracking or (job.unknown and (job.settled_by == "find" or keyed)):
         if job.tracking:
             job.tracking.earlier_ending = ending or job.tracking.earlier_ending
         job.ending = None
         carried.buy_after = "anything" if may_pay_twice or failed else "failure"
-    elif failed or may_pay_twice or (job.unknown and job.settled_by == "resend"):
+    elif failed or may_pay_twice:
         carried.earlier = None
+    elif job.unknown and job.settled_by == "resend":
+        raise MayPayTwice(
+            f"task {id!r} may have a job, and its provider may have forgotten its idempotency key; "
+            "resolve it, or retry with --may-pay-twice"
+        )
     elif job.unknown:
         raise MayPayTwice(f"task {id!r} may have a job; resolve it, or retry with --may-pay-twice")
     else:
@@ -47,7 +55,6 @@ def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
     if job.unknown:
         carried.idempotency_key = job.call.idempotency_key
         carried.account = job.call.account if job.settled_by == "resend" else None
-        carried.key_in_doubt = job.settled_by == "resend" and not may_pay_twice
 
 
 async def last_life(

@@ -14,7 +14,7 @@ from sluicegate.client.task import Scope, Task
 from sluicegate.model.errors import BadInput
 from sluicegate.model.filters import Filters
 from sluicegate.model.records import Record, TaskPage, TaskSummary
-from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageRow
+from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageReport
 from sluicegate.model.times import Moment
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class TenantClient:
         tenant: str | None = None,
         provider: str | None = None,
         handler: str | None = None,
-    ) -> builtins.list[UsageRow]:
+    ) -> UsageReport:
         self._refuse_other(tenant)
         return await self._client.usage(
             by=by, since=since, until=until, tenant=self.tenant, provider=provider, handler=handler

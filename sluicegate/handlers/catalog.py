@@ -220,6 +220,9 @@ class Catalog:
             submit_timeout=parse_duration(handler.submit_timeout) + min(upload, _LONGEST_UPLOAD),
             job_timeout=parse_duration(handler.job_timeout),
             idempotent=handler.idempotent or handler.on_unknown == "resend",
+            idempotent_for=None
+            if handler.on_unknown == "resend"
+            else parse_duration(handler.idempotent_for),
             can_find=handler.can_find,
             usage=usage,
             lacking=sorted(lacking),

@@ -186,6 +186,7 @@ class Handler(ABC, Generic[P]):
     tenants: Mapping[str, Sequence[str]] | None = None
     """Opens it to tenants over HTTP: `{"params": ["prompt"], "results": ["text"]}`."""
     idempotent: bool = False
+    idempotent_for: DurationLike = "24h"
     """The provider honours `ctx.idempotency_key`, so an unknown outcome may be sent again."""
     single_request: bool = False
     """The first request that `submit` makes on `ctx.http` is the one that the provider counts.

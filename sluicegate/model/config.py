@@ -24,6 +24,8 @@ from sluicegate.model.records import Name
 from sluicegate.model.units import Duration, Rate, RequestRate
 
 DEFAULT_FILE = Path("sluicegate.toml")
+_LONGEST_PERIOD = 32 * 86400
+"""The journal must reach back through the period of any budget."""
 
 Count = Annotated[StrictInt, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0.001, le=1_000_000)]
@@ -106,6 +108,7 @@ class Config(Table):
     files: Path | None = None
     """The folder of tasks' local files. In a file, it starts at that file's own folder."""
     timezone: Timezone | None = None
+    usage_retention: Annotated[Duration, Field(ge=_LONGEST_PERIOD)] = 400 * 86400.0
     temporal_ui_url: Annotated[str, Field(pattern=r"^https?://[^\s?#]+$")] | None = None
     providers: dict[Name, ProviderConfig] = {}
     tenants: dict[Name, TenantConfig] = {}

@@ -140,6 +140,13 @@ class UsageRow(BaseModel):
     group: dict[UsageKey, str | None]
     usage: dict[str, Amount]
     """The unit `tasks` counts the jobs."""
+    estimated: dict[str, Amount] = {}
+    """The part of `usage` that is the estimates of jobs which have not reported yet."""
+
+
+class UsageReport(list[UsageRow]):
+    whole_since: datetime | None = None
+    """Set if the journal begins later than was asked, so that earlier jobs may be missing."""
 
 
 def units_of(rows: list[UsageRow]) -> list[str]:

@@ -8,23 +8,32 @@ import time
 from sluicegate.recovery.listing import first_page
 from sluicegate.store.addresses import store_secret_again
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.journal import store_segments_again
 from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import (
     ADMISSION_WORKFLOW,
     CHANGES_WORKFLOW,
     CONTROLS_WORKFLOW,
+    JOURNAL_WORKFLOW,
     LEDGER_WORKFLOW,
 )
 from sluicegate.store.queries import OPEN, at, runs_on
 
 INTERVAL = 600.0
 LONGEST_RUN = 86400.0
-_OPEN_FOR_GOOD = (ADMISSION_WORKFLOW, LEDGER_WORKFLOW, CONTROLS_WORKFLOW, CHANGES_WORKFLOW)
+_OPEN_FOR_GOOD = (
+    ADMISSION_WORKFLOW,
+    LEDGER_WORKFLOW,
+    CONTROLS_WORKFLOW,
+    CHANGES_WORKFLOW,
+    JOURNAL_WORKFLOW,
+)
 
 
 async def renew_old_runs(deployment: Deployment) -> None:
     before = time.time() - LONGEST_RUN
     await store_secret_again(deployment, older_than=before)
+    await store_segments_again(deployment, older_than=await deployment.keys.last_changed())
     for kind in _OPEN_FOR_GOOD:  # Asked for all at once, SQLite would read every task.
         runs = runs_on(deployment.names.admission_queue, kind)
         for run in await first_page(deployment, f"{runs} AND {OPEN} AND StartTime < {at(before)}"):

@@ -1,4 +1,4 @@
-"""Reading from tasks' records what was spent while admission or the ledger was not counting."""
+"""Reading from tasks' records what was bought while admission was not counting."""
 
 import asyncio
 import time
@@ -6,8 +6,8 @@ import time
 from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.cost import encode
+from sluicegate.admission.journal import Charge
 from sluicegate.admission.rebuild import Bought
-from sluicegate.admission.state import Charge
 from sluicegate.model.budgets import quarter_of
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
@@ -20,7 +20,7 @@ _LONGEST_PERIOD = 32 * 86400
 _AT_ONCE = 20
 
 
-async def bought_since(deployment: Deployment, since: float) -> dict[str, Bought]:
+async def bought_since(deployment: Deployment, provider: str, since: float) -> dict[str, Bought]:
     """By grant, the jobs of the tasks that were still open at this time, or began later."""
     temporal = deployment.temporal
     bought: dict[str, Bought] = {}
@@ -28,10 +28,11 @@ async def bought_since(deployment: Deployment, since: float) -> dict[str, Bought
     query = runs_since(deployment, since)
     listed = [run async for page in list_pages(deployment, query) for run in page]
 
-    def count(tenant: str | None, life_began: float, purchases: list[Purchase]) -> None:
-        for job in purchases:
-            charge = Charge(tenant or "", job.account or "", quarter_of(job.at), encode(job.usage))
-            bought[job.grant] = Bought(job.provider, job.at, charge, job.final, job.at < life_began)
+    def count(tenant: str | None, purchases: list[Purchase]) -> None:
+        for job in (each for each in purchases if each.provider == provider):
+            whose = tenant or "", job.account or ""
+            charge = Charge(*whose, quarter_of(job.at), encode(job.usage), job.handler)
+            bought[job.grant] = Bought(job.at, charge, job.final)
 
     async def read(id: str) -> None:
         run: WorkflowExecution | None = await describe(temporal.get_workflow_handle(id))
@@ -39,12 +40,12 @@ async def bought_since(deployment: Deployment, since: float) -> dict[str, Bought
             return
         life = await read_life(deployment, run)
         purchases = await read_purchases(deployment, run, unpublished=True)
-        count(life.tenant, life.created_at.timestamp(), purchases)
+        count(life.tenant, purchases)
 
     ids = list(dict.fromkeys(run.execution.workflow_id for run in listed))
     for start in range(0, len(ids), _AT_ONCE):
         await asyncio.gather(*map(read, ids[start : start + _AT_ONCE]))
     # Last, since a task that is being erased has its receipt before it goes.
     for receipt in await read_receipts(deployment, since):
-        count(receipt.tenant, receipt.life_began, receipt.purchases)
+        count(receipt.tenant, receipt.purchases)
     return bought

@@ -6,29 +6,27 @@ Signal-with-start would bring one back empty, to admit on top of the jobs that a
 import asyncio
 import time
 import uuid
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.admission.controls import controls_of
+from sluicegate.admission.journal import Book
 from sluicegate.admission.ledger import LEDGER, LedgerState
 from sluicegate.admission.messages import Dated, Pause
 from sluicegate.admission.packing import Packer
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.admission.rebuild import (
-    Corrections,
+    complete_journal,
     rebuilt_admission,
     rebuilt_ledger,
-    recount_admission,
-    recount_ledger,
+    refill_windows,
 )
-from sluicegate.admission.state import STATE, AdmissionState, Holder, Paused
+from sluicegate.admission.state import STATE, AdmissionState, Paused
 from sluicegate.model.logs import log
 from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
@@ -37,6 +35,7 @@ from sluicegate.recovery.recount import bought_since
 from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
+from sluicegate.store.journal import end_epochs, read_book
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, LEDGER_WORKFLOW, PROVIDER
 from sluicegate.store.queries import OPEN, SENT, has_name, runs_on, with_name
@@ -50,6 +49,8 @@ _TASK_TIMEOUT = timedelta(seconds=20)
 _QUERY_TIMEOUT = timedelta(seconds=20)
 _CLOCK_DOUBT = 3600.0
 """How far this worker's clock may be ahead, without a rebuild forgetting part of a rate window."""
+_INDEX_DOUBT = 60.0
+"""How long before the journal's last batch a task may have closed whose reports came after it."""
 _BY = "Sluicegate"
 _ADMISSION_DELETED = (
     "its admission workflow was deleted and the copy of its controls is gone, so a pause or "
@@ -96,16 +97,34 @@ class Restarter:
         await asyncio.sleep(LONGEST_TERM)  # by then each old grant has been used or has lapsed
         old = STATE.unpack(remains.state) if remains else blank
         old, whole = await self._with_controls(handle, AdmissionWorkflow, STATE, old, remains)
-        windows = (*old.limits.rate, *(old.rate_override or ()))
-        longest = max((window.seconds for window in windows), default=0)
+        if (
+            book := await self._final_book(handle, provider, last, old.epoch if remains else None)
+        ) is None:
+            return None
+        rates = old.limits.rate, old.rate_override or (), *old.limits.account_rates.values()
+        longest = max((window.seconds for rate in rates for window in rate), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
-        until = remains.until if remains else 0
-        recount_admission(old, until, await bought_since(self._deployment, until))
+        bought = await bought_since(self._deployment, provider, min(since, book.at - _INDEX_DOUBT))
+        refill_windows(old, since, bought)
         state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
+        complete_journal(state, book, bought)
         if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
             state.paused = Paused(_BY, _ADMISSION_DELETED, time.time(), None)
         return STATE.pack(state)
+
+    async def _final_book(
+        self, handle: Handle, provider: str, last: Run, epoch: str | None
+    ) -> Book | None:
+        """The journal, once no batch of the lost admission can come any more.
+
+        None if another worker has rebuilt it meanwhile, since that epoch must not be ended.
+        """
+        book = await read_book(self._deployment, provider)
+        if await _overtaken(handle, last):
+            return None
+        await end_epochs(self._deployment, provider, [*book.batches, epoch or ""])
+        return await read_book(self._deployment, provider)
 
     async def _has_admitted(self, provider: str) -> bool:
         """Tells a first start from the deletion of every run."""
@@ -133,24 +152,25 @@ class Restarter:
             deployment, f"{runs_on(names.admission_queue, ADMISSION_WORKFLOW)} AND {OPEN}"
         )
         listed = (names.provider(run.execution.workflow_id) for run in admissions)
-        borrowed = {}
+        borrowed, reserved = {}, {}
         # While there is no ledger, no provider can borrow more than it reports here.
         for provider in sorted({*listed, *old.providers, *self._file.limits}):
             with unless_missing():
                 admission = deployment.admission(provider)
                 borrowed[provider] = await admission.query("borrowed", rpc_timeout=_QUERY_TIMEOUT)
+                reserved[provider] = await admission.query(
+                    "reserved", result_type=dict[str, Dated], rpc_timeout=_QUERY_TIMEOUT
+                )
         for provider in self._file.limits.keys() - borrowed.keys():
             if await has_admission(deployment, provider):
                 return None  # it was deleted too, and knows its tenants' slots once it is rebuilt
-        if remains or borrowed:
-            await self._recount(old, remains.until if remains else 0, borrowed)
         if await _overtaken(handle, last):
             return None
         if not whole:
             for provider in borrowed:
                 log.warning("provider %s is paused: %s", provider, _LEDGER_DELETED)
                 await deployment.tell(provider, [Pause(_BY, _LEDGER_DELETED)])
-        return LEDGER.pack(rebuilt_ledger(old, borrowed))
+        return LEDGER.pack(rebuilt_ledger(old, borrowed, reserved))
 
     async def _with_controls(
         self, handle: Handle, kind: Singleton, packer: Packer[S], old: S, remains: Remains | None
@@ -162,18 +182,6 @@ class Restarter:
         caught_up = kind.catch_up(saved or packer.pack(old), [Signal(*note) for note in notes])
         copy = packer.unpack(caught_up)
         return replace(old, **controls_of(copy)), bool(saved)
-
-    async def _recount(self, old: LedgerState, until: float, providers: Iterable[str]) -> None:
-        """A task that ends meanwhile is counted twice rather than not at all."""
-        reserved, reserving, corrections = {}, set(), []
-        for provider in providers:
-            query = partial(self._deployment.admission(provider).query, rpc_timeout=_QUERY_TIMEOUT)
-            corrections.append(await query("corrections", result_type=Corrections))
-            reserved[provider] = await query("reserved", result_type=dict[str, Dated])
-            holders = await query("grants", result_type=dict[str, Holder])
-            reserving |= {grant for grant, holder in holders.items() if holder.reserved}
-        bought = await bought_since(self._deployment, until)
-        recount_ledger(old, until, bought, reserved, reserving, corrections)
 
     async def _start(self, handle: Handle, state: bytes, last: Run) -> None:
         if await _overtaken(handle, last):

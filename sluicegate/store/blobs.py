@@ -26,7 +26,9 @@ _turns: WeakValueDictionary[tuple[Deployment, str | None], asyncio.Semaphore] = 
 )
 
 
-async def write_page(deployment: Deployment, name: str, data: bytes, *, keep: bool) -> None:
+async def write_page(
+    deployment: Deployment, name: str, data: bytes, *, keep: bool, summary: str = ""
+) -> None:
     """Store `data` until it is discarded if `keep`, and else for the namespace's retention."""
     start = partial(
         deployment.temporal.start_workflow,
@@ -34,7 +36,8 @@ async def write_page(deployment: Deployment, name: str, data: bytes, *, keep: bo
         args=[data, keep],
         id=deployment.names.page(name),
         task_queue=deployment.names.task_queue,
-        static_summary="Part of a provider's backlog" if keep else "Part of a large result",
+        static_summary=summary
+        or ("Part of a provider's backlog" if keep else "Part of a large result"),
     )
     with suppress(WorkflowAlreadyStartedError):
         await persistently("store a page", start)

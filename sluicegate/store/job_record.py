@@ -5,6 +5,7 @@ keeps its meaning. Times are seconds since 1970 on the Temporal server's clock.
 """
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,6 +20,7 @@ from sluicegate.model.records import LONGEST_JOB_ID, ErrorCode, Status, TaskErro
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS, Amount
 
+DAY = 86400.0
 MARK_BYTES = 6
 PROMPT_CALLBACKS = 5
 """So many callbacks reach a workflow at once. Later ones are thinned out."""
@@ -266,6 +268,9 @@ class JobRecord(BaseModel):
     """Until this time the last submit may still be under way."""
     settled_by: Literal["find", "resend"] | None = None
     """How the submit was sent so that an unknown outcome can be settled without a person."""
+    key_lasts: float | None = DAY
+    """How long the provider remembers the key. None if a resend needs no such promise."""
+    first_sent_at: float | None = None
     resolved: bool = False
     """A person named the job, or said that there is none, and may be wrong."""
 
@@ -273,6 +278,12 @@ class JobRecord(BaseModel):
     def unknown(self) -> bool:
         """Whether nobody can say yet if the job exists."""
         return self.tracking is None and self.ending is None
+
+    @property
+    def key_expires(self) -> float:
+        """After this time a resend may buy a second job."""
+        sent = self.first_sent_at or self.sent_at or self.answer_by
+        return math.inf if self.key_lasts is None or not sent else sent + self.key_lasts
 
     @property
     def running(self) -> bool:

@@ -67,6 +67,11 @@ class KeyCheck(client.Interceptor):
         """Raises unless this process can decode what the workers write."""
         self._at_connect = await self._read(), time.monotonic()
 
+    async def last_changed(self) -> float:
+        """When a key that stored data may still need last stopped being the one that writes."""
+        record = await self._read()
+        return max(record.retired.values(), default=0) if record else 0
+
     async def before_write(self) -> None:
         """A client may outlive a change of keys, so its check is repeated now and then."""
         if self._workers or time.monotonic() < self._trusted_until:

@@ -17,6 +17,7 @@ ADMISSION_WORKFLOW = "SluicegateAdmission"
 LEDGER_WORKFLOW = "SluicegateLedger"
 CONTROLS_WORKFLOW = "SluicegateControls"
 CHANGES_WORKFLOW = "SluicegateChanges"
+JOURNAL_WORKFLOW = "SluicegateJournal"
 UPGRADE_WORKFLOW = "SluicegateUpgrade"
 JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
@@ -121,6 +122,9 @@ class Names:
     def controls(self, owner: str) -> str:
         """`owner` is the workflow id of a provider's admission, or of the ledger."""
         return f"{self.task_queue}/controls{owner.removeprefix(self.task_queue)}"
+
+    def journal(self, provider: str) -> str:
+        return f"{self.task_queue}/journal/{provider}"
 
     def job(self, grant: str) -> str:
         return f"{self.task_queue}/job/{grant}"

@@ -16,7 +16,7 @@ from sluicegate.admission.messages import POOL, Entry, Grant, Settle
 from sluicegate.model.records import JobSummary, Record, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.model.usage import TASKS, Amount, total
-from sluicegate.store.job_record import Call, JobRecord, PollReport, Tracking
+from sluicegate.store.job_record import DAY, Call, JobRecord, PollReport, Tracking
 
 SUMMARY_MEMO = "sluicegate.task"
 JOB_MEMO = "sluicegate.custody"
@@ -35,6 +35,8 @@ class Plan(BaseModel):
     job_timeout: float
     idempotent: bool
     max_waiting: int | None
+    idempotent_for: float | None = DAY
+    """None if the handler sends again whether or not the provider knows the key."""
     can_find: bool = False
     policy: bool = False
     usage: dict[str, Amount] = {}
@@ -125,6 +127,8 @@ class SubmitOrder(BaseModel):
     deadline: float | None
     run: str | None = None
     """The run that gave the order. A reset copies orders into another, which must not send."""
+    send_by: float | None = None
+    """For a resend, when the provider may forget its key."""
     any_account: str = ""
     """For a pool's task: `POOL`, or the one account that may know its idempotency key."""
 

@@ -10,13 +10,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sluicegate.admission.cost import add_dated, purchase
+from sluicegate.admission.journal import Backfill, Batch, Estimate, Unwritten
 from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState
 from sluicegate.admission.messages import Borrow, Discard, Grant, Message, Settle
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE, AdmissionState, Holder
 from sluicegate.model.budgets import quarter_of
 from sluicegate.store.controls import Note
-from sluicegate.store.names import FORMAT
+from sluicegate.store.names import FORMAT, digest
 from sluicegate.upgrade.earlier import Event, unpack
 from sluicegate.workflows.admission import messages_in
 from sluicegate.workflows.ledger import apply_order
@@ -65,7 +66,24 @@ def admission_after(events: Sequence[Event], now: float) -> AdmissionState:
     loans.changed = dict.fromkeys(sorted({*tenants, *loans.changed, *loans.spent} - {""}))
     state.unacknowledged = {n: Discard(page) for n, page in enumerate(sorted(pages - {""}), 1)}
     state.notices = len(state.unacknowledged)
+    _begin_journal(state, now)
     return admission.dump()
+
+
+def _begin_journal(state: AdmissionState, now: float) -> None:
+    """Enter the purchases that are still open. The rest come from the records of tasks."""
+    journal = state.journal = Unwritten(Batch(state.epoch, grants={state.epoch: state.grants}))
+    held = {grant: holder for grant, holder in state.holders.items() if holder.quarter}
+    for grant, holder in held.items():
+        journal.enter(grant, Estimate(holder.charge, holder.reserved))
+        journal.spend(holder.charge, {} if holder.reserved else holder.cost)
+    for grant, charge in state.uncorrected.items():
+        journal.enter(grant, Estimate(charge, reserved=False))
+    entered = [*held, *(digest(holder.entry.ticket.task) for holder in held.values())]
+    estimates = {grant: charge.cost for grant, charge in state.uncorrected.items()}
+    journal.gathering.backfill = Backfill(state.epoch, state.grants, now, entered, estimates)
+    # The counts that the run had are the best there are, since they reach back past retention.
+    state.spending.due.clear()
 
 
 def ledger_after(events: Sequence[Event]) -> LedgerState:
@@ -78,6 +96,7 @@ def ledger_after(events: Sequence[Event]) -> LedgerState:
                 apply_order(ledger, name, _ledger_arguments(name, args))
     # Room that was set aside for a provider stays so until that provider borrows again.
     state = ledger.state
+    state.budgets.spending.due.clear()
     offers = [(p, t) for t, use in state.tenants.items() for p in {*use.held, *use.offered}]
     state.unacknowledged, state.offers = dict(enumerate(sorted(offers), 1)), len(offers)
     return state

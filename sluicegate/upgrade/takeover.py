@@ -25,6 +25,7 @@ from sluicegate.model.logs import log
 from sluicegate.model.records import Status
 from sluicegate.recovery.listing import first_page, list_pages
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.journal import providers_with_journals, read_latest
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import (
     ADMISSION_WORKFLOW,
@@ -36,6 +37,7 @@ from sluicegate.store.queries import OPEN, all_tasks, at, one_of, runs_on
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import SUMMARY_MEMO
 from sluicegate.upgrade import earlier, others, tasks
+from sluicegate.upgrade.backfill import backfill
 
 Listed = list[WorkflowExecutionInfo]
 
@@ -61,7 +63,10 @@ class UpgradeWorkflow:
 
 
 class Upgrade:
-    def __init__(self, deployment: Deployment, providers: Collection[str]) -> None:
+    def __init__(
+        self, deployment: Deployment, providers: Collection[str], timezone: str | None
+    ) -> None:
+        self._timezone = timezone
         self._deployment = deployment
         self._providers = sorted(providers)
 
@@ -103,7 +108,7 @@ class Upgrade:
             if await self._restart_singletons(providers):
                 taken_over[0] = time.time()
                 heartbeats.hasten(0)
-            await self._restart_the_rest(taken_over[0])
+            await asyncio.gather(self._restart_the_rest(taken_over[0]), self._fill_journals())
 
         try:
             if not (working := await unless_stopped(work())).done():
@@ -139,6 +144,16 @@ class Upgrade:
         for run in filter(None, old):
             await others.restart(deployment, run)
         return any(old)
+
+    async def _fill_journals(self) -> None:
+        while True:
+            with warning_on_failure("fill the journal from the records of tasks"):
+                providers = await providers_with_journals(self._deployment)
+                books = {each: (await read_latest(self._deployment, each))[0] for each in providers}
+                if not (waiting := {each: book for each, book in books.items() if book.backfill}):
+                    return
+                await backfill(self._deployment, waiting, self._timezone)
+            await asyncio.sleep(0.5)
 
     async def _old(self, id: str) -> WorkflowExecutionDescription | None:
         run = await describe(self._deployment.temporal.get_workflow_handle(id))

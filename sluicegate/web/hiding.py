@@ -169,7 +169,7 @@ _READER: Allowed = {
         before=_without_job_id("before"),
         after=_without_job_id("after"),
     ),
-    UsageRow: _fields("group usage"),
+    UsageRow: _fields("group usage estimated"),
     reports.LimitUse: _LIMIT_USE,
     reports.DeploymentStatus: _fields("providers tenants tenant_files_differ"),
     reports.ProviderStatus: _fields(
@@ -247,6 +247,7 @@ _TENANT: Allowed = {
         "",
         group=lambda row, _: {key: name for key, name in row.group.items() if key in GROUPINGS},
         usage=_usage,
+        estimated=lambda row, viewer: viewer.usage(row.estimated),
     ),
     reports.LimitUse: _LIMIT_USE,
 }

@@ -13,10 +13,12 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from sluicegate.activities.delivery import Delivery
+from sluicegate.activities.journal import JournalActivities
 from sluicegate.activities.recall import Recaller
 from sluicegate.admission.changes import carry_out
 from sluicegate.admission.closures import Closures, closures, is_closed
 from sluicegate.admission.explain import Standing, provider_status, standing
+from sluicegate.admission.journal import BATCH, SNAPSHOT, Batch
 from sluicegate.admission.messages import (
     Ask,
     Borrow,
@@ -35,7 +37,6 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import Rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.quotes import without_quotes
-from sluicegate.admission.rebuild import Corrections
 from sluicegate.admission.state import STATE, Holder
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
@@ -80,6 +81,7 @@ class AdmissionWorkflow:
         self._borrow: Borrow | None = None
         self._rewrite: Rewrite | None = None
         self._recall: Recall | None = None
+        self._batch: Batch | None = None
         self._alarms: list[float] = []
         self._unlogged: Entries = {}
         self._logging = False
@@ -199,8 +201,8 @@ class AdmissionWorkflow:
         return self._admission.borrowed()[1]
 
     @workflow.query
-    def corrections(self) -> Corrections:
-        return Corrections.of(self._admission.state)
+    def unwritten(self) -> bytes:
+        return SNAPSHOT.pack(self._admission.unwritten())
 
     @workflow.query
     def unsettled(self) -> list[str]:
@@ -222,9 +224,8 @@ class AdmissionWorkflow:
     def _run_is_over(self, carried: bytes) -> bool:
         # A run ends best between activities: a result that came meanwhile would spoil the attempt.
         admission, state = self._admission, self._admission.state
-        busy = (
-            state.unacknowledged or state.loans.borrow or admission.backlog.rewrite or state.recall
-        )
+        orders = state.loans.borrow, admission.backlog.rewrite, state.recall, state.journal.writing
+        busy = state.unacknowledged or state.spending.recount or any(orders)
         due = self._run.end_run or history_is_long(carried, times=1.5 if busy else 1)
         # Entries for the log are in no state, so the run waits a while for them to be written.
         logged = not self._unlogged or history_is_long(carried, times=3)
@@ -292,6 +293,11 @@ class AdmissionWorkflow:
         if (recall := state.recall) and recall is not self._recall:
             self._recall = recall
             self._spawn(self._recall_tasks(recall))
+        if (batch := state.journal.writing) and batch is not self._batch:
+            self._batch = batch
+            self._spawn(self._write_journal(batch))
+        if self._run.recount(state.spending.recount, admission.recounted):
+            self._boundary.note_command()
         if self._unlogged and not self._logging:
             self._logging = True
             self._spawn(self._log(dict(islice(self._unlogged.items(), _NOTICES_AT_ONCE))))
@@ -350,6 +356,12 @@ class AdmissionWorkflow:
             retry_policy=UNTIL_DONE["retry_policy"],
         )
         self._admission.recalled(order, result)
+
+    async def _write_journal(self, batch: Batch) -> None:
+        await workflow.execute_activity_method(
+            JournalActivities.write, BATCH.pack(batch), summary="Add to the journal", **UNTIL_DONE
+        )
+        self._admission.written(batch.number)
 
     async def _log(self, entries: Entries) -> None:
         await workflow.execute_activity_method(

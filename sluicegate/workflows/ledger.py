@@ -47,6 +47,8 @@ class LedgerWorkflow:
         fail_if_reset()
         while not (self._run.end_run or history_is_long(state)):
             self._run.begin_pass(self._ledger.state)
+            self._ledger.begin_recount(workflow.time())
+            self._run.recount(self._ledger.state.budgets.spending.recount, self._ledger.recounted)
             self._send_offers()
             self._publish()
             await self._run.wait()

@@ -1,16 +1,22 @@
 """What the runs of admission and the ledger have in common."""
 
+import asyncio
+from collections.abc import Callable
+from datetime import timedelta
 from typing import NoReturn
 
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
+from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.ledger import LedgerState
+from sluicegate.admission.spending import RECOUNT, RECOUNTED, Recount, Recounted
 from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.strictest import differ
 from sluicegate.model.markdown import code
 from sluicegate.store.singletons import FILES_MEMO, FilesInForce
 from sluicegate.store.updates import RUN_ENDED
+from sluicegate.workflows.common import UNTIL_DONE
 from sluicegate.workflows.copier import Copier
 
 SUMMARY_MEMO = "sluicegate.summary"
@@ -27,6 +33,7 @@ class SingletonRun:
         self.end_run = False
         self._ended = False
         self._news = False
+        self._recount: Recount | None = None
         self._files: FilesInForce | None = None
         self._copier = Copier(self.wake)
 
@@ -41,6 +48,27 @@ class SingletonRun:
     def continue_as_new(self, state: bytes) -> NoReturn:
         self._ended = True
         workflow.continue_as_new(state, memo=workflow.memo())
+
+    def recount(self, order: Recount | None, done: Callable[[Recounted], None]) -> bool:
+        """Have a recount carried out, unless this run has set it off already. True if it does."""
+
+        async def carry_out(packed: bytes) -> None:
+            result = await workflow.execute_activity_method(
+                JournalActivities.recount,
+                packed,
+                summary="Count budgets from the journal",
+                start_to_close_timeout=timedelta(minutes=5),
+                heartbeat_timeout=timedelta(seconds=10),
+                retry_policy=UNTIL_DONE["retry_policy"],
+            )
+            done(RECOUNTED.unpack(result))
+            self.wake()
+
+        if order is None or order is self._recount:
+            return False
+        self._recount = order
+        asyncio.create_task(carry_out(RECOUNT.pack(order)))  # noqa: RUF006 (the SDK keeps it)
+        return True
 
     def wake(self) -> None:
         self._news = True

@@ -1,8 +1,11 @@
 """One provider's admission on a fake clock, with a ledger and pages that answer at once."""
 
+from copy import deepcopy
 from itertools import count
 
+from sluicegate.activities.journal import count as count_spending
 from sluicegate.admission.backlog import Sizes
+from sluicegate.admission.journal import Book
 from sluicegate.admission.ledger import Ledger, LedgerState
 from sluicegate.admission.messages import (
     Ask,
@@ -21,9 +24,11 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
+from sluicegate.admission.spending import Recounted
 from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.admission.terms import Layers
 from sluicegate.model.units import parse_rate
+from sluicegate.store.journal import Journal
 
 START = 1_800_000_000.0
 FILE = "the first file"
@@ -39,7 +44,7 @@ class Rig:
         self.core = Admission(state, sizes)
         self.ledger = Ledger(LedgerState())
         self.ledger.configure(tenants or {}, [], [], FILE)
-        self.pages, self.refusals = {}, []
+        self.pages, self.refusals, self.book = {}, [], Book()
         self._created = count(int(START * 1000))
 
     def ask(
@@ -71,6 +76,7 @@ class Rig:
         """Decide until admission is at rest, and return the grants that it made."""
         grants = []
         while True:
+            self.recount()
             self.core.decide(self.now)
             notices = self.core.state.unacknowledged
             for notice in notices.values():
@@ -82,13 +88,31 @@ class Rig:
                     case Discard():
                         del self.pages[notice.page]
             self.core.acknowledge(list(notices))
-            if not (self.lend() or self.offer() or self.rewrite()):
+            if not any(
+                step() for step in (self.lend, self.offer, self.rewrite, self.write, self.recount)
+            ):
                 return grants
 
     def lend(self):
         if borrow := self.core.state.loans.borrow:
             self.core.lent(borrow.version, self.ledger.lend(borrow))
         return borrow
+
+    def write(self):
+        if batch := self.core.state.journal.writing:
+            self.book.add(batch)
+            self.core.written(batch.number)
+        return batch
+
+    def recount(self):
+        self.ledger.begin_recount(self.now)
+        own, tenants = self.core.state.spending.recount, self.ledger.state.budgets.spending.recount
+        if own:
+            self.core.recounted(recounted(own, [(self.core, self.book)], of_tenants=False))
+        if tenants:
+            self.lend()
+            self.ledger.recounted(recounted(tenants, [(self.core, self.book)], of_tenants=True))
+        return own or tenants
 
     def offer(self):
         if offers := dict(self.ledger.state.unacknowledged):
@@ -121,7 +145,7 @@ class Rig:
                 for grant in grants:
                     self.finish(grant)
                 served += grants
-            elif self.core.wake_at:
+            elif self.core.wake_at and self.core.backlog.queues:
                 self.now = self.core.wake_at
             else:
                 break
@@ -132,6 +156,17 @@ class Rig:
         packed = STATE.pack(self.core.dump())
         self.core = Admission(STATE.unpack(packed), self.sizes)
         return len(packed)
+
+
+def recounted(order, providers, *, of_tenants):
+    """What the activity answers, given each provider's admission and its book."""
+    result = Recounted(order.number)
+    for core, written in providers:
+        book, snapshot = deepcopy(written), core.unwritten()
+        for batch in snapshot.batches:
+            book.add(batch)
+        count_spending(result, order, Journal(book, {}), snapshot, of_tenants)
+    return result
 
 
 def set_plans(ledger, plans):

@@ -12,6 +12,7 @@ from sluicegate.admission import meters, tenant_budgets
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.breaker import MOST_STOPS
 from sluicegate.admission.cost import encode
+from sluicegate.admission.journal import Charge
 from sluicegate.admission.ledger import LEDGER, TenantTerms
 from sluicegate.admission.messages import (
     Configure,
@@ -28,8 +29,8 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import Rewrite, rewrite
 from sluicegate.admission.payload import UNCORRECTED_BYTES
 from sluicegate.admission.rate import Sends
-from sluicegate.admission.spending import key_of
-from sluicegate.admission.state import Charge, Recent
+from sluicegate.admission.spending import Calendar, key_of
+from sluicegate.admission.state import Recent
 from sluicegate.model.budgets import Budget, parse_budget
 from tests.admission.rig import FILE, START, Rig, set_plans
 
@@ -84,7 +85,7 @@ def some_amount(random):
 def fill(spending, random, counts):
     for n in range(counts):
         budget = Budget(Decimal(1), "month", "u")
-        spending.add(str(n), [budget], None, int(START), {"u": some_amount(random)})
+        spending.add(str(n), Calendar.of([budget], None), int(START), {"u": some_amount(random)})
 
 
 def fill_meters(state, random):

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from sluicegate.admission.journal import WRITE_INTERVAL
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import (
     Configure,
@@ -230,6 +231,8 @@ def test_an_idle_provider_sets_no_timer():
     rig.ask("sent")
     rig.ask("blocked", account="closed")
     rig.finish(*rig.grants())
+    rig.grants()
+    rig.now += WRITE_INTERVAL  # for the journal's last batch
     rig.grants()
 
     assert rig.core.wake_at is None

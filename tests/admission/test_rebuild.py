@@ -1,27 +1,27 @@
 """Going on after admission or the ledger has lost what it knew."""
 
+import math
 from dataclasses import replace
 from decimal import Decimal
 
 import pytest
 
 from sluicegate.admission.explain import standing
+from sluicegate.admission.journal import WRITE_INTERVAL, Charge
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
-from sluicegate.admission.messages import Limits, Recalled, Release, Used
+from sluicegate.admission.messages import Recalled, Release, SetBudget, Used
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.rebuild import (
     Bought,
     Census,
-    Corrections,
+    complete_journal,
     rebuilt_admission,
     rebuilt_ledger,
-    recount_admission,
-    recount_ledger,
 )
-from sluicegate.admission.state import AdmissionState, Charge
 from sluicegate.model.budgets import parse_budget, quarter_of
-from tests.admission.rig import SMALL, Rig, names
+from sluicegate.store.journal import Journal
+from tests.admission.rig import SMALL, Rig, names, set_plans
 
 
 def test_a_rebuilt_admission_counts_the_census_and_drops_its_old_pages():
@@ -79,57 +79,111 @@ def test_a_rebuilt_ledger_counts_a_loan_on_its_way_and_then_learns_the_exact_use
     assert rig.ledger.status("t").active == 2
 
 
-def test_a_job_that_was_granted_before_the_last_run_began_is_not_counted_again():
-    limits = Limits(budget=parse_budget("100 pages/month"))
-    old = AdmissionState("acme", "e", version=2, limits=limits, grants=1)
-    job = Bought("acme", 950, Charge("", "", 900, "pages=7"), final=True, inherited=False)
-
-    recount_admission(old, 940, {"e-1": job, "e-2": job})
-
-    assert old.spending.balance("", limits.budget[0], None, 900).spent == 7
+BUDGET = parse_budget("100 pages/month")
 
 
-def test_a_later_grant_is_counted_though_its_submit_has_no_time_yet():
-    limits = Limits(budget=parse_budget("100 pages/month"))
-    old = AdmissionState("acme", "e", version=2, limits=limits, grants=1)
-    task_began = 910
-    job = Bought("acme", task_began, Charge("", "", 900, "pages=7"), final=False, inherited=False)
-
-    recount_admission(old, 940, {"e-2": job})
-
-    assert old.spending.balance("", limits.budget[0], None, 900).spent == 7
+def spending_rig():
+    return Rig(budget=BUDGET, tenants={"t": TenantTerms(budget=BUDGET)})
 
 
-def test_a_rebuilt_ledger_counts_a_reservation_whose_report_never_came():
-    terms = TenantTerms(budget=parse_budget("100 pages/month"))
-    old = LedgerState(version=2, file={"t": terms})
-    old.budgets.reserved = {"acme": {"t": {900: {"pages": Decimal(7 + 5)}}}}
-    running = Bought("acme", 930, Charge("t", "", 900, "pages=5"), final=False, inherited=False)
+def buy(rig, name, estimate, used=None):
+    """Without `used`, the job is still running."""
+    rig.ask(name, tenant="t", cost=f"pages={estimate},tasks=1")
+    [grant] = rig.grants()
+    rig.settle(grant)
+    if used is not None:
+        report(rig, grant, used)
+    return grant
 
-    recount_ledger(old, 940, {"e-2": running}, {}, reserving={"e-2"}, corrections=())
 
-    assert old.budgets.balances("t", terms, 900)[0].spent == 7
+def report(rig, grant, used):
+    rig.tell(Release(grant.id, used=Used(grant.id, {"pages": Decimal(used), "tasks": Decimal(1)})))
+
+
+def counted(rig):
+    """By the journal, by the provider's budget and by the tenant's."""
+    rig.grants()
+    rig.now += WRITE_INTERVAL
+    rig.grants()
+    rows = Journal(rig.book, {}).spent(0, math.inf)
+    return (
+        sum(amounts.get("pages", 0) for _, _, amounts in rows),
+        rig.core.meters.balance("", BUDGET[0], rig.now).spent,
+        rig.ledger.status("t", rig.now).limits[0].used,
+    )
+
+
+@pytest.mark.parametrize("written", range(7))
+def test_a_rebuild_counts_each_purchase_once_wherever_the_last_batch_ended(written):
+    rig, grants = spending_rig(), {}
+    steps = [
+        lambda: grants.update(done=buy(rig, "done", 9, used=4)),
+        lambda: grants.update(late=buy(rig, "late", 20)),
+        lambda: grants.update(void=buy(rig, "void", 30)),
+        lambda: grants.update(runs=buy(rig, "runs", 10)),
+        lambda: report(rig, grants["late"], 15),
+        lambda: rig.tell(Release(grants["void"].id, used=Used(grants["void"].id))),
+    ]
+    rig.core.state.journal.last_at = rig.now
+    for number, step in enumerate(steps, 1):
+        step()
+        rig.now += WRITE_INTERVAL * (number == written)
+        rig.grants()
+    records = {
+        grants[name].id: Bought(rig.now, Charge("t", "", quarter_of(rig.now), cost, "h"), final)
+        for name, cost, final in [
+            ("done", "pages=4,tasks=1", True),
+            ("late", "pages=15,tasks=1", True),
+            ("runs", "pages=10,tasks=1", False),
+        ]
+    }
+    census, old = Census(), rig.core.dump()
+    census.hold(grants["runs"].id, grants["runs"].entry, job=True, tenant=True)
+    rig.book.end_epochs([old.epoch])
+
+    state = rebuilt_admission(old, "another", census)
+    complete_journal(state, rig.book, records)
+    rig.core = Admission(state)
+    rig.book.add(old.journal.gathering)  # A frozen worker brings it late.
+
+    assert counted(rig) == (4 + 15 + 10,) * 3
+    report(rig, grants["late"], 15)
+    report(rig, grants["runs"], 3)
+    assert counted(rig) == (4 + 15 + 3,) * 3
+    assert rig.book.estimates == {}
 
 
 @pytest.mark.parametrize("corrected", ["before the rebuild", "after it"])
 def test_a_rebuilt_ledger_takes_a_correction_off_once(corrected):
-    terms = TenantTerms(budget=parse_budget("100 pages/month"))
-    rig = Rig(tenants={"t": terms})
-    rig.ask("a", tenant="t", cost="pages=20")
-    [grant] = rig.grants()
-    rig.finish(grant)  # as a task does whose job goes on
+    rig = spending_rig()
+    grant = buy(rig, "a", 20)
+    rig.tell(Release(grant.id))  # as a task does whose job goes on
     rig.grants()
-    report = Release(grant.id, used=Used(grant.id, {"pages": Decimal(15)}))
     if corrected == "before the rebuild":
-        rig.tell(report)
+        report(rig, grant, 15)
         rig.core.decide(rig.now)
-    quarter = quarter_of(rig.now)
-    job = Bought("acme", rig.now, Charge("t", "", quarter, "pages=15"), final=True, inherited=False)
 
-    blank = LedgerState(version=2, file={"t": terms})
-    recount_ledger(blank, 0, {grant.id: job}, {}, (), [Corrections.of(rig.core.state)])
-    rig.ledger = Ledger(blank)
-    rig.tell(report)
-    rig.grants()
+    rig.ledger = Ledger(rebuilt_ledger(LedgerState(file=rig.ledger.state.file), {}))
+    report(rig, grant, 15)
 
-    assert rig.ledger.status("t", rig.now).limits[0].used == 15
+    assert counted(rig) == (15, 15, 15)
+
+
+def test_a_budget_counts_what_was_spent_before_it_was_set_or_under_another_period():
+    rig, daily = Rig(), parse_budget("100 pages/day")
+
+    def set_budgets(budget):
+        rig.tell(SetBudget("", budget))
+        set_plans(rig.ledger, {"t": TenantTerms(budget=budget)})
+
+    buy(rig, "before", 9, used=4)
+    set_budgets(BUDGET)
+    assert counted(rig) == (4, 4, 4)
+
+    set_budgets(daily)
+    buy(rig, "meanwhile", 95, used=95)
+    set_budgets(BUDGET)
+    rig.ask("too much", tenant="t", cost="pages=2")
+
+    assert rig.grants() == []
+    assert counted(rig) == (99, 99, 99)

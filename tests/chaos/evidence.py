@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sluicegate import Record, TaskSpec
 from sluicegate.admission.provider import LONGEST_TERM
-from sluicegate.model.reports import DeploymentStatus
+from sluicegate.model.reports import DeploymentStatus, UsageRow
 from sluicegate.testing.log import Log
 
 THAW_SECONDS = 1
@@ -66,6 +66,8 @@ class Evidence:
     faults: Counter[str] = field(default_factory=Counter)
     status: DeploymentStatus | None = None
     """What the deployment said it held, after the last task."""
+    usage: list[UsageRow] = field(default_factory=list)
+    """What the journal had then, by provider and tenant."""
     bursts: dict[str, Log] = field(default_factory=dict)
     """Each provider's last burst after the faults."""
 

@@ -133,6 +133,7 @@ async def _wait_for_slots(stage):
         while held(status := await insist(stage.client.status)):  # noqa: ASYNC110
             await asyncio.sleep(1)
     stage.evidence.status = status
+    stage.evidence.usage = await insist(lambda: stage.client.usage(by=["provider", "tenant"]))
 
 
 async def _measure_rate(stage, provider):

@@ -6,7 +6,13 @@ import pytest
 
 from sluicegate import Record, Status, TaskSpec
 from sluicegate.model.records import TaskError
-from sluicegate.model.reports import DeploymentStatus, LimitUse, ProviderStatus, TenantStatus
+from sluicegate.model.reports import (
+    DeploymentStatus,
+    LimitUse,
+    ProviderStatus,
+    TenantStatus,
+    UsageRow,
+)
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
 from tests.chaos.evidence import Evidence, Span
 from tests.chaos.judge import judge
@@ -258,11 +264,13 @@ def test_a_pooled_job_counts_for_the_account_whose_key_bought_it(run, account, c
     assert failed(run) == checks
 
 
-def give_budget(run, used, reserved=0):
+def give_budget(run, used, reserved=0, estimated=0):
     """The tenant "b" has 10 pages, and the deployment has counted these."""
     run.limits[BUDGET, "b"] = 10
     budget = LimitUse(name="", kind="budget", unit="pages", limit=10, used=used, reserved=reserved)
     run.status.tenants = [TenantStatus.model_construct(name="b", active=0, limits=[budget])]
+    amounts = {"usage": {"pages": used}, "estimated": {"pages": estimated}}
+    run.usage = [UsageRow(group={"tenant": "b"}, **amounts)]
 
 
 @pytest.mark.parametrize(("start", "checks"), [(3, []), (1, [BUDGET])])
@@ -275,7 +283,7 @@ def test_a_budget_counts_an_estimate_until_its_job_has_ended(run, start, checks)
 
 @pytest.mark.parametrize(
     ("used", "reserved", "checks"),
-    [(3, 0, []), (2, 0, [COUNT]), (4, 0, [COUNT]), (3, 1, ["held slot"])],
+    [(3, 0, []), (2, 0, [COUNT]), (4, 0, [COUNT, COUNT]), (3, 1, ["held slot"])],
 )
 def test_what_is_counted_is_what_was_reported(run, used, reserved, checks):
     add_task(run, 0, tenant="b", pages=7, used=3)
@@ -286,7 +294,7 @@ def test_what_is_counted_is_what_was_reported(run, used, reserved, checks):
 @pytest.mark.parametrize(("used", "checks"), [(7, []), (8, [COUNT])])
 def test_an_unknown_outcome_may_count_as_its_estimate(run, used, checks):
     add_task(run, 0, tenant="b", pages=7, used=3).status, run.find = Status.SUBMIT_UNKNOWN, False
-    give_budget(run, used)
+    give_budget(run, used, estimated=used)
     assert failed(run) == checks
 
 
@@ -301,9 +309,10 @@ def test_a_task_is_over_budget_only_if_it_does_not_fit(run, pages, checks):
     assert failed(run) == checks
 
 
-@pytest.mark.parametrize(("used", "checks"), [(2, [COUNT]), (10, []), (11, [COUNT])])
-def test_a_rebuild_may_count_what_was_under_way_again_but_never_too_little(run, used, checks):
+@pytest.mark.parametrize(("journal", "checks"), [(2, [COUNT]), (3, []), (4, [COUNT])])
+def test_the_journal_equals_the_bill_even_after_a_rebuild(run, journal, checks):
     add_task(run, 0, tenant="b", pages=7, used=3)
     run.limits[TENANT, "b"], run.faults["ledger reset"] = 1, 1
-    give_budget(run, used)
+    give_budget(run, 3)
+    run.usage[0].usage["pages"] = journal
     assert failed(run) == checks

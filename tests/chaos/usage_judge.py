@@ -1,11 +1,10 @@
 """The checks on usage: rates in a unit, budgets, and what the deployment has counted."""
 
 from collections import defaultdict, deque
-from heapq import nlargest
 
 from sluicegate import Status
 from tests.chaos.evidence import Reading, Violation
-from tests.chaos.plan import BUDGET, COUNT, PAGE_RATE, REBUILDS, TENANT
+from tests.chaos.plan import BUDGET, COUNT, PAGE_RATE
 
 
 def page_rate_readings(evidence):
@@ -50,6 +49,14 @@ def counts(evidence):
         if not least <= used <= most:
             owed = least if least == most else f"{least} to {most}"
             yield Violation(COUNT, f"{subject} is counted {used} pages, and owes {owed}")
+        rows = [row for row in evidence.usage if subject in row.group.values()]
+        journal = sum(row.usage.get("pages", 0) for row in rows)
+        certain = journal - sum(row.estimated.get("pages", 0) for row in rows)
+        if journal != used or certain > least:
+            problem = f"{journal} pages in the journal, {certain} of them certain"
+            yield Violation(
+                COUNT, f"{subject} has {problem}; it is counted {used} and owes {least}"
+            )
 
 
 def _owed(evidence, subject):
@@ -67,17 +74,7 @@ def _owed(evidence, subject):
         unknown = unknown or (record and record.status is Status.SUBMIT_UNKNOWN)
         least += used
         most += _estimate(spec) * max(1, len(jobs[spec.id])) if unknown else used
-    return least, most + _counted_again(evidence, subject)
-
-
-def _counted_again(evidence, tenant):
-    """A rebuild may count once more what a tenant had under way, which its quota bounds."""
-    key = TENANT, tenant
-    quota = max(
-        [evidence.limits.get(key, 0), *(span.limit for span in evidence.changes.get(key, ()))]
-    )
-    estimates = (_estimate(spec) for spec in evidence.specs if spec.tenant == tenant)
-    return sum(evidence.faults[fault] for fault in REBUILDS) * sum(nlargest(quota, estimates))
+    return least, most
 
 
 def _jobs_by_payer(evidence):

@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, waits_for
 from tests.usage.support import counts, metered, read
@@ -17,8 +19,15 @@ async def test_usage_budgets_and_what_shows_them(cli, serve, provider):
     assert (await until(rows))[1] == {
         "group": {"tenant": "[red]t", "account": "acme/main"},
         "usage": {"pages": "7", "tasks": "1", "usd": "0.0105"},
+        "estimated": {},
     }
     assert "[red]t" in (await cli("usage", "--by", "tenant", "--by", "day")).out
+    month = f"{datetime.now(UTC):%Y-%m}"
+    table = (await cli("usage", "--month", month, "--by", "tenant", "--csv")).out
+    assert table.splitlines() == ["tenant,tasks,pages,usd", ",1,3,0.0045", "[red]t,1,7,0.0105"]
+    assert "No job" not in (await cli("usage", "--since", "yesterday")).out
+    assert "No job" in (await cli("usage", "--until", "yesterday")).out
+    assert "No job" in (await cli("usage", "--month", "2020-12")).out
     assert "No job" in (await cli("usage", "--until", "1h")).out
     assert "7 pages" in (await cli("get", "a")).out
     assert "20 pages/month" in (await cli("check")).out
@@ -44,6 +53,8 @@ async def test_usage_budgets_and_what_shows_them(cli, serve, provider):
         ("limit", "budget", "tenant", "t"),
         ("limit", "rate", "acme", "5 tokens/s"),
         ("usage", "--by", "colour"),
+        ("usage", "--month", "January"),
+        ("usage", "--month", "2027-01", "--since", "1d"),
     ):
         assert (await cli(*wrong)).status == 2
 

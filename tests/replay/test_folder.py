@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from sluicegate import Client, ConfigError, TaskNotFound
+from sluicegate import Client, ConfigError, TaskNotFound, Unavailable, Worker
 from sluicegate.batch.state import open_state
 from sluicegate.embedded import embedded_server
 from tests.replay import keys
@@ -39,6 +39,10 @@ async def test_the_database_gives_the_same_answers_and_no_row_is_paid_for_again(
         monkeypatch.setenv(keys.ROTATED, keys.NEW_KEY)
         client = await Client.connect(server.address, config=config)
 
+        with pytest.raises(Unavailable, match="no worker of this release"):
+            await client.usage()
+        async with Worker(client):  # It fills the journal.
+            await client.usage()
         now = await read_answers(client)
         assert cut_to(now, then) == then
         assert {kind: len(each) for kind, each in now.items()} == {

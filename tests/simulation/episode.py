@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections import Counter
+from copy import deepcopy
 from functools import partial
 from random import Random
 
@@ -10,11 +11,11 @@ from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import (
     Room,
 )
-from tests.admission.rig import set_plans
+from tests.admission.rig import recounted, set_plans
 from tests.simulation.judge import Setting, Violation, judge_quotas
 from tests.simulation.provider import Provider
 from tests.simulation.task import Task
-from tests.simulation.usage import Usage
+from tests.simulation.usage import LATE, Usage
 from tests.simulation.worker import LONGEST_DELAY
 
 PROVIDERS = ("p", "q", "r")
@@ -31,7 +32,7 @@ class Episode:
         self.failures = random.choice((0, 0.05, 0.4))
         self._events, self._order = [], itertools.count()
         self.ledger = Ledger(LedgerState())
-        self._offered = 0
+        self._offered, self._recount = 0, None
         self.quotas = {tenant: Setting() for tenant in TENANTS}
         self.active = Counter()
         self.tasks = []
@@ -45,6 +46,8 @@ class Episode:
         for _ in range(random.randint(0, 12)):
             self.after(random.uniform(0, 80), self.operate)
         self.after(100, self.reopen)
+        if self.usage:
+            self.after(random.uniform(0, 80), self.add_late_budgets)
         end = self.now + 10 * 86400
         for step in itertools.count():
             if not self._events:
@@ -64,9 +67,9 @@ class Episode:
         event = self.now + seconds, next(self._order), partial(action, *args)
         heapq.heappush(self._events, event)
 
-    def send(self, action, *args):
+    def send(self, action, *args, once=False):
         """Deliver once or twice, each time after a delay of its own."""
-        for _ in range(1 + (self.random.random() < 0.1)):
+        for _ in range(1 + (self.random.random() < 0.1 and not once)):
             late = self.random.random() < self.lateness
             self.in_flight += 1
             delay = self.random.uniform(0, LONGEST_DELAY if late else 0.03)
@@ -96,6 +99,12 @@ class Episode:
             provider.override(least=1)
             provider.resume()
 
+    def add_late_budgets(self):
+        self.usage.late = (LATE,)
+        self.set_quotas()
+        for provider in self.providers.values():
+            provider.add_late_budget()
+
     def some_limit(self, least):
         return self.random.choice((None, least, 1, 2, 3, 6))
 
@@ -113,11 +122,30 @@ class Episode:
     def lend(self, provider, borrow):
         if self.random.random() < 0.02:
             self.ledger = Ledger(LEDGER.unpack(LEDGER.pack(self.ledger.state)))
-            self._offered = 0
+            self._offered, self._recount = 0, None
         self.send(provider.call, "lent", borrow.version, self.ledger.lend(borrow))
         self._send_offers()
 
+    def _count_again(self, order):
+        providers = [(each.core, each.book) for each in self.providers.values()]
+        asked = [core.state.loans.borrow for core, _ in providers]
+        self._answer_recount(recounted(order, providers, of_tenants=True), asked)
+
+    def _answer_recount(self, result, asked):
+        """Only once the ledger has answered the requests that the result includes."""
+        if any(
+            each.core.state.loans.borrow in filter(None, asked) for each in self.providers.values()
+        ):
+            self.send(self._answer_recount, result, asked, once=True)
+            return
+        self.ledger.recounted(deepcopy(result))
+        self._send_offers()
+
     def _send_offers(self):
+        self.ledger.begin_recount(self.now)
+        if (order := self.ledger.state.budgets.spending.recount) and order is not self._recount:
+            self._recount = order
+            self.send(self._count_again, order)
         for number, (provider, tenant) in self.ledger.state.unacknowledged.items():
             if number > self._offered:
                 self.send(self._offer, number, self.providers[provider], tenant)

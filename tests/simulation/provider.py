@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
 from sluicegate.admission.backlog import Sizes
+from sluicegate.admission.journal import BATCH, Book
 from sluicegate.admission.messages import (
     POOL,
     Configure,
@@ -24,6 +26,7 @@ from sluicegate.admission.picker import LOOKAHEAD
 from sluicegate.admission.provider import LONGEST_TERM, Admission
 from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.model.units import Window
+from tests.admission.rig import recounted
 from tests.simulation.judge import Log, Violation
 from tests.simulation.usage import ACCOUNTS
 from tests.simulation.worker import LONGEST_JOB
@@ -40,6 +43,7 @@ class Provider:
         self.core = Admission(
             AdmissionState(name, f"epoch-{name}", files={"the file": Limits()}), self.sizes
         )
+        self.book = Book()
         self.log = Log(name, ACCOUNTS)
         self.lives, self.waiting, self.pages = {}, {}, {}
         self.holding = {}
@@ -57,6 +61,7 @@ class Provider:
 
     def _forget_what_was_sent(self):
         self._notified, self._borrow, self._rewrite, self._alarm = 0, None, None, None
+        self._batch = self._recount = None
 
     # The operator.
 
@@ -74,6 +79,11 @@ class Provider:
     @property
     def _weighted(self):
         return self.world.usage.rate(self.name) if self.world.usage else ()
+
+    def add_late_budget(self):
+        limits = self.world.usage.limits(self.name)
+        file = replace(self._file, rate=self._file.rate + self._weighted, **limits)
+        self.receive(Configure(file, "the file"))
 
     def override(self, least=0):
         self._rate = self.random.choice((None, None, *RATES))
@@ -144,9 +154,24 @@ class Provider:
         if (order := core.backlog.rewrite) and order is not self._rewrite:
             self._rewrite = order
             world.send(self._rewrite_page, order)
+        if (batch := state.journal.writing) and batch is not self._batch:
+            self._batch = batch
+            world.send(self._write, BATCH.pack(batch))
+        if (recount := state.spending.recount) and recount is not self._recount:
+            self._recount = recount
+            world.send(self._count_again, recount)
         if core.wake_at and (self._alarm is None or core.wake_at < self._alarm):
             self._alarm = core.wake_at
             world.after(core.wake_at - world.now, self._wake, core.wake_at)
+
+    def _write(self, packed):
+        self.book.add(batch := BATCH.unpack(packed))
+        self.world.send(self.call, "written", batch.number)
+
+    def _count_again(self, order):
+        self.world.counts["recounts"] += 1
+        result = recounted(order, [(self.core, self.book)], of_tenants=False)
+        self.world.send(lambda: self.call("recounted", deepcopy(result)))
 
     def _wake(self, alarm):
         if alarm == self._alarm:

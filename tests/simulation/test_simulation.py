@@ -6,6 +6,7 @@ import pytest
 
 from sluicegate.admission import ledger, picker
 from sluicegate.admission.holders import Holders
+from sluicegate.admission.journal import Book
 from sluicegate.admission.limits import InForce
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import Outcome, Release, Settle
@@ -105,6 +106,11 @@ def _never_reported(self, tenant, quarter, cost, sign, reserve=Loans.reserve):
     )
 
 
+def _twice_if_sent_twice(self, batch, add=Book.add):
+    self.batches[batch.epoch] = batch.number - 1
+    add(self, batch)
+
+
 BREAKAGES = [
     ("weighted window", Meters, "sent", lambda self, account, cost, at: None),
     ("weighted window", Meters, "take_token", lambda self, account, cost, sign=1: None),
@@ -112,6 +118,8 @@ BREAKAGES = [
     ("tenant budget", TenantBudgets, "balances", _without_reservations),
     ("returned", JobRecord, "used", property(_unless_unknown)),
     ("count", Spending, "forget_before", _forget_the_month),
+    ("count", Spending, "note", lambda self, name, quarter, cost, epoch, number: None),
+    (("journal", "count"), Book, "add", _twice_if_sent_twice),
     ("reservation", Loans, "reserve", _never_reported),
     ("pool", InForce, "choices", lambda self, account: (account.strip("*"),)),
     ("same account", polling, "take_grant", _with_any_account),

@@ -1,13 +1,17 @@
 """An episode's weighted rates, budgets and pools, and the checks on them."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
 
 from sluicegate.admission.cost import decode, purchase
+from sluicegate.admission.journal import names_in
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import POOL, Need
 from sluicegate.model.budgets import QUARTER, Budget
 from sluicegate.model.units import Window
+from sluicegate.store.journal import Journal
 from tests.simulation.judge import Violation
 
 HOUR = 3600
@@ -15,6 +19,8 @@ ACCOUNTS = ("a", "b")
 SIZES = (1, 1, 2, 5, 12)
 AMPLE = Budget(Decimal(10**6), "month", "pages")
 """It never binds, and so shows at the end all that was counted."""
+LATE = Budget(Decimal(10**6), "week", "pages")
+"""The same, but it is set in the middle of an episode, and must count what came before too."""
 
 
 @dataclass
@@ -33,7 +39,7 @@ class Usage:
 
     def __init__(self, world, providers, tenants):
         self.world, choice = world, world.random.choice
-        self.reservations = {}
+        self.reservations, self.late = {}, ()
         # An owner is a provider, a provider's account, or a tenant.
         accounts = [(p, account) for p in providers for account in ACCOUNTS]
         self.budgets = {
@@ -45,7 +51,8 @@ class Usage:
 
     def _budgets_of(self, owner):
         most = self.budgets[owner]
-        return (AMPLE, Budget(Decimal(most), "hour", "pages")) if most else (AMPLE,)
+        hourly = (Budget(Decimal(most), "hour", "pages"),) if most else ()
+        return (AMPLE, *self.late, *hourly)
 
     def rate(self, owner):
         return tuple(filter(None, [self.windows[owner]]))
@@ -140,16 +147,33 @@ class Usage:
     def judge_counts(self):
         """At rest, nothing is reserved, and what is spent is what the rules say."""
         world = self.world
-        balances = {t: world.ledger.status(t, world.now).limits[0] for t in self._waits}
+        balances = [
+            (t, each) for t in self._waits for each in world.ledger.status(t, world.now).limits[:2]
+        ]
+        journal = Counter()
         for name, provider in world.providers.items():
             for owner, account in ((name, ""), *(((name, a), a) for a in ACCOUNTS)):
-                balance = provider.core.meters.balance(account, AMPLE, world.now)
-                balances[owner] = balance.shown(overridden=False)
-        for owner, shown in balances.items():
+                for budget in (AMPLE, LATE):
+                    balance = provider.core.meters.balance(account, budget, world.now)
+                    balances.append((owner, balance.shown(overridden=False)))
+            for payer, _, amounts in Journal(provider.book, {}).spent(0, math.inf):
+                tenant, account, _ = names_in(payer)
+                for owner in (name, (name, account), tenant):
+                    journal[owner] += amounts.get("pages", 0)
+        for owner, shown in balances:
             if shown.reserved:
                 raise Violation("reservation", f"{owner} still has {shown.reserved} reserved")
             if shown.used != (pages := self.counted(owner)):
                 raise Violation("count", f"{owner} has {shown.used} counted, and not {pages}")
+            if journal[owner] != pages:
+                raise Violation("journal", f"{owner} has {journal[owner]} in it, and not {pages}")
+        # A purchase differs from its bill only while the journal says that it is an estimate.
+        estimates = {grant for each in world.providers.values() for grant in each.book.estimates}
+        for grant, each in self.reservations.items():
+            if grant not in estimates and each.pages != (
+                billed := each.job.used if each.job else 0
+            ):
+                raise Violation("journal", f"{grant} counts for {each.pages}, and cost {billed}")
 
 
 def _judge_window(owner, window, requests):

@@ -173,6 +173,7 @@ class Settings(Table):
     default_rate: Rate = ()
     default_concurrency: Annotated[StrictInt, Field(gt=0)] | None = None
     idempotent: StrictBool = False
+    idempotent_for: Period | None = None
     usage: dict[Unit, Annotated[Decimal | ParsedResult, PlainValidator(_estimate)]] = {}
     units: list[Unit] = []
     prices: dict[Unit, dict[Unit, GivenAmount]] = {}

@@ -42,7 +42,7 @@ async def usage(
     """Add up the jobs submitted in a time, with a row for each group."""
     asked = {name: value for name, value in query if value is not None}
     await check_query(client, caller, asked)
-    return await seen_by(request, await view.usage(**asked))
+    return await seen_by(request, list(await view.usage(**asked)))
 
 
 @router.get("/budgets")

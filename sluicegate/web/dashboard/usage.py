@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from sluicegate.model.budgets import zone_of
 from sluicegate.model.cells import defused
-from sluicegate.model.reports import UsageKey, UsageRow, units_of
+from sluicegate.model.reports import UsageKey, UsageReport, UsageRow, units_of
 from sluicegate.model.usage import TASKS, ZERO, Usage, format_amount, total
 from sluicegate.web.dashboard import gauges
 from sluicegate.web.dashboard.limits import budgets_of
@@ -35,7 +35,7 @@ class Asked:
 async def usage(
     page: AnyPage, asked: Annotated[Asked, Depends()], unit: str = TASKS, p: int = 1
 ) -> Response:
-    found = await _read(page, asked)
+    found, whole_since = await _read(page, asked)
     units = units_of(found or [])
     unit = unit if unit in units else TASKS
     by_tenant: defaultdict[str | None, Usage] = defaultdict(dict)
@@ -55,6 +55,8 @@ async def usage(
         "usage.html",
         asked=asked,
         loaded=found is not None,
+        whole_since=whole_since,
+        estimated=total(row.estimated for row in found or ()),
         unit=unit,
         units=units,
         series=series,
@@ -67,7 +69,7 @@ async def usage(
 
 @router.get("/usage.csv")
 async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Response:
-    found = await _read(page, asked, wait=True) or []
+    found = (await _read(page, asked, wait=True))[0] or []
     if error := page.readings[-1].error:
         raise error
     units, file = units_of(found), io.StringIO()
@@ -81,17 +83,22 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
     return Response(file.getvalue().encode("utf-8-sig"), headers=headers, media_type="text/csv")
 
 
-async def _read(page: Page, asked: Asked, *, wait: bool = False) -> list[UsageRow] | None:
+async def _read(
+    page: Page, asked: Asked, *, wait: bool = False
+) -> tuple[list[UsageRow] | None, datetime | None]:
+    """The rows, and from when the journal is whole if that is later than was asked."""
     since = datetime.combine(_days(page, asked)[0], time(), zone_of(page.client.config.timezone))
     tenant, provider = asked.tenant.strip() or None, asked.provider.strip() or None
     await page.check_query({"tenant": tenant, "provider": provider})
 
-    async def ask() -> list[UsageRow]:
+    async def ask() -> UsageReport:
         by: list[UsageKey] = ["day", "tenant"]
         return await page.view.usage(by=by, since=since, tenant=tenant, provider=provider)
 
     found = await page.read(("usage", since, tenant, provider), ask, every=30, wait=wait)
-    return await page.seen(found)
+    if found is None:
+        return None, None
+    return await page.seen(list(found)), found.whole_since
 
 
 def _days(page: Page, asked: Asked) -> list[date]:

@@ -185,7 +185,18 @@ def may_pay_twice(m: Machine) -> bool:
 
 
 def may_resend(m: Machine) -> bool:
-    return m.plan.idempotent and 0 < m.resends <= _MOST_RESENDS and m.report.ending is None
+    again = 0 < m.resends <= _MOST_RESENDS and m.report.ending is None
+    return again and key_is_known(m)
+
+
+def key_is_known(m: Machine) -> bool:
+    """The provider would answer another submit with the job that the first has made, if any."""
+    return m.plan.idempotent and m.job is not None and m.inbox.now < m.job.key_expires
+
+
+def sent_with_key(m: Machine) -> bool:
+    """An earlier life's submit carried a key, so sending it again is the same purchase."""
+    return m.job is not None and m.job.settled_by == "resend" and key_is_known(m)
 
 
 # The job.

@@ -126,6 +126,7 @@ TABLE: dict[S, list[Row]] = {
         Row(on.job_known, nothing, S.HAS_JOB),
         _JOB_NAMED,
         Row(on.can_find, submitting.find, S.FINDING),
+        Row(on.sent_with_key, submitting.send_again, S.READY),
         *_UNSETTLED,
     ],
     S.HAS_JOB: [

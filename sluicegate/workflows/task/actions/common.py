@@ -53,6 +53,8 @@ def take_grant(m: Machine) -> JobRecord:
         # Should the task be terminated now, its request may still be under way.
         unknown_hold=grant.unknown_hold + m.plan.submit_timeout,
         job_timeout=m.plan.job_timeout,
+        key_lasts=m.plan.idempotent_for,
+        first_sent_at=m.inbox.now,
         settled_by="find" if m.plan.can_find else "resend" if m.plan.idempotent else None,
     )
 

@@ -38,10 +38,16 @@ def submit(m: Machine) -> None:
         params=m.spec.params,
         submit_timeout=m.plan.submit_timeout,
         deadline=m.deadline,
+        send_by=None if job is new or job.key_lasts is None else job.key_expires,
         run=m.run.id,
         any_account=m.any_account,
     )
     m.do(order)
+
+
+def send_again(m: Machine) -> None:
+    m.summary.status, m.resends = Status.SUBMITTING, 1
+    m.do(Do.PUBLISH)
 
 
 def withdraw(m: Machine) -> None:

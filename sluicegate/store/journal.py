@@ -1,0 +1,242 @@
+"""Writing to a provider's journal and reading it.
+
+The book is the input of the journal's workflow plus the signals in its history, so reading it
+needs no worker. Earlier days are on pages, which stay open and so outlast Temporal's retention.
+"""
+
+import asyncio
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from temporalio.common import WorkflowIDConflictPolicy
+
+from sluicegate.admission.cost import Cost
+from sluicegate.admission.journal import BATCH, BOOK, SNAPSHOT, Book, Segment, Snapshot, Sums
+from sluicegate.admission.packing import Packer
+from sluicegate.model.budgets import QUARTER, period_of
+from sluicegate.model.markdown import code
+from sluicegate.model.usage import Amount, total
+from sluicegate.store.blobs import PIECE, read_page, write_page
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe, unless_missing, unless_unsupported
+from sluicegate.store.names import JOURNAL_WORKFLOW, PAGE_WORKFLOW
+from sluicegate.store.queries import OPEN, at, runs_on, with_prefix
+
+Row = tuple[str, int, Cost]
+"""A payer, a quarter of an hour, and what it has spent then."""
+
+_PAGES = "journal/"
+_SUMMARY = "Part of a provider's journal of usage"
+_LENGTH_BYTES = 4
+_PAGES_AT_ONCE = 8
+_QUERY_TIMEOUT = timedelta(seconds=10)
+_SUMS, _TOTALS = Packer(Sums), Packer(dict[str, dict[str, Amount]])
+_SEGMENTS = TypeAdapter(list[Segment])
+
+
+class Keeping(BaseModel):
+    """How the file says that the journal is to be kept."""
+
+    timezone: str | None = None
+    retention: float
+
+
+def apply_signal(book: Book, name: str, args: Sequence[Any]) -> None:
+    """Change a book as its workflow does. Anyone may send a signal, so it may hold anything."""
+    with suppress(ValidationError, ValueError, TypeError, IndexError, zlib.error):
+        if name == "add":
+            book.add(BATCH.unpack(args[0]))
+        elif name == "end_epochs":
+            book.end_epochs(list(map(str, args[0])))
+        elif name == "fill":
+            book.fill(_SEGMENTS.validate_python(args[0]), float(args[1]))
+
+
+async def add_batch(deployment: Deployment, provider: str, batch: bytes, keeping: Keeping) -> None:
+    await _signal(deployment, provider, "add", [batch, keeping])
+
+
+async def end_epochs(deployment: Deployment, provider: str, epochs: list[str]) -> None:
+    await _signal(deployment, provider, "end_epochs", [epochs])
+
+
+async def fill(
+    deployment: Deployment, provider: str, segments: list[Segment], whole_since: float
+) -> None:
+    await _signal(deployment, provider, "fill", [segments, whole_since])
+
+
+async def _signal(deployment: Deployment, provider: str, name: str, args: list[Any]) -> None:
+    id = deployment.names.journal(provider)
+    with unless_missing():
+        return await deployment.temporal.get_workflow_handle(id).signal(name, args=args)
+    # One that was terminated goes on from its history.
+    await deployment.temporal.start_workflow(
+        JOURNAL_WORKFLOW,
+        BOOK.pack(await read_book(deployment, provider)),
+        id=id,
+        task_queue=deployment.names.admission_queue,
+        start_signal=name,
+        start_signal_args=args,
+        static_summary=f"Keeps what has been bought from provider {code(provider)}",
+    )
+    return None
+
+
+async def read_book(deployment: Deployment, provider: str) -> Book:
+    """It is empty if nothing has been written."""
+    handle = deployment.temporal.get_workflow_handle(deployment.names.journal(provider))
+    book = Book()
+    with unless_missing():
+        async for event in handle.fetch_history_events():
+            signal = event.workflow_execution_signaled_event_attributes
+            if carried := event.workflow_execution_started_event_attributes.input.payloads:
+                book = BOOK.unpack(*await deployment.decode(handle, carried))
+            elif signal.signal_name:
+                args = await deployment.decode(handle, signal.input.payloads)
+                apply_signal(book, signal.signal_name, args)
+    return book
+
+
+async def read_snapshot(deployment: Deployment, provider: str) -> Snapshot | None:
+    """None if the provider has no admission. Otherwise it needs a worker."""
+    admission = deployment.admission(provider)
+    if (run := await describe(admission)) is None or run.close_time:
+        return None
+    packed = await admission.query("unwritten", result_type=bytes, rpc_timeout=_QUERY_TIMEOUT)
+    return SNAPSHOT.unpack(packed)
+
+
+async def read_latest(deployment: Deployment, provider: str) -> tuple[Book, Snapshot | None]:
+    """The book with what admission has yet to write, as of the moment of the snapshot."""
+    gap = None
+    while True:
+        book = await read_book(deployment, provider)
+        if (snapshot := await read_snapshot(deployment, provider)) is None:
+            return book, None
+        first = snapshot.batches[0]
+        last = book.batches.get(first.epoch, 0)
+        # A gap is a batch that was written between the two readings, unless it stays.
+        if first.number <= last + 1 or gap == last:
+            for batch in snapshot.batches:
+                book.add(batch)
+            return book, snapshot
+        gap = last
+
+
+async def providers_with_journals(deployment: Deployment) -> list[str]:
+    names, found = deployment.names, set((await deployment.directory()).providers)
+    query = f"{runs_on(names.admission_queue, JOURNAL_WORKFLOW)} AND {OPEN}"
+    with unless_unsupported():
+        async for run in deployment.temporal.list_workflows(query):
+            if run.task_queue == names.admission_queue:
+                found.add(run.id.removeprefix(names.journal("")))
+    return sorted(found)
+
+
+# Pages.
+
+
+def into_pages(id: str, sums: Sums, timezone: str | None) -> Iterator[tuple[Segment, bytes]]:
+    """Divide sums into the pages of their days. `id` makes their names unique."""
+    days: dict[str, Sums] = {}
+    for payer, dated in sums.items():
+        for quarter, amounts in dated.items():
+            day = days.setdefault(period_of("day", timezone, quarter).name, {})
+            day.setdefault(payer, {})[quarter] = amounts
+    parts = list(days.values())
+    while parts:
+        part = parts.pop()
+        # The totals come first, so that a report of whole days need not open the rest.
+        totals = _TOTALS.pack({payer: total(dated.values()) for payer, dated in part.items()})
+        data = len(totals).to_bytes(_LENGTH_BYTES) + totals + _SUMS.pack(part)
+        if len(data) > PIECE and len(part) > 1:
+            items = list(part.items())
+            parts += dict(items[::2]), dict(items[1::2])
+            continue
+        quarters = [quarter for dated in part.values() for quarter in dated]
+        name = _PAGES + hashlib.sha256(id.encode() + data).hexdigest()[:32]
+        yield Segment(name, min(quarters), max(quarters)), data
+
+
+async def write_segment(deployment: Deployment, page: str, data: bytes) -> None:
+    await write_page(deployment, page, data, keep=True, summary=_SUMMARY)
+
+
+async def store_segments_again(deployment: Deployment, older_than: float) -> None:
+    """Move each page from before a change of keys to a new run, which has today's key."""
+    temporal, prefix = deployment.temporal, deployment.names.page(_PAGES)
+    query = f"{with_prefix(prefix)} AND {OPEN} AND StartTime < {at(older_than)}"
+    runs = [run async for run in temporal.list_workflows(query)] if older_than else []
+    for run in runs:
+        latest = run.id.startswith(prefix) and await describe(deployment.handle(run))
+        if latest and latest.close_time is None:
+            await temporal.start_workflow(
+                PAGE_WORKFLOW,
+                args=await deployment.input(deployment.handle(run)),
+                id=run.id,
+                task_queue=run.task_queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+                static_summary=_SUMMARY,
+            )
+
+
+@dataclass
+class Journal:
+    """A book, with its pages for some time."""
+
+    book: Book
+    pages: dict[Segment, bytes]
+
+    @classmethod
+    async def open(cls, deployment: Deployment, book: Book, start: float, end: float) -> "Journal":
+        journal, turns = cls(book, {}), asyncio.Semaphore(_PAGES_AT_ONCE)
+
+        async def read(segment: Segment) -> None:
+            async with turns:
+                with unless_missing():
+                    journal.pages[segment] = await read_page(deployment, segment.page)
+                    return
+            book.whole_since = max(book.whole_since, segment.last + QUARTER)  # It was deleted.
+
+        await asyncio.gather(*(read(s) for s in book.segments if s.last >= start and s.first < end))
+        return journal
+
+    def spent(
+        self, start: float, end: float, together: Callable[[int, int], bool] = lambda *_: True
+    ) -> Iterator[Row]:
+        """The rows of the quarters that begin in this time.
+
+        If a page's first and last quarter may go `together`, its rows all come as its first.
+        """
+        for (_, first, last), data in self.pages.items():
+            if last < start or first >= end:
+                continue
+            split = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
+            if start <= first and last < end and together(first, last):
+                for payer, amounts in _read(data[_LENGTH_BYTES:split]).items():
+                    yield payer, first, _amounts(amounts)
+                continue
+            for payer, dated in _read(data[split:]).items():
+                for quarter, amounts in dated.items():
+                    if start <= int(quarter) < end:
+                        yield payer, int(quarter), _amounts(amounts)
+        for payer, latest in self.book.spent.items():
+            yield from ((payer, q, amounts) for q, amounts in latest.items() if start <= q < end)
+
+
+def _read(packed: bytes) -> Any:
+    """As plain JSON, which is several times quicker than a checked type."""
+    return json.loads(zlib.decompress(packed))
+
+
+def _amounts(stored: dict[str, str]) -> Cost:
+    return {unit: Decimal(amount) for unit, amount in stored.items()}

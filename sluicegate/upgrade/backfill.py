@@ -1,0 +1,70 @@
+"""Filling the journals with what was bought before the upgrade, from the records that remain."""
+
+import time
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+from sluicegate.admission.cost import add_dated, decode
+from sluicegate.admission.journal import Backfill, Book, Sums, payer, split_grant
+from sluicegate.model.budgets import quarter_of
+from sluicegate.model.records import Status
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.journal import fill, into_pages, write_segment
+from sluicegate.store.names import FIRST_RUN, STATUS, digest
+from sluicegate.store.purchases import read_receipts, runs_since
+from sluicegate.store.queries import quoted
+from sluicegate.store.shapes import Purchase
+from sluicegate.store.tasks import read_life, read_purchases
+
+Bought = tuple[str, str | None, Purchase]
+"""A purchase, after its task's id and its tenant."""
+
+
+async def backfill(deployment: Deployment, books: dict[str, Book], timezone: str | None) -> None:
+    """`books` are those that wait for it, by provider. Doing it twice adds nothing."""
+    sums: dict[str, Sums] = {provider: {} for provider in books}
+    orders = {provider: book.backfill for provider, book in books.items() if book.backfill}
+    entered = {provider: set(order.entered) for provider, order in orders.items()}
+    for task, tenant, job in (await _bought(deployment)).values():
+        if (order := orders.get(job.provider)) is None or not _is_earlier(job, order):
+            continue
+        # Format 1 names no grant, but its task had only the one job.
+        id = job.grant if split_grant(job.grant)[0] else digest(task)
+        if id not in entered[job.provider]:
+            cost = order.estimates.get(job.grant)
+            whose = payer(tenant or "", job.account or "", job.handler)
+            usage = job.usage if cost is None else decode(cost)
+            add_dated(sums[job.provider], whose, quarter_of(job.at), usage)
+    since = time.time() - await _retention(deployment)
+    for provider in orders:
+        pages = list(into_pages(provider, sums[provider], timezone))
+        for segment, data in pages:
+            await write_segment(deployment, segment.page, data)
+        await fill(deployment, provider, [segment for segment, _ in pages], since)
+
+
+def _is_earlier(job: Purchase, order: Backfill) -> bool:
+    epoch, number = split_grant(job.grant)
+    return number <= order.grants if epoch == order.epoch else job.at < order.before
+
+
+async def _bought(deployment: Deployment) -> dict[str, Bought]:
+    """By grant. A first run that still waits has bought nothing, so the backlog is not read."""
+    sent = f"{STATUS.name} != {quoted(Status.PENDING_SUBMIT)} OR ExecutionStatus != 'Running'"
+    query = f"{runs_since(deployment, 0)} AND ({FIRST_RUN.name} IS NULL OR {sent})"
+    latest: dict[str, tuple[float, list[Bought]]] = {}
+    async for run in deployment.temporal.list_workflows(query):
+        # A task's last run lists the jobs of all its earlier ones.
+        if (began := run.start_time.timestamp()) > latest.get(run.id, (0, []))[0]:
+            life, jobs = await read_life(deployment, run), await read_purchases(deployment, run)
+            latest[run.id] = began, [(life.id, life.tenant, job) for job in jobs]
+    bought = {each[2].grant: each for _, jobs in latest.values() for each in jobs}
+    for receipt in await read_receipts(deployment, 0):
+        bought |= {job.grant: ("", receipt.tenant, job) for job in receipt.purchases}
+    return bought
+
+
+async def _retention(deployment: Deployment) -> float:
+    request = DescribeNamespaceRequest(namespace=deployment.temporal.namespace)
+    namespace = await deployment.temporal.workflow_service.describe_namespace(request)
+    return namespace.config.workflow_execution_retention_ttl.ToSeconds()

@@ -1,0 +1,182 @@
+"""Every job is counted once, whatever Temporal has forgotten."""
+
+from datetime import timedelta
+from decimal import Decimal
+
+import pytest
+
+from sluicegate import MayPayTwice, Status
+from sluicegate.admission.journal import Book, payer
+from sluicegate.model.budgets import QUARTER
+from sluicegate.store.journal import Journal, into_pages, read_book
+from sluicegate.testing import Fault, until
+from tests.faults.test_rebuilding import damage  # noqa: F401 (a fixture)
+from tests.tasks import all_succeed, delete, nothing_is_held, reaches, waits_for
+from tests.usage.support import counts, metered, read
+
+
+async def pages_used(client, **filters):
+    return sum(row.usage["pages"] for row in await client.usage(**filters))
+
+
+async def is_written(client, pages):
+    book = await read_book(client.deployment, "acme")
+    return sum(amounts["pages"] for _, _, amounts in Journal(book, {}).spent(0, 1e10)) == pages
+
+
+@pytest.mark.parametrize("damage", ["deleted"], indirect=True)
+@pytest.mark.parametrize("lost", ["admission", "ledger"])
+async def test_usage_and_budgets_outlast_the_records_and_a_rebuild(deploy, provider, damage, lost):  # noqa: F811
+    budget = {"budget": "50 pages/month"}
+    tenants = {"t": budget} if lost == "ledger" else {}
+    client = await deploy(metered(provider, tenants=tenants, **({} if tenants else budget)))
+    deployment = client.deployment
+    await all_succeed([await read(client, name, 25, tenant="t") for name in "ab"])
+    await until(lambda: is_written(client, 50), interval=0.2)
+
+    await delete(client, *map(deployment.task, "ab"))  # as retention does
+    assert await pages_used(client, tenant="t") == 50
+    await damage(client, deployment.ledger if lost == "ledger" else deployment.admission("acme"))
+    await client.resume("acme")
+
+    await counts(client, used=50)
+    third = await read(client, "c", 1, tenant="t")
+    if lost == "ledger":
+        assert (await third.wait()).error.code == "over_budget"
+    else:
+        await waits_for(client, third, "budget")
+    assert (await pages_used(client), provider.log.names.count("c")) == (50, 0)
+
+
+async def test_a_budget_counts_what_was_used_before_it_was_set(deploy, provider):
+    client = await deploy(metered(provider))
+
+    async def set_budgets(budget):
+        await client.limit_budget(budget, provider="acme")
+        await client.limit_budget(budget, tenant="t")
+
+    await all_succeed([await read(client, "before", 9, used=7, tenant="t")])
+    await set_budgets("20 pages/month")
+    await counts(client, used=7)
+
+    await set_budgets("20 pages/week")
+    await all_succeed([await read(client, "meanwhile", 12, tenant="t")])
+    await set_budgets("20 pages/month")
+
+    refused = await (await read(client, "too much", 2, tenant="t")).wait()
+    assert refused.error.code == "over_budget"
+    await counts(client, used=19)
+
+
+async def test_a_running_job_is_an_estimate_until_it_reports(deploy, make_provider):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(metered(provider))
+    await reaches(task := await read(client, "x", 9, used=4), Status.RUNNING)
+
+    (row,) = report = await client.usage()
+    assert (row.usage["pages"], row.estimated["pages"], report.whole_since) == (9, 9, None)
+
+    provider.finish()
+    await all_succeed([task])
+    (row,) = await client.usage()
+    assert (row.usage, row.estimated) == ({"pages": 4, "tasks": 1}, {})
+
+
+async def test_a_terminated_journal_goes_on_and_a_deleted_one_says_what_it_lacks(deploy, provider):
+    client = await deploy(metered(provider))
+    journal = client.temporal.get_workflow_handle(client.deployment.names.journal("acme"))
+    await all_succeed([await read(client, "a", 1)])
+    await until(lambda: is_written(client, 1), interval=0.2)
+
+    await journal.terminate()
+    await all_succeed([await read(client, "b", 2)])
+    await until(lambda: is_written(client, 3), interval=0.2)
+
+    await delete(client, journal)
+    await all_succeed([await read(client, "c", 4)])
+    await until(lambda: is_written(client, 4), interval=0.2)
+    assert (await client.usage()).whole_since
+
+
+async def lose_the_reply_and_cancel(client, provider):
+    """The task is cancelled while it waits to send again."""
+    with provider.on_submit.hold():
+        provider.on_submit.inject(Fault.dropped())
+        task = await read(client, "x", 7, tenant="t")
+        await until(lambda: provider.log.submits)
+        await task.pause()
+    await waits_for(client, task, "task_paused")
+    await task.cancel()
+    assert (await task.wait()).status is Status.SUBMIT_UNKNOWN
+
+
+async def test_a_retry_with_the_same_key_is_the_same_purchase(deploy, make_provider):
+    provider, budget = make_provider(idempotent=True), {"budget": "10 pages/month"}
+    client = await deploy(metered(provider, tenants={"t": budget}, **budget))
+    await lose_the_reply_and_cancel(client, provider)
+
+    record = await (await client.retry("x")).wait()
+
+    assert (record.status, record.usage) == (Status.SUCCEEDED, {"pages": 7, "tasks": 1})
+    assert (len(provider.log.submits), len(provider.log.jobs)) == (2, 1)
+    await nothing_is_held(client)
+    await counts(client, used=7)
+    assert [(row.usage, row.estimated) for row in await client.usage()] == [(record.usage, {})]
+
+
+async def test_a_key_that_the_provider_may_have_forgotten_needs_consent(deploy, make_provider):
+    provider = make_provider(idempotent=True)
+    client = await deploy(metered(provider, {"idempotent_for": "1ms"}))
+    provider.on_submit.inject(Fault.dropped())
+
+    assert (await (await read(client, "x", 7)).wait()).status is Status.SUBMIT_UNKNOWN
+    with pytest.raises(MayPayTwice, match="forgotten"):
+        await client.retry("x")
+    assert len(provider.log.submits) == 1
+
+    await all_succeed([await client.retry("x", may_pay_twice=True)])
+
+
+async def test_days_go_to_pages_and_leave_after_the_retention(time_skipping, provider):
+    client = await time_skipping.deploy(metered(provider) | {"usage_retention": "40d"})
+
+    async def by_day():
+        report = await client.usage(by="day", since=None)
+        return [row.usage["pages"] for row in report], report.whole_since
+
+    now = await time_skipping.now()
+    await time_skipping.skip((now + timedelta(days=1)).replace(hour=12) - now)
+    await all_succeed([await read(client, "first", 1)])
+    await time_skipping.skip("10s")
+    await until(lambda: is_written(client, 1), interval=0.2)
+    await time_skipping.skip("20d")
+    await all_succeed([await read(client, "second", 2)])
+    await time_skipping.skip("10s")
+    assert await by_day() == ([1, 2], None)
+
+    await time_skipping.skip("30d")
+    await all_succeed([await read(client, "third", 4)])
+    await time_skipping.skip("10s")
+
+    async def forgotten():
+        days, whole_since = await by_day()
+        return days == [2, 4] and whole_since > now
+
+    await until(forgotten, interval=0.2)
+
+
+@pytest.mark.parametrize("timezone", [None, "Asia/Kathmandu"])
+def test_pages_give_the_same_sums_for_any_stretch_of_time(timezone):
+    quarters = range(1_800_000_000, 1_800_000_000 + 300 * QUARTER, 7 * QUARTER)
+    sums = {
+        payer(tenant, "", "h"): {q: {"usd": Decimal(q % 13) / 1000 + 1} for q in quarters}
+        for tenant in "ab"
+    }
+    journal = Journal(Book(), dict(into_pages("id", sums, timezone)))
+
+    assert len(journal.pages) == 4
+    for start in quarters[::5]:
+        for end in quarters[::4]:
+            found = sum(amounts["usd"] for _, _, amounts in journal.spent(start, end))
+            inside = (q for q in quarters if start <= q < end)
+            assert found == 2 * sum(Decimal(q % 13) / 1000 + 1 for q in inside)
