@@ -2,8 +2,8 @@
 
     python -m benchmarks.journal
 
-The journal is filled directly, in pages of the size that its workflow writes. The server, the worker
-and the client are the real ones.
+The journal is filled directly, in pages of the size that its workflow writes. The server, the
+worker and the client are the real ones.
 """
 
 import asyncio

@@ -83,7 +83,7 @@ def count(
         sums: dict[str, dict[str, Decimal]] = {}
         for payer, _, amounts in journal.spent(period.start, period.end):
             tenant, account, _ = names_in(payer)
-            for name in [tenant] * bool(tenant) if of_tenants else {"", account}:
+            for name in {tenant} - {""} if of_tenants else {"", account}:
                 add(sums.setdefault(name, {}), amounts)
         # The ledger will hear of these from admission itself.
         for tenant, dated in snapshot.unreported.items() if snapshot and of_tenants else ():

@@ -22,6 +22,7 @@ from sluicegate.model.usage import ZERO, Amount
 
 EVERYONE = "*"
 """Stands for all owners that a recount does not name."""
+_MOST_NAMED = 100
 
 
 @lru_cache(maxsize=4096)
@@ -90,15 +91,20 @@ class Change(NamedTuple):
 class Recount:
     number: int
     quarter: int
+    owners: list[str]
+    """Some names, or `EVERYONE`."""
     calendars: dict[str, Calendar]
-    """By owner. With `EVERYONE`, it is of all owners."""
+    """By the short key of each owner whose calendar is not `usual`."""
+    usual: Calendar
 
     def calendar(self, name: str) -> Calendar:
-        return self.calendars.get(name) or self.calendars.get(EVERYONE, Calendar())
+        if name not in self.owners and EVERYONE not in self.owners:
+            return Calendar()
+        return self.calendars.get(key_of(name, ""), self.usual)
 
     @property
     def periods(self) -> set[Period]:
-        calendars = set(self.calendars.values())
+        calendars = {*self.calendars.values(), *map(self.calendar, self.owners)}
         return {period for each in calendars for period, _ in each.periods(self.quarter)}
 
 
@@ -159,23 +165,25 @@ class Spending:
 
     def is_unknown(self, name: str) -> bool:
         """Whether the owner's counts wait for a recount."""
-        under_way = self.recount.calendars if self.recount else ()
+        under_way = self.recount.owners if self.recount else ()
         return any(each in self.due or each in under_way for each in (name, EVERYONE))
 
     def budgets_changed(self, name: str, before: Calendar, after: Calendar) -> None:
         if not after.is_within(before):
             self.due[name] = None
+        if len(self.due) > _MOST_NAMED:
+            self.due = {EVERYONE: None}
 
     def begin_recount(self, now: float, calendars: Callable[[], Mapping[str, Calendar]]) -> None:
         """`calendars` gives those of `EVERYONE` and of all owners that may differ from it."""
         if self.recount or not self.due:
             return
         known, due, self.due = calendars(), self.due, {}
-        wanted = {name: known.get(name, known[EVERYONE]) for name in due}
-        wanted = dict(known) if EVERYONE in due else wanted
-        if any(calendar.counts for calendar in wanted.values()):
-            self.recounts += 1
-            self.recount = Recount(self.recounts, quarter_of(now), wanted)
+        usual, names = known[EVERYONE], known if EVERYONE in due else due
+        own = {key_of(name, ""): known[name] for name in names if known.get(name, usual) != usual}
+        order = Recount(self.recounts + 1, quarter_of(now), list(due), own, usual)
+        if order.periods:
+            self.recount, self.recounts = order, order.number
 
     def note(self, name: str, quarter: int, cost: Cost, epoch: str, number: int) -> None:
         """Remember a change until the recount says whether it has seen it."""
@@ -192,11 +200,11 @@ class Spending:
                 for period in {each for each, _ in order.calendar(name).periods(order.quarter)}:
                     if period.start <= quarter < period.end:
                         result.add(order, name, period, amounts)
-        if EVERYONE in order.calendars:
+        if EVERYONE in order.owners:
             for period in order.periods:
                 self._counts(period).clear()
-        for name, calendar in order.calendars.items():
-            for period, unit in calendar.periods(order.quarter):
+        for name in order.owners:
+            for period, unit in order.calendar(name).periods(order.quarter):
                 self._counts(period).pop(key_of(name, unit), None)
         for period in order.periods:
             if found := result.periods.get(period.name):

@@ -56,6 +56,8 @@ class TenantBudgets:
             if unknown or not self.spending.can_count(tenant, balance, MOST_COUNTS):
                 free, until = Decimal(-1), want.quarter + QUARTER
             room[unit] = min(free, room.get(unit, free))
+        if unknown:  # Its waiting tasks may be over budget, whether or not it is their turn.
+            self.short.setdefault(tenant, {})[provider] = until
         left, fitting = dict(room), 0
         for cost in want.costs:
             if any(cost[unit] > left.get(unit, ZERO) for unit in room.keys() & cost.keys()):

@@ -152,6 +152,7 @@ def test_a_ledger_with_all_the_plans_and_counts_that_it_takes_fits():
     plan = TenantTerms(5, budget=parse_budget("50 pages/month"))
     set_plans(rig.ledger, {noise(random, 100): plan for _ in range(900_000 // 124)})
     fill(rig.ledger.state.budgets.spending, random, tenant_budgets.MOST_COUNTS)
+    rig.ledger.begin_recount(rig.now)
 
     assert len(LEDGER.pack(rig.ledger.state)) < PAYLOAD * 0.9
 
