@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from sluicegate.activities.calls import Calls, number, unless_stopped
+from sluicegate.activities.calls import Calls, handlers_own, number, unless_stopped
 from sluicegate.activities.guard import GrantUnusable, Guard, current_guard
 from sluicegate.activities.policy import Policy
 from sluicegate.admission.messages import POOL, Need, Outcome, Settle
@@ -61,17 +61,18 @@ class Attempt:
         calls, guard, unused = self._calls, self._guard, self._unused
         try:
             self._check_account()
-            ctx = calls.context(self._call, self._http)
-            if self._order.grant.probe and (down := await self._probe(ctx)):
-                return SubmitReport(settle=down)
-            preparing = await unless_stopped(self._prepare(ctx), guard.withdrawn)
-            if not preparing.done():
-                raise GrantUnusable
-            if isinstance(params := preparing.result(), Failed):
-                ending = await calls.ending(params, ErrorCode.REJECTED, self._call)
-                return SubmitReport(settle=unused, ending=ending)
-            if held := await self._ask_policy():
-                return held
+            with guard.getting_ready():
+                ctx = calls.context(self._call, self._http)
+                if self._order.grant.probe and (down := await self._probe(ctx)):
+                    return SubmitReport(settle=down)
+                preparing = await unless_stopped(self._prepare(ctx), guard.withdrawn)
+                if not preparing.done():
+                    raise GrantUnusable
+                if isinstance(params := preparing.result(), Failed):
+                    ending = await calls.ending(params, ErrorCode.REJECTED, self._call)
+                    return SubmitReport(settle=unused, ending=ending)
+                if held := await self._ask_policy():
+                    return held
             await guard.wait()
         except GrantUnusable:
             return SubmitReport(settle=unused)
@@ -86,8 +87,7 @@ class Attempt:
     def _check_account(self) -> None:
         """Send a task that names no account only with one that it may use."""
         lane = self._order.grant.entry.lane
-        # An order of release 0.2 shows only by its lane that the task named no account.
-        wanted = self._order.any_account or (POOL if lane.account == POOL else "")
+        wanted = self._order.any_account
         if not wanted or lane.need is Need.RESEND:  # At another account, a resend could pay twice.
             return
         if wanted not in (POOL, self._call.account):
@@ -103,7 +103,7 @@ class Attempt:
         since, handler = self._guard.route.probes_failed_since, self._call.handler
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT):
-                await self._handler.probe(ctx)
+                await handlers_own(self._handler.probe(ctx))
         except Exception as error:
             if time.monotonic() < since.setdefault(handler, time.monotonic()) + _PROBES_TRUSTED:
                 refused = isinstance(error, AccountRejected)
@@ -121,7 +121,7 @@ class Attempt:
         params = stored_params(self._handler, self._order.params)
         try:
             async with asyncio.timeout(PREPARE_TIMEOUT):
-                return await self._handler.prepare(params, ctx)
+                return await handlers_own(self._handler.prepare(params, ctx))
         except InvalidTask as error:
             return Failed(str(error), code=ErrorCode.INVALID_REQUEST)
 
@@ -155,7 +155,7 @@ class Attempt:
         try:
             try:
                 async with asyncio.timeout(self._order.submit_timeout):
-                    answer = await self._handler.submit(params, ctx)
+                    answer = await handlers_own(self._handler.submit(params, ctx))
             finally:
                 current_guard.set(None)
                 guard.close()

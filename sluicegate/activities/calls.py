@@ -5,7 +5,7 @@ import json
 import math
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -182,6 +182,16 @@ async def unless_stopped(work: Coroutine[Any, Any, T], *events: asyncio.Event) -
         for each in tasks:
             each.cancel()
     return task
+
+
+async def handlers_own(call: Awaitable[T]) -> T:
+    """Await a handler's method. A cancellation that is not of this task is the handler's error."""
+    try:
+        return await call
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("the handler raised CancelledError") from None
 
 
 def number(value: object) -> float | None:

@@ -4,6 +4,8 @@ import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,13 +15,15 @@ from temporalio import activity
 from sluicegate.activities.checkpoints import RPC_TIMEOUT, Checkpoints
 from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.outbox import Outbox
-from sluicegate.admission.messages import Sent
+from sluicegate.admission.messages import NotReady, Sent
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.store.job_record import Checkpoint
 from sluicegate.store.shapes import SubmitOrder
 
 _MARK_LEAD = 0.2
 _PATIENCE = 0.5
+_GAP_MARGIN = 1.035
+_RENEWAL_PAUSE = 0.25
 
 current_guard: ContextVar["Guard | None"] = ContextVar("guard", default=None)
 
@@ -36,6 +40,7 @@ class Route:
         self.replies: deque[float] = deque(maxlen=50)
         self.probes_failed_since: dict[str, float] = {}
         """By handler, since a task was last spent on trying it."""
+        self.last_sent = -math.inf
         self._held_until: dict[str | None, float] = {}
 
     @property
@@ -84,6 +89,19 @@ class Guard:
         self.route = route
         self._early_report: asyncio.TimerHandle | None = None
 
+    @contextmanager
+    def getting_ready(self) -> Iterator[None]:
+        """If the block outlasts the grant's term, let other tasks use its rate token meanwhile."""
+        message = NotReady(self._order.grant.id, self._term.not_after)
+        left = max(0, self._term.not_after - self._clock.earliest())
+        timer = asyncio.get_running_loop().call_later(
+            left + _MARK_LEAD, self._outbox.hint, self._provider, message
+        )
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     async def wait(self) -> None:
         """Return while the grant is certainly valid, and Temporal knows that we may be sending."""
         deadline = min(self._order.deadline or math.inf, self._order.send_by or math.inf)
@@ -126,7 +144,7 @@ class Guard:
         if event.endswith("send_request_headers.started"):
             self._unanswered += 1
             if not self.began and info["request"].method != b"CONNECT":
-                await self.wait()  # connecting takes time, too
+                await self._wait_for_gap()
                 self.began = True
         elif event.endswith("send_request_body.complete") and self.began and not self._written_at:
             self._written_at = time.monotonic()
@@ -138,16 +156,28 @@ class Guard:
             self._unanswered -= 1
             self._answered_at = self.time()
 
+    async def _wait_for_gap(self) -> None:
+        """Connecting takes time, and a send that is late must not bunch up with the next."""
+        route, gap = self.route, self._order.grant.gap * _GAP_MARGIN
+        await self.wait()
+        while (early := route.last_sent + gap - time.monotonic()) > 0:
+            await asyncio.sleep(early)
+            await self.wait()
+        route.last_sent = time.monotonic()
+
     async def _renew(self) -> bool:
         if activity.is_worker_shutdown():
             return False
         try:
             async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
-                term = await self._outbox.renew(self._provider, self._order.grant.id)
+                reply = await self._outbox.renew(self._provider, grant := self._order.grant.id)
         except TimeoutError:
             return False
-        self._term = term or self._term
-        return term is not None
+        if grant in reply.later:
+            await asyncio.sleep(_RENEWAL_PAUSE)
+            return True
+        self._term = reply.terms[grant] or self._term
+        return reply.terms[grant] is not None
 
 
 async def attach_guard(request: httpx.Request) -> None:

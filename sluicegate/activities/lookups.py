@@ -7,7 +7,7 @@ import httpx
 from temporalio import activity
 
 from sluicegate.activities.attempt import stored_params
-from sluicegate.activities.calls import Calls, number
+from sluicegate.activities.calls import Calls, handlers_own, number
 from sluicegate.activities.checkpoints import retry_in
 from sluicegate.activities.pace import sleep_until
 from sluicegate.activities.poll import Poll
@@ -103,7 +103,9 @@ class Lookups:
         calls, call = self._calls, order.job.call
         handler, ctx = calls.catalog.handlers[call.handler], calls.context(call, self._http)
         async with asyncio.timeout(_FIND_TIMEOUT):
-            answer: object = await handler.find(stored_params(handler, order.params), ctx)
+            answer: object = await handlers_own(
+                handler.find(stored_params(handler, order.params), ctx)
+            )
         if answer is None:
             return None
         if not isinstance(answer, Submitted):

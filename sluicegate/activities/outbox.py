@@ -27,7 +27,6 @@ from sluicegate.admission.messages import (
     Settle,
     Slack,
     Symptom,
-    Term,
     Withdraw,
 )
 from sluicegate.store.deployment import Deployment
@@ -108,8 +107,8 @@ class Outbox:
         self._routine_at[key] = now if routine else -math.inf
         self.hint(call.provider, Observed(grant, call.handler, call.account or "", symptom, reason))
 
-    async def renew(self, provider: str, grant: str) -> Term | None:
-        return (await asyncio.shield(self._renewals.add(provider, [grant]))).terms[grant]
+    async def renew(self, provider: str, grant: str) -> Renewed:
+        return await asyncio.shield(self._renewals.add(provider, [grant]))
 
     def tighten_clock(self, provider: str) -> None:
         """Ask the time now and then while submitting: all doubt about it is rate unused."""

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 import httpx
 
-from sluicegate.activities.calls import Calls, number
+from sluicegate.activities.calls import Calls, handlers_own, number
 from sluicegate.activities.pace import poll_delay
 from sluicegate.activities.schedule import End
 from sluicegate.admission.messages import Symptom
@@ -51,7 +51,7 @@ class Poll:
         self._backoff = 0.0
         self._most_wait = float("inf")
 
-    async def run(self) -> Ending | None:
+    async def run(self, within: float = _CALL_TIMEOUT) -> Ending | None:
         """Poll, and note the answer in the tracking. No error ends a paid job."""
         calls, tracking = self._calls, self._tracking
         if tracking.cancel == "wanted" and not tracking.finished:
@@ -59,9 +59,9 @@ class Poll:
         tracking.polls, tracking.asked_wait = tracking.polls + 1, 0
         self._asked_at = calls.clock.earliest()
         try:
-            async with asyncio.timeout(_CALL_TIMEOUT):
+            async with asyncio.timeout(min(within, _CALL_TIMEOUT)):
                 ctx = calls.context(self._call, self._http)
-                answer = await self._handler.poll(self._job(ctx), ctx)
+                answer = await handlers_own(self._handler.poll(self._job(ctx), ctx))
             if end := self._note(answer, ctx):
                 return await calls.ending(end, ErrorCode.JOB_FAILED, self._call)
         except Exception as error:
@@ -166,7 +166,7 @@ class Poll:
         try:
             async with asyncio.timeout(_CALL_TIMEOUT):
                 ctx = self._calls.context(self._call, self._http)
-                await self._handler.cancel(self._job(ctx), ctx)
+                await handlers_own(self._handler.cancel(self._job(ctx), ctx))
             self._tracking.cancel = "asked"
         except Exception as error:
             self._calls.complain(self._call.task_id, "cancel failed", error)

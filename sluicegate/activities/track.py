@@ -37,6 +37,8 @@ _STILL_RUNNING = "The job is still running. This is the wait before its next pol
 _POLL_RATE_HEADROOM = 1.1
 _REMINDER_SECONDS = 5.0
 _CHECK_SECONDS = 0.5
+_LAST_POLL = 4.0
+"""How long past its task's deadline a poll may go on."""
 _SECOND_LOOK = 1.0
 """The time for one poll of a job that has failed. A task's workflow waits for it meanwhile."""
 
@@ -170,9 +172,9 @@ class Tracker:
             turn = self._paces[order.call.provider].turn(due, permit)
             if not (await unless_stopped(turn, *stops)).done():
                 return None
-            overdue = self._calls.clock.earliest() >= order.deadline
+            left = order.deadline - self._calls.clock.earliest()
             poll = Poll(self._calls, self.http, order.call, tracking)
-            ending = await poll.run()
+            ending = await poll.run(within=max(left, 0) + _LAST_POLL)
         if poll.symptom:
             self._observe(order, tracking, poll.symptom)
         if ending and order.call.estimate:
@@ -181,7 +183,7 @@ class Tracker:
         if over and tracking.freed != order.grant and await self._release(order, tracking, ending):
             tracking.freed = order.grant
         if ending is None:
-            return PollReport(tracking=tracking, overdue=overdue)
+            return PollReport(tracking=tracking, overdue=left <= 0)
         return PollReport(tracking=tracking, ending=ending, released=tracking.freed == order.grant)
 
     def _observe(self, order: TrackOrder, tracking: Tracking, symptom: Symptom) -> None:

@@ -6,7 +6,14 @@ from sluicegate.admission.ledger import LEDGER, LedgerState
 from sluicegate.admission.state import STATE, AdmissionState
 
 _FIELDS = {
-    AdmissionState: ("paused", "rate_override", "account_overrides", "budget_overrides"),
+    AdmissionState: (
+        "paused",
+        "rate_override",
+        "rate_replaces",
+        "account_overrides",
+        "budget_overrides",
+        "budget_replaces",
+    ),
     LedgerState: ("layers",),
 }
 

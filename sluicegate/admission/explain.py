@@ -8,7 +8,12 @@ from pydantic import BaseModel
 
 from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Stop
-from sluicegate.admission.forecast import Lines, seconds_to_drain, seconds_to_start
+from sluicegate.admission.forecast import (
+    Lines,
+    seconds_for_tenant,
+    seconds_to_drain,
+    seconds_to_start,
+)
 from sluicegate.admission.messages import POOL, Entry, Need, Ticket
 from sluicegate.admission.picker import LOOKAHEAD
 from sluicegate.admission.provider import Admission
@@ -145,9 +150,8 @@ def _bottlenecks(admission: Admission, lines: Lines, now: float) -> tuple[list[B
     for queue, waiting in lines:
         lane = queue.lane
         parked = admission.picker.parking.get(lane)
-        groups[lane[1:], lane.borrows, admission.loans.is_full(lane.tenant), parked].append(
-            (queue, waiting)
-        )
+        full = admission.loans.is_full(lane.tenant) or admission.picker.has_its_share(lane)
+        groups[lane[1:], lane.borrows, full, parked].append((queue, waiting))
     tasks: Counter[tuple[Reason, str]] = Counter()
     tenants: defaultdict[Reason, dict[str, str]] = defaultdict(dict)
     latest = 0.0
@@ -189,7 +193,10 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
     account, queues = entry.lane.account, admission.backlog.queues.values()
     ahead = sum(_before(queue, entry.ticket) for queue in queues if queue.lane.account == account)
     at_account = {account: min(place, ahead + 1)}
-    wait = max(0, blocked_until - now) + seconds_to_start(admission, place, at_account, now)
+    tenant = entry.lane.tenant
+    own = 1 + sum(_before(queue, entry.ticket) for queue in queues if queue.lane.tenant == tenant)
+    turn = seconds_to_start(admission, place, at_account, now)
+    wait = max(0, blocked_until - now) + max(turn, seconds_for_tenant(admission, tenant, own))
     return Standing(
         reason=reason, message=message, place=place, wait=wait if wait < math.inf else None
     )
@@ -228,6 +235,12 @@ def obstacle(admission: Admission, entry: Entry, account: str, now: float) -> Ob
         return "no_ledger", NO_LEDGER, math.inf
     if lane.borrows and admission.loans.is_full(lane.tenant):
         return "tenant_quota", f"tenant {lane.tenant} uses all of its quota", 0
+    if admission.picker.has_its_share(lane):
+        jobs = f"{admission.loans.jobs[lane.tenant]} jobs at {name}"
+        message = (
+            f"tenant {lane.tenant} uses all of its quota: it has {jobs}, with those of ended tasks"
+        )
+        return "tenant_quota", message, 0
     if lane.need is not Need.TRACK and (budget := _budget(admission, entry, account, now)):
         return budget
     slots: tuple[tuple[Reason, str, int, int | None], ...] = (
@@ -242,6 +255,9 @@ def obstacle(admission: Admission, entry: Entry, account: str, now: float) -> Ob
     for reason, holder, used, limit in slots:
         if limit is not None and used >= limit and lane.need is not Need.RESEND:
             return reason, f"{holder} runs {used} of {limit} jobs", 0 if limit else math.inf
+    if not admission.holders.has_room and lane.need not in (Need.RESEND, Need.TRACK):
+        jobs = f"{admission.holders.running_total:,} jobs"
+        return "provider_concurrency", f"{name} runs {jobs}, the most that one provider can", 0
     if (unanswered := len(admission.holders.unsettled)) >= admission.unsettled_limit(now):
         message = f"{name} has {unanswered} submits unanswered, the most at once for now"
         return "unanswered_submits", f"{message}; a larger `concurrency` for it allows more", 0

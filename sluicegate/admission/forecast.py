@@ -48,6 +48,16 @@ def seconds_to_start(
     return max(0, max(bounds, default=math.inf))
 
 
+def seconds_for_tenant(admission: Admission, tenant: str, tasks: int) -> float:
+    """How long a tenant whose quota is full takes to start so many, with its slots here."""
+    loans, lengths = admission.loans, admission.state.job_seconds
+    if not (loans.is_full(tenant) or loans.has_its_share(tenant)):
+        return 0
+    if not (lengths and (slots := max(loans.using[tenant], loans.jobs[tenant]))):
+        return math.inf
+    return math.ceil(tasks / slots) * sum(lengths) / len(lengths)
+
+
 def seconds_to_drain(admission: Admission, lines: Lines, now: float) -> float:
     """Until the last task starts. Each is taken to cost what the first of its lane does."""
     by_account: Counter[str] = Counter()
@@ -63,7 +73,14 @@ def seconds_to_drain(admission: Admission, lines: Lines, now: float) -> float:
                 share = decode(cost).get(limit.rule.unit, Decimal(0)) * tasks / len(accounts)
                 needed[limit] = needed.get(limit, 0) + share
     bounds = (_seconds_to_fit(admission, limit, amount, now) for limit, amount in needed.items())
-    return max([seconds_to_start(admission, by_account.total(), by_account, now), *bounds])
+    tenants = (
+        seconds_for_tenant(admission, *each)
+        for each in admission.backlog.by_tenant.items()
+        if each[1] > 0
+    )
+    return max(
+        [seconds_to_start(admission, by_account.total(), by_account, now), *bounds, *tenants]
+    )
 
 
 def _seconds_to_fit(admission: Admission, limit: Limit, amount: Decimal, now: float) -> float:

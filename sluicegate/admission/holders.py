@@ -16,6 +16,8 @@ from sluicegate.admission.payload import HOLDERS_BYTES, UNCORRECTED_BYTES, grant
 from sluicegate.admission.state import AdmissionState, Holder
 from sluicegate.model.budgets import quarter_of
 
+_SPARE_BYTES = 10_000
+
 
 class Holders:
     def __init__(self, state: AdmissionState, meters: Meters, loans: Loans) -> None:
@@ -40,12 +42,17 @@ class Holders:
         return self._size < HOLDERS_BYTES
 
     @property
+    def has_spare_room(self) -> bool:
+        """For the grants that jobs need in order to end, and so to make room."""
+        return self._size < HOLDERS_BYTES + _SPARE_BYTES
+
+    @property
     def tokens_out(self) -> int:
         return sum(holder.token for holder in self.unsettled.values())
 
-    def last_start(self, but: Holder | None = None) -> float:
+    def last_start(self) -> float:
         """The latest start of a used or open grant. One that came back unused does not count."""
-        waiting = (h.term.not_before for h in self.unsettled.values() if h.token and h is not but)
+        waiting = (h.term.not_before for h in self.unsettled.values() if h.token)
         return max(self._state.last_start, max(waiting, default=0))
 
     def add(self, grant: str, holder: Holder) -> None:
@@ -70,6 +77,11 @@ class Holders:
             state.last_start = max(state.last_start, holder.term.not_before)
             self._meters.sent(holder.lane.account, holder.cost, arrived)
             self.return_token(holder)
+
+    def take_token(self, holder: Holder) -> None:
+        if not holder.token:
+            holder.token = True
+            self._meters.take_token(holder.lane.account, holder.cost)
 
     def return_token(self, holder: Holder) -> None:
         if holder.token:
@@ -127,6 +139,7 @@ class Holders:
             self._meters.take_token(lane.account, holder.cost)
         if holder.job:
             self.occupy(lane.account, 1)
+            self._loans.count_job(lane.tenant, 1, outlived=holder.outlived)
         if holder.tenant:
             self._loans.using[lane.tenant] += 1
         if holder.reserved:

@@ -64,7 +64,7 @@ class Ledger:
     def terms(self, tenant: str) -> TenantTerms:
         terms = UNSET
         for name in ("*", tenant):
-            for layer in (self.state.file.get(name), *self.state.layers.get(name, ())):
+            for layer in (self.state.file.get(name), self.state.layers.get(name)):
                 terms = layer.over(terms) if layer else terms
         return terms
 
@@ -124,7 +124,7 @@ class Ledger:
         loans = {}
         for tenant, want in wants.items():
             loan = self._lend_within_budget(borrow, tenant, want)
-            if want.more or (want.quarter and loan.allowance):
+            if want.more or want.outlived or loan.allowance:
                 loans[tenant] = loan
         self.state.exchanges[provider] = LastAnswer(borrow.epoch, borrow.version, loans)
         return loans
@@ -134,7 +134,7 @@ class Ledger:
             self.state.unacknowledged.pop(number, None)
 
     def status(self, tenant: str, now: float = 0) -> TenantStatus:
-        terms, own = self.terms(tenant), self.state.layers.get(tenant, Layers()).terms
+        terms, own = self.terms(tenant), self.state.layers.get(tenant, Layers()).over(UNSET)
         use = self.state.tenants.get(tenant)
         balances = self.state.budgets.balances(tenant, terms, quarter_of(now))
         return TenantStatus(
@@ -143,7 +143,7 @@ class Ledger:
             weight=terms.weight or 1.0,
             overridden=own.quota is not None or own.weight is not None,
             active=sum(use.held.values()) if use else 0,
-            limits=[each.shown(overridden=own.budget is not None) for each in balances],
+            limits=[each.shown(overridden=each.budget in (own.budget or ())) for each in balances],
         )
 
     def statuses(
@@ -184,7 +184,9 @@ class Ledger:
         slots = self._lend(provider, tenant, terms.quota, fitting)
         if want.quarter:
             budgets.lend(provider, tenant, terms, want, slots)
-        return Loan(slots, terms.weight or 1.0, allowance)
+        if want.outlived:
+            budgets.tell_of_changes(provider, tenant, want.quarter)
+        return Loan(slots, terms.weight or 1.0, allowance, terms.quota)
 
     def _lend(self, provider: str, tenant: str, quota: int | None, want: Want) -> int:
         use = self.state.tenants.get(tenant) or self.state.tenants.setdefault(tenant, Use())

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from sluicegate.admission.messages import POOL, Lane
 from sluicegate.admission.state import AdmissionState
-from sluicegate.model.budgets import Budget
+from sluicegate.model.budgets import Budget, lay_over
 from sluicegate.model.units import Window
 from sluicegate.model.usage import TASKS
 
@@ -34,17 +34,21 @@ class InForce:
         state = self._state
         if account:
             return _own_or_default(account, state.limits.account_rates, {}) or ()
-        if not (override := state.rate_override):
-            return state.limits.rate if override is None else ()
-        # Slowing the requests down must not lift a limit on tokens.
-        units = {window.unit for window in override}
-        return (*override, *(window for window in state.limits.rate if window.unit not in units))
+        return lay_over(state.rate_override or (), () if state.rate_replaces else state.limits.rate)
 
     def budgets(self, account: str) -> tuple[Budget, ...]:
-        limits, overrides = self._state.limits, self._state.budget_overrides
-        if account:
-            return _own_or_default(account, limits.account_budgets, overrides) or ()
-        return overrides.get("", limits.budget)
+        state = self._state
+        file = state.limits.account_budgets
+        if not account:
+            below = state.limits.budget
+        elif account == "*" or account in file:
+            below = file.get(account, ())
+        else:
+            below = self.budgets("*")
+        if account not in state.budget_overrides:
+            return below
+        replaces = state.budget_replaces.get(account)
+        return lay_over(state.budget_overrides[account], () if replaces else below)
 
     def concurrency(self, account: str) -> int | None:
         state = self._state

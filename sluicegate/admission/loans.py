@@ -32,6 +32,8 @@ class LoansState:
     """The amounts that came with the credit."""
     spent: dict[str, Dated] = field(default_factory=dict)
     """What the ledger has yet to hear of."""
+    quotas: dict[str, int] = field(default_factory=dict)
+    """Of the tenants that have jobs which have outlived their tasks."""
 
 
 class Loans:
@@ -42,6 +44,10 @@ class Loans:
         self.silent = False
         """The ledger is late with its answer, so every tenant is passed over until it comes."""
         self.using: Counter[str] = Counter()
+        self.jobs: Counter[str] = Counter()
+        """Each tenant's job slots."""
+        self.outlived: Counter[str] = Counter()
+        """Those of them whose tasks have ended, and so hold none of the quota."""
         self.weights: dict[str, float] = {}
         self._reserved: dict[str, Dated] = {}
         self._provider = provider
@@ -52,6 +58,17 @@ class Loans:
 
     def blocks(self, tenant: str) -> bool:
         return self.silent or self.is_full(tenant)
+
+    def has_its_share(self, tenant: str) -> bool:
+        """Whether the tenant's jobs here, with those that outlived their tasks, fill its quota."""
+        quota = self.state.quotas.get(tenant)
+        return quota is not None and self.jobs[tenant] >= quota
+
+    def count_job(self, tenant: str, jobs: int, outlived: int) -> None:
+        self.jobs[tenant] += jobs
+        self.outlived[tenant] += outlived
+        if outlived < 0 and not self.outlived[tenant]:
+            self.state.quotas.pop(tenant, None)
 
     def upper_bound(self) -> dict[str, int]:
         """The most slots that each tenant may hold here. It names those that wait for room too."""
@@ -113,7 +130,9 @@ class Loans:
             costs = tuple(map(dict, wanted.get(tenant, ())))
             reserved, spent = deepcopy(self._reserved.get(tenant)), state.spent.pop(tenant, None)
             using = self.using.get(tenant, 0)
-            tenants[tenant] = Want(using, len(costs), quarter, costs, reserved, spent)
+            tenants[tenant] = Want(
+                using, len(costs), quarter, costs, reserved, spent, self.outlived[tenant] > 0
+            )
         if tenants:
             state.version += 1
             state.borrow = Borrow(self._provider, self._epoch, state.version, tenants)
@@ -123,9 +142,12 @@ class Loans:
         state = self.state
         if state.borrow is None or state.borrow.version != version:
             return
-        for tenant, (slots, weight, allowance) in loans.items():
+        for tenant, (slots, weight, allowance, quota) in loans.items():
             want = state.borrow.tenants[tenant]
             self.weights[tenant] = weight
+            state.quotas.pop(tenant, None)
+            if quota is not None and self.outlived[tenant]:
+                state.quotas[tenant] = quota
             if slots:
                 state.credit[tenant] = slots
             if slots and want.costs:

@@ -127,6 +127,15 @@ class Withdraw:
 
 
 @dataclass(frozen=True, slots=True)
+class NotReady:
+    """The term that ended then has passed unused. The grant will be renewed before a send."""
+
+    grant: str
+    not_after: float
+    kind: Literal["not_ready"] = "not_ready"
+
+
+@dataclass(frozen=True, slots=True)
 class Sent:
     """The request has arrived by `at`, though its reply is still awaited."""
 
@@ -237,6 +246,8 @@ class SetRate:
     rate: tuple[Window, ...] | None
     by: str = _UNNAMED
     id: str = ""
+    replace: bool = False
+    """Otherwise the limits of other units or spans stay. An empty list always replaces them."""
     kind: Literal["set_rate"] = "set_rate"
 
 
@@ -256,6 +267,7 @@ class SetBudget:
     budget: tuple[Budget, ...] | None
     by: str = _UNNAMED
     id: str = ""
+    replace: bool = False
     kind: Literal["set_budget"] = "set_budget"
 
 
@@ -285,6 +297,7 @@ Control = SetRate | SetAccount | SetBudget | Pause | Resume
 Message = Annotated[
     Ask
     | Withdraw
+    | NotReady
     | Sent
     | Settle
     | Release
@@ -330,6 +343,8 @@ class Grant:
     """It tries whether a provider that was down is back."""
     account: str = ""
     """The one that was chosen, if the lane is a pool's."""
+    gap: float = 0
+    """The least time since the worker's last request to the provider."""
     kind: Literal["grant"] = "grant"
 
 
@@ -382,6 +397,8 @@ class Want(NamedTuple):
     reserved: Dated | None = None
     spent: Dated | None = None
     """Since the last request. A correction may be negative."""
+    outlived: bool = False
+    """Some of the tenant's jobs have outlived their tasks, so the provider must know its quota."""
 
 
 class Allowance(NamedTuple):
@@ -405,6 +422,7 @@ class Loan(NamedTuple):
     weight: float
     allowance: Allowance | None = None
     """Set if the tenant has a budget."""
+    quota: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

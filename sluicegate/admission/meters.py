@@ -60,7 +60,7 @@ class Meters:
     def use(self, limit: Limit, now: float) -> LimitUse:
         account, rule = limit
         if isinstance(rule, Budget):
-            overridden = account in self._state.budget_overrides
+            overridden = rule in self._state.budget_overrides.get(account, ())
             return self.balance(account, rule, now).shown(overridden=overridden)
         return LimitUse(
             name=str(rule),
@@ -68,7 +68,7 @@ class Meters:
             unit=rule.unit,
             limit=Decimal(rule.limit),
             used=Decimal(self._sends(account, rule).since(now - rule.seconds)),
-            overridden=not account and self._state.rate_override is not None,
+            overridden=not account and rule in (self._state.rate_override or ()),
         )
 
     def take_token(self, account: str, cost: Cost, sign: int = 1) -> None:

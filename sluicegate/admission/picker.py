@@ -18,7 +18,7 @@ from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import POOL, Entry, Lane, Need
 from sluicegate.admission.meters import Meters
 from sluicegate.admission.parking import Parking
-from sluicegate.admission.rate import spacing
+from sluicegate.admission.rate import even_gap, spacing
 from sluicegate.admission.spending import key_of
 from sluicegate.admission.state import AdmissionState
 from sluicegate.model.budgets import quarter_of
@@ -29,8 +29,12 @@ LOOKAHEAD = 1.1
 timer: the report of one send brings the grant for the next."""
 
 _ALL_NEEDS = tuple(Need)
+_NEW_JOB = (Need.SUBMIT, Need.RETRY)
 _LONGEST_DRY_RUN = 500
 _MOST_CLAIMERS = 100
+_EVEN_LEAD = 0.3
+_EVEN_MARGIN = 1.05
+"""Requests do not arrive exactly as far apart as they were sent."""
 
 
 class Pick(NamedTuple):
@@ -141,17 +145,36 @@ class Picker:
             return True
         return gate.need is Need.RESEND or self._holders.running[gate.account] < limit
 
+    def gap(self, now: float) -> float:
+        """The least time between the starts of two sends."""
+        pace = self._limits.pace
+        return max(spacing(pace), _EVEN_MARGIN * self.even_gap(now))
+
+    def even_gap(self, now: float) -> float:
+        return even_gap(self._limits.pace) if now < self._state.even_until else 0
+
+    def has_its_share(self, lane: Lane) -> bool:
+        """A tenant may hold no more of the provider's limited slots than its quota."""
+        if lane.need not in _NEW_JOB or not self._loans.has_its_share(lane.tenant):
+            return False
+        slots = map(self._limits.concurrency, self._limits.choices(lane.account))
+        return any(limit is not None for limit in (self._state.limits.concurrency, *slots))
+
     def _picks(self, attempts: int, dry: bool) -> Iterator[Pick]:
         now, holders, pace = self.now, self._holders, self._limits.pace
-        out, last, gap = holders.tokens_out, holders.last_start(), spacing(pace)
-        while holders.has_room:
-            start = max(now, last + gap, self._state.sends.earliest(pace, out))
+        out, last, gap = holders.tokens_out, holders.last_start(), self.gap(now)
+        # A submit that is told to start at once starts late, and so too close to the next.
+        soonest = now + (_EVEN_LEAD if now < self._state.even_until else 0)
+        while holders.has_spare_room:
+            start = max(soonest, last + gap, self._state.sends.earliest(pace, out))
             needs: tuple[Need, ...] = _ALL_NEEDS
             if attempts <= 0 or start > now + LOOKAHEAD:
                 needs = (Need.TRACK,)
                 if attempts > 0 and start < math.inf:
                     self.paced_until = start - LOOKAHEAD + 0.001
-            elif exceeds(holders.running_total + 1, self._state.limits.concurrency):
+            elif not holders.has_room or exceeds(
+                holders.running_total + 1, self._state.limits.concurrency
+            ):
                 needs = (Need.RESEND, Need.TRACK)
             if (lane := self.queue.first(needs)) is None:
                 return
@@ -224,6 +247,7 @@ class Picker:
         (lane, ticket), start, account = pick
         if lane.need is not Need.RESEND:
             self._holders.occupy(account, sign)
+            self._loans.count_job(lane.tenant, sign, outlived=0)
         if lane.need is not Need.TRACK:
             self._meters.take_token(account, decode(ticket.cost), sign)
             self._meters.reserve(account, quarter_of(start), purchase(pick.entry), sign)
@@ -241,4 +265,4 @@ class Picker:
     def _lane_blocked(self, lane: Lane) -> bool:
         if self._loans.blocks(lane.tenant) and lane.borrows:
             return True
-        return lane in self._passed or self.parking.holds(lane)
+        return lane in self._passed or self.parking.holds(lane) or self.has_its_share(lane)

@@ -28,6 +28,7 @@ from sluicegate.admission.messages import (
     Message,
     Need,
     Notice,
+    NotReady,
     Observed,
     Outcome,
     Pause,
@@ -52,13 +53,13 @@ from sluicegate.admission.meters import Meters
 from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.payload import notices_fit
 from sluicegate.admission.picker import LOOKAHEAD, Pick, Picker
-from sluicegate.admission.rate import spacing
+from sluicegate.admission.rate import even_gap
 from sluicegate.admission.refusals import at_the_door, in_the_way, over_budget, too_large_for
 from sluicegate.admission.spending import EVERYONE, Recounted
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.admission.strictest import strictest_limits
 from sluicegate.admission.unsettled import most_unsettled, note_answer
-from sluicegate.model.budgets import quarter_of
+from sluicegate.model.budgets import R, lay_over, quarter_of
 
 LIFETIME = 1.5
 LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
@@ -66,6 +67,8 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
+_EVEN_FOR = 3600.0
+_LONGEST_WAIT_FOR_TOKEN = 30.0
 
 
 class Admission:
@@ -115,7 +118,11 @@ class Admission:
 
     def borrowed(self) -> tuple[dict[str, int], dict[str, Dated]]:
         """The most that each tenant may hold here. It names those that wait for room too."""
-        parked = (lane.tenant for lane in self.backlog.queues if self._parking.holds(lane))
+        parked = (
+            lane.tenant
+            for lane in self.backlog.queues
+            if self._parking.holds(lane) or self.picker.has_its_share(lane)
+        )
         slots = dict.fromkeys(filter(None, parked), 0) | self.loans.upper_bound()
         return slots, self.loans.most_reserved()
 
@@ -140,7 +147,7 @@ class Admission:
         accounts = +holders.running
         windows = (window for account in ("", *accounts) for window in limits.windows(account))
         # Grants are spaced in the order of the reports, so reports out of turn leave gaps.
-        paced = spacing(limits.pace) > 0 or any(window.seconds < 1 for window in windows)
+        paced = self.picker.gap(now) > 0 or any(window.seconds < 1 for window in windows)
         crowded = exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
         slots = [(holders.running_total, state.limits.concurrency)]
         slots += ((jobs, limits.concurrency(name)) for name, jobs in accounts.items())
@@ -165,6 +172,8 @@ class Admission:
             case Sent(grant, at):
                 if holder := self.holders.unsettled.get(grant):
                     self.holders.spend_token(holder, at, now)
+            case NotReady():
+                self._lend_token(message)
             case Withdraw(entry):
                 self._withdraw(entry)
             case Room(tenants):
@@ -179,17 +188,25 @@ class Admission:
                 if len(state.files) > 1 and state.files.pop(digest, None) is not None:
                     self._set_limits(strictest_limits(state.files.values()))
             case SetRate(rate):
-                state.rate_override = rate
+                rules, state.rate_replaces = _overridden(
+                    message, rate, state.rate_override, state.rate_replaces
+                )
+                state.rate_override = None if rate is None else rules
                 self._limits_changed()
             case SetBudget(account, budget):
-                state.budget_overrides.pop(account, None)
+                old = (
+                    state.budget_overrides.pop(account, ()),
+                    state.budget_replaces.pop(account, False),
+                )
                 if budget is not None:
-                    state.budget_overrides[account] = budget
+                    new = _overridden(message, budget, *old)
+                    state.budget_overrides[account], state.budget_replaces[account] = new
                 self._limits_changed()
             case SetAccount(account, concurrency):
                 state.account_overrides.pop(account, None)
                 if concurrency is not None:
                     state.account_overrides[account] = concurrency
+                self._offer_outlived()
                 self._queue.offer_all_gates()
             case Pause() if self.outlasts(message, now):
                 pass
@@ -206,7 +223,10 @@ class Admission:
                 assert_never(message)
 
     def lent(self, version: int, loans: Mapping[str, Loan]) -> None:
+        waited = [tenant for tenant in loans if self.loans.has_its_share(tenant)]
         self.loans.answered(version, loans)
+        for tenant in waited:  # Its quota may have been raised.
+            self._queue.offer_tenant(tenant)
         if self.loans.silent and self.state.loans.borrow is None:
             self.loans.silent = False
             self._queue.offer(*self.backlog.queues)
@@ -260,31 +280,55 @@ class Admission:
             self.state.unacknowledged.pop(number, None)
 
     def renew(self, grant: str, now: float) -> Term | None:
-        """Give a lapsed grant a new term, if it could be made now. It keeps its token."""
-        holder = self.holders.unsettled.get(grant)
-        if holder is None or not holder.token or holder.withdrawn:
+        """Give a lapsed grant a new term, if it could be made now.
+
+        One that has lent its token takes it back at once, which holds up new grants until it fits.
+        """
+        holder, holders = self.holders.unsettled.get(grant), self.holders
+        if holder is None or not self.may_renew(grant, now):
             return None
-        lane, holders, pace = holder.lane, self.holders, self.limits.pace
-        if (
+        holders.take_token(holder)
+        # Those that wait for a term cannot send, and must not keep each other waiting.
+        idle = [h for h in holders.unsettled.values() if h is holder or (h.token and h.lent_token)]
+        for each in idle:
+            holders.return_token(each)
+        windows = self.picker.windows(holder.entry, holder.lane.account, now).values()
+        free = max([self.state.sends.earliest(self.limits.pace, holders.tokens_out), *windows])
+        last = holders.last_start()
+        for each in idle:
+            holders.take_token(each)
+        still_good = free <= holder.term.not_before and now < holder.term.not_after - LIFETIME / 2
+        if still_good and not holder.lent_token:
+            return holder.term  # Only the worker's clock was off.
+        start = max(now, free, last + self.picker.gap(now))
+        # Its reservation may be in a period that has ended.
+        too_late = (
+            self._is_dated(holder)
+            and quarter_of(clear_of_edge(min(start, now + 2 * LOOKAHEAD))) != holder.quarter
+        )
+        if too_late or now + _LONGEST_WAIT_FOR_TOKEN < start < math.inf:
+            holder.withdrawn = holder.withdrawn or holder.lent_token
+            return None
+        if start > now + 2 * LOOKAHEAD:
+            return None
+        holder.term, holder.lent_token = self._term(start, holder), False
+        return holder.term
+
+    def may_renew(self, grant: str, now: float) -> bool:
+        holder, holders = self.holders.unsettled.get(grant), self.holders
+        if holder is None or holder.withdrawn or not (holder.token or holder.lent_token):
+            return False
+        lane = holder.lane
+        return not (
             self.pause(now)
             or self.state.stops.forbid(lane, holder.number)
             or exceeds(holders.running[lane.account], self.limits.concurrency(lane.account))
             or exceeds(holders.running_total, self.state.limits.concurrency)
-        ):
-            return None
-        self.meters.take_token(lane.account, holder.cost, -1)
-        windows = self.picker.windows(holder.entry, lane.account, now).values()
-        self.meters.take_token(lane.account, holder.cost)
-        free = max([self.state.sends.earliest(pace, holders.tokens_out - 1), *windows])
-        if free <= holder.term.not_before and now < holder.term.not_after - LIFETIME / 2:
-            return holder.term  # the term is still good, and only the worker's clock was off
-        start = max(now, free, holders.last_start(but=holder) + spacing(pace))
-        if start > now + 2 * LOOKAHEAD:
-            return None
-        if self._is_dated(holder) and quarter_of(clear_of_edge(start)) != holder.quarter:
-            return None  # its reservation may be in a period that has ended
-        holder.term = self._term(start, holder)
-        return holder.term
+        )
+
+    def waits_for_token(self, grant: str, now: float) -> bool:
+        """After `renew` has given no term: whether the submit should ask again in a moment."""
+        return self.may_renew(grant, now) and self.holders.unsettled[grant].lent_token
 
     def decide(self, now: float) -> None:
         """Grant in order until nothing fits, or the next in line needs a loan or a page."""
@@ -412,7 +456,13 @@ class Admission:
             before, after = old.get(name, old[EVERYONE]), new.get(name, new[EVERYONE])
             self.state.spending.budgets_changed(name, before, after)
         self._calendars = new
+        self._offer_outlived()
         self._queue.offer(*self._parking.free_from_provider())
+
+    def _offer_outlived(self) -> None:
+        """Their tenants' shares hold only where slots are limited, which may have changed."""
+        for tenant in self.state.loans.quotas:
+            self._queue.offer_tenant(tenant)
 
     def _withdraw(self, entry: Entry) -> None:
         if holder := self.holder(entry):
@@ -461,7 +511,8 @@ class Admission:
         if hold is None:
             hold = max(state.job_seconds, default=_DEFAULT_UNKNOWN_HOLD)
         probe = state.stops.is_probe(holder.lane, holder.number)
-        self._notify(Grant(grant, holder.entry, holder.term, hold, probe, holder.account))
+        gap = self.picker.even_gap(holder.term.not_before)
+        self._notify(Grant(grant, holder.entry, holder.term, hold, probe, holder.account, gap))
 
     def _settle(self, settle: Settle, now: float) -> None:
         state = self.state
@@ -473,6 +524,8 @@ class Admission:
         holder.attempt = False
         if settle.made_no_job:
             self._correct(Used(settle.grant))
+        if settle.outcome is Outcome.THROTTLED and self._was_in_a_burst(holder):
+            state.even_until = now + _EVEN_FOR
         if settle.outcome is Outcome.ANSWERED:
             note_answer(state, settle.seconds, now)
         lane = holder.lane
@@ -487,12 +540,34 @@ class Admission:
                 self._queue.offer_all_gates()
         self.holders.forget_if_done(settle.grant, holder)
 
+    def _lend_token(self, message: NotReady) -> None:
+        """Let others use the token, unless the grant would then wait long to get one again."""
+        holder = self.holders.unsettled.get(message.grant)
+        if not (holder and holder.token and holder.term.not_after == message.not_after):
+            return
+        windows = [*self.limits.windows(""), *self.limits.windows(holder.lane.account)]
+        counting = [window for window in windows if holder.cost.get(window.unit)]
+        if holder.lent_token or not counting:
+            return
+        limit, seconds, unit = min(counting, key=lambda window: window.seconds)
+        lenders = [holder, *(each for each in self.holders.unsettled.values() if each.lent_token)]
+        owed = sum(each.cost.get(unit, 0) for each in lenders)
+        if float(owed) * seconds <= float(limit) * _LONGEST_WAIT_FOR_TOKEN:
+            holder.lent_token = True
+            self.holders.return_token(holder)
+
+    def _was_in_a_burst(self, holder: Holder) -> bool:
+        """Whether another request may have been sent less than an even gap before this one."""
+        if not (gap := even_gap(self.limits.pace)):
+            return False
+        return self.state.sends.since(holder.term.not_before - gap) + self.holders.tokens_out > 1
+
     def _release(self, release: Release) -> None:
         if release.used:
             self._correct(release.used)
         if (holder := self.state.holders.get(release.grant)) is None:
             return
-        lane, holders = holder.lane, self.holders
+        lane, holders, had_job, outlived = holder.lane, self.holders, holder.job, holder.outlived
         if release.job and holder.job:
             holder.job = False
             holders.occupy(lane.account, -1)
@@ -507,6 +582,10 @@ class Admission:
             holder.tenant = False
             self.loans.using[lane.tenant] -= 1
             self._reconsider(lane.tenant)
+        had_its_share = self.loans.has_its_share(lane.tenant)
+        self.loans.count_job(lane.tenant, holder.job - had_job, holder.outlived - outlived)
+        if had_its_share:
+            self._queue.offer_tenant(lane.tenant)
         holders.forget_if_done(release.grant, holder)
 
     def _correct(self, used: Used) -> None:
@@ -522,3 +601,12 @@ class Admission:
     def _notify(self, notice: Notice) -> None:
         self.state.notices += 1
         self.state.unacknowledged[self.state.notices] = notice
+
+
+def _overridden(
+    order: SetRate | SetBudget, new: tuple[R, ...] | None, old: tuple[R, ...] | None, replaced: bool
+) -> tuple[tuple[R, ...], bool]:
+    """An override after an order, and whether it replaces the file's limits."""
+    if new is None:
+        return (), False
+    return (new, True) if order.replace or not new else (lay_over(new, old), replaced)

@@ -17,6 +17,7 @@ from sluicegate.model.units import Window
 _MEMORY = 86400
 """Sends are remembered this long at least, so that a new window counts them."""
 _EXACT_SENDS = 2500
+_LONGEST_EVEN = 60
 _PACE = 0.9
 """Spacing a little closer than the limit lets a late send delay no other token."""
 
@@ -99,3 +100,11 @@ def spacing(rate: Sequence[Window]) -> float:
     return max(
         (_PACE * w.seconds / max(int(w.limit), 1) for w in rate if w.seconds <= 1), default=0
     )
+
+
+def even_gap(rate: Sequence[Window]) -> float:
+    """The gap at which a provider enforces its rate, if it allows no burst. 0 for a long window."""
+    shortest = min(rate, key=lambda window: window.seconds, default=None)
+    if shortest is None or shortest.seconds > _LONGEST_EVEN or not shortest.limit:
+        return 0
+    return shortest.seconds / int(shortest.limit)

@@ -33,6 +33,8 @@ class Holder:
     job: bool
     tenant: bool
     withdrawn: bool = False
+    lent_token: bool = False
+    """It gave its token back while it got ready to send, and has had no term since."""
     account: str = ""
     """The one that was chosen, if its lane is a pool's."""
     quarter: int = 0
@@ -45,6 +47,11 @@ class Holder:
         """With the account that it holds a slot of."""
         lane = self.entry.lane
         return lane._replace(account=self.account) if lane.account == POOL else lane
+
+    @property
+    def outlived(self) -> bool:
+        """Its job goes on, though its tenant's task has ended."""
+        return self.job and not self.tenant and bool(self.entry.lane.tenant)
 
     @property
     def cost(self) -> Cost:
@@ -94,6 +101,8 @@ class AdmissionState:
     limits: Limits = field(default_factory=Limits)
     """The strictest of `files`."""
     rate_override: tuple[Window, ...] | None = None
+    rate_replaces: bool = False
+    """The override is the whole rate, and does not lie over the file's."""
     account_overrides: dict[str, int] = field(default_factory=dict)
     paused: Paused | None = None
     stops: CircuitBreaker = field(default_factory=CircuitBreaker)
@@ -109,6 +118,8 @@ class AdmissionState:
     sends: Sends = field(default_factory=Sends)
     last_start: float = 0
     """The latest not-before time of a grant that was used."""
+    even_until: float = 0
+    """The provider has refused a burst, so sends are evenly spaced until then."""
     answering: tuple[float, float] = (0, 0)
     """A moving average of the submits that the provider was busy answering, and its time."""
     job_seconds: list[float] = field(default_factory=list)
@@ -125,6 +136,7 @@ class AdmissionState:
     """Requests that were under way during a rebuild. They count as sent at the next decision."""
 
     budget_overrides: dict[str, tuple[Budget, ...]] = field(default_factory=dict)
+    budget_replaces: dict[str, bool] = field(default_factory=dict)
     windows: dict[str, Recent] = field(default_factory=dict)
     spending: Spending = field(default_factory=Spending)
     uncorrected: dict[str, Charge] = field(default_factory=dict)

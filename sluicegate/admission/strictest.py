@@ -4,11 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from sluicegate.admission.messages import Limits
-from sluicegate.model.budgets import Budget
-from sluicegate.model.units import Window
+from sluicegate.model.budgets import R
 
 T = TypeVar("T")
-R = TypeVar("R", Window, Budget)
 
 
 def strictest_limits(files: Collection[Limits]) -> Limits:

@@ -17,6 +17,7 @@ from sluicegate.model.usage import ZERO, total
 
 MOST_COUNTS = 40_000
 """One for each budget of each tenant that has used it in its period. Further tenants wait."""
+_LONGEST_JOB = 7 * 86400
 
 
 @dataclass
@@ -77,6 +78,10 @@ class TenantBudgets:
         add_dated(self.reserved.setdefault(provider, {}), tenant, want.quarter, lent)
         # Begin the counts now, while there is known to be room for them.
         self.spending.add(tenant, terms.calendar, want.quarter, dict.fromkeys(lent, ZERO))
+
+    def tell_of_changes(self, provider: str, tenant: str, quarter: int) -> None:
+        """Have the provider woken if the tenant's terms change, while any job may still run."""
+        self.short.setdefault(tenant, {})[provider] = quarter + _LONGEST_JOB
 
     def forget_before(self, quarter: int) -> None:
         self.spending.forget_before(quarter)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from sluicegate.admission.spending import Calendar
 from sluicegate.admission.strictest import by_name, tightest
-from sluicegate.model.budgets import Budget, OverBudget
+from sluicegate.model.budgets import Budget, OverBudget, lay_over
 
 Layer = Literal["plan", "operator"]
 
@@ -38,15 +38,32 @@ class Layers(NamedTuple):
 
     plan: TenantTerms = UNSET
     operator: TenantTerms = UNSET
+    keeps_budgets: bool = False
+    """The operator's budgets lie over those below, and do not replace them all."""
 
-    @property
-    def terms(self) -> TenantTerms:
-        return self.operator.over(self.plan)
+    def over(self, below: TenantTerms) -> TenantTerms:
+        planned = self.plan.over(below)
+        terms = self.operator.over(planned)
+        if self.keeps_budgets and self.operator.budget:
+            return terms._replace(budget=lay_over(self.operator.budget, planned.budget))
+        return terms
 
-    def changed(self, layer: Layer, values: Mapping[str, Any]) -> "Layers":
+    def changed(
+        self, layer: Layer, values: Mapping[str, Any], *, keep_budgets: bool = False
+    ) -> "Layers":
         if layer == "plan":
             return self._replace(plan=self.plan._replace(**values))
-        return self._replace(operator=self.operator._replace(**values))
+        operator, old, keeps = (
+            self.operator._replace(**values),
+            self.operator.budget,
+            self.keeps_budgets,
+        )
+        if "budget" not in values:
+            return Layers(self.plan, operator, keeps)
+        if keep_budgets and operator.budget:
+            operator = operator._replace(budget=lay_over(operator.budget, old))
+            return Layers(self.plan, operator, keeps or old is None)
+        return Layers(self.plan, operator)
 
 
 def strictest_terms(files: Collection[Mapping[str, TenantTerms]]) -> dict[str, TenantTerms]:

@@ -24,6 +24,9 @@ Budgets = Annotated[
     list[str] | None,
     typer.Argument(metavar="BUDGET...", help='Such as "50 pages/month", or none for no budget.'),
 ]
+Replace = Annotated[
+    bool, typer.Option("--replace", help="Also remove the limits of other units or spans.")
+]
 Reset = Annotated[
     bool, typer.Option("--reset", help="Return to the file's value, or to a tenant's plan.")
 ]
@@ -60,11 +63,12 @@ async def resume(
 async def limit_rate(
     provider: Provider,
     rates: Rates = None,
+    replace: Replace = False,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    given = {"provider": provider, "rate": _limit(rates, reset)}
+    given = {"provider": provider, "rate": _limit(rates, reset), "replace": replace}
     await _carry_out(controls.LimitRate, given, as_json, config)
 
 
@@ -97,11 +101,12 @@ async def limit_tenant(
 async def tenant_budget(
     tenant: Tenant,
     budgets: Budgets = None,
+    replace: Replace = False,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    given = {"tenant": tenant, "budget": _limit(budgets, reset)}
+    given = {"tenant": tenant, "budget": _limit(budgets, reset), "replace": replace}
     await _carry_out(controls.LimitBudget, given, as_json, config)
 
 
@@ -109,11 +114,12 @@ async def tenant_budget(
 async def provider_budget(
     provider: Provider,
     budgets: Budgets = None,
+    replace: Replace = False,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    given = {"provider": provider, "budget": _limit(budgets, reset)}
+    given = {"provider": provider, "budget": _limit(budgets, reset), "replace": replace}
     await _carry_out(controls.LimitBudget, given, as_json, config)
 
 
@@ -122,11 +128,17 @@ async def account_budget(
     provider: Provider,
     account: Account,
     budgets: Budgets = None,
+    replace: Replace = False,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    given = {"provider": provider, "account": account, "budget": _limit(budgets, reset)}
+    given = {
+        "provider": provider,
+        "account": account,
+        "budget": _limit(budgets, reset),
+        "replace": replace,
+    }
     await _carry_out(controls.LimitBudget, given, as_json, config)
 
 

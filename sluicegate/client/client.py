@@ -333,10 +333,18 @@ class Client:
         return (await self.control(controls.Resume.parse(given), by))[0]
 
     async def limit_rate(
-        self, provider: str, rate: str | Sequence[str] | None, *, by: str | None = None
+        self,
+        provider: str,
+        rate: str | Sequence[str] | None,
+        *,
+        replace: bool = False,
+        by: str | None = None,
     ) -> Change:
-        """Here and below, None returns to the file's value."""
-        given = {"provider": provider, "rate": rate}
+        """Rates of other units or spans stay, unless `replace`.
+
+        Here and below, None returns to the file's value.
+        """
+        given = {"provider": provider, "rate": rate, "replace": replace}
         return (await self.control(controls.LimitRate.parse(given), by))[0]
 
     async def limit_account(
@@ -359,11 +367,12 @@ class Client:
         tenant: str | None = None,
         provider: str | None = None,
         account: str | None = None,
+        replace: bool = False,
         by: str | None = None,
     ) -> Change:
         """Set the budgets of a tenant, a provider, or a provider's account. `[]` is no budget."""
         given = {"budget": budget, "tenant": tenant, "provider": provider, "account": account}
-        return (await self.control(controls.LimitBudget.parse(given), by))[0]
+        return (await self.control(controls.LimitBudget.parse(given | {"replace": replace}), by))[0]
 
     async def set_tenants(
         self,

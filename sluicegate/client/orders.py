@@ -97,6 +97,7 @@ async def set_tenants(
     by: str,
     *,
     replace: bool = False,
+    keep_budgets: bool = False,
 ) -> list[Change]:
     """A value that is left out stays as it is, and None returns it to the layer below."""
     values: dict[str, dict[str, Any]] = {}
@@ -105,7 +106,9 @@ async def set_tenants(
         if given.get("budget") is not None:
             given["budget"] = list(map(str, given["budget"]))
         values[name] = given
-    changes = TenantChanges.model_validate({"tenants": values, "replace": replace, "layer": layer})
+    changes = TenantChanges.model_validate(
+        {"tenants": values, "replace": replace, "layer": layer, "keep_budgets": keep_budgets}
+    )
     # An update that waits for a worker cannot be taken back, so none is sent without one.
     await require_worker(deployment)
     asked = with_ids(_entries(changes, None, by))

@@ -1,15 +1,16 @@
 """Budgets as people write them, and the calendar periods that they count in."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, TypeVar, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from sluicegate.model.errors import BadInput
-from sluicegate.model.units import UNIT_SECONDS, is_typed, read_rule, split_rules
+from sluicegate.model.units import UNIT_SECONDS, Window, is_typed, read_rule, split_rules
 from sluicegate.model.usage import TASKS, format_amount
 
 Span = Literal["hour", "day", "week", "month"]
@@ -38,11 +39,20 @@ class Budget(NamedTuple):
         return f"{format_amount(self.limit)} {self.unit}/{self.span}"
 
 
+R = TypeVar("R", Window, Budget)
+
+
 class Period(NamedTuple):
     name: str
     """By the calendar, so that a change of time zone does not begin the count again."""
     start: float
     end: float
+
+
+def lay_over(new: tuple[R, ...], old: Iterable[R] | None) -> tuple[R, ...]:
+    """New rates or budgets, and those of the old that have another unit or span."""
+    changed = {rule[1:] for rule in new}
+    return (*new, *(rule for rule in old or () if rule[1:] not in changed))
 
 
 def parse_budget(value: object, *, typed: bool = False) -> tuple[Budget, ...]:

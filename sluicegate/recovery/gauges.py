@@ -7,6 +7,7 @@ from decimal import Decimal
 from temporalio.common import MetricMeter
 from temporalio.runtime import Runtime
 
+from sluicegate.model.budgets import quarter_of
 from sluicegate.model.reports import LimitUse, ProviderStatus
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.names import ADMISSION_WAIT
@@ -22,13 +23,25 @@ class Gauges:
         self._deployment = deployment
         runtime = deployment.temporal.service_client.config.runtime or Runtime.default()
         self._meter = runtime.metric_meter
+        self._idle: dict[str, tuple[str, int, int]] = {}
+        """Each admission's run and length, and the quarter of an hour, when it was seen at rest."""
 
     async def update(self, provider: str) -> None:
         if self._meter is MetricMeter.noop:
             return
+        # Temporal Cloud bills a query, and only a message or a new period changes one at rest.
+        run = await self._deployment.admission(provider).describe()
+        if self._idle.get(provider) == (
+            version := (run.run_id, run.history_length, quarter_of(time.time()))
+        ):
+            return
         status: ProviderStatus = await self._deployment.admission(provider).query(
             "status", time.time(), result_type=ProviderStatus, rpc_timeout=timedelta(seconds=20)
         )
+        limits = (*status.limits, *(each for account in status.accounts for each in account.limits))
+        sliding = any(each.used and each.kind == "rate" for each in limits)
+        if not (status.waiting or status.stops or status.pause or sliding):
+            self._idle[provider] = version
         labels = {"provider": provider, "task_queue": self._deployment.names.task_queue}
         for name, description, value in (
             ("backlog", "Due tasks in line", status.waiting),

@@ -19,6 +19,8 @@ class AdmissionReply(BaseModel):
 
 class Renewed(AdmissionReply):
     terms: dict[str, Term | None]
+    later: list[str] = []
+    """The grants without a term that will get one once the rate has room."""
 
 
 class Exchanged(AdmissionReply):
@@ -63,6 +65,8 @@ class TenantChanges(BaseModel):
     tenants: dict[str, dict[Literal["quota", "weight", "budget", "over_budget", "timezone"], Any]]
     replace: bool = False
     layer: Layer = "plan"
+    keep_budgets: bool = False
+    """An operator's budgets leave those of other units or periods in force."""
 
 
 class Replaced(BaseModel):

@@ -15,7 +15,7 @@ from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState
 from sluicegate.admission.messages import Borrow, Discard, Grant, Message, Settle
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE, AdmissionState, Holder
-from sluicegate.model.budgets import quarter_of
+from sluicegate.model.budgets import lay_over, quarter_of
 from sluicegate.store.controls import Note
 from sluicegate.store.names import FORMAT, digest
 from sluicegate.upgrade.earlier import Event, unpack
@@ -66,6 +66,7 @@ def admission_after(events: Sequence[Event], now: float) -> AdmissionState:
     loans.changed = dict.fromkeys(sorted({*tenants, *loans.changed, *loans.spent} - {""}))
     state.unacknowledged = {n: Discard(page) for n, page in enumerate(sorted(pages - {""}), 1)}
     state.notices = len(state.unacknowledged)
+    _keep_rate(state)
     _begin_journal(state, now)
     return admission.dump()
 
@@ -93,7 +94,7 @@ def ledger_after(events: Sequence[Event]) -> LedgerState:
             case Event("message", "lend", [borrow]):
                 ledger.lend(_BORROW.validate_python(borrow))
             case Event("message", name, args):
-                apply_order(ledger, name, _ledger_arguments(name, args))
+                apply_order(ledger, name, _arguments(name, args))
     # Room that was set aside for a provider stays so until that provider borrows again.
     state = ledger.state
     state.budgets.spending.due.clear()
@@ -113,16 +114,19 @@ def controls_after(events: Sequence[Event]) -> tuple[bytes, float, list[Note]]:
             case Event("message", "note", [name, argument], time):
                 notes.append(Note(name, [argument], time))
     if saved and "provider" in (old := unpack(saved)):
-        saved = STATE.pack(_admission_state(old))
+        state = _admission_state(old)
+        state.rate_replaces = state.rate_override == ()
+        saved = STATE.pack(state)
     elif saved:
         saved = LEDGER.pack(_ledger_state(old))
-    return saved, saved_at, [n._replace(args=_ledger_arguments(n.name, n.args)) for n in notes]
+    return saved, saved_at, [n._replace(args=_arguments(n.name, n.args)) for n in notes]
 
 
 def _admission_state(old: dict[str, Any]) -> AdmissionState:
     kept = {name: value for name, value in old.items() if name not in _OF_THE_LINE}
     files = old.get("files") or {_UNNAMED_FILE: old["limits"]}
     state = _ADMISSION.validate_python(kept | {"version": FORMAT, "files": files})
+    state.budget_replaces = dict.fromkeys(state.budget_overrides, True)
     if old["version"] == 1:  # It counted no usage, so its jobs have reserved nothing yet.
         for holder in state.holders.values():
             if holder.job and holder.tenant == holder.lane.borrows and purchase(holder.entry):
@@ -154,7 +158,23 @@ def _messages(event: Event) -> Iterator[Message]:
         ):
             tables = (each for each in batch if isinstance(each, dict))
             kept = (each for each in tables if each.get("kind") not in ("ask", "withdraw"))
-            yield from messages_in("receive", [[{"digest": _UNNAMED_FILE} | m for m in kept]])
+            yield from messages_in("receive", [[new for old in kept for new in _converted(old)]])
+
+
+def _converted(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """An order for a rate or a budget used to take the place of the one before."""
+    if message.get("kind") == "set_rate":
+        return [message | {"rate": None}, message]
+    return [{"digest": _UNNAMED_FILE, "replace": True} | message]
+
+
+def _keep_rate(state: AdmissionState) -> None:
+    """An override used to replace all of the file's windows in the units that it named."""
+    if (override := state.rate_override) is not None:
+        units = {window.unit for window in override}
+        rate = (*override, *(w for w in state.limits.rate if override and w.unit not in units))
+        if rate != lay_over(override, state.limits.rate):
+            state.rate_override, state.rate_replaces = rate, True
 
 
 def _grants(event: Event) -> Iterator[Grant]:
@@ -176,10 +196,12 @@ def _mark_as_reported(admission: Admission, borrow: Borrow) -> None:
             add_dated(spent, tenant, quarter, amounts, -1)
 
 
-def _ledger_arguments(name: str, args: list[Any]) -> list[Any]:
+def _arguments(name: str, args: list[Any]) -> list[Any]:
     match name, args:
         case "configure", [dict(settings)]:
             return [{"digest": _UNNAMED_FILE} | settings]
+        case "receive", [list(batch)]:
+            return [[new for old in batch for new in _converted(old)]]
         case "set_tenants", [dict(changes)]:
             removed = changes.get("removed", {})
             tenants = {

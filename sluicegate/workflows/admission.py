@@ -157,7 +157,8 @@ class AdmissionWorkflow:
         self._run.wake()
         self._boundary.note_command()
         terms = {grant: self._admission.renew(grant, now) for grant in grants}
-        return Renewed(now=now, slack=self._admission.slack(now), terms=terms)
+        later = [grant for grant in grants if self._admission.waits_for_token(grant, now)]
+        return Renewed(now=now, slack=self._admission.slack(now), terms=terms, later=later)
 
     @renew.validator
     def _check_renewal(self, grants: list[str]) -> None:

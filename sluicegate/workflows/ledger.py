@@ -187,7 +187,9 @@ def _changed(ledger: Ledger, changes: TenantChanges) -> dict[str, Layers]:
     for tenant, values in changes.tenants.items():
         parsed = TenantConfig.model_validate(values)
         fields: dict[str, Any] = {name: getattr(parsed, name) for name in values}
-        layers[tenant] = layers.get(tenant, Layers()).changed(changes.layer, fields)
+        layers[tenant] = layers.get(tenant, Layers()).changed(
+            changes.layer, fields, keep_budgets=changes.keep_budgets
+        )
     return {tenant: each for tenant, each in layers.items() if each != Layers()}
 
 

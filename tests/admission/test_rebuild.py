@@ -173,7 +173,7 @@ def test_a_budget_counts_what_was_spent_before_it_was_set_or_under_another_perio
     rig, daily = Rig(), parse_budget("100 pages/day")
 
     def set_budgets(budget):
-        rig.tell(SetBudget("", budget))
+        rig.tell(SetBudget("", budget, replace=True))
         set_plans(rig.ledger, {"t": TenantTerms(budget=budget)})
 
     buy(rig, "before", 9, used=4)

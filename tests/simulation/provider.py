@@ -48,6 +48,7 @@ class Provider:
         self.lives, self.waiting, self.pages = {}, {}, {}
         self.holding = {}
         """The account of each job slot that a task has in hand."""
+        self.tenant_of = {}
         self.tokens = {}
         """The account and cost of each grant whose submit has not been settled."""
         self.forgotten = set()
@@ -90,7 +91,8 @@ class Provider:
         self._accounts = {"b": self.world.some_limit(least)}
         if self._weighted and not self._rate:
             self._rate = None  # no rate at all would lift the window in pages too
-        self._change(SetRate(self._rate), SetAccount("b", self._accounts["b"]))
+        rate = self._rate and self._rate + self._weighted
+        self._change(SetRate(rate, replace=True), SetAccount("b", self._accounts["b"]))
 
     def _change(self, *messages):
         now, file = self.world.now, self._file
@@ -214,10 +216,17 @@ class Provider:
                 limit = self.log.accounts[lane.account].value if lane.account else None
                 fits = fits and _below(running[lane.account], limit)
                 fits = fits and _below(len(self.holding), self.log.concurrency.value)
+                fits = fits and not self._has_its_share(entry.lane, quota)
             if fits and self.world.usage and lane.need is not Need.TRACK:
                 fits = not self.world.usage.may_hold_back(self, entry, account)
             if fits:
                 raise Violation("idle capacity", f"{lane} fits at {self.name}, and waits")
+
+    def _has_its_share(self, lane, quota):
+        accounts = ACCOUNTS if lane.account == POOL else filter(None, [lane.account])
+        limits = self.log.concurrency, *(self.log.accounts[account] for account in accounts)
+        jobs = sum(self.tenant_of[grant] == lane.tenant for grant in self.holding)
+        return any(limit.value is not None for limit in limits) and not _below(jobs, quota)
 
     def _choices(self):
         """One task of each lane, with each account that it could use."""
@@ -239,6 +248,11 @@ class Provider:
     def _rate_has_room(self):
         now, rate = self.world.now, self.log.rate.value
         if len(self.tokens) >= 50:  # the breaker's bound on submits of unknown outcome
+            return False
+        if (
+            now < self.core.state.even_until
+            and self.last_use + self.core.picker.gap(now) > now + LOOKAHEAD
+        ):
             return False
         if any(w.seconds <= 1 and self.last_use + 1 / w.limit > now + LOOKAHEAD for w in rate):
             return False

@@ -246,6 +246,7 @@ class Life:
                 self._check(step)
             case CountGrant() if m.grant.entry.lane.need is not Need.RESEND:
                 self.provider.holding[m.grant.id] = m.summary.account or ""
+                self.provider.tenant_of[m.grant.id] = task.spec.tenant
                 self._tenant_slots.add(m.grant.id)
                 self.world.active[task.spec.tenant] += 1
             case PolicyOrder():

@@ -52,8 +52,8 @@ async def test_a_budget_counts_what_was_used_before_it_was_set(deploy, provider)
     client = await deploy(metered(provider))
 
     async def set_budgets(budget):
-        await client.limit_budget(budget, provider="acme")
-        await client.limit_budget(budget, tenant="t")
+        await client.limit_budget(budget, provider="acme", replace=True)
+        await client.limit_budget(budget, tenant="t", replace=True)
 
     await all_succeed([await read(client, "before", 9, used=7, tenant="t")])
     await set_budgets("20 pages/month")

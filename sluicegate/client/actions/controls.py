@@ -65,10 +65,12 @@ class LimitRate(Control):
     provider: Name
     rate: Rate | None
     """Such as "5/s". Null returns to the file's value."""
+    replace: StrictBool = False
+    """Remove the rates of other units or spans too."""
 
     async def apply(self, actor: Actor) -> list[Change]:
         _check_units(actor, f"provider {self.provider}", self.rate, self.provider)
-        order = messages.SetRate(self.rate, actor.name)
+        order = messages.SetRate(self.rate, actor.name, replace=self.replace)
         return [await orders.tell(actor.client.deployment, self.provider, order)]
 
 
@@ -112,6 +114,8 @@ class LimitBudget(Control):
     tenant: Name | None = None
     provider: Name | None = None
     account: Name | None = None
+    replace: StrictBool = False
+    """Remove the budgets of other units or spans too."""
 
     @model_validator(mode="after")
     def _one_owner(self) -> Self:
@@ -124,11 +128,15 @@ class LimitBudget(Control):
         if self.provider is None:
             _check_units(actor, f"tenant {self.tenant}", self.budget, None)
             terms = {self.tenant or "": TenantLimits(budget=self.budget)}
-            return await orders.set_tenants(deployment, terms, "operator", actor.name)
+            return await orders.set_tenants(
+                deployment, terms, "operator", actor.name, keep_budgets=not self.replace
+            )
         if self.account:
             _check_account(actor, self.provider, self.account)
         _check_units(actor, f"provider {self.provider}", self.budget, self.provider)
-        order = messages.SetBudget(self.account or "", self.budget, actor.name)
+        order = messages.SetBudget(
+            self.account or "", self.budget, actor.name, replace=self.replace
+        )
         return [await orders.tell(deployment, self.provider, order)]
 
 
