@@ -13,7 +13,7 @@ from sluicegate.web.caps import CapTenants, TenantCaps
 from sluicegate.web.dashboard import add_dashboard
 from sluicegate.web.middleware import SafeHeaders, StreamLargeReplies
 from sluicegate.web.paths import KeepEscapes
-from sluicegate.web.sizes import LARGEST_BODY, SizeLimits
+from sluicegate.web.sizes import SizeLimits
 from sluicegate.web.watches import Watches
 
 
@@ -36,7 +36,6 @@ def create_app(
         version=metadata.version("sluicegate"),
         openapi_url=None,  # FastAPI's own route would need no token
         redirect_slashes=False,
-        form_limits={"max_part_size": LARGEST_BODY},  # `SizeLimits` has the rules for forms
     )
     app.state.client = client
     app.state.authenticate = authenticate or Tokens.from_environment()

@@ -29,6 +29,7 @@ from sluicegate.web.dashboard.page import (
     Page,
     PageRoute,
 )
+from sluicegate.web.sizes import LARGEST_BODY
 
 _PROGRESS = Markup("<!-- progress -->")
 _MOST_REFUSALS = 5
@@ -102,7 +103,7 @@ async def _acting(page: Page, name: str, id: str) -> Acting:
 
 
 async def _answers(page: Page, kind: type[TaskAction]) -> tuple[TaskAction, Confirmation]:
-    form = await page.request.form()
+    form = await page.request.form(max_part_size=LARGEST_BODY)
     if not (confirmation := str(form.get("confirmation", ""))):
         raise BadInput("look at what would be changed first")
     given = {each: str(form.get(each.name, "")).strip() for each in kind.arguments()}
