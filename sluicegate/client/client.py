@@ -17,12 +17,7 @@ from temporalio.runtime import Runtime
 from temporalio.service import RPCError
 
 import sluicegate.handlers
-from sluicegate.client import connection, counting, explaining, listing, paging, starting
-from sluicegate.client.actions import applying, controls
-from sluicegate.client.actions.applying import Outcome
-from sluicegate.client.actions.base import Actor, Control, TaskAction
-from sluicegate.client.actions.preview import Preview, by_filter, with_price
-from sluicegate.client.actions.tasks import Cancel, ChangeTask, Erase, Resolve, Retry, task_action
+from sluicegate.client import actions, connection, counting, explaining, listing, paging, starting
 from sluicegate.client.callbacks import Callbacks
 from sluicegate.client.converters import configured_converter, with_converter
 from sluicegate.client.logbook import author
@@ -50,6 +45,9 @@ from sluicegate.store.changes import read_entries
 from sluicegate.store.deployment import Deployment
 
 if TYPE_CHECKING:
+    from sluicegate.client.actions.applying import Outcome
+    from sluicegate.client.actions.base import Actor, Control, TaskAction
+    from sluicegate.client.actions.preview import Preview
     from sluicegate.handlers.catalog import Catalog
     from sluicegate.handlers.contract import Handler
 
@@ -184,14 +182,14 @@ class Client:
 
     async def change(self, id: str, **to: Unpack[Changes]) -> Outcome:
         """Give a waiting task another priority, account or handler. It keeps its id and its age."""
-        return await self._one(ChangeTask.parse(to), id)
+        return await self._one(actions.tasks.ChangeTask.parse(to), id)
 
     async def retry(self, id: str, *, may_pay_twice: bool = False) -> Task:
         """Run an unsuccessful task again. It buys a job only if its last has failed for good.
 
         `may_pay_twice` also replaces a job that was lost, gave no result, or may or may not exist.
         """
-        outcome = await self._one(Retry(may_pay_twice=bool(may_pay_twice)), id)
+        outcome = await self._one(actions.tasks.Retry(may_pay_twice=bool(may_pay_twice)), id)
         return Task(self.deployment, id, created=outcome.changed)
 
     async def resolve(self, id: str, *, job_id: str | None, by: str | None = None) -> Task:
@@ -199,7 +197,7 @@ class Client:
 
         The job is polled first. Resolving the task again corrects a mistake.
         """
-        outcome = await self._one(Resolve.parse({"job_id": job_id}), id, by)
+        outcome = await self._one(actions.tasks.Resolve.parse({"job_id": job_id}), id, by)
         return Task(self.deployment, id, created=outcome.changed)
 
     async def erase(self, id: str) -> None:
@@ -207,7 +205,7 @@ class Client:
 
         Budgets still count what it spent. Its id is free again, so a `submit` buys a new job.
         """
-        await self._one(Erase(), id)
+        await self._one(actions.tasks.Erase(), id)
 
     async def callback(
         self, token: str, body: bytes = b"", headers: Mapping[str, str] | None = None
@@ -242,25 +240,27 @@ class Client:
 
     async def preview(self, action: str, **filters: Unpack[Filters]) -> Preview:
         """Fix the set of tasks that an action such as "retry" would change, for `apply`."""
-        return await with_price(self, await by_filter(self, task_action(action), filters))
+        return await actions.preview.with_price(
+            self, await actions.preview.by_filter(self, actions.tasks.task_action(action), filters)
+        )
 
     def apply(
         self, preview: Preview, /, *, by: str | None = None, **arguments: Any
     ) -> AsyncIterator[Outcome]:
         """Change the previewed tasks that have not moved on, and yield an outcome for each."""
-        return applying.apply(Actor(self, author(by)), preview.action.parse(arguments), preview)
+        return actions.applying.apply(self._actor(by), preview.action.parse(arguments), preview)
 
     def cancel_many(
         self, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[str]:
         """Cancel by filter, by default only tasks that wait, and yield their ids."""
-        return self._many(Cancel(), filters, by)
+        return self._many(actions.tasks.Cancel(), filters, by)
 
     def change_many(
         self, to: Changes, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[str]:
         """Change the waiting tasks that the filters match, and yield their ids."""
-        return self._many(ChangeTask.parse(to), filters, by)
+        return self._many(actions.tasks.ChangeTask.parse(to), filters, by)
 
     async def retry_many(
         self, *, may_pay_twice: bool = False, by: str | None = None, **filters: Unpack[Filters]
@@ -269,21 +269,23 @@ class Client:
 
         A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`.
         """
-        async for id in self._many(Retry(may_pay_twice=bool(may_pay_twice)), filters, by):
+        async for id in self._many(
+            actions.tasks.Retry(may_pay_twice=bool(may_pay_twice)), filters, by
+        ):
             yield Task(self.deployment, id, created=True)
 
     async def resolve_many(
         self, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[Task]:
         """Fail every `SUBMIT_UNKNOWN` that the filters match as having no job."""
-        async for id in self._many(Resolve(no_job=True), filters, by):
+        async for id in self._many(actions.tasks.Resolve(no_job=True), filters, by):
             yield Task(self.deployment, id, created=True)
 
     def erase_many(
         self, *, by: str | None = None, **filters: Unpack[Filters]
     ) -> AsyncIterator[str]:
         """Erase the ended tasks that the filters match, and yield their ids as they are gone."""
-        return self._many(Erase(), filters, by)
+        return self._many(actions.tasks.Erase(), filters, by)
 
     # Providers and limits.
 
@@ -325,32 +327,32 @@ class Client:
         A pause that would last longer stays in force, unless this one may `shorten` it.
         """
         given = {"provider": provider, "reason": reason, "duration": duration, "shorten": shorten}
-        return (await self.control(controls.Pause.parse(given), by))[0]
+        return (await self.control(actions.controls.Pause.parse(given), by))[0]
 
     async def resume(self, provider: str, *, reason: str = "", by: str | None = None) -> Change:
         """End a pause, and reopen what the circuit breaker has stopped."""
         given = {"provider": provider, "reason": reason}
-        return (await self.control(controls.Resume.parse(given), by))[0]
+        return (await self.control(actions.controls.Resume.parse(given), by))[0]
 
     async def limit_rate(
         self, provider: str, rate: str | Sequence[str] | None, *, by: str | None = None
     ) -> Change:
         """Here and below, None returns to the file's value."""
         given = {"provider": provider, "rate": rate}
-        return (await self.control(controls.LimitRate.parse(given), by))[0]
+        return (await self.control(actions.controls.LimitRate.parse(given), by))[0]
 
     async def limit_account(
         self, provider: str, account: str, concurrency: int | None, *, by: str | None = None
     ) -> Change:
         given = {"provider": provider, "account": account, "concurrency": concurrency}
-        return (await self.control(controls.LimitAccount.parse(given), by))[0]
+        return (await self.control(actions.controls.LimitAccount.parse(given), by))[0]
 
     async def limit_tenant(
         self, tenant: str, quota: int | None, *, by: str | None = None
     ) -> Change:
         """This lies over the tenant's plan, and None returns to that."""
         given = {"tenant": tenant, "quota": quota}
-        return (await self.control(controls.LimitTenant.parse(given), by))[0]
+        return (await self.control(actions.controls.LimitTenant.parse(given), by))[0]
 
     async def limit_budget(
         self,
@@ -363,7 +365,7 @@ class Client:
     ) -> Change:
         """Set the budgets of a tenant, a provider, or a provider's account. `[]` is no budget."""
         given = {"budget": budget, "tenant": tenant, "provider": provider, "account": account}
-        return (await self.control(controls.LimitBudget.parse(given), by))[0]
+        return (await self.control(actions.controls.LimitBudget.parse(given), by))[0]
 
     async def set_tenants(
         self,
@@ -377,24 +379,27 @@ class Client:
         `replace` removes all other plans. What an operator has set with `limit` stays.
         """
         given = {"tenants": tenants, "replace": bool(replace)}
-        return await self.control(controls.SetTenants.parse(given), by)
+        return await self.control(actions.controls.SetTenants.parse(given), by)
 
     async def control(self, action: Control, by: str | None = None) -> builtins.list[Change]:
         """Carry out an action on a provider or a limit, and return what it has changed."""
-        changes = await action.apply(Actor(self, author(by)))
+        changes = await action.apply(self._actor(by))
         for change in changes:
             self._chooser.forget(change.provider or "")
         return changes
 
+    def _actor(self, by: str | None) -> Actor:
+        return actions.base.Actor(self, author(by))
+
     async def _one(self, action: TaskAction, id: str, by: str | None = None) -> Outcome:
-        preview = Preview.of_ids(type(action), [id])
-        return await applying.apply_to_one(Actor(self, author(by)), action, preview)
+        preview = actions.preview.Preview.of_ids(type(action), [id])
+        return await actions.applying.apply_to_one(self._actor(by), action, preview)
 
     async def _many(
         self, action: TaskAction, filters: Filters, by: str | None
     ) -> AsyncIterator[str]:
-        preview = await by_filter(self, type(action), filters)
-        async with aclosing(applying.apply(Actor(self, author(by)), action, preview)) as outcomes:
+        preview = await actions.preview.by_filter(self, type(action), filters)
+        async with aclosing(actions.applying.apply(self._actor(by), action, preview)) as outcomes:
             async for outcome in outcomes:
                 if outcome.changed:
                     yield outcome.id

@@ -43,4 +43,4 @@ async def pauses(what: str) -> AsyncIterator[None]:
         yield
         if time.monotonic() > give_up:
             raise Unavailable(f"Temporal has taken over {_PATIENCE} s to {what}")
-        await asyncio.sleep(backoff(attempt, first=0.1, longest=1))
+        await asyncio.sleep(backoff(attempt, first=0.02, longest=1))

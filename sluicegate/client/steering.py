@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Collection
 
+from temporalio.client import WorkflowExecutionDescription as Description
+
 from sluicegate.model.records import Status, TaskSummary
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_missing
@@ -24,28 +26,51 @@ async def resume(deployment: Deployment, id: str, *, by_tenant: bool = False) ->
         await deployment.task(id).signal("resume", args=[BY_TENANT] if by_tenant else [])
 
 
-async def cancel(deployment: Deployment, task: TaskSummary, only: Collection[Status]) -> bool:
+async def cancel(
+    deployment: Deployment, run: Description, task: TaskSummary, only: Collection[Status]
+) -> bool:
     """False if the task has ended, or its status is not in `only`."""
     if task.status.final or task.status not in only:
         return False
     with unless_missing():
         if task.status is Status.PENDING_SUBMIT and not _STARTED.issubset(only):
             # Shielded, so that a caller who gives up does not leave the task paused.
-            return await asyncio.shield(_cancel_unless_started(deployment, task.id, only))
+            return await asyncio.shield(_cancel_unless_started(deployment, task.id, run, only))
         await deployment.task(task.id).cancel()
         return True
     return False
 
 
-async def _cancel_unless_started(deployment: Deployment, id: str, only: Collection[Status]) -> bool:
+async def _cancel_unless_started(
+    deployment: Deployment, id: str, before: Description, only: Collection[Status]
+) -> bool:
     """Temporal's cancel takes no condition, so a pause holds the task still while it is checked."""
-    canceled = False
+    handle, canceled = deployment.task(id), False
     try:
-        await pause(deployment, id)
-        if (await read_summary(deployment, await describe_task(deployment, id))).status in only:
-            await deployment.task(id).cancel()
+        await handle.signal("pause")
+        run = await describe_task(deployment, id)
+        if not await _has_seen_pause(deployment, before, run):
+            await step_ended(deployment, id)
+            run = await describe_task(deployment, id)
+        if (await read_summary(deployment, run)).status in only:
+            await handle.cancel()
             canceled = True
     finally:
         if not canceled:
             await resume(deployment, id)
     return canceled
+
+
+async def _has_seen_pause(deployment: Deployment, before: Description, run: Description) -> bool:
+    """False if a worker is at a step that it began before the pause, and may still submit.
+
+    Usually the step is the one that the pause has caused, and waiting for it would be slow.
+    """
+    if not run.raw_description.pending_workflow_task.HasField("started_time"):
+        return True
+    if run.run_id == before.run_id:
+        async for event in deployment.handle(run).fetch_history_events():
+            signal = event.workflow_execution_signaled_event_attributes.signal_name
+            if signal == "pause" and before.history_length < event.event_id <= run.history_length:
+                return True
+    return False

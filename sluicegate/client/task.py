@@ -91,8 +91,8 @@ class Task:
     async def cancel(self, *, only: Collection[Status] = tuple(Status)) -> bool:
         """Ask the task to end. False if it had ended already, or its status is not in `only`."""
         with reaching_temporal():
-            task = await read_summary(self._deployment, await self._describe())
-            return await steering.cancel(self._deployment, task, only)
+            task = await read_summary(self._deployment, run := await self._describe())
+            return await steering.cancel(self._deployment, run, task, only)
 
     async def pause(self) -> None:
         """Hold the task before its submit. One that is past that goes on, as `get` then shows."""

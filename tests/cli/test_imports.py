@@ -18,7 +18,7 @@ HANDLERS = {"httpx", "jmespath", "ijson", "sluicegate.handlers.presets", *RUNNIN
     ("arguments", "used", "unused"),
     [
         ("--help", "sluicegate.cli.app", {"temporalio", "sluicegate.cli.common", *HANDLERS}),
-        ("get a", "sluicegate.client.client", HANDLERS),
+        ("get a", "sluicegate.client.client", {"sluicegate.client.actions.base", *HANDLERS}),
         ("submit --help", "sluicegate.handlers.catalog", RUNNING),
         ("worker --help", "sluicegate.worker", {"ijson", "sluicegate.testing", *WEB_AND_SHEETS}),
     ],

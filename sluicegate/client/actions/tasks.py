@@ -190,7 +190,7 @@ class Cancel(_Steering):
         task, only = target.task, self.takes if self.only is None else self.only
         if target.confirmed:
             only = [task.status]
-        if not await steering.cancel(actor.client.deployment, task, only):
+        if not await steering.cancel(actor.client.deployment, target.run, task, only):
             raise Unchanged(f"{task.id} has moved on, and was not canceled")
         return f"Canceled {task.id}"
 
