@@ -17,11 +17,13 @@ from benchmarks.figures import Delays, delay
 from benchmarks.processes import peak_mib, ready_child
 from benchmarks.report import Row, note
 from benchmarks.systems import Setup, Sluicegate
+from sluicegate import TaskSpec
 from sluicegate.embedded import claim_port
 from sluicegate.testing import until
 
 _MEMORY_MIB = 512
 _SETUP = Setup(workers=1, quota=2, max_waiting=50)
+_SEARCHED = 1000
 _WATCHED = 100
 """The flooding tenant's waits and streams are spread over this many tasks."""
 
@@ -73,8 +75,17 @@ async def flood(quick: bool) -> AsyncIterator[Row]:
             _request(f"GET /v1/tasks/{number // 2 % _WATCHED}/{('wait', 'events')[number % 2]}")
             for number in range(watchers)
         ]
+        searches = [
+            _request(f"GET /v1/{path}") for path in ("usage", "count?ended_since=1d", "tasks")
+        ] * (submitters // 2)
         # Waits and streams soon fill the tenant's cap, and then keep its own submits out.
-        for what, requests in ("submits", submits), ("submits, waits, streams", submits + watches):
+        for what, requests in (
+            ("submits", submits),
+            ("submits, waits, streams", submits + watches),
+            ("searches", searches),
+        ):
+            if requests is searches:
+                await _end_tasks(system, _WATCHED if quick else _SEARCHED)
             async with _repeating(site.port, requests) as answers:
                 await until(answers.total)
                 during = await delays(probes)
@@ -85,6 +96,17 @@ async def flood(quick: bool) -> AsyncIterator[Row]:
                 max(during.seconds) <= 1,
                 {"no flood": alone},
             )
+
+
+async def _end_tasks(system: Sluicegate, count: int) -> None:
+    """Give the flooding tenant ended tasks for its searches to read."""
+    specs = (
+        TaskSpec.parse(handler="job", id=f"flood/ended-{n}", tenant="flood", delay="1h")
+        for n in range(count)
+    )
+    async for task in system.client.submit_many(specs):
+        await task.cancel()
+    await task.wait()
 
 
 def _request(line: str, body: str = "") -> bytes:

@@ -1,5 +1,6 @@
 """Finding tasks through Temporal's visibility, which may lag by a moment."""
 
+import asyncio
 import math
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
@@ -111,6 +112,7 @@ class Search:
 
     async def match(self, run: WorkflowExecution) -> TaskSummary | None:
         """The task of a run that the query found, unless it is to be left out."""
+        await asyncio.sleep(0)  # A page of runs is read with no pause, and would hold up the loop.
         task = await read_summary(self.deployment, run)
         polled = task.status in _POLLED
         # The index hears of a job's status, but not of its progress or of a failing poll.

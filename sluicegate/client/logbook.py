@@ -17,6 +17,7 @@ from sluicegate.store.changes import Entries, write_changes
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.retries import cause
 
+NOT_CONFIRMED = "(not confirmed)"
 _UNANSWERED = (
     RPCStatusCode.CANCELLED,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -62,7 +63,7 @@ async def sending(deployment: Deployment, entries: Entries) -> AsyncIterator[Non
         await record(
             deployment,
             {
-                id: entry.model_copy(update={"after": f"{entry.after} (not confirmed)"})
+                id: entry.model_copy(update={"after": f"{entry.after} {NOT_CONFIRMED}"})
                 for id, entry in entries.items()
             },
         )

@@ -92,7 +92,9 @@ class Task:
         """Ask the task to end. False if it had ended already, or its status is not in `only`."""
         with reaching_temporal():
             task = await read_summary(self._deployment, run := await self._describe())
-            return await steering.cancel(self._deployment, run, task, only)
+            return await steering.cancel(
+                self._deployment, run, task, only, by_tenant=bool(self._scope)
+            )
 
     async def pause(self) -> None:
         """Hold the task before its submit. One that is past that goes on, as `get` then shows."""

@@ -66,6 +66,8 @@ class TenantClient:
         await self._client.erase(await self._global_id(id))
 
     async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
+        if filters.get("id_prefix") == "":
+            raise BadInput("id_prefix: it is empty")
         async for id in self._client.erase_many(**self._own(filters)):
             yield id.removeprefix(self._scope.prefix)
 

@@ -1,5 +1,6 @@
 """`usage`: what jobs have used, added up from the records that Temporal retains."""
 
+import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,7 @@ async def usage(
     latest: dict[str, tuple[datetime, str | None, list[Purchase]]] = {}
     with searching():
         async for run in deployment.temporal.list_workflows(query):
+            await asyncio.sleep(0)  # or a page of runs would hold up the loop
             # A task's last run lists the jobs of all its earlier ones.
             if run.id not in latest or latest[run.id][0] < run.start_time:
                 life = await read_life(deployment, run)

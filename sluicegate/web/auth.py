@@ -13,20 +13,19 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 from fastapi import Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from itsdangerous import BadData, URLSafeTimedSerializer
 from temporalio.service import RPCError
 
+from sluicegate.client.actions.base import Role
 from sluicegate.model.errors import BadInput, ConfigError
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.sign_outs import is_signed_out, write_sign_out
 from sluicegate.web.caps import admit
 from sluicegate.web.errors import CrossSite, Forbidden, Unauthenticated
-
-Role = Literal["operator", "reader", "tenant"]
 
 TOKEN, READ_TOKEN = "SLUICEGATE_TOKEN", "SLUICEGATE_READ_TOKEN"
 _SIGNED_IN_SECONDS = 7 * 86400

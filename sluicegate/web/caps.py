@@ -8,8 +8,9 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import astuple, dataclass
+from typing import TypeVar
 
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
@@ -18,6 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sluicegate.client.task import Task, is_taken
 from sluicegate.model.errors import BadInput
 from sluicegate.web.errors import TooManyRequests
+
+T = TypeVar("T")
 
 _BURST_SECONDS = 5
 """A tenant that has been idle may use this many seconds' worth of a rate at once."""
@@ -30,6 +33,8 @@ _MOST_DELAYED = 4000
 _RECHECK_SECONDS = 0.1
 """Temporal is asked at most this often whether workers have taken a tenant's tasks."""
 _FORGOTTEN_AFTER = 600
+_FREE_SEARCH_SECONDS = 0.02
+"""A search that takes no longer counts as one request."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,13 @@ class TenantCaps:
     open_requests: int = 100
     """Requests under way at once, with waits and event streams."""
     requests_per_second: float = 20
-    """A large body or reply counts as several requests."""
+    """A large body or reply, or a slow search, counts as several requests."""
     changes_per_second: float = 5
     """Of those, the requests other than a GET. Each gives the workers something to do."""
     untaken_tasks: int = 10
     """Tasks that were submitted here, and that no worker has taken yet."""
+    search_share: float = 0.2
+    """The share of the time for which its lists, counts and usage may be under way."""
 
     def __post_init__(self) -> None:
         if not all(0 < cap < math.inf for cap in astuple(self)):
@@ -85,6 +92,7 @@ class _Tenant:
         self.caps = caps
         self.requests = _TokenBucket(caps.requests_per_second, "requests")
         self.changes = _TokenBucket(caps.changes_per_second, "changes")
+        self.searching = asyncio.Lock()
         self.open = 0
         self.seen_at = 0.0
         self._retry_at = 0.0
@@ -215,12 +223,26 @@ def charge(request: Request, requests: float) -> None:
         visit.cost += requests
 
 
-async def within_cap(request: Request, submit: Callable[[], Awaitable[Task]]) -> Task:
-    """Submit, unless the caller is a tenant with too many tasks that no worker has taken."""
+async def search_in_turn(request: Request, search: Callable[[], Awaitable[T]]) -> T:
+    """A search may read thousands of tasks. A tenant has one at a time, and pays for its length."""
     tenant: _Tenant | None = request.state.sluicegate_visit.tenant
     if tenant is None:
-        return await submit()
-    async with tenant.room_for_task() as untaken:
-        if (task := await submit()).created:
-            untaken.add(task)
-        return task
+        return await search()
+    async with tenant.searching:
+        await asyncio.sleep(tenant.requests.take(0, taken=1))
+        began = time.monotonic()
+        try:
+            return await search()
+        finally:
+            seconds = max(time.monotonic() - began - _FREE_SEARCH_SECONDS, 0)
+            tenant.requests.charge(
+                seconds / tenant.caps.search_share * tenant.caps.requests_per_second
+            )
+
+
+@asynccontextmanager
+async def starting_task(request: Request) -> AsyncIterator[set[Task]]:
+    """Refuse a tenant with too many tasks that no worker has taken. Add the new one to the set."""
+    tenant: _Tenant | None = request.state.sluicegate_visit.tenant
+    async with tenant.room_for_task() if tenant else nullcontext(set[Task]()) as untaken:
+        yield untaken

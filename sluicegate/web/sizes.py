@@ -105,11 +105,11 @@ def _check_body(request: Request, body: bytes) -> None:
         raise BadInput("the body cannot be multipart; send JSON, or a form that is URL-encoded")
     if not json.detect_encoding(body).startswith("utf-8"):
         raise BadInput("the body must be UTF-8")
-    # Whatever its type is said to be, since the codec's routes do not look at that.
-    if body.removeprefix(BOM_UTF8).lstrip().startswith((b"{", b"[")):
-        _check_json(request, body)
     if "urlencoded" in kind:
         _check_form(request, body)
+    # Whatever else its type is said to be, since the codec's routes do not look at that.
+    elif body.removeprefix(BOM_UTF8).lstrip().startswith((b"{", b"[")):
+        _check_json(request, body)
 
 
 def _charge_values(request: Request, values: int, what: str) -> None:

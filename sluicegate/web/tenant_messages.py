@@ -50,11 +50,12 @@ _WAITS: dict[Reason, str] = {
 
 
 def error_for_tenant(error: TaskError) -> TaskError:
-    """A handler's own code, which is often the provider's, becomes `job_failed`."""
+    """A handler's own code, which is often the provider's, becomes `handler_error`."""
     if error.code in _FROM_THE_POLICY:
         return error
-    code = error.code if error.code in _ERRORS else ErrorCode.JOB_FAILED
-    return TaskError(code=code, message=_ERRORS[code])
+    if error.code not in _ERRORS:
+        return TaskError(code="handler_error", message=_ERRORS[ErrorCode.JOB_FAILED])
+    return TaskError(code=error.code, message=_ERRORS[error.code])
 
 
 def wait_for_tenant(reason: Reason) -> tuple[Reason, str]:

@@ -4,10 +4,20 @@ from decimal import Decimal
 
 import pytest
 from temporalio.client import WorkflowHandle
+from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate import BadInput, MayPayTwice, Status
+from sluicegate import BadInput, MayPayTwice, Status, Unconfirmed
 from sluicegate.testing import Fault, until
-from tests.tasks import acme, all_succeed, outcomes, reaches, settles, submit, submit_each
+from tests.tasks import (
+    acme,
+    all_succeed,
+    outcomes,
+    reaches,
+    settles,
+    submit,
+    submit_each,
+    waits_for,
+)
 
 
 async def previewed(client, action, count, **filters):
@@ -160,3 +170,53 @@ async def test_a_task_that_no_longer_fits_the_filter_is_left_alone(deploy, provi
     await until(has_moved)
 
     assert await changed(client, preview, priority=3) == ["stays"]
+
+
+async def test_a_change_that_is_applied_again_does_not_undo_a_later_one(deploy, provider):
+    client = await deploy(acme(provider))
+    [task] = await submit_each(client, "a", delay="1h")
+    preview = await previewed(client, "change", 1)
+    assert await changed(client, preview, priority=5) == ["a"]
+    await until(lambda: _has_priority(task, 5))
+    assert not (await client.change("a", priority=5)).changed
+    await client.change("a", priority=9)
+    await until(lambda: _has_priority(task, 9))
+
+    assert await changed(client, preview, priority=5) == []
+
+
+async def lost(*_, **__):
+    raise RPCError("the connection broke", RPCStatusCode.UNAVAILABLE, b"")
+
+
+async def test_a_cancel_that_fails_midway_says_so_and_lifts_nobodys_pause(
+    deploy, provider, monkeypatch
+):
+    client = await deploy(acme(provider))
+    await client.pause("acme")
+    [task] = await submit_each(client, "a")
+    await task.pause()
+    await client.resume("acme")
+    preview = await previewed(client, "cancel", 1)
+    monkeypatch.setattr(WorkflowHandle, "cancel", lost)
+
+    with pytest.raises(Unconfirmed, match="cancel it again, or resume it"):
+        await changed(client, preview)
+
+    await waits_for(client, task, "task_paused")
+    assert (await client.changes())[0].after == "canceled (not confirmed)"
+
+
+async def test_an_erase_that_fails_midway_says_so_and_is_logged(deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+    await all_succeed([await submit(client, name) for name in "ab"])
+    preview = await previewed(client, "erase", 2)
+    with pytest.raises(BadInput, match="id_prefix: it is empty"):
+        await anext(client.erase_many(id_prefix=""))
+    monkeypatch.setattr(client.deployment, "delete", lost)
+
+    with pytest.raises(Unconfirmed, match="2 more tasks may be erased"):
+        await changed(client, preview)
+
+    [entry] = await client.changes()
+    assert (entry.before, entry.after) == ("2 tasks", "erased (not confirmed)")

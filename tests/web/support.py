@@ -17,7 +17,7 @@ FOR_TENANTS = {
     *("pause_task", "resume_task", "erase", "usage", "budgets", "openapi"),
 }
 """The API's operations that a tenant may call."""
-AMPLE = TenantCaps(1000, 1000, 1000, 1000)
+AMPLE = TenantCaps(1000, 1000, 1000, 1000, 1000)
 """Caps that no test meets unless it means to."""
 
 

@@ -98,6 +98,46 @@ async def test_a_tenant_that_sends_one_request_at_a_time_is_slowed_but_not_refus
     assert time.monotonic() - began >= (28 - 4 * 5) / 4
 
 
+async def test_a_tenants_searches_go_one_at_a_time_and_are_charged_by_their_length(
+    web, deploy, provider, monkeypatch
+):
+    client = await deploy(config(provider))
+    site, running, most = await capped(web, client, search_share=0.2), set(), 0
+
+    async def slow(**_):
+        nonlocal most
+        running.add(asyncio.current_task())
+        most = max(most, len(running))
+        await asyncio.sleep(0.4)
+        running.remove(asyncio.current_task())
+        return []
+
+    monkeypatch.setattr(client, "usage", slow)
+    http = site.http("tenant:t1")
+    replies = await asyncio.gather(*(http.get("/v1/usage") for _ in range(10)))
+
+    assert (most, {reply.status_code for reply in replies}) == (1, {200, 429})
+    ok(await site.http("tenant:t2").get("/v1/usage"))
+
+
+async def test_a_form_counts_against_its_tenant_before_it_is_read(web, deploy, provider):
+    site = await capped(web, await deploy(config(provider)), changes_per_second=0.01)
+    http, form = site.http("tenant:t1"), {"value": "1" * 40_000}
+    replies = [await http.post("/limits/rate?provider=acme", data=form) for _ in range(2)]
+    assert replies[1].status_code == 429
+
+
+async def test_retries_that_no_worker_has_taken_are_capped(web, deploy, provider):
+    client = await deploy(config(provider))
+    for id in "ab":
+        await (await client.for_tenant("t1").submit("ocr", {"fail": True}, id=id)).wait()
+    await deploy.workers.aclose()
+    http = (await capped(web, client, untaken_tasks=1)).http("tenant:t1")
+
+    ok(await http.post("/v1/tasks/a/retry"))
+    assert refusal(await http.post("/v1/tasks/b/retry")) == TOO_MANY
+
+
 async def test_a_large_body_counts_as_many_requests(web, deploy, provider):
     site = await capped(web, await deploy(config(provider)), requests_per_second=1)
     http = site.http("tenant:t1")

@@ -91,6 +91,23 @@ async def test_the_api_previews_and_then_changes_only_that(web, deploy, provider
     assert provider.log.jobs_per_name() == {"seen": 2, "later": 1}
 
 
+async def test_a_confirmed_cancel_takes_a_task_that_was_only_changed_meanwhile(
+    web, deploy, provider
+):
+    client = await deploy(acme(provider))
+    http = (await web(client)).operator
+    [task] = await submit_each(client, "a", delay="1h")
+    form = await confirming(http, "/many/cancel", "Cancel 1 task")
+    await client.change("a", priority=2)
+    await submit(client, "later", delay="1h")
+    await shows(http, "/tasks", "priority 2", "later")
+
+    assert "Canceled 1 task." in words(await http.post("/many/cancel", data=form))
+
+    assert (await task.wait()).status is Status.CANCELED
+    assert (await client.get("later")).status is Status.PENDING_SUBMIT
+
+
 async def test_a_pause_form_wants_a_unit_and_leaves_a_longer_pause(web, deploy, provider):
     client = await deploy(acme(provider))
     http, path = (await web(client)).operator, "/providers/acme/pause"

@@ -108,7 +108,7 @@ async def test_no_reply_or_page_shows_a_tenant_what_is_ours(web, deploy, make_pr
     waiting = await own.submit("ocr", id="waiting", account=min(accounts))
     await waits_for(own, waiting, "account_concurrency")
     await waits_for(own, own.task("hold"), "policy")
-    codes = {"fail": "job_failed", "reject": "policy_rejected", "full": "backlog_full"}
+    codes = {"fail": "handler_error", "reject": "policy_rejected", "full": "backlog_full"}
     for id in ("succeed", *codes):
         await own.task(id).wait()
 

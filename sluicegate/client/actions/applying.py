@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionDescription
 
-from sluicegate.client.actions.preview import Preview, Seen, stage
+from sluicegate.client.actions.preview import Preview, Seen
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.logbook import new_entry, record, sending
 from sluicegate.client.pressure import BackPressure
@@ -19,7 +19,6 @@ from sluicegate.model.filters import describes
 from sluicegate.model.records import TaskSummary
 from sluicegate.store.changes import with_ids
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.missing import describe
 from sluicegate.store.tasks import describe_task, read_summary
 
 if TYPE_CHECKING:
@@ -119,7 +118,7 @@ async def _attempt(actor: Actor, action: TaskAction, preview: Preview, seen: See
             task = await read_summary(deployment, run)
             # The index may have been behind, so the filters are checked again.
             wanted = describes((preview.filters or {}) | {"status": [task.status]}, task)
-            if not (wanted and await _is_as_seen(deployment, seen, run, task)):
+            if not (wanted and await _is_as_seen(deployment, action, seen, run, task)):
                 raise MovedOn(id, task.status)
         action.check(task)
         target = Target(run, task, seen.run_id is not None, preview.filters is not None)
@@ -133,19 +132,14 @@ async def _attempt(actor: Actor, action: TaskAction, preview: Preview, seen: See
 
 
 async def _is_as_seen(
-    deployment: Deployment, seen: Seen, run: WorkflowExecutionDescription, task: TaskSummary
+    deployment: Deployment,
+    action: TaskAction,
+    seen: Seen,
+    run: WorkflowExecutionDescription,
+    task: TaskSummary,
 ) -> bool:
     if seen.status is None:
         return True
-    ending = run.raw_description.workflow_extended_info.cancel_requested and not task.status.final
-    if ending or stage(task.status) is not stage(seen.status):
+    if run.raw_description.workflow_extended_info.cancel_requested and not task.status.final:
         return False
-    if run.run_id == seen.run_id:
-        return True
-    # A waiting task goes on in a new run when it is changed, and is still the one that was seen.
-    earlier = None if task.status.final else await describe(deployment.task(seen.id, seen.run_id))
-    return (
-        earlier is not None
-        and earlier.status is WorkflowExecutionStatus.CONTINUED_AS_NEW
-        and earlier.raw_info.first_run_id == run.raw_info.first_run_id
-    )
+    return await Seen(seen.id, run.run_id, task.status).is_among({seen.digest}, deployment, action)

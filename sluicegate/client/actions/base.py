@@ -17,6 +17,7 @@ from sluicegate.model.reports import Change
 if TYPE_CHECKING:
     from sluicegate.client.client import Client
 
+
 Role = Literal["operator", "reader", "tenant"]
 
 
@@ -81,6 +82,8 @@ class TaskAction(Action):
     """What a person should know before confirming."""
     buys: ClassVar[bool] = False
     """Each task may then be paid for, so a preview has the price."""
+    follows_changes: ClassVar[bool] = False
+    """A waiting task that was changed since its preview, as by a fallback, is still meant."""
     forgets: ClassVar[bool] = False
     """The tasks are gone afterwards, so the log of changes must not name their owners."""
     single: ClassVar[tuple[str, ...]] = ()

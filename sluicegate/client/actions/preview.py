@@ -7,7 +7,7 @@ import base64
 import hashlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -22,6 +22,7 @@ from sluicegate.model.errors import BadInput, ConfigError, InvalidTask
 from sluicegate.model.filters import Filters, check_filters, describes, statuses_of
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage, total
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.queries import all_tasks, at
 from sluicegate.store.tasks import describe_task, read_request, read_summary
@@ -54,6 +55,31 @@ class Seen(NamedTuple):
     def digest(self) -> bytes:
         state = f"{self.run_id} {self.status and stage(self.status)}"
         return hashlib.blake2b(state.encode(), digest_size=_DIGEST_BYTES).digest()
+
+    async def is_among(
+        self,
+        digests: Container[bytes],
+        deployment: Deployment,
+        action: TaskAction | type[TaskAction],
+    ) -> bool:
+        """Whether the task was seen in this state before, by the digests of those that were."""
+        state = self
+        while state.digest not in digests:
+            if not (action.follows_changes and self.status is Status.PENDING_SUBMIT):
+                return False
+            # A waiting task goes on in a new run when it is changed.
+            earlier = ""
+            with unless_missing():
+                first = await anext(
+                    deployment.task(self.id, state.run_id).fetch_history_events(page_size=1)
+                )
+                earlier = (
+                    first.workflow_execution_started_event_attributes.continued_execution_run_id
+                )
+            if not earlier:
+                return False
+            state = state._replace(run_id=earlier)
+        return True
 
 
 def stage(status: Status) -> Status:
@@ -126,7 +152,11 @@ class Confirmation(NamedTuple):
             now = await by_filter(client, action, self.filters or {})
         else:
             now = await by_id(client, action, id)
-        return replace(now, tasks=[task for task in now.tasks if task.digest in self.digests])
+        with reaching_temporal():
+            kept = [
+                t for t in now.tasks if await t.is_among(self.digests, client.deployment, action)
+            ]
+        return replace(now, tasks=kept)
 
 
 async def by_id(client: Client, action: type[TaskAction], id: str) -> Preview:
@@ -138,6 +168,8 @@ async def by_id(client: Client, action: type[TaskAction], id: str) -> Preview:
 
 async def by_filter(client: Client, action: type[TaskAction], given: Mapping[str, Any]) -> Preview:
     """All tasks are read before any is changed, since changes reorder the pages of a list."""
+    if given.get("id_prefix") == "":  # An unset variable must not widen a change to every task.
+        raise BadInput("id_prefix: it is empty")
     filters = check_filters(given, client.config.timezone)
     filters["status"] = statuses = action.statuses(statuses_of(filters))
     deployment, began, found = client.deployment, time.time(), dict[str, Seen]()

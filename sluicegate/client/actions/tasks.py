@@ -12,8 +12,18 @@ from sluicegate.client.actions.arguments import Priority
 from sluicegate.client.actions.base import Actor, TaskAction
 from sluicegate.client.actions.preview import Preview
 from sluicegate.client.connection import awaiting_worker, require_worker
-from sluicegate.model.errors import BadInput, MayPayTwice, Unchanged, unknown_name
+from sluicegate.client.logbook import NOT_CONFIRMED, new_entry, record
+from sluicegate.model.errors import (
+    BadInput,
+    MayPayTwice,
+    Unavailable,
+    Unchanged,
+    Unconfirmed,
+    unknown_name,
+)
 from sluicegate.model.records import LONGEST_JOB_ID, Name, Status, TaskSummary
+from sluicegate.model.units import counted
+from sluicegate.store.changes import with_ids
 from sluicegate.store.changing import change_task
 from sluicegate.store.shapes import Change
 from sluicegate.store.tasks import read_life, read_request
@@ -130,7 +140,8 @@ class ChangeTask(TaskAction):
             new = handlers.moved(client.catalog, old, began, self.handler, self.account)
         if self.priority is not None:
             new = new.model_copy(update={"priority": self.priority})
-        change = Change.between(old, new)
+        if not (change := Change.between(old, new)).fields:
+            raise Unchanged(f"{task.id} had {self.describe()} already")
         async with awaiting_worker(deployment):
             if not await change_task(deployment, task.id, change):
                 raise BadInput(f"task {task.id!r} has a job or has moved on, so it was not changed")
@@ -138,7 +149,7 @@ class ChangeTask(TaskAction):
             f"{name} {_or_none(getattr(old, name))} → {_or_none(value)}"
             for name, value in change.fields.items()
         )
-        return f"{task.id}: {', '.join(words) or f'it had {self.describe()} already'}"
+        return f"{task.id}: {', '.join(words)}"
 
 
 class _Steering(TaskAction):
@@ -172,7 +183,7 @@ class ResumeTask(_Steering):
 
     async def change(self, actor: Actor, target: Target) -> str:
         await steering.resume(actor.client.deployment, target.task.id, by_tenant=actor.is_tenant)
-        return f"Resumed {target.task.id}"
+        return f"Resumed {target.task.id}, if it was paused"
 
 
 class Cancel(_Steering):
@@ -180,6 +191,7 @@ class Cancel(_Steering):
 
     name, done = "cancel", "canceled"
     takes, usual = _UNFINISHED, _WAITING
+    follows_changes = True
     warning = "A waiting task ends unsent. A job that runs is canceled, if its provider allows."
     single = ("only",)
 
@@ -190,7 +202,9 @@ class Cancel(_Steering):
         task, only = target.task, self.takes if self.only is None else self.only
         if target.confirmed:
             only = [task.status]
-        if not await steering.cancel(actor.client.deployment, target.run, task, only):
+        if not await steering.cancel(
+            actor.client.deployment, target.run, task, only, by_tenant=actor.is_tenant
+        ):
             raise Unchanged(f"{task.id} has moved on, and was not canceled")
         return f"Canceled {task.id}"
 
@@ -208,9 +222,23 @@ class Erase(TaskAction):
     )
 
     async def change_all(self, actor: Actor, preview: Preview) -> AsyncGenerator[Outcome, None]:
+        deployment, deleting = actor.client.deployment, set[str]()
         runs = {task.id: task.run_id for task in preview.tasks}
-        async for id, refusal in erasing.erase(actor.client.deployment, runs):
-            yield Outcome.refused(id, refusal) if refusal else Outcome(id, True, f"Erased {id}")
+        try:
+            async for id, refusal in erasing.erase(deployment, runs, deleting):
+                yield Outcome.refused(id, refusal) if refusal else Outcome(id, True, f"Erased {id}")
+        except Unavailable as error:
+            if not deleting:
+                raise
+            more = counted(len(deleting), "more task")
+            raise Unconfirmed(
+                f"{error}; {more} may be erased or half erased, so repeat this"
+            ) from error
+        finally:
+            if deleting:
+                before, after = counted(len(deleting), "task"), f"{self.done} {NOT_CONFIRMED}"
+                entry = new_entry(actor.name, self.name, before=before, after=after)
+                await record(deployment, with_ids([entry]))
 
 
 TASK_ACTIONS: dict[str, type[TaskAction]] = {

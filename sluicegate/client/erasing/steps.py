@@ -19,11 +19,12 @@ _AT_ONCE = 40
 
 
 async def erase(
-    deployment: Deployment, seen: Mapping[str, str | None]
+    deployment: Deployment, seen: Mapping[str, str | None], deleting: set[str]
 ) -> AsyncIterator[tuple[str, BadInput | None]]:
     """Yield each id with the reason why it is left alone, or with None once it is gone.
 
     `seen` gives the run that each task was seen in, if any. A task with a later one is left alone.
+    `deleting` has the ids whose deletion has begun and that have not been yielded yet.
     """
     ids = list(seen)
     batches: list[tuple[list[Footprint], list[Run]]] = []
@@ -36,16 +37,18 @@ async def erase(
             for refusal in refusals.items():
                 yield refusal
             if tasks:
-                batches.append((tasks, await _delete(deployment, tasks, admissions)))
+                batches.append((tasks, await _delete(deployment, tasks, admissions, deleting)))
         # Temporal takes a while to delete a run, so all are asked for before any is waited for.
         for tasks, runs in batches:
             await _until_gone(deployment, runs)
             for task in tasks:
-                yield task.id, await _unless_retried(deployment, task)
+                refused = await _unless_retried(deployment, task)
+                deleting.remove(task.id)
+                yield task.id, refused
 
 
 async def _delete(
-    deployment: Deployment, tasks: list[Footprint], admissions: Admissions
+    deployment: Deployment, tasks: list[Footprint], admissions: Admissions, deleting: set[str]
 ) -> list[Run]:
     quoting = await admissions.quoting(tasks)
     await _leave_receipts(deployment, tasks)
@@ -54,6 +57,7 @@ async def _delete(
         for run in runs:
             await deployment.delete(*run)
 
+    deleting.update(task.id for task in tasks)
     await one_by_one(quoting)
     await asyncio.gather(*(one_by_one(task.runs) for task in tasks))
     return [*quoting, *(run for task in tasks for run in task.runs)]

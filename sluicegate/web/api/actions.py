@@ -11,6 +11,7 @@ from pydantic import BaseModel, create_model
 from sluicegate.client.actions import tasks
 from sluicegate.client.actions.base import Action, Control, TaskAction
 from sluicegate.client.actions.controls import CONTROLS
+from sluicegate.model.errors import Unavailable, Unconfirmed
 from sluicegate.model.records import Record
 from sluicegate.model.reports import Change
 from sluicegate.web.acting import Acting
@@ -94,13 +95,14 @@ def add_route(
 def _add_for_one_task(kind: type[TaskAction]) -> None:
     reply = _REPLIES.get(kind, Said)
 
-    async def handle(
-        id: str, request: Request, client: WholeClient, view: View, caller: Anyone, body: Any = None
-    ) -> object:
+    async def handle(id: str, request: Request, view: View, body: Any = None) -> object:
         action = kind.parse(given(body))
-        outcome = await (await Acting.begin(client, caller, kind, id)).apply(action)
+        outcome = await (await Acting.begin(request, kind, id)).apply(action)
         if reply is Record:
-            return await seen_by(request, await view.get(id))
+            try:
+                return await seen_by(request, await view.get(id))
+            except Unavailable as error:  # That would say that nothing has changed.
+                raise Unconfirmed(f"{outcome.message}, but cannot be read: {error}") from error
         return reply and {"message": outcome.message, kind.done: outcome.changed}
 
     taken = any(kind.name == control.name for control in CONTROLS)

@@ -1,5 +1,6 @@
 """Routes that report on limits and usage."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -11,6 +12,7 @@ from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, UsageRo
 from sluicegate.web.api import queries
 from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.auth import Anyone, OperatorOrReader
+from sluicegate.web.caps import search_in_turn
 from sluicegate.web.hiding import seen_by
 from sluicegate.web.tenants import check_query
 
@@ -42,7 +44,7 @@ async def usage(
     """Add up the jobs submitted in a time, with a row for each group."""
     asked = {name: value for name, value in query if value is not None}
     await check_query(client, caller, asked)
-    return await seen_by(request, await view.usage(**asked))
+    return await seen_by(request, await search_in_turn(request, partial(view.usage, **asked)))
 
 
 @router.get("/budgets")

@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, PlainValidator, StrictInt
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, PlainValidator
 from pydantic_core import CoreSchema
 
+from sluicegate.client.actions.arguments import Priority
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.times import parse_time
 
@@ -17,7 +18,6 @@ def _time(value: object) -> object:
 
 
 Time = Annotated[datetime, PlainValidator(_time, json_schema_input_type=datetime)]
-Priority = Annotated[StrictInt, Field(ge=-(2**63), lt=2**63)]
 
 
 def _without_defaults(schema: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from sluicegate.model.reports import Explanation
 from sluicegate.web.api import queries, shapes
 from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.auth import Anyone, OperatorOrTenant
-from sluicegate.web.caps import within_cap
+from sluicegate.web.caps import search_in_turn, starting_task
 from sluicegate.web.hiding import seen_by
 from sluicegate.web.tenants import check_query, submitting
 
@@ -33,9 +33,11 @@ async def submit(
     caller: OperatorOrTenant,
 ) -> Record:
     """Create a task. With an `id`, the request is safe to repeat."""
-    start = partial(view.submit, body.handler, body.params, **body.arguments("handler", "params"))
     with submitting(client, caller, body):
-        task = await within_cap(request, start)
+        async with starting_task(request) as untaken:
+            options = body.arguments("handler", "params")
+            if (task := await view.submit(body.handler, body.params, **options)).created:
+                untaken.add(task)
     response.status_code = 201 if task.created else 200
     return await seen_by(request, await task.get())
 
@@ -50,16 +52,24 @@ async def page(
 ) -> TaskPage:
     """List tasks: the unfinished first, then the latest to end."""
     await check_query(client, caller, query.arguments())
-    return await seen_by(request, await view.page(**query.arguments()))
+    return await seen_by(
+        request, await search_in_turn(request, partial(view.page, **query.arguments()))
+    )
 
 
 @router.get("/count")
 async def count(
-    query: Annotated[queries.Filter, Query()], client: WholeClient, view: View, caller: Anyone
+    query: Annotated[queries.Filter, Query()],
+    request: Request,
+    client: WholeClient,
+    view: View,
+    caller: Anyone,
 ) -> shapes.Counted:
     """Count tasks."""
     await check_query(client, caller, query.arguments())
-    return shapes.Counted(count=await view.count(**query.arguments()))
+    return shapes.Counted(
+        count=await search_in_turn(request, partial(view.count, **query.arguments()))
+    )
 
 
 @router.get(_TASK)

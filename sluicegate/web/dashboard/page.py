@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
@@ -14,13 +15,15 @@ from starlette.exceptions import HTTPException
 from temporalio.service import RPCError
 
 from sluicegate.client import Client, TenantClient
+from sluicegate.client.actions.base import Role
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.records import Record
 from sluicegate.model.reports import DeploymentStatus
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
 from sluicegate.web import errors
-from sluicegate.web.auth import Caller, Role, Tokens, one_of
+from sluicegate.web.auth import Caller, Tokens, identify, one_of
+from sluicegate.web.caps import search_in_turn
 from sluicegate.web.dashboard import assets, charts, gauges
 from sluicegate.web.dashboard.formats import FILTERS
 from sluicegate.web.dashboard.gauges import Gauge, Owner
@@ -112,6 +115,12 @@ class Page:
         reading = await self.monitor.readings.read((self._tenant, key), ask, every, wait=wait)
         return self._shown(reading)
 
+    async def search(
+        self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
+    ) -> T | None:
+        """As `read`, for a question that may read many tasks."""
+        return await self.read(key, partial(search_in_turn, self.request, ask), every, wait=wait)
+
     async def status(self) -> DeploymentStatus | None:
         return await self.seen(self._shown(await self.monitor.status()))
 
@@ -197,6 +206,8 @@ class PageRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             try:
+                if self.path != "/sign-in":  # FastAPI reads a form before it asks who calls.
+                    await identify(request)
                 return await handler(request)
             except (*EXPECTED, RequestValidationError, HTTPException) as error:
                 code, problem = errors.describe(error, request)

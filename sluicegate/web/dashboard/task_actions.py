@@ -53,12 +53,13 @@ def for_filters(page: Page, typed: dict[str, str]) -> list[type[TaskAction]]:
 
 @router.get("/tasks/{id:segment}/{action}")
 async def form_for_one(page: OwnerPage, id: str, action: str) -> Response:
-    return await _form(page, await (await _acting(page, action, id)).preview(), id=id)
+    acting = await Acting.begin(page.request, _kind(action), id)
+    return await _form(page, await acting.preview(), id=id)
 
 
 @router.post("/tasks/{id:segment}/{action}")
 async def act_on_one(page: OwnerPage, id: str, action: str) -> Response:
-    acting = await _acting(page, action, id)
+    acting = await Acting.begin(page.request, _kind(action), id)
     try:
         outcome = await acting.apply(*await _answers(page, acting.kind))
         if not outcome.changed:
@@ -95,11 +96,6 @@ def _kind(name: str) -> type[TaskAction]:
     if name not in TASK_ACTIONS:
         raise HTTPException(404)
     return TASK_ACTIONS[name]
-
-
-async def _acting(page: Page, name: str, id: str) -> Acting:
-    assert page.caller is not None
-    return await Acting.begin(page.client, page.caller, _kind(name), id)
 
 
 async def _answers(page: Page, kind: type[TaskAction]) -> tuple[TaskAction, Confirmation]:

@@ -18,12 +18,12 @@ async def tasks(page: AnyPage, typed: Typed, cursor: str | None = None) -> Respo
     await page.check_query(typed)
     view, key = page.view, tuple(typed.items())
     found, count = await asyncio.gather(
-        page.read(
+        page.search(
             ("tasks", key, cursor),
             lambda: view.page(limit=ROWS, cursor=cursor, **filters.parse(typed)),
             every=3,
         ),
-        page.read(("count", key), lambda: view.count(**filters.parse(typed)), every=6),
+        page.search(("count", key), lambda: view.count(**filters.parse(typed)), every=6),
     )
     return page.render(
         "tasks.html",

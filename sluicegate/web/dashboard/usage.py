@@ -90,7 +90,7 @@ async def _read(page: Page, asked: Asked, *, wait: bool = False) -> list[UsageRo
         by: list[UsageKey] = ["day", "tenant"]
         return await page.view.usage(by=by, since=since, tenant=tenant, provider=provider)
 
-    found = await page.read(("usage", since, tenant, provider), ask, every=30, wait=wait)
+    found = await page.search(("usage", since, tenant, provider), ask, every=30, wait=wait)
     return await page.seen(found)
 
 
