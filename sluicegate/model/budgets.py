@@ -51,8 +51,8 @@ class Period(NamedTuple):
 
 def lay_over(new: tuple[R, ...], old: Iterable[R] | None) -> tuple[R, ...]:
     """New rates or budgets, and those of the old that have another unit or span."""
-    changed = {rule[1:] for rule in new}
-    return (*new, *(rule for rule in old or () if rule[1:] not in changed))
+    kept = [rule for rule in old or () if all(rule[1:] != each[1:] for each in new)]
+    return new + tuple(kept)
 
 
 def parse_budget(value: object, *, typed: bool = False) -> tuple[Budget, ...]:

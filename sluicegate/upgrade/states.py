@@ -95,9 +95,10 @@ def ledger_after(events: Sequence[Event]) -> LedgerState:
                 ledger.lend(_BORROW.validate_python(borrow))
             case Event("message", name, args):
                 apply_order(ledger, name, _arguments(name, args))
+                # Its counts are the best there are, since they reach back past retention.
+                ledger.state.budgets.spending.due.clear()
     # Room that was set aside for a provider stays so until that provider borrows again.
     state = ledger.state
-    state.budgets.spending.due.clear()
     offers = [(p, t) for t, use in state.tenants.items() for p in {*use.held, *use.offered}]
     state.unacknowledged, state.offers = dict(enumerate(sorted(offers), 1)), len(offers)
     return state

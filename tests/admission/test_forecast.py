@@ -124,3 +124,23 @@ def test_the_ledger_gives_its_tenants_in_pages():
     ledger = Rig(tenants={name: TenantTerms(quota=1) for name in "ace"}).ledger
     pages = (ledger.statuses("bd", START, after, most=2) for after in ("", "b", "d"))
     assert [[tenant.name for tenant in page] for page in pages] == [["a", "b"], ["c", "d"], ["e"]]
+
+
+def test_an_estimate_allows_for_a_full_quota_or_says_that_it_cannot_tell():
+    rig = Rig(rate="5/s", tenants={"t": TenantTerms(quota=1)})
+    *_, last = rig.ask_many("t", 6, tenant="t")
+    [first] = rig.grants()
+    rig.settle(first)
+    rig.grants()
+    assert standing(rig.core, last, rig.now).wait is None
+    assert provider_status(rig.core, rig.now).drained_at is None
+
+    rig.now += 30
+    rig.tell(Release(first.id, job_seconds=30))
+    rig.settle(*rig.grants())
+    rig.grants()
+
+    assert standing(rig.core, last, rig.now).wait == 4 * 30
+    assert provider_status(rig.core, rig.now).drained_at.timestamp() == pytest.approx(
+        rig.now + 120, abs=1
+    )

@@ -1,29 +1,35 @@
 """Rate, slots, pause and `max_waiting`, in named cases."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from sluicegate.admission.explain import standing
 from sluicegate.admission.journal import WRITE_INTERVAL
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import (
     Configure,
     Limits,
     Need,
+    NotReady,
     Outcome,
     Pause,
     Release,
     Resume,
     Sent,
     SetAccount,
+    SetBudget,
     SetRate,
     Settle,
     Slack,
     Withdraw,
 )
 from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.admission.terms import Layers
+from sluicegate.model.budgets import parse_budget
 from sluicegate.model.units import parse_rate
-from tests.admission.rig import FILE, START, Rig, names
+from tests.admission.rig import FILE, START, Rig, names, set_plans
 
 
 def starts(grants):
@@ -156,18 +162,133 @@ def test_tasks_without_an_account_or_tenant_take_no_part_in_those_limits():
     assert len(rig.grants()) == 3
 
 
-def test_a_job_that_outlives_its_task_keeps_the_accounts_slot_only():
-    rig = Rig(accounts={"*": 1}, tenants={"a": TenantTerms(quota=1)})
+def test_a_job_that_outlives_its_task_keeps_its_slot_and_its_tenants_share_of_the_slots():
+    rig = Rig(accounts={"x": 1, "y": 1}, tenants={"a": TenantTerms(quota=1)})
     rig.ask("cancelled", "a", "x")
-    rig.ask("same account", "a", "x")
-    rig.ask("other account", "a", "y")
+    waiting = [rig.ask(f"account {account}", "a", account) for account in "xy"]
+    rig.ask("no limit", "a", "z")
     [cancelled] = rig.grants()
     rig.settle(cancelled)
     rig.tell(Release(cancelled.id, job=False))
 
-    assert names(rig.serve()) == ["other account"]
+    assert names(rig.serve()) == ["no limit"]
+    rig.carry_over()
+    assert (rig.grants(), standing(rig.core, waiting[1], rig.now).reason) == ([], "tenant_quota")
+    set_plans(rig.ledger, {"a": TenantTerms(quota=2)})
+    assert names(rig.serve()) == ["account y"]
     rig.tell(Release(cancelled.id, tenant=False))
-    assert names(rig.serve()) == ["same account"]
+    assert names(rig.serve()) == ["account x"]
+
+
+def test_a_tenant_whose_tasks_time_out_leaves_the_other_slots_free():
+    rig = Rig(concurrency=4, tenants={"a": TenantTerms(quota=1)})
+    rig.ask_many("a", 6, tenant="a")
+    while grants := rig.grants():
+        for grant in grants:
+            rig.settle(grant)
+            rig.tell(Release(grant.id, job=False))
+    rig.ask_many("other", 6)
+
+    assert names(rig.grants()) == ["other0", "other1", "other2"]
+
+
+@pytest.mark.parametrize(
+    ("orders", "in_force"),
+    [
+        ([("1/s", False)], "1/s, 100/day"),
+        ([("1/s", False), ("9/min", False)], "9/min, 1/s, 100/day"),
+        ([("1/s", True), ("9/min", False)], "9/min, 1/s"),
+        ([("1/s", True), (None, False)], "5/s, 100/day"),
+    ],
+)
+def test_a_change_replaces_only_the_rate_with_its_unit_and_span(orders, in_force):
+    rig = Rig(rate=["5/s", "100/day"])
+
+    rig.tell(*(SetRate(rate and parse_rate(rate), replace=whole) for rate, whole in orders))
+
+    assert rig.core.limits.windows("") == parse_rate(in_force)
+
+
+def test_a_change_replaces_only_the_budget_with_its_unit_and_period():
+    file, new = parse_budget("9 usd/day, 90 usd/month"), parse_budget("5 usd/day")
+    rig = Rig(budget=file, account_budgets={"*": file}, tenants={"*": TenantTerms(budget=file)})
+
+    for whole, in_force in ((False, new + file[1:]), (True, new)):
+        rig.tell(*(SetBudget(owner, new, replace=whole) for owner in ("", "a")))
+        layers = Layers().changed("operator", {"budget": new}, keep_budgets=not whole)
+        rig.ledger.set_layers({"t": layers})
+
+        assert rig.core.limits.budgets("") == rig.core.limits.budgets("a") == in_force
+        assert (rig.ledger.terms("t").budget, rig.core.limits.budgets("b")) == (in_force, file)
+
+
+def test_submits_that_are_slow_to_get_ready_hold_up_nobodys_rate():
+    rig = Rig(rate="2/s")
+    rig.ask_many("slow", 2)
+    slow = rig.grants()
+    rig.ask_many("quick", 100)
+    assert rig.grants() == []
+
+    rig.now += 3
+    rig.tell(*(NotReady(grant.id, grant.term.not_after) for grant in slow))
+    sent = [grant.term.not_before for grant in rig.serve(10)]
+    # They come back while every token is out, and go before the rest of the line.
+    out, terms = rig.grants(), {}
+    while len(terms) < 2:
+        for grant in (each for each in slow if each.id not in terms):
+            if term := rig.core.renew(grant.id, rig.now):
+                terms[grant.id] = term
+                out.append(replace(grant, term=term))
+            else:
+                assert rig.core.waits_for_token(grant.id, rig.now)
+        assert rig.grants() == []
+        for grant in out:
+            rig.finish(grant)
+            sent.append(grant.term.not_before)
+        out = []
+    sent += [grant.term.not_before for grant in rig.serve(10)]
+
+    sent.sort()
+    assert all(third - first >= 1 for first, third in zip(sent, sent[2:], strict=False))
+
+
+def test_a_scarce_token_is_kept_through_a_slow_start():
+    rig = Rig(rate="1/min")
+    rig.ask_many("t", 2)
+    [slow] = rig.grants()
+    rig.now += 3
+
+    rig.tell(NotReady(slow.id, slow.term.not_after))
+
+    assert rig.grants() == []
+    assert rig.core.renew(slow.id, rig.now)
+
+
+@pytest.mark.parametrize("rate", ["10/s", "600/min"])
+def test_sends_are_evenly_spaced_once_a_burst_has_been_refused(rate):
+    rig = Rig(rate=rate)
+    rig.ask_many("t", 100)
+    first, *refused = rig.grants()
+    rig.finish(first)
+    for grant in refused:
+        rig.finish(grant, Outcome.THROTTLED)
+
+    gaps = [later - earlier for earlier, later in pairwise(starts(rig.serve(40)))]
+
+    assert 0.1 < min(gaps) <= max(gaps) < 0.11
+
+
+def test_a_provider_with_the_most_jobs_says_so_and_still_grants_a_resend():
+    rig = Rig(concurrency=100_000)
+    while rig.core.holders.has_room:
+        rig.ask_many(f"{rig.core.state.grants:0>190}", 100)
+        for grant in rig.grants():
+            rig.settle(grant)
+    waiting = rig.ask("waiting")
+    rig.ask("resend", need=Need.RESEND)
+
+    assert names(rig.grants()) == ["resend"]
+    assert "the most that one provider can" in standing(rig.core, waiting, rig.now).message
 
 
 def test_a_resend_keeps_its_slots_and_takes_a_new_token():

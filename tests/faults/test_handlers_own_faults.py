@@ -1,10 +1,12 @@
 """What a handler does wrong costs no second job and holds up no other task."""
 
+import asyncio
+
 import httpx
 import pytest
 from pydantic import BaseModel
 
-from sluicegate import Handler, Running, Status, Submitted
+from sluicegate import Handler, Running, Status, Submitted, Succeeded
 from sluicegate.testing import until
 from tests.tasks import acme, nothing_is_held, reaches, submit
 
@@ -109,3 +111,38 @@ async def test_a_deadline_that_passed_with_every_worker_down_still_gets_its_last
     await deploy(acme(provider))
 
     assert (await task.wait()).status == Status.SUCCEEDED
+
+
+class Polled(Scripted):
+    def __init__(self, poll):
+        self._poll = poll
+
+    async def submit(self, params, ctx):
+        return Submitted("job")
+
+    async def poll(self, job, ctx):
+        return await self._poll()
+
+
+async def test_a_first_poll_that_never_answers_does_not_outlast_the_deadline(deploy):
+    client = await deploy("", [Polled(asyncio.Future)])
+
+    record = await (await submit(client, "x", timeout="4s")).wait(timeout="60s")
+
+    assert (record.status, record.job_id) == (Status.TRACKING_TIMED_OUT, "job")
+
+
+async def test_a_poll_that_raises_a_cancellation_loses_no_job(deploy):
+    answers = [Succeeded("done")]
+
+    async def poll():
+        if len(answers) == 1:
+            answers.append(None)
+            raise asyncio.CancelledError
+        return answers[0]
+
+    client = await deploy("", [Polled(poll)])
+
+    record = await (await submit(client, "x")).wait()
+
+    assert (record.status, record.job_id, record.result) == (Status.SUCCEEDED, "job", "done")

@@ -198,7 +198,10 @@ async def test_a_provider_that_cannot_be_restarted_stops_no_other(deploy, provid
     client = await deploy(config, worker=False)
     names = client.deployment.names
     broken = await client.temporal.start_workflow(
-        "SluicegateAdmission", b"no state", id=names.admission("other"), task_queue="nobody"
+        "SluicegateAdmission",
+        b"no state",
+        id=names.admission("other"),
+        task_queue=names.admission_queue,
     )
     await broken.terminate()
 

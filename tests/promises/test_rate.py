@@ -100,3 +100,35 @@ async def test_a_handler_of_several_requests_is_counted_at_its_last(deploy, make
     await all_succeed(await submit_each(client, ["slow", "quick"]))
 
     assert provider.log.peak_rate() == 1
+
+
+async def test_tasks_that_are_slow_to_prepare_hold_up_nobodys_rate(deploy):
+    ready, prepared, sent = asyncio.Event(), [], []
+
+    class Params(BaseModel):
+        name: str
+
+    class Preparing(Handler[Params]):
+        key, default_rate = "ocr", "2/s"
+
+        async def prepare(self, params, ctx):
+            prepared.append(params.name)
+            if params.name.startswith("slow"):
+                await ready.wait()
+            return params
+
+        async def submit(self, params, ctx):
+            sent.append(time.monotonic())
+            if len(sent) == 4:
+                ready.set()
+            return Succeeded(None)
+
+    client = await deploy("", [Preparing()])
+    tasks = await submit_each(client, ["slow-1", "slow-2"])
+    await until(lambda: len(prepared) == 2)
+    tasks += await submit_each(client, range(10))
+
+    await all_succeed(tasks)
+
+    assert (prepared.count("slow-1"), prepared.count("slow-2")) == (1, 1)
+    assert all(third - first >= 1 for first, third in zip(sent, sent[2:], strict=False))

@@ -16,6 +16,7 @@ from sluicegate.store.shapes import (
     HandOver,
     Plan,
     PolicyOrder,
+    Resumed,
     SubmitOrder,
     TrackOrder,
     Verdict,
@@ -87,7 +88,7 @@ class Task:
     def _call_back(self, call, id, end):
         """Some providers do: late or twice, and now and then with the wrong job."""
         random = Random(f"{self.name} {id}")
-        for _ in range(random.choice((0, 0, 0, 1, 2))):
+        for _ in range(random.choice((0, 0, 1, 2))):
             callback = Callback(mark=call.mark, job_id=random.choice((id, id, None, "made-up")))
             delay = max(0, end - self.world.now + random.choice((-1, 0, 5, 25)) * random.random())
             self.world.after(delay, lambda each: self.life.call_back(each), callback)
@@ -131,6 +132,8 @@ class Life:
             world.after(random.expovariate(0.2), self._pause, random.uniform(0, 8))
         if random.random() < 0.2:
             world.after(random.expovariate(0.3), self._change, random.choice((-1, 0, 2)))
+        if random.random() < 0.1:
+            world.after(random.expovariate(0.1), self._upgrade)
         world.after(0, self._drive)
 
     def _start(self, carried):
@@ -158,6 +161,23 @@ class Life:
     def _change(self, priority):
         if self.m.may_change(self.task.spec.handler, self.task.spec.account):
             self.signal("change", {"priority": priority})
+
+    def _upgrade(self):
+        """Start the run again with its job, as an upgrade does."""
+        m = self.m
+        if not self.closed and m.state in (State.POLLING, State.FINDING):
+            same_life = {
+                "created": m.summary.created_at.timestamp(),
+                "attempt": m.place.ticket.attempt + 1,
+                "earlier": m.job,
+                "resumed": Resumed(plan=m.plan, polls_end=m.polls_end),
+                "cancelled": m.inbox.cancelled,
+            }
+            if m.unconfirmed:
+                self.post(m.unconfirmed)
+            self.lookups = self.polls = None
+            self._start(m.carried.model_copy(update=same_life))
+            self._drive()
 
     def _answer(self, asking, result):
         if asking is self.m:  # or else the run that asked has continued as new
@@ -285,6 +305,9 @@ class Life:
     def _check(self, order):
         m, random, plan = self.m, self.world.random, self.task.plan
         verdict = Verdict(announce=False, plan=plan)
+        if order.plan:
+            m.inbox.result = verdict
+            return
         if random.random() < 0.03:
             verdict = Verdict(announce=False, problem="the handler refuses it")
         if m.state is State.NO_WORKER:

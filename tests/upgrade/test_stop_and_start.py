@@ -14,7 +14,15 @@ import pytest
 from sluicegate import Status
 from sluicegate.testing import Fault, until
 from tests.replay.recordings import cut_to
-from tests.tasks import all_succeed, nothing_is_held, polled_again, reaches, settles, submit
+from tests.tasks import (
+    all_succeed,
+    nothing_is_held,
+    polled_again,
+    reaches,
+    settles,
+    submit,
+    waits_for,
+)
 
 LARGE = 3_000_000
 DELAY = 20
@@ -236,8 +244,8 @@ async def nothing_moves_that_was_held(world, client):
     assert providers["paged"].pause.reason == "for the upgrade"
     assert [window.rate for window in providers["paged"].rate] == ["3/s"]
     assert {tenant.name: tenant.quota for tenant in status.tenants}["t"] == 1
-    assert (await client.why("account-0")).reason == "account_concurrency"
-    assert (await client.why("tenant-0")).reason == "tenant_quota"
+    await waits_for(client, client.task("account-0"), "account_concurrency")
+    await waits_for(client, client.task("tenant-0"), "tenant_quota")
     assert set(world.ocr.log.names) - sent <= {"new", "delayed"}
     assert not world.bulk.log.submits
 

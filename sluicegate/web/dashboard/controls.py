@@ -94,8 +94,10 @@ async def limit(
     value: Field = "",
     reset: Flag = False,
 ) -> Response:
-    typed = {role: name for role, name in asdict(owner).items() if name}
+    typed: dict[str, Any] = {role: name for role, name in asdict(owner).items() if name}
     typed[kind] = None if reset else value
+    if kind in ("rate", "budget"):  # The form shows them all, so one that is left out is to go.
+        typed["replace"] = True
     form = partial(page.render, "limit.html", kind=kind, owner=owner, present=[])
     return await _carry_out(page, _LIMITS[kind], typed, page.url_of(owner), form)
 

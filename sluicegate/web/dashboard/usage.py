@@ -95,7 +95,7 @@ async def _read(
         by: list[UsageKey] = ["day", "tenant"]
         return await page.view.usage(by=by, since=since, tenant=tenant, provider=provider)
 
-    found = await page.read(("usage", since, tenant, provider), ask, every=30, wait=wait)
+    found = await page.search(("usage", since, tenant, provider), ask, every=30, wait=wait)
     if found is None:
         return None, None
     return await page.seen(list(found)), found.whole_since
