@@ -273,7 +273,13 @@ def test_sends_are_evenly_spaced_once_a_burst_has_been_refused(rate):
     for grant in refused:
         rig.finish(grant, Outcome.THROTTLED)
 
-    gaps = [later - earlier for earlier, later in pairwise(starts(rig.serve(40)))]
+    rig.now += 1
+    grants = rig.grants()
+    for sent in range(40):
+        rig.finish(grants[sent])
+        grants += rig.grants()
+
+    gaps = [later - earlier for earlier, later in pairwise(starts(grants))]
 
     assert 0.1 < min(gaps) <= max(gaps) < 0.11
 

@@ -125,9 +125,13 @@ class Polled(Scripted):
 
 
 async def test_a_first_poll_that_never_answers_does_not_outlast_the_deadline(deploy):
-    client = await deploy("", [Polled(asyncio.Future)])
+    over = asyncio.Event()
+    client = await deploy("", [Polled(over.wait)])
 
-    record = await (await submit(client, "x", timeout="4s")).wait(timeout="60s")
+    try:
+        record = await (await submit(client, "x", timeout="4s")).wait(timeout="60s")
+    finally:
+        over.set()  # or the job workflow's poll would keep the worker from stopping
 
     assert (record.status, record.job_id) == (Status.TRACKING_TIMED_OUT, "job")
 
