@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from decimal import Decimal
 from itertools import count
 
 from temporalio import activity
@@ -12,6 +13,7 @@ from benchmarks import core
 from benchmarks.report import Row
 from benchmarks.server import temporal_server
 from sluicegate.activities.delivery import Delivery
+from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.messages import (
     Ask,
     Entry,
@@ -22,12 +24,15 @@ from sluicegate.admission.messages import (
     Release,
     Settle,
     Ticket,
+    Used,
 )
 from sluicegate.admission.state import STATE, AdmissionState
+from sluicegate.model.config import Config
 from sluicegate.store.deployment import Deployment
 from sluicegate.worker import RUNNER
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.controls import ControlsWorkflow
+from sluicegate.workflows.journal import JournalWorkflow
 
 _WAITING = 1000
 
@@ -46,7 +51,7 @@ async def one_workflow(quick: bool) -> AsyncIterator[Row]:
         for grant in grants:
             granted.add(grant.id)
             settle = Settle(grant.id, Outcome.ANSWERED, sent=True, at=time.time())
-            mail += [settle, Release(grant.id), ask()]
+            mail += [settle, Release(grant.id, used=Used(grant.id, {"tasks": Decimal(1)})), ask()]
         await deployment.tell("acme", mail)
         return []
 
@@ -56,8 +61,12 @@ async def one_workflow(quick: bool) -> AsyncIterator[Row]:
         async with Worker(
             temporal,
             task_queue=names.admission_queue,
-            workflows=[AdmissionWorkflow, ControlsWorkflow],
-            activities=[play_tasks, Delivery(deployment).save_controls],
+            workflows=[AdmissionWorkflow, ControlsWorkflow, JournalWorkflow],
+            activities=[
+                play_tasks,
+                Delivery(deployment).save_controls,
+                JournalActivities(deployment, Config()).write,
+            ],
             workflow_runner=RUNNER,
             disable_eager_activity_execution=True,
         ):

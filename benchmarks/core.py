@@ -84,6 +84,8 @@ class Loop:
             elif isinstance(notice, Discard):
                 del self._pages[notice.page]
         admission.acknowledge(list(state.unacknowledged))
+        if batch := state.journal.writing:
+            admission.written(batch.number)
         if borrow := state.loans.borrow:
             admission.lent(borrow.version, ledger.lend(borrow))
         if offers := ledger.state.unacknowledged:

@@ -39,18 +39,26 @@ def purchase(entry: Entry) -> Cost:
 
 def add(amounts: dict[str, Decimal], cost: Cost, sign: int = 1) -> None:
     for unit, amount in cost.items():
-        if total := amounts.pop(unit, ZERO) + sign * amount:
+        before = amounts.pop(unit, ZERO)
+        if total := before + amount if sign > 0 else before - amount:
             amounts[unit] = total
 
 
 def add_dated(books: dict[str, Dated], name: str, quarter: int, cost: Cost, sign: int = 1) -> None:
     """Add to one name's amounts, and keep nothing that comes to zero."""
-    dated = books.setdefault(name, {})
-    add(dated.setdefault(quarter, {}), cost, sign)
-    if not dated[quarter]:
+    if (dated := books.get(name)) is None:
+        dated = books[name] = {}
+    if (amounts := dated.get(quarter)) is None:
+        amounts = dated[quarter] = {}
+    add(amounts, cost, sign)
+    if not amounts:
         del dated[quarter]
-    if not dated:
-        del books[name]
+        if not dated:
+            del books[name]
+
+
+def copy_of(dated: Dated) -> Dated:
+    return {quarter: dict(amounts) for quarter, amounts in dated.items()}
 
 
 def within(dated: Dated, period: Period, unit: str) -> Decimal:

@@ -92,8 +92,8 @@ class Holders:
         if holder.reserved:
             holder.reserved = False
             self._reserve(holder, -1)
-            self._spend(holder.charge, holder.cost)
-            self._state.journal.enter(grant, Estimate(holder.charge, reserved=False))
+            self._spend(charge := holder.charge, holder.cost)
+            self._state.journal.enter(grant, Estimate(charge, reserved=False))
 
     def correct(self, used: Used) -> str:
         """Return the tenant that the ledger must now hear about, if any."""
@@ -108,7 +108,8 @@ class Holders:
             return ""
         change = dict(used.amounts)
         add(change, decode(charge.cost), -1)
-        self._spend(charge, change)
+        if change:
+            self._spend(charge, change)
         self.returned |= any(amount < 0 for amount in change.values())
         # While the grant has its tenant's slot, the news can go with the release of that.
         return "" if holder and holder.tenant else charge.tenant
@@ -146,9 +147,10 @@ class Holders:
             self._reserve(holder, 1)
 
     def _reserve(self, holder: Holder, sign: int) -> None:
-        self._meters.reserve(holder.lane.account, holder.quarter, holder.cost, sign)
-        if tenant := holder.lane.tenant:
-            self._loans.reserve(tenant, holder.quarter, holder.cost, sign)
+        lane, cost = holder.lane, holder.cost
+        self._meters.reserve(lane.account, holder.quarter, cost, sign)
+        if lane.tenant:
+            self._loans.reserve(lane.tenant, holder.quarter, cost, sign)
 
     def _spend(self, charge: Charge, cost: Cost) -> None:
         self._meters.spend(charge.account, charge.quarter, cost)

@@ -108,10 +108,11 @@ class Unwritten:
 
     def enter(self, grant: str, estimate: Estimate | None) -> None:
         batch = self.gathering
+        if grant not in batch.estimates:
+            epoch, number = split_grant(grant)
+            if epoch and number > batch.grants.get(epoch, 0):
+                batch.grants[epoch] = number
         batch.estimates[grant] = estimate
-        epoch, number = split_grant(grant)
-        if epoch:
-            batch.grants[epoch] = max(number, batch.grants.get(epoch, 0))
 
     def spend(self, charge: Charge, cost: Cost) -> None:
         add_dated(self.gathering.spent, charge.payer, charge.quarter, cost)

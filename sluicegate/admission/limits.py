@@ -24,6 +24,11 @@ class Limit(NamedTuple):
 class InForce:
     def __init__(self, state: AdmissionState) -> None:
         self._state = state
+        self._on: dict[str, list[Limit]] = {}
+
+    def changed(self) -> None:
+        """Call this whenever a rate or a budget of the state has changed."""
+        self._on.clear()
 
     @property
     def pace(self) -> tuple[Window, ...]:
@@ -64,7 +69,9 @@ class InForce:
 
     def on(self, account: str) -> list[Limit]:
         """The limits that a task of this account, or of none, has to fit."""
-        return self.own("") + (self.own(account) if account else [])
+        if account not in self._on:
+            self._on[account] = self.own("") + (self.own(account) if account else [])
+        return self._on[account]
 
     def choices(self, account: str) -> tuple[str, ...]:
         """The accounts that a lane's tasks may be given."""

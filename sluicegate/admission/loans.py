@@ -10,7 +10,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 
-from sluicegate.admission.cost import Cost, add, add_dated
+from sluicegate.admission.cost import Cost, add, add_dated, copy_of
 from sluicegate.admission.messages import Allowance, Borrow, Dated, Loan, Want
 from sluicegate.model.usage import ZERO, Amount, total
 
@@ -128,7 +128,10 @@ class Loans:
         tenants = {}
         for tenant in dict.fromkeys((*wanted, *islice(state.changed, _CHANGES_AT_ONCE))):
             costs = tuple(map(dict, wanted.get(tenant, ())))
-            reserved, spent = deepcopy(self._reserved.get(tenant)), state.spent.pop(tenant, None)
+            reserved, spent = (
+                copy_of(self._reserved.get(tenant, {})) or None,
+                state.spent.pop(tenant, None),
+            )
             using = self.using.get(tenant, 0)
             tenants[tenant] = Want(
                 using, len(costs), quarter, costs, reserved, spent, self.outlived[tenant] > 0

@@ -94,12 +94,12 @@ class Meters:
 
     def spend(self, account: str, quarter: int, cost: Cost) -> None:
         spending = self._state.spending
-        for name in _with_provider(account):
+        for name in self._limited(account):
             spending.add(name, self.calendar(name), quarter, cost)
             spending.note(name, quarter, cost, self._state.epoch, spending.noted + 1)
 
     def begin_counts(self, account: str, quarter: int, cost: Cost) -> None:
-        for name in _with_provider(account):
+        for name in self._limited(account):
             self._state.spending.add(name, self.calendar(name), quarter, dict.fromkeys(cost, ZERO))
 
     def calendar(self, account: str) -> Calendar:
@@ -120,6 +120,10 @@ class Meters:
                 del windows[key]
             elif len(recent.sends.times) > most:
                 recent.sends.coarsen(now - recent.seconds, recent.seconds / (most // 2))
+
+    def _limited(self, account: str) -> tuple[str, ...]:
+        """The owners that may have a budget for a task of this account."""
+        return _with_provider(account) if self._limits.on(account) else ()
 
     def _sends(self, account: str, window: Window) -> Sends:
         recent = self._state.windows.get(key_of(account, window.unit))

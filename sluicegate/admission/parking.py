@@ -51,7 +51,7 @@ class Parking:
         return parked if queue.ready and queue.head.cost == cost else None
 
     def holds(self, lane: Lane) -> bool:
-        return self.get(lane) is not None
+        return lane in self._lanes and self.get(lane) is not None
 
     def park(self, lane: Lane, until: float, *, by_tenant: bool) -> None:
         cost = self._backlog.queues[lane].head.cost

@@ -155,7 +155,7 @@ class Picker:
 
     def has_its_share(self, lane: Lane) -> bool:
         """A tenant may hold no more of the provider's limited slots than its quota."""
-        if lane.need not in _NEW_JOB or not self._loans.has_its_share(lane.tenant):
+        if not self._loans.has_its_share(lane.tenant) or lane.need not in _NEW_JOB:
             return False
         slots = map(self._limits.concurrency, self._limits.choices(lane.account))
         return any(limit is not None for limit in (self._state.limits.concurrency, *slots))
@@ -185,7 +185,9 @@ class Picker:
             if lane.need is Need.TRACK:
                 yield Pick(entry, now, lane.account)
                 continue
-            if self._limits.counts_costs(lane):
+            # A tenant's budget is the ledger's matter, but for the end of its period.
+            at_edge = lane.tenant and clear_of_edge(start) != start
+            if at_edge or lane.account == POOL or self._limits.on(lane.account):
                 pick = self._place(entry, start, dry)
             if pick:
                 yield pick
@@ -248,7 +250,7 @@ class Picker:
         if lane.need is not Need.RESEND:
             self._holders.occupy(account, sign)
             self._loans.count_job(lane.tenant, sign, outlived=0)
-        if lane.need is not Need.TRACK:
+        if lane.need is not Need.TRACK and self._limits.on(account):
             self._meters.take_token(account, decode(ticket.cost), sign)
             self._meters.reserve(account, quarter_of(start), purchase(pick.entry), sign)
 
@@ -265,4 +267,6 @@ class Picker:
     def _lane_blocked(self, lane: Lane) -> bool:
         if self._loans.blocks(lane.tenant) and lane.borrows:
             return True
-        return lane in self._passed or self.parking.holds(lane) or self.has_its_share(lane)
+        if lane in self._passed or self.parking.holds(lane):
+            return True
+        return lane.tenant in self._state.loans.quotas and self.has_its_share(lane)

@@ -451,6 +451,7 @@ class Admission:
         self._queue.offer_all_gates()
 
     def _limits_changed(self) -> None:
+        self.limits.changed()
         old, new = self._calendars, self.meters.calendars()
         for name in {**old, **new}:
             before, after = old.get(name, old[EVERYONE]), new.get(name, new[EVERYONE])

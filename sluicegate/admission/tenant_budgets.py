@@ -8,7 +8,7 @@ so no amount is ever in neither.
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from sluicegate.admission.cost import add, add_dated
+from sluicegate.admission.cost import add, add_dated, copy_of
 from sluicegate.admission.messages import Allowance, Borrow, Dated, Want
 from sluicegate.admission.spending import Balance, Spending
 from sluicegate.admission.terms import TenantTerms
@@ -39,9 +39,9 @@ class TenantBudgets:
         """Whether a task that waits for the tenant's budget may now fit, or have lost all hope."""
         provider = borrow.provider
         before = self.reserved.setdefault(provider, {}).pop(tenant, {})
-        for quarter, amounts in (want.reserved or {}).items():
-            add_dated(self.reserved[provider], tenant, quarter, amounts)
-        for quarter, amounts in (want.spent or {}).items():
+        if want.reserved:
+            self.reserved[provider][tenant] = copy_of(want.reserved)
+        for quarter, amounts in (want.spent or {}).items() if terms.budget else ():
             self.spending.add(tenant, terms.calendar, quarter, amounts)
             self.spending.note(tenant, quarter, amounts, borrow.epoch, borrow.version)
         return bool(want.spent) or before != (want.reserved or {})
@@ -74,10 +74,12 @@ class TenantBudgets:
         return Allowance(want.quarter, fitting, fitting < len(want.costs), room, most, until)
 
     def lend(self, provider: str, tenant: str, terms: TenantTerms, want: Want, slots: int) -> None:
+        if not slots:
+            return
         lent = total(want.costs[:slots])
         add_dated(self.reserved.setdefault(provider, {}), tenant, want.quarter, lent)
-        # Begin the counts now, while there is known to be room for them.
-        self.spending.add(tenant, terms.calendar, want.quarter, dict.fromkeys(lent, ZERO))
+        if terms.budget:  # Begin the counts now, while there is known to be room for them.
+            self.spending.add(tenant, terms.calendar, want.quarter, dict.fromkeys(lent, ZERO))
 
     def tell_of_changes(self, provider: str, tenant: str, quarter: int) -> None:
         """Have the provider woken if the tenant's terms change, while any job may still run."""
