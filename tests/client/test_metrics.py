@@ -2,10 +2,14 @@
 
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
+from temporalio.client import WorkflowHandle
 
+from sluicegate.recovery.gauges import Gauges
 from sluicegate.testing import Fault, until
+from tests.support import record_calls
 from tests.tasks import acme, all_succeed, submit, submit_each
 from tests.usage.support import metered, read
 
@@ -60,3 +64,22 @@ async def test_metrics_of_usage(deploy, spawn_worker, provider, unused_tcp_port)
         assert f"# TYPE {name} " in text
     assert re.search(r"^sluicegate_account_limit_ratio\{.*\} 0.5$", text, re.M)
     assert "customer" not in text
+
+
+async def test_the_gauges_of_a_provider_at_rest_cost_no_query(deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+    gauges, queries = Gauges(client.deployment), record_calls(monkeypatch, WorkflowHandle, "query")
+    gauges._meter = Mock()
+
+    async def asks():
+        queries.clear()
+        await gauges.update("acme")
+        return any(call[1] == "status" for call in queries)
+
+    async def rests():
+        return not await asks()
+
+    assert await asks()
+    await until(rests)
+    await client.pause("acme")
+    assert await asks()

@@ -3,13 +3,17 @@
 import time
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 
 from sluicegate import ConfigError, Status, Worker
+from sluicegate.admission.journal import payer
 from sluicegate.recovery import old_runs
 from sluicegate.store import key_check
 from sluicegate.store.addresses import read_secret
+from sluicegate.store.blobs import read_page
+from sluicegate.store.journal import into_pages, write_segment
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, reaches, submit
 
@@ -163,6 +167,8 @@ async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, m
     async with Worker(old):
         await old.pause("acme", reason="set under the old key")
         await until(lambda: old.changes())
+        [(segment, day)] = into_pages("id", {payer("t", "", "h"): {0: {"tasks": Decimal(1)}}}, None)
+        await write_segment(old.deployment, segment.page, day)
     secret = await read_secret(old.deployment)
 
     new = await deploy(keys(config, "b", "a"), worker=False)
@@ -187,5 +193,6 @@ async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, m
     assert (await last.status()).providers[0].pause.reason == "set under the old key"
     assert len(await last.changes()) == 1
     assert await read_secret(last.deployment) == secret
+    assert await read_page(last.deployment, segment.page) == day
     await last.resume("acme")
     await all_succeed([await submit(last, "x")])
