@@ -88,7 +88,9 @@ class Attempt:
         """Send a task that names no account only with one that it may use."""
         lane = self._order.grant.entry.lane
         wanted = self._order.any_account
-        if not wanted or lane.need is Need.RESEND:  # At another account, a resend could pay twice.
+        # A resend keeps its account, or it could pay twice. Only a retry's waits for the pool.
+        retried = self._call.purchase != self._order.custody.grant
+        if not wanted or (lane.need is Need.RESEND and not retried):
             return
         if wanted not in (POOL, self._call.account):
             # A retried task first joins the whole pool's line. It now asks for its own account.

@@ -8,8 +8,8 @@ from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.client.connection import reaching_temporal, require_worker
 from sluicegate.client.logbook import new_entry, record
-from sluicegate.client.restarting import last_life, restart
-from sluicegate.model.errors import BadInput, MovedOn, Unavailable
+from sluicegate.client.restarting import restart, same_life
+from sluicegate.model.errors import BadInput, Unavailable
 from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.blobs import read_page, write_page
@@ -45,9 +45,7 @@ async def resolve(
     if job_id is not None:
         checked_job_id(job_id)
     with reaching_temporal():
-        run, life = await last_life(deployment, seen)
-        if run.run_id != seen.run_id:
-            raise MovedOn(id, life.status)
+        run, life = await same_life(deployment, seen)
         job = await find_job(deployment, run)
         open_question = job and (life.status is Status.SUBMIT_UNKNOWN or job.unknown)
         if not (job and ((job.resolved and correct) or (life.status.final and open_question))):

@@ -20,8 +20,8 @@ async def retry(
     deployment: Deployment, run: WorkflowExecutionDescription, *, may_pay_twice: bool
 ) -> None:
     """Follow this unsuccessful run with a new one."""
-    last, life = await last_life(deployment, run)
-    if last.run_id != run.run_id or life.status is Status.SUCCEEDED:
+    last, life = await same_life(deployment, run)
+    if life.status is Status.SUCCEEDED:
         raise MovedOn(life.id, life.status)
     past = await inherit(deployment, last)
     if job := past.carried.earlier:
@@ -66,6 +66,18 @@ async def last_life(
         await Task(deployment, life.id).wait()
         return await last_life(deployment, await describe_task(deployment, life.id))
     return run, life
+
+
+async def same_life(
+    deployment: Deployment, run: WorkflowExecutionDescription
+) -> tuple[WorkflowExecutionDescription, TaskSummary]:
+    """As `last_life`, unless another life has begun. An upgrade makes new runs of the same one."""
+    last, life = await last_life(deployment, run)
+    if last.run_id != run.run_id:
+        seen = await read_life(deployment, run)
+        if life.created_at != seen.created_at:
+            raise MovedOn(life.id, life.status)
+    return last, life
 
 
 async def restart(deployment: Deployment, life: TaskSummary, past: Inheritance) -> None:

@@ -71,7 +71,13 @@ async def _read(deployment: Deployment, provider: str) -> Book:
             if not book.backfill:
                 return book
             await asyncio.sleep(0.25)
-    return await read_book(deployment, provider)
+    book = await read_book(deployment, provider)
+    if book.backfill:
+        raise Unavailable(
+            f"the journal of provider {provider!r} lacks the jobs from before the upgrade until a "
+            "worker has added them; keep one running, and ask again"
+        )
+    return book
 
 
 class _Table:

@@ -43,7 +43,7 @@ def _configured(config_file, provider):
         ("run ocr --out o.csv --file a.csv --separator ';;'", "one character"),
         ("list --status FIALED", "'FAILED'"),
         ("cancel a b\udcff", "not UTF-8"),
-        ("list --since yesterday", "not a duration"),
+        ("list --since lately", "not a duration"),
         ("list --ended-since 10", "--ended-since: '10' needs a unit"),
         ("erase --tenant a --tenant b --yes", "--tenant: give it only once"),
         ("usage --since 7", "--since: '7' needs a unit"),

@@ -61,7 +61,7 @@ async def test_the_log_needs_no_worker_and_outlives_admission(deploy, provider):
     client = await deploy(config := acme(provider, rate="5/s"))
     await deploy.workers.aclose()
 
-    await client.limit_rate("acme", "7/h", by="on-call")
+    await client.limit_rate("acme", "7/h", by="on-call", replace=True)
     [alone] = await client.changes()
     assert (alone.by, alone.before, alone.after) == ("on-call", None, "7/h")
 

@@ -61,8 +61,8 @@ async def test_no_wait_is_cut_short_when_the_clock_catches_up(deploy, provider, 
     """The worker thinks that it is 0.8 s earlier, until just after the provider has answered."""
     earliest, run, lag = ServerClock.earliest, Poll.run, [0.8]
 
-    async def run_and_catch_up(poll):
-        ending = await run(poll)
+    async def run_and_catch_up(poll, **options):
+        ending = await run(poll, **options)
         lag[0] = 0
         return ending
 

@@ -215,7 +215,7 @@ async def test_a_retried_task_whose_key_may_have_a_job_stays(deploy, make_provid
     await waits_for(client, task, "provider_paused")
     await all_succeed([await submit(client, "behind")])
 
-    with pytest.raises(BadInput, match="not changed"):
+    with pytest.raises(BadInput, match="cannot be changed"):
         await client.change("x", handler="ocr2")
     assert (provider.log + spare.log).names == ["x", "behind"]
 

@@ -86,11 +86,15 @@ def unpack(stored, folder):
             shutil.copy(file, folder / name)
 
 
+async def read_records(client):
+    return {task.id: await client.get(task.id) async for task in client.list()}
+
+
 async def read_answers(client):
     """What a client says about the deployment, with no worker."""
     by = ["tenant", "provider", "account", "handler", "day"]
     answers = {
-        "records": {task.id: await client.get(task.id) async for task in client.list()},
+        "records": await read_records(client),
         "usage": await client.usage(by=by, since=None),
         "changes": await client.changes(),
     }

@@ -35,7 +35,7 @@ STORED = Path(__file__).with_name("stored")
 _AT_ONCE = 16
 _FOLDER = "folder"
 _CARRYING = ("SluicegateAdmission", "SluicegateLedger")
-_SINGLETONS = (*_CARRYING, "SluicegateControls", "SluicegateChanges")
+_SINGLETONS = (*_CARRYING, "SluicegateControls", "SluicegateChanges", "SluicegateJournal")
 
 
 def main(arguments=None):

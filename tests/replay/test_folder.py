@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
+from pydantic_core import to_jsonable_python
 
 from sluicegate import Client, ConfigError, TaskNotFound, Unavailable, Worker
 from sluicegate.batch.state import open_state
 from sluicegate.embedded import embedded_server
+from sluicegate.testing import until
 from tests.replay import keys
-from tests.replay.folder import DATA, RUN, SUBMIT, read_answers, start_command, unpack
+from tests.replay.folder import DATA, RUN, SUBMIT, read_answers, read_records, start_command, unpack
 from tests.replay.record import STORED
 from tests.replay.recordings import cut_to, releases
 
@@ -22,6 +25,11 @@ async def output_of(folder, address, *arguments):
     output, _ = await command.communicate()
     assert command.returncode == 0
     return [json.loads(line) for line in output.splitlines()]
+
+
+async def journal_is_filled(client):
+    with suppress(Unavailable):
+        return await client.usage(since=None)
 
 
 @SINCE_0_2
@@ -41,9 +49,10 @@ async def test_the_database_gives_the_same_answers_and_no_row_is_paid_for_again(
 
         with pytest.raises(Unavailable, match="no worker of this release"):
             await client.usage()
-        async with Worker(client):  # It fills the journal.
-            await client.usage()
-        now = await read_answers(client)
+        records = await read_records(client)  # before a worker goes on with the unfinished tasks
+        async with Worker(client):
+            await until(lambda: journal_is_filled(client), timeout=90)
+        now = await read_answers(client) | {"records": to_jsonable_python(records)}
         assert cut_to(now, then) == then
         assert {kind: len(each) for kind, each in now.items()} == {
             "records": 6,

@@ -29,7 +29,8 @@ ADDED_AFTER = {
         "SluicegateConfirm",
         "SluicegateControls",
         "SluicegateOnFinalBatch",
-    }
+    },
+    "0.2.0": {"SluicegateJournal"},
 }
 """The types of workflow that the next release brought."""
 ENCRYPTED = "encrypted.*"

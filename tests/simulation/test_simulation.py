@@ -26,7 +26,7 @@ from tests.simulation.task import name_of
 
 
 def test_every_promise_holds_on_an_unruly_network():
-    counts = simulate(100_000, seed=1)
+    counts = simulate(150_000, seed=1)
 
     for happening in (
         "pages rewritten",
@@ -92,8 +92,8 @@ def _with_any_account(m, take=polling.take_grant):
     return job
 
 
-def _unless_unknown(self, usage=JobRecord.usage.fget):
-    return self.call.used({} if self.unknown else usage(self))
+def _unless_unknown(self, used=JobRecord.used.fget):
+    return self.call.used({}) if self.unknown else used(self)
 
 
 def _never_reported(self, tenant, quarter, cost, sign, reserve=Loans.reserve):
@@ -150,6 +150,8 @@ BREAKAGES = [
     ),
     ("leak", Holders, "forget_if_done", lambda self, grant, holder: None),
 ]
+ALSO_SPOIL_USAGE = {"earliest", "spend_token", "report_for", "decide"}
+"""Where usage is counted, these break a promise about that first."""
 
 
 @pytest.mark.parametrize(
@@ -159,9 +161,10 @@ BREAKAGES = [
 )
 def test_a_broken_mechanism_is_named(monkeypatch, promise, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
+    metered = 0 if name in ALSO_SPOIL_USAGE else 0.8  # The rarest faults are those of budgets.
 
     with pytest.raises(Violation) as caught:
-        simulate(200_000, seed=1, metered=0.8)  # The rarest faults are those of budgets.
+        simulate(200_000, seed=1, metered=metered)
 
     assert caught.value.promise.endswith(promise)
 

@@ -178,7 +178,7 @@ async def test_a_tenant_has_its_own_view(web, deploy, provider):
     assert [task["id"] for task in ok(await t2.get("/v1/tasks"))["tasks"]] == ["same"]
     assert ok(await t2.get("/v1/count")) == {"count": 1}
     assert ok(await t2.get("/v1/usage?by=tenant&handler=ocr")) == [
-        {"group": {"tenant": "t2"}, "usage": {"tasks": "1"}}
+        {"group": {"tenant": "t2"}, "usage": {"tasks": "1"}, "estimated": {}}
     ]
     assert ok(await t2.get("/v1/budgets")) == []
     [budget] = ok(await t1.get("/v1/budgets"))

@@ -53,7 +53,7 @@ async def test_a_task_from_its_submit_to_its_result(web, deploy, make_provider):
     assert json.loads(last["data"]) == record == ok(await http.get("/v1/tasks/a"))
     ok(await http.get("/v1/tasks/a/events", headers={"Last-Event-ID": last["id"]}), 204)
     assert ok(await http.get("/v1/usage?by=handler&by=provider&since=1h")) == [
-        {"group": {"handler": "ocr", "provider": "acme"}, "usage": {"tasks": "1"}}
+        {"group": {"handler": "ocr", "provider": "acme"}, "usage": {"tasks": "1"}, "estimated": {}}
     ]
     assert provider.log.names == ["a"]
 

@@ -308,7 +308,7 @@ async def test_a_wrong_address_gets_a_page_that_names_the_cause(web, deploy, pro
     for path, code, cause in [
         ("/tasks?status=DONE", 400, "Unknown status 'DONE'"),
         ("/tasks?provider=acne", 400, "the nearest known provider is 'acme'"),
-        ("/tasks?since=yesterday", 400, "'yesterday' is not a duration"),
+        ("/tasks?since=lately", 400, "'lately' is not a duration"),
         ("/tasks?tenant=a%00", 400, "printable"),
         ("/tasks?cursor=x", 400, "The cursor is not"),
         ("/tasks/none", 404, "No task has the id 'none'"),
