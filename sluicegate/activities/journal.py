@@ -21,12 +21,13 @@ from sluicegate.store.journal import (
     read_snapshot,
     write_segment,
 )
-from sluicegate.store.missing import unless_missing
+from sluicegate.store.missing import describe, unless_missing
 
 
 class JournalActivities:
     def __init__(self, deployment: Deployment, config: Config) -> None:
         self._deployment = deployment
+        self._providers = set(config.providers)
         self._keeping = Keeping(timezone=config.timezone, retention=config.usage_retention)
 
     @activity.defn(name="sluicegate.write_journal")
@@ -64,6 +65,11 @@ class JournalActivities:
     async def _read(self, provider: str, of_tenants: bool) -> tuple[Book, Snapshot | None]:
         book, snapshot = await read_latest(self._deployment, provider)
         # With no admission the book is all there is. A rebuilt one has the ledger recount again.
+        # A closed one may go on exactly where it was, with spending that is not in the book.
+        may_go_on = snapshot is None and provider in self._providers
+        if may_go_on and await describe(self._deployment.admission(provider)):
+            waiting = f"The admission of {provider} has closed, and is about to go on."
+            raise ApplicationError(waiting, category=ApplicationErrorCategory.BENIGN)
         if book.backfill:
             waiting = "The upgrade has not yet filled the journal."
             raise ApplicationError(waiting, category=ApplicationErrorCategory.BENIGN)
@@ -79,6 +85,7 @@ def count(
     result: Recounted, order: Recount, journal: Journal, snapshot: Snapshot | None, of_tenants: bool
 ) -> None:
     """Add one provider's spending to a recount, of tenants or else of itself and its accounts."""
+    result.whole_since = max(result.whole_since, journal.book.whole_since)
     for period in order.periods:
         sums: dict[str, dict[str, Decimal]] = {}
         for payer, _, amounts in journal.spent(period.start, period.end):

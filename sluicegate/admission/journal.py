@@ -63,8 +63,8 @@ class Backfill:
     before: float
     entered: list[str]
     """The grants that admission has entered itself, and the digests of their tasks' ids."""
-    estimates: dict[str, str]
-    """By grant, the costs to count, since admission may yet send a correction of them."""
+    estimates: dict[str, Charge]
+    """By grant, the charges to count, since admission may yet send a correction of them."""
 
 
 @dataclass

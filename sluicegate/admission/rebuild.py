@@ -59,7 +59,7 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
         old.provider,
         epoch,
         windows=old.windows,
-        spending=Spending(due={EVERYONE: None}),
+        spending=Spending(old.spending.periods, due={EVERYONE: None}),
         limits=old.limits,
         files=old.files,
         sends=old.sends,
@@ -144,7 +144,8 @@ def rebuilt_ledger(
     for provider, tenant in offers:
         tenants.setdefault(tenant, Use()).held[provider] = borrowed[provider][tenant]
     unacknowledged = dict(enumerate(offers, 1))
-    budgets = TenantBudgets(Spending(due={EVERYONE: None}), dict(reserved or {}))
+    spending = Spending(old.budgets.spending.periods, due={EVERYONE: None})
+    budgets = TenantBudgets(spending, dict(reserved or {}))
     return replace(
         old,
         budgets=budgets,

@@ -120,6 +120,8 @@ class Recounted:
     periods: dict[str, Counts] = field(default_factory=dict)
     cuts: dict[str, int] = field(default_factory=dict)
     """For each epoch, the number of the last `Change` that the counts include."""
+    whole_since: float = 0
+    """A journal lacks what was spent before this."""
 
     def add(self, order: Recount, name: str, period: Period, amounts: Cost) -> None:
         """Add what an owner has spent in a period, if it has a budget for that."""
@@ -200,15 +202,20 @@ class Spending:
                 for period in {each for each, _ in order.calendar(name).periods(order.quarter)}:
                     if period.start <= quarter < period.end:
                         result.add(order, name, period, amounts)
+        # In a period that began before the journals are whole, a recount can only raise a count.
+        whole = {period for period in order.periods if period.start >= result.whole_since}
         if EVERYONE in order.owners:
-            for period in order.periods:
+            for period in whole:
                 self._counts(period).clear()
         for name in order.owners:
             for period, unit in order.calendar(name).periods(order.quarter):
-                self._counts(period).pop(key_of(name, unit), None)
+                if period in whole:
+                    self._counts(period).pop(key_of(name, unit), None)
         for period in order.periods:
             if found := result.periods.get(period.name):
-                self._counts(period).update(found.amounts)
+                counts = self._counts(period)
+                for key, amount in found.amounts.items():
+                    counts[key] = max(amount, counts.get(key, ZERO))
         self.recount, self.changes = None, []
         return True
 

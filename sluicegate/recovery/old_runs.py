@@ -33,7 +33,7 @@ _OPEN_FOR_GOOD = (
 async def renew_old_runs(deployment: Deployment) -> None:
     before = time.time() - LONGEST_RUN
     await store_secret_again(deployment, older_than=before)
-    await store_segments_again(deployment, older_than=await deployment.keys.last_changed())
+    await store_segments_again(deployment)
     for kind in _OPEN_FOR_GOOD:  # Asked for all at once, SQLite would read every task.
         runs = runs_on(deployment.names.admission_queue, kind)
         for run in await first_page(deployment, f"{runs} AND {OPEN} AND StartTime < {at(before)}"):

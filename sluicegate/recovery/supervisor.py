@@ -23,11 +23,13 @@ from sluicegate.recovery.remains import cannot_replay
 from sluicegate.recovery.restart import Restarter
 from sluicegate.recovery.terminated import Terminated
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.journal import keep_open
 from sluicegate.store.missing import describe
 from sluicegate.store.retries import warning_on_failure
 
 _CHECK_INTERVAL = 2.0
 _GAUGE_INTERVAL = 5.0
+_JOURNAL_INTERVAL = 5.0
 _START_PATIENCE = 10.0
 """A first check that takes longer, such as a rebuild, goes on while the worker serves."""
 _LEDGER_PATIENCE = timedelta(seconds=2)
@@ -69,6 +71,8 @@ class Supervisor:
         gauges = Gauges(self._deployment)
         for provider in providers:
             self.spawn(_every(_GAUGE_INTERVAL, "read the gauges", partial(gauges.update, provider)))
+            reopen = partial(keep_open, self._deployment, provider)
+            self.spawn(_every(_JOURNAL_INTERVAL, f"check the journal of {provider}", reopen))
             if handlers_with_fallbacks(self._catalog):
                 check = Fallback(self._deployment, self._catalog, provider).check
                 self.spawn(_every(_CHECK_INTERVAL, f"check the fallbacks of {provider}", check))

@@ -59,7 +59,7 @@ class Encryption(PayloadCodec):
     def _decrypt(self, payload: Payload) -> Payload:
         from cryptography.fernet import InvalidToken
 
-        id = payload.metadata.get(_KEY_ID, b"").decode(errors="replace")[:20]
+        id = stored_key_id(payload) or ""
         if id not in self._keys:
             raise ConfigError(
                 f"this deployment has data that key {id} encrypted, and {self._variable} has "
@@ -75,6 +75,13 @@ class Encryption(PayloadCodec):
 
 def new_key() -> str:
     return _fernet().generate_key().decode()
+
+
+def stored_key_id(payload: Payload) -> str | None:
+    """The id of the key that a payload is encrypted with. None unless this codec wrote it."""
+    if payload.metadata.get("encoding") != _ENCODING:
+        return None
+    return payload.metadata.get(_KEY_ID, b"").decode(errors="replace")[:20]
 
 
 def key_id(key: str) -> str:

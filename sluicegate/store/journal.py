@@ -7,6 +7,7 @@ needs no worker. Earlier days are on pages, which stay open and so outlast Tempo
 import asyncio
 import hashlib
 import json
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -26,9 +27,10 @@ from sluicegate.model.markdown import code
 from sluicegate.model.usage import Amount, total
 from sluicegate.store.blobs import PIECE, read_page, write_page
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.key_check import key_of
 from sluicegate.store.missing import describe, unless_missing, unless_unsupported
 from sluicegate.store.names import JOURNAL_WORKFLOW, PAGE_WORKFLOW
-from sluicegate.store.queries import OPEN, at, runs_on, with_prefix
+from sluicegate.store.queries import OPEN, runs_on, with_prefix
 
 Row = tuple[str, int, Cost]
 """A payer, a quarter of an hour, and what it has spent then."""
@@ -72,6 +74,14 @@ async def fill(
     deployment: Deployment, provider: str, segments: list[Segment], whole_since: float
 ) -> None:
     await _signal(deployment, provider, "fill", [segments, whole_since])
+
+
+async def keep_open(deployment: Deployment, provider: str) -> None:
+    """Start a terminated journal again, since Temporal would forget it after its retention."""
+    id = deployment.names.journal(provider)
+    run = await describe(deployment.temporal.get_workflow_handle(id))
+    if run and run.close_time:
+        await end_epochs(deployment, provider, [])
 
 
 async def _signal(deployment: Deployment, provider: str, name: str, args: list[Any]) -> None:
@@ -126,6 +136,8 @@ async def read_latest(deployment: Deployment, provider: str) -> tuple[Book, Snap
         last = book.batches.get(first.epoch, 0)
         # A gap is a batch that was written between the two readings, unless it stays.
         if first.number <= last + 1 or gap == last:
+            if first.number > last + 1 and not first.at:  # It has no time until it is written.
+                book.whole_since = time.time()
             for batch in snapshot.batches:
                 book.add(batch)
             return book, snapshot
@@ -171,14 +183,18 @@ async def write_segment(deployment: Deployment, page: str, data: bytes) -> None:
     await write_page(deployment, page, data, keep=True, summary=_SUMMARY)
 
 
-async def store_segments_again(deployment: Deployment, older_than: float) -> None:
-    """Move each page from before a change of keys to a new run, which has today's key."""
+async def store_segments_again(deployment: Deployment) -> None:
+    """Move each page that has a retired key to a new run, which has today's key."""
+    if not (retired := await deployment.keys.retired()):
+        return
     temporal, prefix = deployment.temporal, deployment.names.page(_PAGES)
-    query = f"{with_prefix(prefix)} AND {OPEN} AND StartTime < {at(older_than)}"
-    runs = [run async for run in temporal.list_workflows(query)] if older_than else []
-    for run in runs:
+    for run in [run async for run in temporal.list_workflows(f"{with_prefix(prefix)} AND {OPEN}")]:
         latest = run.id.startswith(prefix) and await describe(deployment.handle(run))
-        if latest and latest.close_time is None:
+        if not latest or latest.close_time:
+            continue
+        # Its time would not tell, since workers with the old key go on for a while.
+        start = await anext(deployment.handle(run).fetch_history_events(page_size=1))
+        if key_of(start.workflow_execution_started_event_attributes.input.payloads[0]) in retired:
             await temporal.start_workflow(
                 PAGE_WORKFLOW,
                 args=await deployment.input(deployment.handle(run)),

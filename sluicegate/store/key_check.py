@@ -20,7 +20,7 @@ from temporalio.converter import PayloadCodec, WorkflowSerializationContext
 from temporalio.service import RPCError
 
 from sluicegate.model.errors import ConfigError
-from sluicegate.store.encryption import PLAIN, Encryption
+from sluicegate.store.encryption import PLAIN, Encryption, stored_key_id
 from sluicegate.store.missing import describe
 from sluicegate.store.names import PAGE_WORKFLOW, Names
 from sluicegate.store.queries import at, quoted, with_prefix
@@ -67,10 +67,10 @@ class KeyCheck(client.Interceptor):
         """Raises unless this process can decode what the workers write."""
         self._at_connect = await self._read(), time.monotonic()
 
-    async def last_changed(self) -> float:
-        """When a key that stored data may still need last stopped being the one that writes."""
-        record = await self._read()
-        return max(record.retired.values(), default=0) if record else 0
+    async def retired(self) -> set[str]:
+        """The keys that no longer write. None of them, if this process still writes with one."""
+        own, record = await self._own(), await self._read()
+        return set(record.retired) if record and record.writes == own.writes else set()
 
     async def before_write(self) -> None:
         """A client may outlive a change of keys, so its check is repeated now and then."""
@@ -184,6 +184,12 @@ class KeyCheck(client.Interceptor):
     def _codec(self, workflow_id: str) -> PayloadCodec | None:
         context = WorkflowSerializationContext(self._temporal.namespace, workflow_id)
         return self._temporal.data_converter.with_context(context).payload_codec
+
+
+def key_of(stored: Payload) -> str:
+    """The id of the key that a payload was written with."""
+    plain = stored.metadata.get("encoding", b"").endswith(b"/plain")
+    return stored_key_id(stored) or (PLAIN if plain else _OWN_CODEC)
 
 
 async def _decoded(run: client.WorkflowExecution, memo: str) -> Any:

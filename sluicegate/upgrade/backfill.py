@@ -30,11 +30,13 @@ async def backfill(deployment: Deployment, books: dict[str, Book], timezone: str
             continue
         # Format 1 names no grant, but its task had only the one job.
         id = job.grant if split_grant(job.grant)[0] else digest(task)
-        if id not in entered[job.provider]:
-            cost = order.estimates.get(job.grant)
+        if id in entered[job.provider]:
+            continue
+        if charge := order.estimates.get(job.grant):
+            add_dated(sums[job.provider], charge.payer, charge.quarter, decode(charge.cost))
+        else:
             whose = payer(tenant or "", job.account or "", job.handler)
-            usage = job.usage if cost is None else decode(cost)
-            add_dated(sums[job.provider], whose, quarter_of(job.at), usage)
+            add_dated(sums[job.provider], whose, quarter_of(job.at), job.usage)
     since = time.time() - await _retention(deployment)
     for provider in orders:
         pages = list(into_pages(provider, sums[provider], timezone))
@@ -56,7 +58,8 @@ async def _bought(deployment: Deployment) -> dict[str, Bought]:
     async for run in deployment.temporal.list_workflows(query):
         # A task's last run lists the jobs of all its earlier ones.
         if (began := run.start_time.timestamp()) > latest.get(run.id, (0, []))[0]:
-            life, jobs = await read_life(deployment, run), await read_purchases(deployment, run)
+            life = await read_life(deployment, run)
+            jobs = await read_purchases(deployment, run, unpublished=True)
             latest[run.id] = began, [(life.id, life.tenant, job) for job in jobs]
     bought = {each[2].grant: each for _, jobs in latest.values() for each in jobs}
     for receipt in await read_receipts(deployment, 0):

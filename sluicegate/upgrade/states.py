@@ -66,6 +66,8 @@ def admission_after(events: Sequence[Event], now: float) -> AdmissionState:
     loans.changed = dict.fromkeys(sorted({*tenants, *loans.changed, *loans.spent} - {""}))
     state.unacknowledged = {n: Discard(page) for n, page in enumerate(sorted(pages - {""}), 1)}
     state.notices = len(state.unacknowledged)
+    if old["version"] == 1:  # Its jobs report no usage, so no correction is to come.
+        state.uncorrected.clear()
     _keep_rate(state)
     _begin_journal(state, now)
     return admission.dump()
@@ -81,7 +83,7 @@ def _begin_journal(state: AdmissionState, now: float) -> None:
     for grant, charge in state.uncorrected.items():
         journal.enter(grant, Estimate(charge, reserved=False))
     entered = [*held, *(digest(holder.entry.ticket.task) for holder in held.values())]
-    estimates = {grant: charge.cost for grant, charge in state.uncorrected.items()}
+    estimates = dict(state.uncorrected)
     journal.gathering.backfill = Backfill(state.epoch, state.grants, now, entered, estimates)
     # The counts that the run had are the best there are, since they reach back past retention.
     state.spending.due.clear()

@@ -108,7 +108,9 @@ class Upgrade:
             if await self._restart_singletons(providers):
                 taken_over[0] = time.time()
                 heartbeats.hasten(0)
-            await asyncio.gather(self._restart_the_rest(taken_over[0]), self._fill_journals())
+            # An old run may not show yet what it has bought, so the journals come last.
+            await self._restart_the_rest(taken_over[0])
+            await self._fill_journals()
 
         try:
             if not (working := await unless_stopped(work())).done():

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.api.history.v1 import WorkflowTaskFailedEventAttributes
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import (
     WorkflowExecutionDescription,
@@ -72,7 +73,13 @@ async def carry_over(
     if (trace := await _ended_by_upgrade(deployment, copy)) is None:
         return None
     shown, details = await read_shown(deployment, trace.run), await read_details(trace.run)
-    return same_life(trace, await read_events(deployment, trace.run), shown, details)
+    events = await read_events(deployment, trace.run)
+    # An old worker takes an upgrade's reset for one by hand, and begins a new life with no cancel.
+    run = trace.run
+    while ended := await _ended_before(deployment, run):
+        run, shown.created_at = ended, (await read_shown(deployment, ended)).created_at
+        events = [*events, *(e for e in await read_events(deployment, run) if e.kind == "cancel")]
+    return same_life(trace, events, shown, details)
 
 
 def same_life(
@@ -137,17 +144,10 @@ async def _ended_by_upgrade(
     deployment: Deployment, copy: WorkflowExecutionDescription
 ) -> Trace | None:
     """The task's last run that is no copy, if an upgrade's reset is what ended it."""
-    resets = [
-        event.workflow_task_failed_event_attributes
-        async for event in deployment.handle(copy).fetch_history_events()
-        if event.workflow_task_failed_event_attributes.new_run_id == copy.run_id
-    ]
-    if not resets or not (reason := resets[-1].failure.message).startswith(_REASON):
+    if (reset := await _upgrades_reset(deployment, copy)) is None:
         return None
     # As a rule it is the run that this very reset has ended, and no list is needed to find it.
-    base = await describe(
-        deployment.temporal.get_workflow_handle(copy.id, run_id=resets[-1].base_run_id)
-    )
+    base, reason = await _run(deployment, copy.id, reset.base_run_id), reset.failure.message
     trace = await scan(deployment, base) if base else None
     if trace and not trace.was_reset and await _why_terminated(deployment, trace.run) == reason:
         return trace
@@ -155,6 +155,33 @@ async def _ended_by_upgrade(
     return (
         last if last and (await _why_terminated(deployment, last.run)).startswith(_REASON) else None
     )
+
+
+async def _ended_before(
+    deployment: Deployment, run: WorkflowExecutionDescription
+) -> WorkflowExecutionDescription | None:
+    """The run that an upgrade ended, if this one continues the copy that was made of it."""
+    start = await anext(deployment.handle(run).fetch_history_events(page_size=1))
+    continued = start.workflow_execution_started_event_attributes.continued_execution_run_id
+    copy = await _run(deployment, run.id, continued) if continued else None
+    reset = await _upgrades_reset(deployment, copy) if copy else None
+    return await _run(deployment, run.id, reset.base_run_id) if reset else None
+
+
+async def _upgrades_reset(
+    deployment: Deployment, copy: WorkflowExecutionDescription
+) -> WorkflowTaskFailedEventAttributes | None:
+    """The reset that has made this run, if it was an upgrade's."""
+    resets = [
+        event.workflow_task_failed_event_attributes
+        async for event in deployment.handle(copy).fetch_history_events()
+        if event.workflow_task_failed_event_attributes.new_run_id == copy.run_id
+    ]
+    return resets[-1] if resets and resets[-1].failure.message.startswith(_REASON) else None
+
+
+async def _run(deployment: Deployment, id: str, run: str) -> WorkflowExecutionDescription | None:
+    return await describe(deployment.temporal.get_workflow_handle(id, run_id=run))
 
 
 async def _why_terminated(deployment: Deployment, run: WorkflowExecutionDescription) -> str:

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from sluicegate.admission.explain import standing
-from sluicegate.admission.journal import WRITE_INTERVAL, Charge
+from sluicegate.admission.journal import WRITE_INTERVAL, Book, Charge
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
 from sluicegate.admission.messages import Recalled, Release, SetBudget, Used
 from sluicegate.admission.pages import rewrite
@@ -187,3 +187,22 @@ def test_a_budget_counts_what_was_spent_before_it_was_set_or_under_another_perio
 
     assert rig.grants() == []
     assert counted(rig) == (99, 99, 99)
+
+
+@pytest.mark.parametrize("owner", ["provider", "tenant"])
+def test_a_rebuild_keeps_a_count_that_reaches_back_past_the_journal(owner):
+    budget = parse_budget("10 tasks/month")
+    rig = (
+        Rig(budget=budget)
+        if owner == "provider"
+        else Rig(tenants={"t": TenantTerms(budget=budget)})
+    )
+    rig.ask_many("before", 7, tenant="t")
+    assert len(rig.serve()) == 7
+    rig.book = Book(batches=rig.book.batches, whole_since=rig.now)
+
+    rig.core = Admission(rebuilt_admission(rig.core.dump(), "another", Census()))
+    rig.ledger = Ledger(rebuilt_ledger(rig.ledger.state, {}))
+    rig.ask_many("after", 7, tenant="t")
+
+    assert len(rig.grants()) == 3

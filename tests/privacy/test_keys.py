@@ -167,13 +167,17 @@ async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, m
     async with Worker(old):
         await old.pause("acme", reason="set under the old key")
         await until(lambda: old.changes())
-        [(segment, day)] = into_pages("id", {payer("t", "", "h"): {0: {"tasks": Decimal(1)}}}, None)
+        sums = {payer("t", "", "h"): {0: {"tasks": Decimal(1)}}}
+        [(segment, day)], [(late, _)] = into_pages("id", sums, None), into_pages("late", sums, None)
         await write_segment(old.deployment, segment.page, day)
     secret = await read_secret(old.deployment)
 
     new = await deploy(keys(config, "b", "a"), worker=False)
     async with Worker(new):
         rotated = datetime.now(UTC)
+        # A worker that has not been restarted yet goes on writing with the old key.
+        await write_segment(old.deployment, late.page, day)
+        await old_runs.renew_old_runs(old.deployment)
 
         async def retention_has_passed():
             query = f"WorkflowId STARTS_WITH '{new.config.task_queue}/'"
@@ -194,5 +198,6 @@ async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, m
     assert len(await last.changes()) == 1
     assert await read_secret(last.deployment) == secret
     assert await read_page(last.deployment, segment.page) == day
+    assert await read_page(last.deployment, late.page) == day
     await last.resume("acme")
     await all_succeed([await submit(last, "x")])

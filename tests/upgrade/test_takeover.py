@@ -2,14 +2,16 @@
 
 import asyncio
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from temporalio import workflow
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from sluicegate import Status
+from sluicegate import Status, Unavailable
 from sluicegate.testing import until
+from sluicegate.upgrade import tasks as upgrade
 from sluicegate.upgrade.earlier import first_old_step
 from sluicegate.workflows import run_task
 from tests.tasks import (
@@ -128,6 +130,64 @@ async def test_a_submit_that_a_stopping_worker_finishes_is_not_sent_again(
     await all_succeed([slow])
     assert provider.log.names == ["slow"]
     await nothing_is_held(client)
+
+
+@pytest.mark.timeout(240)
+async def test_a_cancel_and_a_job_are_kept_when_an_old_worker_takes_the_upgrades_reset(
+    release, deploy, provider, monkeypatch
+):
+    monkeypatch.setattr(upgrade, "_RESTART_PATIENCE", 0.1)
+    config = acme(provider, concurrency=1)
+    old_worker, client = await release.worker(config), await deploy(config, worker=False)
+    provider.job_seconds = None
+    first = await submit(client, "first")
+    await reaches(first, Status.RUNNING)
+    cancelled = await submit(client, "cancelled")
+    await until(lambda: is_old(client, "cancelled"))
+    assert await old_worker.stop() == 0
+    await client.deployment.task("cancelled").cancel()
+    copies = {}
+    for id in ("first", "cancelled"):
+        assert await upgrade.restart(client.deployment, await client.deployment.task(id).describe())
+        copies[id] = (await client.deployment.task(id).describe()).run_id
+
+    async def taken(id):
+        """0.1.0 runs the copy as the task. Later releases go on from it in a new run."""
+        moved_on = (await client.deployment.task(id).describe()).run_id != copies[id]
+        return (moved_on or release.version == "0.1.0") and await is_old(client, id)
+
+    late_worker = await release.worker(config)
+    await until(lambda: taken("first"))
+    await until(lambda: taken("cancelled"))
+    assert await late_worker.stop() == 0
+    await deploy(config)
+
+    assert (await cancelled.wait()).status is Status.CANCELED
+    provider.finish()
+    await all_succeed([first])
+    assert provider.log.names == ["first"]
+
+
+@pytest.mark.timeout(240)
+async def test_each_job_of_a_stream_is_counted_once_and_is_no_estimate(release, deploy, provider):
+    config = acme(provider, concurrency=10)
+    old_worker, client = await release.worker(config), await deploy(config, worker=False)
+    provider.job_seconds = 0
+    with provider.on_submit.hold():
+        tasks = await submit_each(client, [f"task-{n}" for n in range(24)])
+    await until(lambda: len(provider.log.submits) >= 14, interval=0.005)
+    assert await old_worker.stop() == 0
+    await deploy(config)
+    await all_succeed(tasks)
+    await nothing_is_held(client)
+
+    async def counted():
+        with suppress(Unavailable):
+            return [(row.usage, row.estimated) for row in await client.usage()]
+        return None
+
+    assert await until(counted, interval=0.2) == [({"tasks": 24}, {})]
+    assert len(provider.log.jobs) == 24
 
 
 async def is_taken_over(client):

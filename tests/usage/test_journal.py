@@ -1,13 +1,19 @@
 """Every job is counted once, whatever Temporal has forgotten."""
 
+import time
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from temporalio.exceptions import ApplicationError
+from temporalio.testing import ActivityEnvironment as Environment
 
-from sluicegate import MayPayTwice, Status
+from sluicegate import MayPayTwice, Status, Worker
+from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.journal import Book, payer
-from sluicegate.model.budgets import QUARTER
+from sluicegate.admission.spending import RECOUNT, Calendar, Recount
+from sluicegate.model.budgets import QUARTER, quarter_of
 from sluicegate.store.journal import Journal, into_pages, read_book
 from sluicegate.testing import Fault, until
 from tests.faults.test_rebuilding import damage  # noqa: F401 (a fixture)
@@ -89,13 +95,34 @@ async def test_a_terminated_journal_goes_on_and_a_deleted_one_says_what_it_lacks
     await until(lambda: is_written(client, 1), interval=0.2)
 
     await journal.terminate()
+
+    async def is_open():
+        return not (await journal.describe()).close_time
+
+    await until(is_open, interval=0.2)  # with no purchase that would start it
+    await journal.terminate()
     await all_succeed([await read(client, "b", 2)])
     await until(lambda: is_written(client, 3), interval=0.2)
 
     await delete(client, journal)
+    assert (await client.usage()).whole_since
     await all_succeed([await read(client, "c", 4)])
     await until(lambda: is_written(client, 4), interval=0.2)
     assert (await client.usage()).whole_since
+
+
+async def test_a_recount_waits_for_an_admission_that_has_closed(deploy, provider):
+    client = await deploy(metered(provider), worker=False)
+    async with Worker(client):
+        await all_succeed([await read(client, "a", 1, tenant="t")])
+    await client.deployment.admission("acme").terminate()
+
+    activities, environment = JournalActivities(client.deployment, client.config), Environment()
+    asker, timeout = client.deployment.names.ledger, timedelta(seconds=10)
+    environment.info = replace(environment.info, workflow_id=asker, heartbeat_timeout=timeout)
+    order = Recount(1, quarter_of(time.time()), ["t"], {}, Calendar((("month", "pages"),)))
+    with pytest.raises(ApplicationError, match="has closed"):
+        await environment.run(activities.recount, RECOUNT.pack(order))
 
 
 async def lose_the_reply_and_cancel(client, provider):
