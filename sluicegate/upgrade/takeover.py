@@ -105,10 +105,12 @@ class Upgrade:
         heartbeats = Heartbeats(lambda: tuple(taken_over))
 
         async def work() -> None:
-            if await self._restart_singletons(providers):
+            # A new ledger names its providers only after its first step, so the old one is asked.
+            known = {*providers, *(await self._deployment.directory()).providers}
+            if await self._restart_singletons(known):
                 taken_over[0] = time.time()
                 heartbeats.hasten(0)
-            await asyncio.gather(self._restart_the_rest(taken_over[0]), self._fill_journals())
+            await asyncio.gather(self._restart_the_rest(taken_over[0]), self._fill_journals(known))
 
         try:
             if not (working := await unless_stopped(work())).done():
@@ -128,7 +130,7 @@ class Upgrade:
             static_summary=f"Starts the runs of earlier releases again, in format {FORMAT}",
         )
 
-    async def _restart_singletons(self, providers: list[str]) -> bool:
+    async def _restart_singletons(self, known: set[str]) -> bool:
         """Wait for the old workers to go, unless they have lost the deployment already."""
         deployment, names = self._deployment, self._deployment.names
         while ledger := await self._old(names.ledger):
@@ -137,7 +139,6 @@ class Upgrade:
             await asyncio.sleep(1)
         query = f"{runs_on(earlier.admission_queue(names), ADMISSION_WORKFLOW)} AND {OPEN}"
         listed = (run.execution.workflow_id for run in await first_page(deployment, query))
-        known = {*providers, *(await deployment.directory()).providers}
         # The ledger is last, so that until all are done it tells workers to wait.
         owners = [*sorted({*listed, *map(names.admission, known)}), names.ledger]
         old = [await self._old(id) for id in (names.changes, *map(names.controls, owners), *owners)]
@@ -145,10 +146,10 @@ class Upgrade:
             await others.restart(deployment, run)
         return any(old)
 
-    async def _fill_journals(self) -> None:
+    async def _fill_journals(self, known: set[str]) -> None:
         while True:
             with warning_on_failure("fill the journal from the records of tasks"):
-                providers = await providers_with_journals(self._deployment)
+                providers = known.union(await providers_with_journals(self._deployment))
                 books = {each: (await read_latest(self._deployment, each))[0] for each in providers}
                 if not (waiting := {each: book for each, book in books.items() if book.backfill}):
                     return
