@@ -97,13 +97,8 @@ def _unless_unknown(self, used=JobRecord.used.fget):
 
 
 def _never_reported(self, tenant, quarter, cost, sign, reserve=Loans.reserve):
-    reserve(
-        self,
-        tenant,
-        quarter,
-        cost,
-        max(sign, 0) if "pages" in cost and cost["pages"] == 1 else sign,
-    )
+    if sign > 0 or cost.get("pages") != 1:
+        reserve(self, tenant, quarter, cost, sign)
 
 
 def _twice_if_sent_twice(self, batch, add=Book.add):
