@@ -85,11 +85,14 @@ def refill_windows(old: AdmissionState, until: float, bought: Mapping[str, Bough
             windows.sent(job.charge.account, decode(job.charge.cost), job.at)
 
 
-def complete_journal(state: AdmissionState, book: Book, bought: Mapping[str, Bought]) -> None:
+def complete_journal(
+    state: AdmissionState, book: Book, bought: Mapping[str, Bought], listed_since: float
+) -> None:
     """Have a rebuilt admission write what its predecessor had not, and go on with its estimates.
 
     `bought` has the purchases of every task that was open at the book's last batch, or began later.
     The book says which of them it has: those with an estimate, and those up to its last grants.
+    An estimate from `listed_since` or later that `bought` lacks has turned out to have no job.
     """
     journal = state.journal
 
@@ -105,8 +108,8 @@ def complete_journal(state: AdmissionState, book: Book, bought: Mapping[str, Bou
 
     for grant, (charge, reserved) in book.estimates.items():
         job, estimate = bought.get(grant), decode(charge.cost)
-        # A task that was under way, and lists no such purchase, has turned out to have no job.
-        over = job.final if job else reserved
+        # A reservation's task was under way, so it would list the purchase however old that is.
+        over = job.final if job else reserved or charge.quarter >= listed_since
         change = dict(estimate if not over else decode(job.charge.cost) if job else {})
         add(change, {} if reserved else estimate, -1)
         journal.spend(charge, change)

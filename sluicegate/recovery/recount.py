@@ -2,15 +2,17 @@
 
 import asyncio
 import time
+from collections.abc import Container
 
-from temporalio.client import WorkflowExecution
+from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 
 from sluicegate.admission.cost import encode
-from sluicegate.admission.journal import Charge
+from sluicegate.admission.journal import Book, Charge
 from sluicegate.admission.rebuild import Bought
 from sluicegate.model.budgets import quarter_of
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.jobs import read_hand_over
 from sluicegate.store.missing import describe
 from sluicegate.store.purchases import read_receipts, runs_since
 from sluicegate.store.shapes import Purchase
@@ -48,4 +50,19 @@ async def bought_since(deployment: Deployment, provider: str, since: float) -> d
     # Last, since a task that is being erased has its receipt before it goes.
     for receipt in await read_receipts(deployment, since):
         count(receipt.tenant, receipt.purchases)
+    return bought
+
+
+async def outlived(deployment: Deployment, book: Book, listed: Container[str]) -> dict[str, Bought]:
+    """By grant, what job workflows know of the book's estimates that no task has `listed`."""
+    bought = {}
+    for grant, (charge, _) in book.estimates.items():
+        if grant in listed or (watcher := await describe(deployment.job(grant))) is None:
+            continue
+        job = (await read_hand_over(deployment, watcher)).custody
+        if used := job.used:
+            bought[grant] = Bought(charge.quarter, charge._replace(cost=encode(used.amounts)), True)
+        # One that has ended with no word has left it to its task, unless that was deleted.
+        elif watcher.status != WorkflowExecutionStatus.COMPLETED or not job.call.purchase:
+            bought[grant] = Bought(charge.quarter, charge, False)
     return bought

@@ -113,7 +113,7 @@ def counted(rig):
     )
 
 
-@pytest.mark.parametrize("written", range(7))
+@pytest.mark.parametrize("written", range(8))
 def test_a_rebuild_counts_each_purchase_once_wherever_the_last_batch_ended(written):
     rig, grants = spending_rig(), {}
     steps = [
@@ -122,6 +122,7 @@ def test_a_rebuild_counts_each_purchase_once_wherever_the_last_batch_ended(writt
         lambda: grants.update(void=buy(rig, "void", 30)),
         lambda: grants.update(runs=buy(rig, "runs", 10)),
         lambda: report(rig, grants["late"], 15),
+        lambda: rig.tell(Release(grants["void"].id)),  # as the audit does after a reset
         lambda: rig.tell(Release(grants["void"].id, used=Used(grants["void"].id))),
     ]
     rig.core.state.journal.last_at = rig.now
@@ -142,7 +143,7 @@ def test_a_rebuild_counts_each_purchase_once_wherever_the_last_batch_ended(writt
     rig.book.end_epochs([old.epoch])
 
     state = rebuilt_admission(old, "another", census)
-    complete_journal(state, rig.book, records)
+    complete_journal(state, rig.book, records, quarter_of(rig.now))
     rig.core = Admission(state)
     rig.book.add(old.journal.gathering)  # A frozen worker brings it late.
 

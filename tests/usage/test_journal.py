@@ -11,6 +11,7 @@ from temporalio.testing import ActivityEnvironment as Environment
 
 from sluicegate import MayPayTwice, Status, Worker
 from sluicegate.activities.journal import JournalActivities
+from sluicegate.admission import journal as journal_module
 from sluicegate.admission.journal import Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
 from sluicegate.model.budgets import QUARTER, quarter_of
@@ -52,6 +53,31 @@ async def test_usage_and_budgets_outlast_the_records_and_a_rebuild(deploy, provi
     else:
         await waits_for(client, third, "budget")
     assert (await pages_used(client), provider.log.names.count("c")) == (50, 0)
+
+
+@pytest.mark.parametrize("damage", ["deleted"], indirect=True)
+async def test_a_rebuild_finds_the_lost_report_of_a_job_that_outlived_its_task(
+    deploy,
+    make_provider,
+    damage,  # noqa: F811
+    monkeypatch,
+):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(metered(provider, {"job_timeout": "10m"}))
+    await reaches(task := await read(client, "x", 9, used=4), Status.RUNNING)
+    await client.deployment.task("x").terminate()
+    await task.wait()
+    await until(lambda: is_written(client, 9), interval=0.2)
+    await delete(client, client.deployment.task("x"))  # as retention does
+
+    monkeypatch.setattr(journal_module, "WRITE_INTERVAL", 3600)
+    provider.finish()
+    await nothing_is_held(client)
+    assert await is_written(client, 9)
+    await damage(client, client.deployment.admission("acme"))
+
+    (row,) = await client.usage()
+    assert (row.usage["pages"], row.estimated) == (4, {})
 
 
 async def test_a_budget_counts_what_was_used_before_it_was_set(deploy, provider):
