@@ -262,7 +262,7 @@ async def test_each_limit_is_changed_and_reset(web, deploy, provider):
     await (await submit(client, "t")).wait()
     for path, value, shown in [
         ("/limits/rate?provider=acme", "2/s, 50/min", "Submits per minute"),
-        ("/limits/budget?provider=acme", "7 tasks/day", "Budget, tasks per day 0 of 7"),
+        ("/limits/budget?provider=acme", "7 tasks/day", "Budget, tasks per day 1 of 7"),
         ("/limits/budget?provider=acme&account=main", "6 tasks/week", "0 of 6 tasks/week"),
         ("/limits/quota?tenant=t1", "9", "Quota 9"),
         ("/limits/budget?tenant=t1", "8 tasks/month", "Budget 8 tasks/month"),
