@@ -16,6 +16,7 @@ from sluicegate.admission.journal import Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
 from sluicegate.model.budgets import QUARTER, quarter_of
 from sluicegate.store.journal import Journal, into_pages, read_book
+from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
 from tests.faults.test_rebuilding import damage  # noqa: F401 (a fixture)
 from tests.tasks import all_succeed, delete, nothing_is_held, reaches, waits_for
@@ -68,11 +69,13 @@ async def test_a_rebuild_finds_the_lost_report_of_a_job_that_outlived_its_task(
     await client.deployment.task("x").terminate()
     await task.wait()
     await until(lambda: is_written(client, 9), interval=0.2)
+    [grant] = (await read_book(client.deployment, "acme")).estimates
+    await until(lambda: describe(client.deployment.job(grant)), interval=0.2)
     await delete(client, client.deployment.task("x"))  # as retention does
 
     monkeypatch.setattr(journal_module, "WRITE_INTERVAL", 3600)
     provider.finish()
-    await nothing_is_held(client)
+    await client.deployment.job(grant).result()
     assert await is_written(client, 9)
     await damage(client, client.deployment.admission("acme"))
 
