@@ -27,6 +27,8 @@ class LoansState:
     changed: dict[str, None] = field(default_factory=dict)
     """Tenants that the ledger must hear about."""
     credit: dict[str, int] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    """Those other than 1 that came with the credit, which the next run may be the one to use."""
     allowances: dict[str, Allowance] = field(default_factory=dict)
     lent: dict[str, dict[str, Amount]] = field(default_factory=dict)
     """The amounts that came with the credit."""
@@ -48,7 +50,7 @@ class Loans:
         """Each tenant's job slots."""
         self.outlived: Counter[str] = Counter()
         """Those of them whose tasks have ended, and so hold none of the quota."""
-        self.weights: dict[str, float] = {}
+        self.weights = dict(state.weights)
         self._reserved: dict[str, Dated] = {}
         self._provider = provider
         self._epoch = epoch
@@ -120,7 +122,7 @@ class Loans:
         """Return the tenants whose loans were not used exactly."""
         state = self.state
         tenants = [*state.credit, *(tenant for tenant, left in state.lent.items() if left)]
-        state.credit, state.allowances, state.lent = {}, {}, {}
+        state.credit, state.weights, state.allowances, state.lent = {}, {}, {}, {}
         return tenants
 
     def ask(self, wanted: Mapping[str, Sequence[Cost]], quarter: int) -> None:
@@ -153,6 +155,8 @@ class Loans:
                 state.quotas[tenant] = quota
             if slots:
                 state.credit[tenant] = slots
+            if slots and weight != 1:
+                state.weights[tenant] = weight
             if slots and want.costs:
                 add(state.lent.setdefault(tenant, {}), total(want.costs[:slots]))
             # A change that overtook this answer may already have made room.

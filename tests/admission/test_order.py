@@ -111,3 +111,18 @@ def test_tasks_withdrawn_from_pages_get_no_grant_and_leave_no_page():
     rig.tell(Resume())
     assert names(rig.serve()) == ["t49"]
     assert rig.pages == {}
+
+
+def test_a_weight_holds_when_the_run_ends_between_a_loan_and_its_use():
+    rig = Rig(concurrency=1, tenants={"b": TenantTerms(weight=2)})
+    rig.ask_many("a", 3, tenant="a")
+    rig.ask_many("b", 4, tenant="b")
+    lend = rig.lend
+
+    def lend_and_end_the_run():
+        if borrow := lend():
+            rig.carry_over()
+        return borrow
+
+    rig.lend = lend_and_end_the_run
+    assert names(rig.serve()) == ["a0", "b0", "b1", "a1", "b2", "b3", "a2"]
