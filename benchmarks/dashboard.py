@@ -19,13 +19,13 @@ from pydantic import TypeAdapter
 
 from benchmarks.core import Loop
 from sluicegate import Client
-from sluicegate.admission.explain import provider_status, standing
+from sluicegate.admission.explain import standing
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Configure, Entry, Limits
-from sluicegate.model.budgets import parse_budget
+from sluicegate.admission.status import provider_status
 from sluicegate.model.config import Config
+from sluicegate.model.limits import parse_budget, parse_rate
 from sluicegate.model.reports import DeploymentStatus, ProviderStatus, TenantStatus
-from sluicegate.model.units import parse_rate
 from sluicegate.web import Caller, create_app
 from sluicegate.web.dashboard.monitor import KEPT, STATUS_EVERY
 

@@ -19,8 +19,8 @@ from sluicegate.admission.cost import add_dated
 from sluicegate.admission.journal import BOOK, Book, Sums, payer
 from sluicegate.client.connection import connect_local
 from sluicegate.embedded import embedded_server
-from sluicegate.model.budgets import quarter_of
 from sluicegate.model.config import Config
+from sluicegate.model.periods import quarter_of
 from sluicegate.model.reports import UsageKey
 from sluicegate.store.journal import into_pages, write_segment
 from sluicegate.store.names import JOURNAL_WORKFLOW

@@ -152,6 +152,7 @@ class Worker:
                 delivery.borrow,
                 delivery.offer,
                 delivery.rewrite,
+                delivery.file,
                 delivery.save_controls,
                 delivery.log_changes,
                 Recaller(deployment).recall,

@@ -9,10 +9,10 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from sluicegate import BadInput, Status
-from sluicegate.model.budgets import Budgets, parse_budget
 from sluicegate.model.filters import check_filters
+from sluicegate.model.limits import Budgets, parse_budget, parse_rate
 from sluicegate.model.times import parse_moment, parse_time
-from sluicegate.model.units import Duration, format_duration, parse_duration, parse_rate
+from sluicegate.model.units import Duration, format_duration, parse_duration
 from sluicegate.model.usage import parse_amount, parse_quantities
 
 

@@ -30,6 +30,7 @@ from sluicegate.store.blobs import read_page, write_page
 from sluicegate.store.changes import Entries, write_changes
 from sluicegate.store.controls import save_controls
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.holders import file_tickets
 from sluicegate.store.missing import unless_missing
 from sluicegate.store.retries import warn_retrying
 from sluicegate.store.slots import reconcile
@@ -74,6 +75,10 @@ class Delivery:
         for name, entries in pages.items():
             await write_page(self._deployment, name, PAGE.pack(entries), keep=True)
         return replace(result, lost=old is None)
+
+    @activity.defn(name="sluicegate.file")
+    async def file(self, page: str, tickets: bytes) -> None:
+        await file_tickets(self._deployment, page, tickets)
 
     @activity.defn(name="sluicegate.save_controls")
     async def save_controls(self, controls: bytes, at: float) -> None:

@@ -15,7 +15,7 @@ from temporalio import activity
 from sluicegate.activities.checkpoints import RPC_TIMEOUT, Checkpoints
 from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.outbox import Outbox
-from sluicegate.admission.messages import NotReady, Sent
+from sluicegate.admission.messages import Lane, Need, NotReady, Sent
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.store.job_record import Checkpoint
 from sluicegate.store.shapes import SubmitOrder
@@ -40,8 +40,9 @@ class Route:
         self.replies: deque[float] = deque(maxlen=50)
         self.probes_failed_since: dict[str, float] = {}
         """By handler, since a task was last spent on trying it."""
-        self.last_sent = -math.inf
-        self._held_until: dict[str | None, float] = {}
+        self.last_sent: dict[str, float] = {}
+        """By the owners whose requests must keep a gap."""
+        self._held_until: dict[Lane, float] = {}
 
     @property
     def patience(self) -> float:
@@ -52,13 +53,16 @@ class Route:
         prompt = min(self.replies, default=0) <= self.margin
         return max(self.margin, _PATIENCE if prompt else 0)
 
-    def hold(self, account: str | None, seconds: float) -> None:
-        """After a refusal, spare the provider the grants that admission had already made."""
-        self._held_until[account] = time.monotonic() + min(seconds, LONGEST_TERM)
+    def hold(self, lane: Lane, seconds: float) -> None:
+        """After a refusal, spare the provider the grants that such tasks have already been given."""
+        now = time.monotonic()
+        self._held_until = {each: end for each, end in self._held_until.items() if end > now}
+        self._held_until[lane] = now + min(seconds, LONGEST_TERM)
 
-    def held(self, account: str | None) -> bool:
-        until = max(self._held_until.get(None, 0), self._held_until.get(account, 0))
-        return time.monotonic() < until
+    def held(self, lane: Lane) -> bool:
+        """A refusal of a fresh task also holds those that have been refused before."""
+        lanes = lane, lane._replace(need=Need.SUBMIT)
+        return any(time.monotonic() < self._held_until.get(each, 0) for each in lanes)
 
 
 class Guard:
@@ -84,6 +88,7 @@ class Guard:
         self._marked = False
         self._provider = order.custody.call.provider
         self._term = order.grant.term
+        self.lane = order.grant.entry.lane._replace(account=order.custody.call.account or "")
         self._clock = clock
         self._outbox = outbox
         self.route = route
@@ -105,7 +110,7 @@ class Guard:
     async def wait(self) -> None:
         """Return while the grant is certainly valid, and Temporal knows that we may be sending."""
         deadline = min(self._order.deadline or math.inf, self._order.send_by or math.inf)
-        while not (self.withdrawn.is_set() or self.route.held(self._order.custody.call.account)):
+        while not (self.withdrawn.is_set() or self.route.held(self.lane)):
             if self._clock.latest() > self._term.not_after:
                 if not await self._renew():
                     break
@@ -158,12 +163,17 @@ class Guard:
 
     async def _wait_for_gap(self) -> None:
         """Connecting takes time, and a send that is late must not bunch up with the next."""
-        route, gap = self.route, self._order.grant.gap * _GAP_MARGIN
+        last, gaps = self.route.last_sent, self._order.grant.gaps
+
+        def early() -> float:
+            ends = (last.get(owner, -math.inf) + gap * _GAP_MARGIN for owner, gap in gaps.items())
+            return max(ends, default=0) - time.monotonic()
+
         await self.wait()
-        while (early := route.last_sent + gap - time.monotonic()) > 0:
-            await asyncio.sleep(early)
+        while (wait := early()) > 0:
+            await asyncio.sleep(wait)
             await self.wait()
-        route.last_sent = time.monotonic()
+        last |= dict.fromkeys(gaps, time.monotonic())
 
     async def _renew(self) -> bool:
         if activity.is_worker_shutdown():

@@ -105,7 +105,9 @@ class Outbox:
         if routine and now < self._routine_at.get(key, -math.inf) + _ROUTINE_INTERVAL:
             return
         self._routine_at[key] = now if routine else -math.inf
-        self.hint(call.provider, Observed(grant, call.handler, call.account or "", symptom, reason))
+        account, tenant, task = call.account or "", call.tenant or "", reason and call.task_id
+        seen = Observed(grant, call.handler, account, symptom, reason, tenant, task)
+        self.hint(call.provider, seen)
 
     async def renew(self, provider: str, grant: str) -> Renewed:
         return await asyncio.shield(self._renewals.add(provider, [grant]))

@@ -71,7 +71,7 @@ class Submits:
         elif ending and not ending.error:
             self._outbox.observe(call, order.grant.id, Symptom.SHOWN, routine=True)
         if settle.outcome is Outcome.THROTTLED:
-            route.hold(call.account, settle.retry_after or 1)
+            route.hold(guard.lane, settle.retry_after or 1)
         if settle.outcome is Outcome.ANSWERED:  # ahead of the task, which may be slow to run
             self._outbox.hint(call.provider, settle)
         if job := report.tracking:

@@ -53,7 +53,7 @@ class Tracker:
 
     def share_poll_rate(self, provider: str, workers: int) -> None:
         rate = self._calls.catalog.providers[provider].poll_rate
-        gap = max((window.seconds / int(window.limit) for window in rate), default=0)
+        gap = max((window.seconds / int(window.amount) for window in rate), default=0)
         self._paces[provider].gap = gap * workers * _POLL_RATE_HEADROOM
 
     @activity.defn(name=TRACK_ACTIVITY)

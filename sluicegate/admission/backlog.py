@@ -16,7 +16,8 @@ from sluicegate.admission.pages import Rewrite, Rewritten, Stub
 _IN_TRANSIT = ""
 """The page of tickets that the rewrite in flight is storing."""
 _LEAST_KEPT = 2
-_SPARE_BYTES = 10_000
+SPARE_BYTES = 10_000
+"""For the tickets and grants that jobs need in order to end, and so to make room."""
 
 
 class Sizes(NamedTuple):
@@ -89,6 +90,8 @@ class Backlog:
         self.size = _size_of_order(self.rewrite) + sum(
             size_of(queue.lane) + queue.bulk for queue in state.queues
         )
+        self.lent = 0
+        """The bytes of its share of the payload that holders have borrowed."""
         self._loose = self.total = 0
         self.by_tenant: Counter[str] = Counter()
         for queue in state.queues:
@@ -101,12 +104,16 @@ class Backlog:
         return BacklogState(list(self.queues.values()), self.rewrite, self._rewrites)
 
     @property
+    def free(self) -> int:
+        return self._sizes.max_bytes - self.size - self.lent
+
+    @property
     def overflows(self) -> bool:
-        return self.size > self._sizes.max_bytes
+        return self.free < 0
 
     @property
     def has_spare_room(self) -> bool:
-        return self.size <= self._sizes.max_bytes + _SPARE_BYTES
+        return self.free >= -SPARE_BYTES
 
     def may_hold(self, entry: Entry) -> bool:
         """Whether the ticket is in memory, or falls where a page may have it."""

@@ -1,156 +1,309 @@
-"""Holding back because of the provider's answers: throttling, and the circuit breaker."""
+"""The circuit breaker: holding tasks back because of what has happened to others.
+
+A stop reaches only as far as its evidence. A failure first stops the tasks of one tenant and
+handler. Once those of another fail too, with no success between, it stops all that share the key
+or the handler. A task that has failed before is a suspect, and its failures stop only suspects.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import StrEnum
+from typing import Literal, NamedTuple
 
-from sluicegate.admission.fair_queue import Gate
-from sluicegate.admission.messages import Lane, Need, Outcome, Settle
-
-Scope = Literal["provider", "account", "handler"]
+from sluicegate.admission.messages import Lane, Need, Observed, Outcome, Settle, Symptom
+from sluicegate.model.reports import Scope
 
 TRIP_AFTER = 3
-MOST_STOPS = 250
-"""With more stops than this, the account whose stop ends first is tried again early."""
-_FIRST_WAIT = 1.0
-_LONGEST_WAIT = 60.0
+MOST_STOPS = 400
+"""With more, the stop that matters least is forgotten."""
+_MEMORY = 120.0
+"""How long after its wait a stop is kept, unless only a success may end it."""
 _LONGEST_WAIT_AFTER_UNKNOWN = 600.0
 """A probe with an unknown outcome costs a task, so those are rarer."""
 _LONGEST_WAIT_IF_HARMLESS = 4.0
 _LONGEST_RETRY_AFTER = 86400.0
 _HEAD_START = 0.5
-"""Fresh tasks probe first, so that tasks which can never be sent do not keep a breaker open."""
-_SUSPECT = (Need.RETRY, Need.RESEND)
+"""Fresh tasks probe first, so that tasks which can never be sent do not keep a stop in force."""
+_IDLE = 60.0
+"""After this long with no job and no accepted submit, our own load cannot explain a throttle."""
+_SUSPECTS = (Need.RETRY, Need.RESEND)
+
+
+class Cause(StrEnum):
+    THROTTLED = "throttled"
+    KEY_REFUSED = "key_refused"
+    DOWN = "down"
+    NOT_SENT = "not_sent"
+    """Tasks fail before they send, as when a handler's hook is broken."""
+    POLLS_REFUSED = "polls_refused"
+    JOBS_MISSING = "jobs_missing"
+
+
+class Policy(NamedTuple):
+    failures: int
+    """How many in a row bring a stop into force."""
+    first_wait: float
+    longest_wait: float
+    growth: float
+    """What each further failure multiplies the wait by. For suspects it is always 2."""
+    then: Literal["all", "probe", "trickle"]
+    """Who may go after a wait: everyone, one task until it has an outcome, or one task per wait."""
+    of_key: Scope | None = None
+    """Set if it is about a key. This is its scope for tasks that have no account."""
+    ended_by_poll: bool = False
+    """A provider may go on accepting jobs that can never be read, so a submit proves nothing."""
+
+
+POLICIES = {
+    Cause.THROTTLED: Policy(1, 1, 60, 1.1, "all", of_key="provider"),
+    Cause.KEY_REFUSED: Policy(1, 1, 60, 1.1, "probe", of_key="handler"),
+    Cause.DOWN: Policy(TRIP_AFTER, 1, 60, 2, "probe"),
+    Cause.NOT_SENT: Policy(TRIP_AFTER, 0.25, 2, 2, "trickle"),
+    Cause.POLLS_REFUSED: Policy(1, 5, 60, 2, "trickle", of_key="handler", ended_by_poll=True),
+    Cause.JOBS_MISSING: Policy(TRIP_AFTER, 300, 3600, 2, "trickle", ended_by_poll=True),
+}
+_CAUSES = {
+    Outcome.THROTTLED: Cause.THROTTLED,
+    Outcome.ACCOUNT_REJECTED: Cause.KEY_REFUSED,
+    Outcome.UNREACHABLE: Cause.DOWN,
+    Outcome.UNKNOWN: Cause.DOWN,
+    Outcome.NOT_SENT: Cause.NOT_SENT,
+}
+
+
+class Reach(NamedTuple):
+    """The tasks that a stop holds back."""
+
+    cause: Cause
+    scope: Scope
+    name: str
+    only: tuple[str, str] | None
+    """A tenant and a handler, unless it holds back the whole scope."""
+    suspects: bool
 
 
 @dataclass(slots=True)
 class Stop:
-    scope: Scope
-    name: str
-    breaker: bool
-    """A breaker reopens only after a probe succeeds. A throttle just runs out."""
+    reach: Reach
+    since: float
+    failures: list[str] = field(default_factory=list)
+    """The grants of the first few."""
+    failed: list[tuple[str, str]] = field(default_factory=list)
+    """The first two tenants and handlers that have had one."""
     reason: str = ""
     wait: float = 0
     until: float = 0
-    suspects_until: float = 0
     last_grant: int = -1
     """The last grant made before the latest failure. Answers up to it do not test a recovery."""
     probe: int | None = None
+    passed: int = 0
+    """How many other tasks of its scope have succeeded since, so that the scope is not at fault."""
+    passed_at: float = 0
+
+    @property
+    def policy(self) -> Policy:
+        return POLICIES[self.reach.cause]
+
+    @property
+    def in_force(self) -> bool:
+        cause, _, _, only, suspects = self.reach
+        if suspects and self.passed and self.policy.then == "probe":
+            return False  # They may all show now whether they are at fault.
+        return len(self.failures) >= POLICIES[cause].failures and bool(only or self.failed[1:])
+
+    @property
+    def needs_success(self) -> bool:
+        """Whether time alone will not end it."""
+        return self.policy.then != "all"
 
     def opens(self, need: Need) -> float:
-        if self.breaker and need in _SUSPECT:
-            return max(self.until + _HEAD_START, self.suspects_until)
-        return self.until
+        behind = need in _SUSPECTS and not self.reach.suspects and self.policy.then == "probe"
+        return self.until + (_HEAD_START if behind else 0)
+
+    def blocks(self, need: Need, now: float) -> bool:
+        return self.in_force and (self.probe is not None or now < self.opens(need))
+
+    def lengthen(self, longest: float) -> float:
+        growth = 2 if self.reach.suspects else self.policy.growth
+        self.wait = min(max(growth * self.wait, self.policy.first_wait), longest)
+        return self.wait
 
 
-@dataclass
-class CircuitBreaker:
-    active: dict[str, Stop] = field(default_factory=dict)
-    failures: dict[str, int] = field(default_factory=dict)
-    """Submits in a row that found no provider or got no clear answer, by handler."""
+class Breaker:
+    def __init__(self, carried: list[Stop]) -> None:
+        self.stops = {stop.reach: stop for stop in carried}
+        self.eased = False
+        """Something that was held back may go now. The caller clears this."""
 
-    def blocking(self, gate: Gate | Lane, now: float) -> Stop | None:
-        for stop in self._covering(gate):
-            if stop.probe is not None or now < stop.opens(gate.need):
-                return stop
-        return None
+    def blocking(self, lane: Lane, now: float, *, wide_only: bool = False) -> Stop | None:
+        stops = (s for s in self._covering(lane) if not (wide_only and s.reach.only))
+        return max((s for s in stops if s.blocks(lane.need, now)), key=_until, default=None)
 
-    def forbid(self, lane: Lane, grant: int) -> bool:
+    def closes(self, lane: Lane, now: float) -> bool:
+        """Whether some tenant's tasks like these are stopped, and no other's are known to pass."""
+        tenants = {"", *(only[0] for _, _, _, only, _ in self.stops if only)}
+        stops = (
+            stop for tenant in tenants for stop in self._covering(lane._replace(tenant=tenant))
+        )
+        return any(not stop.passed and stop.blocks(lane.need, now) for stop in stops)
+
+    def forbids(self, lane: Lane, grant: int) -> bool:
         """Whether a stop has come since this grant was made."""
-        return any(grant <= stop.last_grant for stop in self._covering(lane))
+        return any(stop.in_force and grant <= stop.last_grant for stop in self._covering(lane))
 
     def next_opening(self, after: float) -> float | None:
-        times = (stop.opens(need) for stop in self.active.values() for need in Need)
+        times = (s.opens(need) for s in self.stops.values() for need in (Need.SUBMIT, Need.RETRY))
         return min((time for time in times if time > after), default=None)
-
-    def granted(self, lane: Lane, grant: int) -> None:
-        for stop in self._covering(lane):
-            if stop.breaker:
-                stop.probe = grant
 
     def is_probe(self, lane: Lane, grant: int) -> bool:
         return any(stop.probe == grant for stop in self._covering(lane))
 
-    def settled(
-        self, lane: Lane, grant: int, settle: Settle, last_grant: int, now: float
-    ) -> list[Stop]:
-        """Take in an outcome, and return the stops that may no longer block what they did."""
-        eased = list(self._covering(lane))
-        for stop in eased:
-            if stop.probe == grant:
-                stop.probe = None
-            if settle.outcome is Outcome.ANSWERED and grant > stop.last_grant:
-                del self.active[_key(stop.scope, stop.name, stop.breaker)]
-        if settle.outcome is Outcome.ANSWERED:
-            self.failures.pop(lane.handler, None)
-        elif settle.outcome is not Outcome.UNUSED and (
-            stop_ := self._stop_for(lane, settle.outcome)
-        ):
-            _extend(stop_, lane, grant, settle, now)
-            stop_.last_grant = last_grant
-        if len(self.active) > MOST_STOPS:
-            eased.append(self.active.pop(min(self.active, key=self._eviction_order)))
-        return eased
-
-    def clear(self) -> None:
-        self.active.clear()
-        self.failures.clear()
-
-    def _stop_for(self, lane: Lane, outcome: Outcome) -> Stop | None:
-        """Find or make the stop that a failure calls for."""
-        scope: Scope
-        if outcome is Outcome.THROTTLED:
-            scope, name = ("account", lane.account) if lane.account else ("provider", "")
-        elif outcome is Outcome.ACCOUNT_REJECTED and lane.account:
-            scope, name = "account", lane.account
-        else:
-            scope, name = "handler", lane.handler
-        breaker = outcome is not Outcome.THROTTLED
-        key = _key(scope, name, breaker)
-        if key not in self.active:
-            if breaker and lane.need in _SUSPECT:
-                return None
-            if outcome not in (Outcome.THROTTLED, Outcome.ACCOUNT_REJECTED):
-                self.failures[name] = self.failures.get(name, 0) + 1
-                if self.failures[name] < TRIP_AFTER:
-                    return None
-            self.active[key] = Stop(scope, name, breaker)
-        return self.active[key]
-
-    def _eviction_order(self, key: str) -> tuple[bool, float]:
-        stop = self.active[key]
-        return stop.scope != "account", stop.until
-
-    def _covering(self, gate: Gate | Lane) -> Iterator[Stop]:
-        if self.active and gate.need is not Need.TRACK:
-            for key in (
-                _key("handler", gate.handler, True),
-                _key("account", gate.account, True),
-                _key("account", gate.account, False),
-                _key("provider", "", False),
+    def blamed_for(self, lane: Lane, now: float, *, busy: bool) -> list[Outcome]:
+        """The refusals that would be a suspect's own fault, since other tasks do not meet them."""
+        blamed = []
+        for stop in self._covering(lane):
+            cause, _, _, only, suspects = stop.reach
+            idle = not busy and now >= stop.passed_at + _IDLE
+            if only and suspects and cause is Cause.KEY_REFUSED and stop.passed:
+                blamed.append(Outcome.ACCOUNT_REJECTED)
+            if (
+                only
+                and suspects
+                and cause is Cause.THROTTLED
+                and stop.passed >= TRIP_AFTER
+                and idle
             ):
-                if key in self.active:
-                    yield self.active[key]
+                blamed.append(Outcome.THROTTLED)
+        return blamed
+
+    def granted(self, lane: Lane, grant: int, now: float) -> None:
+        for stop in self._covering(lane):
+            if stop.in_force and stop.policy.then == "probe":
+                stop.probe = grant
+            elif stop.in_force and stop.policy.then == "trickle":
+                stop.until = now + stop.lengthen(stop.policy.longest_wait)
+
+    def settled(self, lane: Lane, grant: int, settle: Settle, last_grant: int, now: float) -> None:
+        for stop in self._covering(lane):
+            if stop.probe == grant:
+                stop.probe, self.eased = None, True
+        if settle.outcome is Outcome.ANSWERED:
+            sent = 0 if settle.at is None else settle.at - settle.seconds
+            self._succeeded(lane, grant, sent, now, by_poll=False)
+        elif cause := _CAUSES.get(settle.outcome):
+            self._failed(cause, lane, grant, settle, last_grant, now)
+
+    def observed(self, seen: Observed, now: float) -> None:
+        lane, reason = Lane(seen.tenant, seen.account, seen.handler), seen.reason
+        if seen.symptom is Symptom.SHOWN:
+            self._succeeded(lane, 0, now, now, by_poll=True)
+        elif seen.symptom is Symptom.KEY_REFUSED:
+            self._failed(Cause.POLLS_REFUSED, lane, 0, Settle(seen.grant, reason=reason), -1, now)
+        elif seen.symptom is Symptom.NEVER_SHOWN:
+            reason = f"its configuration is probably wrong: {reason}"
+            self._failed(Cause.JOBS_MISSING, lane, 0, Settle(seen.grant, reason=reason), -1, now)
+
+    def probe_now(self, now: float) -> None:
+        """A worker has started, perhaps with the key or the configuration fixed."""
+        for stop in self.stops.values():
+            if stop.policy.ended_by_poll:
+                stop.until = min(stop.until, now)
+
+    def forget_old(self, now: float) -> None:
+        for reach, stop in list(self.stops.items()):
+            lasting = stop.needs_success and not (reach.suspects or stop.passed)
+            if not lasting and stop.probe is None and now > max(stop.since, stop.until) + _MEMORY:
+                del self.stops[reach]
+                self.eased = True
+
+    def _succeeded(self, lane: Lane, grant: int, sent: float, now: float, *, by_poll: bool) -> None:
+        own = {stop.reach for stop in self._covering(lane)}
+        scopes = {_wide(cause, lane)[:3] for cause in Cause} if self.stops else set()
+        for reach, stop in list(self.stops.items()):
+            if reach[:3] not in scopes or stop.policy.ended_by_poll != by_poll:
+                continue
+            if reach in own and (grant > stop.last_grant or not stop.in_force):
+                del self.stops[reach]
+            elif sent >= stop.since:
+                if reach not in own and not stop.passed and stop.policy.then == "probe":
+                    stop.until = min(stop.until, now)  # The whole scope may just have recovered.
+                stop.passed, stop.passed_at = stop.passed + 1, now
+            self.eased = True
+
+    def _failed(
+        self, cause: Cause, lane: Lane, grant: int, settle: Settle, last_grant: int, now: float
+    ) -> None:
+        suspect = lane.need in _SUSPECTS or cause is Cause.NOT_SENT
+        stopped = (s for s in self._covering(lane) if s.in_force and s.reach.cause is cause)
+        if cause is Cause.DOWN and suspect and not any(stopped):
+            return  # A task that can never be sent says nothing about the provider.
+        wide, own = _wide(cause, lane)._replace(suspects=suspect), (lane.tenant, lane.handler)
+        narrow = self._stop(wide._replace(only=own), settle, now)
+        for stop in (narrow,) if narrow.passed else (narrow, self._stop(wide, settle, now)):
+            if own not in stop.failed and len(stop.failed) < 2:
+                stop.failed.append(own)
+            _extend(stop, grant, settle, now)
+            if stop.policy.then != "trickle":
+                stop.last_grant = last_grant
+        if not suspect and cause in (Cause.THROTTLED, Cause.KEY_REFUSED):
+            # The task is a suspect from now on. Suspects keep their places, and so wait no longer.
+            suspects = self._stop(narrow.reach._replace(suspects=True), settle, now)
+            if cause is Cause.THROTTLED and suspects.until > narrow.until:
+                suspects.wait, suspects.until, self.eased = 0, narrow.until, True
+            if len(narrow.failures) >= TRIP_AFTER:
+                suspects.passed, suspects.since = 0, now
+        while len(self.stops) > MOST_STOPS:
+            del self.stops[min(self.stops.values(), key=_importance).reach]
+            self.eased = True
+
+    def _stop(self, reach: Reach, settle: Settle, now: float) -> Stop:
+        return self.stops.setdefault(reach, Stop(reach, since=min(settle.at or now, now)))
+
+    def _covering(self, lane: Lane) -> Iterator[Stop]:
+        if not self.stops or lane.need is Need.TRACK:
+            return
+        for cause in Cause:
+            scope = _wide(cause, lane)[:3]
+            for only in (None, (lane.tenant, lane.handler)):
+                for suspects in (False, True) if lane.need in _SUSPECTS else (False,):
+                    if stop := self.stops.get(Reach(*scope, only, suspects)):
+                        yield stop
 
 
 def clipped(reason: str) -> str:
     return reason.encode()[:200].decode(errors="ignore")
 
 
-def _extend(stop: Stop, lane: Lane, grant: int, settle: Settle, now: float) -> None:
+def _wide(cause: Cause, lane: Lane) -> Reach:
+    of_key = POLICIES[cause].of_key
+    if of_key and lane.account:
+        return Reach(cause, "account", lane.account, None, False)
+    if of_key == "provider":
+        return Reach(cause, "provider", "", None, False)
+    return Reach(cause, "handler", lane.handler, None, False)
+
+
+def _extend(stop: Stop, grant: int, settle: Settle, now: float) -> None:
+    """Count a failure. Those of one burst lengthen the wait only once."""
     stop.reason = clipped(settle.reason)
-    wait = min(settle.retry_after or 0, _LONGEST_RETRY_AFTER)
-    if grant > stop.last_grant:
-        unknown = settle.outcome is Outcome.UNKNOWN
-        longest = _LONGEST_WAIT_AFTER_UNKNOWN if unknown else _LONGEST_WAIT
-        longest = _LONGEST_WAIT_IF_HARMLESS if settle.harmless else longest
-        stop.wait = min(max(2 * stop.wait, _FIRST_WAIT), longest)
-        wait = wait or stop.wait
-    if stop.breaker and lane.need in _SUSPECT:
-        stop.suspects_until = max(stop.suspects_until, now + wait)
+    if settle.grant not in stop.failures and len(stop.failures) < TRIP_AFTER:
+        stop.failures.append(settle.grant)
+    wait, longest = min(settle.retry_after or 0, _LONGEST_RETRY_AFTER), stop.policy.longest_wait
+    if stop.policy.then == "trickle":
+        is_new = not stop.wait
     else:
-        stop.until = max(stop.until, now + wait)
+        is_new = grant > stop.last_grant or not stop.wait
+        longest = _LONGEST_WAIT_AFTER_UNKNOWN if settle.outcome is Outcome.UNKNOWN else longest
+        longest = _LONGEST_WAIT_IF_HARMLESS if settle.harmless else longest
+    if is_new and stop.in_force:
+        usual = stop.lengthen(longest)
+        wait = wait or usual
+    stop.until = max(stop.until, now + wait)
 
 
-def _key(scope: Scope, name: str, breaker: bool) -> str:
-    return f"{'breaker' if breaker else 'throttle'} {scope} {name}"
+def _until(stop: Stop) -> float:
+    return stop.until
+
+
+def _importance(stop: Stop) -> tuple[bool, bool, bool, float]:
+    return stop.in_force, stop.reach.only is None, stop.reach.scope != "account", stop.until

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sluicegate.admission.messages import Control, Pause, Resume, SetAccount, SetBudget, SetRate
+from sluicegate.admission.messages import Control, Pause, Resume, SetLimits
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.reports import STILL_PAUSED, Change
@@ -21,14 +21,9 @@ def asked_for(provider: str, order: Control, now: float) -> Change:
             change.after = "paused" + (f" for {format_duration(seconds)}" if seconds else "")
         case Resume(reason=reason):
             change.reason = reason[:1000]
-        case SetRate(rate):
-            change.action, change.after = "rate", _FILES_VALUE if rate is None else _listed(rate)
-        case SetBudget(account, budget):
-            change.action, change.account = "budget", account or None
-            change.after = _FILES_VALUE if budget is None else _listed(budget)
-        case SetAccount(account, count):
-            change.action, change.account = "concurrency", account
-            change.after = _FILES_VALUE if count is None else str(count)
+        case SetLimits(kind, account, limits):
+            change.action, change.account = kind, account or None
+            change.after = _FILES_VALUE if limits is None else _listed(limits)
     return change
 
 
@@ -40,7 +35,7 @@ def carry_out(admission: Admission, order: Control, now: float) -> Change:
         change.after = STILL_PAUSED
     admission.receive(order, now)
     if isinstance(order, Pause):
-        paused = admission.pause(now)
+        paused = admission.state.pause(now)
         change.until = utc(paused.until) if paused and paused.until else None
     elif not isinstance(order, Resume):
         change.after = _in_force(admission, order, now)
@@ -55,14 +50,9 @@ def tenant_term(terms: TenantTerms, name: str) -> str:
 
 
 def _in_force(admission: Admission, order: Control, now: float) -> str:
-    match order:
-        case SetRate():
-            return _listed(admission.limits.windows(""))
-        case SetBudget(account):
-            return _listed(admission.limits.budgets(account))
-        case SetAccount(account):
-            return _count(admission.limits.concurrency(account))
-    return "paused" if admission.pause(now) else "open"
+    if isinstance(order, SetLimits):
+        return _listed(admission.limits.limits(order.account, order.of))
+    return "paused" if admission.state.pause(now) else "open"
 
 
 def _listed(rules: Iterable[object]) -> str:

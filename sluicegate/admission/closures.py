@@ -5,13 +5,10 @@ from functools import cache
 
 from pydantic import BaseModel
 
-from sluicegate.admission.explain import obstacle
-from sluicegate.admission.messages import Entry, Lane, Need, Ticket
+from sluicegate.admission.messages import NEW_JOB, Entry, Lane, Ticket
 from sluicegate.admission.provider import Admission
 
-_CLOSING = ("provider_paused", "stopped")
-"""A lane that is only full is open, since its tasks move up."""
-_WITHOUT_JOB = (Need.SUBMIT, Need.RETRY)
+_CLOSING = ("provider_paused", "budget", "rate")
 
 
 class Closures(BaseModel):
@@ -25,19 +22,26 @@ class Closures(BaseModel):
 
 def is_closed(admission: Admission, lane: Lane, now: float, cost: str = "") -> bool:
     """Whether every account that a task of this cost could use is paused, stopped or spent."""
-    entry = Entry(lane._replace(tenant=""), Ticket(0, 0, 0, "", cost=cost))
-    return all(
-        obstacle(admission, entry, account, now)[0] in _CLOSING
-        or admission.is_spent(lane._replace(account=account), cost, now)
-        for account in admission.limits.choices(lane.account)
+    entry, spending = (
+        Entry(lane._replace(tenant=""), Ticket(0, 0, 0, "", cost=cost)),
+        admission.state.spending,
     )
+    # A lane that is only full is open, since its tasks move up.
+    closing = ("provider_paused",) if spending.due or spending.recount else _CLOSING
+
+    def closed(account: str) -> bool:
+        found = admission.fit.obstacles(entry, account, now)
+        stopped = admission.breaker.closes(lane._replace(account=account), now)
+        return stopped or any(each.closed and each.reason in closing for each in found)
+
+    return all(map(closed, admission.limits.choices(lane.account)))
 
 
 def closures(admission: Admission, handlers: Collection[str], now: float) -> Closures:
     waiting = {
         lane: queue
         for lane, queue in admission.backlog.queues.items()
-        if lane.handler in handlers and lane.need in _WITHOUT_JOB
+        if lane.handler in handlers and lane.need in NEW_JOB
     }
     closed = {lane for h in handlers if is_closed(admission, lane := Lane("", "", h), now)}
     verdict = cache(lambda lane, cost: is_closed(admission, lane, now, cost))

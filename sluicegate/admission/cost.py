@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
 
-from sluicegate.admission.messages import Dated, Entry, Need
-from sluicegate.model.budgets import QUARTER, Period, quarter_of
+from sluicegate.admission.messages import NEW_JOB, Dated, Entry
+from sluicegate.model.periods import QUARTER, Period, quarter_of
 from sluicegate.model.usage import TASKS, ZERO, format_amount
 
 Cost = Mapping[str, Decimal]
@@ -34,7 +34,7 @@ def lacks(text: str, unit: str) -> bool:
 
 def purchase(entry: Entry) -> Cost:
     """What a grant takes from budgets. A job that exists or may exist is not paid for again."""
-    return decode(entry.ticket.cost) if entry.lane.need in (Need.SUBMIT, Need.RETRY) else {}
+    return decode(entry.ticket.cost) if entry.lane.need in NEW_JOB else {}
 
 
 def add(amounts: dict[str, Decimal], cost: Cost, sign: int = 1) -> None:

@@ -1,49 +1,50 @@
-"""Admission's state, put in an operator's terms."""
+"""What a waiting task stands behind, put in an operator's words."""
 
 import math
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from sluicegate.admission.backlog import LaneQueue
-from sluicegate.admission.breaker import Stop
-from sluicegate.admission.forecast import (
-    Lines,
-    seconds_for_tenant,
-    seconds_to_drain,
-    seconds_to_start,
-)
-from sluicegate.admission.messages import POOL, Entry, Need, Ticket
-from sluicegate.admission.picker import LOOKAHEAD
+from sluicegate.admission.breaker import Cause, Stop
+from sluicegate.admission.cost import add, purchase
+from sluicegate.admission.fit import LOOKAHEAD, Obstacle
+from sluicegate.admission.forecast import Lines, held_until, seconds_to_start
+from sluicegate.admission.limits import Rule
+from sluicegate.admission.messages import Entry, Lane, Ticket
 from sluicegate.admission.provider import Admission
-from sluicegate.admission.refusals import never_fits, owner
-from sluicegate.admission.strictest import differ
-from sluicegate.model.reports import (
-    AccountStatus,
-    Bottleneck,
-    LimitUse,
-    PauseStatus,
-    ProviderStatus,
-    Reason,
-    StopStatus,
-    WindowUse,
-)
-from sluicegate.model.units import LONGEST, Window, utc
-from sluicegate.model.usage import format_amount
+from sluicegate.admission.refusals import misfit, owner
+from sluicegate.model.reports import Reason
+from sluicegate.model.units import utc
+from sluicegate.model.usage import TASKS, Amount, format_amount
 
 NO_LEDGER = "the tenant ledger does not answer, so tasks that have a tenant wait for it"
 
-_MOST_BOTTLENECKS = 5
-_MOST_GROUPS = 200
-"""Of lanes that are looked into for a status, which has to stay cheap for admission."""
-_OF_SEVERAL_TENANTS = {
-    "tenant_quota": "tenants use all of their quotas",
-    "tenant_budget": "tenants have too little of their budgets left",
-}
+_FIRST_TO_NAME: tuple[Reason, ...] = (
+    "provider_paused",
+    "stopped",
+    "no_ledger",
+    "tenant_quota",
+    "tenant_budget",
+    "budget",
+    "account_concurrency",
+    "provider_concurrency",
+    "unanswered_submits",
+    "rate",
+)
+_NO_POOL = (
+    "the task names no account, and none is in the `pool` of every worker's file; "
+    "list one there, or `change` the task's account"
+)
 
-Obstacle = tuple[Reason, str, float]
-"""The first limit in the way, and the time before which it certainly stays there."""
+
+class Wait(NamedTuple):
+    reason: Reason
+    message: str
+    until: float
+    """The task certainly cannot start before this."""
 
 
 class Standing(BaseModel):
@@ -55,127 +56,8 @@ class Standing(BaseModel):
     """1 is next, and 0 is no place."""
     wait: float | None
     """An estimate, in seconds."""
-
-
-def provider_status(admission: Admission, now: float) -> ProviderStatus:
-    state, backlog = admission.state, admission.backlog
-    by_account: Counter[str] = Counter()
-    oldest = math.inf
-    lines = [(queue, waiting) for queue in backlog.queues.values() if (waiting := len(queue))]
-    for queue, waiting in lines:
-        by_account[queue.lane.account] += waiting
-        known = (*queue.tickets, *(stub.first for stub in queue.stubs))
-        oldest = min(oldest, min(ticket.due for ticket in known) / 1000)
-    bottlenecks, blocked_until = _bottlenecks(admission, lines, now)
-    drain = max(0, blocked_until - now) + seconds_to_drain(admission, lines, now)
-    file, pool = state.limits, state.limits.pool or ()
-    by_account.pop(POOL, None)
-    accounts = {*file.accounts, *file.account_rates, *file.account_budgets, *pool, *by_account}
-    accounts |= {*state.account_overrides, *state.budget_overrides, *+admission.holders.running}
-
-    def limits(account: str) -> list[LimitUse]:
-        return [admission.meters.use(limit, now) for limit in admission.limits.own(account)]
-
-    paused = admission.pause(now)
-    return ProviderStatus(
-        name=state.provider,
-        rate=[
-            WindowUse(rate=str(w), limit=int(w.limit), used=int(state.sends.since(now - w.seconds)))
-            for w in admission.limits.pace
-        ],
-        rate_overridden=state.rate_override is not None,
-        concurrency=state.limits.concurrency,
-        running=admission.holders.running_total,
-        waiting=max(0, backlog.total),
-        oldest_wait=max(0, now - oldest) if oldest < math.inf else None,
-        pause=PauseStatus(
-            by=paused.by,
-            reason=paused.reason,
-            since=utc(paused.since),
-            until=utc(paused.until) if paused.until else None,
-        )
-        if paused
-        else None,
-        stops=[
-            StopStatus(
-                scope=stop.scope,
-                name=stop.name or state.provider,
-                reason=stop.reason,
-                next_try=utc(stop.until),
-            )
-            for stop in (*state.stops.active.values(), *state.symptoms.stops)
-            if stop.breaker or now < stop.until
-        ]
-        + [
-            StopStatus(
-                scope="handler",
-                name=handler,
-                reason=f"only its tasks that failed before sending: {failures.reason}",
-                next_try=utc(max(now, failures.next_retry)),
-            )
-            for handler, failures in state.retry_pace.slowed(now).items()
-        ],
-        accounts=[
-            AccountStatus(
-                name=account,
-                concurrency=admission.limits.concurrency(account),
-                overridden=account in state.account_overrides,
-                running=admission.holders.running[account],
-                waiting=by_account[account],
-                limits=limits(account),
-                pooled=account in pool,
-            )
-            for account in sorted(accounts - {""})
-        ],
-        waiting_by_tenant={t: n for t, n in backlog.by_tenant.items() if t and n > 0},
-        limits=limits(""),
-        problems={
-            state.holders[grant].entry.ticket.task: reason
-            for grant, reason in state.symptoms.problems.items()
-            if grant in state.holders
-        },
-        files_differ=differ(state.files),
-        bottlenecks=bottlenecks,
-        drained_at=utc(now + drain) if lines and drain < LONGEST else None,
-        submits_per_minute=state.sends.histogram(now, width=60, bins=60),
-    )
-
-
-def _bottlenecks(admission: Admission, lines: Lines, now: float) -> tuple[list[Bottleneck], float]:
-    """What the lanes wait for, and the time before which one of them certainly cannot move.
-
-    Lanes that differ only in their tenants meet the same limits, so one speaks for them all.
-    """
-    groups: defaultdict[tuple[object, ...], Lines] = defaultdict(list)
-    for queue, waiting in lines:
-        lane = queue.lane
-        parked = admission.picker.parking.get(lane)
-        full = admission.loans.is_full(lane.tenant) or admission.picker.has_its_share(lane)
-        groups[lane[1:], lane.borrows, full, parked].append((queue, waiting))
-    tasks: Counter[tuple[Reason, str]] = Counter()
-    tenants: defaultdict[Reason, dict[str, str]] = defaultdict(dict)
-    latest = 0.0
-    for group in sorted(groups.values(), key=_total, reverse=True)[:_MOST_GROUPS]:
-        first = group[0][0]
-        reason, message, until = _least_obstacle(admission, Entry(first.lane, first.head), now)
-        if reason in _OF_SEVERAL_TENANTS:
-            tenants[reason] |= {queue.lane.tenant: message for queue, _ in group}
-            message = ""
-        tasks[reason, message] += _total(group)
-        latest = max(latest, until)
-
-    def of_tenants(reason: Reason) -> str:
-        message, *others = tenants[reason].values()
-        return f"{len(others) + 1:,} {_OF_SEVERAL_TENANTS[reason]}" if others else message
-
-    return [
-        Bottleneck(reason=reason, message=message or of_tenants(reason), waiting=waiting)
-        for (reason, message), waiting in tasks.most_common(_MOST_BOTTLENECKS)
-    ], latest
-
-
-def _total(lines: Lines) -> int:
-    return sum(waiting for _, waiting in lines)
+    tenant_needs: dict[str, Amount] = {}
+    """What its tenant's tasks will use, up to this one. Only the ledger knows if that fits."""
 
 
 def standing(admission: Admission, entry: Entry, now: float) -> Standing:
@@ -188,145 +70,129 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
         return Standing(
             reason="not_in_line", message=f"the task is not in line: {cause}", place=0, wait=None
         )
-    reason, message, blocked_until = _least_obstacle(admission, entry, now)
-    place = _place(admission, entry)
-    account, queues = entry.lane.account, admission.backlog.queues.values()
-    ahead = sum(_before(queue, entry.ticket) for queue in queues if queue.lane.account == account)
-    at_account = {account: min(place, ahead + 1)}
-    tenant = entry.lane.tenant
-    own = 1 + sum(_before(queue, entry.ticket) for queue in queues if queue.lane.tenant == tenant)
-    turn = seconds_to_start(admission, place, at_account, now)
-    wait = max(0, blocked_until - now) + max(turn, seconds_for_tenant(admission, tenant, own))
+    reason, message, until = waits_for(admission, entry, now)
+    lines = [*_ahead(admission, entry), (LaneQueue(entry.lane, [entry.ticket]), 1)]
+    wait = max(0, until - now) + seconds_to_start(admission, lines, now, entry.lane)
+    needs: dict[str, Amount] = {}
+    for queue, tasks in lines:
+        if queue.lane.tenant == entry.lane.tenant:
+            cost = purchase(Entry(queue.lane, queue.head))
+            add(needs, {unit: amount * tasks for unit, amount in cost.items()})
     return Standing(
-        reason=reason, message=message, place=place, wait=wait if wait < math.inf else None
+        reason=reason,
+        message=message,
+        place=sum(tasks for _, tasks in lines),
+        wait=wait if wait < math.inf else None,
+        tenant_needs=needs,
     )
 
 
-def _least_obstacle(admission: Admission, entry: Entry, now: float) -> Obstacle:
+def waits_for(admission: Admission, entry: Entry, now: float) -> Wait:
     """For a pool, what is in the way at the account that is likely to have room first."""
-    accounts = admission.limits.choices(entry.lane.account)
-    if not accounts:
-        message = (
-            "the task names no account, and none is in the `pool` of every worker's file; "
-            "list one there, or `change` the task's account"
-        )
-        return "account_concurrency", message, math.inf
-    obstacles = [obstacle(admission, entry, account, now) for account in accounts]
-    reason, message, until = min(obstacles, key=lambda each: each[2])
-    if reason != "in_line" and len({message for _, message, _ in obstacles}) > 1:
-        message = f"{message}, and no other account of the pool has room sooner"
-    return reason, message, until
+    if not (accounts := admission.limits.choices(entry.lane.account)):
+        return Wait("account_concurrency", _NO_POOL, math.inf)
+    waits = [_wait_at(admission, entry, account, now) for account in accounts]
+    wait = min(waits, key=lambda each: each.until)
+    if wait.reason != "in_line" and len({each.message for each in waits}) > 1:
+        more = ", and no other account of the pool has room sooner"
+        return wait._replace(message=wait.message + more)
+    return wait
 
 
-def obstacle(admission: Admission, entry: Entry, account: str, now: float) -> Obstacle:
-    state, lane = admission.state, entry.lane._replace(account=account)
+def _wait_at(admission: Admission, entry: Entry, account: str, now: float) -> Wait:
+    found = [(each, entry) for each in admission.fit.obstacles(entry, account, now)]
+    # A lane keeps its order, so a limit that shuts out its first task holds the others too.
+    if (queue := admission.backlog.queues.get(entry.lane)) and queue.head != entry.ticket:
+        head = Entry(entry.lane, queue.head)
+        found += ((o, head) for o in admission.fit.obstacles(head, account, now) if o.closed)
+    # Grants are made ahead, so a rate that had no room a moment ago is still what sets the pace.
+    found = [(o, whose) for o, whose in found if o.until > now - LOOKAHEAD * (o.reason == "rate")]
+    if not found:
+        message = f"provider {admission.state.provider} is admitting the tasks ahead of it"
+        return Wait("in_line", message, 0)
+
+    def rank(pair: tuple[Obstacle, Entry]) -> tuple[int, bool, bool, float]:
+        each, whose = pair
+        reason = "budget" if each.reason == "rate" and each.closed else each.reason
+        return _FIRST_TO_NAME.index(reason), whose is not entry, each.is_gap, -each.until
+
+    first, whose = min(found, key=rank)
+    message = _describe(admission, first, whose, now)
+    ahead = "" if whose is entry else "a larger task is ahead of it: "
+    return Wait(first.reason, ahead + message, held_until(each for each, _ in found))
+
+
+def _describe(admission: Admission, obstacle: Obstacle, entry: Entry, now: float) -> str:
+    state, tenant = admission.state, entry.lane.tenant
     name = f"provider {state.provider}"
-    if lane.need is not Need.TRACK and (paused := admission.pause(now)):
-        why = f" ({paused.reason})" if paused.reason else ""
-        end = f"until {_stamp(paused.until)}" if paused.until else "until it is resumed"
-        message = f"{name} was paused by {paused.by}{why}, {end}"
-        return "provider_paused", message, paused.until or math.inf
-    if stop := state.stops.blocking(lane, now) or state.symptoms.blocking(lane, now):
-        return "stopped", _stopped(stop, name), math.inf if stop.breaker else stop.until
-    if failures := state.retry_pace.slowing(lane, now):
-        message = f"handler {lane.handler} retries slowly the tasks that failed before sending"
-        return "stopped", f"{message} ({failures.reason})", math.inf
-    if lane.borrows and admission.loans.silent:
-        return "no_ledger", NO_LEDGER, math.inf
-    if lane.borrows and admission.loans.is_full(lane.tenant):
-        return "tenant_quota", f"tenant {lane.tenant} uses all of its quota", 0
-    if admission.picker.has_its_share(lane):
-        jobs = f"{admission.loans.jobs[lane.tenant]} jobs at {name}"
-        message = (
-            f"tenant {lane.tenant} uses all of its quota: it has {jobs}, with those of ended tasks"
-        )
-        return "tenant_quota", message, 0
-    if lane.need is not Need.TRACK and (budget := _budget(admission, entry, account, now)):
-        return budget
-    slots: tuple[tuple[Reason, str, int, int | None], ...] = (
-        (
-            "account_concurrency",
-            f"account {lane.account}",
-            admission.holders.running[lane.account],
-            admission.limits.concurrency(lane.account),
-        ),
-        ("provider_concurrency", name, admission.holders.running_total, state.limits.concurrency),
-    )
-    for reason, holder, used, limit in slots:
-        if limit is not None and used >= limit and lane.need is not Need.RESEND:
-            return reason, f"{holder} runs {used} of {limit} jobs", 0 if limit else math.inf
-    if not admission.holders.has_room and lane.need not in (Need.RESEND, Need.TRACK):
-        jobs = f"{admission.holders.running_total:,} jobs"
-        return "provider_concurrency", f"{name} runs {jobs}, the most that one provider can", 0
-    if (unanswered := len(admission.holders.unsettled)) >= admission.unsettled_limit(now):
-        message = f"{name} has {unanswered} submits unanswered, the most at once for now"
-        return "unanswered_submits", f"{message}; a larger `concurrency` for it allows more", 0
-    windows = admission.picker.windows(entry, account, now) if lane.need is not Need.TRACK else {}
-    if windows and (opens := windows[limit_ := max(windows, key=windows.__getitem__)]) > now:
-        message = f"{owner(limit_, state.provider)} admits {limit_.rule}, and too much is in use"
-        return "rate", message, 0 if opens == math.inf else opens
-    if admission.limits.pace:
-        out = admission.holders.tokens_out
-        window = max(admission.limits.pace, key=lambda w: state.sends.earliest([w], out))
-        # A rate that has had room for a while is not what the task waits for.
-        if (free := state.sends.earliest([window], out)) > now - LOOKAHEAD:
-            message = f"{name} admits {window}, and all is in use"
-            return "rate", message, 0 if free == math.inf else free
-    return "in_line", f"{name} is admitting the tasks ahead of it", 0
+    if isinstance(obstacle.cause, Rule):
+        too_large = misfit(entry.ticket.cost, obstacle.cause, state.provider)
+        return too_large or _in_use(admission, obstacle.cause, obstacle.until, now)
+    if isinstance(obstacle.cause, Stop):
+        return _stopped(obstacle.cause, name)
+    match obstacle.reason:
+        case "provider_paused" if paused := state.pause(now):
+            why = f" ({paused.reason})" if paused.reason else ""
+            end = f"until {_stamp(paused.until)}" if paused.until else "until it is resumed"
+            return f"{name} was paused by {paused.by}{why}, {end}"
+        case "tenant_quota" if admission.loans.is_full(tenant):
+            return f"tenant {tenant} uses all of its quota"
+        case "tenant_quota":
+            jobs = f"{admission.loans.jobs[tenant]} jobs at {name}, with those of ended tasks"
+            return f"tenant {tenant} uses all of its quota: it has {jobs}"
+        case "tenant_budget":
+            return f"tenant {tenant} has too little of its budget left"
+        case "provider_concurrency":
+            jobs = f"{admission.meters.running(''):,} jobs"
+            return f"{name} runs {jobs}, the most that one provider can"
+        case "unanswered_submits":
+            submits = f"{admission.holders.attempts} submits unanswered, the most at once for now"
+            return f"{name} has {submits}; a larger `concurrency` for it allows more"
+    return NO_LEDGER
 
 
-def _budget(admission: Admission, entry: Entry, account: str, now: float) -> Obstacle | None:
-    """A lane keeps its order, so a budget that holds its first task holds the others too."""
-    lane, provider = entry.lane, admission.state.provider
-    if (parked := admission.picker.parking.get(lane)) and parked.by_tenant:
-        return (
-            "tenant_budget",
-            f"tenant {lane.tenant} has too little of its budget left",
-            parked.until,
-        )
-    queue = admission.backlog.queues.get(lane)
-    for ticket in (entry.ticket, queue.head) if queue is not None else ():
-        until, limit = admission.picker.closed_until(Entry(lane, ticket), account, now)
-        if limit is None:
-            continue
-        used = format_amount(admission.meters.use(limit, now).used)
-        message = f"{owner(limit, provider)} has used {used} of {limit.rule}"
-        if until < math.inf:
-            message += f", which begins again at {_stamp(until)}"
-        message = never_fits(ticket.cost, account, provider, admission.limits) or message
-        ahead = "" if ticket is entry.ticket else "a larger task is ahead of it: "
-        return "rate" if isinstance(limit.rule, Window) else "budget", ahead + message, until
-    return None
+def _in_use(admission: Admission, rule: Rule, until: float, now: float) -> str:
+    whose, limit = owner(rule, admission.state.provider), rule.limit
+    used = format_amount(admission.meters.use(rule, now).used)
+    source = "" if rule.origin in ("file", "*") else f" ({rule.source})"
+    if limit.kind == "concurrency":
+        return f"{whose} runs {used} of {limit}{' jobs' if limit.unit == TASKS else ''}{source}"
+    if limit.kind == "rate":
+        share = "all" if limit.unit == TASKS and not rule.owner else "too much"
+        return f"{whose} admits {limit}{source}, and {share} is in use"
+    again = f", which begins again at {_stamp(until)}" if until < math.inf else ""
+    return f"{whose} has used {used} of {limit}{source}{again}"
 
 
 def _stopped(stop: Stop, provider: str) -> str:
-    subject = provider if stop.scope == "provider" else f"{stop.scope} {stop.name}"
-    verb = "stopped" if stop.breaker else "held back"
-    return f"{subject} is {verb} ({stop.reason}); next try at {_stamp(stop.until)}"
+    cause, scope, name, only, _ = stop.reach
+    if cause is Cause.NOT_SENT:
+        return f"handler {name} retries slowly the tasks that failed before sending ({stop.reason})"
+    subject = provider if scope == "provider" else f"{scope} {name}"
+    verb = "stopped" if stop.needs_success else "held back"
+    some = " for the tasks that meet this" if only and stop.passed else ""
+    return f"{subject} is {verb}{some} ({stop.reason}); next try at {_stamp(stop.until)}"
 
 
-def _place(admission: Admission, entry: Entry) -> int:
-    """Count higher priorities, the tenant's own earlier tasks, and the others' turns meanwhile."""
+def _ahead(admission: Admission, entry: Entry) -> Lines:
+    """Higher priorities, the tenant's own earlier tasks, and the others' turns meanwhile."""
     tenant, ticket = entry.lane.tenant, entry.ticket
     level, next_level = Ticket(ticket.rank, 0, 0, ""), Ticket(ticket.rank + 1, 0, 0, "")
-    higher = own = 0
-    peers: Counter[str] = Counter()
+    ahead: Counter[Lane] = Counter()
     older: Counter[str] = Counter()
-    for lane, queue in admission.backlog.queues.items():
-        above = _before(queue, level)
-        higher += above
-        if lane.tenant == tenant:
-            own += _before(queue, ticket) - above
-        else:
-            peers[lane.tenant] += _before(queue, next_level) - above
-            older[lane.tenant] += _before(queue, ticket) - above
+    for lane, queue in (queues := admission.backlog.queues).items():
+        ahead[lane] = _before(queue, level)
+        older[lane.tenant] += _before(queue, ticket) - ahead[lane]
     weights = admission.loans.weights
-    rounds = own / weights.get(tenant, 1)
-    others = sum(
-        min(waiting, int(rounds * weights.get(peer, 1)) + bool(older[peer]))
-        for peer, waiting in peers.items()
-    )
-    return higher + own + others + 1
+    rounds = older[tenant] / weights.get(tenant, 1)
+    turns = {peer: int(rounds * weights.get(peer, 1)) + bool(n) for peer, n in older.items()}
+    for lane, queue in queues.items():
+        if lane.tenant == tenant:
+            ahead[lane] = _before(queue, ticket)
+        elif taken := min(turns[lane.tenant], _before(queue, next_level) - ahead[lane]):
+            turns[lane.tenant] -= taken
+            ahead[lane] += taken
+    return [(queues[lane], tasks) for lane, tasks in ahead.items() if tasks]
 
 
 def _before(queue: LaneQueue, ticket: Ticket) -> int:

@@ -5,55 +5,82 @@ estimate then counts as spent. The first word on what the job really used correc
 those steps goes to the budgets' counts and to the journal alike.
 """
 
-from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from sluicegate.admission.backlog import Backlog
 from sluicegate.admission.cost import Cost, add, decode, purchase
 from sluicegate.admission.journal import Charge, Estimate
 from sluicegate.admission.loans import Loans
-from sluicegate.admission.messages import Entry, Used
-from sluicegate.admission.meters import Meters
-from sluicegate.admission.payload import HOLDERS_BYTES, UNCORRECTED_BYTES, grant_size
-from sluicegate.admission.state import AdmissionState, Holder
-from sluicegate.model.budgets import quarter_of
-
-_SPARE_BYTES = 10_000
+from sluicegate.admission.messages import Entry, Need, Term, Ticket, Used
+from sluicegate.admission.meters import Meters, owners_of
+from sluicegate.admission.payload import UNCORRECTED_BYTES, HoldersRoom
+from sluicegate.admission.state import AdmissionState, Filing, Holder
+from sluicegate.model.periods import quarter_of
+from sluicegate.model.usage import TASKS
 
 
 class Holders:
-    def __init__(self, state: AdmissionState, meters: Meters, loans: Loans) -> None:
-        self.running: Counter[str] = Counter()
-        """Job slots by account."""
-        self.running_total = 0
+    def __init__(
+        self, state: AdmissionState, meters: Meters, loans: Loans, backlog: Backlog
+    ) -> None:
         self.unsettled: dict[str, Holder] = {}
+        self.attempts = 0
+        """How many submits have no outcome yet, with those of a dry run."""
         self.grant_of: dict[Entry, str] = {}
         self.returned = False
         """Some of a budget has come back since the caller last cleared this."""
         self._state = state
         self._meters = meters
         self._loans = loans
-        self._sizes: dict[str, int] = {}
-        self._size = 0
+        self.room = HoldersRoom(state, backlog)
+        self._tokens: dict[Entry, tuple[float, str]] = {}
+        """The start and the account of each grant that has a rate token."""
         self._uncorrected_size = sum(map(charge_size, state.uncorrected.values()))
         for grant, holder in state.holders.items():
             self._count(grant, holder)
 
-    @property
-    def has_room(self) -> bool:
-        return self._size < HOLDERS_BYTES
+    def to_file(self, order: Filing) -> dict[str, Entry]:
+        holders = self._state.holders
+        return {grant: holders[grant].entry for grant in order.grants if grant in holders}
 
-    @property
-    def has_spare_room(self) -> bool:
-        """For the grants that jobs need in order to end, and so to make room."""
-        return self._size < HOLDERS_BYTES + _SPARE_BYTES
+    def filed(self, page: str) -> None:
+        if (order := self._state.filing) is None or order.page != page:
+            return
+        self._state.filing = None
+        self.room.wrote(page)
+        for holder in filter(None, map(self._state.holders.get, order.grants)):
+            self.room.count(holder, -1)
+            self.grant_of.pop(holder.entry, None)
+            lane, ticket = holder.entry
+            holder.entry, holder.page = Entry(lane, Ticket(0, 0, 0, "", 0, ticket.cost)), page
+            holder.number, holder.term, holder.sent_at = 0, Term(0, 0), 0
+            self.room.count(holder, 1)
 
-    @property
-    def tokens_out(self) -> int:
-        return sum(holder.token for holder in self.unsettled.values())
+    def starts(self, owner: str) -> Iterator[tuple[float, float]]:
+        """The start and the calls of each of an owner's grants that has yet to send."""
+        for (lane, ticket), (start, account) in self._tokens.items():
+            if owner in owners_of(account, lane.handler):
+                yield start, float(decode(ticket.cost)[TASKS])
 
-    def last_start(self) -> float:
-        """The latest start of a used or open grant. One that came back unused does not count."""
-        waiting = (h.term.not_before for h in self.unsettled.values() if h.token)
-        return max(self._state.last_start, max(waiting, default=0))
+    def suppose(self, entry: Entry, start: float, account: str, sign: int) -> None:
+        """Count what a grant would take, or with a sign of -1 stop counting it."""
+        lane, cost = entry.lane, decode(entry.ticket.cost)
+        if lane.need is not Need.RESEND:
+            self._meters.occupy(account, cost, sign)
+            self._loans.count_job(lane.tenant, sign, outlived=0)
+        if lane.need is not Need.TRACK:
+            self.attempts += sign
+            self._count_token(entry, start, account, sign)
+            self._meters.reserve(account, quarter_of(start), purchase(entry), sign)
+
+    @contextmanager
+    def without_slots(self, holder: Holder) -> Iterator[None]:
+        """Inside the block, a grant's job slots count as free."""
+        cost = holder.cost if holder.job else {}
+        self._meters.occupy(holder.lane.account, cost, -1)
+        yield
+        self._meters.occupy(holder.lane.account, cost, 1)
 
     def add(self, grant: str, holder: Holder) -> None:
         self._state.holders[grant] = holder
@@ -65,28 +92,35 @@ class Holders:
             # Begin the counts now, while there is known to be room for them.
             self._meters.begin_counts(holder.lane.account, holder.quarter, cost)
 
-    def occupy(self, account: str, slots: int) -> None:
-        self.running[account] += slots
-        self.running_total += slots
+    def settle(self, grant: str) -> Holder | None:
+        """End a grant's attempt. None if that had happened already."""
+        if holder := self.unsettled.pop(grant, None):
+            holder.attempt, self.attempts = False, self.attempts - 1
+        return holder
 
     def spend_token(self, holder: Holder, at: float | None, now: float) -> None:
-        if holder.token:
-            state = self._state
-            arrived = max(now, holder.term.not_after) if at is None else min(at, now)
-            state.sends.add(arrived)
-            state.last_start = max(state.last_start, holder.term.not_before)
-            self._meters.sent(holder.lane.account, holder.cost, arrived)
-            self.return_token(holder)
-
-    def take_token(self, holder: Holder) -> None:
         if not holder.token:
-            holder.token = True
-            self._meters.take_token(holder.lane.account, holder.cost)
+            return
+        state, (_, account, handler, _), cost = self._state, holder.lane, holder.cost
+        holder.sent_at = max(now, holder.term.not_after) if at is None else min(at, now)
+        state.sends.add(holder.sent_at, int(cost[TASKS]))
+        self._meters.sent(account, handler, cost, holder.sent_at)
+        for owner in owners_of(account, handler):
+            if pace := state.paces.get(owner):
+                pace.sent(holder.number, holder.term.not_before, float(cost[TASKS]))
+        self.set_token(holder, False)
 
-    def return_token(self, holder: Holder) -> None:
-        if holder.token:
-            holder.token = False
-            self._meters.take_token(holder.lane.account, holder.cost, -1)
+    def set_token(self, holder: Holder, has: bool) -> None:
+        if holder.token != has:
+            holder.token, start = has, holder.term.not_before
+            self._count_token(holder.entry, start, holder.lane.account, 1 if has else -1)
+
+    def _count_token(self, entry: Entry, start: float, account: str, sign: int) -> None:
+        self._meters.take_token(account, entry.lane.handler, decode(entry.ticket.cost), sign)
+        if sign > 0:
+            self._tokens[entry] = start, account
+        else:
+            self._tokens.pop(entry, None)
 
     def end_reservation(self, grant: str, holder: Holder) -> None:
         if holder.reserved:
@@ -102,6 +136,10 @@ class Holders:
             self.end_reservation(used.grant, holder)
             charge, holder.quarter = holder.charge, 0
             self._state.journal.enter(used.grant, None)
+            if used.refunded and holder.sent_at:
+                both = (u for u in used.refunded if u in holder.cost and u in used.amounts)
+                unused = {unit: holder.cost[unit] - used.amounts[unit] for unit in both}
+                self._meters.refund(charge.account, charge.handler, unused, holder.sent_at)
         elif used.grant in self._state.uncorrected:
             charge = self._forget_charge(used.grant)
         else:
@@ -119,9 +157,9 @@ class Holders:
             return
         state = self._state
         del state.holders[grant]
-        state.symptoms.problems.pop(grant, None)
+        state.problems.pop(grant, None)
         self.grant_of.pop(holder.entry, None)
-        self._size -= self._sizes.pop(grant)
+        self.room.count(holder, -1)
         self.end_reservation(grant, holder)
         if holder.quarter:
             state.uncorrected[grant] = holder.charge
@@ -131,15 +169,16 @@ class Holders:
 
     def _count(self, grant: str, holder: Holder) -> None:
         lane = holder.lane
-        self.grant_of[holder.entry] = grant
-        self._sizes[grant] = grant_size(holder.entry) + len(holder.account.encode())
-        self._size += self._sizes[grant]
+        if not holder.page:
+            self.grant_of[holder.entry] = grant
+        self.room.count(holder, 1)
         if holder.attempt:
             self.unsettled[grant] = holder
+            self.attempts += 1
         if holder.token:
-            self._meters.take_token(lane.account, holder.cost)
+            self._count_token(holder.entry, holder.term.not_before, lane.account, 1)
         if holder.job:
-            self.occupy(lane.account, 1)
+            self._meters.occupy(lane.account, holder.cost, 1)
             self._loans.count_job(lane.tenant, 1, outlived=holder.outlived)
         if holder.tenant:
             self._loans.using[lane.tenant] += 1

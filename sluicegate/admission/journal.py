@@ -6,11 +6,11 @@ own workflow adds each batch to its `Book` once, however often it is sent. It na
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from sluicegate.admission.cost import Cost, add_dated, decode
 from sluicegate.admission.messages import Dated
-from sluicegate.admission.packing import Packer
+from sluicegate.admission.packing import Packer, in_order_of
 
 WRITE_INTERVAL = 5.0
 """The least time between two batches. Readers ask admission for what came since the last."""
@@ -53,6 +53,9 @@ class Estimate(NamedTuple):
     """Its task is under way. Once that has ended, the estimate is also in the sums as spent."""
 
 
+_BY_CHARGE = in_order_of(lambda estimate: estimate.charge if estimate else ())
+
+
 @dataclass
 class Backfill:
     """Says which purchases an upgrade has still to add from the records of tasks."""
@@ -73,7 +76,7 @@ class Batch:
     number: int = 1
     at: float = 0
     spent: Sums = field(default_factory=dict)
-    estimates: dict[str, Estimate | None] = field(default_factory=dict)
+    estimates: Annotated[dict[str, Estimate | None], _BY_CHARGE] = field(default_factory=dict)
     """By grant. None says that its true usage is in the sums now."""
     grants: dict[str, int] = field(default_factory=dict)
     """For each epoch, the number of the last grant that has been entered."""
@@ -159,7 +162,7 @@ class Book:
     oldest_at: float = 0
     """When the first batch was made whose sums are not on a page yet."""
     segments: list[Segment] = field(default_factory=list)
-    estimates: dict[str, Estimate] = field(default_factory=dict)
+    estimates: Annotated[dict[str, Estimate], _BY_CHARGE] = field(default_factory=dict)
     batches: dict[str, int] = field(default_factory=dict)
     """For each epoch of admission, the number of its last batch."""
     grants: dict[str, int] = field(default_factory=dict)

@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple
 
+from sluicegate.admission.limits import DEFAULTS
 from sluicegate.admission.messages import Borrow, Loan, Want
 from sluicegate.admission.packing import Packer
-from sluicegate.admission.spending import EVERYONE, Calendar, Recounted
+from sluicegate.admission.plans import Groups, Plans
+from sluicegate.admission.spending import Calendar, Recounted, key_of
 from sluicegate.admission.tenant_budgets import TenantBudgets
-from sluicegate.admission.terms import UNSET, Layers, strictest_terms
+from sluicegate.admission.terms import NO_LAYERS, UNSET, Layers, rules_of, strictest_terms
 from sluicegate.admission.terms import TenantTerms as TenantTerms
-from sluicegate.model.budgets import quarter_of
+from sluicegate.model.periods import quarter_of
 from sluicegate.model.reports import TenantStatus
 
 
@@ -38,8 +41,8 @@ class LedgerState:
     """The format. A worker of another must not take this state for its own."""
     file: dict[str, TenantTerms] = field(default_factory=dict)
     """The strictest of `files`."""
-    layers: dict[str, Layers] = field(default_factory=dict)
-    """What was set for each tenant at run time."""
+    plans: Groups = field(default_factory=list)
+    """What was set for tenants at run time, as of the last `Ledger.dump`."""
     tenants: dict[str, Use] = field(default_factory=dict)
     exchanges: dict[str, LastAnswer] = field(default_factory=dict)
     offers: int = 0
@@ -59,13 +62,20 @@ LEDGER = Packer(LedgerState)
 class Ledger:
     def __init__(self, state: LedgerState) -> None:
         self.state = state
+        self.plans = Plans(state.plans)
         self._quarter = 0
+
+    def dump(self) -> LedgerState:
+        self.state.plans = self.plans.dump()
+        return self.state
 
     def terms(self, tenant: str) -> TenantTerms:
         terms = UNSET
-        for name in ("*", tenant):
-            for layer in (self.state.file.get(name), self.state.layers.get(name)):
-                terms = layer.over(terms) if layer else terms
+        for name in (DEFAULTS, tenant):
+            if file := self.state.file.get(name):
+                terms = file.over(terms)
+            if (layers := self.plans.get(name)) is not NO_LAYERS:
+                terms = layers.over(terms)
         return terms
 
     def configure(
@@ -79,27 +89,41 @@ class Ledger:
         self._apply_files()
         self.state.providers = sorted({*self.state.providers, *providers})
         self.state.handlers = sorted({*self.state.handlers, *handlers})
-        self._offer_to_all()
+        self._offer_to(self._everyone())
 
     def lapse(self, digest: str) -> None:
         """Forget a file that no live worker has, unless it is the last."""
         files = self.state.files
         if len(files) > 1 and files.pop(digest, None) is not None:
             self._apply_files()
-            self._offer_to_all()
+            self._offer_to(self._everyone())
 
-    def set_layers(self, layers: Mapping[str, Layers]) -> None:
-        old = self.state.layers
-        with self._changing(t for t in {**old, **layers} if old.get(t) != layers.get(t)):
-            self.state.layers = {t: each for t, each in layers.items() if each != Layers()}
-        self._offer_to_all()
+    def set_layers(self, changes: Mapping[str, Layers], *, only: bool = False) -> int:
+        """Return how many tenants that has changed. With `only`, all other plans go."""
+        plans, given = self.plans, changes
+        if only:
+            others = {name: plans.get(name)._replace(plan=UNSET) for name in plans.names}
+            changes = others | dict(changes)
+        different = {name: each for name, each in changes.items() if each != plans.get(name)}
+        with self._changing(different):
+            dropped = plans.drop_unnamed(keep=given) if only else 0
+            for tenant, layers in different.items():
+                plans.set(tenant, layers)
+        if dropped:  # They have the budgets of "*" now.
+            self.state.budgets.spending.due[DEFAULTS] = None
+        self._offer_to(self._everyone() if dropped or DEFAULTS in different else different)
+        return len(different) + dropped
 
     def begin_recount(self, now: float) -> None:
         spending = self.state.budgets.spending
 
         def calendars() -> dict[str, Calendar]:
-            names = [*self.state.file, *self.state.layers] if EVERYONE in spending.due else []
-            return {name: self.terms(name).calendar for name in (EVERYONE, *spending.due, *names)}
+            names, unnamed, usual = list(spending.due), {}, self.terms(DEFAULTS)
+            if DEFAULTS in spending.due:
+                calendar = cache(lambda layers: layers.over(usual).calendar)
+                unnamed = {key: calendar(each) for key, each in self.plans.unnamed().items()}
+                names += *self.state.file, *self.plans.names
+            return unnamed | {key_of(n, ""): self.terms(n).calendar for n in (DEFAULTS, *names)}
 
         if spending.due and not spending.recount:
             spending.begin_recount(now, calendars)
@@ -120,7 +144,7 @@ class Ledger:
             wants = dict.fromkeys(self.state.tenants, Want(0, 0)) | wants
         if borrow.rebuilt:  # What it had reported may differ from what its journal now has.
             budgets.reserved.pop(provider, None)
-            budgets.spending.due[EVERYONE] = None
+            budgets.spending.due[DEFAULTS] = None
         loans = {}
         for tenant, want in wants.items():
             loan = self._lend_within_budget(borrow, tenant, want)
@@ -134,23 +158,26 @@ class Ledger:
             self.state.unacknowledged.pop(number, None)
 
     def status(self, tenant: str, now: float = 0) -> TenantStatus:
-        terms, own = self.terms(tenant), self.state.layers.get(tenant, Layers()).over(UNSET)
-        use = self.state.tenants.get(tenant)
+        terms, layers = self.terms(tenant), self.plans.get(tenant)
+        own, use = layers.over(UNSET), self.state.tenants.get(tenant)
+        rules = rules_of(tenant, self.state.file.get(tenant, UNSET), layers, self.terms(DEFAULTS))
+        sources = {rule.limit: rule.source for rule in rules}
         balances = self.state.budgets.balances(tenant, terms, quarter_of(now))
         return TenantStatus(
             name=tenant,
             quota=terms.quota,
+            quota_source=next((rule.source for rule in rules if rule.limit.span is None), None),
             weight=terms.weight or 1.0,
             overridden=own.quota is not None or own.weight is not None,
             active=sum(use.held.values()) if use else 0,
-            limits=[each.shown(overridden=each.budget in (own.budget or ())) for each in balances],
+            limits=[each.shown(sources[each.budget]) for each in balances],
         )
 
     def statuses(
         self, also: Iterable[str], now: float, after: str = "", most: int | None = None
     ) -> list[TenantStatus]:
         """Of the tenants that have terms or slots, and of some others, in order of their names."""
-        names = {*self.state.file, *self.state.layers, *self.state.tenants, *also}
+        names = {*self.state.file, *self.plans.names, *self.state.tenants, *also}
         return [self.status(name, now) for name in sorted(n for n in names if n > after)[:most]]
 
     def _apply_files(self) -> None:
@@ -167,8 +194,8 @@ class Ledger:
         for tenant, terms in before.items():
             after = self.terms(tenant)
             spending.budgets_changed(tenant, terms.calendar, after.calendar)
-            if tenant == EVERYONE and terms.timezone != after.timezone:
-                spending.due[EVERYONE] = None  # also for those with budgets of their own
+            if tenant == DEFAULTS and terms.timezone != after.timezone:
+                spending.due[DEFAULTS] = None  # also for those with budgets of their own
 
     def _lend_within_budget(self, borrow: Borrow, tenant: str, want: Want) -> Loan:
         provider, terms, budgets = borrow.provider, self.terms(tenant), self.state.budgets
@@ -215,10 +242,15 @@ class Ledger:
             del self.state.tenants[tenant]
         return slots
 
-    def _offer_to_all(self) -> None:
-        for tenant, use in self.state.tenants.items():
-            self._offer(tenant, use, self.terms(tenant).quota, len(use.line))
-        self._wake_all()
+    def _everyone(self) -> list[str]:
+        """The tenants that some provider may wait for."""
+        return list({**self.state.tenants, **self.state.budgets.short})
+
+    def _offer_to(self, tenants: Iterable[str]) -> None:
+        for tenant in tenants:
+            if use := self.state.tenants.get(tenant):
+                self._offer(tenant, use, self.terms(tenant).quota, len(use.line))
+            self._wake(tenant)
 
     def _wake_all(self) -> None:
         for tenant in list(self.state.budgets.short):

@@ -10,8 +10,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from sluicegate.model.budgets import Budget
-from sluicegate.model.units import Window
+from sluicegate.model.limits import Kind, Limit, Limits
 from sluicegate.model.usage import Amount
 
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
@@ -38,6 +37,9 @@ class Need(StrEnum):
     """A rate token alone: the task kept its slots through an unknown outcome."""
     TRACK = "track"
     """Slots alone, for a job that exists already. Only the tenant's quota can make it wait."""
+
+
+NEW_JOB = (Need.SUBMIT, Need.RETRY)
 
 
 class Lane(NamedTuple):
@@ -68,7 +70,7 @@ class Ticket(NamedTuple):
     attempt: int = 0
     cost: Annotated[str, Field(pattern=_COST)] = ""
     """The estimate, as in "pages=7,tasks=1", and then any units that have none. It is empty for
-    a task that counts in no unit but `tasks`."""
+    a single call that counts in no other unit. `tasks` is the number of calls."""
 
 
 class Entry(NamedTuple):
@@ -91,19 +93,22 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
-    """A provider's limits as the file gives them."""
+class ProviderSettings:
+    """What a worker's file says about a provider."""
 
-    rate: tuple[Window, ...] = ()
-    concurrency: int | None = None
-    accounts: dict[str, int] = field(default_factory=dict)
+    limits: dict[Kind, dict[str, Limits]] = field(default_factory=dict)
+    """By kind and then by account. The empty name stands for the provider."""
     unknown_hold: Seconds | None = None
     max_waiting: int | None = None
-    budget: tuple[Budget, ...] = ()
-    account_rates: dict[str, tuple[Window, ...]] = field(default_factory=dict)
-    account_budgets: dict[str, tuple[Budget, ...]] = field(default_factory=dict)
     pool: tuple[str, ...] | None = None
     timezone: str | None = None
+
+
+class Reading(NamedTuple):
+    """A limit that a reply states, and how much of it is left."""
+
+    limit: Limit
+    remaining: Amount | None = None
 
 
 # To admission, from tasks and their activities.
@@ -158,6 +163,7 @@ class Settle:
     reason: str = ""
     harmless: bool = False
     """This failure cost no task, so the next try may come soon."""
+    stated: tuple[Reading, ...] = ()
     kind: Literal["settle"] = "settle"
 
     @property
@@ -173,6 +179,8 @@ class Used:
 
     grant: str
     amounts: dict[str, Amount] = field(default_factory=dict)
+    refunded: tuple[str, ...] = ()
+    """The units whose unused estimate returns to the windows, as it does at the provider."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +215,8 @@ class Observed:
     symptom: Symptom
     reason: str = ""
     """What the job's polls keep running into, if anything."""
+    tenant: str = ""
+    task: str = ""
     kind: Literal["observed"] = "observed"
 
 
@@ -226,9 +236,9 @@ class Room:
 
 @dataclass(frozen=True, slots=True)
 class Configure:
-    """A worker's file gives these limits. They hold until that file lapses."""
+    """A worker's file gives these settings. They hold until that file lapses."""
 
-    limits: Limits
+    settings: ProviderSettings
     digest: str
     kind: Literal["configure"] = "configure"
 
@@ -242,33 +252,17 @@ class Lapse:
 
 
 @dataclass(frozen=True, slots=True)
-class SetRate:
-    rate: tuple[Window, ...] | None
+class SetLimits:
+    of: Kind
+    account: str
+    """Empty for the provider's own."""
+    limits: Limits | None
+    """None undoes all that operators have set of this kind."""
     by: str = _UNNAMED
     id: str = ""
     replace: bool = False
     """Otherwise the limits of other units or spans stay. An empty list always replaces them."""
-    kind: Literal["set_rate"] = "set_rate"
-
-
-@dataclass(frozen=True, slots=True)
-class SetAccount:
-    account: str
-    concurrency: int | None
-    by: str = _UNNAMED
-    id: str = ""
-    kind: Literal["set_account"] = "set_account"
-
-
-@dataclass(frozen=True, slots=True)
-class SetBudget:
-    account: str
-    """Empty for the provider's own."""
-    budget: tuple[Budget, ...] | None
-    by: str = _UNNAMED
-    id: str = ""
-    replace: bool = False
-    kind: Literal["set_budget"] = "set_budget"
+    kind: Literal["set_limits"] = "set_limits"
 
 
 @dataclass(frozen=True, slots=True)
@@ -290,7 +284,7 @@ class Resume:
     kind: Literal["resume"] = "resume"
 
 
-Control = SetRate | SetAccount | SetBudget | Pause | Resume
+Control = SetLimits | Pause | Resume
 """An operator's order. Its `id` is that of the entry which its sender has put in the log."""
 
 
@@ -305,9 +299,7 @@ Message = Annotated[
     | Room
     | Configure
     | Lapse
-    | SetRate
-    | SetAccount
-    | SetBudget
+    | SetLimits
     | Pause
     | Resume,
     Field(discriminator="kind"),
@@ -343,8 +335,10 @@ class Grant:
     """It tries whether a provider that was down is back."""
     account: str = ""
     """The one that was chosen, if the lane is a pool's."""
-    gap: float = 0
-    """The least time since the worker's last request to the provider."""
+    gaps: dict[str, float] = field(default_factory=dict)
+    """By owner, the least time since the worker's last request that counts against it."""
+    fails_on: list[Outcome] = field(default_factory=list)
+    """The refusals that other tasks do not meet. One that this task meets again is its own."""
     kind: Literal["grant"] = "grant"
 
 
@@ -362,7 +356,7 @@ class Refusal:
 
 @dataclass(frozen=True, slots=True)
 class Discard:
-    """Nothing refers to this page of the backlog any more."""
+    """Nothing refers to this page any more."""
 
     page: str
     kind: Literal["discard"] = "discard"
@@ -411,7 +405,7 @@ class Allowance(NamedTuple):
     """The next does not, and the ledger will say when that may have changed."""
     room: dict[str, Amount]
     """What was free of each unit, before this loan."""
-    most: list[tuple[Budget, Amount]]
+    most: list[tuple[Limit, Amount]]
     """A task that needs more than this is over budget, however the running ones end."""
     until: float
     """When the first of the budgets begins again."""

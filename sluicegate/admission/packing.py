@@ -1,12 +1,20 @@
 """The stored form of carried state and of pages: compressed JSON."""
 
 import zlib
+from collections.abc import Callable
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, WrapSerializer
 
 T = TypeVar("T")
+
+
+def in_order_of(key: Callable[[Any], Any]) -> WrapSerializer:
+    """Store a dictionary sorted by a key of its values. Equal names then compress to nothing."""
+    return WrapSerializer(
+        lambda items, serialize: serialize(dict(sorted(items.items(), key=lambda kv: key(kv[1]))))
+    )
 
 
 class Packer(Generic[T]):

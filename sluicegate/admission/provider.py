@@ -3,15 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from itertools import compress
 from typing import assert_never
 
 from sluicegate.admission.backlog import Backlog, Sizes
+from sluicegate.admission.breaker import Breaker, clipped
 from sluicegate.admission.cost import Cost, clear_of_edge, last_use, purchase
+from sluicegate.admission.fit import LOOKAHEAD, Fit
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.journal import Snapshot
-from sluicegate.admission.limits import InForce, exceeds
+from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
     POOL,
@@ -23,7 +24,6 @@ from sluicegate.admission.messages import (
     Grant,
     Lane,
     Lapse,
-    Limits,
     Loan,
     Message,
     Need,
@@ -39,27 +39,24 @@ from sluicegate.admission.messages import (
     Resume,
     Room,
     Sent,
-    SetAccount,
-    SetBudget,
-    SetRate,
+    SetLimits,
     Settle,
     Slack,
     Term,
-    Ticket,
     Used,
     Withdraw,
 )
-from sluicegate.admission.meters import Meters
+from sluicegate.admission.meters import Meters, owners_of
+from sluicegate.admission.pace import Pace, even_gap
 from sluicegate.admission.pages import Rewritten
+from sluicegate.admission.parking import Parking
 from sluicegate.admission.payload import notices_fit
-from sluicegate.admission.picker import LOOKAHEAD, Pick, Picker
-from sluicegate.admission.rate import even_gap
-from sluicegate.admission.refusals import at_the_door, in_the_way, over_budget, too_large_for
-from sluicegate.admission.spending import EVERYONE, Recounted
+from sluicegate.admission.picker import Pick, Picker
+from sluicegate.admission.refusals import in_the_way, over_budget, refuse_newcomer, too_large_for
+from sluicegate.admission.spending import Calendar, Recounted, key_of
 from sluicegate.admission.state import AdmissionState, Holder, Paused
-from sluicegate.admission.strictest import strictest_limits
-from sluicegate.admission.unsettled import most_unsettled, note_answer
-from sluicegate.model.budgets import R, lay_over, quarter_of
+from sluicegate.model.periods import quarter_of
+from sluicegate.model.usage import TASKS
 
 LIFETIME = 1.5
 LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
@@ -67,7 +64,8 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
-_EVEN_FOR = 3600.0
+_MOST_PROBLEMS = 20
+_MOST_PACES = 100
 _LONGEST_WAIT_FOR_TOKEN = 30.0
 
 
@@ -77,15 +75,18 @@ class Admission:
         self.backlog = Backlog(state.backlog, state.epoch, sizes)
         full = (lane.tenant for lane in compress(self.backlog.queues, state.full))
         self.loans = Loans(state.loans, state.provider, state.epoch, full)
-        self.limits = InForce(state)
+        self.limits = InForce(state.limits)
         self.meters = Meters(state, self.limits)
-        self.holders = Holders(state, self.meters, self.loans)
-        self.picker = Picker(
-            state, self.backlog, self.limits, self.meters, self.holders, self.loans
+        self.holders = Holders(state, self.meters, self.loans, self.backlog)
+        self.breaker = Breaker(state.stops)
+        self._parking = Parking(self.backlog, state.parked)
+        self.fit = Fit(
+            state, self.limits, self.meters, self.holders, self.loans, self.breaker, self._parking
         )
+        self._picker = Picker(self.fit, self.backlog)
+        self._queue = self._picker.queue
         self.wake_at: float | None = None
         """When `decide` may grant more although no message has come."""
-        self._queue, self._parking = self.picker.queue, self.picker.parking
         self._needs_loan = False
         self._calendars = self.meters.calendars()
         state.journal.gathering.epoch = state.epoch
@@ -95,6 +96,7 @@ class Admission:
         self.state.turns = self._queue.dump()
         self.state.full = [lane.tenant in self.loans.full for lane in self.backlog.queues]
         self.state.parked = self._parking.dump()
+        self.state.stops = list(self.breaker.stops.values())
         return self.state
 
     @property
@@ -105,34 +107,19 @@ class Admission:
     def holder(self, entry: Entry) -> Holder | None:
         return self.state.holders.get(self.holders.grant_of.get(entry, ""))
 
-    def is_spent(self, lane: Lane, cost: str, now: float) -> bool:
-        """Whether budgets of the provider, or of all of a lane's accounts, keep out such a task.
-
-        A rate that is smaller than the task counts too. A tenant's budget does not.
-        """
-        entry = Entry(lane, Ticket(0, 0, 0, "", cost=cost))
-        accounts = self.limits.choices(lane.account)
-        closed = (self.picker.closed_until(entry, account, now)[0] for account in accounts)
-        known = not (self.state.spending.due or self.state.spending.recount)
-        return known and bool(accounts) and all(closed)
-
     def borrowed(self) -> tuple[dict[str, int], dict[str, Dated]]:
         """The most that each tenant may hold here. It names those that wait for room too."""
         parked = (
             lane.tenant
             for lane in self.backlog.queues
-            if self._parking.holds(lane) or self.picker.has_its_share(lane)
+            if self._parking.holds(lane) or self.fit.has_its_share(lane)
         )
         slots = dict.fromkeys(filter(None, parked), 0) | self.loans.upper_bound()
         return slots, self.loans.most_reserved()
 
-    def pause(self, now: float) -> Paused | None:
-        paused = self.state.paused
-        return paused if paused and (paused.until is None or now < paused.until) else None
-
     def outlasts(self, order: Pause, now: float) -> bool:
         """Whether the pause in force stays, since the order would cut it short and may not."""
-        paused = self.pause(now)
+        paused = self.state.pause(now)
         if paused is None or order.seconds is None or order.shorten:
             return False
         return paused.until is None or paused.until > now + order.seconds
@@ -143,17 +130,16 @@ class Admission:
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
 
     def slack(self, now: float) -> Slack:
-        state, holders, limits = self.state, self.holders, self.limits
-        accounts = +holders.running
-        windows = (window for account in ("", *accounts) for window in limits.windows(account))
+        fit, limits, owners = self.fit, self.limits, ("", *self.meters.busy_accounts())
+        windows = (limit for owner in owners for limit in limits.limits(owner, "rate"))
         # Grants are spaced in the order of the reports, so reports out of turn leave gaps.
-        paced = self.picker.gap(now) > 0 or any(window.seconds < 1 for window in windows)
-        crowded = exceeds(2 * len(holders.unsettled), self.unsettled_limit(now))
-        slots = [(holders.running_total, state.limits.concurrency)]
-        slots += ((jobs, limits.concurrency(name)) for name, jobs in accounts.items())
+        paced = fit.gap_after("", now) or any(window.seconds < 1 for window in windows)
+        crowded = exceeds(2 * self.holders.attempts, fit.most_unanswered(now))
+        at_once = (rule for owner in owners for rule in limits.of(owner, "concurrency"))
+        uses = (self.meters.use(rule, now) for rule in at_once)
         return Slack(
-            settles=not ((paced and self.backlog.queues) or state.stops.active or crowded),
-            releases=not any(exceeds(2 * (jobs + 1), most) for jobs, most in slots),
+            settles=not ((paced and self.backlog.queues) or self.breaker.stops or crowded),
+            releases=all(2 * (use.used + 1) <= use.limit for use in uses),
         )
 
     def receive(self, message: Message, now: float) -> None:
@@ -164,11 +150,12 @@ class Admission:
             case Settle():
                 self._settle(message, now)
             case Release():
-                self._release(message)
-            case Observed(grant):
-                held = grant in state.holders
-                if state.symptoms.observe(message, now, holds_slot=held):
-                    self._queue.offer_all_gates()
+                self._release(message, now)
+            case Observed(grant, reason=reason, task=task):
+                self.breaker.observed(message, now)
+                state.problems.pop(grant, None)
+                if reason and grant in state.holders and len(state.problems) < _MOST_PROBLEMS:
+                    state.problems[grant] = task, clipped(reason)
             case Sent(grant, at):
                 if holder := self.holders.unsettled.get(grant):
                     self.holders.spend_token(holder, at, now)
@@ -180,34 +167,19 @@ class Admission:
                 for tenant in tenants:
                     self._reconsider(tenant)
                     self._queue.offer(*self._parking.free(self._queue.lanes_of(tenant)))
-            case Configure(limits, digest):
-                state.files[digest] = limits
-                state.symptoms.probe_now(now)
-                self._set_limits(strictest_limits(state.files.values()))
+            case Configure(settings, digest):
+                state.limits.files[digest] = settings
+                self.breaker.probe_now(now)
+                self._limits_changed()
             case Lapse(digest):
-                if len(state.files) > 1 and state.files.pop(digest, None) is not None:
-                    self._set_limits(strictest_limits(state.files.values()))
-            case SetRate(rate):
-                rules, state.rate_replaces = _overridden(
-                    message, rate, state.rate_override, state.rate_replaces
-                )
-                state.rate_override = None if rate is None else rules
+                if len(files := state.limits.files) > 1 and digest in files:
+                    del files[digest]
+                    self._limits_changed()
+            case SetLimits(kind, account, limits, by, replace=replace):
+                old = (overrides := state.limits.overrides.setdefault(kind, {})).pop(account, None)
+                if limits is not None:
+                    overrides[account] = Override(limits, replace, by[:200]).after(old)
                 self._limits_changed()
-            case SetBudget(account, budget):
-                old = (
-                    state.budget_overrides.pop(account, ()),
-                    state.budget_replaces.pop(account, False),
-                )
-                if budget is not None:
-                    new = _overridden(message, budget, *old)
-                    state.budget_overrides[account], state.budget_replaces[account] = new
-                self._limits_changed()
-            case SetAccount(account, concurrency):
-                state.account_overrides.pop(account, None)
-                if concurrency is not None:
-                    state.account_overrides[account] = concurrency
-                self._offer_outlived()
-                self._queue.offer_all_gates()
             case Pause() if self.outlasts(message, now):
                 pass
             case Pause(by, reason, seconds):
@@ -215,9 +187,9 @@ class Admission:
                 state.paused = Paused(by[:200], reason[:1000], now, until)
             case Resume():
                 state.paused = None
-                state.stops.clear()
-                state.symptoms.clear()
-                state.retry_pace.handlers.clear()
+                self.breaker.stops.clear()
+                for pace in state.paces.values():
+                    pace.forget_found()
                 self._queue.offer_all_gates()
             case _:
                 assert_never(message)
@@ -235,9 +207,9 @@ class Admission:
         """Let the tasks that need no loan go first, until the ledger answers."""
         self.loans.silent = self.state.loans.borrow is not None
 
-    def awaiting_loan(self, now: float) -> list[Entry]:
+    def awaiting_loan(self) -> list[Entry]:
         """After `decide`: the entries that would have been granted if the ledger had answered."""
-        return [pick.entry for pick in self._dry_run(now)]
+        return [pick.entry for pick in self._dry_run()]
 
     def rewritten(self, result: Rewritten) -> None:
         order = self.backlog.rewrite
@@ -261,6 +233,9 @@ class Admission:
     def recounted(self, result: Recounted) -> None:
         if self.state.spending.recounted(result):
             self._queue.offer(*self._parking.free_from_provider())
+
+    def filed(self, page: str) -> None:
+        self.holders.filed(page)
 
     def written(self, batch: int) -> None:
         self.state.journal.written(batch)
@@ -287,20 +262,22 @@ class Admission:
         holder, holders = self.holders.unsettled.get(grant), self.holders
         if holder is None or not self.may_renew(grant, now):
             return None
-        holders.take_token(holder)
+        holders.set_token(holder, True)
         # Those that wait for a term cannot send, and must not keep each other waiting.
         idle = [h for h in holders.unsettled.values() if h is holder or (h.token and h.lent_token)]
         for each in idle:
-            holders.return_token(each)
-        windows = self.picker.windows(holder.entry, holder.lane.account, now).values()
-        free = max([self.state.sends.earliest(self.limits.pace, holders.tokens_out), *windows])
-        last = holders.last_start()
+            holders.set_token(each, False)
+        lane, ticket = holder.entry
+        token_only = Entry(lane._replace(need=Need.RESEND), ticket)
+        found = self.fit.obstacles(token_only, holder.lane.account, now)
+        rates = [each for each in found if each.reason == "rate"]
         for each in idle:
-            holders.take_token(each)
+            holders.set_token(each, True)
+        free = max((each.until for each in rates if not each.is_gap), default=0)
         still_good = free <= holder.term.not_before and now < holder.term.not_after - LIFETIME / 2
         if still_good and not holder.lent_token:
             return holder.term  # Only the worker's clock was off.
-        start = max(now, free, last + self.picker.gap(now))
+        start = max([now, *(each.until for each in rates)])
         # Its reservation may be in a period that has ended.
         too_late = (
             self._is_dated(holder)
@@ -311,7 +288,9 @@ class Admission:
             return None
         if start > now + 2 * LOOKAHEAD:
             return None
+        holders.set_token(holder, False)
         holder.term, holder.lent_token = self._term(start, holder), False
+        holders.set_token(holder, True)
         return holder.term
 
     def may_renew(self, grant: str, now: float) -> bool:
@@ -319,12 +298,12 @@ class Admission:
         if holder is None or holder.withdrawn or not (holder.token or holder.lent_token):
             return False
         lane = holder.lane
-        return not (
-            self.pause(now)
-            or self.state.stops.forbid(lane, holder.number)
-            or exceeds(holders.running[lane.account], self.limits.concurrency(lane.account))
-            or exceeds(holders.running_total, self.state.limits.concurrency)
-        )
+        rules = self.limits.on(lane.account, lane.handler)
+        at_once = (rule for rule in rules if rule.limit.kind == "concurrency")
+        with holders.without_slots(holder):
+            slots = self.fit.under(at_once, lane.need, holder.entry.ticket.cost, now)
+            full = any(each.until for each in slots)
+        return not (full or self.state.pause(now) or self.breaker.forbids(lane, holder.number))
 
     def waits_for_token(self, grant: str, now: float) -> bool:
         """After `renew` has given no term: whether the submit should ask again in a moment."""
@@ -332,41 +311,50 @@ class Admission:
 
     def decide(self, now: float) -> None:
         """Grant in order until nothing fits, or the next in line needs a loan or a page."""
-        state, picker = self.state, self.picker
-        for _ in range(state.untimed_sends):
-            state.sends.add(now)
-        state.untimed_sends = 0
-        opening = self._next_opening(picker.now)
-        picker.now, picker.paced_until, picker.metered_until = now, None, math.inf
-        if opening is not None and opening <= now:
+        state, picker, breaker = self.state, self._picker, self.breaker
+        if state.untimed_sends:
+            state.sends.add(now, state.untimed_sends)
+            state.untimed_sends = 0
+        opened = (breaker.next_opening(picker.now) or math.inf) <= now
+        picker.begin(now)
+        breaker.forget_old(now)
+        if opened or breaker.eased:
+            breaker.eased = False
             self._queue.offer_all_gates()
         self._review_budgets(now)
 
         self._needs_loan = False
-        picker.fitting(self._attempts(now), self._grant)
+        picker.fitting(self._grant)
         while self._clear_the_way():
-            picker.fitting(self._attempts(now), self._grant)
+            picker.fitting(self._grant)
         for tenant in self.loans.return_credit():
             self._reconsider(tenant)
         if state.loans.borrow is None:
             self._borrow(now)
 
-        if picker.paced_until and not picker.anything_waits:
-            picker.paced_until = None  # no waiting task is held back by the rate alone
         self.backlog.plan()
-        state.sends.compact(self.limits.pace, now)
+        for page in self.holders.room.plan():
+            self._notify(Discard(page))
+        self._review_paces(now)
         state.journal.write_if_due(now)
         times = [state.journal.due_at]
         if self.backlog.queues:
-            paused = self.pause(now)
-            times += picker.paced_until, paused.until if paused else None, self._next_opening(now)
-            times += picker.metered_until, self._parking.next_opening
+            paused = state.pause(now)
+            times += picker.wake_at, paused.until if paused else None, breaker.next_opening(now)
+            times.append(self._parking.next_opening)
         self.wake_at = min((t for t in times if t and t < math.inf), default=None)
+
+    def _review_paces(self, now: float) -> None:
+        for owner, pace in list(self.state.paces.items()):
+            if not self.backlog.queues:
+                pace.forget_found()
+            if owner and pace.is_idle(now):
+                del self.state.paces[owner]
 
     def _review_budgets(self, now: float) -> None:
         """Free the lanes that may fit again, and act on what the ledger has just allowed."""
         self.meters.tidy(now)
-        self.state.spending.begin_recount(now, self.meters.calendars)
+        self.state.spending.begin_recount(now, self._calendars_by_key)
         self._queue.offer(*self._parking.free_due(now))
         if self.holders.returned:
             self.holders.returned = False
@@ -378,6 +366,9 @@ class Admission:
                 self._refuse(lane, over_budget(self.backlog, lane, allowance))
                 if allowance.short and too_large_for(self.backlog, lane, allowance):
                     self._parking.park(lane, allowance.until, by_tenant=True)
+
+    def _calendars_by_key(self) -> dict[str, Calendar]:
+        return {key_of(owner, ""): calendar for owner, calendar in self._calendars.items()}
 
     def _clear_the_way(self) -> bool:
         """True if a lane has another first task now."""
@@ -393,7 +384,7 @@ class Admission:
             self._withdraw(Entry(lane, refusal.ticket))
 
     def _borrow(self, now: float) -> None:
-        picks = self._dry_run(now)
+        picks = self._dry_run()
         wanted: defaultdict[str, list[Cost]] = defaultdict(list)
         for entry, _, _ in picks:
             if entry.lane.borrows:
@@ -401,21 +392,8 @@ class Admission:
         start = next((pick.start for pick in picks if purchase(pick.entry)), now)
         self.loans.ask(wanted, quarter_of(start))
 
-    def _dry_run(self, now: float) -> list[Pick]:
-        return self.picker.dry_run(self._attempts(now)) if self._needs_loan else []
-
-    def _attempts(self, now: float) -> int:
-        return 0 if self.pause(now) else self.unsettled_limit(now) - len(self.holders.unsettled)
-
-    def _next_opening(self, after: float) -> float | None:
-        holds = self.state.stops, self.state.retry_pace, self.state.symptoms
-        times = (hold.next_opening(after) for hold in holds)
-        return min((time for time in times if time), default=None)
-
-    def unsettled_limit(self, now: float) -> int:
-        """An explicit concurrency is the operator's own bound, and is used in full."""
-        limit = most_unsettled(self.state, self.limits.pace, now)
-        return max(limit, self.state.limits.concurrency or 0)
+    def _dry_run(self) -> list[Pick]:
+        return self._picker.dry_run() if self._needs_loan else []
 
     def _ask(self, ask: Ask) -> None:
         entry = ask.entry
@@ -425,7 +403,7 @@ class Admission:
                 self._announce(self.holders.grant_of[entry], holder)
         elif entry in self.backlog:
             pass
-        elif refusal := at_the_door(ask, self.state, self.backlog, self.limits):
+        elif refusal := refuse_newcomer(ask, self.state.provider, self.backlog, self.limits):
             self._notify(refusal)
         else:
             self._enqueue(entry)
@@ -445,25 +423,17 @@ class Admission:
         if lane.borrows:
             self.loans.check(lane.tenant)
 
-    def _set_limits(self, limits: Limits) -> None:
-        self.state.limits = limits
-        self._limits_changed()
-        self._queue.offer_all_gates()
-
     def _limits_changed(self) -> None:
         self.limits.changed()
         old, new = self._calendars, self.meters.calendars()
         for name in {**old, **new}:
-            before, after = old.get(name, old[EVERYONE]), new.get(name, new[EVERYONE])
+            before, after = old.get(name, old[DEFAULTS]), new.get(name, new[DEFAULTS])
             self.state.spending.budgets_changed(name, before, after)
         self._calendars = new
-        self._offer_outlived()
-        self._queue.offer(*self._parking.free_from_provider())
-
-    def _offer_outlived(self) -> None:
-        """Their tenants' shares hold only where slots are limited, which may have changed."""
-        for tenant in self.state.loans.quotas:
+        for tenant in self.state.loans.quotas:  # Their shares hold only where slots are limited.
             self._queue.offer_tenant(tenant)
+        self._queue.offer(*self._parking.free_from_provider())
+        self._queue.offer_all_gates()
 
     def _withdraw(self, entry: Entry) -> None:
         if holder := self.holder(entry):
@@ -478,23 +448,21 @@ class Admission:
 
     def _grant(self, pick: Pick) -> bool:
         """False if the task's tenant needs a loan first."""
-        state, now = self.state, self.picker.now
+        state, now = self.state, self._picker.now
         entry, start, account = pick
         tenant = entry.lane.tenant
         if entry.lane.borrows and not self.loans.spend(tenant, quarter_of(start), purchase(entry)):
             self._needs_loan = True
             return False
-        self.picker.granted(entry)
+        self._picker.granted(entry)
         state.grants += 1
         grant = f"{state.epoch}-{state.grants}"
         holder = Holder.new(state.grants, entry, Term(start, start))
         holder.account = account if entry.lane.account == POOL else ""
         self.holders.add(grant, holder)
         holder.term = self._term(start, holder)
-        lane = holder.lane
-        state.stops.granted(lane, holder.number)
-        state.retry_pace.granted(lane, now)
-        state.symptoms.granted(lane, now)
+        state.last_turnover = now
+        self.breaker.granted(holder.lane, holder.number, now)
         self._announce(grant, holder)
         return True
 
@@ -504,66 +472,78 @@ class Admission:
 
     def _is_dated(self, holder: Holder) -> bool:
         """Whether its request must arrive in the quarter of an hour that a budget counts it in."""
-        return bool(holder.quarter) and self.limits.counts_costs(holder.entry.lane)
+        return bool(holder.quarter) and self.limits.may_have_budget(holder.lane)
 
     def _announce(self, grant: str, holder: Holder) -> None:
-        state = self.state
-        hold = state.limits.unknown_hold
+        lane, start, hold = holder.lane, holder.term.not_before, self.limits.file.unknown_hold
         if hold is None:
-            hold = max(state.job_seconds, default=_DEFAULT_UNKNOWN_HOLD)
-        probe = state.stops.is_probe(holder.lane, holder.number)
-        gap = self.picker.even_gap(holder.term.not_before)
-        self._notify(Grant(grant, holder.entry, holder.term, hold, probe, holder.account, gap))
+            hold = max(self.state.job_seconds, default=_DEFAULT_UNKNOWN_HOLD)
+        probe, blamed = False, []
+        if self.breaker.stops:
+            probe = self.breaker.is_probe(lane, holder.number)
+            busy = self.meters.running(lane.account) > self.holders.attempts
+            blamed = self.breaker.blamed_for(lane, start, busy=busy)
+        owners = owners_of(lane.account, lane.handler)
+        gaps = {owner: gap for owner in owners if (gap := self.fit.even_gap(owner, start))}
+        self._notify(
+            Grant(grant, holder.entry, holder.term, hold, probe, holder.account, gaps, blamed)
+        )
 
     def _settle(self, settle: Settle, now: float) -> None:
         state = self.state
-        if (holder := self.holders.unsettled.pop(settle.grant, None)) is None:
+        if (holder := self.holders.settle(settle.grant)) is None:
             return
+        lane = holder.lane
         if settle.sent:
             self.holders.spend_token(holder, settle.at, now)
-        self.holders.return_token(holder)
-        holder.attempt = False
+        self.holders.set_token(holder, False)
         if settle.made_no_job:
             self._correct(Used(settle.grant))
-        if settle.outcome is Outcome.THROTTLED and self._was_in_a_burst(holder):
-            state.even_until = now + _EVEN_FOR
-        if settle.outcome is Outcome.ANSWERED:
-            note_answer(state, settle.seconds, now)
-        lane = holder.lane
-        if state.retry_pace.settled(lane, settle, now):
-            self._queue.offer_all_gates()
-        if settle.outcome is Outcome.NOT_SENT:
-            settle = replace(settle, outcome=Outcome.UNUSED)  # the provider had no part in it
-        for stop in state.stops.settled(lane, holder.number, settle, state.grants, now):
-            if stop.scope == "account":
-                self._queue.offer_account(stop.name)
-            else:
-                self._queue.offer_all_gates()
+        at = holder.sent_at or now
+        if settle.stated and self.meters.read(lane.account, lane.handler, settle.stated, at):
+            self._limits_changed()
+        if settle.outcome is Outcome.THROTTLED:
+            self._slow_down(holder, now)
+        elif settle.outcome is Outcome.ANSWERED:
+            state.answering = state.answering.after(settle.seconds, now)
+            if lane.need is Need.RETRY and (pace := state.paces.get(lane.account)) and pace.round:
+                pace.round.retry_accepted = True
+        self.breaker.settled(lane, holder.number, settle, state.grants, now)
         self.holders.forget_if_done(settle.grant, holder)
+
+    def _slow_down(self, holder: Holder, now: float) -> None:
+        """Learn from a throttled request."""
+        paces, lane, start = self.state.paces, holder.lane, holder.term.not_before
+        for owner in owners_of(lane.account, lane.handler):
+            if owner not in paces and len(paces) >= _MOST_PACES:
+                continue
+            gap = even_gap([rule.limit for rule in self.fit.request_rate(owner)])
+            near = self.meters.sends(owner, TASKS).since(start - gap) + self.meters.unreported(
+                owner
+            )
+            if gap and near > 1:
+                paces.setdefault(owner, Pace(start)).burst_refused(now)
+            if owner == lane.account:
+                pace = paces.setdefault(owner, Pace(start))
+                pace.refused(holder.number, start, self.state.grants, now)
 
     def _lend_token(self, message: NotReady) -> None:
         """Let others use the token, unless the grant would then wait long to get one again."""
         holder = self.holders.unsettled.get(message.grant)
         if not (holder and holder.token and holder.term.not_after == message.not_after):
             return
-        windows = [*self.limits.windows(""), *self.limits.windows(holder.lane.account)]
-        counting = [window for window in windows if holder.cost.get(window.unit)]
+        limits = (rule.limit for rule in self.limits.on(holder.lane.account, holder.lane.handler))
+        counting = [each for each in limits if each.kind == "rate" and holder.cost.get(each.unit)]
         if holder.lent_token or not counting:
             return
-        limit, seconds, unit = min(counting, key=lambda window: window.seconds)
+        rate = min(counting, key=lambda each: each.seconds)
         lenders = [holder, *(each for each in self.holders.unsettled.values() if each.lent_token)]
-        owed = sum(each.cost.get(unit, 0) for each in lenders)
-        if float(owed) * seconds <= float(limit) * _LONGEST_WAIT_FOR_TOKEN:
+        owed = sum(each.cost.get(rate.unit, 0) for each in lenders)
+        if float(owed) * rate.seconds <= float(rate.amount) * _LONGEST_WAIT_FOR_TOKEN:
             holder.lent_token = True
-            self.holders.return_token(holder)
+            self.holders.set_token(holder, False)
 
-    def _was_in_a_burst(self, holder: Holder) -> bool:
-        """Whether another request may have been sent less than an even gap before this one."""
-        if not (gap := even_gap(self.limits.pace)):
-            return False
-        return self.state.sends.since(holder.term.not_before - gap) + self.holders.tokens_out > 1
-
-    def _release(self, release: Release) -> None:
+    def _release(self, release: Release, now: float) -> None:
         if release.used:
             self._correct(release.used)
         if (holder := self.state.holders.get(release.grant)) is None:
@@ -571,8 +551,10 @@ class Admission:
         lane, holders, had_job, outlived = holder.lane, self.holders, holder.job, holder.outlived
         if release.job and holder.job:
             holder.job = False
-            holders.occupy(lane.account, -1)
-            if holders.running[lane.account] + 1 == self.limits.concurrency(lane.account):
+            was_full = self.fit.at_account(lane._replace(need=Need.SUBMIT), now)
+            self.meters.occupy(lane.account, holder.cost, -1)
+            self.state.last_turnover = now
+            if was_full:
                 self._queue.offer_account(lane.account)
             if release.job_seconds is not None:
                 self.state.job_seconds.append(release.job_seconds)
@@ -602,12 +584,3 @@ class Admission:
     def _notify(self, notice: Notice) -> None:
         self.state.notices += 1
         self.state.unacknowledged[self.state.notices] = notice
-
-
-def _overridden(
-    order: SetRate | SetBudget, new: tuple[R, ...] | None, old: tuple[R, ...] | None, replaced: bool
-) -> tuple[tuple[R, ...], bool]:
-    """An override after an order, and whether it replaces the file's limits."""
-    if new is None:
-        return (), False
-    return (new, True) if order.replace or not new else (lay_over(new, old), replaced)

@@ -2,27 +2,20 @@
 
 from copy import deepcopy
 
-from sluicegate.admission.breaker import Stop
-from sluicegate.admission.retry_pace import Failures
 from sluicegate.admission.state import AdmissionState
 
 _ERASED = "the message was erased along with a task"
 
 
 def has_quotes(state: AdmissionState) -> bool:
-    quotes = {*(each.reason for each in _with_reasons(state)), *state.symptoms.problems.values()}
+    quotes = {*(each.reason for each in state.stops), *(why for _, why in state.problems.values())}
     return bool(quotes - {"", _ERASED})
 
 
 def without_quotes(state: AdmissionState) -> AdmissionState:
     """Every stop stays in force, since no decision depends on its message."""
     state = deepcopy(state)
-    for each in _with_reasons(state):
+    for each in state.stops:
         each.reason = each.reason and _ERASED
-    state.symptoms.problems = dict.fromkeys(state.symptoms.problems, _ERASED)
+    state.problems = {grant: (task, _ERASED) for grant, (task, _) in state.problems.items()}
     return state
-
-
-def _with_reasons(state: AdmissionState) -> list[Stop | Failures]:
-    breaker, paced = state.stops.active.values(), state.retry_pace.handlers.values()
-    return [*breaker, *state.symptoms.stops, *paced]

@@ -7,19 +7,16 @@ arrived, however late or bunched the sends are. The same holds for amounts of an
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import pairwise
 
-from sluicegate.model.units import Window
+from sluicegate.model.limits import Limit
 
 _MEMORY = 86400
 """Sends are remembered this long at least, so that a new window counts them."""
 _EXACT_SENDS = 2500
-_LONGEST_EVEN = 60
-_PACE = 0.9
-"""Spacing a little closer than the limit lets a late send delay no other token."""
 
 
 @dataclass
@@ -57,19 +54,21 @@ class Sends:
         totals = [total(now - width * back) for back in range(bins, -1, -1)]
         return [later - earlier for earlier, later in pairwise(totals)]
 
-    def earliest(
-        self, rate: Sequence[Window], out: int | Decimal, amount: int | Decimal = 1
-    ) -> float:
-        """When `amount` is free, with `out` unreported. Infinity if a report must come first."""
-        start = 0.0
-        for limit, seconds, _ in rate:
-            if out + amount > limit:
-                return math.inf
-            if (excess := self._total(len(self.times)) + out + amount - limit) > 0:
-                start = max(start, self.times[bisect_left(self.totals, excess)] + seconds)
-        return start
+    def take_back(self, at: float, amount: Decimal) -> None:
+        """Lessen what arrived at this time. A merge may have moved that to a later entry."""
+        if (index := bisect_left(self.times, at)) < len(self.times):
+            back = min(amount, self.totals[index] - self._total(index))
+            for later in range(index, len(self.totals)):
+                self.totals[later] -= back
 
-    def compact(self, rate: Sequence[Window], now: float) -> None:
+    def earliest(self, rate: Limit, out: int | Decimal, amount: int | Decimal = 1) -> float:
+        """When `amount` is free, with `out` unreported. Infinity if a report must come first."""
+        if out + amount > rate.amount:
+            return math.inf
+        excess = self._total(len(self.times)) + out + amount - rate.amount
+        return self.times[bisect_left(self.totals, excess)] + rate.seconds if excess > 0 else 0
+
+    def compact(self, longest_window: float, now: float) -> None:
         """Merge old sends into the latest of their neighbours, by at most 1/64 of their age."""
 
         def bucket(at: float) -> Hashable:
@@ -77,7 +76,7 @@ class Sends:
             return width, at // width
 
         if len(self.times) >= _EXACT_SENDS:
-            self._merge(now - max([_MEMORY, *(w.seconds for w in rate)]), bucket)
+            self._merge(now - max(_MEMORY, longest_window), bucket)
 
     def coarsen(self, since: float, width: float) -> None:
         """Forget what came before `since`, and keep one send for each `width` of the rest."""
@@ -93,18 +92,3 @@ class Sends:
 
     def _total(self, entries: int) -> int | Decimal:
         return self.totals[entries - 1] if entries else 0
-
-
-def spacing(rate: Sequence[Window]) -> float:
-    """The least time between two sends, which spreads a per-second rate over its second."""
-    return max(
-        (_PACE * w.seconds / max(int(w.limit), 1) for w in rate if w.seconds <= 1), default=0
-    )
-
-
-def even_gap(rate: Sequence[Window]) -> float:
-    """The gap at which a provider enforces its rate, if it allows no burst. 0 for a long window."""
-    shortest = min(rate, key=lambda window: window.seconds, default=None)
-    if shortest is None or shortest.seconds > _LONGEST_EVEN or not shortest.limit:
-        return 0
-    return shortest.seconds / int(shortest.limit)

@@ -5,17 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sluicegate.admission.controls import controls_of
 from sluicegate.admission.cost import add, decode
 from sluicegate.admission.holders import charge_size
 from sluicegate.admission.journal import Book, Charge, Estimate, split_grant
 from sluicegate.admission.ledger import LedgerState, Use
-from sluicegate.admission.limits import InForce
+from sluicegate.admission.limits import DEFAULTS, InForce
 from sluicegate.admission.loans import LoansState
 from sluicegate.admission.messages import Borrow, Dated, Discard, Entry, Notice, Recall, Term, Want
 from sluicegate.admission.meters import Meters
 from sluicegate.admission.payload import UNCORRECTED_BYTES
-from sluicegate.admission.spending import EVERYONE, Spending
+from sluicegate.admission.spending import Spending
 from sluicegate.admission.state import AdmissionState, Holder
 from sluicegate.admission.tenant_budgets import TenantBudgets
 
@@ -53,15 +52,16 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
     borrow = Borrow(
         old.provider, epoch, 1, {tenant: Want(n, 0) for tenant, n in using.items()}, rebuilt=True
     )
-    pages = sorted({stub.page for queue in old.backlog.queues for stub in queue.stubs} - {""})
-    discards: dict[int, Notice] = {n: Discard(page) for n, page in enumerate(pages, 1)}
+    pages = {stub.page for queue in old.backlog.queues for stub in queue.stubs}
+    pages |= {holder.page for holder in old.holders.values()}
+    discards: dict[int, Notice] = {n: Discard(p) for n, p in enumerate(sorted(pages - {""}), 1)}
     return AdmissionState(
         old.provider,
         epoch,
         windows=old.windows,
-        spending=Spending(old.spending.periods, due={EVERYONE: None}),
+        spending=Spending(old.spending.periods, due={DEFAULTS: None}),
         limits=old.limits,
-        files=old.files,
+        paused=old.paused,
         sends=old.sends,
         untimed_sends=census.untimed_sends,
         job_seconds=old.job_seconds,
@@ -70,19 +70,20 @@ def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> Admiss
         recall=Recall(),
         notices=len(discards),
         unacknowledged=discards,
-        **controls_of(old),
     )
 
 
 def refill_windows(old: AdmissionState, until: float, bought: Mapping[str, Bought]) -> None:
     """Add to a state's windows the sends that they lack. They have all from before `until`."""
-    windows = Meters(old, InForce(old))
+    windows = Meters(old, InForce(old.limits))
     for holder in old.holders.values():
         if holder.token:
-            windows.sent(holder.lane.account, holder.cost, holder.term.not_after)
+            windows.sent(
+                holder.lane.account, holder.lane.handler, holder.cost, holder.term.not_after
+            )
     for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
         if job.at > until and grant not in old.holders:
-            windows.sent(job.charge.account, decode(job.charge.cost), job.at)
+            windows.sent(job.charge.account, job.charge.handler, decode(job.charge.cost), job.at)
 
 
 def complete_journal(
@@ -147,7 +148,7 @@ def rebuilt_ledger(
     for provider, tenant in offers:
         tenants.setdefault(tenant, Use()).held[provider] = borrowed[provider][tenant]
     unacknowledged = dict(enumerate(offers, 1))
-    spending = Spending(old.budgets.spending.periods, due={EVERYONE: None})
+    spending = Spending(old.budgets.spending.periods, due={DEFAULTS: None})
     budgets = TenantBudgets(spending, dict(reserved or {}))
     return replace(
         old,

@@ -2,52 +2,52 @@
 
 from sluicegate.admission.backlog import Backlog
 from sluicegate.admission.cost import decode, lacks, purchase
-from sluicegate.admission.limits import InForce, Limit, Rule, exceeds
+from sluicegate.admission.limits import InForce, Rule, exceeds
 from sluicegate.admission.messages import Allowance, Ask, Entry, Lane, Need, Refusal
-from sluicegate.admission.state import AdmissionState
+from sluicegate.model.limits import Limit
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.usage import ZERO, format_amount
 
 
-def at_the_door(
-    ask: Ask, state: AdmissionState, backlog: Backlog, limits: InForce
-) -> Refusal | None:
+def refuse_newcomer(ask: Ask, provider: str, backlog: Backlog, limits: InForce) -> Refusal | None:
     """Only a newcomer is refused. A task that was accepted once keeps its right to wait."""
     lane, ticket = ask.entry
     if ticket.attempt or lane.need is not Need.SUBMIT:
         return None
-    if exceeds(backlog.total + 1, most := state.limits.max_waiting):
-        return Refusal(ticket, f"provider {state.provider} allows {most} waiting tasks", False)
+    if exceeds(backlog.total + 1, most := limits.file.max_waiting):
+        return Refusal(ticket, f"provider {provider} allows {most} waiting tasks", False)
     if exceeds(backlog.by_tenant[lane.tenant] + 1, most := ask.max_waiting):
         return Refusal(ticket, f"tenant {lane.tenant} allows {most} waiting tasks", False)
-    if ticket.cost and (reason := never_fits(ticket.cost, lane.account, state.provider, limits)):
+    if ticket.cost and (reason := never_fits(ticket.cost, lane, provider, limits)):
         return Refusal(ticket, reason, False, ErrorCode.INVALID_REQUEST)
     return None
 
 
-def never_fits(cost: str, wanted: str, provider: str, limits: InForce) -> str | None:
-    """Say which limit can never take the task."""
+def never_fits(cost: str, lane: Lane, provider: str, limits: InForce) -> str | None:
+    """Say which limit can never take the task, under any account that it may use."""
     reason = None
-    for account in limits.choices(wanted):
-        reasons = (_misfit(cost, limit, provider) for limit in limits.on(account))
+    for account in limits.choices(lane.account):
+        reasons = (misfit(cost, rule, provider) for rule in limits.on(account, lane.handler))
         if (reason := next(filter(None, reasons), None)) is None:
             return None
     return reason
 
 
-def _misfit(cost: str, limit: Limit, provider: str) -> str | None:
-    rule, amount = limit.rule, decode(cost).get(limit.rule.unit, ZERO)
-    if lacks(cost, rule.unit):
-        return _no_estimate(rule, owner(limit, provider))
-    if 0 < rule.limit < amount:  # a budget of 0 only holds tasks, as a pause does
-        size = f"{format_amount(amount)} {rule.unit}"
-        return f"a task of {size} can never fit the {rule} of {owner(limit, provider)}"
+def misfit(cost: str, rule: Rule, provider: str) -> str | None:
+    limit, amount = rule.limit, decode(cost).get(rule.limit.unit, ZERO)
+    if rule.origin == "provider":
+        return None
+    if lacks(cost, limit.unit):
+        return _no_estimate(limit, owner(rule, provider))
+    if 0 < limit.amount < amount:  # a limit of 0 only holds tasks, as a pause does
+        size, name = f"{format_amount(amount)} {limit.unit}", limit.name
+        return f"a task of {size} can never fit the {name} of {owner(rule, provider)}"
     return None
 
 
-def _no_estimate(rule: Rule, whose: str) -> str:
+def _no_estimate(limit: Limit, whose: str) -> str:
     return (
-        f"{whose} is limited to {rule}, and the task has no estimate of that; "
+        f"{whose} is limited to {limit.name}, and the task has no estimate of that; "
         "give the handler or the task a `usage`"
     )
 
@@ -59,14 +59,14 @@ def in_the_way(backlog: Backlog, lane: Lane, provider: str, limits: InForce) -> 
     """
     refusals: list[Refusal] = []
     for ticket in backlog.queues[lane].tickets:
-        if (reason := never_fits(ticket.cost, lane.account, provider, limits)) is None:
+        if (reason := never_fits(ticket.cost, lane, provider, limits)) is None:
             return refusals
         refusals.append(Refusal(ticket, reason, ask_again=True))
     return []
 
 
-def owner(limit: Limit, provider: str) -> str:
-    return f"account {limit.account}" if limit.account else f"provider {provider}"
+def owner(rule: Rule, provider: str) -> str:
+    return f"account {rule.account}" if rule.account else f"provider {provider}"
 
 
 def over_budget(backlog: Backlog, lane: Lane, allowance: Allowance) -> list[Refusal]:

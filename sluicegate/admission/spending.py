@@ -13,15 +13,15 @@ from hashlib import blake2b
 from typing import NamedTuple, Self
 
 from sluicegate.admission.cost import Cost, within
+from sluicegate.admission.limits import DEFAULTS
 from sluicegate.admission.messages import Dated
 from sluicegate.admission.packing import Packer
-from sluicegate.model.budgets import QUARTER, Budget, Period, Span, period_of, quarter_of
-from sluicegate.model.reports import LimitUse
+from sluicegate.model.limits import Limit
+from sluicegate.model.periods import QUARTER, Period, Span, period_of, quarter_of
+from sluicegate.model.reports import LimitUse, Source
 from sluicegate.model.units import utc
 from sluicegate.model.usage import ZERO, Amount
 
-EVERYONE = "*"
-"""Stands for all owners that a recount does not name."""
 _MOST_NAMED = 100
 
 
@@ -34,7 +34,7 @@ def key_of(name: str, unit: str) -> str:
 class Balance(NamedTuple):
     """One budget of one provider, account or tenant, in one period."""
 
-    budget: Budget
+    budget: Limit
     period: Period
     spent: Decimal
     reserved: Decimal
@@ -42,19 +42,12 @@ class Balance(NamedTuple):
 
     @property
     def free(self) -> Decimal:
-        return self.budget.limit - self.spent - self.reserved
+        return self.budget.amount - self.spent - self.reserved
 
-    def shown(self, *, overridden: bool) -> LimitUse:
-        return LimitUse(
-            name=str(self.budget),
-            kind="budget",
-            unit=self.budget.unit,
-            limit=self.budget.limit,
-            used=self.spent + self.reserved,
-            reserved=self.reserved,
-            resets_at=utc(self.period.end),
-            overridden=overridden,
-        )
+    def shown(self, source: Source) -> LimitUse:
+        use = LimitUse.of(self.budget, self.spent + self.reserved, source)
+        use.reserved, use.resets_at = self.reserved, utc(self.period.end)
+        return use
 
 
 class Calendar(NamedTuple):
@@ -65,8 +58,9 @@ class Calendar(NamedTuple):
     timezone: str | None = None
 
     @classmethod
-    def of(cls, budgets: Iterable[Budget] | None, timezone: str | None) -> Self:
-        return cls(tuple(dict.fromkeys((b.span, b.unit) for b in budgets or ())), timezone)
+    def of(cls, budgets: Iterable[Limit] | None, timezone: str | None) -> Self:
+        counts = ((b.span, b.unit) for b in budgets or () if isinstance(b.span, str))
+        return cls(tuple(dict.fromkeys(counts)), timezone)
 
     def is_within(self, other: "Calendar") -> bool:
         same_zone = self.timezone == other.timezone
@@ -92,13 +86,13 @@ class Recount:
     number: int
     quarter: int
     owners: list[str]
-    """Some names, or `EVERYONE`."""
+    """Some names, or `DEFAULTS` for everyone."""
     calendars: dict[str, Calendar]
     """By the short key of each owner whose calendar is not `usual`."""
     usual: Calendar
 
     def calendar(self, name: str) -> Calendar:
-        if name not in self.owners and EVERYONE not in self.owners:
+        if name not in self.owners and DEFAULTS not in self.owners:
             return Calendar()
         return self.calendars.get(key_of(name, ""), self.usual)
 
@@ -149,8 +143,9 @@ class Spending:
         return sum(len(counts.amounts) for counts in self.periods.values())
 
     def balance(
-        self, name: str, budget: Budget, timezone: str | None, quarter: int, *reserved: Dated
+        self, name: str, budget: Limit, timezone: str | None, quarter: int, *reserved: Dated
     ) -> Balance:
+        assert isinstance(budget.span, str)
         period = period_of(budget.span, timezone, quarter)
         counts = self.periods.get(period.name)
         spent = counts.amounts.get(key_of(name, budget.unit), ZERO) if counts else ZERO
@@ -168,24 +163,31 @@ class Spending:
     def is_unknown(self, name: str) -> bool:
         """Whether the owner's counts wait for a recount."""
         under_way = self.recount.owners if self.recount else ()
-        return any(each in self.due or each in under_way for each in (name, EVERYONE))
+        return any(each in self.due or each in under_way for each in (name, DEFAULTS))
 
     def budgets_changed(self, name: str, before: Calendar, after: Calendar) -> None:
         if not after.is_within(before):
             self.due[name] = None
         if len(self.due) > _MOST_NAMED:
-            self.due = {EVERYONE: None}
+            self.due = {DEFAULTS: None}
 
     def begin_recount(self, now: float, calendars: Callable[[], Mapping[str, Calendar]]) -> None:
-        """`calendars` gives those of `EVERYONE` and of all owners that may differ from it."""
+        """`calendars` gives, by `key_of`, those of `DEFAULTS` and of all that may differ."""
         if self.recount or not self.due:
             return
         known, due, self.due = calendars(), self.due, {}
-        usual, names = known[EVERYONE], known if EVERYONE in due else due
-        own = {key_of(name, ""): known[name] for name in names if known.get(name, usual) != usual}
+        usual = known[key_of(DEFAULTS, "")]
+        keys = known if DEFAULTS in due else (key_of(name, "") for name in due)
+        own = {key: known[key] for key in keys if known.get(key, usual) != usual}
         order = Recount(self.recounts + 1, quarter_of(now), list(due), own, usual)
         if order.periods:
             self.recount, self.recounts = order, order.number
+
+    def put_off_recount(self) -> None:
+        """Begin it again later. Its order may name every tenant, which is too much to carry."""
+        if order := self.recount:
+            self.due |= dict.fromkeys(order.owners)
+            self.recount, self.changes = None, []
 
     def note(self, name: str, quarter: int, cost: Cost, epoch: str, number: int) -> None:
         """Remember a change until the recount says whether it has seen it."""
@@ -204,7 +206,7 @@ class Spending:
                         result.add(order, name, period, amounts)
         # In a period that began before the journals are whole, a recount can only raise a count.
         whole = {period for period in order.periods if period.start >= result.whole_since}
-        if EVERYONE in order.owners:
+        if DEFAULTS in order.owners:
             for period in whole:
                 self._counts(period).clear()
         for name in order.owners:

@@ -1,22 +1,23 @@
 """What a provider's admission carries from one run of its workflow to the next."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from sluicegate.admission.backlog import BacklogState
-from sluicegate.admission.breaker import CircuitBreaker
+from sluicegate.admission.breaker import Stop
 from sluicegate.admission.cost import Cost, decode
 from sluicegate.admission.fair_queue import Turn
 from sluicegate.admission.journal import Charge, Unwritten
+from sluicegate.admission.limits import LimitsState
 from sluicegate.admission.loans import LoansState
-from sluicegate.admission.messages import POOL, Entry, Lane, Limits, Need, Notice, Recall, Term
-from sluicegate.admission.packing import Packer
+from sluicegate.admission.messages import POOL, Entry, Lane, Need, Notice, Recall, Term
+from sluicegate.admission.pace import Pace
+from sluicegate.admission.packing import Packer, in_order_of
 from sluicegate.admission.rate import Sends
-from sluicegate.admission.retry_pace import RetryPace
 from sluicegate.admission.spending import Spending
-from sluicegate.admission.symptoms import Symptoms
-from sluicegate.model.budgets import Budget
-from sluicegate.model.units import Window
+
+_AVERAGE_OVER = 10.0
 
 
 @dataclass(slots=True)
@@ -41,6 +42,10 @@ class Holder:
     """When its estimate counts against budgets. It is 0 if there is nothing left to correct."""
     reserved: bool = False
     """Its estimate is reserved, and not yet spent."""
+    sent_at: float = 0
+    """When its request counts as having arrived."""
+    page: str = ""
+    """Set once its ticket is on that page. Of the ticket, `entry` then has only the cost."""
 
     @property
     def lane(self) -> Lane:
@@ -70,6 +75,19 @@ class Holder:
         return cls(number, entry, term, sends, sends, lane.need is not Need.RESEND, lane.borrows)
 
 
+ByGrant = Annotated[
+    dict[str, Holder], in_order_of(lambda holder: (holder.lane, holder.entry[1].cost))
+]
+HOLDERS = Packer(ByGrant)
+
+
+class Filing(NamedTuple):
+    """An order to put the tickets of these grants on a page."""
+
+    page: str
+    grants: list[str]
+
+
 @dataclass(slots=True)
 class Recent:
     """The sends that the windows of one account, or of the provider, count in one unit."""
@@ -91,6 +109,20 @@ class Paused:
     until: float | None
 
 
+class Answering(NamedTuple):
+    """A moving average of how many submits the provider is busy answering."""
+
+    average: float = 0
+    time: float = 0
+
+    def at(self, now: float) -> float:
+        return self.average * math.exp(min(0, self.time - now) / _AVERAGE_OVER)
+
+    def after(self, seconds: float, now: float) -> "Answering":
+        """With an answer that has taken this long."""
+        return Answering(self.at(now) + seconds / _AVERAGE_OVER, now)
+
+
 @dataclass
 class AdmissionState:
     provider: str
@@ -98,54 +130,55 @@ class AdmissionState:
     """Random, so that grants and pages of a deleted predecessor are never taken for ours."""
     version: Literal[3] = 3
     """The format. A worker of another must not take this state for its own."""
-    limits: Limits = field(default_factory=Limits)
-    """The strictest of `files`."""
-    rate_override: tuple[Window, ...] | None = None
-    rate_replaces: bool = False
-    """The override is the whole rate, and does not lie over the file's."""
-    account_overrides: dict[str, int] = field(default_factory=dict)
-    paused: Paused | None = None
-    stops: CircuitBreaker = field(default_factory=CircuitBreaker)
 
+    # What people and the provider have said.
+    limits: LimitsState = field(default_factory=LimitsState)
+    paused: Paused | None = None
+    stops: list[Stop] = field(default_factory=list)
+    paces: dict[str, Pace] = field(default_factory=lambda: {"": Pace()})
+    """Of the provider, and of the owners that it has throttled."""
+    problems: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """By grant, a task and what the polls of its job keep running into."""
+
+    # The line. `turns`, `full` and `parked` follow the order of the backlog's queues.
     backlog: BacklogState = field(default_factory=BacklogState)
     turns: list[Turn] = field(default_factory=list)
     full: list[bool] = field(default_factory=list)
-    """Whether each queue's tenant is full. This and `turns` follow the order of the queues."""
-    loans: LoansState = field(default_factory=LoansState)
-    grants: int = 0
-    holders: dict[str, Holder] = field(default_factory=dict)
-
-    sends: Sends = field(default_factory=Sends)
-    last_start: float = 0
-    """The latest not-before time of a grant that was used."""
-    even_until: float = 0
-    """The provider has refused a burst, so sends are evenly spaced until then."""
-    answering: tuple[float, float] = (0, 0)
-    """A moving average of the submits that the provider was busy answering, and its time."""
-    job_seconds: list[float] = field(default_factory=list)
-
-    notices: int = 0
-    unacknowledged: dict[int, Notice] = field(default_factory=dict)
-
-    files: dict[str, Limits] = field(default_factory=dict)
-    """The limits that live workers' files give, by the digest of the file."""
-    retry_pace: RetryPace = field(default_factory=RetryPace)
-    symptoms: Symptoms = field(default_factory=Symptoms)
+    """Whether the queue's tenant uses all of its quota."""
+    parked: list[float] = field(default_factory=list)
+    """Until when the queue waits for its tenant's budget, or 0."""
+    claiming_since: dict[str, float] = field(default_factory=dict)
+    """When some tasks that need several limits first waited for one."""
     recall: Recall | None = None
+
+    # What is in use.
+    grants: int = 0
+    holders: ByGrant = field(default_factory=dict)
+    filing: Filing | None = None
+    filings: int = 0
+    loans: LoansState = field(default_factory=LoansState)
+    sends: Sends = field(default_factory=Sends)
+    """All the provider's requests, so that a new rate counts the earlier ones."""
     untimed_sends: int = 0
     """Requests that were under way during a rebuild. They count as sent at the next decision."""
-
-    budget_overrides: dict[str, tuple[Budget, ...]] = field(default_factory=dict)
-    budget_replaces: dict[str, bool] = field(default_factory=dict)
     windows: dict[str, Recent] = field(default_factory=dict)
     spending: Spending = field(default_factory=Spending)
     uncorrected: dict[str, Charge] = field(default_factory=dict)
     """By grant, the latest estimates that were spent with no word on what was really used."""
+    answering: Answering = field(default_factory=Answering)
+    job_seconds: list[float] = field(default_factory=list)
+    last_turnover: float = 0
+    """When a slot was last taken or freed."""
+
+    # What waits to leave.
     journal: Unwritten = field(default_factory=Unwritten)
-    claiming_since: dict[str, float] = field(default_factory=dict)
-    """When some tasks that need several windows first waited for one."""
-    parked: list[float] = field(default_factory=list)
-    """Until when each queue waits for its tenant's budget, or 0. It follows their order."""
+    notices: int = 0
+    unacknowledged: dict[int, Notice] = field(default_factory=dict)
+
+    def pause(self, now: float) -> Paused | None:
+        """The pause that is in force."""
+        paused = self.paused
+        return paused if paused and (paused.until is None or now < paused.until) else None
 
 
 STATE = Packer(AdmissionState)

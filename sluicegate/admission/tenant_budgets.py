@@ -12,7 +12,7 @@ from sluicegate.admission.cost import add, add_dated, copy_of
 from sluicegate.admission.messages import Allowance, Borrow, Dated, Want
 from sluicegate.admission.spending import Balance, Spending
 from sluicegate.admission.terms import TenantTerms
-from sluicegate.model.budgets import QUARTER
+from sluicegate.model.periods import QUARTER
 from sluicegate.model.usage import ZERO, total
 
 MOST_COUNTS = 40_000
@@ -68,9 +68,9 @@ class TenantBudgets:
             fitting += 1
         # A budget of 0 holds tasks that may wait, as a quota of 0 does.
         if unknown or terms.over_budget == "wait":
-            most = [(b.budget, b.budget.limit) for b in balances if b.budget.limit]
+            most = [(b.budget, b.budget.amount) for b in balances if b.budget.amount]
         else:
-            most = [(b.budget, b.budget.limit - b.spent) for b in balances]
+            most = [(b.budget, b.budget.amount - b.spent) for b in balances]
         return Allowance(want.quarter, fitting, fitting < len(want.costs), room, most, until)
 
     def lend(self, provider: str, tenant: str, terms: TenantTerms, want: Want, slots: int) -> None:

@@ -1,11 +1,13 @@
 """A tenant's terms, and their layers: the file, its plan, and an operator's override."""
 
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
+from sluicegate.admission.limits import DEFAULTS, Override, Rule, by_name
 from sluicegate.admission.spending import Calendar
-from sluicegate.admission.strictest import by_name, tightest
-from sluicegate.model.budgets import Budget, OverBudget, lay_over
+from sluicegate.model.limits import Limit, Limits, OverBudget, lay_over, tightest
+from sluicegate.model.reports import Origin
 
 Layer = Literal["plan", "operator"]
 
@@ -15,7 +17,7 @@ class TenantTerms(NamedTuple):
 
     quota: int | None = None
     weight: float | None = None
-    budget: tuple[Budget, ...] | None = None
+    budget: Limits | None = None
     over_budget: OverBudget | None = None
     timezone: str | None = None
 
@@ -40,6 +42,8 @@ class Layers(NamedTuple):
     operator: TenantTerms = UNSET
     keeps_budgets: bool = False
     """The operator's budgets lie over those below, and do not replace them all."""
+    by: str = ""
+    """The operator who last set something."""
 
     def over(self, below: TenantTerms) -> TenantTerms:
         planned = self.plan.over(below)
@@ -49,21 +53,41 @@ class Layers(NamedTuple):
         return terms
 
     def changed(
-        self, layer: Layer, values: Mapping[str, Any], *, keep_budgets: bool = False
+        self, layer: Layer, values: Mapping[str, Any], *, keep_budgets: bool = False, by: str = ""
     ) -> "Layers":
         if layer == "plan":
             return self._replace(plan=self.plan._replace(**values))
-        operator, old, keeps = (
-            self.operator._replace(**values),
-            self.operator.budget,
-            self.keeps_budgets,
-        )
-        if "budget" not in values:
-            return Layers(self.plan, operator, keeps)
-        if keep_budgets and operator.budget:
+        operator, old = self.operator._replace(**values), self.operator.budget
+        keeps = self.keeps_budgets and "budget" not in values
+        if "budget" in values and keep_budgets and operator.budget:
             operator = operator._replace(budget=lay_over(operator.budget, old))
-            return Layers(self.plan, operator, keeps or old is None)
-        return Layers(self.plan, operator)
+            keeps = self.keeps_budgets or old is None
+        return Layers(self.plan, operator, keeps, "" if operator == UNSET else by)
+
+
+NO_LAYERS = Layers()
+
+
+def rules_of(tenant: str, file: TenantTerms, layers: Layers, usual: TenantTerms) -> list[Rule]:
+    """A tenant's quota and budgets, each with its source. `usual` has the terms of "*"."""
+
+    def limits(terms: TenantTerms, name: str) -> Limits | None:
+        if name == "budget":
+            return terms.budget
+        return None if terms.quota is None else (Limit(Decimal(terms.quota)),)
+
+    origins: list[tuple[Origin, TenantTerms]] = [("file", file), ("plan", layers.plan)]
+    rules = []
+    for name in ("quota", "budget"):
+        found: list[Rule] = []
+        for origin, terms in origins if tenant == DEFAULTS else [("*", usual), *origins]:
+            if (own := limits(terms, name)) is not None:
+                found = [Rule(tenant, limit, origin) for limit in own]
+        if (own := limits(layers.operator, name)) is not None:
+            replaces = not (own and layers.keeps_budgets)
+            found = Override(own, replaces, layers.by).over(tenant, found)
+        rules += found
+    return rules
 
 
 def strictest_terms(files: Collection[Mapping[str, TenantTerms]]) -> dict[str, TenantTerms]:

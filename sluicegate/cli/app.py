@@ -74,7 +74,7 @@ _LIMITS: Commands = {
     "top": ("monitor:top", "Show the same as `status`, live, until Ctrl-C."),
     "usage": (
         "usage:usage",
-        "Add up what jobs have used, as far back as Temporal retains their tasks.",
+        "Add up what jobs have used, by tenant, provider, account, handler or day.",
     ),
     "pause": (
         "controls:pause",
@@ -91,6 +91,7 @@ _LIMITS: Commands = {
 }
 _LIMIT: Commands = {
     "rate": ("controls:limit_rate", "Set how many submits a provider gets in any window."),
+    "concurrency": ("controls:limit_concurrency", "Set how much a provider runs at once."),
     "account": ("controls:limit_account", "Set how many jobs an account runs at once."),
     "tenant": (
         "controls:limit_tenant",

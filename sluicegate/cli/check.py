@@ -21,6 +21,7 @@ from sluicegate.client.converters import configured_converter
 from sluicegate.handlers.catalog import Catalog, provider_of
 from sluicegate.model.config import DEFAULT_FILE, Config
 from sluicegate.model.errors import ConfigError, SluicegateError, Unavailable
+from sluicegate.model.limits import slots_in
 from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.encryption import PLAIN, Encryption
@@ -109,9 +110,10 @@ def _describe_codec(codec: object, config: Config) -> str:
 
 
 def _file_limits(name: str, catalog: Catalog) -> str:
-    limits = catalog.limits(name)
-    rules = [*limits.rate, *limits.budget]
-    return _limits(name, map(str, rules), limits.concurrency, limits.pool or ())
+    settings = catalog.limits(name)
+    own = [limit for owners in settings.limits.values() for limit in owners.get("", ())]
+    others = (limit.name for limit in own if slots_in([limit]) is None)
+    return _limits(name, others, slots_in(own), settings.pool or ())
 
 
 def _handlers_without_keys(catalog: Catalog) -> Iterator[str]:

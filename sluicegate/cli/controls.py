@@ -24,6 +24,13 @@ Budgets = Annotated[
     list[str] | None,
     typer.Argument(metavar="BUDGET...", help='Such as "50 pages/month", or none for no budget.'),
 ]
+AtOnce = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="N...", help='Jobs, or such as "2000000 tokens". 0 admits nothing.'),
+]
+OfAccount = Annotated[
+    str | None, typer.Option("--account", metavar="ACCOUNT", help="Set it for this account alone.")
+]
 Replace = Annotated[
     bool, typer.Option("--replace", help="Also remove the limits of other units or spans.")
 ]
@@ -63,13 +70,29 @@ async def resume(
 async def limit_rate(
     provider: Provider,
     rates: Rates = None,
+    account: OfAccount = None,
     replace: Replace = False,
     reset: Reset = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    given = {"provider": provider, "rate": _limit(rates, reset), "replace": replace}
-    await _carry_out(controls.LimitRate, given, as_json, config)
+    given = {"provider": provider, "account": account, "replace": replace}
+    await _carry_out(controls.LimitRate, given | {"rate": _limit(rates, reset)}, as_json, config)
+
+
+@command
+async def limit_concurrency(
+    provider: Provider,
+    amounts: AtOnce = None,
+    account: OfAccount = None,
+    replace: Replace = False,
+    reset: Reset = False,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
+) -> None:
+    given = {"provider": provider, "account": account, "replace": replace}
+    new = {"concurrency": _limit(amounts, reset)}
+    await _carry_out(controls.LimitConcurrency, given | new, as_json, config)
 
 
 @command

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from sluicegate.cli.common import safe
 from sluicegate.model.records import Record, Status, TaskSummary
-from sluicegate.model.reports import DeploymentStatus, LimitUse, PauseStatus, ProviderStatus
+from sluicegate.model.reports import DeploymentStatus, LimitUse, PauseStatus, ProviderStatus, Source
 from sluicegate.model.units import format_duration
 from sluicegate.model.usage import format_amount, format_usage
 
@@ -88,7 +88,7 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
             provider.name,
             _state(provider),
             _rate(provider),
-            _use(provider.running, provider.concurrency),
+            _use(provider.running, provider.concurrency, provider.concurrency_source),
             provider.waiting,
             None if provider.oldest_wait is None else format_duration(provider.oldest_wait),
         )
@@ -102,13 +102,13 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
         (
             a.name + " (in the pool)" * a.pooled,
             provider.name,
-            _use(a.running, a.concurrency, a.overridden),
+            _use(a.running, a.concurrency, a.concurrency_source),
             a.waiting,
         )
         for a, provider in accounts
     ]
     tenant_rows = [
-        (t.name, f"{t.weight:g}", _use(t.active, t.quota, t.overridden), t.waiting)
+        (t.name, f"{t.weight:g}", _use(t.active, t.quota, t.quota_source), t.waiting)
         for t in sorted(status.tenants, key=lambda tenant: (-tenant.waiting, -tenant.active))
     ]
     return Group(
@@ -122,7 +122,7 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
 
 
 def limit_uses(status: DeploymentStatus) -> list[tuple[str, LimitUse]]:
-    """Every budget, and every rate that is not a provider's rate of tasks, with whose it is."""
+    """Every limit that has no column of its own, with whose it is."""
     owners = [(f"provider {p.name}", p.limits) for p in status.providers]
     owners += [
         (f"account {p.name}/{a.name}", a.limits) for p in status.providers for a in p.accounts
@@ -141,7 +141,7 @@ def _limit_rows(status: DeploymentStatus) -> list[tuple[str, str, Text, object]]
             _gauge(each.used, each.limit), f" {format_amount(each.used)}{reserved}"
         )
         again = each.resets_at and from_now(each.resets_at)
-        rows.append((owner, each.name + _origin(each.overridden), used, again))
+        rows.append((owner, each.name + _origin(each.source), used, again))
     return rows
 
 
@@ -163,17 +163,16 @@ def _state(provider: ProviderStatus) -> Text:
 
 
 def _rate(provider: ProviderStatus) -> str:
-    windows = ", ".join(f"{window.used} of {window.rate}" for window in provider.rate)
+    windows = ", ".join(f"{w.used} of {w.rate}{_origin(w.source)}" for w in provider.rate)
     weighted = any(limit.kind == "rate" for limit in provider.limits)
-    return (windows or ("see below" if weighted else "no limit")) + _origin(
-        provider.rate_overridden
-    )
+    lifted = " (set at run time)" if provider.rate_overridden else ""
+    return windows or ("see below" if weighted else f"no limit{lifted}")
 
 
-def _use(used: int, limit: int | None, overridden: bool = False) -> Text:
+def _use(used: int, limit: int | None, source: Source | None) -> Text:
     if limit is None:
-        return Text(f"{used}{_origin(overridden)}")
-    return Text.assemble(_gauge(used, limit), f" {used} of {limit}{_origin(overridden)}")
+        return Text(f"{used}{_origin(source)}")
+    return Text.assemble(_gauge(used, limit), f" {used} of {limit}{_origin(source)}")
 
 
 def _gauge(used: Decimal | int, limit: Decimal | int) -> Text:
@@ -181,8 +180,9 @@ def _gauge(used: Decimal | int, limit: Decimal | int) -> Text:
     return Text("|" * filled + "." * (_GAUGE - filled), "yellow" if used >= limit else "green")
 
 
-def _origin(overridden: bool) -> str:
-    return " (set at run time)" if overridden else ""
+def _origin(source: Source | None) -> str:
+    """The file is where a reader would look anyway."""
+    return "" if source is None or source.origin == "file" else f" ({source})"
 
 
 def notes(status: DeploymentStatus) -> Iterator[str]:
@@ -217,6 +217,7 @@ def _holds(provider: ProviderStatus) -> Iterator[str]:
     for stop in provider.stops:
         part = "" if stop.scope == "provider" else f" ({stop.scope} {stop.name})"
         next_try = from_now(stop.next_try)
+        part += f" for tenant {stop.tenant}" if stop.tenant else ""
         yield f"{provider.name}{part} is held back, next try {next_try}: {stop.reason}"
     for reason, count in Counter(provider.problems.values()).most_common(_PROBLEMS):
         task = next(task for task, its in provider.problems.items() if its == reason)

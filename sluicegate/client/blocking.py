@@ -222,6 +222,7 @@ class BlockingClient(_Blocking[Client]):
     pause = _blocking(Client.pause)
     resume = _blocking(Client.resume)
     limit_rate = _blocking(Client.limit_rate)
+    limit_concurrency = _blocking(Client.limit_concurrency)
     limit_account = _blocking(Client.limit_account)
     limit_tenant = _blocking(Client.limit_tenant)
     limit_budget = _blocking(Client.limit_budget)

@@ -339,6 +339,7 @@ class Client:
         provider: str,
         rate: str | Sequence[str] | None,
         *,
+        account: str | None = None,
         replace: bool = False,
         by: str | None = None,
     ) -> Change:
@@ -346,8 +347,22 @@ class Client:
 
         Here and below, None returns to the file's value.
         """
-        given = {"provider": provider, "rate": rate, "replace": replace}
+        given = {"provider": provider, "rate": rate, "account": account, "replace": replace}
         return (await self.control(actions.controls.LimitRate.parse(given), by))[0]
+
+    async def limit_concurrency(
+        self,
+        provider: str,
+        concurrency: int | str | Sequence[int | str] | None,
+        *,
+        account: str | None = None,
+        replace: bool = False,
+        by: str | None = None,
+    ) -> Change:
+        """Set what runs at once: 30 jobs, or "2000000 tokens"."""
+        given = {"provider": provider, "concurrency": concurrency, "account": account}
+        action = actions.controls.LimitConcurrency.parse(given | {"replace": replace})
+        return (await self.control(action, by))[0]
 
     async def limit_account(
         self, provider: str, account: str, concurrency: int | None, *, by: str | None = None

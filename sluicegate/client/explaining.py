@@ -135,7 +135,11 @@ async def _add_standing(
             explanation.reason, explanation.message = "no_ledger", NO_LEDGER
             explanation.estimated_start = None
             return
-        if standing.reason == "tenant_budget":
+        needs, is_spent = standing.tenant_needs, standing.reason == "tenant_budget"
+        fits = (each.used + needs.get(each.unit, 0) <= each.limit for each in tenant.limits)
+        if not (is_spent or all(fits)):  # The budget will run out before its turn.
+            explanation.estimated_start = None
+        if is_spent:
             uses = (f"{format_amount(each.used)} of {each.name}" for each in tenant.limits)
             explanation.message += f": it has used or reserved {', '.join(uses)}"
         elif tenant.quota is not None and tenant.active >= tenant.quota:

@@ -106,9 +106,8 @@ async def set_tenants(
         if given.get("budget") is not None:
             given["budget"] = list(map(str, given["budget"]))
         values[name] = given
-    changes = TenantChanges.model_validate(
-        {"tenants": values, "replace": replace, "layer": layer, "keep_budgets": keep_budgets}
-    )
+    how = {"replace": replace, "layer": layer, "keep_budgets": keep_budgets, "by": by[:200]}
+    changes = TenantChanges.model_validate({"tenants": values, **how})
     # An update that waits for a worker cannot be taken back, so none is sent without one.
     await require_worker(deployment)
     asked = with_ids(_entries(changes, None, by))

@@ -111,7 +111,7 @@ def _candidate(catalog: Catalog, spec: TaskSpec, sight: _Sight) -> Candidate:
 
 
 def _is_stopped(spec: TaskSpec, status: ProviderStatus) -> bool:
-    stops = {(stop.scope, stop.name) for stop in status.stops}
+    stops = {(stop.scope, stop.name) for stop in status.stops if not stop.partial}
     accounts = [spec.account] if spec.account else [a.name for a in status.accounts if a.pooled]
     if accounts and all(("account", account) in stops for account in accounts):
         return True

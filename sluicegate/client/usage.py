@@ -15,8 +15,8 @@ from sluicegate.admission.cost import add
 from sluicegate.admission.journal import Book, names_in
 from sluicegate.client.connection import NoWorker, needing_a_worker, reaching_temporal
 from sluicegate.client.listing import check_names
-from sluicegate.model.budgets import period_of, quarter_of
 from sluicegate.model.errors import BadInput, Unavailable, unknown_name
+from sluicegate.model.periods import period_of, quarter_of
 from sluicegate.model.reports import UsageKey, UsageReport, UsageRow
 from sluicegate.model.units import utc
 from sluicegate.model.usage import Usage

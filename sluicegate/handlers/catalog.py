@@ -12,10 +12,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
 from sluicegate.admission.cost import encode
-from sluicegate.admission.limits import InForce, Rule
-from sluicegate.admission.messages import POOL, Limits
+from sluicegate.admission.limits import InForce, LimitsState
+from sluicegate.admission.messages import POOL, Lane, ProviderSettings
 from sluicegate.admission.refusals import never_fits
-from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.terms import UNSET, TenantTerms
 from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import Context, Handler
@@ -26,7 +25,7 @@ from sluicegate.handlers.http.billed import JsonParams
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.loading import load_handlers
 from sluicegate.handlers.tenants import TenantAccess, reached_from
-from sluicegate.model.config import Config, ProviderConfig
+from sluicegate.model.config import AccountConfig, Config, ProviderConfig
 from sluicegate.model.errors import (
     ConfigError,
     InvalidInput,
@@ -35,9 +34,10 @@ from sluicegate.model.errors import (
     unknown_name,
 )
 from sluicegate.model.files import KEY, files_in
+from sluicegate.model.limits import KINDS, Kind, Limit, Limits, parse_concurrency, parse_rate
 from sluicegate.model.params import MAX_BYTES, check_storable, too_large
 from sluicegate.model.records import TaskSpec
-from sluicegate.model.units import LONGEST, format_duration, parse_duration, parse_rate
+from sluicegate.model.units import LONGEST, format_duration, parse_duration
 from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import Call
 from sluicegate.store.shapes import Plan
@@ -66,8 +66,7 @@ class Catalog:
         )
         self._limits = {name: self._read_limits(name) for name in self.providers}
         self._in_force = {
-            name: InForce(AdmissionState(name, "", limits=limits))
-            for name, limits in self._limits.items()
+            name: InForce(LimitsState({"": limits})) for name, limits in self._limits.items()
         }
         self._rules_for = lru_cache(10_000)(self._read_rules)
         self._check_all_units()
@@ -153,7 +152,9 @@ class Catalog:
             )
         account = spec.account or (POOL if self._is_pooled(spec) else "")
         cost = encode(estimate.usage)
-        if problem := never_fits(cost, account, provider, self._in_force[provider]):
+        if problem := never_fits(
+            cost, Lane("", account, spec.handler), provider, self._in_force[provider]
+        ):
             raise InvalidTask(problem)
         return spec, estimate
 
@@ -170,7 +171,7 @@ class Catalog:
             terms["*"] = terms.get("*", UNSET).over(TenantTerms(timezone=timezone))
         return terms
 
-    def check_units(self, where: str, rules: Iterable[Rule], provider: str | None) -> None:
+    def check_units(self, where: str, rules: Iterable[Limit], provider: str | None) -> None:
         """Refuse a limit that would count nothing. Without a provider, it is a tenant's."""
         handlers = self.handlers.values()
         givers = [h.estimator for h in handlers if provider in (None, provider_of(h))]
@@ -232,31 +233,31 @@ class Catalog:
             max_waiting=next(most, None) if spec.tenant else None,
         )
 
-    def limits(self, provider: str) -> Limits:
+    def limits(self, provider: str) -> ProviderSettings:
         return self._limits[provider]
 
-    def _read_limits(self, provider: str) -> Limits:
+    def _read_limits(self, provider: str) -> ProviderSettings:
         config = self.providers[provider]
         handlers = [h for h in self.handlers.values() if provider_of(h) == provider]
-        defaults = sorted({window for h in handlers for window in parse_rate(h.default_rate)})
-        accounts = config.accounts.items()
-        concurrency = config.concurrency
-        if concurrency is None and not accounts:  # Each account may have that many jobs.
-            concurrency = min(filter(None, (h.default_concurrency for h in handlers)), default=None)
+        tables: dict[str, ProviderConfig | AccountConfig] = {"": config, **config.accounts}
+        limits: dict[Kind, dict[str, Limits]] = {
+            kind: {n: own for n, t in tables.items() if (own := getattr(t, kind)) is not None}
+            for kind in KINDS
+        }
+        rates = {window for h in handlers for window in parse_rate(h.default_rate)}
+        limits["rate"].setdefault("", tuple(sorted(rates)))
+        slots = min(filter(None, (h.default_concurrency for h in handlers)), default=None)
+        if slots and not config.accounts:  # Each account may have that many jobs.
+            limits["concurrency"].setdefault("", parse_concurrency(slots))
         unknown_hold = config.unknown_hold
         if unknown_hold is None and handlers and all(handler.direct for handler in handlers):
             unknown_hold = 0  # Concurrency counts open requests, and this one has been closed.
         # An empty pool keeps its tasks waiting. With None they would use their handler's key.
         pooled = config.pool or any(self.lacks_key(h.key, provider) for h in handlers)
-        return Limits(
-            rate=tuple(defaults) if config.rate is None else config.rate,
-            concurrency=concurrency,
-            accounts={name: a.concurrency for name, a in accounts if a.concurrency is not None},
+        return ProviderSettings(
+            limits=limits,
             unknown_hold=unknown_hold,
             max_waiting=config.max_waiting,
-            budget=config.budget,
-            account_rates={name: a.rate for name, a in accounts if a.rate is not None},
-            account_budgets={name: a.budget for name, a in accounts if a.budget is not None},
             pool=tuple(dict.fromkeys(config.pool)) if pooled else None,
             timezone=config.timezone or self.config.timezone,
         )
@@ -311,31 +312,26 @@ class Catalog:
         pooled = self.providers[provider].pool or self.lacks_key(spec.handler, provider)
         return bool(pooled and not spec.account)
 
-    def _rules(self, spec: TaskSpec) -> list[Rule]:
+    def _rules(self, spec: TaskSpec) -> list[Limit]:
         """The file's limits on a checked task's cost."""
         tenant = spec.tenant and (spec.tenant if spec.tenant in self.config.tenants else "*")
         return self._rules_for(spec.handler, spec.provider or "", spec.account, tenant)
 
     def _read_rules(
         self, handler: str, provider: str, account: str | None, tenant: str | None
-    ) -> list[Rule]:
+    ) -> list[Limit]:
         limits = self._in_force[provider]
         pooled = not account and self.providers[provider].pool
         accounts = limits.choices(POOL if pooled else account or "")
-        rules = [limit.rule for account in accounts for limit in limits.on(account)]
+        rules = [rule.limit for account in accounts for rule in limits.on(account, handler)]
         tables = (self.config.tenants.get(name) for name in (tenant, "*") if name)
         budgets = (table.budget for table in tables if table and table.budget is not None)
         return rules + list(next(budgets, ()) if tenant else ())
 
     def _check_all_units(self) -> None:
-        for name, limits in self._limits.items():
-            rules: list[Iterable[Rule]] = [
-                limits.rate,
-                limits.budget,
-                *limits.account_rates.values(),
-            ]
-            rules += limits.account_budgets.values()
-            self.check_units(f"providers.{name}", chain(*rules), name)
+        for name, settings in self._limits.items():
+            lists = (each for owners in settings.limits.values() for each in owners.values())
+            self.check_units(f"providers.{name}", chain(*lists), name)
         for name, tenant in self.config.tenants.items():
             self.check_units(f"tenants.{name}", tenant.budget or (), None)
 

@@ -18,10 +18,11 @@ from pydantic import (
     model_validator,
 )
 
-from sluicegate.model.budgets import Budgets, OverBudget, Timezone
 from sluicegate.model.errors import ConfigError, describe_invalid, unknown_name
+from sluicegate.model.limits import Budgets, Concurrency, OverBudget, Rate, RequestRate
+from sluicegate.model.periods import Timezone
 from sluicegate.model.records import Name
-from sluicegate.model.units import Duration, Rate, RequestRate
+from sluicegate.model.units import Duration
 
 DEFAULT_FILE = Path("sluicegate.toml")
 _LONGEST_PERIOD = 32 * 86400
@@ -50,7 +51,7 @@ class Table(BaseModel):
 
 
 class AccountConfig(Table):
-    concurrency: Count | None = None
+    concurrency: Concurrency | None = None
     api_key_env: str | None = None
     rate: Rate | None = None
     budget: Budgets | None = None
@@ -59,7 +60,7 @@ class AccountConfig(Table):
 class ProviderConfig(Table):
     rate: Rate | None = None
     """Unset, the default rates of the provider's handlers apply. `[]` means no limit."""
-    concurrency: Count | None = None
+    concurrency: Concurrency | None = None
     budget: Budgets = ()
     timezone: Timezone | None = None
     pool: Annotated[list[Name], Field(max_length=100)] = []

@@ -1,10 +1,12 @@
 """What admission and the ledger tell operators."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from decimal import Decimal
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from sluicegate.model.limits import Kind, Limit
 from sluicegate.model.records import Status
 from sluicegate.model.usage import TASKS, ZERO, Amount
 
@@ -32,18 +34,44 @@ Reason = Literal[
 ]
 
 
+Origin = Literal["file", "*", "plan", "operator", "provider", "refusals"]
+Scope = Literal["provider", "account", "handler"]
+
+
+class Source(BaseModel):
+    """Where a limit comes from."""
+
+    origin: Origin = "file"
+    by: str | None = None
+    """The operator who set it, or the handler whose replies state it."""
+    beneath: str | None = None
+    """The limit that holds again once an operator's is reset."""
+
+    def __str__(self) -> str:
+        match self.origin:
+            case "operator":
+                over = f", over {self.beneath}" if self.beneath else ""
+                return f"set at run time{f' by {self.by}' if self.by else ''}{over}"
+            case "provider":
+                return f"stated by the provider for handler {self.by}"
+            case "refusals":
+                return "found from the provider's refusals"
+        return {"file": "from the file", "*": 'from "*"', "plan": "from its plan"}[self.origin]
+
+
 class WindowUse(BaseModel):
     rate: str
     limit: int
     used: int
+    source: Source = Source()
 
 
 class LimitUse(BaseModel):
-    """A budget, or a rate other than a provider's rate of tasks."""
+    """Any limit but a number of jobs at once, a quota, and a provider's own rate of tasks."""
 
     name: str
     """As it is written, such as "50 pages/month"."""
-    kind: Literal["rate", "budget"]
+    kind: Kind
     unit: str
     limit: Amount
     used: Amount
@@ -51,6 +79,19 @@ class LimitUse(BaseModel):
     """The part of `used` that is the estimates of tasks under way."""
     resets_at: datetime | None = None
     overridden: bool = False
+    source: Source = Source()
+
+    @classmethod
+    def of(cls, limit: Limit, used: Decimal, source: Source) -> Self:
+        return cls(
+            name=limit.name,
+            kind=limit.kind,
+            unit=limit.unit,
+            limit=limit.amount,
+            used=used,
+            overridden=source.origin in ("operator", "plan"),
+            source=source,
+        )
 
 
 class PauseStatus(BaseModel):
@@ -63,10 +104,14 @@ class PauseStatus(BaseModel):
 class StopStatus(BaseModel):
     """Submits held back because of the provider's answers."""
 
-    scope: Literal["provider", "account", "handler"]
+    scope: Scope
     name: str
     reason: str
     next_try: datetime
+    partial: bool = False
+    """Other tasks of the scope succeed, and only those that fail are held back."""
+    tenant: str | None = None
+    """Whose those are."""
 
 
 class AccountStatus(BaseModel):
@@ -78,6 +123,7 @@ class AccountStatus(BaseModel):
     waiting: int
     limits: list[LimitUse] = []
     pooled: bool = False
+    concurrency_source: Source | None = None
 
 
 class Bottleneck(BaseModel):
@@ -112,6 +158,7 @@ class ProviderStatus(BaseModel):
     """When the last task now waiting is likely to start. None if none waits, or nobody can tell."""
     submits_per_minute: list[int] = []
     """In each of the last 60 minutes, oldest first."""
+    concurrency_source: Source | None = None
 
 
 class TenantStatus(BaseModel):
@@ -122,6 +169,7 @@ class TenantStatus(BaseModel):
     active: int
     waiting: int = 0
     limits: list[LimitUse] = []
+    quota_source: Source | None = None
 
 
 class DeploymentStatus(BaseModel):

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from sluicegate.model.budgets import zone_of
 from sluicegate.model.errors import BadInput
+from sluicegate.model.periods import zone_of
 from sluicegate.model.units import DurationLike, parse_duration
 
 Moment = datetime | DurationLike

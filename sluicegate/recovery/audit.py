@@ -7,11 +7,13 @@ the others are looked into, one by one.
 import asyncio
 import time
 from dataclasses import dataclass
-from datetime import timedelta
+
+from temporalio.client import WorkflowExecutionDescription
 
 from sluicegate.admission.state import Holder
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.holders import read_holders
 from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.queries import OPEN, SENT, one_of, quoted
@@ -21,7 +23,6 @@ from sluicegate.store.slots import reconcile
 _MOST_HEALTHY = 50
 """A round ends after looking into this many holders in vain. The next begins with the others."""
 _AT_ONCE = 10
-_QUERY_TIMEOUT = timedelta(seconds=5)
 
 
 @dataclass
@@ -73,13 +74,24 @@ class Audit:
                 return known[1]
             if run.raw_description.pending_workflow_task.attempt > 1:
                 return []  # admission is struggling to replay, and a query would be one more replay
-            holders: dict[str, Holder] = await admission.query(
-                "grants", result_type=dict[str, Holder], rpc_timeout=_QUERY_TIMEOUT
-            )
+            holders = await read_holders(self._deployment, provider)
+            if await self._lost_a_page(provider, run, holders):
+                return []
             held = [_Held(provider, grant, holder) for grant, holder in holders.items()]
             self._answers[provider] = version, held
             return held
         return []
+
+    async def _lost_a_page(
+        self, provider: str, run: WorkflowExecutionDescription, holders: dict[str, Holder]
+    ) -> bool:
+        """Whether some holders' tickets could not be read. If they are gone, admission is rebuilt."""
+        if not (nameless := {grant for grant, holder in holders.items() if holder.page}):
+            return False
+        # A page is discarded when its last holder ends, which may have been a moment ago.
+        if nameless & (await read_holders(self._deployment, provider)).keys():
+            await self._deployment.handle(run).terminate(reason="a page of its holders is gone")
+        return True
 
     async def _open_workflows(self) -> dict[str, int]:
         """When each job workflow, and each task that shows a job, began its current run, in ms."""

@@ -4,6 +4,7 @@ import asyncio
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
+from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import Entry, Lane, Ticket
 from sluicegate.admission.rebuild import Census
 from sluicegate.recovery.listing import list_pages
@@ -80,4 +81,4 @@ def _entry(job: JobRecord, created: int) -> Entry:
     """No task asks with the attempt -1, so this entry is never taken for one that waits."""
     call = job.call
     lane = Lane(call.tenant or "", call.account or "", call.handler)
-    return Entry(lane, Ticket(0, created, created, call.task_id, attempt=-1))
+    return Entry(lane, Ticket(0, created, created, call.task_id, -1, encode(call.estimate)))

@@ -7,7 +7,7 @@ from decimal import Decimal
 from temporalio.common import MetricMeter
 from temporalio.runtime import Runtime
 
-from sluicegate.model.budgets import quarter_of
+from sluicegate.model.periods import quarter_of
 from sluicegate.model.reports import LimitUse, ProviderStatus
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.names import ADMISSION_WAIT

@@ -9,7 +9,7 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from sluicegate.admission.cost import encode
 from sluicegate.admission.journal import Book, Charge
 from sluicegate.admission.rebuild import Bought
-from sluicegate.model.budgets import quarter_of
+from sluicegate.model.periods import quarter_of
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.jobs import read_hand_over

@@ -7,19 +7,19 @@ import asyncio
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import replace
 from datetime import timedelta
 from typing import TypeVar
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from sluicegate.admission.controls import controls_of
+from sluicegate.admission.controls import take_controls
 from sluicegate.admission.journal import Book
 from sluicegate.admission.ledger import LEDGER, LedgerState
+from sluicegate.admission.limits import InForce, LimitsState
 from sluicegate.admission.messages import Dated, Pause
 from sluicegate.admission.packing import Packer
-from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.admission.provider import LONGEST_TERM, Admission
 from sluicegate.admission.rebuild import (
     complete_journal,
     rebuilt_admission,
@@ -35,6 +35,7 @@ from sluicegate.recovery.recount import bought_since, outlived
 from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
+from sluicegate.store.holders import TICKETS, file_tickets
 from sluicegate.store.journal import end_epochs, read_book
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, LEDGER_WORKFLOW, PROVIDER
@@ -86,10 +87,10 @@ class Restarter:
 
     async def _admission_state(self, handle: Handle, provider: str, last: Run) -> bytes | None:
         remains = await read_remains(self._deployment, AdmissionWorkflow, handle.id, last)
-        if remains and remains.whole:
+        if remains and remains.whole and await self._has_its_pages(STATE.unpack(remains.state)):
             return remains.state
-        epoch, limits = uuid.uuid4().hex[:12], self._file.limits[provider]
-        blank = AdmissionState(provider, epoch, limits=limits, files={self._file.digest: limits})
+        epoch, files = uuid.uuid4().hex[:12], {self._file.digest: self._file.limits[provider]}
+        blank = AdmissionState(provider, epoch, limits=LimitsState(files))
         if not (last or remains or await self._has_admitted(provider)):
             return STATE.pack(blank)
         if await _overtaken(handle, last):
@@ -103,8 +104,9 @@ class Restarter:
             book := await self._final_book(handle, provider, last, old.epoch if remains else None)
         ) is None:
             return None
-        rates = old.limits.rate, old.rate_override or (), *old.limits.account_rates.values()
-        longest = max((window.seconds for rate in rates for window in rate), default=0)
+        limits = InForce(old.limits)
+        rules = (rule for owner in ("", *limits.named_accounts()) for rule in limits.of(owner))
+        longest = max((rule.limit.seconds for rule in rules), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
         # The lost batch may have corrected an estimate, so the tasks of recent ones are read too.
         retained = time.time() - _SHORTEST_RETENTION
@@ -118,7 +120,22 @@ class Restarter:
         if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
             state.paused = Paused(_BY, _ADMISSION_DELETED, time.time(), None)
-        return STATE.pack(state)
+        return STATE.pack(await self._within_payload(state))
+
+    async def _has_its_pages(self, state: AdmissionState) -> bool:
+        pages = {holder.page for holder in state.holders.values()} - {""}
+        return all([await describe(self._deployment.page(page)) for page in pages])
+
+    async def _within_payload(self, state: AdmissionState) -> AdmissionState:
+        """File the tickets of running tasks as admission would, if they are too many to carry."""
+        holders = Admission(state).holders
+        while holders.room.plan() or state.filing:
+            if order := state.filing:
+                await file_tickets(
+                    self._deployment, order.page, TICKETS.pack(holders.to_file(order))
+                )
+                holders.filed(order.page)
+        return state
 
     async def _final_book(
         self, handle: Handle, provider: str, last: Run, epoch: str | None
@@ -187,8 +204,8 @@ class Restarter:
             return old, True
         saved, notes = await read_controls(self._deployment, handle.id)
         caught_up = kind.catch_up(saved or packer.pack(old), [Signal(*note) for note in notes])
-        copy = packer.unpack(caught_up)
-        return replace(old, **controls_of(copy)), bool(saved)
+        take_controls(old, packer.unpack(caught_up))
+        return old, bool(saved)
 
     async def _start(self, handle: Handle, state: bytes, last: Run) -> None:
         if await _overtaken(handle, last):

@@ -22,8 +22,8 @@ from temporalio.common import WorkflowIDConflictPolicy
 from sluicegate.admission.cost import Cost
 from sluicegate.admission.journal import BATCH, BOOK, SNAPSHOT, Book, Segment, Snapshot, Sums
 from sluicegate.admission.packing import Packer
-from sluicegate.model.budgets import QUARTER, period_of
 from sluicegate.model.markdown import code
+from sluicegate.model.periods import QUARTER, period_of
 from sluicegate.model.usage import Amount, total
 from sluicegate.store.blobs import PIECE, read_page, write_page
 from sluicegate.store.deployment import Deployment

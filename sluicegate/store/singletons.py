@@ -67,6 +67,7 @@ class TenantChanges(BaseModel):
     layer: Layer = "plan"
     keep_budgets: bool = False
     """An operator's budgets leave those of other units or periods in force."""
+    by: str = ""
 
 
 class Replaced(BaseModel):

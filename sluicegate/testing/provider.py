@@ -15,7 +15,7 @@ from urllib.parse import parse_qs
 from pydantic import BaseModel, Field, ValidationError
 
 from sluicegate.model.errors import describe_invalid
-from sluicegate.model.units import parse_rate
+from sluicegate.model.limits import parse_rate
 from sluicegate.testing.callbacks import Caller
 from sluicegate.testing.faults import Faults
 from sluicegate.testing.http import Listener, Reply, Request
@@ -32,7 +32,7 @@ class _JobParams(BaseModel):
 
 class _RateLimit:
     def __init__(self, rate: str | Sequence[str] | None) -> None:
-        self._windows = [(int(w.limit), w.seconds) for w in parse_rate(rate or ())]
+        self._windows = [(int(w.amount), w.seconds) for w in parse_rate(rate or ())]
         self._admitted: list[float] = []
 
     def admit(self, at: float) -> bool:

@@ -6,7 +6,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from sluicegate.admission.cost import add_dated, decode
 from sluicegate.admission.journal import Backfill, Book, Sums, payer, split_grant
-from sluicegate.model.budgets import quarter_of
+from sluicegate.model.periods import quarter_of
 from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.journal import fill, into_pages, write_segment

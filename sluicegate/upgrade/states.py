@@ -9,13 +9,18 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from sluicegate.admission.breaker import TRIP_AFTER, Cause, Reach, Stop
 from sluicegate.admission.cost import add_dated, purchase
 from sluicegate.admission.journal import Backfill, Batch, Estimate, Unwritten
 from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState
+from sluicegate.admission.limits import Override
 from sluicegate.admission.messages import Borrow, Discard, Grant, Message, Settle
+from sluicegate.admission.plans import grouped
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE, AdmissionState, Holder
-from sluicegate.model.budgets import lay_over, quarter_of
+from sluicegate.admission.terms import Layers
+from sluicegate.model.limits import lay_over
+from sluicegate.model.periods import quarter_of
 from sluicegate.store.controls import Note
 from sluicegate.store.names import FORMAT, digest
 from sluicegate.upgrade.earlier import Event, unpack
@@ -28,6 +33,7 @@ _OF_THE_LINE = ("backlog", "turns", "full", "parked", "claiming_since", "recall"
 """The line is not carried over. Each task asks again with its place, once it is restarted."""
 
 _ADMISSION, _LEDGER = TypeAdapter(AdmissionState), TypeAdapter(LedgerState)
+_LAYERS = TypeAdapter(dict[str, Layers])
 _GRANT, _BORROW = TypeAdapter(Grant), TypeAdapter(Borrow)
 
 
@@ -68,7 +74,7 @@ def admission_after(events: Sequence[Event], now: float) -> AdmissionState:
     state.notices = len(state.unacknowledged)
     if old["version"] == 1:  # Its jobs report no usage, so no correction is to come.
         state.uncorrected.clear()
-    _keep_rate(state)
+    _keep_rate(admission)
     _begin_journal(state, now)
     return admission.dump()
 
@@ -100,7 +106,7 @@ def ledger_after(events: Sequence[Event]) -> LedgerState:
                 # Its counts are the best there are, since they reach back past retention.
                 ledger.state.budgets.spending.due.clear()
     # Room that was set aside for a provider stays so until that provider borrows again.
-    state = ledger.state
+    state = ledger.dump()
     offers = [(p, t) for t, use in state.tenants.items() for p in {*use.held, *use.offered}]
     state.unacknowledged, state.offers = dict(enumerate(sorted(offers), 1)), len(offers)
     return state
@@ -117,9 +123,7 @@ def controls_after(events: Sequence[Event]) -> tuple[bytes, float, list[Note]]:
             case Event("message", "note", [name, argument], time):
                 notes.append(Note(name, [argument], time))
     if saved and "provider" in (old := unpack(saved)):
-        state = _admission_state(old)
-        state.rate_replaces = state.rate_override == ()
-        saved = STATE.pack(state)
+        saved = STATE.pack(_admission_state(old))
     elif saved:
         saved = LEDGER.pack(_ledger_state(old))
     return saved, saved_at, [n._replace(args=_arguments(n.name, n.args)) for n in notes]
@@ -128,8 +132,13 @@ def controls_after(events: Sequence[Event]) -> tuple[bytes, float, list[Note]]:
 def _admission_state(old: dict[str, Any]) -> AdmissionState:
     kept = {name: value for name, value in old.items() if name not in _OF_THE_LINE}
     files = old.get("files") or {_UNNAMED_FILE: old["limits"]}
-    state = _ADMISSION.validate_python(kept | {"version": FORMAT, "files": files})
-    state.budget_replaces = dict.fromkeys(state.budget_overrides, True)
+    limits = {
+        "files": {d: _settings(file) for d, file in files.items()},
+        "overrides": _overrides(old),
+    }
+    state = _ADMISSION.validate_python(kept | {"version": FORMAT, "limits": limits, "stops": []})
+    state.stops = list(_stops(old))
+    state.paces[""].last_start = old["last_start"]
     if old["version"] == 1:  # It counted no usage, so its jobs have reserved nothing yet.
         for holder in state.holders.values():
             if holder.job and holder.tenant == holder.lane.borrows and purchase(holder.entry):
@@ -137,12 +146,54 @@ def _admission_state(old: dict[str, Any]) -> AdmissionState:
     return state
 
 
+def _slots(count: int | None) -> list[Any] | None:
+    return None if count is None else [[count]]
+
+
+def _settings(file: dict[str, Any]) -> dict[str, Any]:
+    """Each kind of limit used to have fields of its own."""
+    accounts = {name: _slots(count) for name, count in file.get("accounts", {}).items()}
+    kinds = {
+        "concurrency": {"": _slots(file.get("concurrency"))} | accounts,
+        "rate": {"": file.get("rate") or None} | file.get("account_rates", {}),
+        "budget": {"": file.get("budget") or None} | file.get("account_budgets", {}),
+    }
+    limits = {k: {n: v for n, v in owners.items() if v is not None} for k, owners in kinds.items()}
+    return file | {"limits": limits}
+
+
+def _overrides(old: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    rate = old["rate_override"]
+    return {
+        "concurrency": {name: [_slots(n), False] for name, n in old["account_overrides"].items()},
+        "rate": {} if rate is None else {"": [rate, not rate]},
+        "budget": {name: [each, True] for name, each in old.get("budget_overrides", {}).items()},
+    }
+
+
+def _stops(old: dict[str, Any]) -> Iterator[Stop]:
+    """Each held back its whole scope. No probe is out, since no old worker is left."""
+    causes = []
+    for stop in old["stops"]["active"].values():
+        refused = Cause.KEY_REFUSED if stop["scope"] == "account" else Cause.DOWN
+        causes.append((refused if stop["breaker"] else Cause.THROTTLED, stop))
+    for held in old.get("symptoms", {}).get("held", {}).values():
+        causes.append(
+            (Cause.JOBS_MISSING if held["missing"] else Cause.POLLS_REFUSED, held["stop"])
+        )
+    for cause, stop in causes:
+        reach = Reach(cause, stop["scope"], stop["name"], None, False)
+        kept = {name: stop[name] for name in ("reason", "wait", "until", "last_grant")}
+        yield Stop(reach, stop["until"], [""] * TRIP_AFTER, [("", "")] * 2, **kept)
+
+
 def _ledger_state(old: dict[str, Any]) -> LedgerState:
     # Format 1 has one layer of terms, which counts as the plan.
     stacks = old.get("layers") or [[terms] for terms in old["overrides"].values()]
     layers = {tenant: stack[:2] for tenant, stack in zip(old["overrides"], stacks, strict=True)}
+    plans = grouped(_LAYERS.validate_python(layers))
     files = old.get("files") or {_UNNAMED_FILE: old["file"]}
-    return _LEDGER.validate_python(old | {"version": FORMAT, "files": files, "layers": layers})
+    return _LEDGER.validate_python(old | {"version": FORMAT, "files": files, "plans": plans})
 
 
 def _pages_of(old: dict[str, Any]) -> set[str]:
@@ -166,18 +217,28 @@ def _messages(event: Event) -> Iterator[Message]:
 
 def _converted(message: dict[str, Any]) -> list[dict[str, Any]]:
     """An order for a rate or a budget used to take the place of the one before."""
-    if message.get("kind") == "set_rate":
-        return [message | {"rate": None}, message]
-    return [{"digest": _UNNAMED_FILE, "replace": True} | message]
+    order = {"account": ""} | message | {"kind": "set_limits"}
+    match message:
+        case {"kind": "set_rate", "rate": rate}:
+            return [order | {"of": "rate", "limits": limits} for limits in (None, rate)]
+        case {"kind": "set_budget", "budget": budget}:
+            return [order | {"of": "budget", "limits": budget, "replace": True}]
+        case {"kind": "set_account", "concurrency": count}:
+            return [order | {"of": "concurrency", "limits": _slots(count)}]
+        case {"kind": "configure", "limits": dict(file)}:
+            return [{"digest": _UNNAMED_FILE, "settings": _settings(file)} | message]
+    return [message]
 
 
-def _keep_rate(state: AdmissionState) -> None:
+def _keep_rate(admission: Admission) -> None:
     """An override used to replace all of the file's windows in the units that it named."""
-    if (override := state.rate_override) is not None:
-        units = {window.unit for window in override}
-        rate = (*override, *(w for w in state.limits.rate if override and w.unit not in units))
-        if rate != lay_over(override, state.limits.rate):
-            state.rate_override, state.rate_replaces = rate, True
+    overrides = admission.state.limits.overrides["rate"]
+    if (override := overrides.get("")) and override.limits:
+        file = admission.limits.file.limits.get("rate", {}).get("", ())
+        units = {window.unit for window in override.limits}
+        rate = (*override.limits, *(window for window in file if window.unit not in units))
+        if rate != lay_over(override.limits, file):
+            overrides[""] = Override(rate, True, override.by)
 
 
 def _grants(event: Event) -> Iterator[Grant]:

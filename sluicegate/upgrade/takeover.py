@@ -20,11 +20,11 @@ from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.calls import unless_stopped
 from sluicegate.activities.heartbeats import Heartbeats
-from sluicegate.admission.messages import Entry
 from sluicegate.model.logs import log
 from sluicegate.model.records import Status
 from sluicegate.recovery.listing import first_page, list_pages
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.holders import read_holders
 from sluicegate.store.journal import providers_with_journals, read_latest
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import (
@@ -222,10 +222,8 @@ class Upgrade:
         deployment, holding = self._deployment, set[str]()
         for provider in (await deployment.directory()).providers:
             with unless_missing():
-                holders: dict[str, Entry] = await deployment.admission(provider).query(
-                    "holders", result_type=dict[str, Entry]
-                )
-                holding |= {deployment.names.task(e.ticket.task) for e in holders.values()}
+                holders = (await read_holders(deployment, provider)).values()
+                holding |= {deployment.names.task(each.entry.ticket.task) for each in holders}
         active, waiting = [], []
         for run in runs:
             id, shown = run.execution.workflow_id, await self._shown(run)

@@ -170,22 +170,28 @@ _READER: Allowed = {
         after=_without_job_id("after"),
     ),
     UsageRow: _fields("group usage estimated"),
-    reports.LimitUse: _LIMIT_USE,
+    reports.LimitUse: _LIMIT_USE | _fields("source"),
     reports.DeploymentStatus: _fields("providers tenants tenant_files_differ"),
     reports.ProviderStatus: _fields(
         "name rate rate_overridden concurrency running waiting oldest_wait pause stops accounts "
-        "waiting_by_tenant limits files_differ bottlenecks drained_at submits_per_minute",
+        "waiting_by_tenant limits files_differ bottlenecks drained_at submits_per_minute "
+        "concurrency_source",
         problems=lambda provider, _: dict.fromkeys(provider.problems, HIDDEN),
     ),
-    reports.WindowUse: _fields("rate limit used"),
+    reports.WindowUse: _fields("rate limit used source"),
+    reports.Source: _fields("origin by beneath"),
     reports.PauseStatus: _fields("by reason since until"),
-    reports.StopStatus: _fields("scope name next_try", reason=lambda *_: HIDDEN),
-    reports.AccountStatus: _fields("name concurrency overridden running waiting limits pooled"),
+    reports.StopStatus: _fields("scope name next_try partial tenant", reason=lambda *_: HIDDEN),
+    reports.AccountStatus: _fields(
+        "name concurrency overridden running waiting limits pooled concurrency_source"
+    ),
     reports.Bottleneck: _fields(
         "reason waiting",
         message=lambda limit, _: _STOPPED if limit.reason == "stopped" else limit.message,
     ),
-    reports.TenantStatus: _fields("name quota weight overridden active waiting limits"),
+    reports.TenantStatus: _fields(
+        "name quota weight overridden active waiting limits quota_source"
+    ),
 }
 
 

@@ -1,7 +1,7 @@
 """A provider's admission workflow: handlers record messages, and one loop decides."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -17,7 +17,8 @@ from sluicegate.activities.journal import JournalActivities
 from sluicegate.activities.recall import Recaller
 from sluicegate.admission.changes import carry_out
 from sluicegate.admission.closures import Closures, closures, is_closed
-from sluicegate.admission.explain import Standing, provider_status, standing
+from sluicegate.admission.controls import pack_controls
+from sluicegate.admission.explain import Standing, standing
 from sluicegate.admission.journal import BATCH, SNAPSHOT, Batch
 from sluicegate.admission.messages import (
     Ask,
@@ -37,11 +38,13 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import Rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.quotes import without_quotes
-from sluicegate.admission.state import STATE, Holder
+from sluicegate.admission.state import HOLDERS, STATE, Filing
+from sluicegate.admission.status import provider_status, shown_stops
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.changes import Entries
+from sluicegate.store.holders import TICKETS
 from sluicegate.store.names import ADMISSION_WORKFLOW
 from sluicegate.store.singletons import Exchanged, Renewed
 from sluicegate.workflows.boundary import Boundary
@@ -72,16 +75,13 @@ class _Reply:
 class AdmissionWorkflow:
     @workflow.init
     def __init__(self, state: bytes) -> None:
-        self._run = SingletonRun()
         self._admission = Admission(STATE.unpack(state))
+        self._run = SingletonRun(lambda: pack_controls(self._admission.state))
         self._boundary = Boundary()
         self._replies: list[_Reply] = []
         # What this run has set off. The next one sends again whatever is still unanswered.
         self._notified = 0
-        self._borrow: Borrow | None = None
-        self._rewrite: Rewrite | None = None
-        self._recall: Recall | None = None
-        self._batch: Batch | None = None
+        self._ordered: dict[type, object] = {}
         self._alarms: list[float] = []
         self._unlogged: Entries = {}
         self._logging = False
@@ -91,7 +91,7 @@ class AdmissionWorkflow:
     async def run(self, state: bytes) -> None:
         fail_if_reset()
         while not self._run_is_over(state):
-            self._run.begin_pass(self._admission.state)
+            self._run.begin_pass(self._admission.state.limits.files)
             self._admission.decide(workflow.time())
             self._fill_replies()
             self._act()
@@ -185,13 +185,9 @@ class AdmissionWorkflow:
     def quiet_in(self) -> float:
         return self._admission.quiet_in(workflow.time())
 
-    @workflow.query(description="Each grant, and what it still holds.")
-    def grants(self) -> dict[str, Holder]:
-        return self._admission.state.holders
-
-    @workflow.query(description="The grants that hold something, and whose they are.")
-    def holders(self) -> dict[str, Entry]:
-        return {grant: holder.entry for grant, holder in self._admission.state.holders.items()}
+    @workflow.query
+    def holders(self) -> bytes:
+        return HOLDERS.pack(self._admission.state.holders)
 
     @workflow.query
     def borrowed(self) -> dict[str, int]:
@@ -204,10 +200,6 @@ class AdmissionWorkflow:
     @workflow.query
     def unwritten(self) -> bytes:
         return SNAPSHOT.pack(self._admission.unwritten())
-
-    @workflow.query
-    def unsettled(self) -> list[str]:
-        return [grant for grant, holder in self._admission.state.holders.items() if holder.attempt]
 
     def snapshot(self) -> bytes:
         state = self._admission.dump()
@@ -225,8 +217,11 @@ class AdmissionWorkflow:
     def _run_is_over(self, carried: bytes) -> bool:
         # A run ends best between activities: a result that came meanwhile would spoil the attempt.
         admission, state = self._admission, self._admission.state
-        orders = state.loans.borrow, admission.backlog.rewrite, state.recall, state.journal.writing
-        busy = state.unacknowledged or state.spending.recount or any(orders)
+        busy = (
+            state.unacknowledged
+            or state.spending.recount
+            or any(order for order, _ in self._orders())
+        )
         due = self._run.end_run or history_is_long(carried, times=1.5 if busy else 1)
         # Entries for the log are in no state, so the run waits a while for them to be written.
         logged = not self._unlogged or history_is_long(carried, times=3)
@@ -239,6 +234,7 @@ class AdmissionWorkflow:
                 id = message.id or workflow.uuid4().hex
                 change = carry_out(self._admission, message, workflow.time())
                 self._unlogged.setdefault(id, change)
+                self._run.controls_changed = True
             else:
                 self._admission.receive(message, workflow.time())
         self._run.wake()
@@ -256,7 +252,7 @@ class AdmissionWorkflow:
                 reply.unanswered.discard(notice.entry)
                 admission.acknowledge([number])
         unanswered = any(reply.unanswered for reply in self._replies)
-        soon = admission.awaiting_loan(workflow.time()) if unanswered else []
+        soon = admission.awaiting_loan() if unanswered else []
         waiting = [reply for reply in self._replies if not reply.unanswered.isdisjoint(soon)]
         del waiting[_MOST_WAITING_REPLIES:]
         for reply in self._replies:
@@ -285,18 +281,10 @@ class AdmissionWorkflow:
         while notices := dict(islice(fresh, _NOTICES_AT_ONCE)):
             self._spawn(self._notify(notices))
         self._notified = state.notices
-        if (borrow := state.loans.borrow) and borrow is not self._borrow:
-            self._borrow = borrow
-            self._spawn(self._ask_ledger(borrow))
-        if (rewrite := admission.backlog.rewrite) and rewrite is not self._rewrite:
-            self._rewrite = rewrite
-            self._spawn(self._rewrite_page(rewrite))
-        if (recall := state.recall) and recall is not self._recall:
-            self._recall = recall
-            self._spawn(self._recall_tasks(recall))
-        if (batch := state.journal.writing) and batch is not self._batch:
-            self._batch = batch
-            self._spawn(self._write_journal(batch))
+        for order, perform in self._orders():
+            if order and order is not self._ordered.get(type(order)):
+                self._ordered[type(order)] = order
+                self._spawn(perform(order))
         if self._run.recount(state.spending.recount, admission.recounted):
             self._boundary.note_command()
         if self._unlogged and not self._logging:
@@ -305,6 +293,17 @@ class AdmissionWorkflow:
         if (wake := admission.wake_at) and all(wake < alarm - 0.05 for alarm in self._alarms):
             self._alarms.append(wake)
             self._spawn(self._sleep_until(wake))
+
+    def _orders(self) -> list[tuple[object, Callable[[Any], Coroutine[Any, Any, None]]]]:
+        """What admission has one of in flight at a time, and what carries each out."""
+        state = self._admission.state
+        return [
+            (state.loans.borrow, self._ask_ledger),
+            (self._admission.backlog.rewrite, self._rewrite_page),
+            (state.filing, self._file_tickets),
+            (state.recall, self._recall_tasks),
+            (state.journal.writing, self._write_journal),
+        ]
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         def done(task: asyncio.Task[None]) -> None:
@@ -348,6 +347,13 @@ class AdmissionWorkflow:
         )
         self._admission.rewritten(result)
 
+    async def _file_tickets(self, order: Filing) -> None:
+        tickets = TICKETS.pack(self._admission.holders.to_file(order))
+        await workflow.execute_activity_method(
+            Delivery.file, args=[order.page, tickets], summary="File running tasks", **UNTIL_DONE
+        )
+        self._admission.filed(order.page)
+
     async def _recall_tasks(self, order: Recall) -> None:
         result = await workflow.execute_activity_method(
             Recaller.recall,
@@ -378,22 +384,22 @@ class AdmissionWorkflow:
 
     def _details(self) -> str:
         admission, state = self._admission, self._admission.state
-        cap = state.limits.concurrency
+        limits, running, now = admission.limits, admission.meters.running, workflow.time()
+        cap = limits.slots("")
         lines = [
-            f"Rate: {', '.join(map(str, admission.limits.windows(''))) or 'no limit'}",
-            f"Running jobs: {admission.holders.running_total}{'' if cap is None else f' of {cap}'}",
+            f"Rate: {', '.join(map(str, limits.limits('', 'rate'))) or 'no limit'}",
+            f"Running jobs: {running('')}{'' if cap is None else f' of {cap}'}",
             f"Waiting tasks: {admission.backlog.total}",
         ]
-        if budgets := admission.limits.budgets(""):
+        if budgets := limits.limits("", "budget"):
             lines.append(f"Budget: {', '.join(map(str, budgets))}")
-        for account, running in islice(admission.holders.running.items(), 10):
-            if (limit := admission.limits.concurrency(account)) is not None:
-                lines.append(f"Account {code(account)}: {running} of {limit}")
-        for stop in islice(state.stops.active.values(), 10):
-            subject = f"{stop.scope} {code(stop.name or state.provider)}"
-            lines.append(f"Holding back {subject}: {code(stop.reason, 200)}")
+        for account in admission.meters.busy_accounts()[:10]:
+            if (slots := limits.slots(account)) is not None:
+                lines.append(f"Account {code(account)}: {running(account)} of {slots}")
+        for stop in shown_stops(admission, now)[:10]:
+            lines.append(f"Holding back {stop.scope} {code(stop.name)}: {code(stop.reason, 200)}")
         headline = "Admitting tasks. The signal `pause` stops that."
-        if paused := admission.pause(workflow.time()):
+        if paused := state.pause(now):
             why = f" for {code(paused.reason, 200)}" if paused.reason else ""
             headline = f"**Paused** by {code(paused.by)}{why}. The signal `resume` ends the pause."
         facts = "\n".join(f"- {line}" for line in lines)

@@ -35,7 +35,8 @@ class ControlsWorkflow:
     @workflow.signal
     def save(self, controls: bytes, at: float) -> None:
         if at >= self._saved_at:  # a frozen worker may bring an old one late
-            self._saved, self._saved_at, self._notes = controls, at, []
+            self._saved, self._saved_at = controls, at
+            self._notes = [note for note in self._notes if note.time > at]
 
     @workflow.signal
     def note(self, name: str, argument: Any) -> None:

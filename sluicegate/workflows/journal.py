@@ -8,7 +8,7 @@ from temporalio import workflow
 
 from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.journal import BOOK
-from sluicegate.model.budgets import QUARTER, period_of, quarter_of
+from sluicegate.model.periods import QUARTER, period_of, quarter_of
 from sluicegate.store.journal import Keeping, apply_signal, into_pages
 from sluicegate.store.names import JOURNAL_WORKFLOW
 from sluicegate.workflows.common import UNTIL_DONE, history_is_long

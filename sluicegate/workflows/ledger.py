@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,9 +11,10 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.delivery import Delivery
+from sluicegate.admission.controls import pack_controls
 from sluicegate.admission.ledger import LEDGER, Ledger
 from sluicegate.admission.messages import Borrow, Loan
-from sluicegate.admission.terms import Layers
+from sluicegate.admission.terms import UNSET, Layers, TenantTerms
 from sluicegate.model.config import TenantConfig
 from sluicegate.model.logs import log
 from sluicegate.model.reports import TenantStatus
@@ -27,8 +29,6 @@ from sluicegate.store.singletons import (
 from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
 from sluicegate.workflows.singleton import LEDGER_SUMMARY, SingletonRun, fail_if_reset
 
-_OVERRIDES_BYTES = 900_000
-"""Bytes of the carried state, and of a status, that run-time values may take."""
 _MOST_LISTED = 20
 """More tenants than this share one entry in the log of changes, so that they do not fill it."""
 
@@ -37,18 +37,19 @@ _MOST_LISTED = 20
 class LedgerWorkflow:
     @workflow.init
     def __init__(self, state: bytes) -> None:
-        self._run = SingletonRun()
         self._ledger = Ledger(LEDGER.unpack(state))
+        self._run = SingletonRun(lambda: pack_controls(self._ledger.dump()))
         self._offered = 0
         self._directory: Directory | None = None
 
     @workflow.run
     async def run(self, state: bytes) -> None:
         fail_if_reset()
-        while not (self._run.end_run or history_is_long(state)):
-            self._run.begin_pass(self._ledger.state)
+        spending = self._ledger.state.budgets.spending
+        while not (self._run.end_run or history_is_long(state, times=5 if spending.recount else 1)):
+            self._run.begin_pass(self._ledger.state.files)
             self._ledger.begin_recount(workflow.time())
-            self._run.recount(self._ledger.state.budgets.spending.recount, self._ledger.recounted)
+            self._run.recount(spending.recount, self._ledger.recounted)
             self._send_offers()
             self._publish()
             await self._run.wait()
@@ -82,27 +83,29 @@ class LedgerWorkflow:
 
     @workflow.update
     def set_tenants(self, changes: TenantChanges) -> Replaced:
-        ledger, old = self._ledger, self._ledger.state.layers
-        new = _changed(ledger, changes)
-        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-        listed = names if len(names) <= _MOST_LISTED else []
-        if changes.layer == "operator":
-            listed = list(changes.tenants)[:_MOST_LISTED]
-        before = [ledger.terms(name) for name in listed]
-        ledger.set_layers(new)
+        ledger, new = self._ledger, _changed(self._ledger, changes)
+        of_plans = changes.layer == "plan"
+
+        def shown(tenant: str) -> TenantTerms:
+            """A plan by itself, since an operator's override may hide it."""
+            return ledger.plans.get(tenant).plan if of_plans else ledger.terms(tenant)
+
+        names = {**ledger.plans.names, **new} if changes.replace else new
+        before = {tenant: shown(tenant) for tenant in names}
+        count = ledger.set_layers(new, only=changes.replace)
+        self._run.controls_changed |= count > 0
         self._run.wake()
-        if changes.layer == "plan":  # which an operator's override may hide
-            plans = {t: (old.get(t, Layers()).plan, new.get(t, Layers()).plan) for t in listed}
-            return Replaced(count=len(names), terms=plans)
-        terms = {t: (was, ledger.terms(t)) for t, was in zip(listed, before, strict=True)}
-        return Replaced(count=len(terms), terms=terms)
+        terms = {tenant: (was, shown(tenant)) for tenant, was in before.items()}
+        if of_plans:
+            terms = {tenant: pair for tenant, pair in terms.items() if pair[0] != pair[1]}
+            return Replaced(count=count, terms=terms if count <= _MOST_LISTED else {})
+        return Replaced(count=len(terms), terms=dict(islice(terms.items(), _MOST_LISTED)))
 
     @set_tenants.validator
     def _check_changes(self, changes: TenantChanges) -> None:
         self._run.refuse_if_ended()
         fail_if_reset()
-        tenants = _changed(self._ledger, changes)
-        if sum(_size(*each) for each in tenants.items()) > _OVERRIDES_BYTES:
+        if not self._ledger.plans.has_room(_changed(self._ledger, changes), only=changes.replace):
             raise ApplicationError('too many tenants have run-time values; let "*" cover more')
 
     @workflow.query(description="Each tenant's quota, budgets and use.")
@@ -120,7 +123,8 @@ class LedgerWorkflow:
         return self._ledger.status(name, max(now, workflow.time()))
 
     def snapshot(self) -> bytes:
-        return LEDGER.pack(self._ledger.state)
+        self._ledger.state.budgets.spending.put_off_recount()
+        return LEDGER.pack(self._ledger.dump())
 
     @staticmethod
     def catch_up(state: bytes, unread: Iterable[Signal]) -> bytes:
@@ -128,7 +132,7 @@ class LedgerWorkflow:
         ledger = Ledger(LEDGER.unpack(state))
         for signal in unread:
             apply_order(ledger, signal.name, signal.args)
-        return LEDGER.pack(ledger.state)
+        return LEDGER.pack(ledger.dump())
 
     def _send_offers(self) -> None:
         state = self._ledger.state
@@ -168,7 +172,8 @@ def apply_order(ledger: Ledger, name: str, args: Sequence[Any]) -> None:
     elif name == "lapse" and args:
         ledger.lapse(str(args[0]))
     elif name == "set_tenants":
-        ledger.set_layers(_changed(ledger, TenantChanges.model_validate(args[0])))
+        changes = TenantChanges.model_validate(args[0])
+        ledger.set_layers(_changed(ledger, changes), only=changes.replace)
 
 
 def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
@@ -181,18 +186,12 @@ def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
 
 
 def _changed(ledger: Ledger, changes: TenantChanges) -> dict[str, Layers]:
-    layers = dict(ledger.state.layers)
-    if changes.replace:
-        layers = {t: Layers(operator=each.operator) for t, each in layers.items()}
+    """The new layers of the tenants that the changes name."""
+    changed = {}
     for tenant, values in changes.tenants.items():
-        parsed = TenantConfig.model_validate(values)
+        parsed, layers = TenantConfig.model_validate(values), ledger.plans.get(tenant)
         fields: dict[str, Any] = {name: getattr(parsed, name) for name in values}
-        layers[tenant] = layers.get(tenant, Layers()).changed(
-            changes.layer, fields, keep_budgets=changes.keep_budgets
+        changed[tenant] = (layers._replace(plan=UNSET) if changes.replace else layers).changed(
+            changes.layer, fields, keep_budgets=changes.keep_budgets, by=changes.by
         )
-    return {tenant: each for tenant, each in layers.items() if each != Layers()}
-
-
-def _size(tenant: str, layers: Layers) -> int:
-    budgets = len(layers.plan.budget or ()) + len(layers.operator.budget or ())
-    return len(tenant.encode()) + 14 + 10 * budgets
+    return changed

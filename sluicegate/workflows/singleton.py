@@ -1,7 +1,7 @@
 """What the runs of admission and the ledger have in common."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import NoReturn
 
@@ -9,10 +9,8 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.journal import JournalActivities
-from sluicegate.admission.ledger import LedgerState
+from sluicegate.admission.limits import differ
 from sluicegate.admission.spending import RECOUNT, RECOUNTED, Recount, Recounted
-from sluicegate.admission.state import AdmissionState
-from sluicegate.admission.strictest import differ
 from sluicegate.model.markdown import code
 from sluicegate.store.singletons import FILES_MEMO, FilesInForce
 from sluicegate.store.updates import RUN_ENDED
@@ -29,13 +27,14 @@ def admission_summary(provider: str) -> str:
 
 
 class SingletonRun:
-    def __init__(self) -> None:
+    def __init__(self, pack_controls: Callable[[], bytes]) -> None:
         self.end_run = False
         self._ended = False
         self._news = False
         self._recount: Recount | None = None
         self._files: FilesInForce | None = None
-        self._copier = Copier(self.wake)
+        self._copier = Copier(pack_controls)
+        self.controls_changed = True
 
     def refuse_if_ended(self) -> None:
         """For a validator. The SDK has been seen to hand a run an update after it continued as new.
@@ -76,10 +75,12 @@ class SingletonRun:
     async def wait(self) -> None:
         await workflow.wait_condition(lambda: self._news or _was_reset())
 
-    def begin_pass(self, state: AdmissionState | LedgerState) -> None:
+    def begin_pass(self, files: Mapping[str, object]) -> None:
         """Copy changed controls, and show whose files are in force where no query is needed."""
-        self._news, files = False, state.files
-        self._copier.keep_up(state)
+        self._news = False
+        if self.controls_changed:
+            self.controls_changed = False
+            self._copier.changed()
         shown = FilesInForce(digests=sorted(files), differ=differ(files))
         if shown != self._files:
             self._files = shown

@@ -7,18 +7,20 @@ from sluicegate.activities.journal import count as count_spending
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.journal import Book
 from sluicegate.admission.ledger import Ledger, LedgerState
+from sluicegate.admission.limits import LimitsState
 from sluicegate.admission.messages import (
     Ask,
     Discard,
     Entry,
     Grant,
     Lane,
-    Limits,
     Need,
     Outcome,
+    ProviderSettings,
     Refusal,
     Release,
     Room,
+    SetLimits,
     Settle,
     Ticket,
 )
@@ -27,7 +29,7 @@ from sluicegate.admission.provider import Admission
 from sluicegate.admission.spending import Recounted
 from sluicegate.admission.state import STATE, AdmissionState
 from sluicegate.admission.terms import Layers
-from sluicegate.model.units import parse_rate
+from sluicegate.model.limits import parse_concurrency, parse_rate
 from sluicegate.store.journal import Journal
 
 START = 1_800_000_000.0
@@ -35,12 +37,37 @@ FILE = "the first file"
 SMALL = Sizes(front=4, slack=2, page=3)
 
 
+def settings(rate=(), concurrency=None, accounts=(), *other, budget=(), **more):
+    """What a file with these values says. `accounts` has their concurrencies."""
+    slots = {"": concurrency, **dict(accounts)}
+    limits = {
+        "concurrency": {name: parse_concurrency(n) for name, n in slots.items() if n is not None},
+        "rate": {"": rate} | more.pop("account_rates", {}),
+        "budget": {"": budget} | more.pop("account_budgets", {}),
+    }
+    return ProviderSettings(limits, *other, **more)
+
+
+def set_rate(rate, **how):
+    return SetLimits("rate", "", rate, **how)
+
+
+def set_slots(account, count, **how):
+    return SetLimits(
+        "concurrency", account, None if count is None else parse_concurrency(count), **how
+    )
+
+
+def set_budget(account, budget, **how):
+    return SetLimits("budget", account, budget, **how)
+
+
 class Rig:
     def __init__(self, rate=(), tenants=None, sizes=Sizes(), **limits):  # noqa: B008 (immutable)
         self.now = START
         self.sizes = sizes
-        state = AdmissionState("acme", "0123456789ab", limits=Limits(parse_rate(rate), **limits))
-        state.files[FILE] = state.limits
+        files = {FILE: settings(parse_rate(rate), **limits)}
+        state = AdmissionState("acme", "0123456789ab", limits=LimitsState(files))
         self.core = Admission(state, sizes)
         self.ledger = Ledger(LedgerState())
         self.ledger.configure(tenants or {}, [], [], FILE)
@@ -89,7 +116,15 @@ class Rig:
                         del self.pages[notice.page]
             self.core.acknowledge(list(notices))
             if not any(
-                step() for step in (self.lend, self.offer, self.rewrite, self.write, self.recount)
+                step()
+                for step in (
+                    self.lend,
+                    self.offer,
+                    self.rewrite,
+                    self.file,
+                    self.write,
+                    self.recount,
+                )
             ):
                 return grants
 
@@ -127,6 +162,12 @@ class Rig:
         self.pages |= pages
         self.core.rewritten(result)
         return result
+
+    def file(self):
+        if order := self.core.state.filing:
+            self.pages[order.page] = self.core.holders.to_file(order)
+            self.core.filed(order.page)
+        return order
 
     def settle(self, grant, outcome=Outcome.ANSWERED, **details):
         """Send at the grant's time, and be answered at once."""
@@ -171,7 +212,7 @@ def recounted(order, providers, *, of_tenants):
 
 def set_plans(ledger, plans):
     """Make these plans all that is set at run time."""
-    ledger.set_layers({tenant: Layers(plan) for tenant, plan in plans.items()})
+    ledger.set_layers({tenant: Layers(plan) for tenant, plan in plans.items()}, only=True)
 
 
 def names(grants):

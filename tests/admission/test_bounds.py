@@ -18,12 +18,10 @@ from sluicegate.admission.messages import (
     Configure,
     Entry,
     Lane,
-    Limits,
     Outcome,
     Pause,
     Resume,
     Room,
-    SetAccount,
     Ticket,
 )
 from sluicegate.admission.pages import Rewrite, rewrite
@@ -31,8 +29,8 @@ from sluicegate.admission.payload import UNCORRECTED_BYTES
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import Calendar, key_of
 from sluicegate.admission.state import Recent
-from sluicegate.model.budgets import Budget, parse_budget
-from tests.admission.rig import FILE, START, Rig, set_plans
+from sluicegate.model.limits import Limit, parse_budget
+from tests.admission.rig import FILE, START, Rig, set_plans, set_slots, settings
 
 PAYLOAD = 2 * 2**20 - 150  # less what encryption adds
 PRINTABLE = string.digits + string.ascii_letters + string.punctuation
@@ -62,7 +60,7 @@ def test_100_000_tasks_wait_in_exact_order(tenants):
 
     assert rig.carry_over() < PAYLOAD / 2
     assert (rig.core.backlog.total, rig.refusals) == (100_000, [])
-    rig.tell(Configure(Limits(concurrency=50), FILE))
+    rig.tell(Configure(settings(concurrency=50), FILE))
     urgent = rig.ask("urgent", "another", priority=1)
     first, *served = (grant.entry for grant in rig.serve(2500))
     assert first == urgent
@@ -84,7 +82,7 @@ def some_amount(random):
 
 def fill(spending, random, counts):
     for n in range(counts):
-        budget = Budget(Decimal(1), "month", "u")
+        budget = Limit(Decimal(1), "month", "u")
         spending.add(str(n), Calendar.of([budget], None), int(START), {"u": some_amount(random)})
 
 
@@ -132,9 +130,9 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
     if metered:
         fill_meters(rig.core.state, random)
     assert rig.core.fits_payload
-    assert len(rig.core.state.stops.active) == MOST_STOPS
+    assert len(rig.core.breaker.stops) == MOST_STOPS
     assert rig.carry_over() < PAYLOAD
-    assert len(LEDGER.pack(rig.ledger.state)) < PAYLOAD
+    assert len(LEDGER.pack(rig.ledger.dump())) < PAYLOAD
     rig.grants()
     assert {refusal.ask_again for refusal in rig.refusals} == {True}
 
@@ -154,7 +152,7 @@ def test_a_ledger_with_all_the_plans_and_counts_that_it_takes_fits():
     fill(rig.ledger.state.budgets.spending, random, tenant_budgets.MOST_COUNTS)
     rig.ledger.begin_recount(rig.now)
 
-    assert len(LEDGER.pack(rig.ledger.state)) < PAYLOAD * 0.9
+    assert len(LEDGER.pack(rig.ledger.dump())) < PAYLOAD * 0.9
 
 
 def test_refilling_lanes_from_pages_does_not_pass_the_bound():
@@ -170,7 +168,7 @@ def test_refilling_lanes_from_pages_does_not_pass_the_bound():
         rig.tell(Resume())
         for grant in rig.grants():
             rig.settle(grant)
-    rig.tell(SetAccount("*", 9))
+    rig.tell(set_slots("*", 9))
     rig.grants()
 
     queues = rig.core.backlog.queues.values()

@@ -40,7 +40,7 @@ def test_a_throttle_holds_the_provider_for_retry_after_and_the_task_keeps_its_pl
 
     assert names(grants) == ["throttled", "other"]
     assert grants[0].term.not_before == START + 30
-    assert rig.core.state.stops.active == {}
+    assert rig.core.breaker.stops == {}
 
 
 @pytest.mark.parametrize("outcome", [Outcome.THROTTLED, Outcome.ACCOUNT_REJECTED])
@@ -140,7 +140,7 @@ def test_a_task_that_can_never_be_sent_does_not_trip_the_breaker():
     for _ in range(10):
         fail(rig, *rig.grants(), Outcome.UNREACHABLE, Need.RETRY)
 
-    assert rig.core.state.stops.active == {}
+    assert rig.core.breaker.stops == {}
 
 
 def test_tasks_that_can_never_be_sent_do_not_keep_the_breaker_shut():

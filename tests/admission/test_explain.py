@@ -2,10 +2,11 @@
 
 import pytest
 
-from sluicegate.admission.explain import provider_status, standing
+from sluicegate.admission.explain import standing
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import Outcome, Pause, SetAccount, Withdraw
-from tests.admission.rig import SMALL, Rig
+from sluicegate.admission.messages import Outcome, Pause, Withdraw
+from sluicegate.admission.status import provider_status
+from tests.admission.rig import SMALL, Rig, set_slots
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_a_place_on_a_page_is_right_to_within_the_page():
 
 def test_status_counts_use_and_the_backlog_on_pages():
     rig = Rig(rate="100/min", accounts={"*": 1}, sizes=SMALL)
-    rig.tell(SetAccount("x", 2))
+    rig.tell(set_slots("x", 2))
     entries = rig.ask_many("t", 30, tenant="a", account="x")
     for grant in rig.grants():
         rig.settle(grant)

@@ -1,24 +1,24 @@
 """Workers' files that differ."""
 
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
-from sluicegate.admission.messages import Configure, Lapse, Limits
-from sluicegate.admission.strictest import strictest_limits
-from sluicegate.model.units import parse_rate
-from tests.admission.rig import FILE, Rig
+from sluicegate.admission.limits import strictest
+from sluicegate.admission.messages import Configure, Lapse
+from sluicegate.model.limits import parse_rate
+from tests.admission.rig import FILE, Rig, settings
 
 
 def test_each_limit_takes_its_strictest_value():
-    one = Limits(parse_rate(["5/s", "9/h"]), None, {"big": 9, "own": 1}, 5, 7)
-    other = Limits(parse_rate("3/s"), 4, {"*": 2}, 30, None)
+    one = settings(parse_rate(["5/s", "9/h"]), None, {"big": 9, "own": 1}, 5, 7)
+    other = settings(parse_rate("3/s"), 4, {"*": 2}, 30, None)
 
-    merged = strictest_limits([one, other, Limits()])
+    merged = strictest([one, other, settings()])
 
-    assert merged == Limits(parse_rate(["9/h", "3/s"]), 4, {"big": 2, "own": 1, "*": 2}, 30, 7)
+    assert merged == settings(parse_rate(["9/h", "3/s"]), 4, {"big": 2, "own": 1, "*": 2}, 30, 7)
 
 
 def test_a_file_holds_until_it_lapses_and_the_last_one_stays():
     rig = Rig(concurrency=1)
-    rig.tell(Configure(Limits(concurrency=3), "new"))
+    rig.tell(Configure(settings(concurrency=3), "new"))
     rig.ask_many("t", 5)
     rig.carry_over()
     assert len(rig.grants()) == 1

@@ -2,11 +2,12 @@
 
 import pytest
 
-from sluicegate.admission.explain import provider_status, standing
+from sluicegate.admission.explain import standing
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Outcome, Pause, Release
 from sluicegate.admission.rate import Sends
-from sluicegate.model.budgets import parse_budget
+from sluicegate.admission.status import provider_status
+from sluicegate.model.limits import parse_budget
 from tests.admission.rig import SMALL, START, Rig
 
 

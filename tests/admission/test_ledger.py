@@ -17,7 +17,7 @@ class Desk:
     def borrow(self, provider, using, more, epoch="e"):
         self._versions[provider] += 1
         self.last = Borrow(provider, epoch, self._versions[provider], {"t": Want(using, more)})
-        self.ledger = Ledger(LEDGER.unpack(LEDGER.pack(self.ledger.state)))
+        self.ledger = Ledger(LEDGER.unpack(LEDGER.pack(self.ledger.dump())))
         return sum(loan.slots for loan in self.ledger.lend(self.last).values())
 
     def offers(self):
@@ -101,7 +101,7 @@ def test_a_waiting_task_holds_no_slot():
     rig.ask("waits for its tenant", "full", "open")
     rig.grants()
 
-    assert (rig.ledger.status("a").active, rig.core.holders.running_total) == (0, 0)
+    assert (rig.ledger.status("a").active, rig.core.meters.running("")) == (0, 0)
 
 
 def test_room_that_overtakes_the_answer_full_is_not_lost():

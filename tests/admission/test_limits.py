@@ -10,7 +10,6 @@ from sluicegate.admission.journal import WRITE_INTERVAL
 from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import (
     Configure,
-    Limits,
     Need,
     NotReady,
     Outcome,
@@ -18,18 +17,24 @@ from sluicegate.admission.messages import (
     Release,
     Resume,
     Sent,
-    SetAccount,
-    SetBudget,
-    SetRate,
     Settle,
     Slack,
     Withdraw,
 )
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.admission.terms import Layers
-from sluicegate.model.budgets import parse_budget
-from sluicegate.model.units import parse_rate
-from tests.admission.rig import FILE, START, Rig, names, set_plans
+from sluicegate.model.limits import parse_budget, parse_rate
+from tests.admission.rig import (
+    FILE,
+    START,
+    Rig,
+    names,
+    set_budget,
+    set_plans,
+    set_rate,
+    set_slots,
+    settings,
+)
 
 
 def starts(grants):
@@ -87,11 +92,11 @@ def test_a_new_rate_counts_earlier_sends_and_a_reset_returns_to_the_file():
     rig = Rig()
     rig.ask_many("early", 3)
     rig.serve()
-    rig.tell(SetRate(parse_rate("3/h")), Configure(Limits(parse_rate("100/min")), FILE))
+    rig.tell(set_rate(parse_rate("3/h")), Configure(settings(parse_rate("100/min")), FILE))
     rig.ask("late")
 
     assert rig.grants() == []
-    rig.tell(SetRate(None))
+    rig.tell(set_rate(None))
     assert starts(rig.grants()) == [0]
 
 
@@ -125,9 +130,9 @@ def test_a_lapsed_grant_is_renewed_behind_those_already_made():
     "news",
     [
         lambda grant: Pause(),
-        lambda grant: SetAccount("x", 1),
-        lambda grant: Configure(Limits(concurrency=1), FILE),
-        lambda grant: SetRate(parse_rate("1/min")),
+        lambda grant: set_slots("x", 1),
+        lambda grant: Configure(settings(concurrency=1), FILE),
+        lambda grant: set_rate(parse_rate("1/min")),
         lambda grant: Withdraw(grant.entry),
         lambda grant: Sent(grant.id, None),
     ],
@@ -146,12 +151,12 @@ def test_lowering_kills_nothing_and_raising_wakes_at_once():
     rig = Rig(accounts={"*": 3})
     rig.ask_many("t", 6, account="x")
     running = rig.grants()
-    rig.tell(SetAccount("x", 1))
+    rig.tell(set_slots("x", 1))
     rig.finish(running[0])
     rig.finish(running[1])
 
-    assert (rig.grants(), rig.core.holders.running_total) == ([], 1)
-    rig.tell(SetAccount("x", None))
+    assert (rig.grants(), rig.core.meters.running("")) == ([], 1)
+    rig.tell(set_slots("x", None))
     assert names(rig.grants()) == ["t3", "t4"]
 
 
@@ -204,22 +209,25 @@ def test_a_tenant_whose_tasks_time_out_leaves_the_other_slots_free():
 def test_a_change_replaces_only_the_rate_with_its_unit_and_span(orders, in_force):
     rig = Rig(rate=["5/s", "100/day"])
 
-    rig.tell(*(SetRate(rate and parse_rate(rate), replace=whole) for rate, whole in orders))
+    rig.tell(*(set_rate(rate and parse_rate(rate), replace=whole) for rate, whole in orders))
 
-    assert rig.core.limits.windows("") == parse_rate(in_force)
+    assert rig.core.limits.limits("", "rate") == parse_rate(in_force)
 
 
 def test_a_change_replaces_only_the_budget_with_its_unit_and_period():
     file, new = parse_budget("9 usd/day, 90 usd/month"), parse_budget("5 usd/day")
     rig = Rig(budget=file, account_budgets={"*": file}, tenants={"*": TenantTerms(budget=file)})
 
+    def budgets(owner):
+        return rig.core.limits.limits(owner, "budget")
+
     for whole, in_force in ((False, new + file[1:]), (True, new)):
-        rig.tell(*(SetBudget(owner, new, replace=whole) for owner in ("", "a")))
+        rig.tell(*(set_budget(owner, new, replace=whole) for owner in ("", "a")))
         layers = Layers().changed("operator", {"budget": new}, keep_budgets=not whole)
         rig.ledger.set_layers({"t": layers})
 
-        assert rig.core.limits.budgets("") == rig.core.limits.budgets("a") == in_force
-        assert (rig.ledger.terms("t").budget, rig.core.limits.budgets("b")) == (in_force, file)
+        assert budgets("") == budgets("a") == in_force
+        assert (rig.ledger.terms("t").budget, budgets("b")) == (in_force, file)
 
 
 def test_submits_that_are_slow_to_get_ready_hold_up_nobodys_rate():
@@ -286,8 +294,9 @@ def test_sends_are_evenly_spaced_once_a_burst_has_been_refused(rate):
 
 def test_a_provider_with_the_most_jobs_says_so_and_still_grants_a_resend():
     rig = Rig(concurrency=100_000)
-    while rig.core.holders.has_room:
-        rig.ask_many(f"{rig.core.state.grants:0>190}", 100)
+    while rig.core.holders.room.is_free(spare=False):
+        for n in range(rig.core.state.grants, rig.core.state.grants + 100):
+            rig.ask(f"task {n}", account=f"{n:0>100}")
         for grant in rig.grants():
             rig.settle(grant)
     waiting = rig.ask("waiting")
@@ -304,7 +313,7 @@ def test_a_resend_keeps_its_slots_and_takes_a_new_token():
     rig.ask("t", "a", "x", need=Need.RESEND)
 
     assert starts(rig.serve()) == [60]
-    assert rig.core.holders.running_total == rig.ledger.status("a").active == 1
+    assert rig.core.meters.running("") == rig.ledger.status("a").active == 1
 
 
 def test_a_job_is_tracked_again_while_every_token_is_out():
@@ -315,7 +324,7 @@ def test_a_job_is_tracked_again_while_every_token_is_out():
 
     assert starts(rig.grants()) == [0]
     rig.carry_over()
-    assert rig.core.holders.running_total == 2
+    assert rig.core.meters.running("") == 2
 
 
 def test_the_hold_of_an_unknown_submit_is_the_slowest_recent_job():

@@ -1,8 +1,8 @@
 """Promise 5, in named cases."""
 
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import Pause, Resume, SetAccount, Withdraw
-from tests.admission.rig import SMALL, Rig, names, set_plans
+from sluicegate.admission.messages import Pause, Resume, Withdraw
+from tests.admission.rig import SMALL, Rig, names, set_plans, set_slots
 
 
 def tenants(grants):
@@ -84,7 +84,7 @@ def test_a_blocked_task_never_blocks_one_that_fits():
     rig.ask("fits", "a", "open")
 
     assert names(rig.serve()) == ["fits"]
-    rig.tell(SetAccount("closed", 1))
+    rig.tell(set_slots("closed", 1))
     assert names(rig.serve()) == ["no slot"]
     set_plans(rig.ledger, {"broke": TenantTerms(quota=1)})
     assert names(rig.serve()) == ["no quota"]

@@ -14,13 +14,12 @@ from sluicegate.admission.messages import (
     Release,
     Resume,
     Sent,
-    SetAccount,
     Settle,
     Withdraw,
 )
 from sluicegate.admission.rate import Sends
-from sluicegate.model.units import Window
-from tests.admission.rig import Rig, names
+from sluicegate.model.limits import Limit
+from tests.admission.rig import Rig, names, set_slots
 
 quick = settings(
     derandomize=True,
@@ -84,7 +83,7 @@ class Both:
 
     def toggle_account(self):
         self.model.closed ^= {"x"}
-        self.rig.tell(SetAccount("x", 0 if self.model.closed else None))
+        self.rig.tell(set_slots("x", 0 if self.model.closed else None))
 
     def page(self):
         """Leaves a rewrite in flight, for the next messages to overtake."""
@@ -153,7 +152,7 @@ def test_reports_in_any_order_and_number_free_each_slot_once(data):
         followers += rig.grants()
 
     assert names(followers) == ["task4", "task5", "task6"]
-    assert rig.core.holders.running_total == rig.ledger.status("t").active == 4
+    assert rig.core.meters.running("") == rig.ledger.status("t").active == 4
     assert rig.core.state.sends.since(0) == 3
 
 
@@ -175,7 +174,7 @@ def test_asks_and_withdrawals_in_any_order_and_number_lose_no_task(sizes, random
     for message in messages:
         rig.tell(message)
         random.choice((rig.grants, rig.rewrite, rig.carry_over, lambda: rig.core.decide(rig.now)))()
-    rig.tell(SetAccount("x", 2))
+    rig.tell(set_slots("x", 2))
 
     assert {grant.entry for grant in rig.serve()} >= {*entries} - {*withdrawn}
     assert (rig.core.backlog.total, rig.core.backlog.size, rig.pages) == (0, 0, {})
@@ -186,7 +185,7 @@ def test_asks_and_withdrawals_in_any_order_and_number_lose_no_task(sizes, random
 @given(st.sampled_from((0.001, 0.3, 20)), st.integers(1, 4000), randoms)
 def test_compaction_errs_only_against_us_and_by_little(gap, limit, random):
     sends, times, now = Sends(), [], 1e9
-    rate = [Window(limit, 86400)]
+    rate = [Limit(limit, 86400)]
     for _ in range(5500):
         now += random.expovariate(1 / gap)
         times.append(now)

@@ -9,7 +9,7 @@ import pytest
 from sluicegate.admission.explain import standing
 from sluicegate.admission.journal import WRITE_INTERVAL, Book, Charge
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
-from sluicegate.admission.messages import Recalled, Release, SetBudget, Used
+from sluicegate.admission.messages import Recalled, Release, Used
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.rebuild import (
@@ -19,9 +19,10 @@ from sluicegate.admission.rebuild import (
     rebuilt_admission,
     rebuilt_ledger,
 )
-from sluicegate.model.budgets import parse_budget, quarter_of
+from sluicegate.model.limits import parse_budget
+from sluicegate.model.periods import quarter_of
 from sluicegate.store.journal import Journal
-from tests.admission.rig import SMALL, Rig, names, set_plans
+from tests.admission.rig import SMALL, Rig, names, set_budget, set_plans
 
 
 def test_a_rebuilt_admission_counts_the_census_and_drops_its_old_pages():
@@ -174,7 +175,7 @@ def test_a_budget_counts_what_was_spent_before_it_was_set_or_under_another_perio
     rig, daily = Rig(), parse_budget("100 pages/day")
 
     def set_budgets(budget):
-        rig.tell(SetBudget("", budget, replace=True))
+        rig.tell(set_budget("", budget, replace=True))
         set_plans(rig.ledger, {"t": TenantTerms(budget=budget)})
 
     buy(rig, "before", 9, used=4)

@@ -1,7 +1,8 @@
 """Lost replies, a late ledger, slow submits and failing hooks."""
 
-from sluicegate.admission.explain import provider_status, standing
+from sluicegate.admission.explain import standing
 from sluicegate.admission.messages import Ask, Need, Outcome
+from sluicegate.admission.status import provider_status
 from tests.admission.rig import START, Rig, names
 
 
@@ -21,13 +22,13 @@ def test_a_late_ledger_holds_up_only_tasks_with_a_tenant():
     rig = Rig()
     held, free = rig.ask("held", tenant="t"), rig.ask("free")
     rig.core.decide(rig.now)
-    assert rig.core.awaiting_loan(rig.now) == [held, free]
+    assert rig.core.awaiting_loan() == [held, free]
 
     rig.core.ledger_is_late()
     rig.core.decide(rig.now)
 
     assert rig.core.holder(free)
-    assert rig.core.awaiting_loan(rig.now) == []
+    assert rig.core.awaiting_loan() == []
     assert standing(rig.core, held, rig.now).reason == "no_ledger"
     assert names(rig.grants()) == ["free", "held"]
 

@@ -7,20 +7,17 @@ import pytest
 from sluicegate.admission import tenant_budgets
 from sluicegate.admission.closures import is_closed
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
+from sluicegate.admission.limits import strictest
 from sluicegate.admission.messages import (
     POOL,
     Configure,
     Lane,
-    Limits,
     Need,
     Release,
-    SetRate,
     Used,
 )
-from sluicegate.admission.strictest import strictest_limits
-from sluicegate.model.budgets import parse_budget
-from sluicegate.model.units import parse_rate
-from tests.admission.rig import FILE, SMALL, START, Rig, names
+from sluicegate.model.limits import parse_budget, parse_rate
+from tests.admission.rig import FILE, SMALL, START, Rig, names, set_rate, settings
 
 HOUR = 3600
 
@@ -71,7 +68,7 @@ def test_a_new_budget_counts_the_work_under_way_and_a_correction_counts_once():
     rig.ask("running", cost=pages(8))
     [running] = rig.grants()
     rig.settle(running)
-    rig.tell(Configure(Limits(budget=parse_budget("10 pages/day")), FILE))
+    rig.tell(Configure(settings(budget=parse_budget("10 pages/day")), FILE))
     rig.ask_many("t", 3, cost=pages(3))
     assert rig.grants() == []
 
@@ -128,18 +125,18 @@ def test_a_pool_gives_the_least_busy_account_that_has_room_and_is_closed_when_al
 def test_the_strictest_file_holds_for_the_new_limits():
     day, month = parse_budget(["5 usd/day", "90 usd/month"])
     [looser] = parse_budget("9 usd/day")
-    one = Limits(parse_rate("5/s"), budget=(looser, month), pool=("a", "b"))
-    other = Limits(
+    one = settings(parse_rate("5/s"), budget=(looser, month), pool=("a", "b"))
+    other = settings(
         parse_rate("9 pages/s"), budget=(day,), pool=("b", "c"), account_budgets={"*": (day,)}
     )
     ledger = Ledger(LedgerState(files={"one": {"*": TenantTerms(budget=(day,))}}))
     ledger.configure({"t": TenantTerms(budget=(looser, month))}, [], [], "other")
 
-    strictest = strictest_limits([one, other])
+    merged = strictest([one, other])
 
-    assert strictest.rate == parse_rate(["5/s", "9 pages/s"])
-    assert (strictest.pool, strictest.account_budgets) == (("b",), {"*": (day,)})
-    assert set(strictest.budget) == set(ledger.terms("t").budget) == {day, month}
+    assert merged.limits["rate"][""] == parse_rate(["5/s", "9 pages/s"])
+    assert (merged.pool, merged.limits["budget"]["*"]) == (("b",), (day,))
+    assert set(merged.limits["budget"][""]) == set(ledger.terms("t").budget) == {day, month}
 
 
 def test_a_task_in_two_units_is_not_starved_by_tasks_in_each():
@@ -160,7 +157,7 @@ def test_a_task_in_two_units_is_not_starved_by_tasks_in_each():
 def test_a_task_that_a_new_limit_shuts_out_waits_and_lets_others_by(cost):
     rig = Rig()
     rig.ask("shut out", cost=cost)
-    rig.tell(SetRate(parse_rate("100 pages/min")))
+    rig.tell(set_rate(parse_rate("100 pages/min")))
     assert (rig.grants(), rig.refusals) == ([], [])
 
     rig.ask("small", cost=pages(1))
@@ -171,10 +168,10 @@ def test_a_task_that_a_new_limit_shuts_out_waits_and_lets_others_by(cost):
 
 def test_a_rate_set_at_run_time_leaves_the_windows_in_other_units():
     rig = Rig(["50/s", "100 pages/min"])
-    rig.tell(SetRate(parse_rate("5/s")))
+    rig.tell(set_rate(parse_rate("5/s")))
     rig.ask_many("t", 2, cost=pages(60))
 
     first, second = rig.serve()
 
     assert second.term.not_before >= first.term.not_before + 60
-    assert rig.core.limits.pace == parse_rate("5/s")
+    assert rig.core.limits.limits("", "rate") == parse_rate("5/s, 100 pages/min")

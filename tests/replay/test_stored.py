@@ -7,11 +7,11 @@ from decimal import Decimal
 
 import pytest
 
-from sluicegate.admission.explain import provider_status
 from sluicegate.admission.ledger import LEDGER, Ledger
 from sluicegate.admission.messages import POOL
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE
+from sluicegate.admission.status import provider_status
 from sluicegate.batch.state import open_state
 from sluicegate.store.addresses import read_token
 from sluicegate.store.blobs import read_result

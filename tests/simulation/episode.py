@@ -121,7 +121,7 @@ class Episode:
 
     def lend(self, provider, borrow):
         if self.random.random() < 0.02:
-            self.ledger = Ledger(LEDGER.unpack(LEDGER.pack(self.ledger.state)))
+            self.ledger = Ledger(LEDGER.unpack(LEDGER.pack(self.ledger.dump())))
             self._offered, self._recount = 0, None
         self.send(provider.call, "lent", borrow.version, self.ledger.lend(borrow))
         self._send_offers()

@@ -117,7 +117,7 @@ class Log:
             longest = max((w.seconds for rate in self.rate.during(0, at) for w in rate), default=0)
             rates = self.rate.during(at - longest - GRANT_AGE, at)
             if all(
-                any(index >= limit and at - times[index - limit] < span for limit, span, _ in rate)
+                any(index >= n and at - times[index - int(n)] < span for n, span, _ in rate)
                 for rate in rates
             ):
                 raise Violation("rate", f"{self.name} got more than {', '.join(map(str, rates))}")

@@ -1,37 +1,38 @@
 """Drives one admission as its workflow does, and keeps the model provider's log."""
 
 import math
-from collections import Counter
+from collections import Counter, namedtuple
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 
 from sluicegate.admission.backlog import Sizes
+from sluicegate.admission.fit import LOOKAHEAD
 from sluicegate.admission.journal import BATCH, Book
+from sluicegate.admission.limits import LimitsState
 from sluicegate.admission.messages import (
     POOL,
     Configure,
     Discard,
     Grant,
-    Limits,
     Need,
     Pause,
     Resume,
-    SetAccount,
-    SetRate,
     Withdraw,
 )
+from sluicegate.admission.meters import owners_of
 from sluicegate.admission.pages import rewrite
-from sluicegate.admission.picker import LOOKAHEAD
 from sluicegate.admission.provider import LONGEST_TERM, Admission
 from sluicegate.admission.state import STATE, AdmissionState
-from sluicegate.model.units import Window
-from tests.admission.rig import recounted
+from sluicegate.model.limits import parse_rate
+from tests.admission.rig import recounted, set_rate, set_slots, settings
 from tests.simulation.judge import Log, Violation
 from tests.simulation.usage import ACCOUNTS
 from tests.simulation.worker import LONGEST_JOB
 
-RATES = ((), (Window(2, 1),), (Window(10, 1),), (Window(5, 1), Window(12, 10)), (Window(3, 5),))
+RATES = ((), *map(parse_rate, ("2/s", "10/s", "5/s, 12/10s", "3/5s")))
+
+
+File = namedtuple("File", "rate concurrency accounts unknown_hold max_waiting")
 
 
 class Provider:
@@ -41,7 +42,8 @@ class Provider:
         bulk = self.random.choice((1_000_000, 1_000_000, 700))
         self.sizes = Sizes(between(1, 16), between(0, 6), between(1, 6), bulk)
         self.core = Admission(
-            AdmissionState(name, f"epoch-{name}", files={"the file": Limits()}), self.sizes
+            AdmissionState(name, f"epoch-{name}", limits=LimitsState({"the file": settings()})),
+            self.sizes,
         )
         self.book = Book()
         self.log = Log(name, ACCOUNTS)
@@ -55,7 +57,7 @@ class Provider:
         """Withdrawn from a backlog that was too full to note it. They keep their places."""
         self.last_use = 0
         self.paused_until = 0
-        self._file, self._rate, self._accounts = Limits(), None, {}
+        self._file, self._rate, self._accounts = None, None, {}
         self._stored = set()
         self._forget_what_was_sent()
         self.configure()
@@ -71,20 +73,20 @@ class Provider:
         accounts = {name: n for name in ("*", "a") if (n := limit()) is not None}
         cap = self.random.choice((None, limit()))
         most = self.random.choice((None, None, None, 30))
-        self._file = Limits(self.random.choice(RATES), cap, accounts, LONGEST_JOB + 1, most)
-        file = self._file
-        if usage := self.world.usage:
-            file = replace(file, rate=file.rate + self._weighted, **usage.limits(self.name))
-        self._change(Configure(file, "the file"))
+        self._file = File(self.random.choice(RATES), cap, accounts, LONGEST_JOB + 1, most)
+        self._change(self._configured())
+
+    def _configured(self):
+        file, usage = self._file, self.world.usage
+        file = file._replace(rate=file.rate + self._weighted)
+        return Configure(settings(*file, **(usage.limits(self.name) if usage else {})), "the file")
 
     @property
     def _weighted(self):
         return self.world.usage.rate(self.name) if self.world.usage else ()
 
     def add_late_budget(self):
-        limits = self.world.usage.limits(self.name)
-        file = replace(self._file, rate=self._file.rate + self._weighted, **limits)
-        self.receive(Configure(file, "the file"))
+        self.receive(self._configured())
 
     def override(self, least=0):
         self._rate = self.random.choice((None, None, *RATES))
@@ -92,7 +94,7 @@ class Provider:
         if self._weighted and not self._rate:
             self._rate = None  # no rate at all would lift the window in pages too
         rate = self._rate and self._rate + self._weighted
-        self._change(SetRate(rate, replace=True), SetAccount("b", self._accounts["b"]))
+        self._change(set_rate(rate, replace=True), set_slots("b", self._accounts["b"]))
 
     def _change(self, *messages):
         now, file = self.world.now, self._file
@@ -242,29 +244,30 @@ class Provider:
         return sum(cost.get(window.unit, 0) for cost in costs)
 
     def _held_back(self, lane, now):
-        state = self.core.state
-        return state.stops.blocking(lane, now) or state.retry_pace.blocks(lane, now)
+        """By the breaker, or by a gap that refusals have called for."""
+        fit = self.core.fit
+        owners = owners_of(lane.account, lane.handler)
+        slowed = (o for o in owners if fit.even_gap(o, now) or fit.found_rate(o, now))
+        gaps = (fit.gap_after(owner, now).until for owner in slowed)
+        return self.core.breaker.blocking(lane, now) or max(gaps, default=0) > now + LOOKAHEAD
 
     def _rate_has_room(self):
         now, rate = self.world.now, self.log.rate.value
         if len(self.tokens) >= 50:  # the breaker's bound on submits of unknown outcome
             return False
-        if (
-            now < self.core.state.even_until
-            and self.last_use + self.core.picker.gap(now) > now + LOOKAHEAD
+        if any(
+            w.seconds <= 1 and self.last_use + 1 / int(w.amount) > now + LOOKAHEAD for w in rate
         ):
             return False
-        if any(w.seconds <= 1 and self.last_use + 1 / w.limit > now + LOOKAHEAD for w in rate):
-            return False
         return all(
-            self.log.counted_since(now - w.seconds) + len(self.tokens) < w.limit for w in rate
+            self.log.counted_since(now - w.seconds) + len(self.tokens) < w.amount for w in rate
         )
 
     def check_empty(self):
         core, state = self.core, self.core.state
         held = {
             "grants": state.holders,
-            "job slots": core.holders.running_total or +core.holders.running,
+            "job slots": core.meters.running("") or core.meters.busy_accounts(),
             "tenant slots": +core.loans.using,
             "tickets": core.backlog.total or core.backlog.queues,
             "size": core.backlog.size,

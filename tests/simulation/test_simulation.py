@@ -1,10 +1,8 @@
 """The simulation passes, and names each promise whose mechanism is taken away."""
 
-import sys
-
 import pytest
 
-from sluicegate.admission import ledger, picker
+from sluicegate.admission import ledger
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.journal import Book
 from sluicegate.admission.limits import InForce
@@ -15,6 +13,7 @@ from sluicegate.admission.parking import Parking
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import Spending
+from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.store.job_record import Checkpoint, JobRecord, SubmitReport
 from sluicegate.workflows.task.actions import ending, polling
@@ -56,8 +55,16 @@ def _after_deciding(effect, decide=Admission.decide):
     return broken
 
 
-def _a_bit_more(self, account, limit=InForce.concurrency):
-    return limit(self, account) and limit(self, account) + 1
+def _one_more_at(owners, opens=Meters.opens):
+    def broken(self, rule, amount, at):
+        spare = rule.limit.span is None and rule.owner in owners
+        return opens(self, rule, amount - spare, at)
+
+    return broken
+
+
+def _only_tasks(self, account, handler, cost, sign, take=Meters.take_token):
+    take(self, account, handler, {"tasks": cost["tasks"]}, sign)
 
 
 def _count_at_grant_time(self, holder, at, now, spend=Holders.spend_token):
@@ -71,11 +78,6 @@ def _never_sent(cls, grant, heartbeat, *, sending):
 def _free_the_slot_too(m, hand_over=ending._hand_over):
     m.place.mail.append(Release(m.job.grant))
     hand_over(m)
-
-
-def _any_total(count, limit, exceeds=picker.exceeds):
-    """Only a provider's concurrency is asked about in `_picks`."""
-    return sys._getframe(1).f_code.co_name != "_picks" and exceeds(count, limit)
 
 
 def _without_reservations(self, tenant, terms, quarter):
@@ -107,8 +109,8 @@ def _twice_if_sent_twice(self, batch, add=Book.add):
 
 
 BREAKAGES = [
-    ("weighted window", Meters, "sent", lambda self, account, cost, at: None),
-    ("weighted window", Meters, "take_token", lambda self, account, cost, sign=1: None),
+    ("weighted window", Meters, "sent", lambda self, account, handler, cost, at: None),
+    ("weighted window", Meters, "take_token", _only_tasks),
     ("provider budget", Meters, "reserve", lambda self, account, quarter, cost, sign=1: None),
     ("tenant budget", TenantBudgets, "balances", _without_reservations),
     ("returned", JobRecord, "used", property(_unless_unknown)),
@@ -122,10 +124,10 @@ BREAKAGES = [
     ("idle capacity", ledger.Ledger, "_wake", lambda self, tenant: None),
     ("rate", Sends, "earliest", lambda self, rate, out, amount=1: 0),
     ("rate", Holders, "spend_token", _count_at_grant_time),
-    ("account concurrency", InForce, "concurrency", _a_bit_more),
-    ("provider concurrency", picker, "exceeds", _any_total),
+    ("account concurrency", Meters, "opens", _one_more_at(("a", "b"))),
+    ("provider concurrency", Meters, "opens", _one_more_at([""])),
     ("tenant quota", ledger, "_room", lambda use, quota: quota),
-    ("pause", Admission, "pause", lambda self, now: None),
+    ("pause", AdmissionState, "pause", lambda self, now: None),
     ("pause", Admission, "quiet_in", lambda self, now: 0),
     ("one job per task", Checkpoint, "report_for", classmethod(_never_sent)),
     ("concurrency", ending, "_hand_over", _free_the_slot_too),

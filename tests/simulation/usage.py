@@ -8,18 +8,20 @@ from decimal import Decimal
 from sluicegate.admission.cost import decode, purchase
 from sluicegate.admission.journal import names_in
 from sluicegate.admission.ledger import TenantTerms
+from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import POOL, Need
-from sluicegate.model.budgets import QUARTER, Budget
-from sluicegate.model.units import Window
+from sluicegate.model.limits import Limit, parse_rate
+from sluicegate.model.periods import QUARTER
+from sluicegate.model.reports import Source
 from sluicegate.store.journal import Journal
 from tests.simulation.judge import Violation
 
 HOUR = 3600
 ACCOUNTS = ("a", "b")
 SIZES = (1, 1, 2, 5, 12)
-AMPLE = Budget(Decimal(10**6), "month", "pages")
+AMPLE = Limit(Decimal(10**6), "month", "pages")
 """It never binds, and so shows at the end all that was counted."""
-LATE = Budget(Decimal(10**6), "week", "pages")
+LATE = Limit(Decimal(10**6), "week", "pages")
 """The same, but it is set in the middle of an episode, and must count what came before too."""
 
 
@@ -45,13 +47,13 @@ class Usage:
         self.budgets = {
             owner: choice((None, 40, 90)) for owner in (*providers, *accounts, *tenants)
         }
-        self.windows = {p: choice((None, Window(15, 2, "pages"))) for p in providers}
-        self.windows |= {a: choice((None, Window(2, 1), Window(12, 3, "pages"))) for a in accounts}
+        self.windows = {p: choice((None, Limit(Decimal(15), 2, "pages"))) for p in providers}
+        self.windows |= {a: choice((None, *parse_rate("2/s, 12 pages/3s"))) for a in accounts}
         self._waits = {tenant: choice(("fail", "wait")) for tenant in tenants}
 
     def _budgets_of(self, owner):
         most = self.budgets[owner]
-        hourly = (Budget(Decimal(most), "hour", "pages"),) if most else ()
+        hourly = (Limit(Decimal(most), "hour", "pages"),) if most else ()
         return (AMPLE, *self.late, *hourly)
 
     def rate(self, owner):
@@ -123,7 +125,7 @@ class Usage:
             return False
         largest = max(decode(e.ticket.cost).get(window.unit, 0) for e in waiting)
         account = None if owner == provider.name else owner[1]
-        return provider.in_window(window, account) + largest > window.limit
+        return provider.in_window(window, account) + largest > window.amount
 
     def judge(self):
         for grant, each in self.reservations.items():
@@ -154,8 +156,8 @@ class Usage:
         for name, provider in world.providers.items():
             for owner, account in ((name, ""), *(((name, a), a) for a in ACCOUNTS)):
                 for budget in (AMPLE, LATE):
-                    balance = provider.core.meters.balance(account, budget, world.now)
-                    balances.append((owner, balance.shown(overridden=False)))
+                    balance = provider.core.meters.balance(Rule(account, budget), world.now)
+                    balances.append((owner, balance.shown(Source())))
             for payer, _, amounts in Journal(provider.book, {}).spent(0, math.inf):
                 tenant, account, _ = names_in(payer)
                 for owner in (name, (name, account), tenant):
@@ -179,7 +181,7 @@ class Usage:
 def _judge_window(owner, window, requests):
     for last in requests:
         inside = (r for r in requests if 0 <= last.arrived - r.arrived < window.seconds)
-        if (amount := sum(r.cost.get(window.unit, 0) for r in inside)) > window.limit:
+        if (amount := sum(r.cost.get(window.unit, 0) for r in inside)) > window.amount:
             raise Violation("weighted window", f"{owner} got {amount} in a window of {window}")
 
 

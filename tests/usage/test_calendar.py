@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from sluicegate.model.budgets import period_of
+from sluicegate.model.periods import period_of
 from tests.tasks import all_succeed, waits_for
 from tests.usage.support import metered, read
 

@@ -14,7 +14,7 @@ from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission import journal as journal_module
 from sluicegate.admission.journal import Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
-from sluicegate.model.budgets import QUARTER, quarter_of
+from sluicegate.model.periods import QUARTER, quarter_of
 from sluicegate.store.journal import Journal, into_pages, read_book
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until

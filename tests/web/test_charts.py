@@ -1,6 +1,6 @@
 """What the server remembers of the status, and how that is drawn."""
 
-from sluicegate.admission.explain import provider_status
+from sluicegate.admission.status import provider_status
 from sluicegate.model.reports import DeploymentStatus
 from sluicegate.web.dashboard import charts, gauges
 from sluicegate.web.dashboard.monitor import KEPT, Monitor, Sample

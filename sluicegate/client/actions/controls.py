@@ -6,16 +6,15 @@ from typing import Self
 from pydantic import StrictBool, field_validator, model_validator
 
 from sluicegate.admission import messages
-from sluicegate.admission.limits import Rule
 from sluicegate.client import orders
 from sluicegate.client.actions.arguments import Count, Reason
 from sluicegate.client.actions.base import Actor, Control
-from sluicegate.model.budgets import Budgets
 from sluicegate.model.config import TenantLimits
 from sluicegate.model.errors import BadInput, ConfigError
+from sluicegate.model.limits import Budgets, Concurrency, Kind, Limit, Limits, Rate
 from sluicegate.model.records import Name
 from sluicegate.model.reports import Change
-from sluicegate.model.units import Duration, Rate
+from sluicegate.model.units import Duration
 from sluicegate.model.usage import TASKS
 
 MOST_PLANS = 10_000
@@ -58,36 +57,44 @@ class Resume(Control):
 
 
 class LimitRate(Control):
-    """Set a provider's rate."""
+    """Set the rates of a provider, or of one of its accounts."""
 
     name, path = "limit_rate", "limits/rate"
 
     provider: Name
     rate: Rate | None
     """Such as "5/s". Null returns to the file's value."""
+    account: Name | None = None
     replace: StrictBool = False
     """Remove the rates of other units or spans too."""
 
     async def apply(self, actor: Actor) -> list[Change]:
-        _check_units(actor, f"provider {self.provider}", self.rate, self.provider)
-        order = messages.SetRate(self.rate, actor.name, replace=self.replace)
-        return [await orders.tell(actor.client.deployment, self.provider, order)]
+        return await _set(actor, self.provider, self.account, "rate", self.rate, self.replace)
 
 
-class LimitAccount(Control):
-    """Set how many jobs an account runs at once."""
+class LimitConcurrency(Control):
+    """Set how much a provider, or one of its accounts, runs at once."""
+
+    name, path = "limit_concurrency", "limits/concurrency"
+
+    provider: Name
+    concurrency: Concurrency | None
+    """Such as 30 jobs, or "2000000 tokens". Null returns to the file's value."""
+    account: Name | None = None
+    replace: StrictBool = False
+    """Remove the limits in other units too."""
+
+    async def apply(self, actor: Actor) -> list[Change]:
+        limits = self.concurrency
+        return await _set(actor, self.provider, self.account, "concurrency", limits, self.replace)
+
+
+class LimitAccount(LimitConcurrency):
+    """Set how much an account runs at once."""
 
     name, path = "limit_account", "limits/account"
 
-    provider: Name
     account: Name
-    concurrency: Count | None
-    """Null returns to the file's value."""
-
-    async def apply(self, actor: Actor) -> list[Change]:
-        _check_account(actor, self.provider, self.account)
-        order = messages.SetAccount(self.account, self.concurrency, actor.name)
-        return [await orders.tell(actor.client.deployment, self.provider, order)]
 
 
 class LimitTenant(Control):
@@ -131,13 +138,7 @@ class LimitBudget(Control):
             return await orders.set_tenants(
                 deployment, terms, "operator", actor.name, keep_budgets=not self.replace
             )
-        if self.account:
-            _check_account(actor, self.provider, self.account)
-        _check_units(actor, f"provider {self.provider}", self.budget, self.provider)
-        order = messages.SetBudget(
-            self.account or "", self.budget, actor.name, replace=self.replace
-        )
-        return [await orders.tell(deployment, self.provider, order)]
+        return await _set(actor, self.provider, self.account, "budget", self.budget, self.replace)
 
 
 class SetTenants(Control):
@@ -161,21 +162,35 @@ class SetTenants(Control):
         removed = TenantLimits.model_validate(dict.fromkeys(TenantLimits.model_fields))
         plans = {name: plan or removed for name, plan in self.tenants.items()}
         budgets = {budget for plan in plans.values() for budget in plan.budget or ()}
-        _check_units(actor, "a tenant's plan", sorted(budgets), None)
+        _check_units(actor, "a tenant's plan", sorted(budgets, key=str), None)
         deployment = actor.client.deployment
         return await orders.set_tenants(deployment, plans, "plan", actor.name, replace=self.replace)
 
 
-CONTROLS = (Pause, Resume, LimitRate, LimitAccount, LimitTenant, LimitBudget, SetTenants)
+CONTROLS = (
+    Pause,
+    Resume,
+    LimitRate,
+    LimitConcurrency,
+    LimitAccount,
+    LimitTenant,
+    LimitBudget,
+    SetTenants,
+)
 
 
-def _check_account(actor: Actor, provider: str, account: str) -> None:
-    if provider in actor.client.config.providers and account != "*":
-        actor.client.catalog.check_account(provider, account)
+async def _set(
+    actor: Actor, provider: str, account: str | None, kind: Kind, new: Limits | None, replace: bool
+) -> list[Change]:
+    if account not in (None, "*") and provider in actor.client.config.providers:
+        actor.client.catalog.check_account(provider, account or "")
+    _check_units(actor, f"provider {provider}", new, provider)
+    order = messages.SetLimits(kind, account or "", new, actor.name, replace=replace)
+    return [await orders.tell(actor.client.deployment, provider, order)]
 
 
 def _check_units(
-    actor: Actor, whose: str, rules: Iterable[Rule] | None, provider: str | None
+    actor: Actor, whose: str, rules: Iterable[Limit] | None, provider: str | None
 ) -> None:
     """An operator's file may have no handlers, or ones that do not import here."""
     if not (rules := [rule for rule in rules or () if rule.unit != TASKS]):

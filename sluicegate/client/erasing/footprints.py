@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 
-from sluicegate.admission.state import Holder
+from sluicegate.admission.state import HOLDERS
 from sluicegate.client.connection import ask
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
@@ -162,9 +162,8 @@ async def _refuse_live_job(deployment: Deployment, task: Footprint) -> None:
     if job.unknown:
         raise _may_be_alive(task)
     # No history has its end, as when the task was terminated. Its slot is held while it lives.
-    holders = await ask(
-        deployment, deployment.admission(job.call.provider), "grants", kind=dict[str, Holder]
-    )
+    admission = deployment.admission(job.call.provider)
+    holders = HOLDERS.unpack(await ask(deployment, admission, "holders", kind=bytes))
     if any(holders[grant].job for grant in task.grants & holders.keys()):
         raise _may_be_alive(task)
 

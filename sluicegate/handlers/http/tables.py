@@ -25,8 +25,9 @@ from pydantic import (
 from sluicegate.handlers.bodies import MAX_REPLY_BYTES
 from sluicegate.handlers.http.templates import as_text, header_value, placeholders
 from sluicegate.model.config import Table
+from sluicegate.model.limits import Rate
 from sluicegate.model.records import Name
-from sluicegate.model.units import Duration, Rate
+from sluicegate.model.units import Duration
 from sluicegate.model.usage import NUMBER, GivenAmount, Unit, parse_amount
 
 BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})

@@ -22,7 +22,7 @@ Flag = Annotated[bool, Form()]
 
 _LIMITS: dict[Kind, type[Control]] = {
     "rate": controls.LimitRate,
-    "concurrency": controls.LimitAccount,
+    "concurrency": controls.LimitConcurrency,
     "quota": controls.LimitTenant,
     "budget": controls.LimitBudget,
 }
@@ -65,15 +65,10 @@ async def resume(page: OperatorPage, name: str, reason: Field = "") -> Response:
 
 
 def _owner(kind: Kind, provider: str = "", account: str = "", tenant: str = "") -> Owner:
-    kinds = {
-        (True, False, False): ("rate", "budget"),
-        (True, True, False): ("concurrency", "budget"),
-        (False, False, True): ("quota", "budget"),
-    }
-    if kind not in kinds.get((bool(provider), bool(account), bool(tenant)), ()):
-        raise BadInput(
-            "a provider has a rate, an account a concurrency, a tenant a quota, and each a budget"
-        )
+    if bool(tenant) == bool(provider) or (tenant and account) or (kind == "quota" and provider):
+        raise BadInput("a limit is of a provider, one of its accounts, or a tenant")
+    if tenant and kind not in ("quota", "budget"):
+        raise BadInput("a tenant has a quota and budgets")
     return Owner(provider or None, account or None, tenant or None)
 
 
@@ -81,8 +76,10 @@ def _owner(kind: Kind, provider: str = "", account: str = "", tenant: str = "") 
 async def limit_form(
     page: OperatorPage, kind: Kind, owner: Annotated[Owner, Depends(_owner)]
 ) -> Response:
-    present = [gauge for gauge in await _gauges(page, owner) if gauge.kind == kind]
-    typed = {"value": ", ".join(gauge.rule for gauge in present)}
+    present = [
+        gauge for gauge in await _gauges(page, owner) if gauge.kind == kind and gauge.can_change
+    ]
+    typed = {"value": ", ".join(gauge.rule for gauge in present if gauge.rule)}
     return page.render("limit.html", 200, kind=kind, owner=owner, present=present, typed=typed)
 
 
@@ -96,7 +93,7 @@ async def limit(
 ) -> Response:
     typed: dict[str, Any] = {role: name for role, name in asdict(owner).items() if name}
     typed[kind] = None if reset else value
-    if kind in ("rate", "budget"):  # The form shows them all, so one that is left out is to go.
+    if kind != "quota":  # The form shows them all, so one that is left out is to go.
         typed["replace"] = True
     form = partial(page.render, "limit.html", kind=kind, owner=owner, present=[])
     return await _carry_out(page, _LIMITS[kind], typed, page.url_of(owner), form)

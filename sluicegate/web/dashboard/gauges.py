@@ -6,7 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Literal
 
-from sluicegate.model.reports import AccountStatus, LimitUse, ProviderStatus, TenantStatus
+from sluicegate.model.reports import AccountStatus, LimitUse, ProviderStatus, Source, TenantStatus
 from sluicegate.model.usage import TASKS
 
 Kind = Literal["waiting", "concurrency", "quota", "rate", "budget"]
@@ -36,8 +36,19 @@ class Gauge:
     limit: Decimal | int | None = None
     rule: str = ""
     """The limit as it is written."""
-    overridden: bool = False
+    source: Source | None = None
     resets_at: datetime | None = None
+
+    @property
+    def origin(self) -> str:
+        """Where the limit comes from, unless that is the file."""
+        return "" if self.source is None or self.source.origin == "file" else str(self.source)
+
+    @property
+    def can_change(self) -> bool:
+        """What the provider itself limits is nobody's to change."""
+        own = self.source is None or self.source.origin not in ("provider", "refusals")
+        return own and self.kind != "waiting"
 
     @property
     def share(self) -> float:
@@ -47,12 +58,18 @@ class Gauge:
 def of_provider(provider: ProviderStatus) -> list[Gauge]:
     owner = Owner(provider.name)
     rates = (
-        Gauge(owner, "rate", _per(TASKS, w.rate), w.used, w.limit, w.rate, provider.rate_overridden)
+        Gauge(owner, "rate", _per(TASKS, w.rate), w.used, w.limit, w.rate, w.source)
         for w in provider.rate
     )
     return [
         Gauge(owner, "waiting", "Waiting", provider.waiting),
-        _slots(owner, "concurrency", provider.running, provider.concurrency, False),
+        _slots(
+            owner,
+            "concurrency",
+            provider.running,
+            provider.concurrency,
+            provider.concurrency_source,
+        ),
         *rates,
         *of_limits(owner, provider.limits),
     ]
@@ -60,7 +77,9 @@ def of_provider(provider: ProviderStatus) -> list[Gauge]:
 
 def of_account(provider: str, account: AccountStatus) -> list[Gauge]:
     owner = Owner(provider, account.name)
-    slots = _slots(owner, "concurrency", account.running, account.concurrency, account.overridden)
+    slots = _slots(
+        owner, "concurrency", account.running, account.concurrency, account.concurrency_source
+    )
     return [slots, *of_limits(owner, account.limits)]
 
 
@@ -68,7 +87,7 @@ def of_tenant(tenant: TenantStatus) -> list[Gauge]:
     owner = Owner(tenant=tenant.name)
     return [
         Gauge(owner, "waiting", "Waiting", tenant.waiting),
-        _slots(owner, "quota", tenant.active, tenant.quota, tenant.overridden),
+        _slots(owner, "quota", tenant.active, tenant.quota, tenant.quota_source),
         *of_limits(owner, tenant.limits),
     ]
 
@@ -87,9 +106,9 @@ def _share(used: Decimal | int, limit: Decimal | int) -> float:
     return float(used / limit) if limit else 1
 
 
-def _slots(owner: Owner, kind: Kind, used: int, limit: int | None, overridden: bool) -> Gauge:
+def _slots(owner: Owner, kind: Kind, used: int, limit: int | None, source: Source | None) -> Gauge:
     label = "Active tasks" if kind == "quota" else "Jobs running"
-    return Gauge(owner, kind, label, used, limit, "" if limit is None else str(limit), overridden)
+    return Gauge(owner, kind, label, used, limit, "" if limit is None else str(limit), source)
 
 
 def of_limits(owner: Owner, limits: Iterable[LimitUse]) -> list[Gauge]:
@@ -97,11 +116,11 @@ def of_limits(owner: Owner, limits: Iterable[LimitUse]) -> list[Gauge]:
         Gauge(
             owner,
             each.kind,
-            _per(each.unit, each.name) if each.kind == "rate" else _budget(each),
+            _label(each),
             each.used,
             each.limit,
-            each.name,
-            each.overridden,
+            each.name.removesuffix(" at once"),
+            each.source,
             each.resets_at,
         )
         for each in limits
@@ -114,5 +133,10 @@ def _per(unit: str, rate: str) -> str:
     return f"{'Submits' if unit == TASKS else unit.capitalize()} per {period}"
 
 
-def _budget(budget: LimitUse) -> str:
-    return f"Budget, {budget.unit} per {budget.name.rpartition('/')[2]}"
+def _label(limit: LimitUse) -> str:
+    if limit.kind == "concurrency":
+        return f"{limit.unit.capitalize()} at once"
+    if limit.kind == "budget":
+        return f"Budget, {limit.unit} per {limit.name.rpartition('/')[2]}"
+    stated = f", for {limit.source.by}" if limit.source.origin == "provider" else ""
+    return _per(limit.unit, limit.name) + stated

@@ -10,7 +10,7 @@ from fastapi.responses import RedirectResponse
 
 from sluicegate.model.errors import unknown_name
 from sluicegate.model.records import Status
-from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, TenantStatus
+from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, Source, TenantStatus
 from sluicegate.web.dashboard import gauges
 from sluicegate.web.dashboard.gauges import NEARLY, Gauge
 from sluicegate.web.dashboard.page import AnyPage, Page, PageRoute, StaffPage, rows
@@ -108,9 +108,12 @@ async def find_tenant(page: Page, status: DeploymentStatus, name: str) -> Tenant
     if (limits := await budgets_of(page, name)) is None:
         return None
     quota, weight = (listed["*"].quota, listed["*"].weight) if listed else (None, 1)
-    return TenantStatus(
-        name=name, quota=quota, weight=weight, overridden=False, active=0, limits=limits
-    )
+    usual = {
+        "quota": quota,
+        "weight": weight,
+        "quota_source": Source(origin="*") if quota else None,
+    }
+    return TenantStatus(name=name, overridden=False, active=0, limits=limits, **usual)
 
 
 async def budgets_of(page: Page, tenant: str) -> list[LimitUse] | None:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 
-from sluicegate.model.budgets import zone_of
 from sluicegate.model.cells import defused
+from sluicegate.model.periods import zone_of
 from sluicegate.model.reports import UsageKey, UsageReport, UsageRow, units_of
 from sluicegate.model.usage import TASKS, ZERO, Usage, format_amount, total
 from sluicegate.web.dashboard import gauges

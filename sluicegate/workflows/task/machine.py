@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sluicegate.admission.messages import Grant, Settle, Ticket
+from sluicegate.admission.messages import Grant, Outcome, Settle, Ticket
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.model.units import utc
@@ -156,6 +156,7 @@ class Machine:
         self.released = False
         self.unsendable = 0
         """How many times in a row the task has failed by its own fault, before it could send."""
+        self.refused: Outcome | None = None
         self.resends = self.polling_rounds = 0
         self.polls_end: float | None = None
         self.last_round = False

@@ -5,6 +5,7 @@ runs again, having seen more. Hence signals are only collected here, a ticket is
 and withdrawing frees no slot: only a grant that the task has in hand is ever given back.
 """
 
+from sluicegate.admission.fit import LOOKAHEAD
 from sluicegate.admission.messages import (
     Entry,
     Grant,
@@ -15,7 +16,6 @@ from sluicegate.admission.messages import (
     Ticket,
     Withdraw,
 )
-from sluicegate.admission.picker import LOOKAHEAD
 
 
 class Place:

@@ -10,7 +10,8 @@ from sluicegate.handlers import OcrRequest, VideoRequest
 from sluicegate.handlers.contract import Job
 from sluicegate.handlers.presets import PRESETS
 from sluicegate.model.errors import ConfigError, InvalidTask
-from sluicegate.model.units import parse_duration, parse_rate
+from sluicegate.model.limits import parse_rate
+from sluicegate.model.units import parse_duration
 from tests.handlers.stub import load, submit
 
 ROOT = Path(__file__).parents[3]

@@ -120,6 +120,9 @@ def _note_setback(m: Machine, settle: Settle) -> None:
         m.summary.error = TaskError(code=code, message=settle.reason)
     if settle.outcome is Outcome.UNUSED:
         return
+    m.refused = (
+        settle.outcome if settle.outcome in (Outcome.THROTTLED, Outcome.ACCOUNT_REJECTED) else None
+    )
     m.unsendable = m.unsendable + 1 if settle.outcome is Outcome.NOT_SENT else 0
     own_fault = m.unsendable or settle.outcome is Outcome.UNKNOWN
     m.carried.setbacks = max(m.carried.setbacks + 1, SUSPECT_AFTER if own_fault else 0)

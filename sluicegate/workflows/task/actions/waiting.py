@@ -190,7 +190,11 @@ def _entry(m: Machine, earlier: JobRecord | None) -> Entry:
     else:
         # One failure before sending may be chance, and must not queue behind the hopeless.
         excused = 1 if m.unsendable == 1 else 0
-        need = Need.RETRY if m.carried.setbacks - excused >= SUSPECT_AFTER else Need.SUBMIT
+        need = (
+            Need.RETRY
+            if m.refused or m.carried.setbacks - excused >= SUSPECT_AFTER
+            else Need.SUBMIT
+        )
     ticket = m.place.ticket
     if m.unsendable >= _TO_THE_BACK_AFTER:
         # At the back, or tasks that can never be sent would always stand before the others.

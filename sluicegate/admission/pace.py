@@ -1,0 +1,90 @@
+"""The gaps between an owner's requests, and what the provider's refusals reveal about them.
+
+A rate for each second is always spread over its second. Once a burst has been refused, any short
+rate is kept in even gaps. Refusals that go on show a limit that nobody has stated. The pace then
+drops to what was accepted, and rises again: slowly near that, and faster the longer all is well.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sluicegate.model.limits import Limit
+
+_SPREAD = 0.9
+"""Spacing a little closer than the limit lets a late send delay no other token."""
+_LONGEST_EVEN_WINDOW = 60
+_EVEN_FOR = 3600.0
+_CUT = 0.9
+_DOUBLES_IN = 30.0
+_FOUND_FOR = 300.0
+_LONGEST_ROUND = 60.0
+"""Refusals that are further apart than this show no pace."""
+_SHORTEST_ROUND = 0.1
+
+
+@dataclass
+class Round:
+    """The requests since the provider last began to refuse."""
+
+    after_grant: int = -1
+    first_start: float = 0
+    requests: float = 0
+    retry_accepted: bool = False
+    """A refused task has got through, so the pace was at fault and not the task."""
+
+
+@dataclass
+class Pace:
+    last_start: float = 0
+    """Of the latest grant that was used."""
+    last_calls: float = 1
+    even_until: float = 0
+    found: float = 0
+    """Requests a second, as refusals have shown it."""
+    found_at: float = 0
+    round: Round | None = None
+
+    def per_second(self, now: float) -> float:
+        """The pace that was found, as it has risen since. It is 0 if there is none."""
+        age = now - self.found_at
+        return self.found * (1 + (age / _DOUBLES_IN) ** 2) if age < _FOUND_FOR else 0
+
+    def is_idle(self, now: float) -> bool:
+        return now > max(self.even_until, self.last_start + _FOUND_FOR)
+
+    def sent(self, grant: int, start: float, calls: float) -> None:
+        if start >= self.last_start:
+            self.last_start, self.last_calls = start, calls
+        if (round := self.round) and grant > round.after_grant:
+            round.first_start = min(round.first_start or start, start)
+            round.requests += calls
+
+    def burst_refused(self, now: float) -> None:
+        self.even_until = now + _EVEN_FOR
+
+    def refused(self, grant: int, start: float, last_grant: int, now: float) -> None:
+        round = self.round
+        if round and grant <= round.after_grant:
+            return
+        if round and round.retry_accepted and now < round.first_start + _LONGEST_ROUND:
+            accepted = max(round.requests - 1, 1) / max(start - round.first_start, _SHORTEST_ROUND)
+            self.found, self.found_at = min(accepted, _CUT * self.per_second(now) or accepted), now
+        self.round = Round(last_grant)
+
+    def forget_found(self) -> None:
+        """Nothing waits, so what is sent from now on shows the demand and not the limit."""
+        self.found, self.round = 0, None
+
+
+def spread_gap(rate: Sequence[Limit]) -> float:
+    """The gap that spreads a rate for each second over its second."""
+    short = (limit for limit in rate if limit.seconds <= 1)
+    return max((_SPREAD * each.seconds / max(int(each.amount), 1) for each in short), default=0)
+
+
+def even_gap(rate: Sequence[Limit]) -> float:
+    """The gap at which a provider enforces its rate, if it allows no burst. 0 for a long window."""
+    shortest = min(rate, key=lambda limit: limit.seconds, default=None)
+    if shortest is None or shortest.seconds > _LONGEST_EVEN_WINDOW or not shortest.amount:
+        return 0
+    return shortest.seconds / float(shortest.amount)
