@@ -21,10 +21,10 @@ from benchmarks.core import Loop
 from sluicegate import Client
 from sluicegate.admission.explain import standing
 from sluicegate.admission.ledger import TenantTerms
-from sluicegate.admission.messages import Configure, Entry, Limits
+from sluicegate.admission.messages import Configure, Entry, ProviderSettings
 from sluicegate.admission.status import provider_status
 from sluicegate.model.config import Config
-from sluicegate.model.limits import parse_budget, parse_rate
+from sluicegate.model.limits import parse_budget, parse_concurrency, parse_rate
 from sluicegate.model.reports import DeploymentStatus, ProviderStatus, TenantStatus
 from sluicegate.web import Caller, create_app
 from sluicegate.web.dashboard.monitor import KEPT, STATUS_EVERY
@@ -49,7 +49,15 @@ def crowded_status() -> DeploymentStatus:
     loop = Loop()
     loop.load(WAITING, TENANTS)
     admission, ledger, now = loop.admission, loop.ledger, loop.now
-    admission.receive(Configure(Limits(parse_rate("5/s"), accounts={"main": 30}), "file"), now)
+    admission.receive(
+        Configure(
+            ProviderSettings(
+                {"rate": {"": parse_rate("5/s")}, "concurrency": {"main": parse_concurrency(30)}}
+            ),
+            "file",
+        ),
+        now,
+    )
     ledger.configure(
         {"*": TenantTerms(quota=100, budget=parse_budget("900/month"))}, (), (), "file"
     )

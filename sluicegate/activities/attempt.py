@@ -53,7 +53,7 @@ class Attempt:
         self._policy = policy
         self._order = order
         self._guard = guard
-        self._call = order.custody.call
+        self._call = order.job.call
         self._handler = calls.catalog.handlers[self._call.handler]
         self._unused = Settle(order.grant.id)
 
@@ -89,7 +89,7 @@ class Attempt:
         lane = self._order.grant.entry.lane
         wanted = self._order.any_account
         # A resend keeps its account, or it could pay twice. Only a retry's waits for the pool.
-        retried = self._call.purchase != self._order.custody.grant
+        retried = self._call.purchase != self._order.job.grant
         if not wanted or (lane.need is Need.RESEND and not retried):
             return
         if wanted not in (POOL, self._call.account):
@@ -184,7 +184,7 @@ class Attempt:
         # A reply of 2xx has probably bought a job, and a task can be looked up only a few times.
         findable = (
             outcome is Outcome.UNKNOWN
-            and self._order.custody.settled_by == "find"
+            and self._order.job.settled_by == "find"
             and self._order.grant.entry.lane.need is Need.SUBMIT
             and not isinstance(error, UnreadableJob)
         )

@@ -20,6 +20,7 @@ from sluicegate.store.slots import hand_over
 from sluicegate.store.tasks import read_life
 
 RPC_TIMEOUT = timedelta(seconds=10)
+_SIGN_OF_LIFE = 4.0
 _SLOW_AFTER = 4.0
 """Most submits are over by then, so lists need not hear that they were ever submitting."""
 
@@ -84,7 +85,7 @@ class Checkpoints:
     def __init__(self, deployment: Deployment, order: SubmitOrder) -> None:
         self._deployment = deployment
         self._order = order
-        self._task = deployment.task(order.custody.call.task_id, activity.info().workflow_run_id)
+        self._task = deployment.task(order.job.call.task_id, activity.info().workflow_run_id)
         self._latest: Checkpoint | None = None
         self._beat_without = False
 
@@ -108,6 +109,19 @@ class Checkpoints:
         with suppress(RPCError):
             await self._task.signal("slow", rpc_timeout=RPC_TIMEOUT)
 
+    async def show_life(self) -> None:
+        """Keep telling the task that its request is out. Cancel this once the submit is over.
+
+        It is for a submit whose activity may have timed out, so that heartbeats reach nobody.
+        """
+        while True:
+            await asyncio.sleep(_SIGN_OF_LIFE)
+            if self._latest:
+                with suppress(RPCError):
+                    await self._task.signal(
+                        "sending", self._order.grant.id, rpc_timeout=RPC_TIMEOUT
+                    )
+
     async def deliver(self, report: SubmitReport) -> None:
         """Give the report to whoever owns the job by now, however long Temporal is away.
 
@@ -116,11 +130,11 @@ class Checkpoints:
         await persistently("record the answer to a submit", partial(self._deliver, report))
 
     async def _deliver(self, report: SubmitReport) -> None:
-        deployment, job = self._deployment, self._order.custody
+        deployment, job = self._deployment, self._order.job
         with unless_missing():
             return await _this_activity(deployment).complete(report)
         with unless_missing():  # the activity has timed out, and the task waits a while for this
             return await self._task.signal("report", report)
         run = await describe(deployment.task(job.call.task_id))
         cancel = run is None or job_is_unwanted((await read_life(deployment, run)).status)
-        return await hand_over(deployment, HandOver(custody=job.after_end(report), cancel=cancel))
+        return await hand_over(deployment, HandOver(job=job.after_end(report), cancel=cancel))

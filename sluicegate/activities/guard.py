@@ -54,7 +54,7 @@ class Route:
         return max(self.margin, _PATIENCE if prompt else 0)
 
     def hold(self, lane: Lane, seconds: float) -> None:
-        """After a refusal, spare the provider the grants that such tasks have already been given."""
+        """After a refusal, spare the provider the grants that such tasks have already."""
         now = time.monotonic()
         self._held_until = {each: end for each, end in self._held_until.items() if end > now}
         self._held_until[lane] = now + min(seconds, LONGEST_TERM)
@@ -86,9 +86,9 @@ class Guard:
         self._order = order
         self._checkpoints = checkpoints
         self._marked = False
-        self._provider = order.custody.call.provider
+        self._provider = order.job.call.provider
         self._term = order.grant.term
-        self.lane = order.grant.entry.lane._replace(account=order.custody.call.account or "")
+        self.lane = order.grant.entry.lane._replace(account=order.job.call.account or "")
         self._clock = clock
         self._outbox = outbox
         self.route = route

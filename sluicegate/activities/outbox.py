@@ -51,7 +51,7 @@ _SIGNALS_FOR = 2.0
 _SLACK_HOLDS = 4.0
 """How long a worker believes that admission has slack. While it submits, it hears sooner."""
 _ROUTINE_INTERVAL = 5.0
-_LAST_WORDS = 1.0
+_SHUTDOWN_GRACE = 1.0
 """How long a stopping worker waits for its hints, and the grants that it passes on, to leave."""
 
 
@@ -123,10 +123,10 @@ class Outbox:
         self._stopping = True
 
     async def close(self) -> None:
-        await self._messages.close(_LAST_WORDS)
+        await self._messages.close(_SHUTDOWN_GRACE)
         await self._renewals.close(0)
         if self._passing_on:
-            await asyncio.wait(self._passing_on, timeout=_LAST_WORDS)
+            await asyncio.wait(self._passing_on, timeout=_SHUTDOWN_GRACE)
         for task in self._passing_on:
             task.cancel()
 

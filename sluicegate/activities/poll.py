@@ -29,7 +29,7 @@ from sluicegate.handlers.credentials import unmask
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
-from sluicegate.store.job_record import Call, Doubt, Ending, Tracking
+from sluicegate.store.job_record import Call, Ending, Misses, Tracking
 
 _CALL_TIMEOUT = 600.0
 _LASTING = 3
@@ -137,7 +137,7 @@ class Poll:
     def _believed(self, code: ErrorCode, message: str, patience: DurationLike) -> bool:
         """Count one more poll that says this, and tell whether they are now enough."""
         tracking, clock, seconds = self._tracking, self._calls.clock, parse_duration(patience)
-        doubt = tracking.doubts.setdefault(code, Doubt(since=clock.start_of_wait()))
+        doubt = tracking.doubts.setdefault(code, Misses(since=clock.start_of_wait()))
         doubt.polls += 1
         tracking.error, tracking.errors = self._calls.text(message), 0
         if doubt.polls == 1:

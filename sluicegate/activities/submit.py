@@ -39,7 +39,7 @@ class Submits:
 
     @activity.defn(name=SUBMIT_ACTIVITY)
     async def submit(self, order: SubmitOrder) -> SubmitReport:
-        call = order.custody.call
+        call = order.job.call
         if order.run != activity.info().workflow_run_id:
             return SubmitReport(settle=Settle(order.grant.id))
         checkpoints = Checkpoints(self._calls.deployment, order)
@@ -49,10 +49,14 @@ class Submits:
             self._outbox.tighten_clock(call.provider)
             # Cancellation stops a request that has not left, and never one that has.
             work = asyncio.create_task(self._carry_out(order, guard, route, checkpoints))
+            with suppress(asyncio.CancelledError):
+                await asyncio.shield(work)
+            guard.withdrawn.set()
+            showing_life = asyncio.create_task(checkpoints.show_life())
             while not work.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.shield(work)
-                guard.withdrawn.set()
+            showing_life.cancel()
         work.result()
         return activity.raise_complete_async()
 
@@ -65,7 +69,7 @@ class Submits:
             report = await attempt.run()
         finally:
             telling.cancel()
-        call, settle, ending = order.custody.call, report.settle, report.ending
+        call, settle, ending = order.job.call, report.settle, report.ending
         if ending and ending.error and attempt.misconfigured:
             self._outbox.observe(call, order.grant.id, Symptom.NEVER_SHOWN, ending.error.message)
         elif ending and not ending.error:
@@ -84,8 +88,8 @@ class Submits:
         self, order: SubmitOrder, report: SubmitReport, job: Tracking, checkpoints: Checkpoints
     ) -> None:
         polling = TrackOrder(
-            call=order.custody.call,
-            grant=order.custody.grant,
+            call=order.job.call,
+            grant=order.job.grant,
             settle=report.settle,
             tracking=job,
             deadline=order.deadline or math.inf,

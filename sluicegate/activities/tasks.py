@@ -42,7 +42,7 @@ class TaskActivities:
     async def check(self, order: CheckOrder) -> Verdict:
         verdict = await self._verdict(order)
         may_run = order.spec and not verdict.problem  # if only on a worker that has its handler
-        if may_run and order.opening and not order.vouched and await self._is_repeat():
+        if may_run and order.opening and not order.prechecked and await self._is_repeat():
             verdict.repeats = True
             return verdict
         if (plan := verdict.plan) is None:
@@ -74,12 +74,12 @@ class TaskActivities:
             return verdict
         if spec.handler in catalog.handlers:
             try:
-                verdict.plan = catalog.plan(spec, order.created, accepted=order.vouched)
+                verdict.plan = catalog.plan(spec, order.created, accepted=order.prechecked)
             except InvalidTask as error:
                 verdict.problem = self._calls.text(error)
             except Exception as error:  # a validator's own bug must not leave the task hanging
                 verdict.problem = self._calls.text(describe_error(error))
-        elif not order.vouched:
+        elif not order.prechecked:
             known = {*catalog.handlers, *(await self._deployment.directory()).handlers}
             if spec.handler not in known:
                 verdict.problem = unknown_name("handler", spec.handler, known)
@@ -87,7 +87,7 @@ class TaskActivities:
 
     @activity.defn(name="sluicegate.hand_over")
     async def hand_over(self, order: HandOver) -> None:
-        job = order.custody
+        job = order.job
         run = await describe_task(self._deployment, job.call.task_id)
         if progress := await read_progress(self._deployment, run):
             job.tracking = progress.tracking or job.tracking

@@ -223,7 +223,7 @@ class Tracker:
                 job_timeout=order.deadline - tracking.submitted,
                 tracking=tracking,
             )
-            await hand_over(deployment, HandOver(custody=job, cancel=True))
+            await hand_over(deployment, HandOver(job=job, cancel=True))
 
 
 def _status(tracking: Tracking) -> tuple[bool, bool]:

@@ -99,6 +99,7 @@ class Stop:
     passed: int = 0
     """How many other tasks of its scope have succeeded since, so that the scope is not at fault."""
     passed_at: float = 0
+    failed_at: float = 0
 
     @property
     def policy(self) -> Policy:
@@ -158,12 +159,15 @@ class Breaker:
     def is_probe(self, lane: Lane, grant: int) -> bool:
         return any(stop.probe == grant for stop in self._covering(lane))
 
-    def blamed_for(self, lane: Lane, now: float, *, busy: bool) -> list[Outcome]:
-        """The refusals that would be a suspect's own fault, since other tasks do not meet them."""
+    def blamed_for(self, lane: Lane, *, loaded: bool) -> list[Outcome]:
+        """The refusals that would be a suspect's own fault, since other tasks do not meet them.
+
+        `loaded` says that jobs are running, or that a limit is known to be near.
+        """
         blamed = []
         for stop in self._covering(lane):
             cause, _, _, only, suspects = stop.reach
-            idle = not busy and now >= stop.passed_at + _IDLE
+            idle = not loaded and stop.failed_at >= stop.passed_at + _IDLE
             if only and suspects and cause is Cause.KEY_REFUSED and stop.passed:
                 blamed.append(Outcome.ACCOUNT_REJECTED)
             if (
@@ -285,7 +289,7 @@ def _wide(cause: Cause, lane: Lane) -> Reach:
 
 def _extend(stop: Stop, grant: int, settle: Settle, now: float) -> None:
     """Count a failure. Those of one burst lengthen the wait only once."""
-    stop.reason = clipped(settle.reason)
+    stop.reason, stop.failed_at = clipped(settle.reason), now
     if settle.grant not in stop.failures and len(stop.failures) < TRIP_AFTER:
         stop.failures.append(settle.grant)
     wait, longest = min(settle.retry_after or 0, _LONGEST_RETRY_AFTER), stop.policy.longest_wait

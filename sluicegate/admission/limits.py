@@ -117,7 +117,7 @@ class InForce:
         return slots_in(rule.limit for rule in self.alike(owner))
 
     def alike(self, owner: str) -> list[Rule]:
-        """The limits that hold up all single calls alike: slots, and the provider's request rate."""
+        """The limits that hold up all single calls alike: slots, and a provider's request rate."""
         if (rules := self._alike.get(owner)) is None:
             kinds = ("concurrency",) if owner else ("concurrency", "rate")
             tasks = (rule for rule in self.of(owner) if rule.limit.unit == TASKS)
@@ -184,7 +184,7 @@ def strictest(files: Collection[ProviderSettings]) -> ProviderSettings:
 
 
 def by_name(tables: Collection[Mapping[str, T]], choose: Callable[[list[T]], T]) -> dict[str, T]:
-    """Choose among the tables' values for each name. A table that lacks a name gives its default."""
+    """Choose among the tables' values for each name. One that lacks a name gives its default."""
 
     def values(name: str) -> list[T]:
         keys = ((table, DEFAULTS if name and name not in table else name) for table in tables)

@@ -26,11 +26,10 @@ _SHORTEST_ROUND = 0.1
 class Round:
     """The requests since the provider last began to refuse."""
 
-    after_grant: int = -1
+    began: float
+    after_grant: int
     first_start: float = 0
     requests: float = 0
-    retry_accepted: bool = False
-    """A refused task has got through, so the pace was at fault and not the task."""
 
 
 @dataclass
@@ -43,6 +42,8 @@ class Pace:
     """Requests a second, as refusals have shown it."""
     found_at: float = 0
     round: Round | None = None
+    retry_accepted_at: float = 0
+    """When a refused task last got through, which shows that a limit was at fault."""
 
     def per_second(self, now: float) -> float:
         """The pace that was found, as it has risen since. It is 0 if there is none."""
@@ -51,6 +52,9 @@ class Pace:
 
     def is_idle(self, now: float) -> bool:
         return now > max(self.even_until, self.last_start + _FOUND_FOR)
+
+    def has_met_limit(self, now: float) -> bool:
+        return now < self.retry_accepted_at + _EVEN_FOR
 
     def sent(self, grant: int, start: float, calls: float) -> None:
         if start >= self.last_start:
@@ -66,10 +70,14 @@ class Pace:
         round = self.round
         if round and grant <= round.after_grant:
             return
-        if round and round.retry_accepted and now < round.first_start + _LONGEST_ROUND:
+        if (
+            round
+            and self.retry_accepted_at >= round.began
+            and now < round.first_start + _LONGEST_ROUND
+        ):
             accepted = max(round.requests - 1, 1) / max(start - round.first_start, _SHORTEST_ROUND)
             self.found, self.found_at = min(accepted, _CUT * self.per_second(now) or accepted), now
-        self.round = Round(last_grant)
+        self.round = Round(now, last_grant)
 
     def forget_found(self) -> None:
         """Nothing waits, so what is sent from now on shows the demand and not the limit."""

@@ -11,33 +11,38 @@ from sluicegate.admission.limits import DEFAULTS
 from sluicegate.admission.spending import key_of
 from sluicegate.admission.terms import NO_LAYERS, UNSET, Layers
 
-MOST_BYTES = 1_150_000
-_DIGEST_BYTES = 11
+MOST_BYTES = 1_050_000
+_DIGEST_BYTES = 10
+_DIGEST_LENGTH = len(key_of("", ""))
 _DIGEST = "\t"
 """Begins a key that is a digest. Names are printable, so none has a tab."""
 
-Groups = list[tuple[Layers, list[str]]]
+Groups = list[tuple[Layers, list[str], str]]
+"""Terms, with the names of those who have them, and the digests of the others run together."""
 
 
 def grouped(layers: Mapping[str, Layers]) -> Groups:
-    groups: defaultdict[Layers, list[str]] = defaultdict(list)
+    groups: defaultdict[Layers, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for key, each in layers.items():
-        groups[each].append(key)
-    return list(groups.items())
+        groups[each][key[0] == _DIGEST].append(key.removeprefix(_DIGEST))
+    return [(each, names, "".join(digests)) for each, (names, digests) in groups.items()]
 
 
 class Plans:
     def __init__(self, carried: Groups) -> None:
         self._layers: dict[str, Layers] = {}
-        for layers, keys in carried:
+        self._uses: Counter[Layers] = Counter()
+        for layers, names, digests in carried:
+            starts = range(0, len(digests), _DIGEST_LENGTH)
+            keys = [*names, *(_DIGEST + digests[n : n + _DIGEST_LENGTH] for n in starts)]
             self._layers |= dict.fromkeys(keys, layers)
-        self._uses = Counter({layers: len(keys) for layers, keys in carried})
+            self._uses[layers] = len(keys)
         self.names = {key: None for key in self._layers if key[0] != _DIGEST}
         """Of the tenants that are known by name."""
         self._size = self._least_size = sum(map(_size_of_terms, self._uses))
-        digests = _DIGEST_BYTES * (len(self._layers) - len(self.names))
-        self._size += digests + sum(map(_size_of_name, self.names))
-        self._least_size += digests + sum(_least_size(n, self._layers[n]) for n in self.names)
+        unnamed = _DIGEST_BYTES * (len(self._layers) - len(self.names))
+        self._size += unnamed + sum(map(_size_of_name, self.names))
+        self._least_size += unnamed + sum(_least_size(n, self._layers[n]) for n in self.names)
 
     def dump(self) -> Groups:
         return grouped(self._layers)

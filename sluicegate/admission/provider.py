@@ -482,7 +482,8 @@ class Admission:
         if self.breaker.stops:
             probe = self.breaker.is_probe(lane, holder.number)
             busy = self.meters.running(lane.account) > self.holders.attempts
-            blamed = self.breaker.blamed_for(lane, start, busy=busy)
+            limited = self.state.paces.get(lane.account, Pace()).has_met_limit(start)
+            blamed = self.breaker.blamed_for(lane, loaded=busy or limited)
         owners = owners_of(lane.account, lane.handler)
         gaps = {owner: gap for owner in owners if (gap := self.fit.even_gap(owner, start))}
         self._notify(
@@ -506,8 +507,8 @@ class Admission:
             self._slow_down(holder, now)
         elif settle.outcome is Outcome.ANSWERED:
             state.answering = state.answering.after(settle.seconds, now)
-            if lane.need is Need.RETRY and (pace := state.paces.get(lane.account)) and pace.round:
-                pace.round.retry_accepted = True
+            if lane.need is Need.RETRY and (pace := state.paces.get(lane.account)):
+                pace.retry_accepted_at = now
         self.breaker.settled(lane, holder.number, settle, state.grants, now)
         self.holders.forget_if_done(settle.grant, holder)
 

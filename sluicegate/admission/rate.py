@@ -56,10 +56,11 @@ class Sends:
 
     def take_back(self, at: float, amount: Decimal) -> None:
         """Lessen what arrived at this time. A merge may have moved that to a later entry."""
-        if (index := bisect_left(self.times, at)) < len(self.times):
-            back = min(amount, self.totals[index] - self._total(index))
-            for later in range(index, len(self.totals)):
-                self.totals[later] -= back
+        if (first := bisect_left(self.times, at)) == len(self.times):
+            return
+        least = self._total(first)
+        back = min(amount, self._total(bisect_right(self.times, self.times[first])) - least)
+        self.totals[first:] = [max(least, total - back) for total in self.totals[first:]]
 
     def earliest(self, rate: Limit, out: int | Decimal, amount: int | Decimal = 1) -> float:
         """When `amount` is free, with `out` unreported. Infinity if a report must come first."""

@@ -72,7 +72,7 @@ async def resolve(
             job.resolved = correctable
         if report and not report.ending:
             # The task may have to wait for its tenant's quota, and the slot must not lapse.
-            await hand_over(deployment, HandOver(custody=job, cancel=False))
+            await hand_over(deployment, HandOver(job=job, cancel=False))
         if run.close_time is None:
             with unless_missing():
                 await deployment.task(id, run.run_id).terminate(reason="It was resolved again.")

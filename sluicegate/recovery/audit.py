@@ -85,7 +85,7 @@ class Audit:
     async def _lost_a_page(
         self, provider: str, run: WorkflowExecutionDescription, holders: dict[str, Holder]
     ) -> bool:
-        """Whether some holders' tickets could not be read. If they are gone, admission is rebuilt."""
+        """Whether some holders' tickets could not be read. Their loss has admission rebuilt."""
         if not (nameless := {grant for grant, holder in holders.items() if holder.page}):
             return False
         # A page is discarded when its last holder ends, which may have been a moment ago.

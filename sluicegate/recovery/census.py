@@ -72,7 +72,7 @@ class _Counter:
 
     async def count_job_workflow(self, run: WorkflowExecutionDescription) -> None:
         if run.status != WorkflowExecutionStatus.COMPLETED:
-            job = (await read_hand_over(self._deployment, run)).custody
+            job = (await read_hand_over(self._deployment, run)).job
             if job.call.provider == self._provider:
                 self.census.hold(job.grant, _entry(job, created=0), job=True, tenant=False)
 

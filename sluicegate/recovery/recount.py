@@ -59,7 +59,7 @@ async def outlived(deployment: Deployment, book: Book, listed: Container[str]) -
     for grant, (charge, _) in book.estimates.items():
         if grant in listed or (watcher := await describe(deployment.job(grant))) is None:
             continue
-        job = (await read_hand_over(deployment, watcher)).custody
+        job = (await read_hand_over(deployment, watcher)).job
         if used := job.used:
             bought[grant] = Bought(charge.quarter, charge._replace(cost=encode(used.amounts)), True)
         # One that has ended with no word has left it to its task, unless that was deleted.

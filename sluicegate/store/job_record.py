@@ -90,7 +90,7 @@ class Call(BaseModel):
         return Used(self.purchase, usage) if self.purchase else None
 
 
-class Doubt(BaseModel):
+class Misses(BaseModel):
     """Polls that have missed a job or its result."""
 
     since: float
@@ -117,7 +117,7 @@ class Tracking(BaseModel):
     cancel: Literal["wanted", "asked"] | None = None
     polls: int = 0
     warning: str | None = None
-    doubts: dict[str, Doubt] = {}
+    doubts: dict[str, Misses] = {}
     """By the error code that the task fails with if they last."""
     finished: bool = False
     """The provider has said that the job is done, though its result is still to be had."""

@@ -82,7 +82,7 @@ async def trace_job(deployment: Deployment, run: WorkflowExecutionDescription) -
         trace = await before_reset(deployment, run) or trace
     job = trace.job
     if job and not job.ending and (watcher := await describe(deployment.job(job.grant))):
-        latest = (await read_hand_over(deployment, watcher)).custody
+        latest = (await read_hand_over(deployment, watcher)).job
         # Once a person has corrected the job's id, its job workflow has the wrong one.
         if job.same_as(latest):
             job.tracking, job.ending = latest.tracking or job.tracking, latest.ending
@@ -94,10 +94,10 @@ async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescr
     handle = deployment.handle(watcher)
     order: HandOver = (await deployment.input(handle, HandOver))[0]
     if watcher.status == WorkflowExecutionStatus.COMPLETED:
-        order.custody = JobRecord.model_validate(await read_outcome(deployment, handle))
+        order.job = JobRecord.model_validate(await read_outcome(deployment, handle))
     elif shown := await shown_job(watcher):
         # A memo has no result, so a job that has just ended is polled once more.
-        order.custody.tracking = shown.tracking
+        order.job.tracking = shown.tracking
     return order
 
 
@@ -201,8 +201,8 @@ class _Scan:
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
                 [order] = await decode(about.input.payloads, SubmitOrder)
                 self._submits[event.event_id] = self._last_order = order
-                trace.job = order.custody
-                trace.providers.add(order.custody.call.provider)
+                trace.job = order.job
+                trace.providers.add(order.job.call.provider)
                 trace.received.add(order.grant.id)
                 trace.sent.add(order.grant.id)
             case "activity_task_scheduled" if about.activity_type.name == TRACK_ACTIVITY:
@@ -271,7 +271,7 @@ class _Scan:
             trace.job = trace.job.after(report)
         elif trace.job is None and self._last_order and (report.tracking or report.ending):
             # It came late, and outweighs a look-up that found nothing.
-            trace.job = self._last_order.custody.after(report)
+            trace.job = self._last_order.job.after(report)
 
     def _polled(self, report: PollReport) -> None:
         if job := self._trace.job:

@@ -34,7 +34,7 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
         carried.account = trace.carried.account
     carried.key_in_doubt = trace.carried.key_in_doubt and job is None
     if job:
-        await keep_watching(deployment, job.grant, HandOver(custody=job, cancel=False))
+        await keep_watching(deployment, job.grant, HandOver(job=job, cancel=False))
     if job and (tracking := job.tracking):
         # Its job workflow may have cancelled it already, but the new life must not.
         tracking.cancel = None if life.status is Status.SUBMIT_UNKNOWN else "asked"

@@ -7,9 +7,9 @@ Times are seconds since 1970 on the Temporal server's clock.
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import POOL, Entry, Grant, Settle
@@ -25,6 +25,10 @@ BY_TENANT = "by its tenant"
 """The argument of a task's signals `pause` and `resume` when a tenant's view sends them."""
 NOT_WAITING = "NotWaiting"
 """The type of the error with which a task refuses a `Change`."""
+
+
+_StoredJob = Annotated[JobRecord, Field(validation_alias=AliasChoices("job", "custody"))]
+"""The orders of ended tasks are still read, and formats 1 and 2 have the second name."""
 
 
 class Plan(BaseModel):
@@ -65,7 +69,7 @@ class Plan(BaseModel):
 class CheckOrder(BaseModel):
     spec: TaskSpec | None
     created: datetime
-    vouched: bool
+    prechecked: bool
     """A client that knows the handler has checked the task already."""
     entry: Entry | None = None
     """To put in line if the task passes, which saves it a step of its own."""
@@ -120,7 +124,7 @@ class Change(BaseModel):
 
 
 class SubmitOrder(BaseModel):
-    custody: JobRecord
+    job: _StoredJob
     grant: Grant
     params: Any
     submit_timeout: float
@@ -159,7 +163,7 @@ class TrackOrder(BaseModel):
 class HandOver(BaseModel):
     """Gives a job that outlives its task to a job workflow."""
 
-    custody: JobRecord
+    job: _StoredJob
     cancel: bool
     """Stop the job if possible. Not for a job whose result is still wanted."""
     replace: bool = False

@@ -86,7 +86,7 @@ async def keep_watching(deployment: Deployment, grant: str, order: HandOver | No
         return False
     if watcher:
         order = await read_hand_over(deployment, watcher)
-    if order is None or order.custody.ending:
+    if order is None or order.job.ending:
         return False
     await hand_over(deployment, order)
     return True
@@ -94,7 +94,7 @@ async def keep_watching(deployment: Deployment, grant: str, order: HandOver | No
 
 async def hand_over(deployment: Deployment, order: HandOver) -> None:
     """Start the job workflow, or tell the running one what is now known."""
-    job = order.custody
+    job = order.job
     start = partial(
         deployment.temporal.start_workflow,
         JOB_WORKFLOW,
@@ -144,7 +144,7 @@ async def _left_behind(
     used: Used | None = None,
 ) -> list[Message]:
     """Free all that a grant holds for a task that is gone, but for the slot of a live job."""
-    order = HandOver(custody=job, cancel=cancel) if job else None
+    order = HandOver(job=job, cancel=cancel) if job else None
     free_job = holder.job and not await keep_watching(deployment, grant, order)
     messages: list[Message] = [Settle(grant, sent=sent)] if holder.attempt else []
     if free_job or holder.tenant or holder.reserved:

@@ -83,7 +83,7 @@ async def _replace(
 async def _restart_job(deployment: Deployment, run: WorkflowExecutionDescription) -> None:
     """Should this be cut short, the audit starts the job workflow again as it would any other."""
     order = await read_hand_over(deployment, run)
-    job = order.custody
+    job = order.job
     if progress := await read_progress(deployment, run):
         job.tracking = progress.tracking or job.tracking
     job.unknown_hold = max(0, job.unknown_hold - (time.time() - run.start_time.timestamp()))

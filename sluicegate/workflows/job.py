@@ -17,7 +17,7 @@ from sluicegate.workflows.common import uninterrupted, wait_until
 class JobWorkflow:
     @workflow.init
     def __init__(self, order: HandOver) -> None:
-        self._job = order.custody
+        self._job = order.job
         self._cancel = order.cancel
         self._dismissed = False
         self._callbacks: list[Callback] = []
@@ -31,8 +31,8 @@ class JobWorkflow:
     def learn(self, order: HandOver) -> None:
         """A submit's answer has come late, or somebody has resolved the task."""
         if self._job.unknown:
-            hold = min(self._job.unknown_hold, order.custody.unknown_hold)
-            self._job = order.custody.model_copy(update={"unknown_hold": hold})
+            hold = min(self._job.unknown_hold, order.job.unknown_hold)
+            self._job = order.job.model_copy(update={"unknown_hold": hold})
             self._cancel = order.cancel
 
     @workflow.signal(description="Free the slot now: there is no job, or its task has it again.")

@@ -12,16 +12,18 @@ from sluicegate.admission import meters, tenant_budgets
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.breaker import MOST_STOPS
 from sluicegate.admission.cost import encode
-from sluicegate.admission.journal import Charge
-from sluicegate.admission.ledger import LEDGER, TenantTerms
+from sluicegate.admission.journal import BOOK, Charge
+from sluicegate.admission.ledger import LEDGER, Ledger, TenantTerms
 from sluicegate.admission.messages import (
     Configure,
     Entry,
     Lane,
     Outcome,
     Pause,
+    Release,
     Resume,
     Room,
+    Settle,
     Ticket,
 )
 from sluicegate.admission.pages import Rewrite, rewrite
@@ -29,8 +31,9 @@ from sluicegate.admission.payload import UNCORRECTED_BYTES
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import Calendar, key_of
 from sluicegate.admission.state import Recent
+from sluicegate.admission.terms import Layers
 from sluicegate.model.limits import Limit, parse_budget
-from tests.admission.rig import FILE, START, Rig, set_plans, set_slots, settings
+from tests.admission.rig import FILE, START, Rig, set_slots, settings
 
 PAYLOAD = 2 * 2**20 - 150  # less what encryption adds
 PRINTABLE = string.digits + string.ascii_letters + string.punctuation
@@ -145,14 +148,48 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
     assert rig.refusals == []
 
 
-def test_a_ledger_with_all_the_plans_and_counts_that_it_takes_fits():
-    random, rig = Random(0), Rig()
-    plan = TenantTerms(5, budget=parse_budget("50 pages/month"))
-    set_plans(rig.ledger, {noise(random, 100): plan for _ in range(900_000 // 124)})
-    fill(rig.ledger.state.budgets.spending, random, tenant_budgets.MOST_COUNTS)
-    rig.ledger.begin_recount(rig.now)
+def test_40_000_jobs_run_at_once_beside_a_backlog_and_their_tickets_can_be_had():
+    random, rig = Random(0), Rig(concurrency=40_000)
+    tenants = [an_id(random) for _ in range(1000)]
+    running = {}
+    for n in range(50_000):
+        rig.ask(an_id(random), random.choice(tenants), "main", cost="pages=7,tasks=1")
+        if n % 500 == 499:
+            rig.now += 10
+            for grant in rig.grants():
+                rig.tell(Settle(grant.id, Outcome.ANSWERED, sent=True, at=rig.now))
+                running[grant.id] = grant.entry
 
-    assert len(LEDGER.pack(rig.ledger.dump())) < PAYLOAD * 0.9
+    assert rig.carry_over() < PAYLOAD
+    assert len(BOOK.pack(rig.book)) < PAYLOAD
+    assert (len(running), rig.core.backlog.total, rig.refusals) == (40_000, 10_000, [])
+    holders = rig.core.state.holders
+    assert {g: rig.pages[h.page][g] if h.page else h.entry for g, h in holders.items()} == running
+    rig.tell(Pause(), *map(Release, running))
+    rig.grants()
+    assert not [page for page in rig.pages if "holders" in page]
+    assert (rig.core.backlog.lent, rig.ledger.state.tenants) == (0, {})
+
+
+def test_a_ledger_with_100_000_plans_and_all_the_counts_that_it_takes_fits():
+    random, rig = Random(0), Rig()
+    plans = [Layers(TenantTerms(n, budget=parse_budget(f"{n} pages/month"))) for n in range(1, 9)]
+    tenants = {noise(random, 100): random.choice(plans) for _ in range(100_000)}
+    assert rig.ledger.plans.has_room(tenants, only=False)
+    rig.ledger.set_layers(tenants)
+    fill(rig.ledger.state.budgets.spending, random, tenant_budgets.MOST_COUNTS)
+
+    packed = LEDGER.pack(rig.ledger.dump())
+
+    ledger = Ledger(LEDGER.unpack(packed))
+    assert len(packed) < PAYLOAD * 0.95
+    assert all(ledger.terms(name) == layers.plan for name, layers in tenants.items())
+    assert not ledger.plans.has_room(
+        {noise(random, 20): plans[0] for _ in range(10_000)}, only=False
+    )
+    kept, other, *_ = tenants
+    assert ledger.set_layers({kept: tenants[kept]}, only=True) == 99_999
+    assert (ledger.terms(kept), ledger.terms(other)) == (tenants[kept].plan, TenantTerms())
 
 
 def test_refilling_lanes_from_pages_does_not_pass_the_bound():

@@ -3,6 +3,7 @@
 import pytest
 
 from sluicegate.admission.messages import Ask, Need, Outcome, Resume
+from sluicegate.admission.status import provider_status
 from tests.admission.rig import START, Rig, names
 
 
@@ -29,11 +30,11 @@ def tripped(outcome=Outcome.UNREACHABLE):
     return rig
 
 
-def test_a_throttle_holds_the_provider_for_retry_after_and_the_task_keeps_its_place():
+def test_a_throttle_holds_for_retry_after_and_the_task_keeps_its_place():
     rig = Rig(concurrency=1)
     rig.ask("throttled")
-    rig.ask("other", account="x", handler="g")
-    fail(rig, *rig.grants(), Outcome.THROTTLED, retry_after=30)
+    rig.ask("other")
+    fail(rig, *rig.grants(), Outcome.THROTTLED, Need.RETRY, retry_after=30)
     rig.carry_over()
 
     grants = rig.serve()
@@ -140,7 +141,7 @@ def test_a_task_that_can_never_be_sent_does_not_trip_the_breaker():
     for _ in range(10):
         fail(rig, *rig.grants(), Outcome.UNREACHABLE, Need.RETRY)
 
-    assert rig.core.breaker.stops == {}
+    assert provider_status(rig.core, rig.now).stops == []
 
 
 def test_tasks_that_can_never_be_sent_do_not_keep_the_breaker_shut():

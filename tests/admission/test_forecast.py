@@ -111,7 +111,7 @@ def test_a_steady_flow_looks_steady_after_old_sends_were_merged():
     sends = Sends()
     for n in range(5 * 3000):
         sends.add(START + n / 5 + 0.1)
-        sends.compact((), START + n / 5 + 0.1)
+        sends.compact(0, START + n / 5 + 0.1)
 
     minutes = sends.histogram(START + 3000, width=60, bins=60)
 

@@ -22,6 +22,7 @@ from sluicegate.admission.messages import (
     Withdraw,
 )
 from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.admission.status import provider_status
 from sluicegate.admission.terms import Layers
 from sluicegate.model.limits import parse_budget, parse_rate
 from tests.admission.rig import (
@@ -406,3 +407,84 @@ def test_reports_may_come_late_only_if_nothing_would_idle_for_it(limits, slack):
     rig.grants()
 
     assert rig.core.slack(rig.now) == slack
+
+
+def test_units_are_held_at_once_and_a_large_task_is_not_starved_by_small_ones():
+    rig = Rig(concurrency=[30, "100 tokens"])
+    rig.ask_many("small", 2, tenant="a", cost="tasks=1,tokens=40")
+    running = rig.grants()
+    large = rig.ask("large", "b", handler="g", cost="tasks=1,tokens=90")
+    rig.ask("later", "c", cost="tasks=1,tokens=10")
+    rig.ask("too large", cost="tasks=1,tokens=101")
+    rig.finish(running[0])
+    rig.carry_over()
+
+    assert rig.grants() == []
+    assert standing(rig.core, large, rig.now).message == "provider acme runs 40 of 100 tokens"
+    assert "never fit the 100 tokens at once" in rig.refusals[0].reason
+    rig.finish(running[1])
+    assert names(rig.grants()) == ["large", "later"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "times"),
+    [
+        ({"rate": "100/min"}, [0, 0, 60, 60]),
+        ({"rate": "50/s"}, [0, 1, 2, 3]),
+        ({"budget": parse_budget("90 tasks/hour")}, [0, 0, 3600, 3600]),
+    ],
+)
+def test_a_task_of_many_calls_counts_each(limits, times):
+    rig = Rig(**limits)
+    rig.ask_many("bundle", 4, cost="tasks=40")
+
+    assert starts(rig.serve()) == pytest.approx(times, abs=0.01)
+
+
+def test_a_task_of_many_calls_takes_a_slot_for_each():
+    rig = Rig(accounts={"x": 100})
+    rig.ask_many("bundle", 3, account="x", cost="tasks=40")
+
+    assert (len(rig.grants()), rig.core.meters.running("x")) == (2, 80)
+
+
+def test_an_accounts_sends_are_evenly_spaced_once_it_has_refused_a_burst():
+    rig = Rig(account_rates={"x": parse_rate("600/min")})
+    rig.ask_many("t", 70, account="x")
+    first, *refused = rig.grants()
+    rig.finish(first)
+    for grant in refused:
+        rig.finish(grant, Outcome.THROTTLED)
+
+    gaps = [later - earlier for earlier, later in pairwise(starts(rig.serve()))]
+
+    assert min(gaps) > 0.1
+
+
+def test_each_limit_says_where_it_comes_from():
+    day = parse_budget("9 usd/day")
+    tenants = {"*": TenantTerms(quota=2, budget=day), "own": TenantTerms(quota=3)}
+    rig = Rig(["5/s", "100/day"], concurrency=4, accounts={"*": 2}, tenants=tenants)
+    rig.ask("t", account="x")
+    rig.tell(set_rate(parse_rate("1/s"), by="ada"), set_slots("", 6, by="bo"))
+    planned = Layers(TenantTerms(quota=7))
+    rig.ledger.set_layers({"p": planned, "o": planned.changed("operator", {"quota": 1}, by="cy")})
+
+    status = provider_status(rig.core, rig.now)
+
+    assert [str(window.source) for window in status.rate] == [
+        "set at run time by ada, over 5/s",
+        "from the file",
+    ]
+    assert (status.concurrency, status.concurrency_source.beneath) == (6, "4")
+    assert [str(each.concurrency_source) for each in status.accounts] == [
+        "from the file",
+        'from "*"',
+    ]
+    assert [str(rig.ledger.status(name).quota_source) for name in ("any", "own", "p", "o")] == [
+        'from "*"',
+        "from the file",
+        "from its plan",
+        "set at run time by cy, over 7",
+    ]
+    assert rig.ledger.status("p").limits[0].source.origin == "*"

@@ -185,12 +185,12 @@ def test_asks_and_withdrawals_in_any_order_and_number_lose_no_task(sizes, random
 @given(st.sampled_from((0.001, 0.3, 20)), st.integers(1, 4000), randoms)
 def test_compaction_errs_only_against_us_and_by_little(gap, limit, random):
     sends, times, now = Sends(), [], 1e9
-    rate = [Limit(limit, 86400)]
+    rate = Limit(limit, 86400)
     for _ in range(5500):
         now += random.expovariate(1 / gap)
         times.append(now)
         sends.add(now)
-        sends.compact(rate, now)
+        sends.compact(rate.seconds, now)
 
     oldest = times[-limit]
     free = max(now, sends.earliest(rate, out=0))

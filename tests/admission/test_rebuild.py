@@ -9,6 +9,7 @@ import pytest
 from sluicegate.admission.explain import standing
 from sluicegate.admission.journal import WRITE_INTERVAL, Book, Charge
 from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
+from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Recalled, Release, Used
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
@@ -22,7 +23,7 @@ from sluicegate.admission.rebuild import (
 from sluicegate.model.limits import parse_budget
 from sluicegate.model.periods import quarter_of
 from sluicegate.store.journal import Journal
-from tests.admission.rig import SMALL, Rig, names, set_budget, set_plans
+from tests.admission.rig import SMALL, Rig, names, set_budget, set_plans, set_slots
 
 
 def test_a_rebuilt_admission_counts_the_census_and_drops_its_old_pages():
@@ -50,7 +51,7 @@ def test_a_recall_after_a_lost_page_refuses_nobody_and_grants_each_task_once():
     entries = rig.ask_many("t", 20)
     rig.grants()
     rig.core.backlog.fetch(entries[0].lane)
-    rig.core.state.limits = replace(rig.core.state.limits, concurrency=1)
+    rig.tell(set_slots("", 1))
     served = []
     while not rig.core.backlog.rewrite:
         rig.core.decide(rig.now)
@@ -109,7 +110,7 @@ def counted(rig):
     rows = Journal(rig.book, {}).spent(0, math.inf)
     return (
         sum(amounts.get("pages", 0) for _, _, amounts in rows),
-        rig.core.meters.balance("", BUDGET[0], rig.now).spent,
+        rig.core.meters.balance(Rule("", BUDGET[0]), rig.now).spent,
         rig.ledger.status("t", rig.now).limits[0].used,
     )
 

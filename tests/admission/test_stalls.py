@@ -73,7 +73,7 @@ def test_retries_are_paced_while_they_fail_and_all_go_once_one_succeeds():
     tried = len(fail_hooks(rig, 60))
     rig.carry_over()
 
-    assert tried <= 50 + 31
+    assert tried <= 50 + 32
     assert "no such file" in provider_status(rig.core, rig.now).stops[0].reason
     fixed = rig.now
     assert len(rig.serve()) == 5000 - tried

@@ -160,7 +160,7 @@ async def test_a_row_whose_submit_comes_back_unsent_is_held_to_it(
     client = await serve(provider, handlers=priced)
     batch.write(*rows(1))
     with monkeypatch.context() as patch:  # The task does not hear of the refusal yet.
-        patch.setattr("sluicegate.workflows.task.actions.submitting._note", lambda _: 1 / 0)
+        patch.setattr("sluicegate.workflows.task.states._reported", lambda *_: 1 / 0)
         process = batch.spawn()
         await until(lambda: provider.log.submits)
         process.kill()

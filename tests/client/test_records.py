@@ -134,7 +134,7 @@ async def test_a_task_whose_workflow_has_not_heard_of_its_job_is_not_shown_as_wa
         return not run.raw_description.pending_activities
 
     with monkeypatch.context() as patch:
-        patch.setattr("sluicegate.workflows.task.actions.submitting._note", lambda _: 1 / 0)
+        patch.setattr("sluicegate.workflows.task.states._reported", lambda *_: 1 / 0)
         task = await submit(client, "x")
         await until(lambda: provider.log.jobs)
         await until(only_the_history_has_the_job)

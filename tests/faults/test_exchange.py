@@ -11,7 +11,7 @@ from temporalio.worker import Replayer
 
 from sluicegate.admission.ledger import Ledger
 from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Release, Settle, Ticket
-from sluicegate.admission.state import Holder
+from sluicegate.store.holders import read_holders
 from sluicegate.store.singletons import Exchanged
 from sluicegate.store.updates import send_update
 from sluicegate.testing import until
@@ -38,7 +38,7 @@ async def test_grants_that_fit_come_in_the_reply_and_again_when_asked_again(depl
     assert len(first) == 2
     assert again == {task: first[task] for task in first.keys() & {"a", "c"}}
     admission = client.deployment.admission("acme")
-    holders = await admission.query("grants", result_type=dict[str, Holder])
+    holders = await read_holders(client.deployment, "acme")
     assert holders.keys() == set(first.values())
     assert "sluicegate.notify" not in (await admission.fetch_history()).to_json()
 

@@ -8,6 +8,7 @@ from sluicegate import Status
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
 from sluicegate.recovery import listing
+from sluicegate.store.holders import read_holders
 from sluicegate.testing import until
 from tests.tasks import acme, all_succeed, nothing_is_held, reaches, settles, submit, waits_for
 
@@ -36,7 +37,7 @@ async def test_a_submit_whose_word_is_lost_still_counts_once_its_task_has_ended(
     await all_succeed([await submit(client, "a")])
 
     admission = client.deployment.admission("acme")
-    assert await admission.query("holders") == {}
+    assert await read_holders(client.deployment, "acme") == {}
     await waits_for(client, await submit(client, "b"), "rate")
 
 

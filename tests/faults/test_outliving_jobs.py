@@ -7,7 +7,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from sluicegate import BadInput, Status
-from sluicegate.admission.state import Holder
+from sluicegate.store.holders import read_holders
 from sluicegate.store.missing import describe
 from sluicegate.store.slots import reconcile
 from sluicegate.testing import Fault, until
@@ -34,7 +34,7 @@ async def terminate(client, task):
 
 async def job_workflow(client):
     async def running():
-        for grant in await client.deployment.admission("acme").query("holders"):
+        for grant in await read_holders(client.deployment, "acme"):
             run = await describe(client.deployment.job(grant))
             if run and run.close_time is None:
                 return client.deployment.temporal.get_workflow_handle(run.id, run_id=run.run_id)
@@ -225,7 +225,7 @@ async def test_a_watched_job_needs_no_word_to_admission(deploy, make_provider):
     await first.wait()
     admission = client.deployment.admission("acme")
 
-    [(grant, holder)] = (await admission.query("grants", result_type=dict[str, Holder])).items()
+    [(grant, holder)] = (await read_holders(client.deployment, "acme")).items()
 
     assert (holder.job, holder.tenant) == (True, False)
     assert await reconcile(client.deployment, "acme", grant, holder) == []

@@ -13,6 +13,7 @@ from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import STATE
 from sluicegate.admission.status import provider_status
 from sluicegate.batch.state import open_state
+from sluicegate.model.limits import Limit
 from sluicegate.store.addresses import read_token
 from sluicegate.store.blobs import read_result
 from sluicegate.upgrade.earlier import Event
@@ -53,11 +54,10 @@ def opened(data):
 
 @VERSIONS
 def test_a_state_loses_none_of_its_settings_or_counts(folder):
-    of_admission = "limits", "rate_override", "account_overrides", "budget_overrides", "paused"
     for pattern, fields, convert in (
         (
             "*.admission.*",
-            (*of_admission, "stops", "job_seconds"),
+            ("paused", "job_seconds"),
             lambda file: STATE.pack(admission_in(file).dump()),
         ),
         (
@@ -74,16 +74,39 @@ def test_a_state_loses_none_of_its_settings_or_counts(folder):
 
 
 @VERSIONS
+def test_admission_keeps_each_limit_and_each_stop(folder):
+    for file in files(folder, "*.admission.*"):
+        old, admission = opened(file.read_bytes()), admission_in(file)
+        limits, given = admission.limits, old["limits"]
+        slots = given["accounts"] | old["account_overrides"] | {"": given["concurrency"]}
+        rates = given.get("account_rates", {}) | {"": old["rate_override"] or given["rate"]}
+        budgets = given.get("account_budgets", {}) | {"": given.get("budget", [])}
+        budgets |= old.get("budget_overrides", {})
+
+        assert {owner: limits.slots(owner) for owner in slots} == slots, file.name
+        for kind, owners in (("rate", rates), ("budget", budgets)):
+            for owner, listed in owners.items():
+                expected = {Limit(Decimal(amount), *rest) for amount, *rest in listed}
+                assert expected <= set(limits.limits(owner, kind)), file.name
+        stops = {
+            (s.reach.scope, s.reach.name, s.until) for s in admission.state.stops if s.in_force
+        }
+        assert stops >= {
+            (s["scope"], s["name"], s["until"]) for s in old["stops"]["active"].values()
+        }
+
+
+@VERSIONS
 def test_admission_takes_up_its_holders_and_controls(folder):
     busy = admission_in(folder / "still-open.admission.2.zlib")
     paged = admission_in(folder / "pages.admission.2.zlib")
 
-    assert busy.holders.running_total == 7
+    assert busy.meters.running("") == 7
     # Its tasks ask again, so the old line's pages go.
     assert {notice.kind for notice in paged.state.unacknowledged.values()} == {"discard"}
     assert busy.state.paused.reason == "recording"
-    assert (busy.limits.concurrency("closed"), busy.limits.concurrency("a")) == (0, 1)
-    assert [window.limit for window in busy.limits.pace] == [20, 99]
+    assert (busy.limits.slots("closed"), busy.limits.slots("a")) == (0, 1)
+    assert [window.amount for window in busy.limits.limits("", "rate")] == [20, 99]
 
 
 @SINCE_0_2
@@ -116,7 +139,7 @@ def test_the_ledger_takes_up_its_counts_and_both_layers_of_terms(folder):
 
     ledger = Ledger(ledger_after(as_input(last(folder, "metered-and-open.ledger"))))
 
-    tenant, layers = ledger.status("t", now), ledger.state.layers["t"]
+    tenant, layers = ledger.status("t", now), ledger.plans.get("t")
     assert (tenant.quota, tenant.active, uses(tenant)) == (3, 2, {"50 pages/month": (19, 14)})
     assert tenant.limits[0].resets_at.hour == 15  # midnight in Tokyo
     assert (layers.plan.quota, layers.operator.quota, ledger.terms("other").quota) == (4, 3, 5)
@@ -147,8 +170,8 @@ def test_a_pause_ends_when_it_was_to(folder, how, reason, seconds):
     end = pause.since + (seconds or 10**9)
 
     assert (pause.by, pause.reason) == ("recorder", reason)
-    assert admission.pause(end - 0.01) == pause
-    assert admission.pause(end + 0.01) == (None if seconds else pause)
+    assert admission.state.pause(end - 0.01) == pause
+    assert admission.state.pause(end + 0.01) == (None if seconds else pause)
 
 
 @SINCE_0_2

@@ -11,6 +11,8 @@ from temporalio.converter import DataConverter
 
 from sluicegate import Status
 from sluicegate.admission.ledger import LEDGER
+from sluicegate.admission.limits import InForce
+from sluicegate.admission.plans import Plans
 from sluicegate.admission.state import STATE
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.encryption import Encryption
@@ -110,8 +112,14 @@ async def test_admissions_history_gives_the_state_that_the_release_itself_passed
             "slots": {g: (h.entry, h.lane, h.job, h.tenant) for g, h in state.holders.items()},
             "reserved": {g: h.charge for g, h in state.holders.items() if h.reserved and counts},
             "grants": state.grants,
-            "limits": (state.limits, state.rate_override, state.account_overrides),
-            "budgets": (state.budget_overrides, counted(state.spending)),
+            "limits": (
+                InForce(state.limits).file,
+                {
+                    kind: {n: o.limits for n, o in each.items()}
+                    for kind, each in state.limits.overrides.items()
+                },
+            ),
+            "budgets": counted(state.spending),
             "unreported": state.loans.spent if counts else None,
             "borrow": (state.loans.version, state.loans.borrow),
             "pause": state.paused and (state.paused.by, state.paused.reason),
@@ -129,8 +137,14 @@ async def test_the_ledgers_history_gives_the_state_that_the_release_itself_passe
 ):
     def facts(events):
         state = LEDGER.unpack(LEDGER.pack(ledger_after(events)))
+        plans = Plans(state.plans)
         return {
-            "terms": (state.file, state.layers, state.providers, state.handlers),
+            "terms": (
+                state.file,
+                {name: plans.get(name) for name in plans.names},
+                state.providers,
+                state.handlers,
+            ),
             "slots": {tenant: use.held for tenant, use in state.tenants.items()},
             "budgets": (counted(state.budgets.spending), state.budgets.reserved),
             "answered": {provider: last[:2] for provider, last in state.exchanges.items()},

@@ -21,16 +21,13 @@ from sluicegate.store.shapes import (
     TrackOrder,
     Verdict,
 )
-from sluicegate.workflows.task.machine import Machine, Run, State
-from sluicegate.workflows.task.steps import ContinueAsNew, CountGrant, Do, TakeBack
-from sluicegate.workflows.task.transitions import advance, next_row, wake_at
+from sluicegate.workflows.task.life import Held, Run
+from sluicegate.workflows.task.machine import Machine
+from sluicegate.workflows.task.states import Closed, Continuing, Finding, InLine, Polling
+from sluicegate.workflows.task.steps import Activity, ContinueAsNew, CountGrant, Do, TakeBack
 from tests.simulation import worker
 from tests.simulation.judge import Violation
 from tests.simulation.usage import ACCOUNTS, SIZES
-
-
-def name_of(state, row):
-    return f"{state.name} on {row.event.__name__}"
 
 
 class Task:
@@ -123,7 +120,7 @@ class Life:
         self.task, self.world, self.provider = task, world, task.provider
         self.closed, self.requests = False, {}
         self._seen, self._settled, self._tenant_slots = set(), set(), set()
-        self._submit = self._stint = self._alarm = self.lookups = self.polls = None
+        self._activity = self._submit = self._stint = self._alarm = self.lookups = self.polls = None
         self._start(carried)
         self.provider.lives[task.name, self.m.place.ticket.created] = self
         if random.random() < 0.2:
@@ -142,10 +139,11 @@ class Life:
             id=f"run-{self.task.lives}",
             started=self.world.now,
             inputs=(self.task.spec.request(), carried.model_dump()),
-            vouched=True,
+            prechecked=True,
             details=Details(),
         )
-        self.m = Machine(run, self.world.random)
+        self.machine = Machine(run, self.world.random)
+        self.m = self.machine.life
 
     # What reaches the task.
 
@@ -159,39 +157,37 @@ class Life:
         self.world.after(seconds, self.signal, "paused", False)
 
     def _change(self, priority):
-        if self.m.may_change(self.task.spec.handler, self.task.spec.account):
+        if self.machine.may_change(self.task.spec.handler, self.task.spec.account):
             self.signal("change", {"priority": priority})
 
     def _upgrade(self):
         """Start the run again with its job, as an upgrade does."""
-        m = self.m
-        if not self.closed and m.state in (State.POLLING, State.FINDING):
+        m, state = self.m, self.machine.state
+        if not self.closed and isinstance(state, Polling | Finding):
             same_life = {
                 "created": m.summary.created_at.timestamp(),
                 "attempt": m.place.ticket.attempt + 1,
-                "earlier": m.job,
-                "resumed": Resumed(plan=m.plan, polls_end=m.polls_end),
+                "earlier": state.job.record,
+                "resumed": Resumed(plan=m.plan, polls_end=state.job.polls_end),
                 "cancelled": m.inbox.cancelled,
             }
-            if m.unconfirmed:
-                self.post(m.unconfirmed)
+            if state.job.unconfirmed:
+                self.post(state.job.unconfirmed)
             self.lookups = self.polls = None
             self._start(m.carried.model_copy(update=same_life))
             self._drive()
 
-    def _answer(self, asking, result):
-        if asking is self.m:  # or else the run that asked has continued as new
-            self.finish(result)
-
-    def finish(self, result):
-        self.signal("result", result)
+    def finish(self, result, activity=None):
+        (activity or self._activity).result = result
+        self._drive()
 
     def call_back(self, callback):
         self.m.inbox.callbacks.append(callback)
         self._drive()
 
     def late_report(self, report):
-        job = self.m.job
+        held = self.machine.state.job
+        job = held.record if isinstance(held, Held) else None
         if not self.closed:
             self.m.inbox.late_reports[report.settle.grant] = report
             self._drive()
@@ -239,41 +235,46 @@ class Life:
     def _drive(self):
         world = self.world
         while not self.closed:
-            m = self.m
-            m.inbox.now = m.inbox.clock = world.now
+            m, machine, before = self.m, self.machine, self.machine.state
+            m.inbox.now = world.now
             m.inbox.history_is_long = m.place.ticket.attempt > m.carried.attempt + 1
-            if row := next_row(m):
-                world.counts[name_of(m.state, row)] += 1
-                for step in advance(m, row):
+            if (steps := machine.advance()) is not None:
+                world.counts[type(before).__name__, type(machine.state).__name__] += 1
+                for step in steps:
                     self._take(step)
-                self._note_status(m)
+                if isinstance(machine.state, Closed) and machine.state.ending:
+                    self._close(machine.state.job)
+                self._note_status(machine)
             elif m.place.has_mail:
                 self._take(Do.FLUSH)
             else:
-                if (alarm := wake_at(m)) and alarm != self._alarm:
+                if (alarm := machine.state.wake_at(m)) and alarm != self._alarm:
                     self._alarm = alarm
                     world.after(alarm - world.now + 1e-6, self._drive)
                 return
 
     def _take(self, step):
         m, task, random = self.m, self.task, self.world.random
+        if isinstance(step, Activity):
+            self._activity, step = step, step.order
         match step:
             case Do.FLUSH:
                 self.post(*m.place.take_mail()[1])
-                if m.state is State.CONTINUING and random.random() < 0.1:
+                if isinstance(self.machine.state, Continuing) and random.random() < 0.1:
                     m.inbox.cancelled = True  # a cancel that comes while the mail is on its way
             case CheckOrder():
                 self._check(step)
-            case CountGrant() if m.grant.entry.lane.need is not Need.RESEND:
-                self.provider.holding[m.grant.id] = m.summary.account or ""
-                self.provider.tenant_of[m.grant.id] = task.spec.tenant
-                self._tenant_slots.add(m.grant.id)
+            case CountGrant(grant) if grant.entry.lane.need is not Need.RESEND:
+                self.provider.holding[grant.id] = m.summary.account or ""
+                self.provider.tenant_of[grant.id] = task.spec.tenant
+                self._tenant_slots.add(grant.id)
                 self.world.active[task.spec.tenant] += 1
             case PolicyOrder():
-                self.world.after(random.uniform(0, 3), self._answer, m, worker.ruling(self.world))
+                ruling = worker.ruling(self.world)
+                self.world.after(random.uniform(0, 3), self.finish, ruling, self._activity)
             case SubmitOrder():
-                cost = decode(m.grant.entry.ticket.cost)
-                self.provider.tokens[step.grant.id] = step.custody.call.account, cost
+                cost = decode(step.grant.entry.ticket.cost)
+                self.provider.tokens[step.grant.id] = step.job.call.account, cost
                 self._submit = worker.Submit(self, step)
             case Do.STOP_SUBMIT:
                 self._submit.withdrawn = True
@@ -289,46 +290,47 @@ class Life:
                 task.watchers[grant].dismiss()
             case HandOver(replace=True):
                 pass  # this provider cannot cancel, so the job's watcher goes on as it is
-            case HandOver(custody=job) if job.grant in task.watchers:
+            case HandOver(job=job) if job.grant in task.watchers:
                 task.watchers[job.grant].learn(job)
-            case HandOver(custody=job):
+            case HandOver(job=job):
                 task.watchers[job.grant] = worker.Watcher(self, job)
             case ContinueAsNew(request, carried):
                 task.spec = TaskSpec(**request)
                 self._start(carried)
-            case Do.CLOSE:
-                self.closed = True
-                job = m.job or m.earlier
-                if job and task.lives < 4 and random.random() < (0.1 if job.ending else 0.6):
-                    self.world.after(random.uniform(0.1, 8), task.retry, job)
+
+    def _close(self, job):
+        task, random, self.closed = self.task, self.world.random, True
+        if job and task.lives < 4 and random.random() < (0.1 if job.record.ending else 0.6):
+            self.world.after(random.uniform(0.1, 8), task.retry, job.record)
 
     def _check(self, order):
-        m, random, plan = self.m, self.world.random, self.task.plan
+        random, plan, check = self.world.random, self.task.plan, self._activity
         verdict = Verdict(announce=False, plan=plan)
         if order.plan:
-            m.inbox.result = verdict
+            check.result = verdict
             return
         if random.random() < 0.03:
             verdict = Verdict(announce=False, problem="the handler refuses it")
-        if m.state is State.NO_WORKER:
-            self.world.after(random.uniform(0, 20), self._answer, m, verdict)
+        if not order.opening:
+            self.world.after(random.uniform(0, 20), self.finish, verdict, check)
             return
-        m.inbox.result = verdict
+        check.result = verdict
         if random.random() < 0.2:
-            m.inbox.result = Verdict(announce=False)
+            check.result = Verdict(announce=False)
         elif order.entry and verdict.plan and not plan.policy:
             # Unless the job is polled, a workflow task that failed may still have asked.
             self.post(Ask(plan.complete(order.entry)))
-        if order.failed and m.inbox.result.plan and random.random() < 0.8:
+        if order.failed and check.result.plan and random.random() < 0.8:
             job = self.task.job_for(order.failed.call, order.failed.tracking.job_id)
-            m.inbox.polled = PollReport(
+            verdict.polled = PollReport(
                 tracking=order.failed.tracking, ending=worker.ending_of(job)
             )
 
-    def _note_status(self, m):
+    def _note_status(self, machine):
         """Keep the provider's view of who waits, and of how long the task counts for its tenant."""
+        m = machine.life
         self.provider.waiting.pop(self.task.name, None)
-        if m.state is State.IN_LINE:
+        if isinstance(machine.state, InLine):
             self.provider.waiting[self.task.name] = m.place.entry
         active = m.summary.status is not Status.PENDING_SUBMIT and not m.summary.status.final
         if active and not self._stint:

@@ -16,12 +16,12 @@ from sluicegate.admission.spending import Spending
 from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.store.job_record import Checkpoint, JobRecord, SubmitReport
-from sluicegate.workflows.task.actions import ending, polling
+from sluicegate.workflows.task import states
+from sluicegate.workflows.task.life import Life
 from sluicegate.workflows.task.place import Place
-from sluicegate.workflows.task.transitions import TABLE
 from tests.simulation.episode import simulate
 from tests.simulation.judge import Violation
-from tests.simulation.task import name_of
+from tests.task.test_manual import state_names
 
 
 def test_every_promise_holds_on_an_unruly_network():
@@ -36,14 +36,21 @@ def test_every_promise_holds_on_an_unruly_network():
         *(f"submits {outcome}" for outcome in Outcome if outcome is not Outcome.UNUSED),
     ):
         assert counts[happening], f"the run had no {happening}"
-    rows = {name_of(state, row) for state in TABLE for row in TABLE[state]}
-    assert rows - counts.keys() <= {
-        # These need a real workflow's timing. The tests on Temporal have them.
-        "CLOSING on job_learnt",
-        "CLOSING on named_at_last",
-        "READY on job_turned_up",
-        "RESTARTING on cancelled",
-        "RESTARTING on returned",
+    steps = {step for step in counts if isinstance(step, tuple)}
+    # A reset needs a real workflow. The tests on Temporal have it.
+    assert {name for step in steps for name in step} == set(state_names()) - {"Restarting"}
+    assert steps >= {
+        ("CutOff", "Confirming"),
+        ("CutOff", "Finding"),
+        ("CutOff", "HandedOver"),
+        ("Finding", "Confirming"),
+        ("Finding", "Ready"),
+        ("TakenBack", "Finding"),
+        ("TakenBack", "Ready"),
+        ("Checking", "Polling"),
+        ("Continuing", "Closing"),
+        ("NoWorker", "Continuing"),
+        ("Polling", "HandedOver"),
     }
 
 
@@ -75,9 +82,9 @@ def _never_sent(cls, grant, heartbeat, *, sending):
     return SubmitReport(settle=Settle(grant, Outcome.UNREACHABLE, sent=bool(heartbeat)))
 
 
-def _free_the_slot_too(m, hand_over=ending._hand_over):
-    m.place.mail.append(Release(m.job.grant))
-    hand_over(m)
+def _free_the_slot_too(life, job, ending, hand_over=states._hand_over):
+    life.place.mail.append(Release(job.record.grant))
+    hand_over(life, job, ending)
 
 
 def _without_reservations(self, tenant, terms, quarter):
@@ -88,10 +95,10 @@ def _forget_the_month(self, quarter):
     self.periods = {name: each for name, each in self.periods.items() if "month" not in name}
 
 
-def _with_any_account(m, take=polling.take_grant):
-    job = take(m)
-    job.call.account = "a" if m.earlier and m.plan.pooled else job.call.account
-    return job
+def _with_any_account(self, earlier=None, take=Life.take_grant):
+    grant, job = take(self, earlier)
+    job.call.account = "a" if earlier and self.plan.pooled else job.call.account
+    return grant, job
 
 
 def _unless_unknown(self, used=JobRecord.used.fget):
@@ -119,7 +126,7 @@ BREAKAGES = [
     (("journal", "count"), Book, "add", _twice_if_sent_twice),
     ("reservation", Loans, "reserve", _never_reported),
     ("pool", InForce, "choices", lambda self, account: (account.strip("*"),)),
-    ("same account", polling, "take_grant", _with_any_account),
+    ("same account", Life, "take_grant", _with_any_account),
     ("idle capacity", Parking, "free_from_provider", lambda self: []),
     ("idle capacity", ledger.Ledger, "_wake", lambda self, tenant: None),
     ("rate", Sends, "earliest", lambda self, rate, out, amount=1: 0),
@@ -130,7 +137,7 @@ BREAKAGES = [
     ("pause", AdmissionState, "pause", lambda self, now: None),
     ("pause", Admission, "quiet_in", lambda self, now: 0),
     ("one job per task", Checkpoint, "report_for", classmethod(_never_sent)),
-    ("concurrency", ending, "_hand_over", _free_the_slot_too),
+    ("concurrency", states, "_hand_over", _free_the_slot_too),
     ("idle capacity", Place, "_strays", lambda self: []),
     (
         "idle capacity",

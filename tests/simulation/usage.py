@@ -47,7 +47,7 @@ class Usage:
         self.budgets = {
             owner: choice((None, 40, 90)) for owner in (*providers, *accounts, *tenants)
         }
-        self.windows = {p: choice((None, Limit(Decimal(15), 2, "pages"))) for p in providers}
+        self.windows = {p: choice((None, Limit(Decimal(15), 2.0, "pages"))) for p in providers}
         self.windows |= {a: choice((None, *parse_rate("2/s, 12 pages/3s"))) for a in accounts}
         self._waits = {tenant: choice(("fail", "wait")) for tenant in tenants}
 

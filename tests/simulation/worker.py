@@ -63,9 +63,9 @@ class Submit:
         life.requests[self.grant] = self.provider.log.request(
             world.now, arrival, world.now + seconds, *self.provider.tokens[self.grant]
         )
-        tracking, custody = None, self.order.custody
+        tracking, record = None, self.order.job
         if outcome is Outcome.ANSWERED or (outcome is Outcome.UNKNOWN and random.random() < 0.5):
-            tracking = life.task.buy(custody.call, arrival, resent=custody.attempt != custody.grant)
+            tracking = life.task.buy(record.call, arrival, resent=record.attempt != record.grant)
         if random.random() < 0.5:
             world.after(MARGIN, self.provider.post, Sent(self.grant, world.now + MARGIN))
         at = world.now + seconds if random.random() > 0.03 else None  # it lost track of the time
@@ -91,8 +91,8 @@ class Submit:
             job = self.life.task.jobs[report.tracking.job_id]
             if job.end <= self.world.now:
                 report.ending, report.released = ending_of(job), True
-                custody = self.order.custody
-                self.life.post(release(custody.grant, custody.call, report.ending))
+                record = self.order.job
+                self.life.post(release(record.grant, record.call, report.ending))
         self.life.finish(report)
 
 

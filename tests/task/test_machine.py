@@ -18,34 +18,49 @@ from sluicegate.store.shapes import (
     TrackOrder,
     Verdict,
 )
-from sluicegate.workflows.task.machine import Machine, Run, State
-from sluicegate.workflows.task.steps import ContinueAsNew, Do
-from sluicegate.workflows.task.transitions import advance, next_row, wake_at
+from sluicegate.workflows.task.life import Run
+from sluicegate.workflows.task.machine import Machine
+from sluicegate.workflows.task.states import Closed, CutOff, HandedOver, InLine
+from sluicegate.workflows.task.steps import Activity, ContinueAsNew
 
 START = 1_800_000_000.0
 PLAN = Plan(provider="acme", submit_timeout=5, job_timeout=60, idempotent=False, max_waiting=None)
 JOB = Tracking(job_id="j1", submitted=START)
 
 
-def run(m, until=None, **inbox):
-    """Put things in the inbox, and return the steps up to the next wait, or the state `until`."""
-    vars(m.inbox).update(inbox)
+def run(m, until=Closed, result=None, **inbox):
+    """Put things in the inbox, and return the steps up to the next wait, or the state `until`.
+
+    An activity stands in the steps as its order. `result` is that of the one that was started last.
+    """
+    vars(m.life.inbox).update(inbox)
+    if result:
+        m.started.result = result
     steps = []
-    while m.state is not until and (row := next_row(m)):
-        steps += advance(m, row)
-    return steps
+    while not isinstance(m.state, until) and (more := m.advance()) is not None:
+        steps += more
+    m.started = next(
+        (s for s in reversed(steps) if isinstance(s, Activity)), vars(m).get("started")
+    )
+    return [step.order if isinstance(step, Activity) else step for step in steps]
 
 
-def in_line(**request):
+def wake_at(m):
+    return m.state.wake_at(m.life)
+
+
+def in_line(plan=PLAN, **request):
     inputs = ({"handler": "ocr", **request},)
-    m = Machine(Run("x", "run-1", START, inputs, vouched=True, details=Details()), Random(0))
+    m = Machine(Run("x", "run-1", START, inputs, prechecked=True, details=Details()), Random(0))
     run(m)
-    run(m, result=Verdict(announce=False, plan=PLAN))
+    run(m, result=Verdict(announce=False, plan=plan))
     return m
 
 
-def grant(m, id="g1"):
-    m.place.granted(Grant(id, m.place.entry, Term(START, START + 1), unknown_hold=60), "acme")
+def grant(m, id="g1", **more):
+    m.life.place.granted(
+        Grant(id, m.life.place.entry, Term(START, START + 1), unknown_hold=60, **more), "acme"
+    )
     return run(m)
 
 
@@ -69,31 +84,57 @@ def test_a_submit_that_is_lost_before_its_checkpoint_asks_again():
 
     run(m, result=NoReport([]))
 
-    assert (m.state, m.job) == (State.IN_LINE, None)
-    assert m.place.mail[:2] == [Settle("g1"), Release("g1", used=Used("g1"))]
+    assert m.state == InLine(None)
+    assert m.life.place.mail[:2] == [Settle("g1"), Release("g1", used=Used("g1"))]
 
 
 def test_a_submit_that_said_it_was_sending_is_never_repeated_though_its_checkpoint_is_gone():
     m = in_line()
     grant(m)
 
-    run(m, sending={"g1"}, result=NoReport([]))
+    run(m, sending={"g1": START}, result=NoReport([]))
     run(m, now=wake_at(m))
 
-    assert m.summary.status is Status.SUBMIT_UNKNOWN
+    assert m.life.summary.status is Status.SUBMIT_UNKNOWN
+
+
+def test_a_lost_worker_is_awaited_only_while_it_shows_life():
+    m = in_line(PLAN.model_copy(update={"submit_timeout": 300}))
+    grant(m)
+    run(m, result=NoReport(None))
+
+    for _ in range(5):
+        now = wake_at(m) - 1
+        run(m, now=now, sending={"g1": now})
+    assert (type(m.state), now) == (CutOff, START + 95)
+    run(m, now=now + 20)
+
+    assert m.life.summary.status is Status.SUBMIT_UNKNOWN
+
+
+@pytest.mark.parametrize("outcome", [Outcome.ACCOUNT_REJECTED, Outcome.THROTTLED])
+def test_a_task_fails_only_when_it_meets_again_a_refusal_that_others_do_not(outcome):
+    m, statuses = in_line(), []
+    for n, fails_on in enumerate([[outcome], [], [outcome]]):
+        grant(m, f"g{n}", fails_on=fails_on)
+        run(m, result=SubmitReport(settle=Settle(f"g{n}", outcome, True, reason="not this prompt")))
+        statuses.append(m.life.summary.status)
+
+    assert statuses == [Status.PENDING_SUBMIT, Status.PENDING_SUBMIT, Status.FAILED]
+    assert (m.life.summary.error.code, m.life.details.purchases) == ("rejected", [])
 
 
 def test_a_report_that_comes_during_the_hand_over_follows_the_job():
     m = in_line()
     grant(m)
     run(m, result=NoReport(None))
-    first = run(m, until=State.HANDING_OVER, now=wake_at(m))
+    first = run(m, until=HandedOver, now=wake_at(m))
     late = SubmitReport(settle=Settle("g1", Outcome.ANSWERED, sent=True), tracking=JOB)
 
     second = run(m, late_reports={"g1": late})
 
-    assert only(HandOver, first).custody.tracking is None
-    assert (only(HandOver, second).custody.tracking, second[-1]) == (JOB, Do.CLOSE)
+    assert only(HandOver, first).job.tracking is None
+    assert (only(HandOver, second).job.tracking, type(m.state)) == (JOB, Closed)
 
 
 def test_a_task_that_keeps_failing_before_it_sends_goes_to_the_back_only_in_time():
@@ -103,7 +144,7 @@ def test_a_task_that_keeps_failing_before_it_sends_goes_to_the_back_only_in_time
         grant(m, f"g{n}")
         run(m, result=SubmitReport(settle=Settle(f"g{n}", Outcome.NOT_SENT, reason="no hook")))
         run(m, now=wake_at(m))
-        dues.append(m.place.entry.ticket.due / 1000 - START)
+        dues.append(m.life.place.entry.ticket.due / 1000 - START)
 
     assert dues == [0, 0, 1 + 2 + 4, 1 + 2 + 4 + 8]
 
@@ -116,7 +157,7 @@ def test_a_reset_sends_nothing_and_starts_a_life_as_the_task_last_was():
     steps = run(m, result=Inheritance(carried=Carried(), details=Details(), spec=moved))
 
     restart = only(ContinueAsNew, steps)
-    assert looking == [Do.INHERIT]
+    assert looking == [None]  # The activity that finds the past needs no order.
     assert restart.request == {"handler": "spare"}
     assert restart.carried == Carried(paused=True)
 
@@ -128,26 +169,26 @@ def test_a_reset_task_that_is_cancelled_leaves_the_copied_job_alone():
 
     steps = run(m, cancelled=True)
 
-    assert m.summary.status is Status.CANCELED
+    assert m.life.summary.status is Status.CANCELED
     assert not [step for step in steps if isinstance(step, HandOver)]
-    assert m.place.mail == []
+    assert m.life.place.mail == []
 
 
 @pytest.mark.parametrize(("made", "returned"), [(-5, False), (5, True)])
 def test_a_grant_for_an_earlier_life_goes_back_unless_that_life_may_have_used_it(made, returned):
     m = in_line()
-    lane, ticket = m.place.entry
+    lane, ticket = m.life.place.entry
     earlier = Entry(lane, ticket._replace(created=ticket.created - 60_000))
 
-    m.place.granted(Grant("g0", earlier, Term(START + made, START + made + 1), 60), "before")
+    m.life.place.granted(Grant("g0", earlier, Term(START + made, START + made + 1), 60), "before")
 
-    assert m.place.has_mail == returned
-    assert not returned or m.place.take_mail() == ("before", [Settle("g0"), Release("g0")])
-    assert m.place.entry == (lane, ticket)
+    assert m.life.place.has_mail == returned
+    assert not returned or m.life.place.take_mail() == ("before", [Settle("g0"), Release("g0")])
+    assert m.life.place.entry == (lane, ticket)
 
 
 def naming(m, job_id):
-    return [Callback(mark=m.job.call.mark, job_id=job_id)]
+    return [Callback(mark=m.state.job.record.call.mark, job_id=job_id)]
 
 
 def test_a_callback_ends_the_wait_for_a_lost_submit():
@@ -165,12 +206,12 @@ def test_a_callback_during_the_hand_over_takes_the_job_back():
     m = in_line()
     grant(m)
     run(m, result=NoReport(None))
-    run(m, until=State.HANDING_OVER, now=wake_at(m))
+    run(m, until=HandedOver, now=wake_at(m))
 
     run(m, callbacks=naming(m, "j1"))
-    assert (m.state, m.summary.status) == (State.IN_LINE, Status.PENDING_SUBMIT)
+    assert (type(m.state), m.life.summary.status) == (InLine, Status.PENDING_SUBMIT)
     assert only(FindOrder, grant(m, "g2")).named == "j1"
     steps = run(m, result=SubmitReport(settle=Settle("g2", Outcome.UNKNOWN, reason="no such job")))
 
-    assert only(HandOver, steps).custody.grant == "g2"
-    assert (m.state, m.summary.status) == (State.CLOSED, Status.SUBMIT_UNKNOWN)
+    assert only(HandOver, steps).job.grant == "g2"
+    assert (type(m.state), m.life.summary.status) == (Closed, Status.SUBMIT_UNKNOWN)

@@ -1,20 +1,22 @@
-"""The table in the manual is the table in the code."""
+"""The manual names the states that the code has."""
 
+import re
 from pathlib import Path
 
-from sluicegate.workflows.task.transitions import TABLE
+from sluicegate.workflows.task import states
 
-MANUAL = Path(__file__).parents[2] / "docs/architecture.md"
-
-
-def lines():
-    for state, rows in TABLE.items():
-        if rows:
-            arrows = ", ".join(f"{row.event.__name__} → `{row.then.name}`" for row in rows)
-            yield f"| `{state.name}` | {arrows} |"
+ARCHITECTURE = Path(__file__).parents[2] / "docs" / "architecture.md"
 
 
-def test_the_manual_shows_every_row():
-    table = "\n".join(lines())
+def state_names():
+    classes = [
+        c for c in vars(states).values() if isinstance(c, type) and issubclass(c, states.State)
+    ]
+    return [each.__name__ for each in classes if not each.__subclasses__()]
 
-    assert table in MANUAL.read_text(encoding="utf-8"), f"the table should read:\n{table}"
+
+def test_the_architecture_lists_every_state_in_order():
+    section = ARCHITECTURE.read_text().partition("## The task's states")[2].partition("\n## ")[0]
+    first_cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+
+    assert re.findall(r"`(\w+)`", " ".join(first_cells)) == state_names()

@@ -7,55 +7,39 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Ca
 from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
-from sluicegate.model.reports import Reason
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
+from sluicegate.store.job_record import Ending
 from sluicegate.store.names import ACCOUNT, ADMISSION_WAIT, FIRST_RUN, digest, search_attributes
 from sluicegate.store.shapes import DETAILS_MEMO, JOB_MEMO, SUMMARY_MEMO, TaskOutcome, Waiting
-from sluicegate.workflows.task.machine import Machine, State
+from sluicegate.workflows.task.life import Earlier, Held
+from sluicegate.workflows.task.machine import Machine
+from sluicegate.workflows.task.states import BackingOff, InLine
 from sluicegate.workflows.task.steps import CountGrant, CountSubmit
-
-_SENDING: tuple[Reason, str] = "submitting", "its request is being sent to the provider"
-_WAITS: dict[State, tuple[Reason, str]] = {
-    State.NO_WORKER: ("no_worker", "waiting for a worker that has its handler"),
-    State.PAUSED: ("task_paused", "held by the signal `pause`, until `resume`"),
-    State.DELAYED: ("delayed", "not yet due"),
-    State.BACKING_OFF: ("backing_off", "backing off before it asks again"),
-    State.ASKING_POLICY: ("policy", "the policy is being asked about it"),
-    State.IN_LINE: ("in_line", "waiting for its provider's grant"),
-    State.SUBMITTING: _SENDING,
-    State.WITHDRAWING: _SENDING,
-    State.CUT_OFF: ("submitting", "its worker was lost during the submit, and may yet report"),
-    State.FINDING: ("submitting", "the outcome of its submit is unknown, so its job is looked up"),
-    State.CONFIRMING: ("submitting", "the job that a callback has named is being polled"),
-    State.POLLING: ("running", "its job is being polled"),
-    State.RESTARTING: ("in_line", "it was reset, and is looking for the job that it had"),
-}
 
 
 class Display:
     def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+        self._machine, self._life = machine, machine.life
         self._memo = dict(workflow.memo())
         if isinstance(self._memo.get(SUMMARY_MEMO), dict):
             # The starter's memo lacks only the time, which readers take from the run.
-            created = {"created_at": machine.summary.for_memo()["created_at"]}
+            created = {"created_at": machine.life.summary.for_memo()["created_at"]}
             self._memo[SUMMARY_MEMO] = created | self._memo[SUMMARY_MEMO]
 
     def waiting(self) -> Waiting:
-        m = self._machine
-        if m.summary.status.final:
+        life, state = self._life, self._machine.state
+        if life.summary.status.final:
             return Waiting(reason="ended", message="the task has ended")
-        reason, message = _WAITS.get(m.state, ("in_line", "the task is starting"))
-        if m.state is State.BACKING_OFF and m.policy_waits:
+        reason, message = state.why
+        if isinstance(state, BackingOff) and life.setbacks.policy_waits:
             reason, message = "policy", "the policy holds it back"
-        until = None if m.state is State.CUT_OFF else m.alarm
-        entry = m.place.entry if m.state is State.IN_LINE else None
-        return Waiting(reason=reason, message=message, until=until, entry=entry)
+        entry = life.place.entry if isinstance(state, InLine) else None
+        return Waiting(reason=reason, message=message, until=state.until(life), entry=entry)
 
     def explain(self) -> None:
         """Tell the web UI what the task waits for. This adds nothing to history."""
-        task, waiting = self._machine.summary, self.waiting()
+        task, waiting = self._life.summary, self.waiting()
         facts = {
             "Handler": task.handler,
             "Provider": task.provider,
@@ -67,7 +51,7 @@ class Display:
         }
         when = f", until {utc(waiting.until):%Y-%m-%d %H:%M:%S} UTC" if waiting.until else ""
         why = " `sluicegate why` names the limit in its way." if waiting.entry else ""
-        plan = getattr(self._machine, "plan", None)  # there is none before the check
+        plan = getattr(self._life, "plan", None)  # there is none before the check
         if plan and plan.public_url:
             page = f"{plan.public_url}/tasks/{segment(task.id)}"
             why += f" [Open it in Sluicegate]({page})"
@@ -76,16 +60,16 @@ class Display:
 
     def publish(self) -> None:
         """Store what has changed of the record, so that it can be read without a worker."""
-        m = self._machine
-        job = m.job if m.job and not m.job.ending else m.earlier
-        memo = {SUMMARY_MEMO: m.summary.for_memo(), JOB_MEMO: job and job.for_memo()}
+        life, job = self._life, self._machine.state.job
+        shown = job.record if job and (isinstance(job, Earlier) or not job.record.ending) else None
+        memo = {SUMMARY_MEMO: life.summary.for_memo(), JOB_MEMO: shown and shown.for_memo()}
         if changed := {key: value for key, value in memo.items() if value != self._memo.get(key)}:
             self._memo |= changed
-            workflow.upsert_memo(changed | {DETAILS_MEMO: m.details})
+            workflow.upsert_memo(changed | {DETAILS_MEMO: life.details})
         current = workflow.info().typed_search_attributes
-        pairs = [p for p in search_attributes(m.summary) if current.get(p.key) != p.value]
+        pairs = [p for p in search_attributes(life.summary) if current.get(p.key) != p.value]
         updates = [pair.key.value_set(pair.value) for pair in pairs]
-        account = m.summary.account and digest(m.summary.account)
+        account = life.summary.account and digest(life.summary.account)
         if account != current.get(ACCOUNT):
             updates.append(ACCOUNT.value_set(account) if account else ACCOUNT.value_unset())
         if updates:
@@ -107,17 +91,17 @@ class Display:
         )
         waits.record(max(0, step.waited), self._labels())
 
-    def outcome(self) -> TaskOutcome:
+    def outcome(self, ending: Ending) -> TaskOutcome:
         """Return or raise what makes the workflow's status match the task's."""
-        m, task = self._machine, self._machine.summary
+        life, task = self._life, self._life.summary
         self._add("sluicegate_tasks", "By final status", status=task.status.value)
-        self._count_usage()
+        self._count_usage(ending)
         message = task.error.message if task.error else ""
         if not workflow.unsafe.is_replaying():
             why = f": {task.error.code!r}" if task.error else ""
             log.info("task %s: %s%s", task.id, task.status, why, extra={"task_id": task.id})
-        fields = dict(task) | m.details.for_record()
-        outcome = TaskOutcome(**fields, result=m.ending.result, result_pages=m.ending.result_pages)
+        fields = dict(task) | life.details.for_record()
+        outcome = TaskOutcome(**fields, result=ending.result, result_pages=ending.result_pages)
         if task.status is Status.SUCCEEDED:
             return outcome
         if task.status is Status.CANCELED:
@@ -130,14 +114,15 @@ class Display:
             category=ApplicationErrorCategory.BENIGN,
         )
 
-    def _count_usage(self) -> None:
-        m = self._machine
-        if m.ending.error and m.ending.error.code == ErrorCode.OVER_BUDGET:
+    def _count_usage(self, ending: Ending) -> None:
+        held = self._machine.state.job
+        job = held.record if isinstance(held, Held) else None
+        if ending.error and ending.error.code == ErrorCode.OVER_BUDGET:
             self._add("sluicegate_over_budget", "Tasks that their tenant's budget refused")
-        if m.job and m.job.call.estimate and m.job.call.purchase == m.job.grant:
+        if job and job.call.estimate and job.call.purchase == job.grant:
             # Temporal's counters take only whole numbers.
             used = workflow.metric_meter().create_histogram_float("sluicegate_usage", "By unit")
-            for unit, amount in m.job.usage.items():
+            for unit, amount in job.usage.items():
                 used.record(float(amount), self._labels() | {"unit": unit})
 
     def _add(self, counter: str, description: str, **labels: str) -> None:
@@ -145,4 +130,4 @@ class Display:
 
     def _labels(self) -> dict[str, str]:
         """The provider that a worker has confirmed, since a typo must not add a series."""
-        return {"provider": self._machine.place.provider}
+        return {"provider": self._life.place.provider}

@@ -15,7 +15,7 @@ from sluicegate.activities.policy import POLICY_TIMEOUT, Policy
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.admission.messages import Grant, Refusal
-from sluicegate.store.job_record import Callback, SubmitReport
+from sluicegate.store.job_record import Callback, Ending, SubmitReport
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.store.shapes import (
     BY_TENANT,
@@ -32,6 +32,7 @@ from sluicegate.store.shapes import (
     SubmitOrder,
     TaskOutcome,
     TrackOrder,
+    Verdict,
     Waiting,
 )
 from sluicegate.workflows.calls import abandon, post, result_of, start_polling
@@ -41,11 +42,13 @@ from sluicegate.workflows.common import (
     history_is_long,
     names,
     uninterrupted,
-    wait_until,
 )
 from sluicegate.workflows.task.display import Display
-from sluicegate.workflows.task.machine import Machine, Run, State
+from sluicegate.workflows.task.life import Inbox, Run
+from sluicegate.workflows.task.machine import Machine
+from sluicegate.workflows.task.states import Closed
 from sluicegate.workflows.task.steps import (
+    Activity,
     ContinueAsNew,
     CountGrant,
     CountSubmit,
@@ -53,7 +56,6 @@ from sluicegate.workflows.task.steps import (
     Step,
     TakeBack,
 )
-from sluicegate.workflows.task.transitions import Row, advance, next_row, wake_at
 
 
 @workflow.defn(name=TASK_WORKFLOW)
@@ -66,60 +68,63 @@ class TaskWorkflow:
             id=info.original_execution_run_id,
             started=info.workflow_start_time.timestamp(),
             inputs=(request, *more),
-            vouched=SUMMARY_MEMO in workflow.memo(),
+            prechecked=SUMMARY_MEMO in workflow.memo(),
             details=workflow.memo_value(DETAILS_MEMO, Details(), type_hint=Details),
         )
         self._machine = Machine(run, workflow.random())
-        self._inbox, self._place = self._machine.inbox, self._machine.place
+        self._inbox, self._place = self._machine.life.inbox, self._machine.life.place
         self._display = Display(self._machine)
         self._in_copied_past = info.run_id != run.id
         """A reset has made this run, and only the events that it copied have been seen so far."""
-        self._activity: workflow.ActivityHandle[Any] | None = None
+        self._running: tuple[Activity[Any, Any], workflow.ActivityHandle[Any]] | None = None
+        self._timer: tuple[float, asyncio.Task[None]] | None = None
+        self._news = False
 
     @workflow.run
     async def run(self, request: Any = None, *more: Any) -> TaskOutcome:
         if self._in_copied_past:
             asyncio.create_task(self._await_present())  # noqa: RUF006 (the SDK keeps it)
-        await uninterrupted(self._drive())
-        return self._display.outcome()
+        return self._display.outcome(await uninterrupted(self._drive()))
 
     # Signals that people send take any arguments, since one too many would fail the workflow task.
 
     @workflow.signal(description="Hold this task before its submit.")
     def pause(self, *by: Any) -> None:
-        self._inbox.pause(by_tenant=BY_TENANT in by)
+        self._opened().pause(by_tenant=BY_TENANT in by)
 
     @workflow.signal(description="Let a paused task go on.")
     def resume(self, *by: Any) -> None:
-        self._inbox.resume(by_tenant=BY_TENANT in by)
+        self._opened().resume(by_tenant=BY_TENANT in by)
 
     @workflow.signal
     def grant(self, grant: Grant, provider: str) -> None:
+        self._opened()
         self._place.granted(grant, provider)
 
     @workflow.signal
     def refusal(self, refusal: Refusal) -> None:
+        self._opened()
         self._place.refused(refusal)
 
     @workflow.signal
     def report(self, report: SubmitReport) -> None:
-        self._inbox.late_reports[report.settle.grant] = report
+        self._opened().late_reports[report.settle.grant] = report
 
     @workflow.signal
     def sending(self, grant: str) -> None:
-        self._inbox.sending.add(grant)
+        self._opened().sending[grant] = workflow.time()
 
     @workflow.signal
     def slow(self) -> None:
-        self._inbox.slow = True
+        self._opened().slow = True
 
     @workflow.signal
     def callback(self, callback: Callback) -> None:
-        self._inbox.callbacks.append(callback)
+        self._opened().callbacks.append(callback)
 
     @workflow.update
     def change(self, change: Change) -> None:
-        self._inbox.change |= change.model_dump()["fields"]
+        self._opened().change |= change.model_dump()["fields"]
 
     @change.validator
     def _check_change(self, change: Change) -> None:
@@ -130,34 +135,52 @@ class TaskWorkflow:
     def waiting(self) -> Waiting:
         return self._display.waiting()
 
-    async def _drive(self) -> None:
+    def _opened(self) -> Inbox:
+        """The inbox, for a handler that puts something there. The machine will then look again."""
+        self._news = True
+        return self._inbox
+
+    async def _drive(self) -> Ending:
         machine = self._machine
-        while machine.state is not State.CLOSED:
-            self._inbox.now = workflow.time()
-            self._notice_reset()
-            if row := self._next_row():
-                for step in advance(machine, row):
+        while not isinstance(machine.state, Closed):
+            self._fill_inbox()
+            if (steps := machine.advance()) is not None:
+                for step in steps:
                     await self._take(step)
             elif self._place.has_mail:
                 await self._take(Do.FLUSH)
             else:
-                self._display.explain()
-                await wait_until(
-                    lambda: self._next_row() or self._place.has_mail,
-                    wake_at(machine),
-                    "Until the wait is over" if machine.alarm else "Until the deadline",
-                )
+                await self._wait()
+        self._display.explain()
+        assert machine.state.ending is not None  # or else it has continued as new
+        return machine.state.ending
 
-    def _next_row(self) -> Row | None:
-        inbox = self._inbox
-        inbox.clock = workflow.time()
-        inbox.cancelled = cancel_requested() or self._machine.carried.cancelled
-        inbox.history_is_long = history_is_long()
-        if self._activity and self._activity.done():
-            inbox.result, self._activity = result_of(self._activity), None
-        if isinstance(inbox.result, Inheritance) and not inbox.cancelled:
-            inbox.reset = inbox.result.asked_by != workflow.info().run_id
-        return next_row(self._machine)
+    def _fill_inbox(self) -> None:
+        inbox, self._news = self._inbox, False
+        self._notice_reset()
+        inbox.now, inbox.history_is_long = workflow.time(), history_is_long()
+        inbox.cancelled = cancel_requested() or self._machine.life.carried.cancelled
+        if self._running and self._running[1].done():
+            (activity, handle), self._running = self._running, None
+            activity.result = result = result_of(handle)
+            if isinstance(result, Inheritance) and not inbox.cancelled:
+                inbox.reset = result.asked_by != workflow.info().run_id
+
+    async def _wait(self) -> None:
+        """Until anything happens. One timer serves for as long as the time to wake is the same."""
+        self._display.explain()
+        time, cancelled = self._machine.state.wake_at(self._machine.life), cancel_requested()
+        if self._timer and (self._timer[0] != time or self._timer[1].done()):
+            self._timer[1].cancel()
+            self._timer = None
+        if time is not None and self._timer is None:
+            why = "the deadline" if time == self._machine.life.deadline else "the wait is over"
+            sleep = workflow.sleep(max(time - workflow.time(), 0.001), summary=f"Until {why}")
+            self._timer = time, asyncio.create_task(sleep)
+        awaited = [each[1] for each in (self._running, self._timer) if each]
+        await workflow.wait_condition(
+            lambda: self._news or cancel_requested() != cancelled or any(a.done() for a in awaited)
+        )
 
     async def _take(self, step: Step) -> None:
         own: dict[str, Any] = {"task_queue": names().work_queue, **UNTIL_DONE}
@@ -167,33 +190,26 @@ class TaskWorkflow:
             case Do.FLUSH:
                 while self._place.has_mail:
                     await post(*self._place.take_mail())
-            case CheckOrder() if self._machine.state is State.CHECKING:
-                await self._open(step)
-            case CheckOrder():
-                self._activity = workflow.start_activity_method(
-                    TaskActivities.check, step, task_queue=self._handler_queue(), **UNTIL_DONE
+            case Activity(CheckOrder(opening=True) as order):
+                step.result = await self._open(order)
+            case Activity(None):
+                self._inbox.announces = await workflow.execute_local_activity_method(
+                    Finals.is_set, summary="Ask about on_final", **UNTIL_DONE
                 )
-            case PolicyOrder():
-                self._activity = workflow.start_activity_method(
-                    Policy.ask,
-                    step,
-                    task_queue=self._handler_queue(),
-                    summary="Ask the policy",
-                    start_to_close_timeout=timedelta(seconds=POLICY_TIMEOUT + 5),
+                summary = "Find the job of earlier runs"
+                handle = workflow.start_activity_method(
+                    TaskActivities.inherit, summary=summary, **own
                 )
-            case SubmitOrder():
-                self._activity = self._submit(step)
+                self._running = step, handle
+            case Activity(order):
+                self._running = step, self._start(order)
             case Do.STOP_SUBMIT:
-                assert self._activity is not None
-                self._activity.cancel()
-            case FindOrder():
-                self._activity = self._find(step)
+                assert self._running is not None
+                self._running[1].cancel()
             case Do.STOP_ACTIVITY:
-                if self._activity:
-                    abandon(self._activity)
-                self._activity = None
-            case TrackOrder():
-                self._activity = start_polling(step)
+                if self._running:
+                    abandon(self._running[1])
+                self._running = None
             case TakeBack(grant):
                 await workflow.execute_activity_method(
                     TaskActivities.take_back, grant, summary="Take the job back", **own
@@ -202,13 +218,6 @@ class TaskWorkflow:
                 summary = "Leave the job's slot to a job workflow"
                 await workflow.execute_activity_method(
                     TaskActivities.hand_over, step, summary=summary, **own
-                )
-            case Do.INHERIT:
-                self._machine.announces = await workflow.execute_local_activity_method(
-                    Finals.is_set, summary="Ask about on_final", **UNTIL_DONE
-                )
-                self._activity = workflow.start_activity_method(
-                    TaskActivities.inherit, summary="Find the job of earlier runs", **own
                 )
             case ContinueAsNew(request, carried, memo):
                 kept = self._display.for_next_run()
@@ -219,25 +228,40 @@ class TaskWorkflow:
                 await workflow.execute_local_activity_method(
                     Finals.announce, summary="Have on_final called", **UNTIL_DONE
                 )
-            case Do.CLOSE:
-                self._display.explain()
             case _:
                 assert_never(step)
 
-    async def _open(self, order: CheckOrder) -> None:
+    async def _open(self, order: CheckOrder) -> Verdict:
         """Have this worker check the task, and put it in line."""
-        answer = await workflow.execute_local_activity_method(
-            TaskActivities.check,
-            order.model_copy(update={"opening": True}),
-            summary="Check the task",
-            **UNTIL_DONE,
+        verdict = await workflow.execute_local_activity_method(
+            TaskActivities.check, order, summary="Check the task", **UNTIL_DONE
         )
-        if answer.repeats:  # Lists know by a patch that a task may have succeeded twice.
+        if verdict.repeats:  # Lists know by a patch that a task may have succeeded twice.
             self._inbox.reset = workflow.patched("started again")
-        if answer.grant and answer.plan:
-            self._place.granted(answer.grant, answer.plan.provider)
-        self._inbox.polled, self._machine.announces = answer.polled, answer.announce
-        self._inbox.result = answer
+        return verdict
+
+    def _start(
+        self, order: CheckOrder | PolicyOrder | SubmitOrder | FindOrder | TrackOrder
+    ) -> workflow.ActivityHandle[Any]:
+        match order:
+            case CheckOrder():
+                return workflow.start_activity_method(
+                    TaskActivities.check, order, task_queue=self._handler_queue(), **UNTIL_DONE
+                )
+            case PolicyOrder():
+                return workflow.start_activity_method(
+                    Policy.ask,
+                    order,
+                    task_queue=self._handler_queue(),
+                    summary="Ask the policy",
+                    start_to_close_timeout=timedelta(seconds=POLICY_TIMEOUT + 5),
+                )
+            case SubmitOrder():
+                return self._submit(order)
+            case FindOrder():
+                return self._find(order)
+            case TrackOrder():
+                return start_polling(order)
 
     def _submit(self, order: SubmitOrder) -> workflow.ActivityHandle[SubmitReport]:
         return workflow.start_activity_method(
@@ -264,7 +288,7 @@ class TaskWorkflow:
         )
 
     def _handler_queue(self) -> str:
-        return names().handler_queue(self._machine.spec.handler)
+        return names().handler_queue(self._machine.life.spec.handler)
 
     async def _await_present(self) -> None:
         """Notice a reset even if the first new event is none that the machine waits for."""
@@ -282,5 +306,5 @@ class TaskWorkflow:
         """
         length = workflow.info().get_current_history_length()
         if self._in_copied_past and workflow.patched(f"reset at event {length}"):
-            self._in_copied_past, self._inbox.reset = False, True
+            self._in_copied_past, self._opened().reset = False, True
             self._place.abandon()

@@ -1,19 +1,42 @@
-"""What the machine asks its driver to do. Orders for activities are steps as they stand."""
+"""What the machine asks its driver to do."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from sluicegate.admission.messages import Outcome
+from sluicegate.admission.messages import Grant, Outcome
+from sluicegate.store.job_record import NoReport, PollReport, Ruling, SubmitReport
 from sluicegate.store.shapes import (
     Carried,
     CheckOrder,
     FindOrder,
     HandOver,
+    Inheritance,
     PolicyOrder,
     SubmitOrder,
     TrackOrder,
+    Verdict,
 )
+
+Order = TypeVar("Order")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Activity(Generic[Order, Result]):
+    """An activity to start. The state that waits for it keeps this, and finds the result here."""
+
+    order: Order
+    result: Result | None = None
+
+
+Check = Activity[CheckOrder, Verdict]
+AskPolicy = Activity[PolicyOrder, Ruling | NoReport]
+Submit = Activity[SubmitOrder, SubmitReport | NoReport]
+Find = Activity[FindOrder, SubmitReport | NoReport]
+Poll = Activity[TrackOrder, PollReport | NoReport]
+Inherit = Activity[None, Inheritance]
+"""Finds out what the runs before a reset left behind."""
 
 
 class Do(Enum):
@@ -25,11 +48,8 @@ class Do(Enum):
     """Ask the submit not to send. One that has sent already goes on."""
     STOP_ACTIVITY = auto()
     """Cancel the look-ups or the polls, and take no answer from them."""
-    INHERIT = auto()
-    """Find out what the runs before a reset left behind."""
     ANNOUNCE = auto()
     """Leave the run's id where `on_final` will be called for it once it has closed."""
-    CLOSE = auto()
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,7 @@ class ContinueAsNew:
 
 @dataclass(frozen=True)
 class CountGrant:
+    grant: Grant
     waited: float
 
 
@@ -56,16 +77,4 @@ class CountSubmit:
     outcome: Outcome
 
 
-Step = (
-    Do
-    | CheckOrder
-    | PolicyOrder
-    | SubmitOrder
-    | FindOrder
-    | TrackOrder
-    | HandOver
-    | TakeBack
-    | ContinueAsNew
-    | CountGrant
-    | CountSubmit
-)
+Step = Do | Activity[Any, Any] | HandOver | TakeBack | ContinueAsNew | CountGrant | CountSubmit

@@ -5,6 +5,7 @@ import pytest
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Failed, Throttled
 from sluicegate.model.config import Config
+from sluicegate.model.limits import slots_in
 from tests.handlers.presets.peer import Peer
 from tests.handlers.presets.protocols.common import TEXT
 from tests.handlers.stub import Answer
@@ -70,4 +71,5 @@ async def test_the_text_is_found_wherever_the_model_puts_it(serve, ctx, output):
 def test_five_jobs_run_at_once_unless_the_file_says_otherwise(provider, concurrency, accounts):
     handlers = {name: {"preset": f"gitee-{name}", "provider": "g"} for name in ("ocr", "video")}
     limits = Catalog(Config.parse({"handlers": handlers, "providers": {"g": provider}})).limits("g")
-    assert (limits.concurrency, limits.accounts) == (concurrency, accounts)
+    slots = {name: slots_in(own) for name, own in limits.limits["concurrency"].items()}
+    assert (slots.pop("", None), slots) == (concurrency, accounts)

@@ -1,1 +1,0 @@
-"""The actions of the table. Each changes the machine's data and leaves steps for the driver."""
