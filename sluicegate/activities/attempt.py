@@ -1,15 +1,13 @@
 """One use of a grant: the billed call, and what its outcome says about a job."""
 
 import asyncio
-import json
 import time
 from dataclasses import replace
 from typing import Any
 
 import httpx
-from pydantic import BaseModel, ValidationError
 
-from sluicegate.activities.calls import Calls, handlers_own, number, unless_stopped
+from sluicegate.activities.calls import Calls, handlers_own, number, stored_params, unless_stopped
 from sluicegate.activities.guard import GrantUnusable, Guard, current_guard
 from sluicegate.activities.policy import Policy
 from sluicegate.admission.messages import POOL, Need, Outcome, Settle
@@ -17,14 +15,13 @@ from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
     Failed,
-    Handler,
     NotSent,
     Submitted,
     Succeeded,
     Throttled,
 )
 from sluicegate.handlers.http.replies import UnreadableJob
-from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.errors import InvalidTask
 from sluicegate.model.records import ErrorCode, Record, Status
 from sluicegate.model.units import utc
 from sluicegate.store.job_record import Ending, SubmitReport
@@ -65,6 +62,8 @@ class Attempt:
                 ctx = calls.context(self._call, self._http)
                 if self._order.grant.probe and (down := await self._probe(ctx)):
                     return SubmitReport(settle=down)
+                if found := await self._job_from_before_restore():
+                    return found
                 preparing = await unless_stopped(self._prepare(ctx), guard.withdrawn)
                 if not preparing.done():
                     raise GrantUnusable
@@ -117,6 +116,15 @@ class Attempt:
                 )
         since.pop(handler, None)
         return None
+
+    async def _job_from_before_restore(self) -> SubmitReport | None:
+        """A look-up that fails counts as not sent, so that the task asks again and never guesses."""
+        if not (self._calls.catalog.config.restored and self._handler.can_find):
+            return None
+        job = await self._calls.find(self._call, self._order.params, self._http)
+        if job is None or job.job_id in self._order.earlier_jobs:
+            return None
+        return SubmitReport(settle=replace(self._unused, outcome=Outcome.ANSWERED), tracking=job)
 
     async def _prepare(self, ctx: Context) -> Any:
         """Return what to submit, or `Failed` if the task can never be sent."""
@@ -210,12 +218,3 @@ class Attempt:
         if isinstance(error, NotSent):
             return Outcome.NOT_SENT
         return Outcome.UNREACHABLE if guard.requested and not guard.began else Outcome.UNKNOWN
-
-
-def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
-    model: type[BaseModel] = handler.params_model
-    try:
-        return model.model_validate_json(json.dumps(stored), by_name=True)
-    except ValidationError as error:
-        # It passed when the task started, so this deploy is at fault, and the next may not be.
-        raise NotSent(describe_invalid(error, "params")) from None

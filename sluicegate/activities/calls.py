@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import httpx
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_jsonable_python
 from temporalio import activity
 
@@ -18,9 +19,17 @@ from sluicegate.activities.heartbeats import Heartbeats
 from sluicegate.activities.pace import Announcements, poll_delay
 from sluicegate.activities.schedule import REMEMBERED, End
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.contract import Context, Failed, Submitted, Succeeded, describe_error
+from sluicegate.handlers.contract import (
+    Context,
+    Failed,
+    Handler,
+    NotSent,
+    Submitted,
+    Succeeded,
+    describe_error,
+)
 from sluicegate.handlers.credentials import mask
-from sluicegate.model.errors import BadInput
+from sluicegate.model.errors import BadInput, describe_invalid
 from sluicegate.model.logs import log, loggable
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.store.addresses import callback_url, make_token
@@ -33,6 +42,7 @@ T = TypeVar("T")
 _MAX_STATE = 32 * 1024
 """It is copied into heartbeats and memos."""
 _ENVELOPE_DEPTH = 10
+_FIND_TIMEOUT = 120.0
 
 
 class Calls:
@@ -123,6 +133,15 @@ class Calls:
             provider_status=self.label(answer.provider_status),
         )
 
+    async def find(self, call: Call, params: object, http: httpx.AsyncClient) -> Tracking | None:
+        """Ask the provider once for the job of a task with these stored parameters."""
+        handler, ctx = self.catalog.handlers[call.handler], self.context(call, http)
+        async with asyncio.timeout(_FIND_TIMEOUT):
+            answer: object = await handlers_own(handler.find(stored_params(handler, params), ctx))
+        if not isinstance(answer, Submitted | None):
+            raise TypeError("find must return Submitted or None")
+        return answer and self.tracking(answer, call, ctx)
+
     async def ending(self, answer: Succeeded | Failed, failure: ErrorCode, call: Call) -> Ending:
         if isinstance(answer, Failed):
             code = self.label(answer.code) or failure
@@ -157,6 +176,15 @@ class Calls:
                 return Ending(status=Status.SUCCEEDED, result=_inline(data))
         pages = await write_result(self.deployment, call.task_id, data)
         return Ending(status=Status.SUCCEEDED, result_pages=pages)
+
+
+def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
+    model: type[BaseModel] = handler.params_model
+    try:
+        return model.model_validate_json(json.dumps(stored), by_name=True)
+    except ValidationError as error:
+        # It passed when the task started, so this deploy is at fault, and the next may not be.
+        raise NotSent(describe_invalid(error, "params")) from None
 
 
 def _as_json(value: object, fallback: Callable[[Any], Any] | None = None) -> bytes:

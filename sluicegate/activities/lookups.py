@@ -1,18 +1,16 @@
 """Settling an unknown outcome: by our reference, or by a job id that somebody names."""
 
-import asyncio
 import time
 
 import httpx
 from temporalio import activity
 
-from sluicegate.activities.attempt import stored_params
-from sluicegate.activities.calls import Calls, handlers_own, number
+from sluicegate.activities.calls import Calls, number
 from sluicegate.activities.checkpoints import retry_in
 from sluicegate.activities.pace import sleep_until
 from sluicegate.activities.poll import Poll
 from sluicegate.admission.messages import Outcome, Settle
-from sluicegate.handlers.contract import Submitted, Throttled
+from sluicegate.handlers.contract import Throttled
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.logs import log
@@ -22,7 +20,6 @@ from sluicegate.store.names import FIND_ACTIVITY
 from sluicegate.store.owners import other_owner
 from sluicegate.store.shapes import FindOrder
 
-_FIND_TIMEOUT = 120.0
 _NONES = 2
 """A look-up may reach a replica that lacks the job, so one "none" is never enough."""
 _LONGEST_WAIT = 30.0
@@ -101,16 +98,8 @@ class Lookups:
 
     async def _ask(self, order: FindOrder) -> Tracking | None:
         calls, call = self._calls, order.job.call
-        handler, ctx = calls.catalog.handlers[call.handler], calls.context(call, self._http)
-        async with asyncio.timeout(_FIND_TIMEOUT):
-            answer: object = await handlers_own(
-                handler.find(stored_params(handler, order.params), ctx)
-            )
-        if answer is None:
+        if (found := await calls.find(call, order.params, self._http)) is None:
             return None
-        if not isinstance(answer, Submitted):
-            raise TypeError("find must return Submitted or None")
-        found = calls.tracking(answer, call, ctx)
         if found.job_id in order.earlier_jobs:
             raise SluicegateError(
                 f"it gave job {found.job_id!r}, which the task had before it was retried; "

@@ -29,6 +29,8 @@ class Sizes(NamedTuple):
     """Tickets on a page, and changes in a rewrite. With the longest names, both fit a payload."""
     max_bytes: int = 1_300_000
     """Bytes of Temporal's 2 MiB payload that the backlog may take."""
+    running: int = 150_000
+    """Bytes of running tasks' tickets that gather before they go to a page."""
 
 
 @dataclass(slots=True)
@@ -84,7 +86,7 @@ class Backlog:
         self.rewrite = state.rewrite
         self._rewrites = state.rewrites
         self._name = name
-        self._sizes = sizes
+        self.sizes = sizes
         self._short: dict[Lane, None] = {}
         self._lanes_on: defaultdict[str, list[Lane]] = defaultdict(list)
         self.size = _size_of_order(self.rewrite) + sum(
@@ -105,7 +107,7 @@ class Backlog:
 
     @property
     def free(self) -> int:
-        return self._sizes.max_bytes - self.size - self.lent
+        return self.sizes.max_bytes - self.size - self.lent
 
     @property
     def overflows(self) -> bool:
@@ -176,7 +178,7 @@ class Backlog:
             if queue is not None and queue.stubs and self._ahead_of_stubs(queue) < self._keep:
                 self._order(queue.stubs[0].page, [])
                 return
-        if self._loose > len(self.queues) * self._keep + self._sizes.slack:
+        if self._loose > len(self.queues) * self._keep + self.sizes.slack:
             self._spill()
 
     def apply(self, result: Rewritten) -> list[Lane]:
@@ -205,7 +207,7 @@ class Backlog:
 
     @property
     def _keep(self) -> int:
-        return max(_LEAST_KEPT, self._sizes.front // (len(self.queues) or 1))
+        return max(_LEAST_KEPT, self.sizes.front // (len(self.queues) or 1))
 
     def _ahead_of_stubs(self, queue: LaneQueue) -> int:
         return bisect_left(queue.tickets, queue.stubs[0].first)
@@ -230,7 +232,7 @@ class Backlog:
         for entry in surplus:
             changes[bisect_right(bounds, entry)].append(entry)
         index = max(changes, key=lambda index: len(changes[index]))
-        self._order(starts[index][1] if starts else None, changes[index][-self._sizes.page :])
+        self._order(starts[index][1] if starts else None, changes[index][-self.sizes.page :])
         return True
 
     def _order(self, page: str | None, changes: list[Entry]) -> None:
@@ -252,7 +254,7 @@ class Backlog:
 
         self._rewrites += 1
         name = f"{self._name}-{self._rewrites}"
-        self.rewrite = Rewrite(name, page, add, drop, pull, self._sizes.page)
+        self.rewrite = Rewrite(name, page, add, drop, pull, self.sizes.page)
         self.size += _size_of_order(self.rewrite)
 
     def _stub(self, lane: Lane, page: str) -> Stub:

@@ -12,7 +12,6 @@ from sluicegate.admission.state import AdmissionState, Filing, Holder
 _HOLDERS_BYTES = 500_000
 _MOST_BORROWED = 400_000
 """What holders may take of the backlog's share, while that has room."""
-_FILE_AFTER = 150_000
 _FILED_BYTES = 10
 UNCORRECTED_BYTES = 60_000
 """About a thousand charges. An older one can no longer be corrected, and its estimate stands."""
@@ -58,14 +57,14 @@ class HoldersRoom:
 
     def plan(self) -> list[str]:
         """Order a filing if one is due, and return the pages that no holder needs any more."""
-        state = self._state
-        if self._unfiled > _FILE_AFTER and state.filing is None:
+        state, most = self._state, self._backlog.sizes.running
+        if self._unfiled > most and state.filing is None:
             grants, size = [], 0
             for grant, holder in state.holders.items():
-                if not (holder.page or holder.attempt) and size < _FILE_AFTER:
+                if not (holder.page or holder.attempt) and size < most:
                     grants.append(grant)
                     size += grant_size(holder.entry)
-            if size > _FILE_AFTER // 10:
+            if size > most // 10:
                 state.filings += 1
                 state.filing = Filing(f"{state.epoch}-holders-{state.filings}", grants)
         empty = [page for page, holders in self._on_page.items() if not holders]

@@ -106,6 +106,8 @@ class Config(Table):
     encryption_keys_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     data_converter: Annotated[str, Field(min_length=1)] | None = None
     allow_private_urls: bool = False
+    restored: bool = False
+    """Temporal's database has gone back in time, so a waiting task may have been sent already."""
     files: Path | None = None
     """The folder of tasks' local files. In a file, it starts at that file's own folder."""
     timezone: Timezone | None = None

@@ -133,6 +133,7 @@ class SubmitOrder(BaseModel):
     """The run that gave the order. A reset copies orders into another, which must not send."""
     send_by: float | None = None
     """For a resend, when the provider may forget its key."""
+    earlier_jobs: list[str] = []
     any_account: str = ""
     """For a pool's task: `POOL`, or the one account that may know its idempotency key."""
 

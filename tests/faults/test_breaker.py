@@ -25,13 +25,13 @@ async def stopped(client):
     return (await until(stops))[0]
 
 
-async def test_a_429_holds_back_the_whole_provider(deploy, provider):
+async def test_a_429_holds_back_the_tasks_behind_it(deploy, provider):
     client = await deploy(acme(provider))
     provider.on_submit.inject(Fault.throttled(4))
     first = await submit(client, "first")
     stop = await stopped(client)
 
-    await all_succeed([first, await submit(client, "second", account="main")])
+    await all_succeed([first, await submit(client, "second")])
 
     refused, *later = provider.log.submits
     assert (stop.scope, stop.name) == ("provider", "acme")
@@ -48,6 +48,37 @@ async def test_a_429_holds_back_only_the_tasks_account(deploy, provider):
 
     assert (await held.get()).error.code == "throttled"
     assert provider.log.names == ["free"]
+
+
+async def test_rows_that_alone_get_a_403_fail_and_the_others_are_sent(deploy, provider):
+    client = await deploy(acme(provider, rate="5/s"))
+    provider.on_submit.rule = lambda request: Fault.error(403) if "bad" in request.name else None
+    await client.pause("acme")
+    bad = await submit_each(client, [f"bad{n}" for n in range(4)])
+    good = await submit_each(client, [f"good{n}" for n in range(12)])
+    await client.resume("acme")
+
+    await all_succeed(good)
+
+    errors = [(await task.wait()).error for task in bad]
+    assert {error.code for error in errors} == {"rejected"}
+    assert "accepts other tasks" in errors[0].message
+    await settles(client, stops=[])
+
+
+async def test_a_tenant_that_alone_gets_a_429_holds_back_no_other(deploy, provider):
+    client = await deploy(acme(provider))
+    provider.on_submit.rule = lambda request: (
+        Fault.throttled(3600) if request.tenant == "a" else None
+    )
+    held = await submit(client, "held", tenant="a")
+    await waits_for(client, held, "stopped")
+
+    await all_succeed(await submit_each(client, range(3), tenant="b"))
+
+    assert [(stop.partial, stop.tenant) for stop in (await status_of(client)).stops] == [
+        (True, "a")
+    ]
 
 
 async def test_an_outage_fails_nothing_and_the_breaker_reopens_by_itself(deploy, provider):

@@ -47,6 +47,24 @@ async def test_a_killed_worker_loses_no_job_and_sends_nothing_twice(
     assert provider.log.peak_running(account="main") == 1
 
 
+async def test_a_worker_killed_in_a_direct_call_does_not_freeze_the_tenant(
+    deploy, spawn_worker, make_provider
+):
+    provider = make_provider(direct=True, job_seconds=None)
+    config = acme(provider, {"submit_timeout": "1h"}, {"t": {"quota": 1}}, concurrency=1)
+    worker = await spawn_worker(config)
+    client = await deploy(config, worker=False)
+    cut_off, behind = await submit_each(client, ["cut off", "behind"], tenant="t")
+    await until(lambda: provider.log.running)
+    worker.kill()
+    provider.job_seconds = 0
+
+    await deploy(config)
+
+    await all_succeed([behind])
+    assert (await cut_off.wait()).status == Status.SUBMIT_UNKNOWN
+
+
 SLOW_DEATH = """
 import asyncio, os
 async def now(params, ctx):

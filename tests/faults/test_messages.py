@@ -36,7 +36,6 @@ async def test_a_submit_whose_word_is_lost_still_counts_once_its_task_has_ended(
 
     await all_succeed([await submit(client, "a")])
 
-    admission = client.deployment.admission("acme")
     assert await read_holders(client.deployment, "acme") == {}
     await waits_for(client, await submit(client, "b"), "rate")
 

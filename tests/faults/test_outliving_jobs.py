@@ -223,7 +223,6 @@ async def test_a_watched_job_needs_no_word_to_admission(deploy, make_provider):
     await reaches(first, Status.RUNNING)
     await first.cancel()
     await first.wait()
-    admission = client.deployment.admission("acme")
 
     [(grant, holder)] = (await read_holders(client.deployment, "acme")).items()
 

@@ -112,3 +112,28 @@ async def test_bad_limits_change_nothing(deploy, provider):
 
     assert await status_of(client) == before
     assert (await client.status()).tenants == []
+
+
+async def test_a_providers_concurrency_is_changed_in_jobs_and_in_other_units(deploy, make_provider):
+    provider = make_provider(job_seconds=None)
+    config = acme(provider, {"usage": {"pages": 7}}, concurrency=[9, "10 pages"])
+    client = await deploy(config)
+    tasks = await submit_each(client, range(5))
+    assert (
+        "runs 7 of 10 pages" in (await waits_for(client, tasks[1], "provider_concurrency")).message
+    )
+
+    change = await client.limit_concurrency("acme", "21 pages", by="ada")
+    status = await settles(client, running=3)
+    assert str(change) == "acme: concurrency 9, 10 pages → 21 pages, 9"
+    assert [(each.name, str(each.source)) for each in status.limits] == [
+        ("21 pages at once", "set at run time by ada, over 10 pages")
+    ]
+    await client.limit_concurrency("acme", 4, replace=True)
+    await until(lambda: len(provider.log.running) == 4)
+    await client.limit_concurrency("acme", None)
+    await settles(client, concurrency=9)
+
+    let_jobs_end(provider)
+    await all_succeed(tasks)
+    assert provider.log.peak_running() == 4

@@ -286,6 +286,11 @@ class Life:
 
     # The record.
 
+    @property
+    def job_ids(self) -> list[str]:
+        """Of the jobs that the task has had, in any life."""
+        return [job.id for job in self.details.jobs]
+
     def show(self, job: JobRecord) -> None:
         """Write what is known of a job into the task's record."""
         if tracking := job.tracking:

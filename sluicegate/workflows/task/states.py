@@ -353,6 +353,7 @@ def _submit(life: Life, held: Held | None) -> State:
         deadline=life.deadline,
         send_by=job.record.key_expires if held and job.record.key_lasts is not None else None,
         run=life.run.id,
+        earlier_jobs=life.job_ids,
         any_account=life.any_account,
     )
     return Submitting(job, grant, life.start(Activity(order)))
@@ -476,7 +477,7 @@ def _settle_unknown(life: Life, job: Held) -> State | None:
     order = FindOrder(
         job=job.record,
         params=life.spec.params,
-        earlier_jobs=[each.id for each in life.details.jobs],
+        earlier_jobs=life.job_ids,
         believe_none=life.carried.denials < _MOST_DENIALS,
     )
     life.do(Do.PUBLISH)
@@ -510,9 +511,8 @@ def _confirm_named(life: Life, job: Job) -> State | None:
     life.inbox.callbacks = [each for each in life.inbox.callbacks if each.job_id != id]
     if job:
         life.summary.status = Status.SUBMITTING
-    earlier = [each.id for each in life.details.jobs]
     life.do(Do.PUBLISH)
-    order = FindOrder(job=record, params=None, earlier_jobs=earlier, named=id)
+    order = FindOrder(job=record, params=None, earlier_jobs=life.job_ids, named=id)
     return Confirming(job, life.start(Activity(order)))
 
 
