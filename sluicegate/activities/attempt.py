@@ -118,7 +118,7 @@ class Attempt:
         return None
 
     async def _job_from_before_restore(self) -> SubmitReport | None:
-        """A look-up that fails counts as not sent, so that the task asks again and never guesses."""
+        """A look-up that fails counts as not sent, so the task asks again and never guesses."""
         if not (self._calls.catalog.config.restored and self._handler.can_find):
             return None
         job = await self._calls.find(self._call, self._order.params, self._http)

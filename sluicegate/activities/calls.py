@@ -140,7 +140,7 @@ class Calls:
             answer: object = await handlers_own(handler.find(stored_params(handler, params), ctx))
         if not isinstance(answer, Submitted | None):
             raise TypeError("find must return Submitted or None")
-        return answer and self.tracking(answer, call, ctx)
+        return self.tracking(answer, call, ctx) if answer else None
 
     async def ending(self, answer: Succeeded | Failed, failure: ErrorCode, call: Call) -> Ending:
         if isinstance(answer, Failed):

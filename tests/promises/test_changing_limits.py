@@ -7,6 +7,7 @@ from sluicegate.testing import until
 from tests.tasks import (
     acme,
     all_succeed,
+    let_jobs_end,
     polled_again,
     settles,
     status_of,
