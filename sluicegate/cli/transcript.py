@@ -12,6 +12,7 @@ from sluicegate.handlers.watching import Watcher
 
 _LONGEST_TEXT = 2000
 _SECRET_NAME = re.compile(r"auth|key$|token|secret|password|cookie|sig|credential", re.IGNORECASE)
+_HARMLESS_NAME = re.compile(r"idempotency|page|www-|rate-?limit", re.IGNORECASE)
 _DULL_HEADERS = {"accept", "accept-encoding", "connection", "content-length", "host", "user-agent"}
 _QUERY_FIELD = re.compile(r"([?&])([\w.-]+)=([^&\s\"'\\]+)")
 
@@ -98,7 +99,7 @@ class Transcript(Watcher):
 
 def _masked(name: str, value: str) -> str:
     """A table may hold a secret of its own, which only its name gives away."""
-    if not _SECRET_NAME.search(name) or re.search("idempotency|page|www-", name, re.IGNORECASE):
+    if not _SECRET_NAME.search(name) or _HARMLESS_NAME.search(name):
         return value
     scheme = re.match(r"(Bearer|Basic|Token|Key) ", value)
     return f"{scheme[0] if scheme else ''}[redacted]"

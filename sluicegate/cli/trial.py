@@ -37,14 +37,13 @@ from sluicegate.handlers.contract import (
     Throttled,
     describe_error,
 )
-from sluicegate.handlers.estimates import Estimator
+from sluicegate.handlers.estimates import Estimate, Estimator
 from sluicegate.handlers.folder import refuse_paths_as_text
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask
 from sluicegate.model.records import ErrorCode, TaskSpec
 from sluicegate.model.units import parse_duration
-from sluicegate.model.usage import Usage
 
 T = TypeVar("T")
 
@@ -92,14 +91,18 @@ async def try_handler(
             catalog.check_credentials()
         transcript = Transcript(catalog.credentials, as_json)
         watcher.set(transcript)
-        trial = _Trial(chosen, ctx, transcript, Job(job_id) if job_id else None)
+        estimate = Estimate({}, {}) if job_id else catalog.check_and_estimate(spec)[1]
+        job = Job(job_id) if job_id else None
+        trial = _Trial(chosen, ctx, transcript, job, chosen.submit_seconds(estimate.usage))
         try:
             answer = await trial.run(spec.params, patience)
         except asyncio.CancelledError:
             trial.offer_to_go_on()
             raise
     if not job_id:
-        _show_usage(transcript, chosen.estimator, catalog.estimate(spec), answer)
+        _show_usage(transcript, chosen.estimator, estimate, answer)
+    if answer.warning:
+        transcript.event("warning", answer.warning)
     if isinstance(answer, Succeeded):
         result = to_jsonable_python(answer.result, bytes_mode="base64", inf_nan_mode="null")
         transcript.result(result)
@@ -111,13 +114,15 @@ async def try_handler(
 
 
 def _show_usage(
-    transcript: Transcript, estimator: Estimator, estimate: Usage, answer: Succeeded | Failed
+    transcript: Transcript, estimator: Estimator, estimate: Estimate, answer: Succeeded | Failed
 ) -> None:
-    if estimated := costs.spoken(estimate):
+    if estimated := costs.spoken(estimate.usage):
         transcript.event("estimated", estimated)
+    for caveat in estimate.caveats:
+        transcript.event("warning", caveat)
     if answer.usage:
         try:
-            transcript.event("used", costs.spoken(estimator.used(answer.usage, estimate)))
+            transcript.event("used", costs.spoken(estimator.used(answer.usage, estimate.usage)))
         except BadInput as error:
             transcript.event("used", f"the report is of no use, so the estimate stands: {error}")
 
@@ -130,6 +135,7 @@ class _Trial:
     ctx: Context
     transcript: Transcript
     job: Job | None
+    submit_seconds: float
 
     async def run(self, stored: object, patience: float) -> Succeeded | Failed:
         if self.job:
@@ -158,8 +164,7 @@ class _Trial:
         except Exception as error:
             return Failed(describe_error(error), ErrorCode.NOT_SENT)
         try:
-            seconds = parse_duration(self.handler.submit_timeout)
-            answer = await _bounded(self.handler.submit(prepared, self.ctx), seconds)
+            answer = await _bounded(self.handler.submit(prepared, self.ctx), self.submit_seconds)
         except Throttled as error:
             return Failed(str(error), ErrorCode.THROTTLED)
         except AccountRejected as error:

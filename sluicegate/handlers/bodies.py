@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
@@ -14,7 +15,8 @@ from sluicegate.model.records import ErrorCode
 
 MAX_REPLY_BYTES = 128 * 2**20
 """After decompression. It is twice the largest result, since a result is often part of a reply."""
-MAX_REPLY_SECONDS = 300.0
+reply_seconds = ContextVar("reply_seconds", default=300.0)
+"""How long a reply's body may take. A submit lifts this, since `submit_timeout` bounds it."""
 
 _PIECE = 2**20
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32

@@ -35,7 +35,7 @@ from sluicegate.model.errors import (
 )
 from sluicegate.model.files import KEY, files_in
 from sluicegate.model.limits import KINDS, Kind, Limit, Limits, parse_concurrency, parse_rate
-from sluicegate.model.params import MAX_BYTES, check_storable, too_large
+from sluicegate.model.params import MAX_BYTES, as_json, check_storable, plain, too_large
 from sluicegate.model.records import TaskSpec
 from sluicegate.model.units import LONGEST, format_duration, parse_duration
 from sluicegate.model.usage import Usage
@@ -140,7 +140,7 @@ class Catalog:
         stored = {"provider": provider, "params": self._stored(data, "params")}
         if spec.metadata:
             check_storable(spec.metadata, "metadata")
-            stored["metadata"] = self._stored(to_json(spec.metadata), "metadata")
+            stored["metadata"] = self._stored(as_json(spec.metadata), "metadata")
         spec = spec.model_copy(update=stored)
         estimate = handler.estimator.estimate(params, spec.usage)
         if not (limited := {rule.unit for rule in self._rules(spec)}):
@@ -218,7 +218,7 @@ class Catalog:
         upload = sum(file.size or 0 for file in files_in(spec.params)) // _UPLOAD_BYTES_A_SECOND
         return Plan(
             provider=provider,
-            submit_timeout=parse_duration(handler.submit_timeout) + min(upload, _LONGEST_UPLOAD),
+            submit_timeout=handler.submit_seconds(usage) + min(upload, _LONGEST_UPLOAD),
             job_timeout=parse_duration(handler.job_timeout),
             idempotent=handler.idempotent or handler.on_unknown == "resend",
             idempotent_for=None
@@ -370,9 +370,9 @@ def _params_as_json(handler: Configured, params: object) -> tuple[bytes, BaseMod
     model: type[BaseModel] = handler.params_model
     try:
         if isinstance(params, BaseModel):
-            data = params.model_dump_json(by_alias=True, round_trip=True).encode()
+            data = params.model_dump_json(by_alias=True, round_trip=True, fallback=plain).encode()
         else:
-            data = to_json(params)
+            data = as_json(params)
         validated = model.model_validate_json(data, by_name=True)
     except ValidationError as error:
         raise InvalidInput(describe_invalid(error, "params")) from None

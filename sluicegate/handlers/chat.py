@@ -1,10 +1,14 @@
 """A request to a language model, and its result, that look the same at every provider."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from sluicegate.handlers.media import LocalFile, Text
+
+T = TypeVar("T")
+_Unstored = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+"""Left out when unset, so that a request or a result without it is stored as it always was."""
 
 
 class ChatRequest(BaseModel):
@@ -21,6 +25,22 @@ class ChatRequest(BaseModel):
     system: Text | list[dict[str, JsonValue]] | None = None
     model: Text | None = None
     max_tokens: Annotated[int, Field(gt=0)] | None = None
+
+    # These are declared so that a spreadsheet's "0.2" is sent as a number.
+    max_completion_tokens: _Unstored[int] = None
+    n: _Unstored[int] = None
+    seed: _Unstored[int] = None
+    temperature: _Unstored[int | float] = None
+    top_p: _Unstored[int | float] = None
+    top_k: _Unstored[int] = None
+    min_p: _Unstored[int | float] = None
+    frequency_penalty: _Unstored[int | float] = None
+    presence_penalty: _Unstored[int | float] = None
+    repetition_penalty: _Unstored[int | float] = None
+    logprobs: _Unstored[bool] = None
+    top_logprobs: _Unstored[int] = None
+    parallel_tool_calls: _Unstored[bool] = None
+    stream: _Unstored[bool] = None
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
@@ -40,6 +60,8 @@ class ToolCall(BaseModel):
 
 class ChatResult(BaseModel):
     text: str = ""
+    data: _Unstored[Any] = None
+    """The text as JSON, where a format was asked for."""
     tool_calls: list[ToolCall] = []
     truncated: bool = False
     """The answer was cut off. Its task has failed, unless the handler has `allow_truncated`."""

@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from sluicegate.handlers.bodies import Unusable
+from sluicegate.handlers.bodies import Unusable, reply_seconds
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
@@ -23,7 +24,7 @@ from sluicegate.handlers.contract import (
     Submitted,
     Succeeded,
 )
-from sluicegate.handlers.credentials import mask, unmask
+from sluicegate.handlers.credentials import mask, redact, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import FileMissing, download
@@ -34,6 +35,9 @@ from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.handlers.tenants import TenantAccess
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
 from sluicegate.model.files import File, check_total, files_in, replace_files
+from sluicegate.model.logs import log
+from sluicegate.model.units import parse_duration
+from sluicegate.model.usage import Usage
 
 T = TypeVar("T")
 Hook = Callable[[Any, Context], Any]
@@ -59,6 +63,7 @@ class Configured(Handler[Any]):
         self._hook = hook
         self._keys = keys
         self.key = handler.key
+        self._timeout_is_set = "submit_timeout" in settings.model_fields_set
         self.callback = settings.callback
         self.single_request = handler.single_request
         for name in ATTRIBUTES:
@@ -92,6 +97,12 @@ class Configured(Handler[Any]):
     @property
     def direct(self) -> bool:
         return self._handler.direct
+
+    def submit_seconds(self, estimate: Usage) -> float:
+        """How long the submit of a task with this estimate may take."""
+        if isinstance(self._handler, TableHandler) and not self._timeout_is_set:
+            return self._handler.submit_seconds(estimate)
+        return parse_duration(self.submit_timeout)
 
     def check(self, params: BaseModel) -> None:
         files = files_in(params)
@@ -137,21 +148,25 @@ class Configured(Handler[Any]):
         return await self._handler.prepare(params, ctx)
 
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
-        # A second request would pass the rate, so the task goes back in line with the new key.
-        answer = await self._keyed(lambda ctx: self._handler.submit(params, ctx), ctx, repeat=False)
+        cap = reply_seconds.set(math.inf)
+        try:
+            # A second request would pass the rate, so the task goes back in line with the new key.
+            answer = await self._keyed(partial(self._handler.submit, params), ctx, repeat=False)
+        finally:
+            reply_seconds.reset(cap)
         if isinstance(answer, Submitted) and self.direct:
             raise ConfigError(
                 f"submit created the job {answer.job_id!r}, but handler {self.key!r} has no poll; "
                 "give it one"
             )
-        return _storable(answer)
+        return _storable(_logged(answer, ctx))
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         try:
             answer = await self._keyed(lambda ctx: self._handler.poll(_shown(job, ctx), ctx), ctx)
         except Unusable as error:
             return Failed(str(error), error.code)
-        return _storable(answer)
+        return _storable(_logged(answer, ctx))
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
         return await self._keyed(lambda ctx: self._handler.find(params, ctx), ctx)
@@ -219,6 +234,13 @@ def _refuses_key(error: Exception | None) -> bool:
     if isinstance(error, FileMissing):
         return error.status == 401
     return isinstance(error, AccountRejected)
+
+
+def _logged(answer: T, ctx: Context) -> T:
+    if isinstance(answer, Succeeded | Failed) and answer.warning:
+        words = redact(answer.warning, ctx.api_key)
+        log.warning("task %s: %s", ctx.task_id, words, extra={"task_id": ctx.task_id})
+    return answer
 
 
 def _storable(answer: T) -> T | Failed:

@@ -13,12 +13,14 @@ import httpx
 
 from sluicegate.handlers.bodies import (
     MAX_REPLY_BYTES,
-    MAX_REPLY_SECONDS,
     CappedBody,
     TooLarge,
     read_whole,
+    reply_seconds,
 )
 from sluicegate.handlers.watching import watcher
+
+ACCEPT_ENCODING = {"Accept-Encoding": "gzip, deflate"}
 
 _KEEP_ALIVE = [
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -49,7 +51,7 @@ def http_client(
     return _Client(
         transport=_Transport(Proxies() if trust_env else None, pool),
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-        headers={"Accept-Encoding": "gzip, deflate"},
+        headers=ACCEPT_ENCODING,
         trust_env=trust_env,
         **options,
     )
@@ -93,7 +95,7 @@ class _Transport(httpx.AsyncBaseTransport):
         response.stream = body = CappedBody(
             response,
             request.extensions.get("max_bytes", MAX_REPLY_BYTES),
-            request.extensions.get("max_seconds", MAX_REPLY_SECONDS),
+            request.extensions.get("max_seconds", reply_seconds.get()),
         )
         if request.method != "HEAD":
             try:

@@ -94,6 +94,8 @@ class Succeeded:
     """For a submit that is answered with the result at once."""
     usage: UsageLike | None = None
     """What the job really used. A unit that is left out keeps its estimate."""
+    warning: str | None = None
+    """Words for the log and `try`, such as why the provider's report of usage was not believed."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,9 @@ class Failed:
     usage: UsageLike | None = None
     """As for `Succeeded`. A rejected submit without this or a `job_id` has used nothing."""
     partial_result: Any = None
-    """With the code `truncated`: as much as was paid for. It becomes the record's `result`."""
+    """With `truncated` or `invalid_output`: what was paid for. It becomes the record's `result`."""
+    warning: str | None = None
+    """As for `Succeeded`."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +186,9 @@ class Handler(ABC, Generic[P]):
     units: Sequence[str] = ()
     """The units that it estimates or reports. Listing them lets a misspelt limit be refused."""
     prices: Mapping[str, UsageLike] = MappingProxyType({})
-    """Derived units, such as `{"usd": {"pages": 0.0015}}`."""
+    """Derived units, such as `{"usd": {"pages": 1.5, "per": 1000}}`."""
+    unit_parts: Mapping[str, str] = MappingProxyType({})
+    """For a unit that is counted in another too, that other one. A part's price replaces its."""
     tenants: Mapping[str, Sequence[str]] | None = None
     """Opens it to tenants over HTTP: `{"params": ["prompt"], "results": ["text"]}`."""
     idempotent: bool = False

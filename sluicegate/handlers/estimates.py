@@ -12,13 +12,31 @@ from pydantic import BaseModel
 from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
-from sluicegate.model.usage import MOST_UNITS, TASKS, Usage, parse_amount, parse_usage, priced
+from sluicegate.model.usage import (
+    MOST_UNITS,
+    TASKS,
+    Usage,
+    parse_amount,
+    parse_usage,
+    priced,
+    unit_prices,
+)
 
 
 class Estimate(NamedTuple):
     usage: Usage
     lacking: dict[str, str]
     """Each unit that cannot be foreseen, and the one whose estimate it lacks, or itself."""
+
+    @property
+    def caveats(self) -> list[str]:
+        """Say which of the estimate's prices leave a unit out."""
+        return [
+            f"The estimate of {unit} leaves out {part}, which has a price but no estimate; "
+            "give it one in the handler's `usage`"
+            for unit, part in self.lacking.items()
+            if unit in self.usage
+        ]
 
 
 _ONE_TASK = Estimate({TASKS: Decimal(1)}, {})
@@ -36,11 +54,9 @@ class Estimator:
     ) -> None:
         self._handler = handler
         self._table = table
-        self.prices = {
-            unit: {part: parse_amount(each) for part, each in price.items()}
-            for unit, price in prices.items()
-        }
-        self.units = {TASKS, *units, *handler.units, *table, *self.prices}
+        self._parts = handler.unit_parts
+        self.prices = {unit: unit_prices(price, self._parts) for unit, price in prices.items()}
+        self.units = {TASKS, *units, *handler.units, *self._parts, *table, *self.prices}
         """The units that the handler is known to give."""
         self.open = type(handler).usage is not Handler.usage and not (units or handler.units)
         """Its code may give others, since it lists none."""
@@ -89,13 +105,17 @@ class Estimator:
             unit: part
             for unit in self.units - known.keys() - given.keys()
             for part in self.prices.get(unit, [unit])
-            if part not in usage
+            # Until it is reported, a part has the price of its whole.
+            if part not in usage and (part == unit or part not in self._parts)
         }
         return Estimate(usage, lacking)
 
     def used(self, reported: object, estimate: Usage) -> Usage:
         """A unit that was not reported keeps its estimate. Raises `BadInput`."""
-        return parse_usage(priced(parse_usage(reported), self.prices, estimate))
+        known = parse_usage(reported)
+        # The report of a whole says that a part which it leaves out was not used.
+        estimate = {u: amount for u, amount in estimate.items() if self._parts.get(u) not in known}
+        return parse_usage(priced(known, self.prices, estimate))
 
     def _values(self, params: BaseModel) -> dict[str, Any]:
         """A table's defaults are sent too, so an expression sees them."""

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from itertools import chain
+from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticSerializationError, to_json
@@ -35,6 +36,17 @@ def check_storable(value: object, path: str) -> None:
     _measure(value, path, 0)
 
 
+def plain(value: Any) -> Any:
+    """Return a number or an array of NumPy or its like as Python's own, and all else as it is."""
+    is_array = hasattr(type(value), "tolist") and not isinstance(value, memoryview)
+    return value.tolist() if is_array else value
+
+
+def as_json(value: object) -> bytes:
+    """Encode what `check_storable` has passed."""
+    return to_json(value, fallback=plain)
+
+
 def too_large(path: str) -> InvalidInput:
     return InvalidInput(f"{path} is larger than {MAX_BYTES // 1024} KiB; {_UPLOAD}")
 
@@ -52,6 +64,8 @@ def _measure(value: object, place: _Place, depth: int) -> int:
     """Return a lower bound of the size as JSON, stopping as soon as it is past the limit."""
     if depth > _MAX_DEPTH:
         raise InvalidInput(f"{_worded(place)[:80]}... is nested more than {_MAX_DEPTH} levels deep")
+    if not isinstance(value, _SCALARS):
+        value = plain(value)
     if isinstance(value, _SCALARS) or (children := _children(value)) is None:
         size = _leaf_size(value, place)
     else:

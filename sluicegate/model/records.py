@@ -58,6 +58,7 @@ class ErrorCode(StrEnum):
     NO_RESULT = "no_result"
     REFUSED = "refused"
     TRUNCATED = "truncated"
+    INVALID_OUTPUT = "invalid_output"
     RESULT_TOO_LARGE = "result_too_large"
     CANCELED = "canceled"
     TERMINATED = "terminated"

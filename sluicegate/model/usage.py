@@ -28,7 +28,7 @@ _SMALLEST = Decimal("1e-12")
 Usage = dict[str, Decimal]
 UsageLike = Mapping[str, Decimal | float | str]
 Prices = Mapping[str, Mapping[str, Decimal]]
-"""For each derived unit, how much of it one of each other unit costs."""
+"""For each derived unit, how much of it one more of each other unit adds."""
 
 
 def parse_unit(value: object) -> str:
@@ -122,6 +122,20 @@ def total(usages: Iterable[Mapping[str, Decimal]]) -> Usage:
     return sums
 
 
+def unit_prices(price: UsageLike, parts: Mapping[str, str]) -> Usage:
+    """What one more of each unit adds, for a price such as `{"per": 1000, "pages": 1.5}`.
+
+    A part is counted in its whole too, so it adds only the difference, which may be negative.
+    """
+    amounts = {unit: parse_amount(amount) for unit, amount in price.items()}
+    if not (per := amounts.pop("per", Decimal(1))):
+        raise BadInput("a price's `per` must be above 0")
+    return {
+        unit: (amount - amounts.get(parts.get(unit, ""), ZERO)) / per
+        for unit, amount in amounts.items()
+    }
+
+
 def priced(known: Usage, prices: Prices, estimate: Usage | None = None) -> Usage:
     """Add `tasks` and the derived units. What is `known` outweighs a price and the `estimate`."""
     usage = (estimate or {}) | known | {TASKS: Decimal(1)}
@@ -129,7 +143,8 @@ def priced(known: Usage, prices: Prices, estimate: Usage | None = None) -> Usage
         # An estimate in a derived unit may be the caller's own, and stands until there is news.
         news = known if unit in usage else usage
         if unit not in known and price.keys() & news.keys():
-            usage[unit] = parse_amount(sum(usage.get(u, ZERO) * each for u, each in price.items()))
+            cost = sum((usage.get(u, ZERO) * each for u, each in price.items()), ZERO)
+            usage[unit] = parse_amount(cost)
     return usage
 
 

@@ -18,6 +18,7 @@ _ERRORS: dict[str, str] = {
     ErrorCode.NO_RESULT: "the job ended without a result",
     ErrorCode.REFUSED: "the model refused to answer",
     ErrorCode.TRUNCATED: "the answer was cut off",
+    ErrorCode.INVALID_OUTPUT: "the answer does not have the form that was asked for",
     ErrorCode.RESULT_TOO_LARGE: "the result is too large to keep",
     ErrorCode.CANCELED: "the task was canceled",
     ErrorCode.TERMINATED: "the task was terminated",

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from sluicegate.testing import Fault
-from tests.handlers.stub import KEY
+from tests.handlers.presets.protocols.chat import completion
+from tests.handlers.stub import KEY, Answer, Stub
 from tests.support import write_config
 
 
@@ -112,3 +113,14 @@ async def test_a_direct_call(cli, configure, make_provider):
     again = await cli("try", "ocr", "--job-id", "j1")
     assert (again.status, "makes direct calls" in again.err) == (2, True)
     assert len(provider.log.submits) == 1
+
+
+async def test_it_shows_rate_limit_headers_and_a_doubtful_report(cli, configure):
+    reply = completion(content="a") | {"usage": {"prompt_tokens": 0, "completion_tokens": 0}}
+    headers = {"x-ratelimit-limit-tokens": "30000", "x-session-token": "hidden"}
+    with Stub({"POST /chat/completions": Answer(reply, headers=headers)}) as server:
+        configure({"preset": "openai-chat", "base_url": server.url})
+        outcome = await cli("try", "ocr", '{"model": "m", "prompt": "p"}')
+    assert "x-ratelimit-limit-tokens: 30000" in outcome.out
+    assert "x-session-token: [redacted]" in outcome.out
+    assert "warning: the provider's report of tokens cannot be true" in outcome.out

@@ -80,6 +80,7 @@ class TaskFile:
         handler = self.catalog.handler(self.handler)
         fields = {i.alias or name: i for name, i in handler.params_model.model_fields.items()}
         self._file_params = handler.file_params
+        self._caveats: set[str] = set()
         self._columns = Columns(
             [*fields, *self._file_params], self.columns, self.mapping, legacy=self.legacy
         )
@@ -112,6 +113,8 @@ class TaskFile:
             problems = (f"{', '.join(at)}: {what}" if at else what for what, at in places.items())
             raise BadInput(f"{self.path or self.dir}: {'. Also '.join(problems)}")
         self._columns.report(self.warn)
+        for caveat in sorted(self._caveats):
+            self.warn(caveat)
 
     def refuse_unsure_ids(self) -> None:
         """For `submit`, which cannot tell whether the file was sent before without `columns`."""
@@ -172,14 +175,15 @@ class TaskFile:
             name = str(error.errors()[0]["loc"][0])
             typed = f" (it is {str(options[name])[:60]!r})" if name in options else ""
             raise InvalidTask(describe_invalid(error) + typed) from None
-        spec, (estimate, _) = self.catalog.check_and_estimate(spec)
+        spec, estimate = self.catalog.check_and_estimate(spec)
+        self._caveats.update(estimate.caveats)
         # The parameters as written: a model's defaults may change from one release to the next.
         content = digest(
             self.handler, spec.tenant, by_content(params) if self.has_files else params
         )
         task = vars(spec)
         task["id"] = ids.claim(spec.id, row.place) if spec.id else ids.derive(content, row.place)
-        return Entry(row.fields, task, "id" in options, content, estimate)
+        return Entry(row.fields, task, "id" in options, content, estimate.usage)
 
     def _with_files(self, params: dict[str, Any]) -> Any:
         plain = {str}.issuperset(map(type, params.values()))

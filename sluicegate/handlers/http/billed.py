@@ -26,21 +26,31 @@ from sluicegate.handlers.contract import (
     Throttled,
 )
 from sluicegate.handlers.fetch import FetchRefused, download
+from sluicegate.handlers.http.blame import Blame
 from sluicegate.handlers.http.callbacks import asking_for_callback
 from sluicegate.handlers.http.endpoint import Endpoint, Files
-from sluicegate.handlers.http.inline import FORMS, fill_in
+from sluicegate.handlers.http.inline import FORMS, fill_in, named_by_content
 from sluicegate.handlers.http.jobs import last_segment, with_built_ins
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import BUILT_IN, INLINE, BilledCall, EndpointTable
-from sluicegate.handlers.http.templates import Values, fill, lone_placeholders, placeholders
+from sluicegate.handlers.http.templates import (
+    Values,
+    as_text,
+    fill,
+    lone_placeholders,
+    placeholders,
+)
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
 from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
-from sluicegate.model.files import File, check_total, files_in, is_file
+from sluicegate.model.files import File, check_total, files_in, is_file, replace_files
+from sluicegate.model.records import ErrorCode
+from sluicegate.model.units import parse_duration
+from sluicegate.model.usage import Usage
 
 T = TypeVar("T", bound=EndpointTable)
 
 _NO_SUCH_MODEL = re.compile(
-    r"(unknown|no such|invalid|unsupported)[ _]model\b"
+    r"(unknown|no such|invalid|unsupported|access to)[ _]model\b"
     r"|model.{0,80}?(not[ _]?(found|exist)|retired)",
     re.IGNORECASE,
 )
@@ -113,7 +123,17 @@ class TableHandler(Handler[Any], Generic[T]):
         """Return the body of a result whose `result_format` is text."""
         return response.text
 
+    def submit_seconds(self, estimate: Usage) -> float:
+        """How long a task's submit may take, unless the table says."""
+        return parse_duration(self.submit_timeout)
+
     def check(self, params: BaseModel) -> None:
+        model, named = self.table.defaults.get("model"), getattr(params, "model", None)
+        if self.table.prices and model and named not in (None, model):
+            raise InvalidTask(
+                f"the prices of handler {self.key!r} are those of the model {model!r}; "
+                f"give {named!r:.100} a handler of its own"
+            )
         if not self.table.prepare:
             self._check(params)
         elif isinstance(params, MediaRequest):
@@ -149,6 +169,7 @@ class TableHandler(Handler[Any], Generic[T]):
             raise BadInput(unknown_name("parameter", name, call.placeholders))
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
+        params = replace_files(params, lambda file: named_by_content(file, ctx.copies))
         self._submit_request(params, (), ctx)
         call, values, _ = self._adapted(params, ctx)
         self.check_sizes(local := files_in(params))
@@ -195,11 +216,18 @@ class TableHandler(Handler[Any], Generic[T]):
         if header := self.table.idempotency_header:
             request.headers[header] = quote(ctx.idempotency_key, safe="/:")
         reply = await self._endpoint.send(request, ctx)
-        if reply.response.is_success and not reply.listed(self.table.errors):
+        return await self._judge(reply, params, ctx)
+
+    async def _judge(
+        self, reply: Reply, params: BaseModel, ctx: Context
+    ) -> Submitted | Succeeded | Failed:
+        """Say what the reply to the billed call means."""
+        if 200 <= reply.status < 300 and not reply.listed(self.table.errors):
             return await self._accepted(reply, ctx)
-        refused = self._refused(reply)
+        given = self._given(params)
+        refused = self._refused(reply, as_text(params.model_dump(mode="json")))
         # One tenant's typing mistakes must not stop the handler for all.
-        if self._given(params).keys() & {"model", *placeholders(self._billed[1].path)}:
+        if given.keys() & {"model", *placeholders(self._billed[1].path)}:
             return replace(refused, misconfigured=False)
         return refused
 
@@ -295,11 +323,11 @@ class TableHandler(Handler[Any], Generic[T]):
     def _cannot_send(self, error: Exception) -> InvalidTask:
         return InvalidTask(f"handler {self.key!r} cannot send this: {error}")
 
-    def _refused(self, reply: Reply) -> Failed:
+    def _refused(self, reply: Reply, asked: str) -> Failed:
         table, response, name = self.table, reply.response, self._billed[0]
         # To a repeated idempotency key, 409 says that the first request is still at work.
         repeated = response.status_code == 409 and (table.idempotency_header or table.idempotent)
-        match refusal := reply.refusal(table.errors):
+        match refusal := reply.refusal_of_submit(table.errors, asked):
             case "throttled":
                 raise Throttled(str(reply), retry_after=reply.retry_after)
             case "account_rejected":
@@ -314,7 +342,8 @@ class TableHandler(Handler[Any], Generic[T]):
                 )
                 no_model = _NO_SUCH_MODEL.search(str(reply).rpartition(" (")[0])
                 advice = f"; check base_url, {name}.path and the model's name" * no_path
-                return Failed(f"{reply}{advice}", misconfigured=no_path or bool(no_model))
+                code = ErrorCode.REFUSED if reply.blame(asked) is Blame.CONTENT else None
+                return Failed(f"{reply}{advice}", code, misconfigured=no_path or bool(no_model))
         if response.is_redirect:
             raise UnexpectedReply(
                 f"the {name} was redirected, and is never sent twice; check base_url and "

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 import httpx
 
 from sluicegate.handlers.bodies import TooLarge, read_whole
+from sluicegate.handlers.connections import ACCEPT_ENCODING
 from sluicegate.handlers.contract import AccountRejected, Context
 from sluicegate.handlers.credentials import redact
 from sluicegate.handlers.fetch import MAX_REDIRECTS, open_url
@@ -75,6 +76,7 @@ class Endpoint:
         if added := str(httpx.QueryParams({k: query[k] for k in query if k not in target.params})):
             target = target.copy_with(query=b"&".join(filter(None, [target.query, added.encode()])))
         headers = httpx.Headers({"Accept": "application/json", "User-Agent": "sluicegate"})
+        headers.update(ACCEPT_ENCODING)
         headers.update([(name.encode(), value) for name, value in own_headers.items()])
         content = _encode(call, body, files or ())
         return httpx.Request(call.method, target, headers=headers, **content)

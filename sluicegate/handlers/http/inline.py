@@ -9,7 +9,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Any
 
 import httpx
 
@@ -20,6 +20,29 @@ _MARK = secrets.token_hex(16)
 _MARKED = re.compile(f"{_MARK}([0-9a-f]{{64}})".encode())
 _PIECE = 3 * 2**16
 """A multiple of three, so that the pieces' base64 can be joined."""
+
+_SIGNATURES = {
+    "image/png": (re.compile(rb"\x89PNG"), "png"),
+    "image/jpeg": (re.compile(rb"\xff\xd8\xff"), "jpg"),
+    "image/gif": (re.compile(rb"GIF8[79]a"), "gif"),
+    "image/webp": (re.compile(rb"RIFF....WEBP", re.DOTALL), "webp"),
+    "application/pdf": (re.compile(rb"%PDF-"), "pdf"),
+}
+"""How each type begins, and its extension."""
+
+
+def named_by_content(given: Any, copies: Mapping[str, IO[bytes]]) -> Any:
+    """Give a picture or PDF that is named as another of them its true extension, and so type."""
+    file = File.of(given)
+    if file.media_type not in _SIGNATURES or not (copy := copies.get(str(file.sha256))):
+        return given
+    start = next(_pieces(copy), b"")
+    copy.seek(0)
+    for media_type, (signature, extension) in _SIGNATURES.items():
+        if media_type != file.media_type and signature.match(start):
+            file = file.model_copy(update={"path": f"{file.path.rpartition('.')[0]}.{extension}"})
+            return file if isinstance(given, File) else file.model_dump()
+    return given
 
 
 def as_base64(file: File) -> str:

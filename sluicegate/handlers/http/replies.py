@@ -20,6 +20,7 @@ from sluicegate.handlers.bodies import MAX_REPLY_BYTES, TooLarge
 from sluicegate.handlers.contract import AccountRejected, Throttled
 from sluicegate.handlers.credentials import redact
 from sluicegate.handlers.documents import LongNumber, memory_needed, parse
+from sluicegate.handlers.http.blame import Blame, blame
 from sluicegate.handlers.http.expressions import mismatch
 from sluicegate.handlers.http.tables import Errors, origin_of
 from sluicegate.handlers.http.templates import as_text
@@ -45,6 +46,12 @@ _BY_STATUS: dict[int, Refusal | None] = {
     408: None,
     499: None,
 }
+_BY_BLAME: dict[Blame | None, Refusal] = {
+    Blame.CONTENT: "rejected",
+    Blame.REQUEST: "rejected",
+    Blame.KEY: "account_rejected",
+    Blame.LOAD: "throttled",
+}
 _USUAL_WORDS = jmespath.compile(
     "body.error.message || body.error || body.message || body.detail || body.reason"
 )
@@ -66,6 +73,12 @@ class Reply:
     trusted: bool = True
     """It came from an origin that gets the key."""
     max_bytes: int = MAX_REPLY_BYTES
+    inner_status: int | None = None
+    """The status that an error in the body of a 2xx gives itself."""
+
+    @property
+    def status(self) -> int:
+        return self.inner_status or self.response.status_code
 
     @property
     def key_sent(self) -> bool:
@@ -128,15 +141,30 @@ class Reply:
 
     def listed(self, errors: Errors) -> Refusal | None:
         """Return the list that names the reply's code, or else the one that names its status."""
-        code, status = self.word(errors.code), self.response.status_code
+        code, status = self.word(errors.code), self.status
         by_code = (kind for kind in _REFUSALS if code in [*map(str, getattr(errors, kind))])
         by_status = (kind for kind in _REFUSALS if status in getattr(errors, kind))
         return next(by_code, None) or next(by_status, None)
 
     def refusal(self, errors: Errors) -> Refusal | None:
         """Say why the provider did not act on the request. None if it may have."""
-        otherwise: Refusal | None = "rejected" if self.response.is_client_error else None
-        return self.listed(errors) or _BY_STATUS.get(self.response.status_code, otherwise)
+        otherwise: Refusal | None = "rejected" if 400 <= self.status < 500 else None
+        return self.listed(errors) or _BY_STATUS.get(self.status, otherwise)
+
+    def blame(self, asked: str) -> Blame | None:
+        """Whose fault the reply's words say it is. `asked` is the task's parameters, as text."""
+        start = self.response.content[:_EXCERPT].decode(errors="replace")
+        return blame(self.document.get("body", start), asked)
+
+    def refusal_of_submit(self, errors: Errors, asked: str) -> Refusal | None:
+        """As `refusal`, but where the table is silent, the words outweigh the status.
+
+        They say only why the provider did not act, and never that it did not.
+        """
+        refusal = self.refusal(errors)
+        if refusal is None or self.listed(errors):
+            return refusal
+        return _BY_BLAME.get(self.blame(asked), refusal)
 
     def error(self, what: str, errors: Errors) -> Exception:
         """Return what to raise for a reply that did not answer a request which creates nothing."""

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jmespath
+
 from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.presets import assemblyai, chat, fal, gitee, llamaparse, mineru, ocr, video
+from sluicegate.handlers.presets.tokens import INPUT_PARTS
 from sluicegate.model.errors import ConfigError, unknown_name
 
 PRESETS = {file.stem: file for file in Path(__file__).parent.glob("*.toml")}
@@ -47,13 +50,20 @@ def apply_preset(
     kind = ADAPTERS.get(name, HttpHandler)
     if "poll" in preset:
         _yield_statuses(preset["poll"], own.get("poll"))
-    if (
-        issubclass(kind, chat.Chat)
-        and own.get("base_url", preset["base_url"]) != preset["base_url"]
-    ):
+    if issubclass(kind, chat.Chat):
+        _fit_server(preset, own)
+    return kind, _overlay(preset, own)
+
+
+def _fit_server(preset: dict[str, Any], own: Mapping[str, Any]) -> None:
+    """Adjust a chat preset to the server that the user's table names."""
+    if own.get("base_url", preset["base_url"]) != preset["base_url"]:
         # Many companies serve these protocols, and none of them may see the vendor's key.
         del preset["api_key_env"]
-    return kind, _overlay(preset, own)
+    if jmespath.search("call.usage.input_tokens", own):
+        # A count of the user's own may not hold the cached tokens.
+        for part in INPUT_PARTS:
+            del preset["call"]["usage"][part]
 
 
 def _yield_statuses(preset: dict[str, Any], own: object) -> None:

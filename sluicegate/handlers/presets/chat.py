@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 from contextlib import suppress
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import httpx
@@ -11,18 +13,19 @@ from pydantic import BaseModel, StrictBool, ValidationError
 
 from sluicegate.handlers.bodies import Unusable
 from sluicegate.handlers.chat import ChatRequest, ChatResult
-from sluicegate.handlers.contract import Failed, Succeeded
+from sluicegate.handlers.contract import Context, Failed, Submitted, Succeeded
 from sluicegate.handlers.documents import parse
 from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.reading import NotNow, ResultReader
 from sluicegate.handlers.http.replies import Reply
-from sluicegate.handlers.http.tables import BilledCall, DirectTable
+from sluicegate.handlers.http.tables import BilledCall, DirectTable, Statuses
+from sluicegate.handlers.output import json_in
 from sluicegate.handlers.presets.parameters import require_model
-from sluicegate.handlers.presets.tokens import estimate_tokens
+from sluicegate.handlers.presets.tokens import INPUT_PARTS, estimate_tokens, reconcile
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.files import File
 from sluicegate.model.records import ErrorCode
-from sluicegate.model.usage import UsageLike
+from sluicegate.model.usage import Usage, UsageLike
 
 _DEFAULT_MAX_TOKENS = 4096
 """Without a limit on the answer, no estimate would hold."""
@@ -35,25 +38,80 @@ _READ_BY_THE_MODEL = (
     "response_format",
     "output_config",
 )
+_NO_SAMPLING_SINCE = "2026-10-21"
+"""From this version on, Anthropic's API has no `temperature`, `top_p` or `top_k`."""
+_SHORTEST_TIMEOUT = 600.0
+_SECONDS_PER_TOKEN = 3600 / 128_000
+"""As in the vendors' own clients."""
+
+_WHOLE_STOPS = (
+    "stop",
+    "stop_sequence",
+    "end_turn",
+    "eos",
+    "eos_token",
+    "tool_calls",
+    "tool_use",
+    "function_call",
+)
+_BAD_STOPS = {
+    "length": ErrorCode.TRUNCATED,
+    "max_tokens": ErrorCode.TRUNCATED,
+    "model_length": ErrorCode.TRUNCATED,
+    "model_context_window_exceeded": ErrorCode.TRUNCATED,
+    "pause_turn": ErrorCode.TRUNCATED,
+    "content_filter": ErrorCode.REFUSED,
+    "refusal": ErrorCode.REFUSED,
+    "safety": ErrorCode.REFUSED,
+    "recitation": ErrorCode.REFUSED,
+    "schema_enforcement_failed": ErrorCode.INVALID_OUTPUT,
+    "abort": ErrorCode.JOB_FAILED,
+    "error": ErrorCode.JOB_FAILED,
+    "insufficient_system_resource": ErrorCode.JOB_FAILED,
+    "malformed_function_call": ErrorCode.JOB_FAILED,
+}
+"""Of both protocols, since gateways pass on the word of the model behind them."""
+
+_NATIVE_STOP = jmespath.compile("body.choices[0].native_finish_reason")
+_REASONING = jmespath.compile(
+    "body.usage.completion_tokens_details.reasoning_tokens || body.usage.reasoning_tokens"
+)
+_ERROR_ALONE = jmespath.compile("!(body.choices || body.content || body.usage) && body.error.code")
+_FAILED_GENERATION = jmespath.compile(
+    "body.error.code == 'json_validate_failed' && [body.error.failed_generation]"
+)
+_FORMAT = jmespath.compile("response_format.type || output_config.format.type")
 
 
 class ChatTable(DirectTable):
     allow_truncated: StrictBool = False
+    whole_stops: Statuses = []
+    """More words with which this server ends a whole answer. "" stands for none."""
 
 
 class Chat(DirectHandler):
-    """Estimates tokens, and tells a whole answer from one that was refused or cut off."""
+    """Counts tokens, and tells a whole answer from one that was refused, cut off or malformed."""
 
     table_model = ChatTable
     table: ChatTable
+    units = ("tokens",)
+    unit_parts = MappingProxyType(dict.fromkeys(INPUT_PARTS, "input_tokens"))
 
     stop_reason: ClassVar[ParsedResult]
     refusal: ClassVar[ParsedResult]
-    bad_stops: ClassVar[dict[str, ErrorCode]]
+
+    def __init__(self, key: str, table: ChatTable, *, allow_private: bool):
+        super().__init__(key, table, allow_private=allow_private)
+        # A stopping worker waits for this long.
+        limits = map(table.defaults.get, ("max_tokens", "max_completion_tokens"))
+        self.submit_timeout = _time_for(max((n for n in limits if type(n) is int), default=0))
 
     @property
     def params_model(self) -> type[BaseModel]:
         return ChatRequest
+
+    def submit_seconds(self, estimate: Usage) -> float:
+        return _time_for(float(estimate.get("output_tokens", 0)))
 
     def usage(self, params: BaseModel) -> UsageLike:
         body = self.stored(params)
@@ -94,32 +152,85 @@ class Chat(DirectHandler):
         return "max_tokens"
 
     def _given(self, params: BaseModel) -> dict[str, Any]:
-        return params.model_dump(mode="json", exclude_none=True)
+        given = params.model_dump(mode="json", exclude_none=True)
+        if "max_completion_tokens" in given:  # It outweighs a default under the other name.
+            given["max_tokens"] = given["max_completion_tokens"]
+        return given
+
+    async def _judge(
+        self, reply: Reply, params: BaseModel, ctx: Context
+    ) -> Submitted | Succeeded | Failed:
+        if failed := reply.pick(_FAILED_GENERATION):
+            # The model has worked, and there is no report, so the estimate is counted.
+            partial = ChatResult(text=str(failed[0] or ""))
+            return Failed(str(reply), ErrorCode.INVALID_OUTPUT, usage={}, partial_result=partial)
+        # A gateway that sends its 200 early, to keep the connection open, puts the true one inside.
+        inner = reply.word(_ERROR_ALONE) if reply.response.is_success else None
+        if inner and inner.isdecimal() and 400 <= int(inner) < 600:
+            reply.inner_status = int(inner)
+        answer = await super()._judge(reply, params, ctx)
+        if isinstance(answer, Submitted) or answer.usage is None:
+            return answer
+        answer = _with_true_usage(answer, reply)
+        return self._with_data(answer, params) if isinstance(answer, Succeeded) else answer
+
+    def _with_data(self, answer: Succeeded, params: BaseModel) -> Succeeded | Failed:
+        """Check an answer whose request asked for JSON."""
+        result: ChatResult = answer.result
+        asked = _FORMAT.search(self.stored(params)) in ("json_object", "json_schema")
+        if result.tool_calls or not asked:
+            return answer
+        try:
+            result.data = json_in(result.text)
+        except ValueError as error:
+            return Failed(
+                f"the answer does not have the form that was asked for: {error}",
+                ErrorCode.TRUNCATED if result.truncated else ErrorCode.INVALID_OUTPUT,
+                answer.provider_status,
+                answer.job_id,
+                usage=answer.usage,
+                partial_result=result,
+                warning=answer.warning,
+            )
+        return answer
 
     def _misfits(self, reader: ResultReader) -> bool:
         # A sound reply leaves out the parts that its answer lacks, such as the tool calls.
         return not reader.ended.word(self.stop_reason) or reader.value(reader.ended) is None
 
     def _read(self, reply: Reply, reader: ResultReader) -> Succeeded | Failed:
-        stop = reply.word(self.stop_reason)
-        problem = self.bad_stops.get(stop or "")
+        stop = reply.word(self.stop_reason) or ""
+        if (native := reply.word(_NATIVE_STOP) or "").casefold() in _BAD_STOPS:
+            stop = stop if stop.casefold() in _BAD_STOPS else native
+        problem = _BAD_STOPS.get(stop.casefold())
         if (words := reply.pick(self.refusal)) or problem is ErrorCode.REFUSED:
             message = f"the model refused to answer: {reply.excerpt(words or stop)}"
-            return Failed(message, ErrorCode.REFUSED, stop)
+            return Failed(message, ErrorCode.REFUSED, stop or None)
         truncated = problem is ErrorCode.TRUNCATED
-        if truncated and not self.table.allow_truncated:
+        whole = stop.casefold() in (*_WHOLE_STOPS, *self.table.whole_stops)
+        if whole or (truncated and self.table.allow_truncated):
+            return self._answer(reply, reader, stop or None, truncated=truncated)
+        if not problem:
+            answer = self._answer(reply, reader, stop or None, truncated=False)
+            if isinstance(answer, Failed):
+                return answer
+            message = (
+                f"nothing shows that the answer is whole; if {reply.excerpt(stop)!r} is how this "
+                f"server ends one, list it in whole_stops: {reply}"
+            )
+            # A server that always says so would otherwise be paid for every waiting task.
+            return Failed(message, ErrorCode.JOB_FAILED, stop or None, misconfigured=True)
+        message = f"the model stopped with {stop!r}: {reply}"
+        if truncated:
             message = (
                 f"the answer was cut off ({stop}); raise max_tokens, which counts a model's "
                 f"reasoning too, or set allow_truncated = true: {reply}"
             )
-            partial = None
-            with suppress(NotNow, Unusable):
-                partial = self._answer(reply, reader, stop, truncated=True)
-            kept = partial.result if isinstance(partial, Succeeded) else None
-            return Failed(message, ErrorCode.TRUNCATED, stop, partial_result=kept)
-        if problem and not truncated:
-            return Failed(f"the model stopped with {stop!r}: {reply}", problem, stop)
-        return self._answer(reply, reader, stop, truncated=truncated)
+        partial = None
+        with suppress(NotNow, Unusable):
+            partial = self._answer(reply, reader, stop, truncated=truncated)
+        kept = partial.result if isinstance(partial, Succeeded) else None
+        return Failed(message, problem, stop, partial_result=kept)
 
     def _answer(
         self, reply: Reply, reader: ResultReader, stop: str | None, *, truncated: bool
@@ -132,6 +243,21 @@ class Chat(DirectHandler):
             raise reader.empty(reply)
         result.truncated, result.raw = truncated, reader.raw(reply, result.text)
         return Succeeded(result, stop)
+
+
+def _time_for(tokens: float) -> float:
+    return max(_SHORTEST_TIMEOUT, tokens * _SECONDS_PER_TOKEN)
+
+
+def _with_true_usage(answer: Succeeded | Failed, reply: Reply) -> Succeeded | Failed:
+    result = answer.result if isinstance(answer, Succeeded) else answer.partial_result
+    answered = bool(result and (result.text or result.tool_calls))
+    try:
+        usage = reconcile(answer.usage or {}, reply.pick(_REASONING), answered=answered)
+    except ValueError as error:
+        warning = f"the provider's report of tokens cannot be true, so the estimate stands: {error}"
+        return replace(answer, usage={}, warning=warning)
+    return replace(answer, usage=usage)
 
 
 def _as_result(picked: object, reply: Reply) -> ChatResult:
@@ -155,11 +281,6 @@ class OpenAiChat(Chat):
 
     stop_reason = jmespath.compile("body.choices[0].finish_reason")
     refusal = jmespath.compile("body.choices[0].message.refusal")
-    bad_stops: ClassVar = {
-        "length": ErrorCode.TRUNCATED,
-        "content_filter": ErrorCode.REFUSED,
-        "error": ErrorCode.JOB_FAILED,
-    }
 
     def adapt(self, values: dict[str, Any]) -> BilledCall:
         call = super().adapt(values)
@@ -179,23 +300,24 @@ class OpenAiChat(Chat):
         new = "max_completion_tokens"
         return new if is_openai or new in values else "max_tokens"
 
-    def _given(self, params: BaseModel) -> dict[str, Any]:
-        given = super()._given(params)
-        if "max_completion_tokens" in given:  # It outweighs a default under the other name.
-            given["max_tokens"] = given["max_completion_tokens"]
-        return given
-
 
 class AnthropicMessages(Chat):
+    """Also takes a request that was written for OpenAI, so that it can be the fallback of one."""
+
     stop_reason = jmespath.compile("body.stop_reason")
     refusal = jmespath.compile("body.stop_reason == 'refusal' && body.stop_details.explanation")
-    bad_stops: ClassVar = {
-        "max_tokens": ErrorCode.TRUNCATED,
-        "model_context_window_exceeded": ErrorCode.TRUNCATED,
-        "pause_turn": ErrorCode.TRUNCATED,
-        "refusal": ErrorCode.REFUSED,
-        "schema_enforcement_failed": ErrorCode.JOB_FAILED,
-    }
+
+    def adapt(self, values: dict[str, Any]) -> BilledCall:
+        if limit := values.pop("max_completion_tokens", None):
+            values.setdefault("max_tokens", limit)
+        if stop := values.pop("stop", None):
+            values.setdefault("stop_sequences", [stop] if isinstance(stop, str) else stop)
+        unknown = ["seed", "frequency_penalty", "presence_penalty"]
+        if self.table.call.headers.get("anthropic-version", "") >= _NO_SAMPLING_SINCE:
+            unknown += ["temperature", "top_p", "top_k"]
+        for name in unknown:
+            values.pop(name, None)
+        return super().adapt(values)
 
     def _part(self, file: File, *, is_picture: bool) -> dict[str, Any]:
         source = {"type": "base64", "media_type": file.media_type, "data": file}

@@ -1,9 +1,15 @@
-"""Estimates the tokens of a request without the model's tokenizer."""
+"""Estimates the tokens of a request without a tokenizer, and checks a server's report of them."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from sluicegate.handlers.http.templates import as_text
 
+INPUT_PARTS = ("cached_input_tokens", "cache_write_tokens")
+"""These are counted in `input_tokens` too."""
+
+_COUNTS = ("input_tokens", "output_tokens", "tokens", *INPUT_PARTS)
 _BYTES_PER_TOKEN = 3
 """English takes about four and Chinese about three, so this errs on the side of too many."""
 _PER_ATTACHMENT = 2000
@@ -26,3 +32,42 @@ def estimate_tokens(value: object) -> int:
 def _holds_text(attachment: dict[str, object]) -> bool:
     source = attachment.get("source")
     return isinstance(source, dict) and source.get("type") in ("text", "content")
+
+
+def reconcile(report: Mapping[str, Any], reasoning: object, *, answered: bool) -> dict[str, Any]:
+    """Return the report with all reasoning as output. Raises ValueError if it cannot be true.
+
+    Some servers count reasoning in the output, some beside it, and some only in the total.
+    `answered` says that the model has written something.
+    """
+    counts = {unit: _count(unit, report[unit]) for unit in _COUNTS if unit in report}
+    thought = 0 if reasoning is None else _count("reasoning_tokens", reasoning)
+    sent, written = counts.get("input_tokens"), counts.get("output_tokens")
+    # A total of 0 is how some servers leave it out.
+    total = counts.pop("tokens", None) or None
+    parts = sum(counts.get(unit, 0) for unit in INPUT_PARTS)
+    if sent == 0 and answered:
+        raise ValueError("it counts no input")
+    if parts > (sent or 0):
+        raise ValueError(f"it counts {parts:,} cached tokens in an input of {sent or 0:,}")
+    if total and total < (known := (sent or 0) + (written or 0)):
+        raise ValueError(f"its total of {total:,} is less than its input and output, {known:,}")
+    if written is not None and thought > written:
+        written += thought
+    if total and sent is not None:
+        written = max(written or 0, total - sent)
+    if written == 0 and answered:
+        raise ValueError("it counts no output")
+    if written is not None and sent is not None:
+        total = sent + written
+    counts = {unit: count for unit, count in counts.items() if count or unit not in INPUT_PARTS}
+    others = {unit: amount for unit, amount in report.items() if unit not in _COUNTS}
+    sums = {"output_tokens": written, "tokens": total}
+    return others | counts | {unit: count for unit, count in sums.items() if count is not None}
+
+
+def _count(unit: str, value: object) -> int:
+    text = as_text(value).removesuffix(".0")
+    if not (text.isascii() and text.isdecimal() and len(text) <= 10):
+        raise ValueError(f"its {unit} is not a count")
+    return int(text)

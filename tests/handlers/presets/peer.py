@@ -1,10 +1,22 @@
 """A local server that speaks one provider's protocol, with that provider's preset aimed at it."""
 
+from sluicegate import Config, TaskSpec
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Job
 from tests.handlers.presets.protocols import chat, common, ocr, other, video
 from tests.handlers.stub import load, submit
 
 PROTOCOLS = vars(ocr) | vars(video) | vars(other) | vars(chat)
+OPENAI, ANTHROPIC = "openai-chat", "anthropic-messages"
+
+
+def catalog_of(preset, table=()):
+    table = {"preset": preset, "defaults": {"model": "m"}, **dict(table)}
+    return Catalog(Config(handlers={"x": table}))
+
+
+def estimate(preset, table=(), **params):
+    return catalog_of(preset, table).estimate(TaskSpec(handler="x", params=params))
 
 
 class Peer:

@@ -2,11 +2,10 @@
 
 import pytest
 
-from sluicegate import AccountRejected, ChatRequest, Config, InvalidTask, TaskSpec, Throttled
-from sluicegate.handlers.catalog import Catalog
+from sluicegate import AccountRejected, ChatRequest, InvalidTask, Throttled
 from sluicegate.handlers.http.replies import UnexpectedReply
 from sluicegate.handlers.presets import apply_preset
-from tests.handlers.presets.peer import Peer
+from tests.handlers.presets.peer import ANTHROPIC, OPENAI, Peer, estimate
 from tests.handlers.presets.protocols.chat import (
     USED,
     anthropic_error,
@@ -14,25 +13,9 @@ from tests.handlers.presets.protocols.chat import (
     message,
     openai_error,
 )
-from tests.handlers.stub import KEY, Answer, load, submit
+from tests.handlers.stub import KEY, Answer, load
 
-OPENAI, ANTHROPIC = "openai-chat", "anthropic-messages"
 both = pytest.mark.parametrize("preset", [OPENAI, ANTHROPIC])
-
-
-@pytest.fixture
-def ask(serve, ctx):
-    def call(preset, reply, params=None, **table):
-        peer = Peer(preset, serve)
-        peer.on_submit(reply)
-        return submit(load(peer.table | table), params or peer.speaks.params, ctx)
-
-    return call
-
-
-def estimate(preset, table=(), **params):
-    table = {"preset": preset, "defaults": {"model": "m"}, **dict(table)}
-    return Catalog(Config(handlers={"x": table})).estimate(TaskSpec(handler="x", params=params))
 
 
 @both
@@ -73,7 +56,7 @@ def test_a_picture_is_not_estimated_by_its_bytes():
         ({"model": "m"}, "give a prompt, or messages"),
         ({"model": "m", "prompt": "p", "stream": True}, "cannot be streamed"),
         ({"model": "m", "prompt": "p", "max_tokens": 0}, "max_tokens"),
-        ({"model": "m", "prompt": "p", "n": "2"}, "n must be a whole number"),
+        ({"model": "m", "prompt": "p", "n": 0}, "n must be a whole number"),
     ],
 )
 def test_a_bad_request_is_refused_before_a_task_exists(preset, params, complaint):
@@ -164,7 +147,15 @@ async def test_content_in_parts_is_joined(ask):
         ),
         (ANTHROPIC, message("Half", stop_reason="max_tokens"), "truncated", "raise max_tokens"),
         (ANTHROPIC, message("Half", stop_reason="pause_turn"), "truncated", "pause_turn"),
-        (ANTHROPIC, message("{", stop_reason="schema_enforcement_failed"), "job_failed", "schema"),
+        (
+            ANTHROPIC,
+            message("{", stop_reason="schema_enforcement_failed"),
+            "invalid_output",
+            "schema",
+        ),
+        (OPENAI, completion("abort", content="Half"), "job_failed", "abort"),
+        (OPENAI, completion("insufficient_system_resource", content="Half"), "job_failed", "res"),
+        (OPENAI, completion("MAX_TOKENS", content="Half"), "truncated", "raise max_tokens"),
     ],
 )
 async def test_less_than_a_whole_answer_fails_and_is_counted(ask, preset, reply, code, words):

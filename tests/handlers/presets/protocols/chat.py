@@ -42,7 +42,7 @@ def openai_chat(api, store):
 
 
 def message(*content, stop_reason="end_turn", **more):
-    cached = {"cache_creation_input_tokens": None, "cache_read_input_tokens": 8}
+    cached = {"cache_creation_input_tokens": None, "cache_read_input_tokens": 0}
     return {
         "id": "j1",
         "type": "message",
@@ -51,7 +51,7 @@ def message(*content, stop_reason="end_turn", **more):
         "content": [{"type": "text", "text": c} if isinstance(c, str) else c for c in content],
         "stop_reason": stop_reason,
         "stop_details": None,
-        "usage": {"input_tokens": 4, "output_tokens": 5, **cached},
+        "usage": {"input_tokens": 12, "output_tokens": 5, **cached},
     } | more
 
 

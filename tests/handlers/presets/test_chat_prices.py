@@ -1,0 +1,115 @@
+"""What a call to a language model is counted as, whichever way its server reports it."""
+
+from decimal import Decimal
+
+import pytest
+
+from sluicegate import ConfigError, InvalidTask, TaskSpec
+from tests.handlers.presets.peer import ANTHROPIC, OPENAI, catalog_of, estimate
+from tests.handlers.presets.protocols.chat import completion, message
+
+FULL = {"per": 1_000_000, "input_tokens": 0.4, "output_tokens": 1.6}
+CACHED = FULL | {"cached_input_tokens": 0.1, "cache_write_tokens": 0.5}
+
+
+def report(sent, written, total=None, **more):
+    usage = {"prompt_tokens": sent, "completion_tokens": written, "total_tokens": total, **more}
+    return completion(content="a") | {"usage": usage}
+
+
+def reasoning(tokens):
+    return {"completion_tokens_details": {"reasoning_tokens": tokens}}
+
+
+def cost(preset, price, answer, **params):
+    catalog = catalog_of(preset, {"prices": {"usd": price}})
+    estimated = catalog.estimate(TaskSpec(handler="x", params={"prompt": "p", **params}))
+    return catalog.handlers["x"].estimator.used(answer.usage, estimated)["usd"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        report(20, 910, 930, **reasoning(900)),
+        report(20, 10, 930, **reasoning(900)),
+        report(20, 10, 930),
+        report(20, 10, 30, **reasoning(900)),
+        report(20, 10, reasoning_tokens=900),
+        report("20", 910.0, 0),
+    ],
+    ids=["inside", "beside", "in the total", "outside the total", "no total", "other types"],
+)
+async def test_reasoning_is_output_wherever_it_is_reported(ask, reply):
+    answer = await ask(OPENAI, reply)
+    assert answer.usage == {"input_tokens": 20, "output_tokens": 910, "tokens": 930}
+
+
+@pytest.mark.parametrize(
+    "cached",
+    [
+        {"prompt_tokens_details": {"cached_tokens": 9000}},
+        {"prompt_cache_hit_tokens": 9000, "prompt_tokens_details": None},
+    ],
+)
+async def test_cached_input_has_its_own_price_or_else_the_full_one(ask, cached):
+    answer = await ask(OPENAI, report(10_000, 100, 10_100, **cached))
+    assert (answer.usage["input_tokens"], answer.usage["cached_input_tokens"]) == (10_000, 9000)
+    assert cost(OPENAI, CACHED, answer) == Decimal("0.00146")
+    assert cost(OPENAI, FULL, answer) == Decimal("0.00416")
+
+
+async def test_anthropic_reports_cache_reads_and_writes_beside_the_input(ask):
+    cached = {"cache_read_input_tokens": 9000, "cache_creation_input_tokens": 900}
+    usage = {"input_tokens": 100, "output_tokens": 100, **cached}
+    answer = await ask(ANTHROPIC, message("a", usage=usage))
+    assert (answer.usage["input_tokens"], answer.usage["tokens"]) == (10_000, 10_100)
+    assert cost(ANTHROPIC, CACHED, answer) == Decimal("0.00155")
+
+    own = {"usage": {"input_tokens": "body.usage.input_tokens"}}
+    answer = await ask(ANTHROPIC, message("a", usage=usage), call=own)
+    assert answer.usage == {"input_tokens": 100, "output_tokens": 100, "tokens": 200}
+
+
+def test_the_estimate_has_the_full_price_and_can_be_limited():
+    catalog = catalog_of(OPENAI, {"prices": {"usd": CACHED}})
+    _, cached = catalog.check_and_estimate(TaskSpec(handler="x", params={"prompt": "p"}))
+    assert cached.usage == estimate(OPENAI, {"prices": {"usd": FULL}}, prompt="p")
+    assert "usd" not in cached.lacking
+
+
+def test_an_estimate_that_leaves_out_a_priced_unit_says_so():
+    table = {"units": ["searches"], "prices": {"usd": FULL | {"searches": 10_000}}}
+    spec = TaskSpec(handler="x", params={"prompt": "p"})
+    [caveat] = catalog_of(OPENAI, table).check_and_estimate(spec)[1].caveats
+    assert "usd leaves out searches" in caveat
+
+
+@pytest.mark.parametrize(
+    ("reply", "why"),
+    [
+        (report(0, 0, 0), "no input"),
+        (report(20, 0, 20), "no output"),
+        (report(20, 10, 25), "total of 25"),
+        (report(20, -1, 19), "output_tokens is not a count"),
+        (report(20, 10, 30, prompt_cache_hit_tokens=21), "21 cached tokens"),
+    ],
+)
+async def test_a_report_that_cannot_be_true_leaves_the_estimate(ask, caplog, reply, why):
+    answer = await ask(OPENAI, reply)
+    assert (answer.result.text, answer.usage) == ("a", {})
+    assert why in answer.warning
+    assert answer.warning in caplog.text
+
+
+def test_prices_hold_only_for_the_default_model():
+    priced = {"prices": {"usd": FULL}}
+    assert estimate(OPENAI, priced, prompt="p", model="m")["usd"]
+    assert estimate(OPENAI, prompt="p", model="dear")["tokens"]
+    with pytest.raises(InvalidTask, match="those of the model 'm'; give 'dear' a handler"):
+        estimate(OPENAI, priced, prompt="p", model="dear")
+
+
+@pytest.mark.parametrize("price", [FULL | {"per": 0}, {"per": 1000}])
+def test_a_price_needs_a_unit_and_a_quantity(price):
+    with pytest.raises(ConfigError, match="price"):
+        catalog_of(OPENAI, {"prices": {"usd": price}})
