@@ -72,7 +72,7 @@ services:
     deploy:
       replicas: 2
     # Longer than any preset's submit_timeout, so that a submit in flight keeps its job id.
-    stop_grace_period: 6m
+    stop_grace_period: 11m
     environment:
       - TEMPORAL_ADDRESS=temporal:7233
       # Name each variable that holds a provider's key. Its value comes from your shell or .env.

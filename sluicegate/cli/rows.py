@@ -13,6 +13,7 @@ from sluicegate.batch.input.json_rows import parse_value
 from sluicegate.batch.input.taskfile import Entry, TaskFile
 from sluicegate.cli.common import err, note, set_parameters
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.prompts import Prompt
 from sluicegate.model.errors import BadInput
 
 T = TypeVar("T")
@@ -44,6 +45,9 @@ class RowOptions:
         list[str] | None,
         _option("Add a parameter; NAME:=JSON if no text.", "--set", metavar="NAME=TEXT"),
     ] = None
+    prompt: Annotated[
+        str | None, _option("Each row's prompt, such as 'Rate {review}'.", metavar="TEMPLATE")
+    ] = None
     sheet: Annotated[str | None, _option("The workbook's, if it has several.", metavar="NAME")] = (
         None
     )
@@ -62,7 +66,12 @@ class RowOptions:
             "--no-header": self.no_header,
             "--encoding": self.encoding,
         }
-        for_rows = {"--columns": self.columns, "--map": self.mapping, "--set": self.constants}
+        for_rows: dict[str, object] = {
+            "--columns": self.columns,
+            "--map": self.mapping,
+            "--set": self.constants,
+        }
+        for_rows |= {"--prompt": self.prompt}
         for name, given in (for_a_file | ({} if self.dir else for_rows)).items():
             if given and not self.file:
                 raise BadInput(f"{name} needs --file")
@@ -95,6 +104,7 @@ class RowOptions:
             columns=None if self.columns is None else list(map(str.strip, self.columns.split(","))),
             mapping=mapping,
             constants=dict(map(_parse_constant, self.constants or ())),
+            prompt=Prompt(self.prompt) if self.prompt else None,
             sheet=self.sheet,
             separator=None if self.separator is None else _parse_separator(self.separator),
             no_header=self.no_header,

@@ -1,14 +1,22 @@
 """A request to a language model, and its result, that look the same at every provider."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from sluicegate.handlers.media import LocalFile, Text
+from sluicegate.handlers.prompts import Prompt
 
 T = TypeVar("T")
 _Unstored = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 """Left out when unset, so that a request or a result without it is stored as it always was."""
+
+_MORE_FIELDS = (
+    *("tools", "tool_choice", "response_format", "output_config", "stop", "stop_sequences"),
+    *("reasoning_effort", "thinking", "service_tier"),
+)
+"""The vendors' fields that a task may set beside a template's values, with those declared below."""
 
 
 class ChatRequest(BaseModel):
@@ -49,6 +57,25 @@ class ChatRequest(BaseModel):
         if not (self.prompt or self.messages):
             raise ValueError("give a prompt, or messages")
         return self
+
+
+def templated_request(prompt: Prompt, defaults: Collection[str]) -> type[ChatRequest]:
+    """The request of a handler with a template, whose other parameters are data and not sent."""
+    sent = {*ChatRequest.model_fields, *_MORE_FIELDS, *defaults}
+
+    class TemplatedRequest(ChatRequest):
+        @model_validator(mode="before")
+        @classmethod
+        def _fill_in(cls, params: Any) -> Any:
+            if not isinstance(params, dict):
+                return params
+            if "prompt" in prompt.names or params.get("prompt") is None:
+                params = prompt.apply(params)
+            else:  # Its own prompt takes the template's place.
+                params = {name: params[name] for name in params if name not in prompt.names}
+            return {name: value for name, value in params.items() if name in sent}
+
+    return TemplatedRequest
 
 
 class ToolCall(BaseModel):

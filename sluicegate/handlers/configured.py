@@ -64,6 +64,7 @@ class Configured(Handler[Any]):
         self._keys = keys
         self.key = handler.key
         self._timeout_is_set = "submit_timeout" in settings.model_fields_set
+        self.prompt = handler.prompt if isinstance(handler, TableHandler) else None
         self.callback = settings.callback
         self.single_request = handler.single_request
         for name in ATTRIBUTES:

@@ -4,6 +4,8 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -13,6 +15,7 @@ from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.tables import DirectTable, HttpTable, Settings
+from sluicegate.handlers.output import read_output
 from sluicegate.handlers.presets import apply_preset
 from sluicegate.handlers.renewal import KeySource
 from sluicegate.model.config import Config
@@ -111,7 +114,9 @@ def _from_table(
         settings = _parse(Settings, table, where)
     elif describing:
         kind, table = apply_preset(table, where)
-        settings = _parse(kind.table_model, table, where)
+        folder = config.path.parent if config.path else Path()
+        outputs = partial(read_output, folder=folder, load=partial(load_object, config=config))
+        settings = _parse(kind.table_model, table, where, {"read_output": outputs})
         handler = kind(key, settings, allow_private=config.allow_private_urls)
     else:
         _parse(Settings, table, where)
@@ -133,8 +138,8 @@ def load_function(name: str | None, where: str, config: Config) -> Callable[...,
     return function
 
 
-def _parse(model: type[T], table: Mapping[str, Any], where: str) -> T:
+def _parse(model: type[T], table: Mapping[str, Any], where: str, context: object = None) -> T:
     try:
-        return model.model_validate(table)
+        return model.model_validate(table, context=context)
     except ValidationError as error:
         raise ConfigError(describe_invalid(error, where)) from None

@@ -10,6 +10,7 @@ from sluicegate.batch.input.rows import KnownNames, Unnamed, Unusable
 from sluicegate.model.errors import BadInput, unknown_name
 
 OPTIONS = ("id", "tenant", "account", "priority", "delay", "timeout")
+_BESIDE_A_TEMPLATE = (*OPTIONS, "params", "file")
 
 
 class _Uses(NamedTuple):
@@ -22,6 +23,7 @@ class _Uses(NamedTuple):
 class Columns:
     """Without `columns` or `mapping` every field is used, and with either only those named.
 
+    A prompt's template also names fields, the `wanted` ones, and so leaves out the others.
     With `legacy`, a field that has an option's name is always that option, as in release 0.1.
     """
 
@@ -32,8 +34,10 @@ class Columns:
         mapping: Mapping[str, str],
         *,
         legacy: bool = False,
+        wanted: Sequence[str] = (),
     ) -> None:
-        own = [*OPTIONS, "params", *parameters]
+        own = [*wanted, *OPTIONS, "params", *parameters]
+        self._wanted = wanted
         self.chosen = columns is not None or bool(mapping)
         self.known = KnownNames([*own, *filter(None, columns or ()), *mapping.values()])
         self._legacy = legacy and not mapping
@@ -112,11 +116,14 @@ class Columns:
         used = written
         if self.chosen:
             used = {name: written[of] for name, of in self._sources.items() if of in written}
+        elif self._wanted:
+            used = {name: field for name, field in written.items() if name in _BESIDE_A_TEMPLATE}
+        wanted = {name: written[name] for name in self._wanted if name in written} | used
         options = written | used if self._legacy else used
         keeps = self.chosen and self._legacy
         return _Uses(
             [(name, field) for name, field in options.items() if name in OPTIONS],
-            [(name, field) for name, field in used.items() if keeps or name not in OPTIONS],
+            [(n, f) for n, f in wanted.items() if keeps or n not in OPTIONS or n in self._wanted],
         )
 
 

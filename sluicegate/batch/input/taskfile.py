@@ -20,6 +20,7 @@ from sluicegate.batch.input.rows import Hints, Row, Rows
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import mentions
 from sluicegate.handlers.folder import Folder, refuse_paths_as_text
+from sluicegate.handlers.prompts import Prompt
 from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid
 from sluicegate.model.files import KEY, by_content, files_in
 from sluicegate.model.records import TaskSpec
@@ -64,6 +65,8 @@ class TaskFile:
     """For a parameter or an option, the field to use."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """Parameters for every row."""
+    prompt: Prompt | None = None
+    """Makes each row's `prompt` here, so that a worker need not know the template."""
     sheet: str | None = None
     separator: str | None = None
     """Once the file has been read, the one that it has."""
@@ -79,10 +82,18 @@ class TaskFile:
     def __post_init__(self) -> None:
         handler = self.catalog.handler(self.handler)
         fields = {i.alias or name: i for name, i in handler.params_model.model_fields.items()}
+        if self.prompt and "prompt" not in fields:
+            raise BadInput(f"--prompt: handler {self.handler!r} takes no prompt")
+        template = self.prompt or handler.prompt
+        wanted = template.names if template else []
         self._file_params = handler.file_params
         self._caveats: set[str] = set()
         self._columns = Columns(
-            [*fields, *self._file_params], self.columns, self.mapping, legacy=self.legacy
+            [*fields, *self._file_params],
+            self.columns,
+            self.mapping,
+            legacy=self.legacy,
+            wanted=wanted,
         )
         self._numbers = [
             *("priority", "delay", "timeout", *handler.estimator.counted_params),
@@ -90,7 +101,7 @@ class TaskFile:
                 n
                 for n, i in fields.items()
                 for t in (int, float, Decimal)
-                if mentions(i.annotation, t)
+                if mentions(i.annotation, t) and n not in wanted
             ),
         ]
         self._defaults = {name: value for name, value in self.defaults.items() if value is not None}
@@ -165,7 +176,7 @@ class TaskFile:
         params |= self.constants
         for name in self._columns.nested:
             params = _nested(params, name)
-        params = self._with_files(params)
+        params = self._with_files(self.prompt.apply(params) if self.prompt else params)
         given = self._defaults | options
         if "delay" in options:
             given.pop("at", None)
@@ -190,7 +201,8 @@ class TaskFile:
         if not plain or not params.keys().isdisjoint(self._file_params):
             params = self._folder.attach(params, self._file_params)
             self.has_files = self.has_files or bool(files_in(params))
-        if not self.legacy:
+        # In a template's value, the name of a file is only text.
+        if not (self.legacy or self.catalog.handlers[self.handler].prompt):
             refuse_paths_as_text(params, self.catalog.handlers[self.handler], self._start)
         return params
 

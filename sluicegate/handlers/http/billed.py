@@ -41,6 +41,7 @@ from sluicegate.handlers.http.templates import (
     placeholders,
 )
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
+from sluicegate.handlers.prompts import Prompt
 from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
 from sluicegate.model.files import File, check_total, files_in, is_file, replace_files
 from sluicegate.model.records import ErrorCode
@@ -78,6 +79,8 @@ _MODELS: dict[str, type[BaseModel]] = {"json": JsonParams, "ocr": OcrRequest, "v
 class TableHandler(Handler[Any], Generic[T]):
     table_model: ClassVar[type[EndpointTable]]
     single_request = True
+    prompt: Prompt | None = None
+    """The template that a preset for language models fills with a task's parameters."""
 
     def __init__(self, key: str, table: T, *, allow_private: bool):
         self.key = key

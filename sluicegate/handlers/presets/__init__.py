@@ -1,5 +1,6 @@
 """Ready-made tables for known providers: one TOML file each, in this directory."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,6 +61,10 @@ def _fit_server(preset: dict[str, Any], own: Mapping[str, Any]) -> None:
     if own.get("base_url", preset["base_url"]) != preset["base_url"]:
         # Many companies serve these protocols, and none of them may see the vendor's key.
         del preset["api_key_env"]
+    host = re.match(r"https?://([^/:]+)", str(own.get("base_url", preset["base_url"])))
+    for domain, settings in preset.pop("hosts", {}).items():
+        if host and f".{host[1].lower()}".endswith(f".{domain}"):
+            preset |= settings
     if jmespath.search("call.usage.input_tokens", own):
         # A count of the user's own may not hold the cached tokens.
         for part in INPUT_PARTS:

@@ -1,27 +1,33 @@
 """What the tables of the presets for language models cannot say."""
 
+import json
 from abc import abstractmethod
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import httpx
 import jmespath
 from jmespath.parser import ParsedResult
-from pydantic import BaseModel, StrictBool, ValidationError
+from pydantic import BaseModel, PlainValidator, StrictBool, ValidationError, ValidationInfo
 
 from sluicegate.handlers.bodies import Unusable
-from sluicegate.handlers.chat import ChatRequest, ChatResult
+from sluicegate.handlers.chat import ChatRequest, ChatResult, templated_request
 from sluicegate.handlers.contract import Context, Failed, Submitted, Succeeded
 from sluicegate.handlers.documents import parse
 from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.reading import NotNow, ResultReader
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import BilledCall, DirectTable, Statuses
-from sluicegate.handlers.output import json_in
+from sluicegate.handlers.media import Text
+from sluicegate.handlers.output import Output, json_in
 from sluicegate.handlers.presets.parameters import require_model
 from sluicegate.handlers.presets.tokens import INPUT_PARTS, estimate_tokens, reconcile
+from sluicegate.handlers.prompts import Prompt
+from sluicegate.handlers.schemas import Schema, enforceable, requires_every_field
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.files import File
 from sluicegate.model.records import ErrorCode
@@ -83,7 +89,16 @@ _FAILED_GENERATION = jmespath.compile(
 _FORMAT = jmespath.compile("response_format.type || output_config.format.type")
 
 
+def _output(given: object, info: ValidationInfo) -> Any:
+    assert info.context
+    return info.context["read_output"](given)
+
+
 class ChatTable(DirectTable):
+    prompt: Text | None = None
+    output: Annotated[Output, PlainValidator(_output)] | None = None
+    output_mode: Literal["schema", "json", "prompt"] = "schema"
+    """How the server is told of `output`. With the last two, the system prompt has the schema."""
     allow_truncated: StrictBool = False
     whole_stops: Statuses = []
     """More words with which this server ends a whole answer. "" stands for none."""
@@ -99,16 +114,30 @@ class Chat(DirectHandler):
 
     stop_reason: ClassVar[ParsedResult]
     refusal: ClassVar[ParsedResult]
+    schema_keywords: ClassVar[tuple[str, ...]] = ()
+    """The keywords of a JSON Schema that this vendor enforces, and not every other."""
 
     def __init__(self, key: str, table: ChatTable, *, allow_private: bool):
         super().__init__(key, table, allow_private=allow_private)
+        self.prompt = Prompt(table.prompt) if table.prompt else None
+        self._request = ChatRequest
+        if self.prompt:
+            self._request = templated_request(self.prompt, table.defaults)
         # A stopping worker waits for this long.
         limits = map(table.defaults.get, ("max_tokens", "max_completion_tokens"))
         self.submit_timeout = _time_for(max((n for n in limits if type(n) is int), default=0))
 
     @property
     def params_model(self) -> type[BaseModel]:
-        return ChatRequest
+        return self._request
+
+    @property
+    def file_params(self) -> Collection[str]:
+        return {*super().file_params}.difference(self.prompt.names if self.prompt else ())
+
+    def check_open_to_tenants(self, param: str) -> None:
+        if not (self.prompt and param in self.prompt.names):
+            super().check_open_to_tenants(param)
 
     def submit_seconds(self, estimate: Usage) -> float:
         return _time_for(float(estimate.get("output_tokens", 0)))
@@ -137,7 +166,32 @@ class Chat(DirectHandler):
             if file := values.pop("file", None):
                 prompt = [self._attachment(File.of(file)), {"type": "text", "text": prompt}]
             values["messages"] = [*values.get("messages", ()), {"role": "user", "content": prompt}]
+        if self.table.output:
+            self._ask_for(self.table.output, values)
         return self.table.call
+
+    def _ask_for(self, output: Output, values: dict[str, Any]) -> None:
+        if _FORMAT.search(values):
+            raise ValueError("the handler's `output` sets the answer's format, so nothing else can")
+        self._set_format(values, self._enforced)
+        if not self._enforced:
+            schema = json.dumps(output.schema, ensure_ascii=False)
+            wish = f"Answer with nothing but JSON that fits this JSON Schema:\n{schema}"
+            if isinstance(system := values.get("system"), list):
+                values["system"] = [*system, {"type": "text", "text": wish}]
+            else:
+                values["system"] = f"{system}\n\n{wish}" if system else wish
+
+    @cached_property
+    def _enforced(self) -> Schema | None:
+        """The schema that the server holds the model to, if it can."""
+        if self.table.output and self.table.output_mode == "schema":
+            return enforceable(self.table.output.schema, self.schema_keywords)
+        return None
+
+    @abstractmethod
+    def _set_format(self, values: dict[str, Any], schema: Schema | None) -> None:
+        """Ask for JSON in the vendor's own way."""
 
     def _attachment(self, file: File) -> dict[str, Any]:
         if file.media_type not in ("application/pdf", *_PICTURES):
@@ -177,11 +231,13 @@ class Chat(DirectHandler):
     def _with_data(self, answer: Succeeded, params: BaseModel) -> Succeeded | Failed:
         """Check an answer whose request asked for JSON."""
         result: ChatResult = answer.result
-        asked = _FORMAT.search(self.stored(params)) in ("json_object", "json_schema")
+        output = self.table.output
+        asked = output or _FORMAT.search(self.stored(params)) in ("json_object", "json_schema")
         if result.tool_calls or not asked:
             return answer
         try:
-            result.data = json_in(result.text)
+            data = json_in(result.text)
+            result.data = output.checked(data) if output else data
         except ValueError as error:
             return Failed(
                 f"the answer does not have the form that was asked for: {error}",
@@ -281,12 +337,23 @@ class OpenAiChat(Chat):
 
     stop_reason = jmespath.compile("body.choices[0].finish_reason")
     refusal = jmespath.compile("body.choices[0].message.refusal")
+    schema_keywords = (
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+        *("minItems", "maxItems", "pattern"),
+    )
 
     def adapt(self, values: dict[str, Any]) -> BilledCall:
         call = super().adapt(values)
         if system := values.pop("system", None):
             values["messages"] = [{"role": "system", "content": system}, *values["messages"]]
         return call
+
+    def _set_format(self, values: dict[str, Any], schema: Schema | None) -> None:
+        if schema:
+            form = {"name": "output", "schema": schema, "strict": requires_every_field(schema)}
+            values["response_format"] = {"type": "json_schema", "json_schema": form}
+        elif self.table.output_mode == "json":
+            values["response_format"] = {"type": "json_object"}
 
     def _part(self, file: File, *, is_picture: bool) -> dict[str, Any]:
         if is_picture:
@@ -318,6 +385,11 @@ class AnthropicMessages(Chat):
         for name in unknown:
             values.pop(name, None)
         return super().adapt(values)
+
+    def _set_format(self, values: dict[str, Any], schema: Schema | None) -> None:
+        if schema:
+            form = {"type": "json_schema", "schema": schema}
+            values["output_config"] = {**values.get("output_config", {}), "format": form}
 
     def _part(self, file: File, *, is_picture: bool) -> dict[str, Any]:
         source = {"type": "base64", "media_type": file.media_type, "data": file}
