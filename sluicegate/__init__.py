@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from sluicegate.handlers.contract import NoResult as NoResult
     from sluicegate.handlers.contract import NotSent as NotSent
     from sluicegate.handlers.contract import Running as Running
+    from sluicegate.handlers.contract import ServerError as ServerError
+    from sluicegate.handlers.contract import Stated as Stated
     from sluicegate.handlers.contract import Submitted as Submitted
     from sluicegate.handlers.contract import Succeeded as Succeeded
     from sluicegate.handlers.contract import Throttled as Throttled
@@ -99,6 +101,8 @@ export_lazily(
             "NoResult",
             "NotSent",
             "Running",
+            "ServerError",
+            "Stated",
             "Submitted",
             "Succeeded",
             "Throttled",

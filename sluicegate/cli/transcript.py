@@ -7,8 +7,11 @@ from typing import Any
 import httpx
 
 from sluicegate.cli.common import print_json, say
+from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.watching import Watcher
+from sluicegate.model.limits import Limit
+from sluicegate.model.usage import format_amount
 
 _LONGEST_TEXT = 2000
 _SECRET_NAME = re.compile(r"auth|key$|token|secret|password|cookie|sig|credential", re.IGNORECASE)
@@ -20,8 +23,9 @@ _QUERY_FIELD = re.compile(r"([?&])([\w.-]+)=([^&\s\"'\\]+)")
 class Transcript(Watcher):
     """Prints what happens, without keys or signatures, and without control characters."""
 
-    def __init__(self, credentials: Credentials, as_json: bool) -> None:
+    def __init__(self, credentials: Credentials, handler: Handler[Any], as_json: bool) -> None:
         self._credentials = credentials
+        self._handler = handler
         self._as_json = as_json
         self._picked: set[str] = set()
 
@@ -38,6 +42,9 @@ class Transcript(Watcher):
         self._message(
             "reply", "<", f"HTTP {response.status_code}", response.headers, response.content
         )
+        for limit in self._handler.limits_in(response.headers):
+            left = "" if limit.remaining is None else f", {format_amount(limit.remaining)} left"
+            self.event("stated limit", f"{Limit(limit.amount, limit.seconds, limit.unit)}{left}")
 
     def picked(self, expression: str, value: object) -> None:
         if expression in self._picked:

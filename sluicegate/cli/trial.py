@@ -24,7 +24,6 @@ from sluicegate.cli.transcript import Transcript
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.connections import http_client
 from sluicegate.handlers.contract import (
-    AccountRejected,
     Context,
     Failed,
     Handler,
@@ -34,7 +33,6 @@ from sluicegate.handlers.contract import (
     Running,
     Submitted,
     Succeeded,
-    Throttled,
     describe_error,
 )
 from sluicegate.handlers.estimates import Estimate, Estimator
@@ -89,7 +87,7 @@ async def try_handler(
         ctx = catalog.direct_context(f"try-{uuid4()}", spec, http)
         if ctx.api_key == "":
             catalog.check_credentials()
-        transcript = Transcript(catalog.credentials, as_json)
+        transcript = Transcript(catalog.credentials, chosen, as_json)
         watcher.set(transcript)
         estimate = Estimate({}, {}) if job_id else catalog.check_and_estimate(spec)[1]
         job = Job(job_id) if job_id else None
@@ -165,13 +163,10 @@ class _Trial:
             return Failed(describe_error(error), ErrorCode.NOT_SENT)
         try:
             answer = await _bounded(self.handler.submit(prepared, self.ctx), self.submit_seconds)
-        except Throttled as error:
-            return Failed(str(error), ErrorCode.THROTTLED)
-        except AccountRejected as error:
-            return Failed(str(error), ErrorCode.ACCOUNT_REJECTED)
+        except NotSent as error:
+            return Failed(describe_error(error), error.error_code)
         except Exception as error:
-            unconnected = self.handler.single_request and isinstance(error, _NEVER_CONNECTED)
-            if unconnected or isinstance(error, NotSent):
+            if self.handler.single_request and isinstance(error, _NEVER_CONNECTED):
                 return Failed(describe_error(error), ErrorCode.NOT_SENT)
             return Failed(f"{describe_error(error)}; a job may exist", ErrorCode.SUBMIT_UNKNOWN)
         if isinstance(answer, Failed):

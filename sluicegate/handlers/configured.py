@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import IO, Any, TypeVar
@@ -21,6 +21,7 @@ from sluicegate.handlers.contract import (
     NoResult,
     NotSent,
     Running,
+    Stated,
     Submitted,
     Succeeded,
 )
@@ -30,7 +31,7 @@ from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import FileMissing, download
 from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams, TableHandler
-from sluicegate.handlers.http.tables import Settings, TenantsTable
+from sluicegate.handlers.http.tables import EndpointTable, LimitHeaders, Settings, TenantsTable
 from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.handlers.tenants import TenantAccess
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
@@ -72,6 +73,10 @@ class Configured(Handler[Any]):
             setattr(self, name, getattr(source, name))
         try:
             self.estimator = Estimator(handler, settings.usage, self.prices, self.units)
+            sources = settings.limit_headers if isinstance(settings, EndpointTable) else ()
+            stated = [each.unit for each in sources if isinstance(each, LimitHeaders)]
+            self.estimator.check_gives("limit_headers", stated)
+            self.estimator.check_gives("refunded_units", self.refunded_units)
             self.tenant_access: TenantAccess | None = None
             if isinstance(self.tenants, TenantsTable | Mapping):
                 table = TenantsTable.model_validate(self.tenants)
@@ -104,6 +109,10 @@ class Configured(Handler[Any]):
         if isinstance(self._handler, TableHandler) and not self._timeout_is_set:
             return self._handler.submit_seconds(estimate)
         return parse_duration(self.submit_timeout)
+
+    def limits_in(self, headers: httpx.Headers) -> Sequence[Stated]:
+        """Only those in a unit that this handler counts."""
+        return [s for s in self._handler.limits_in(headers) if self.estimator.gives(s.unit)]
 
     def check(self, params: BaseModel) -> None:
         files = files_in(params)

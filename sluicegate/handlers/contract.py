@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from types import MappingProxyType
 from typing import IO, Any, Generic, Literal, TypeVar, cast, get_args
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 
 from sluicegate.model.errors import BadInput, ConfigError, SluicegateError
 from sluicegate.model.files import File
+from sluicegate.model.records import ErrorCode
 from sluicegate.model.units import DurationLike
 from sluicegate.model.usage import UsageLike
 
@@ -130,12 +132,28 @@ class NoResult:
     """
 
 
+@dataclass(frozen=True)
+class Stated:
+    """A limit that the provider states: so much of a unit in so many seconds."""
+
+    amount: Decimal
+    seconds: float
+    unit: str
+    """Requests have the unit "tasks"."""
+    remaining: Decimal | None = None
+    """What is left of it now, which also shows what other programs take."""
+
+
 class NotSent(Exception):
     """The submit certainly created no job. The task keeps its place and is sent again."""
+
+    error_code = ErrorCode.NOT_SENT
 
 
 class Throttled(NotSent):
     """The provider refused the request as over its limits. A poll may raise this too."""
+
+    error_code = ErrorCode.THROTTLED
 
     def __init__(self, message: str = "over the limit", *, retry_after: float | None = None):
         super().__init__(message)
@@ -144,6 +162,18 @@ class Throttled(NotSent):
 
 class AccountRejected(NotSent):
     """The provider refused the key, or the account's balance is spent. Any call may raise this."""
+
+    error_code = ErrorCode.ACCOUNT_REJECTED
+
+
+class ServerError(NotSent):
+    """The provider says that the call has failed, at no cost. It may be sent again a few times."""
+
+    error_code = ErrorCode.SERVER_ERROR
+
+    def __init__(self, message: str = "the call failed", *, retry_after: float | None = None):
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class _DefaultSubmitTimeout:
@@ -176,6 +206,8 @@ class Handler(ABC, Generic[P]):
     """How long after a submit its job may still be missing from the answers of `find`."""
     on_unknown: Literal["wait", "resend"] = "wait"
     """What follows an unknown outcome that nothing can settle. "resend" may pay twice."""
+    reasks: int = 0
+    """How many more answers may be bought after one that fails as `invalid_output`."""
     fallback: Sequence[str] = ()
     """The handlers that a waiting task moves to, in this order, while this one is closed."""
     fallback_after: DurationLike = 30
@@ -189,6 +221,8 @@ class Handler(ABC, Generic[P]):
     """Derived units, such as `{"usd": {"pages": 1.5, "per": 1000}}`."""
     unit_parts: Mapping[str, str] = MappingProxyType({})
     """For a unit that is counted in another too, that other one. A part's price replaces its."""
+    refunded_units: Sequence[str] = ()
+    """The units whose unused estimate returns to the provider's window with the report."""
     tenants: Mapping[str, Sequence[str]] | None = None
     """Opens it to tenants over HTTP: `{"params": ["prompt"], "results": ["text"]}`."""
     idempotent: bool = False
@@ -233,6 +267,10 @@ class Handler(ABC, Generic[P]):
     def usage(self, params: P) -> UsageLike:
         """Estimate what the job will use, such as `{"pages": 7}`. It must be quick, with no I/O."""
         return {}
+
+    def limits_in(self, headers: httpx.Headers) -> Sequence[Stated]:
+        """Return the limits that the headers of any reply to a submit state. It must be quick."""
+        return ()
 
     async def prepare(self, params: P, ctx: Context) -> P:
         """Return what `submit` is given. It runs before each submit and is never stored.

@@ -1,7 +1,7 @@
 """What a task is expected to use, and what its job has used."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -68,11 +68,15 @@ class Estimator:
         for unit, price in self.prices.items():
             if unit == TASKS or not price or price.keys() & self.prices.keys():
                 raise BadInput(f"prices.{unit}: a price derives a new unit from underived ones")
-            if unknown := [each for each in price if not self.gives(each)]:
-                raise BadInput(
-                    f"prices.{unit}: {unknown_name('unit', unknown[0], self.units)}; "
-                    "estimate it in `usage`, or list it in `units`"
-                )
+            self.check_gives(f"prices.{unit}", price)
+
+    def check_gives(self, key: str, units: Iterable[str]) -> None:
+        """Raise `BadInput` if the setting with this key names a unit that is never counted."""
+        if unknown := [unit for unit in units if not self.gives(unit)]:
+            raise BadInput(
+                f"{key}: {unknown_name('unit', unknown[0], self.units)}; "
+                "estimate it in `usage`, or list it in `units`"
+            )
 
     @property
     def counted_params(self) -> list[str]:

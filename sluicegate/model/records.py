@@ -63,6 +63,7 @@ class ErrorCode(StrEnum):
     CANCELED = "canceled"
     TERMINATED = "terminated"
     DEADLINE = "deadline"
+    SERVER_ERROR = "server_error"
     SUBMIT_UNKNOWN = "submit_unknown"
     NO_JOB = "no_job"
     POLICY_REJECTED = "policy_rejected"

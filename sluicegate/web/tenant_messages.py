@@ -23,6 +23,7 @@ _ERRORS: dict[str, str] = {
     ErrorCode.CANCELED: "the task was canceled",
     ErrorCode.TERMINATED: "the task was terminated",
     ErrorCode.DEADLINE: "the task ran out of time",
+    ErrorCode.SERVER_ERROR: "the provider has failed to answer",
     ErrorCode.SUBMIT_UNKNOWN: "it is not known whether the provider took the request",
     ErrorCode.NO_JOB: "the request created no job",
     ErrorCode.THROTTLED: "the provider is busy, so the task will be sent again",

@@ -122,5 +122,13 @@ async def test_it_shows_rate_limit_headers_and_a_doubtful_report(cli, configure)
         configure({"preset": "openai-chat", "base_url": server.url})
         outcome = await cli("try", "ocr", '{"model": "m", "prompt": "p"}')
     assert "x-ratelimit-limit-tokens: 30000" in outcome.out
+    assert "stated limit: 30000 tokens/min" in outcome.out
     assert "x-session-token: [redacted]" in outcome.out
     assert "warning: the provider's report of tokens cannot be true" in outcome.out
+
+
+async def test_a_server_error_is_told_from_an_unknown_outcome(cli, configure, provider):
+    configure(provider.handler(errors={"server_error": [503]}))
+    for status, code in ((503, "server_error"), (504, "submit_unknown")):
+        provider.on_submit.inject(Fault.error(status))
+        assert f"failed: {code}" in (await cli("try", "ocr")).out

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from tempfile import TemporaryFile
@@ -21,6 +21,8 @@ from sluicegate.handlers.contract import (
     Failed,
     Handler,
     NotSent,
+    ServerError,
+    Stated,
     Submitted,
     Succeeded,
     Throttled,
@@ -32,6 +34,7 @@ from sluicegate.handlers.http.endpoint import Endpoint, Files
 from sluicegate.handlers.http.inline import FORMS, fill_in, named_by_content
 from sluicegate.handlers.http.jobs import last_segment, with_built_ins
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
+from sluicegate.handlers.http.stated import stated_limits
 from sluicegate.handlers.http.tables import BUILT_IN, INLINE, BilledCall, EndpointTable
 from sluicegate.handlers.http.templates import (
     Values,
@@ -125,6 +128,9 @@ class TableHandler(Handler[Any], Generic[T]):
     def read_text(self, response: httpx.Response) -> str | None:
         """Return the body of a result whose `result_format` is text."""
         return response.text
+
+    def limits_in(self, headers: httpx.Headers) -> Sequence[Stated]:
+        return list(stated_limits(headers, self.table.limit_headers))
 
     def submit_seconds(self, estimate: Usage) -> float:
         """How long a task's submit may take, unless the table says."""
@@ -337,6 +343,8 @@ class TableHandler(Handler[Any], Generic[T]):
                 raise AccountRejected(
                     str(reply) if reply.key_sent else f"{reply.why_no_key}: {reply}"
                 )
+            case "server_error":
+                raise ServerError(str(reply), retry_after=reply.retry_after)
             case "lost" if response.is_server_error:
                 pass  # That says how the provider answers about jobs, not that it created none.
             case "rejected" | "lost" if not repeated:

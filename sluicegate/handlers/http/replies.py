@@ -27,7 +27,7 @@ from sluicegate.handlers.http.templates import as_text
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.errors import SluicegateError
 
-Refusal = Literal["throttled", "account_rejected", "rejected", "lost"]
+Refusal = Literal["throttled", "account_rejected", "rejected", "lost", "server_error"]
 
 _MEMORY_PER_BYTE = 2.25
 """A parsed reply may take this many times `max_reply_bytes` of memory."""
@@ -157,12 +157,12 @@ class Reply:
         return blame(self.document.get("body", start), asked)
 
     def refusal_of_submit(self, errors: Errors, asked: str) -> Refusal | None:
-        """As `refusal`, but where the table is silent, the words outweigh the status.
+        """As `refusal`, but the words outweigh a status, unless the table gives that a culprit.
 
         They say only why the provider did not act, and never that it did not.
         """
         refusal = self.refusal(errors)
-        if refusal is None or self.listed(errors):
+        if refusal is None or self.listed(errors) not in (None, "server_error"):
             return refusal
         return _BY_BLAME.get(self.blame(asked), refusal)
 

@@ -13,12 +13,14 @@ from jmespath.parser import ParsedResult
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Discriminator,
     Field,
     JsonValue,
     PlainValidator,
     StrictBool,
     StrictInt,
     StringConstraints,
+    Tag,
     model_validator,
 )
 
@@ -28,7 +30,7 @@ from sluicegate.model.config import Table
 from sluicegate.model.limits import Rate
 from sluicegate.model.records import Name
 from sluicegate.model.units import Duration
-from sluicegate.model.usage import NUMBER, GivenAmount, Unit, parse_amount
+from sluicegate.model.usage import NUMBER, TASKS, GivenAmount, Unit, parse_amount
 
 BUILT_IN = frozenset({"task_id", "idempotency_key", "callback_url"})
 """The placeholders that any call may use. Each is the field of `Context` with that name."""
@@ -169,6 +171,7 @@ class Settings(Table):
     result_wait: Duration = 30
     find_wait: Duration = 30
     on_unknown: Literal["wait", "resend"] = "wait"
+    reasks: Annotated[StrictInt, Field(ge=0, le=10)] = 0
     fallback: tuple[Name, ...] = ()
     fallback_after: Duration = 30
     default_rate: Rate = ()
@@ -178,6 +181,7 @@ class Settings(Table):
     usage: dict[Unit, Annotated[Decimal | ParsedResult, PlainValidator(_estimate)]] = {}
     units: list[Unit] = []
     prices: dict[Unit, dict[Unit, GivenAmount]] = {}
+    refunded_units: tuple[Unit, ...] = ()
     tenants: Annotated[TenantsTable | None, BeforeValidator(_unless_false)] = None
     prepare: str | None = None
     credential: str | None = None
@@ -305,13 +309,35 @@ class Errors(Table):
     account_rejected: Codes = []
     rejected: Codes = []
     lost: Codes = []
+    server_error: Codes = []
 
     @model_validator(mode="after")
     def _has_a_code(self) -> Self:
         listed = [*self.throttled, *self.account_rejected, *self.rejected, *self.lost]
+        listed += self.server_error
         if not self.code and any(isinstance(entry, str) for entry in listed):
             raise ValueError("needs code, the expression that finds the code in a reply")
         return self
+
+
+class LimitHeaders(Table):
+    """The headers that state one limit."""
+
+    limit: HeaderName
+    remaining: HeaderName | None = None
+    per: Period
+    unit: Unit = TASKS
+
+
+LimitStyle = Literal["openai", "anthropic", "groq", "ietf"]
+_LimitSource = Annotated[
+    Annotated[LimitStyle, Tag("name")] | Annotated[LimitHeaders, Tag("table")],
+    Discriminator(lambda source: "name" if isinstance(source, str) else "table"),
+]
+
+
+def _listed(value: object) -> object:
+    return [] if value is False else [value] if isinstance(value, str | dict) else value
 
 
 class EndpointTable(Settings):
@@ -327,6 +353,7 @@ class EndpointTable(Settings):
     defaults: dict[str, JsonValue] = {}
     file_params: list[str] = []
     errors: Errors = Errors()
+    limit_headers: Annotated[list[_LimitSource], BeforeValidator(_listed)] = []
 
     @property
     def reported_units(self) -> list[str]:

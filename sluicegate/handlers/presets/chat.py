@@ -22,10 +22,11 @@ from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.reading import NotNow, ResultReader
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import BilledCall, DirectTable, Statuses
+from sluicegate.handlers.http.templates import as_text
 from sluicegate.handlers.media import Text
 from sluicegate.handlers.output import Output, json_in
 from sluicegate.handlers.presets.parameters import require_model
-from sluicegate.handlers.presets.tokens import INPUT_PARTS, estimate_tokens, reconcile
+from sluicegate.handlers.presets.tokens import INPUT_PARTS, estimate_tokens, reconcile, typical
 from sluicegate.handlers.prompts import Prompt
 from sluicegate.handlers.schemas import Schema, enforceable, requires_every_field
 from sluicegate.model.errors import describe_invalid
@@ -46,6 +47,7 @@ _READ_BY_THE_MODEL = (
 )
 _NO_SAMPLING_SINCE = "2026-10-21"
 """From this version on, Anthropic's API has no `temperature`, `top_p` or `top_k`."""
+_REASKS = 2
 _SHORTEST_TIMEOUT = 600.0
 _SECONDS_PER_TOKEN = 3600 / 128_000
 """As in the vendors' own clients."""
@@ -99,6 +101,8 @@ class ChatTable(DirectTable):
     output: Annotated[Output, PlainValidator(_output)] | None = None
     output_mode: Literal["schema", "json", "prompt"] = "schema"
     """How the server is told of `output`. With the last two, the system prompt has the schema."""
+    token_limit_counts: Literal["sum", "larger"] = "sum"
+    """What the provider takes from a limit in `tokens`, of a call's input and its `max_tokens`."""
     allow_truncated: StrictBool = False
     whole_stops: Statuses = []
     """More words with which this server ends a whole answer. "" stands for none."""
@@ -120,6 +124,7 @@ class Chat(DirectHandler):
     def __init__(self, key: str, table: ChatTable, *, allow_private: bool):
         super().__init__(key, table, allow_private=allow_private)
         self.prompt = Prompt(table.prompt) if table.prompt else None
+        self.reasks = _REASKS if table.output else 0
         self._request = ChatRequest
         if self.prompt:
             self._request = templated_request(self.prompt, table.defaults)
@@ -144,10 +149,16 @@ class Chat(DirectHandler):
 
     def usage(self, params: BaseModel) -> UsageLike:
         body = self.stored(params)
+        caches = '"cache_control"' in as_text(body)
         self.adapt(body)
         sent = estimate_tokens([body[name] for name in _READ_BY_THE_MODEL if name in body])
         longest = body[self._limit_name(body)] * (body.get("n") or 1)
-        return {"input_tokens": sent, "output_tokens": longest, "tokens": sent + longest}
+        tokens = sent + longest
+        if self.table.token_limit_counts == "larger":
+            tokens = max(typical(sent), longest)
+        usage = {"input_tokens": sent, "output_tokens": longest, "tokens": tokens}
+        # Writing to the cache costs more than plain input, and any call may be the one that does.
+        return usage | ({"cache_write_tokens": sent} if caches else {})
 
     def stored(self, params: BaseModel) -> dict[str, Any]:
         return self.table.defaults | self._given(params)

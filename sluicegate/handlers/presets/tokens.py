@@ -29,6 +29,11 @@ def estimate_tokens(value: object) -> int:
     return _PER_TABLE + estimate_tokens([*value, *value.values()])
 
 
+def typical(estimate: int) -> int:
+    """An estimate without its margin, at the four bytes a token that a provider's limiter takes."""
+    return math.ceil(estimate * _BYTES_PER_TOKEN / 4)
+
+
 def _holds_text(attachment: dict[str, object]) -> bool:
     source = attachment.get("source")
     return isinstance(source, dict) and source.get("type") in ("text", "content")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluicegate import AccountRejected, ChatRequest, InvalidTask, Throttled
+from sluicegate import AccountRejected, ChatRequest, InvalidTask, ServerError, Throttled
 from sluicegate.handlers.http.replies import UnexpectedReply
 from sluicegate.handlers.presets import apply_preset
 from tests.handlers.presets.peer import ANTHROPIC, OPENAI, Peer, estimate
@@ -34,6 +34,7 @@ async def test_a_server_that_reports_no_tokens_leaves_the_estimate(ask, preset, 
 @both
 def test_the_estimate_is_the_text_and_the_longest_answer(preset):
     prices = {"prices": {"usd": {"input_tokens": 0, "output_tokens": "0.00001"}}}
+    prices["base_url"] = "http://127.0.0.1"
     usage = estimate(preset, prices, prompt="word " * 600, max_tokens=200)
     assert 600 < usage["input_tokens"] < 1100
     assert usage["tokens"] == usage["input_tokens"] + 200
@@ -202,10 +203,15 @@ async def test_a_truncated_answer_can_be_kept_unless_it_is_empty(ask):
         (OPENAI, openai_error(400, "spent", "budget_exceeded", "400"), AccountRejected),
         (OPENAI, Answer({"error": "slow down"}, 429), Throttled),
         (OPENAI, openai_error(503, "overloaded", "server_error"), Throttled),
-        (OPENAI, Answer(b"upstream reset", 503), UnexpectedReply),
-        (OPENAI, openai_error(503, "the upstream connection was lost"), UnexpectedReply),
-        (ANTHROPIC, Answer(b"upstream reset", 529), UnexpectedReply),
-        (OPENAI, openai_error(500, "oops", "server_error"), UnexpectedReply),
+        (OPENAI, Answer({"error": "server busy, please try again."}, 503), Throttled),
+        (OPENAI, Answer(b"upstream reset", 503), ServerError),
+        (OPENAI, openai_error(500, "oops", "server_error"), ServerError),
+        (OPENAI, {"error": {"code": 502, "message": "inside a 200"}}, ServerError),
+        (ANTHROPIC, Answer(b"upstream reset", 529), ServerError),
+        (ANTHROPIC, Answer(b"Bad gateway", 502), ServerError),
+        ("runway", Answer(b"Bad gateway", 502), ServerError),
+        ("runway", Answer(b"oops", 500), UnexpectedReply),
+        (OPENAI, Answer(b"A timeout occurred", 524), UnexpectedReply),
         (
             ANTHROPIC,
             anthropic_error(429, "rate_limit_error", code="enforced_spend_limit_reached"),

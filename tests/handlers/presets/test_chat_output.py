@@ -189,3 +189,10 @@ def test_a_wrong_output_is_refused_with_the_file(tmp_path, output, schema, compl
 def test_a_task_cannot_ask_for_another_format():
     with pytest.raises(InvalidTask, match="`output` sets"):
         estimate(OPENAI, {"output": LABEL}, prompt="p", response_format={"type": "text"})
+
+
+@pytest.mark.parametrize(
+    ("table", "reasks"), [({}, 0), ({"output": LABEL}, 2), ({"output": LABEL, "reasks": 0}, 0)]
+)
+def test_a_handler_with_an_output_may_ask_twice_more(table, reasks):
+    assert load({"preset": OPENAI, **table}).reasks == reasks

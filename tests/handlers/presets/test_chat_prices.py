@@ -113,3 +113,21 @@ def test_prices_hold_only_for_the_default_model():
 def test_a_price_needs_a_unit_and_a_quantity(price):
     with pytest.raises(ConfigError, match="price"):
         catalog_of(OPENAI, {"prices": {"usd": price}})
+
+
+def test_openai_counts_the_larger_of_the_input_and_max_tokens():
+    short = estimate(OPENAI, prompt="word " * 80, max_tokens=200)
+    long = estimate(OPENAI, prompt="word " * 800, max_tokens=200)
+    assert (short["tokens"], 1000 <= long["tokens"] < 1020) == (200, True)
+    other = estimate(OPENAI, {"base_url": "http://127.0.0.1"}, prompt="word " * 80, max_tokens=200)
+    assert other["tokens"] == short["input_tokens"] + 200
+
+
+async def test_a_cache_write_is_estimated_until_the_report_shows_none(ask):
+    marked = {"cache_control": {"type": "ephemeral"}}
+    priced = {"prices": {"usd": CACHED}}
+    plain, dear = (estimate(ANTHROPIC, priced, prompt="p", **more) for more in ({}, marked))
+    assert dear["usd"] > plain["usd"]
+    assert cost(ANTHROPIC, CACHED, await ask(ANTHROPIC, message("a")), **marked) == Decimal(
+        "128e-7"
+    )

@@ -104,6 +104,7 @@ async def test_the_words_say_that_the_key_or_the_load_is_at_fault(ask, preset, r
         (openai_error(403, "Project p does not have access to model m"), None),
         (openai_error(413, "Request too large for m", code="rate_limit_exceeded"), None),
         (inside_200(400), None),
+        (openai_error(500, "the request exceeds the available context size"), None),
         (Answer({"detail": [{"msg": "bad", "input": "insufficient credits"}]}, 422), None),
         (openai_error(400, "cannot parse 'Why an Invalid API key?'"), None),
     ],

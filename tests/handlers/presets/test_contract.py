@@ -75,9 +75,9 @@ async def test_an_empty_answer_is_not_success(peer, ctx):
     assert (await peer.submit(ctx)).code == "no_result"
 
 
-async def test_a_bare_server_error_leaves_the_outcome_unknown(peer, ctx):
-    peer.on_submit(Answer(b"Bad gateway", 502))
-    with pytest.raises(UnexpectedReply, match="502"):
+async def test_a_gateways_timeout_leaves_the_outcome_unknown(peer, ctx):
+    peer.on_submit(Answer(b"Gateway timeout", 504))
+    with pytest.raises(UnexpectedReply, match="504"):
         await peer.submit(ctx)
 
 

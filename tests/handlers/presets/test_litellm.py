@@ -62,6 +62,7 @@ async def test_answers_tokens_tool_calls_and_errors(url, deploy, monkeypatch):
         "chat": table | {"prices": {"usd": {"input_tokens": "0.001", "output_tokens": "0.002"}}},
         "messages": table | {"preset": "anthropic-messages"},
         "busy": table,
+        "broken": table,
     }
     client = await deploy({"handlers": handlers})
 
@@ -92,5 +93,5 @@ async def test_answers_tokens_tool_calls_and_errors(url, deploy, monkeypatch):
     for model in ("narrow", "no-such-model"):
         record = await ask(model)
         assert (record.error.code, record.usage) == ("rejected", {})
-    assert (await ask("broken")).status == "SUBMIT_UNKNOWN"
+    assert await held_back(await start("broken", "broken")) in ("not_sent", "server_error")
     assert await held_back(await start("busy", "busy")) == "throttled"
