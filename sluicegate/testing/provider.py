@@ -9,14 +9,17 @@ import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, Self
 from urllib.parse import parse_qs
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sluicegate.model.errors import describe_invalid
+from sluicegate.model.errors import BadInput, describe_invalid
 from sluicegate.model.limits import parse_rate
 from sluicegate.testing.callbacks import Caller
+from sluicegate.testing.chat import PRICES, SimulatedChat
+from sluicegate.testing.chat_protocols import Anthropic, OpenAi, Protocol
 from sluicegate.testing.faults import Faults
 from sluicegate.testing.http import Listener, Reply, Request
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
@@ -53,6 +56,7 @@ class SimulatedProvider:
 
     A job lasts `job_seconds`, or its own `seconds` parameter; None means until `finish`.
     `POST /answer` is a direct call, which stays open for as long as its job lasts.
+    So are `POST /chat/completions` and `POST /messages`, which `chat` answers.
     """
 
     def __init__(
@@ -99,6 +103,7 @@ class SimulatedProvider:
         self._running: list[JobEntry] = []
         self._lock = threading.Condition()
         self._caller = Caller(self._lock, self.log, self.on_callback)
+        self.chat = SimulatedChat(self._lock, self.log)
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -127,6 +132,15 @@ class SimulatedProvider:
             reported = {unit: f"body.usage.{unit}" for unit in self.usage}
             table["call" if self.direct else "poll"]["usage"] = reported
         return table | overrides
+
+    def chat_handler(
+        self, preset: str = "openai-chat", provider: str = "acme", **overrides: Any
+    ) -> dict[str, Any]:
+        """Return a table for a chat preset that speaks to this provider, at its prices."""
+        table = {"preset": preset, "provider": provider, "base_url": self.url}
+        if preset == "openai-chat":
+            table["token_limit_counts"] = "larger"
+        return table | {"defaults": {"model": "simulated"}, "prices": {"usd": PRICES}} | overrides
 
     def _direct_call(self) -> dict[str, Any]:
         picks = {"job_id": "body.id", "result": "body.output", "error": "body.message"}
@@ -211,6 +225,16 @@ class SimulatedProvider:
             case "POST", ["", "answer"]:
                 entry.params = _read_params(request.body)
                 return self._call(entry)
+            case "POST", [*_, "chat", "completions"]:
+                return self._chat(OpenAi(), entry, request)
+            case "POST", [*_, "messages"]:
+                return self._chat(Anthropic(), entry, request)
+            case "POST", ["", "chat"]:
+                try:
+                    self.chat.set(**_read_params(request.body))
+                except BadInput as error:
+                    return Reply(400, {"message": str(error)})
+                return Reply(200, {})
             case "POST", ["", "keys"]:
                 seconds = _read_params(request.body).get("seconds", math.inf)
                 if not isinstance(seconds, int | float):
@@ -267,10 +291,23 @@ class SimulatedProvider:
         job = self._jobs.get(entry.job_id or "")
         if job is None or reply != Reply(200, {"id": job.id}):
             return reply
+        return Reply(200, {"id": job.id} | self._outcome(job)) if self._outlast(job) else None
+
+    def _chat(self, protocol: Protocol, entry: RequestEntry, request: Request) -> Reply | None:
+        entry.params = _read_params(request.body)
+        entry.api_key = entry.api_key or request.headers.get("X-Api-Key")
+        entry.idempotency_key = None  # Neither vendor honours one.
+        answer = partial(self.chat.serve, protocol, self._submit)
+        reply = self._serve(entry, self.log.submits, self.on_submit, answer)
+        job = self._jobs.get(entry.job_id or "")
+        return reply if job is None or reply is None or self._outlast(job) else None
+
+    def _outlast(self, job: JobEntry) -> bool:
+        """Wait until the job has ended. False if the provider is closed first."""
         with self._lock:
             while job.running and not self._closed:
                 self._lock.wait(min(job.end - time.monotonic(), threading.TIMEOUT_MAX))
-        return None if self._closed else Reply(200, {"id": job.id} | self._outcome(job))
+        return not self._closed
 
     def _accepts(self, key: str | None) -> bool:
         if self.api_keys is None and not self._key_expiries:

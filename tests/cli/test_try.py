@@ -1,9 +1,11 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from sluicegate.testing import Fault
+from sluicegate.testing.chat import PRICES
 from tests.handlers.presets.protocols.chat import completion
 from tests.handlers.stub import KEY, Answer, Stub
 from tests.support import write_config
@@ -132,3 +134,17 @@ async def test_a_server_error_is_told_from_an_unknown_outcome(cli, configure, pr
     for status, code in ((503, "server_error"), (504, "submit_unknown")):
         provider.on_submit.inject(Fault.error(status))
         assert f"failed: {code}" in (await cli("try", "ocr")).out
+
+
+async def test_practice_has_a_language_model_and_gives_its_bill(cli, configure, spawn, free_port):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    practice = spawn("practice", "--port", port, "--stated", "60/min", "--cached", "0.5")
+    await practice.prints(url)
+    table = {"preset": "anthropic-messages", "base_url": f"{url}/v1", "prices": {"usd": PRICES}}
+    configure(table | {"output": {"mood": ["good"]}})
+    outcome = await cli("try", "ocr", '{"model": "m", "prompt": "p"}')
+    assert "stated limit: 60/min, 59 left" in outcome.out
+    assert '"data": {"mood": "good"}' in outcome.out
+    [cost] = re.findall(r"used: .* (\S+ usd).*cached_input_tokens", outcome.out)
+    await practice.stop()
+    assert f"bill: {cost}." in practice.out
