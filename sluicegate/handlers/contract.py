@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from decimal import Decimal
 from types import MappingProxyType
 from typing import IO, Any, Generic, Literal, TypeVar, cast, get_args
@@ -42,6 +43,8 @@ class Context:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     callback_url: str | None = None
     """Where the provider may announce that the job has ended, if the deployment has an address."""
+    not_before: datetime | None = None
+    """For `find`: a time before which the task certainly sent nothing, if one is known."""
     copies: Copies = field(default_factory=Copies, repr=False, compare=False)
     """The task's files by digest, checked before `prepare`. Read them with `open`."""
 

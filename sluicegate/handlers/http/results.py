@@ -22,6 +22,10 @@ _PAGE_TRIES = 4
 _LONGEST_PAGE_WAIT = 10.0
 
 
+class _JobFailed(Exception):
+    """The job seemed to have ended well, but its result is its error."""
+
+
 @dataclass
 class Collector:
     """One attempt at one job's result."""
@@ -40,6 +44,8 @@ class Collector:
             return Succeeded(self.reader.checked(result, first), status)
         except Unusable as error:
             return Failed(str(error), error.code, status)
+        except _JobFailed as error:
+            return Failed(str(error), None, status)
         except NotNow as error:
             return NoResult(str(error), status, error.cause)
         except (FetchRefused, httpx.InvalidURL) as error:
@@ -118,6 +124,8 @@ class Collector:
         refusal = reply.refusal(errors)
         if reply.response.is_success and status != 202 and not refusal:
             return reply
+        if refusal in (None, "rejected") and (words := reply.pick(self.table.poll.result_error)):
+            raise _JobFailed(f"{reply.excerpt(words)} (HTTP {status})")
         what = f"cannot fetch {what}"
         if refusal == "account_rejected" and not reply.key_sent:
             raise NotNow(f"{what}, since its link has expired or {reply.why_no_key}: {reply}")

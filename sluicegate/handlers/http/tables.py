@@ -276,6 +276,8 @@ class Poll(ResultCall):
     progress: Expression | None = None
     result_path: UrlPath | None = None
     result_url: Expression | None = None
+    result_error: Expression | None = None
+    """Finds, in an error from the result's own request, that it is the job that has failed."""
     next_page: Expression | None = None
     """Picks the next page's URL, or else the token that `page_param` sends."""
     page_param: str | None = None

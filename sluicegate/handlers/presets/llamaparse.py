@@ -1,5 +1,6 @@
 """What the table of the LlamaParse preset cannot say."""
 
+from datetime import timedelta
 from typing import Any
 
 import jmespath
@@ -10,10 +11,15 @@ from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.replies import UnexpectedReply
 from sluicegate.handlers.http.tables import BilledCall, Call, Submit
 from sluicegate.handlers.presets.parameters import make_list, require_model, uploading
-from sluicegate.model.files import is_file
+from sluicegate.model.files import files_in, is_file
 
 _MAX_PAGES = 50
-_LIST = Call(method="GET", path="/parse", query={"page_size": 100, "page_token": "{token}"})
+_CLOCK_MARGIN = timedelta(hours=1)
+_LIST = Call(
+    method="GET",
+    path="/parse",
+    query={"page_size": 100, "page_token": "{token}", "created_at_on_or_after": "{since}"},
+)
 _JOBS = jmespath.compile("body.items[].[user_metadata.sluicegate_key, id]")
 _NEXT_PAGE = jmespath.compile("body.next_page_token")
 
@@ -44,9 +50,10 @@ class LlamaParse(HttpHandler):
         """Read the project's jobs. Only the end of the list shows that ours is not among them."""
         if self.table.find:
             return await super().find(params, ctx)
-        token = None
+        token, since = None, ctx.not_before and (ctx.not_before - _CLOCK_MARGIN).isoformat()
         for _ in range(_MAX_PAGES):
-            reply = await self._endpoint.follow(self._endpoint.build(_LIST, {"token": token}), ctx)
+            request = self._endpoint.build(_LIST, {"token": token, "since": since})
+            reply = await self._endpoint.follow(request, ctx)
             jobs = reply.pick(_JOBS)
             if jobs is None or not reply.response.is_success:
                 raise reply.error("the look-up failed", self.table.errors)
@@ -54,6 +61,8 @@ class LlamaParse(HttpHandler):
                 if key == ctx.idempotency_key:
                     return Submitted(job_id)
             if not (token := reply.word(_NEXT_PAGE)):
+                if files_in(params):  # Its own client sends no tags with an upload.
+                    raise UnexpectedReply("no job has our tag, but that of an upload may lack it")
                 return None
         raise UnexpectedReply(
             f"the project's jobs go on past {_MAX_PAGES} pages, and ours is not among those"

@@ -15,6 +15,16 @@ _RUNWAY_SIZES = {
     "720p": {"16:9": "1280:720", "9:16": "720:1280", "1:1": "960:960"},
     "1080p": {"16:9": "1920:1080", "9:16": "1080:1920"},
 }
+_RUNWAY_RATIOS = {
+    "hailuo3": ("aspect", "aspect"),
+    "grok_imagine_1_5": ("aspect", "none"),
+    "h3_max": ("none", "none"),
+    "happyhorse_1_0": ("pixels", "none"),
+    "kling2.5_turbo_pro": ("pixels", "none"),
+    "grok_imagine_1_5_lite": ("pixels", "auto"),
+    "kling_4": ("pixels", "auto"),
+}
+"""What `ratio` is for a video from text, and for one from frames. For other models, pixels."""
 
 
 class Ark(HttpHandler):
@@ -48,8 +58,8 @@ class Runway(HttpHandler):
 
     def adapt(self, values: dict[str, Any]) -> Submit:
         require_model(values, "gen4.5")
-        if "ratio" not in values:
-            values["ratio"] = _size(values, _RUNWAY_SIZES, "ratio")
+        if values["model"] == "gen4.5" and "duration" not in values:
+            raise ValueError("gen4.5 needs a duration")
         frames = [
             {"uri": values.pop(field), "position": position}
             for field, position in (("image_url", "first"), ("last_frame_url", "last"))
@@ -57,9 +67,24 @@ class Runway(HttpHandler):
         ]
         if frames:
             values["promptImage"] = frames
+        if "ratio" not in values:
+            _set_ratio(values)
         if "promptImage" in values:
             return moved(self.table.submit, "/text_to_video", "/image_to_video")
         return self.table.submit
+
+
+def _set_ratio(values: dict[str, Any]) -> None:
+    from_text, from_frames = _RUNWAY_RATIOS.get(str(values["model"]), ("pixels", "pixels"))
+    match from_frames if "promptImage" in values else from_text:
+        case "pixels":
+            values["ratio"] = _size(values, _RUNWAY_SIZES, "ratio")
+        case "aspect":
+            values["ratio"] = values.pop("aspect_ratio", None)
+        case _ if "aspect_ratio" in values:
+            raise ValueError(f"{values['model']} takes no aspect_ratio for this kind of video")
+        case "auto":
+            values["ratio"] = f"auto_{values.pop('resolution', '720p')}"
 
 
 def _size(values: dict[str, Any], sizes: dict[str, dict[str, str]], option: str) -> str:

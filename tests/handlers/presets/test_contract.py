@@ -147,3 +147,17 @@ async def test_every_preset_through_a_real_worker(serve, deploy, monkeypatch):
             record.result.pop("raw", None)
         assert record.result == peer.speaks.result
         assert not any(KEY in str(request.headers) for request in peer.store.requests)
+
+
+@pytest.mark.parametrize(
+    ("peer", "report", "usage"),
+    [
+        ("runway", {"cost": {"credits": 60}}, {"credits": 60}),
+        ("datalab", {"page_count": 4}, {"pages": 4}),
+        ("assemblyai", {"audio_duration": 281}, {"audio_seconds": 281}),
+    ],
+    indirect=["peer"],
+)
+async def test_the_usage_that_a_job_reports_is_read(peer, ctx, report, usage):
+    peer.on_poll(peer.speaks.succeeded | report)
+    assert (await peer.poll(ctx)).usage == usage

@@ -2,19 +2,36 @@
 
 import pytest
 
-from sluicegate.handlers.contract import NoResult
+from sluicegate.handlers.contract import Failed, NoResult
 from sluicegate.model.errors import InvalidTask
 from tests.handlers.presets.peer import Peer
 from tests.handlers.stub import Answer, load
 
 
-async def test_a_failure_that_shows_only_in_the_result_gives_the_providers_words(serve, ctx):
+async def polled_with_result(serve, ctx, result):
     peer = Peer("fal", serve)
-    peer.on(f"GET /{peer.job.id}", Answer({"detail": [{"msg": "flagged by a filter"}]}, 422))
-    answer = await peer.poll(ctx)
+    peer.on(f"GET /{peer.job.id}", result)
+    return await peer.poll(ctx)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        Answer({"detail": [{"msg": "it broke"}]}, 422),
+        Answer({"detail": "it broke"}, 500),
+        Answer(b"", 504, {"X-Fal-Error-Type": "it broke"}),
+    ],
+)
+async def test_the_models_own_error_in_the_result_is_a_failed_job(serve, ctx, result):
+    answer = await polled_with_result(serve, ctx, result)
+    assert (type(answer), answer.code, "it broke" in answer.message) == (Failed, None, True)
+
+
+@pytest.mark.parametrize("result", [Answer(b"oops", 500), Answer({"error_type": "busy"}, 429)])
+async def test_the_gateways_error_passes(serve, ctx, result):
+    answer = await polled_with_result(serve, ctx, result)
     assert isinstance(answer, NoResult)
-    assert answer.cause is None
-    assert "flagged by a filter" in answer.message
+    assert answer.cause
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """LlamaParse's tiers, and finding a job in its list."""
 
+from dataclasses import replace
+from datetime import UTC, datetime
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -70,3 +72,28 @@ async def test_the_fast_tier_is_asked_for_plain_text(peer, ctx):
 
     peer.on_poll(completed)
     assert (await peer.poll(ctx)).result.text == TEXT
+
+
+async def test_only_jobs_since_the_task_are_listed(peer, ctx):
+    peer.on("GET /parse", listing([]))
+    assert await find(peer, replace(ctx, not_before=datetime(2027, 1, 2, 12, tzinfo=UTC))) is None
+    query = parse_qs(urlsplit(peer.api.requests[0].target).query)
+    assert query["created_at_on_or_after"] == ["2027-01-02T11:00:00+00:00"]
+
+
+async def test_an_upload_can_be_found_but_is_never_taken_to_have_no_job(peer, ctx):
+    upload = OcrRequest(file="scan.pdf", model="agentic")
+    peer.on("GET /parse", listing([job("j1", ctx.idempotency_key)]))
+    assert (await peer.handler.find(upload, ctx)).job_id == "j1"
+    peer.on("GET /parse", listing([job("j1", None)]))
+    with pytest.raises(UnexpectedReply, match="upload"):
+        await peer.handler.find(upload, ctx)
+
+
+async def test_credits_are_asked_for_and_reported(peer, ctx):
+    def completed(request):
+        usage = {"credits": 7.5} if request.target.endswith("?expand=usage") else None
+        return peer.speaks.state("COMPLETED", usage=usage) | {"markdown_full": TEXT}
+
+    peer.on_poll(completed)
+    assert (await peer.poll(ctx)).usage == {"credits": 7.5}

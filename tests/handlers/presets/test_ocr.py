@@ -2,12 +2,13 @@
 
 import pytest
 
+from sluicegate import File, InvalidTask
 from sluicegate.handlers.contract import Failed, Running, Throttled
 from sluicegate.handlers.http.replies import UnexpectedReply
 from sluicegate.store.blobs import MAX_RESULT
 from tests.handlers.presets.peer import Peer
 from tests.handlers.presets.protocols.common import TEXT
-from tests.handlers.stub import KEY, Answer, submit
+from tests.handlers.stub import KEY, Answer, load, submit
 
 
 @pytest.mark.parametrize(
@@ -86,3 +87,11 @@ async def test_a_503_from_docling_may_follow_a_queued_job(serve, ctx):
     peer.on_submit(Answer({"detail": "Server is busy"}, 503, {"Retry-After": "1"}))
     with pytest.raises(UnexpectedReply):
         await peer.submit(ctx)
+
+
+@pytest.mark.parametrize("preset", ["datalab", "mineru"])
+def test_a_local_file_may_be_as_large_as_the_provider_allows(preset):
+    handler = load({"preset": preset})
+    handler.check_size(File(path="scan.pdf", size=200_000_000))
+    with pytest.raises(InvalidTask, match="at most 200,000,000"):
+        handler.check_size(File(path="scan.pdf", size=200_000_001))

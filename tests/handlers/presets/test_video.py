@@ -3,6 +3,7 @@
 import pytest
 
 from sluicegate.handlers.contract import AccountRejected
+from sluicegate.model.errors import InvalidTask
 from tests.handlers.presets.peer import Peer
 from tests.handlers.presets.protocols.common import VIDEO
 from tests.handlers.stub import Answer, submit
@@ -98,3 +99,32 @@ async def test_frames_choose_the_path_and_model(preset, frames, path, body, serv
     peer.on(f"POST {path}", peer.speaks.accepted)
     assert (await submit(peer.handler, {"prompt": "p", **frames}, ctx)).job_id == "j1"
     assert peer.api.requests[0].body == body
+
+
+@pytest.mark.parametrize(
+    ("params", "sent"),
+    [
+        ({"model": "h3_max", "resolution": "768p"}, (None, "768p")),
+        ({"model": "hailuo3", "aspect_ratio": "4:3"}, ("4:3", None)),
+        ({"model": "happyhorse_1_0"}, ("1280:720", None)),
+        ({"model": "happyhorse_1_0", "image_url": FIRST}, (None, None)),
+        ({"model": "kling_4", "image_url": FIRST, "resolution": "1080p"}, ("auto_1080p", None)),
+    ],
+)
+async def test_each_of_runways_models_gets_the_size_in_its_own_form(params, sent, serve, ctx):
+    peer = Peer("runway", serve)
+    peer.on("POST /image_to_video", peer.speaks.accepted)
+    await submit(peer.handler, {"prompt": "p", **params}, ctx)
+    assert tuple(map(peer.api.requests[0].body.get, ("ratio", "resolution"))) == sent
+
+
+@pytest.mark.parametrize(
+    ("params", "complaint"),
+    [
+        ({"model": "gen4.5"}, "needs a duration"),
+        ({"model": "h3_max", "aspect_ratio": "1:1"}, "takes no aspect_ratio"),
+    ],
+)
+async def test_a_request_that_runway_would_refuse_is_not_sent(params, complaint, serve, ctx):
+    with pytest.raises(InvalidTask, match=complaint):
+        await submit(Peer("runway", serve).handler, {"prompt": "p", **params}, ctx)

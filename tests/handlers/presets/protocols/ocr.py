@@ -117,6 +117,7 @@ def llamaparse(api, store):
             "version": "latest",
             "page_ranges": {"target_pages": "1-3"},
             "processing_options": {"ocr_parameters": {"languages": ["de"]}},
+            "processing_control": {"job_failure_conditions": {"allowed_page_failure_ratio": 1e-4}},
             "user_metadata": {"sluicegate_key": "once-1"},
         },
         accepted={"id": "j1", "project_id": "p", "status": "PENDING"},
