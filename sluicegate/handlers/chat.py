@@ -1,10 +1,22 @@
 """A request to a language model, and its result, that look the same at every provider."""
 
-from typing import Annotated, Any, Self
+from collections.abc import Collection
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from sluicegate.handlers.media import LocalFile, Text
+from sluicegate.handlers.prompts import Prompt
+
+T = TypeVar("T")
+_Unstored = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+"""Left out when unset, so that a request or a result without it is stored as it always was."""
+
+_MORE_FIELDS = (
+    *("tools", "tool_choice", "response_format", "output_config", "stop", "stop_sequences"),
+    *("reasoning_effort", "thinking", "service_tier"),
+)
+"""The vendors' fields that a task may set beside a template's values, with those declared below."""
 
 
 class ChatRequest(BaseModel):
@@ -22,6 +34,22 @@ class ChatRequest(BaseModel):
     model: Text | None = None
     max_tokens: Annotated[int, Field(gt=0)] | None = None
 
+    # These are declared so that a spreadsheet's "0.2" is sent as a number.
+    max_completion_tokens: _Unstored[int] = None
+    n: _Unstored[int] = None
+    seed: _Unstored[int] = None
+    temperature: _Unstored[int | float] = None
+    top_p: _Unstored[int | float] = None
+    top_k: _Unstored[int] = None
+    min_p: _Unstored[int | float] = None
+    frequency_penalty: _Unstored[int | float] = None
+    presence_penalty: _Unstored[int | float] = None
+    repetition_penalty: _Unstored[int | float] = None
+    logprobs: _Unstored[bool] = None
+    top_logprobs: _Unstored[int] = None
+    parallel_tool_calls: _Unstored[bool] = None
+    stream: _Unstored[bool] = None
+
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
         if self.file and not self.prompt:
@@ -29,6 +57,25 @@ class ChatRequest(BaseModel):
         if not (self.prompt or self.messages):
             raise ValueError("give a prompt, or messages")
         return self
+
+
+def templated_request(prompt: Prompt, defaults: Collection[str]) -> type[ChatRequest]:
+    """The request of a handler with a template, whose other parameters are data and not sent."""
+    sent = {*ChatRequest.model_fields, *_MORE_FIELDS, *defaults}
+
+    class TemplatedRequest(ChatRequest):
+        @model_validator(mode="before")
+        @classmethod
+        def _fill_in(cls, params: Any) -> Any:
+            if not isinstance(params, dict):
+                return params
+            if "prompt" in prompt.names or params.get("prompt") is None:
+                params = prompt.apply(params)
+            else:  # Its own prompt takes the template's place.
+                params = {name: params[name] for name in params if name not in prompt.names}
+            return {name: value for name, value in params.items() if name in sent}
+
+    return TemplatedRequest
 
 
 class ToolCall(BaseModel):
@@ -40,6 +87,8 @@ class ToolCall(BaseModel):
 
 class ChatResult(BaseModel):
     text: str = ""
+    data: _Unstored[Any] = None
+    """The text as JSON, where a format was asked for."""
     tool_calls: list[ToolCall] = []
     truncated: bool = False
     """The answer was cut off. Its task has failed, unless the handler has `allow_truncated`."""

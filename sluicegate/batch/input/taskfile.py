@@ -20,6 +20,7 @@ from sluicegate.batch.input.rows import Hints, Row, Rows
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import mentions
 from sluicegate.handlers.folder import Folder, refuse_paths_as_text
+from sluicegate.handlers.prompts import Prompt
 from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid
 from sluicegate.model.files import KEY, by_content, files_in
 from sluicegate.model.records import TaskSpec
@@ -64,6 +65,8 @@ class TaskFile:
     """For a parameter or an option, the field to use."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """Parameters for every row."""
+    prompt: Prompt | None = None
+    """Makes each row's `prompt` here, so that a worker need not know the template."""
     sheet: str | None = None
     separator: str | None = None
     """Once the file has been read, the one that it has."""
@@ -79,9 +82,18 @@ class TaskFile:
     def __post_init__(self) -> None:
         handler = self.catalog.handler(self.handler)
         fields = {i.alias or name: i for name, i in handler.params_model.model_fields.items()}
+        if self.prompt and "prompt" not in fields:
+            raise BadInput(f"--prompt: handler {self.handler!r} takes no prompt")
+        template = self.prompt or handler.prompt
+        wanted = template.names if template else []
         self._file_params = handler.file_params
+        self._caveats: set[str] = set()
         self._columns = Columns(
-            [*fields, *self._file_params], self.columns, self.mapping, legacy=self.legacy
+            [*fields, *self._file_params],
+            self.columns,
+            self.mapping,
+            legacy=self.legacy,
+            wanted=wanted,
         )
         self._numbers = [
             *("priority", "delay", "timeout", *handler.estimator.counted_params),
@@ -89,7 +101,7 @@ class TaskFile:
                 n
                 for n, i in fields.items()
                 for t in (int, float, Decimal)
-                if mentions(i.annotation, t)
+                if mentions(i.annotation, t) and n not in wanted
             ),
         ]
         self._defaults = {name: value for name, value in self.defaults.items() if value is not None}
@@ -112,6 +124,8 @@ class TaskFile:
             problems = (f"{', '.join(at)}: {what}" if at else what for what, at in places.items())
             raise BadInput(f"{self.path or self.dir}: {'. Also '.join(problems)}")
         self._columns.report(self.warn)
+        for caveat in sorted(self._caveats):
+            self.warn(caveat)
 
     def refuse_unsure_ids(self) -> None:
         """For `submit`, which cannot tell whether the file was sent before without `columns`."""
@@ -162,7 +176,7 @@ class TaskFile:
         params |= self.constants
         for name in self._columns.nested:
             params = _nested(params, name)
-        params = self._with_files(params)
+        params = self._with_files(self.prompt.apply(params) if self.prompt else params)
         given = self._defaults | options
         if "delay" in options:
             given.pop("at", None)
@@ -172,21 +186,23 @@ class TaskFile:
             name = str(error.errors()[0]["loc"][0])
             typed = f" (it is {str(options[name])[:60]!r})" if name in options else ""
             raise InvalidTask(describe_invalid(error) + typed) from None
-        spec, (estimate, _) = self.catalog.check_and_estimate(spec)
+        spec, estimate = self.catalog.check_and_estimate(spec)
+        self._caveats.update(estimate.caveats)
         # The parameters as written: a model's defaults may change from one release to the next.
         content = digest(
             self.handler, spec.tenant, by_content(params) if self.has_files else params
         )
         task = vars(spec)
         task["id"] = ids.claim(spec.id, row.place) if spec.id else ids.derive(content, row.place)
-        return Entry(row.fields, task, "id" in options, content, estimate)
+        return Entry(row.fields, task, "id" in options, content, estimate.usage)
 
     def _with_files(self, params: dict[str, Any]) -> Any:
         plain = {str}.issuperset(map(type, params.values()))
         if not plain or not params.keys().isdisjoint(self._file_params):
             params = self._folder.attach(params, self._file_params)
             self.has_files = self.has_files or bool(files_in(params))
-        if not self.legacy:
+        # In a template's value, the name of a file is only text.
+        if not (self.legacy or self.catalog.handlers[self.handler].prompt):
             refuse_paths_as_text(params, self.catalog.handlers[self.handler], self._start)
         return params
 

@@ -75,9 +75,9 @@ async def test_an_empty_answer_is_not_success(peer, ctx):
     assert (await peer.submit(ctx)).code == "no_result"
 
 
-async def test_a_bare_server_error_leaves_the_outcome_unknown(peer, ctx):
-    peer.on_submit(Answer(b"Bad gateway", 502))
-    with pytest.raises(UnexpectedReply, match="502"):
+async def test_a_gateways_timeout_leaves_the_outcome_unknown(peer, ctx):
+    peer.on_submit(Answer(b"Gateway timeout", 504))
+    with pytest.raises(UnexpectedReply, match="504"):
         await peer.submit(ctx)
 
 
@@ -147,3 +147,17 @@ async def test_every_preset_through_a_real_worker(serve, deploy, monkeypatch):
             record.result.pop("raw", None)
         assert record.result == peer.speaks.result
         assert not any(KEY in str(request.headers) for request in peer.store.requests)
+
+
+@pytest.mark.parametrize(
+    ("peer", "report", "usage"),
+    [
+        ("runway", {"cost": {"credits": 60}}, {"credits": 60}),
+        ("datalab", {"page_count": 4}, {"pages": 4}),
+        ("assemblyai", {"audio_duration": 281}, {"audio_seconds": 281}),
+    ],
+    indirect=["peer"],
+)
+async def test_the_usage_that_a_job_reports_is_read(peer, ctx, report, usage):
+    peer.on_poll(peer.speaks.succeeded | report)
+    assert (await peer.poll(ctx)).usage == usage
