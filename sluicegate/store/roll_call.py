@@ -3,7 +3,8 @@
 Temporal's list of pollers cannot tell: an idle worker shows there only once a minute, and a dead
 one stays for five. Nor can a query, which first waits for the worker that last ran its workflow.
 So a roll call puts an empty page on admission's queue, which is never crowded. Any worker's SDK
-takes it from there at once, even while Python is held up.
+takes it from there at once, even while Python is held up. A process that is suspended whole counts
+as gone, once its one open poll has been used.
 """
 
 import asyncio
@@ -11,10 +12,11 @@ from datetime import timedelta
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest, DescribeTaskQueueResponse
 from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.missing import describe
 from sluicegate.store.names import PAGE_WORKFLOW
 
 _ANSWER_SECONDS = 1.0
@@ -41,14 +43,25 @@ async def nobody_answers(deployment: Deployment) -> bool:
     if call.history_length > _FIRST_EVENTS:
         return False
     # A slow server may not have offered the page yet, or not have noted that a worker took it.
-    queue = await temporal.workflow_service.describe_task_queue(
+    queue = await describe_queue(deployment, names.admission_queue)
+    began = call.raw_info.start_time.ToNanoseconds()
+    polled = any(each.last_access_time.ToNanoseconds() >= began for each in queue.pollers)
+    return queue.stats.approximate_backlog_count > 0 and not polled
+
+
+async def still_unanswered(deployment: Deployment) -> bool:
+    """After `nobody_answers`, whether that still holds. False once the call has expired."""
+    call = await describe(deployment.temporal.get_workflow_handle(deployment.names.roll_call))
+    return call is not None and call.history_length <= _FIRST_EVENTS
+
+
+async def describe_queue(deployment: Deployment, name: str) -> DescribeTaskQueueResponse:
+    """Its workflow tasks' pollers and backlog. The server may repeat the backlog for 5 s."""
+    return await deployment.temporal.workflow_service.describe_task_queue(
         DescribeTaskQueueRequest(
-            namespace=temporal.namespace,
-            task_queue=TaskQueue(name=names.admission_queue),
+            namespace=deployment.temporal.namespace,
+            task_queue=TaskQueue(name=name),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
             report_stats=True,
         )
     )
-    began = call.raw_info.start_time.ToNanoseconds()
-    polled = any(each.last_access_time.ToNanoseconds() >= began for each in queue.pollers)
-    return queue.stats.approximate_backlog_count > 0 and not polled
