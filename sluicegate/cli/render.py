@@ -191,6 +191,8 @@ def notes(status: DeploymentStatus) -> Iterator[str]:
         yield from _holds(provider)
     if note := differing_files(status):
         yield note
+    if count := status.waiting_for_worker:
+        yield f"The workers are behind. Tasks that none has taken up yet: about {count:,}"
 
 
 def forecasts(status: DeploymentStatus) -> Iterator[str]:

@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from temporalio.client import WorkflowExecutionDescription
+from temporalio.service import RPCError
 
 from sluicegate.admission.explain import NO_LEDGER, Standing
 from sluicegate.admission.messages import Entry
@@ -18,12 +20,15 @@ from sluicegate.model.units import utc
 from sluicegate.model.usage import format_amount
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe, unless_missing
+from sluicegate.store.roll_call import describe_queue
 from sluicegate.store.shapes import Waiting
 from sluicegate.store.singletons import Directory, files_in_force, read_directory
 
 _BEFORE_QUOTA = ("not_in_line", "provider_paused", "stopped", "no_ledger")
 """Reasons that matter more than a full tenant."""
 _TENANTS_AT_ONCE = 1000
+_BEHIND = timedelta(seconds=1)
+"""Workers that keep up leave no task in their queue for so long."""
 
 
 async def directory(deployment: Deployment) -> Directory:
@@ -69,6 +74,14 @@ async def _status_if_started(deployment: Deployment, provider: str) -> ProviderS
     return None
 
 
+async def _waiting_for_worker(deployment: Deployment) -> int:
+    with suppress(RPCError):  # The rest of the status holds on a server that will not tell this.
+        stats = (await describe_queue(deployment, deployment.names.task_queue)).stats
+        if stats.approximate_backlog_age.ToTimedelta() >= _BEHIND:
+            return stats.approximate_backlog_count
+    return 0
+
+
 async def status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
     with reaching_temporal():
         ledger = await _served_ledger(deployment)
@@ -85,7 +98,10 @@ async def status(deployment: Deployment, configured: set[str]) -> DeploymentStat
         if shut_out & provider.waiting_by_tenant.keys():  # Only the ledger knows the quotas.
             provider.drained_at = None
     return DeploymentStatus(
-        providers=providers, tenants=tenants, tenant_files_differ=bool(files and files.differ)
+        providers=providers,
+        tenants=tenants,
+        tenant_files_differ=bool(files and files.differ),
+        waiting_for_worker=await _waiting_for_worker(deployment),
     )
 
 

@@ -129,6 +129,8 @@ class DeploymentStatus(BaseModel):
     tenants: list[TenantStatus]
     tenant_files_differ: bool = False
     """Live workers' files give tenants different terms. The strictest of each holds."""
+    waiting_for_worker: int = 0
+    """About how many tasks no worker has taken up yet. No provider's `waiting` counts a new one."""
 
 
 UsageKey = Literal["tenant", "provider", "account", "handler", "day"]

@@ -171,7 +171,7 @@ _READER: Allowed = {
     ),
     UsageRow: _fields("group usage estimated"),
     reports.LimitUse: _LIMIT_USE,
-    reports.DeploymentStatus: _fields("providers tenants tenant_files_differ"),
+    reports.DeploymentStatus: _fields("providers tenants tenant_files_differ waiting_for_worker"),
     reports.ProviderStatus: _fields(
         "name rate rate_overridden concurrency running waiting oldest_wait pause stops accounts "
         "waiting_by_tenant limits files_differ bottlenecks drained_at submits_per_minute",
