@@ -16,9 +16,12 @@ from benchmarks.backlog import backlog
 from benchmarks.bulk import bulk
 from benchmarks.commands import commands
 from benchmarks.crowd import crowd
+from benchmarks.imports import imports
 from benchmarks.interfaces import interfaces
 from benchmarks.isolation import flood, hostile_requests
+from benchmarks.no_burst import no_burst
 from benchmarks.report import Row, note, table
+from benchmarks.running import running
 from benchmarks.systems import Setup
 
 Scenario = Callable[[bool], AsyncIterator[Row]]
@@ -54,6 +57,7 @@ MORE: dict[str, Scenario] = {
     ),
     # These outlast a submit's own polls, so each takes a second activity.
     "tracked-jobs": partial(throughput.longer_jobs, runs=1, seconds=5),
+    "no-burst": no_burst,
     "tokens": limits.tokens,
     "slots": limits.slots,
     "outage": partial(outage.outage, only_submits=False),
@@ -61,6 +65,7 @@ MORE: dict[str, Scenario] = {
     "submit": latency.submit,
     "callbacks": latency.callbacks,
     "in-flight": latency.in_flight,
+    "imports": imports,
     "ceiling": ceiling.one_workflow,
     "core": ceiling.pure_core,
     "check": checking.check,
@@ -69,6 +74,7 @@ MORE: dict[str, Scenario] = {
 }
 _BY_NAME: dict[str, Scenario] = {
     "interfaces": interfaces,
+    "running": running,
     "whole-hour": partial(actions.hour, parts=1),
 }
 
@@ -116,9 +122,12 @@ def main() -> int:
     parser.add_argument("--backlog", type=int, metavar="N", help="load N tasks behind a 5/s limit")
     parser.add_argument("--tenants", type=int, metavar="N", help="load 3 tasks each for N tenants")
     parser.add_argument("--rows", type=int, metavar="N", help="check a task file of N rows")
+    parser.add_argument("--running", type=int, metavar="N", help="run N jobs at once")
     args = parser.parse_args()
     if args.backlog is not None and args.backlog < _LEAST_BACKLOG:
         parser.error(f"--backlog must be at least {_LEAST_BACKLOG}")
+    if args.running is not None and args.running < 1:
+        parser.error("--running must be at least 1")
     if args.runs < 1:
         parser.error("--runs must be at least 1")
 
@@ -128,6 +137,8 @@ def main() -> int:
         chosen["backlog"] = partial(backlog, size=args.backlog)
     if args.tenants:
         chosen["crowd"] = partial(crowd, tenants=args.tenants)
+    if args.running:
+        chosen["running"] = partial(running, jobs=args.running)
     if args.rows:
         chosen["check"] = partial(checking.check, rows=args.rows)
     # As Ctrl-C, so that the servers and workers are stopped.

@@ -1,60 +1,56 @@
-"""How much of a rate is used at a provider that allows no burst, as nginx's `limit_req` does.
+"""How much of a rate is used behind nginx's `limit_req` with no burst.
 
-    python -m benchmarks.no_burst
-
-The simulated provider refuses a submit that comes less than 100 ms after the last that it took.
+nginx refuses a submit that comes less than 100 ms after the last that it let through.
 """
 
 import asyncio
-import math
-import tempfile
 import time
-from pathlib import Path
+from collections.abc import AsyncIterator
+from typing import Any
 
-from sluicegate import Client, TaskSpec, Worker
-from sluicegate.client.connection import connect_local
-from sluicegate.embedded import embedded_server
-from sluicegate.model.config import Config
-from sluicegate.testing import Fault, SimulatedProvider
-from sluicegate.testing.log import RequestEntry
+from benchmarks.nginx import nginx
+from benchmarks.report import Row
+from benchmarks.systems import Setup, Sluicegate
 
-GAP, WARM_UP, SECONDS = 0.1, 15, 15
-
-
-async def measure(address: str, rate: str) -> float:
-    taken = [-math.inf]
-
-    def limit(request: RequestEntry) -> Fault | None:
-        if request.at < taken[-1] + GAP:
-            return Fault.throttled()
-        taken.append(request.at)
-        return None
-
-    with SimulatedProvider() as provider:
-        provider.on_submit.rule = limit
-        tables = {
-            "task_queue": rate.replace("/", "-"),
-            "handlers": {"ocr": provider.handler("acme")},
-            "providers": {"acme": {"rate": rate}},
-        }
-        client = Client(await connect_local(address), config=Config.parse(tables))
-        async with Worker(client):
-            await client.pause("acme")
-            specs = [TaskSpec(handler="ocr") for _ in range(int((WARM_UP + SECONDS) / GAP))]
-            async for _ in client.submit_many(specs):
-                pass
-            await client.resume("acme")
-            start = time.monotonic() + WARM_UP
-            await asyncio.sleep(WARM_UP + SECONDS)
-    return sum(start <= at < start + SECONDS for at in taken) * GAP / SECONDS
+_PER_SECOND = 10
+_RATES = {"10/s": "10r/s", "600/min": "600r/m"}
+"""As Sluicegate and nginx are each given it."""
+_TARGET = 0.9
 
 
-async def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        async with embedded_server(Path(folder), ui=False) as server:
-            for rate in ("10/s", "600/min"):
-                print(f"{rate:8} {await measure(server.address, rate):.1%}", flush=True)
+class _BehindNginx(Sluicegate):
+    def __init__(self, rate: str) -> None:
+        super().__init__(Setup())
+        self._rate = rate
+
+    async def _start_workers(self) -> None:
+        limiter = nginx(self.provider.url, _RATES[self._rate])
+        self.nginx = await self._stack.enter_async_context(limiter)
+        await super()._start_workers()
+
+    def _config(self) -> dict[str, Any]:
+        config = super()._config()
+        config["providers"]["acme"]["rate"] = self._rate
+        config["handlers"]["job"]["base_url"] = self.nginx.url
+        return config
 
 
-if __name__ == "__main__":
-    asyncio.run(main())
+async def no_burst(quick: bool) -> AsyncIterator[Row]:
+    warm_up, seconds = (2, 2) if quick else (15, 15)
+    for rate in _RATES:
+        async with (system := _BehindNginx(rate)).running():
+            await system.client.pause("acme")
+            await system.load((warm_up + seconds + 1) * _PER_SECOND)
+            await system.wait_for_line(system.created)
+            await system.client.resume("acme")
+            start, wall_start = time.monotonic() + warm_up, time.time() + warm_up
+            await asyncio.sleep(warm_up + seconds)
+            submits, refusals = (await system.provider.log()).submits, system.nginx.refusals()
+        use = sum(start <= each.at < start + seconds for each in submits) / seconds / _PER_SECOND
+        early = sum(at < wall_start for at in refusals)
+        yield Row(
+            f"Use of `{rate}` behind nginx with no burst, after {warm_up} s",
+            f"{use:.1%}, with {early} submits refused before and {len(refusals) - early} since",
+            f"{_TARGET:.0%}",
+            use >= _TARGET,
+        )

@@ -51,6 +51,14 @@ class Provider:
         """For each job that a poll has found done, when that was. The earliest come first."""
         return await self._call(_seen)
 
+    async def unpolled_since(self, moment: float) -> int:
+        """How many jobs have had no poll since then."""
+        return await self._call(_unpolled_since, moment)
+
+    async def finish(self) -> None:
+        """End the jobs that run, and let later ones end at once."""
+        await self._call(_finish)
+
     async def fail(self, seconds: float, *, only_submits: bool) -> float:
         """Answer 503 for a while, and return when that will end."""
         return await self._call(_fail, seconds, only_submits)
@@ -107,6 +115,16 @@ def _fail(seconds: float, only_submits: bool) -> float:
     ]:
         faults.always(Fault.error(503), seconds=seconds)
     return end
+
+
+def _finish() -> None:
+    _served.job_seconds = 0
+    _served.finish()
+
+
+def _unpolled_since(moment: float) -> int:
+    polled = {poll.job_id for poll in _served.log.polls if poll.at >= moment}
+    return sum(job.id not in polled for job in _served.log.jobs)
 
 
 def _log() -> Log:

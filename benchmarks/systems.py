@@ -30,6 +30,8 @@ CALLERS = 8
 """Tasks that are being created at once, in a flood."""
 KEYS = "BENCHMARK_KEYS"
 """The variable with the key of a deployment that is encrypted."""
+_SLOWEST_DRAIN = 10
+"""Tasks a second."""
 
 
 @dataclass(frozen=True)
@@ -149,8 +151,9 @@ class OnTemporal(System):
         async def completed() -> bool:
             return await self.server.completed(self.workflow) >= self.created
 
+        timeout = 2 * STALL + self.created / _SLOWEST_DRAIN
         for condition in ended, completed:
-            await until(condition, interval=0.2, timeout=2 * STALL)
+            await until(condition, interval=0.2, timeout=timeout)
 
     async def _start_store(self) -> None:
         self.server = await self._stack.enter_async_context(temporal_server())
