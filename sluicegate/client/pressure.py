@@ -24,8 +24,10 @@ _SHORTEST_LEAD, _LEAD_STEP, _LONGEST_LEAD = 2, 4, 15
 
 The longest lets a worker gather their messages to admission, and leaves it some of its 40 workflow
 task slots for the tasks that are running."""
-_CROWDED_SECONDS = 0.25
-"""A task that no worker has taken after this long shows that the queue is crowded."""
+_QUEUED_SECONDS, _STEP_SECONDS = 0.25, 2.0
+"""The workers are crowded if a task is still queued, or its step is not done, after this long.
+
+A step may take a second on an idle worker, since a retry's first one polls the provider."""
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.05, 0.5
 _ROLL_CALL_SECONDS = 5.0
 """The time between roll calls during one wait, since the last worker may stop meanwhile."""
@@ -61,7 +63,7 @@ class BackPressure:
         self._no_worker, self._lead = False, min(max(lead, _SHORTEST_LEAD), _LONGEST_LEAD)
 
     async def _wait_while_workers_run(self, id: str, touched_at: float) -> bool:
-        """Wait until a worker has taken the task up, and return whether the queue was crowded."""
+        """Wait until the workers have taken the task up, and return whether they were crowded."""
         crowded, roll_calls = False, 0
         while True:
             began = time.monotonic()
@@ -70,7 +72,7 @@ class BackPressure:
                     if (step := await self._next_step(id)) is None:
                         return crowded
                     age = time.monotonic() - touched_at
-                    crowded |= age > _CROWDED_SECONDS and _is_queued(step)
+                    crowded |= age > (_QUEUED_SECONDS if _is_queued(step) else _STEP_SECONDS)
                     await asyncio.sleep(min(max(_POLL_SECONDS, age / 10), _SLOWEST_POLL_SECONDS))
             if (roll_calls := roll_calls + 1) == _WARN_AFTER_ROLL_CALLS:
                 log.warning("waiting for the workers, which have yet to take up task %s", id)

@@ -96,7 +96,7 @@ async def test_a_crowded_queue_shortens_the_lead(deploy, provider, roll_calls):
         await until(lambda: rest.done() or len(tasks) > first)
         roll_calls.clear()
         await until(lambda: rest.done() or any(roll_calls))
-        assert len(tasks) - first < first / 2
+        assert (first, len(tasks)) == (8, 9)  # An unchanged lead would have reached 12.
 
     await rest
 
