@@ -8,27 +8,31 @@ from typing import Any
 import httpx
 
 from sluicegate.activities.calls import Calls, handlers_own, number, stored_params, unless_stopped
-from sluicegate.activities.guard import GrantUnusable, Guard, current_guard
+from sluicegate.activities.guard import GrantUnusable, Guard, current_guard, reply_headers
 from sluicegate.activities.policy import Policy
-from sluicegate.admission.messages import POOL, Need, Outcome, Settle
+from sluicegate.admission.messages import POOL, Need, Outcome, Reading, Settle
 from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
     Failed,
     NotSent,
+    ServerError,
     Submitted,
     Succeeded,
     Throttled,
 )
 from sluicegate.handlers.http.replies import UnreadableJob
 from sluicegate.model.errors import InvalidTask
+from sluicegate.model.limits import Limit
 from sluicegate.model.records import ErrorCode, Record, Status
-from sluicegate.model.units import utc
+from sluicegate.model.units import parse_duration, utc
+from sluicegate.model.usage import parse_amount, parse_unit
 from sluicegate.store.job_record import Ending, SubmitReport
 from sluicegate.store.shapes import PolicyOrder, SubmitOrder
 
 PREPARE_TIMEOUT = 600.0
 
+_MOST_STATED = 8
 _PROBE_TIMEOUT = 10.0
 _PROBES_TRUSTED = 600.0
 """Some providers always fail a request about a made-up job, so now and then a task tries too."""
@@ -62,7 +66,7 @@ class Attempt:
                 ctx = calls.context(self._call, self._http)
                 if self._order.grant.probe and (down := await self._probe(ctx)):
                     return SubmitReport(settle=down)
-                if found := await self._job_from_before_restore():
+                if found := await self._job_from_before_restore(ctx):
                     return found
                 preparing = await unless_stopped(self._prepare(ctx), guard.withdrawn)
                 if not preparing.done():
@@ -117,11 +121,11 @@ class Attempt:
         since.pop(handler, None)
         return None
 
-    async def _job_from_before_restore(self) -> SubmitReport | None:
+    async def _job_from_before_restore(self, ctx: Context) -> SubmitReport | None:
         """A look-up that fails counts as not sent, so the task asks again and never guesses."""
         if not (self._calls.catalog.config.restored and self._handler.can_find):
             return None
-        job = await self._calls.find(self._call, self._order.params, self._http)
+        job = await self._calls.find(self._call, self._order.params, ctx)
         if job is None or job.job_id in self._order.earlier_jobs:
             return None
         return SubmitReport(settle=replace(self._unused, outcome=Outcome.ANSWERED), tracking=job)
@@ -162,18 +166,38 @@ class Attempt:
         guard, started = self._guard, time.monotonic()
         # Only such a handler lets us stop its request, or infer that none has left.
         current_guard.set(guard if self._handler.single_request else None)
+        reply_headers.set(headers := list[httpx.Headers]())
         try:
             try:
                 async with asyncio.timeout(self._order.submit_timeout):
                     answer = await handlers_own(self._handler.submit(params, ctx))
             finally:
                 current_guard.set(None)
+                reply_headers.set(None)
                 guard.close()
                 sent = replace(self._unused, sent=True, at=guard.arrived_by())
+                sent = replace(sent, stated=self._stated(headers))
             sent = replace(sent, outcome=Outcome.ANSWERED, seconds=time.monotonic() - started)
             return await self._answered(answer, ctx, sent)
         except Exception as error:
             return SubmitReport(settle=self._failed(error, sent))
+
+    def _stated(self, replies: list[httpx.Headers]) -> tuple[Reading, ...]:
+        """The limits in the last reply that has any. A paid answer must not be lost over them."""
+        try:
+            stated = next(filter(None, map(self._handler.limits_in, reversed(replies))), ())
+            limits = (
+                (Limit(parse_amount(s.amount), parse_duration(s.seconds), parse_unit(s.unit)), s)
+                for s in stated[:_MOST_STATED]
+            )
+            return tuple(
+                Reading(limit, None if s.remaining is None else parse_amount(s.remaining))
+                for limit, s in limits
+                if limit.amount and limit.seconds
+            )
+        except Exception as error:
+            self._calls.complain(self._call.task_id, "its stated limits are of no use", error)
+            return ()
 
     async def _answered(self, answer: object, ctx: Context, settle: Settle) -> SubmitReport:
         if isinstance(answer, Succeeded | Failed):
@@ -204,7 +228,9 @@ class Attempt:
             reason=self._calls.complain(
                 self._call.task_id, f"submit {outcome.replace('_', ' ')}", error
             ),
-            retry_after=number(error.retry_after) if isinstance(error, Throttled) else None,
+            retry_after=number(error.retry_after)
+            if isinstance(error, Throttled | ServerError)
+            else None,
         )
 
     def _classify(self, error: Exception) -> Outcome:
@@ -215,6 +241,8 @@ class Attempt:
             return Outcome.THROTTLED
         if isinstance(error, AccountRejected):
             return Outcome.ACCOUNT_REJECTED
+        if isinstance(error, ServerError):
+            return Outcome.SERVER_ERROR
         if isinstance(error, NotSent):
             return Outcome.NOT_SENT
         return Outcome.UNREACHABLE if guard.requested and not guard.began else Outcome.UNKNOWN

@@ -133,9 +133,9 @@ class Calls:
             provider_status=self.label(answer.provider_status),
         )
 
-    async def find(self, call: Call, params: object, http: httpx.AsyncClient) -> Tracking | None:
+    async def find(self, call: Call, params: object, ctx: Context) -> Tracking | None:
         """Ask the provider once for the job of a task with these stored parameters."""
-        handler, ctx = self.catalog.handlers[call.handler], self.context(call, http)
+        handler = self.catalog.handlers[call.handler]
         async with asyncio.timeout(_FIND_TIMEOUT):
             answer: object = await handlers_own(handler.find(stored_params(handler, params), ctx))
         if not isinstance(answer, Submitted | None):
@@ -146,7 +146,7 @@ class Calls:
         if isinstance(answer, Failed):
             code = self.label(answer.code) or failure
             ending = Ending.because(Status.FAILED, code, self.text(answer.message))
-            if code == ErrorCode.TRUNCATED and answer.partial_result is not None:
+            if answer.partial_result is not None:
                 kept = await self._with_result(call, answer.partial_result)
                 ending.result, ending.result_pages = kept.result, kept.result_pages
         else:

@@ -26,6 +26,8 @@ _GAP_MARGIN = 1.035
 _RENEWAL_PAUSE = 0.25
 
 current_guard: ContextVar["Guard | None"] = ContextVar("guard", default=None)
+reply_headers: ContextVar[list[httpx.Headers] | None] = ContextVar("headers", default=None)
+"""Of the replies that the current submit has had."""
 
 
 class GrantUnusable(Exception):
@@ -188,6 +190,12 @@ class Guard:
             return True
         self._term = reply.terms[grant] or self._term
         return reply.terms[grant] is not None
+
+
+async def note_headers(response: httpx.Response) -> None:
+    """An event hook for the client that submits use."""
+    if (headers := reply_headers.get()) is not None:
+        headers.append(response.headers)
 
 
 async def attach_guard(request: httpx.Request) -> None:

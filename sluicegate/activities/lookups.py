@@ -1,6 +1,7 @@
 """Settling an unknown outcome: by our reference, or by a job id that somebody names."""
 
 import time
+from dataclasses import replace
 
 import httpx
 from temporalio import activity
@@ -14,7 +15,7 @@ from sluicegate.handlers.contract import Throttled
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.logs import log
-from sluicegate.model.units import parse_duration
+from sluicegate.model.units import parse_duration, utc
 from sluicegate.store.job_record import Call, PollReport, Search, SubmitReport, Tracking
 from sluicegate.store.names import FIND_ACTIVITY
 from sluicegate.store.owners import other_owner
@@ -98,7 +99,9 @@ class Lookups:
 
     async def _ask(self, order: FindOrder) -> Tracking | None:
         calls, call = self._calls, order.job.call
-        if (found := await calls.find(call, order.params, self._http)) is None:
+        first = order.job.first_sent_at
+        ctx = replace(calls.context(call, self._http), not_before=utc(first) if first else None)
+        if (found := await calls.find(call, order.params, ctx)) is None:
             return None
         if found.job_id in order.earlier_jobs:
             raise SluicegateError(

@@ -10,7 +10,7 @@ from temporalio import activity
 from sluicegate.activities.attempt import Attempt
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.checkpoints import Checkpoints
-from sluicegate.activities.guard import Guard, Route, attach_guard
+from sluicegate.activities.guard import Guard, Route, attach_guard, note_headers
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.policy import Policy
 from sluicegate.activities.schedule import submit_stay
@@ -34,7 +34,7 @@ class Submits:
             timeout=httpx.Timeout(None, connect=10),
             # A connection that the provider closes as we reuse it makes an outcome unknown.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
-            event_hooks={"request": [attach_guard]},
+            event_hooks={"request": [attach_guard], "response": [note_headers]},
         )
 
     @activity.defn(name=SUBMIT_ACTIVITY)

@@ -65,6 +65,7 @@ POLICIES = {
 _CAUSES = {
     Outcome.THROTTLED: Cause.THROTTLED,
     Outcome.ACCOUNT_REJECTED: Cause.KEY_REFUSED,
+    Outcome.SERVER_ERROR: Cause.DOWN,
     Outcome.UNREACHABLE: Cause.DOWN,
     Outcome.UNKNOWN: Cause.DOWN,
     Outcome.NOT_SENT: Cause.NOT_SENT,

@@ -21,7 +21,7 @@ from sluicegate.admission.pace import even_gap, spread_gap
 from sluicegate.admission.parking import Parking
 from sluicegate.admission.state import AdmissionState
 from sluicegate.model.limits import Limit
-from sluicegate.model.reports import Reason
+from sluicegate.model.reports import Origin, Reason
 from sluicegate.model.usage import TASKS
 
 LOOKAHEAD = 1.1
@@ -173,11 +173,12 @@ class Fit:
         return even_gap([rule.limit for rule in self.request_rate(owner)])
 
     def found_rate(self, owner: str, now: float) -> Rule | None:
-        """The limit that the provider's refusals have revealed."""
+        """The pace that admission has set itself, put as a limit."""
         if (pace := self.state.paces.get(owner)) is None or not (found := pace.per_second(now)):
             return None
+        origin: Origin = "start" if pace.is_start else "refusals"
         seconds = 1.0 if found >= 10 else 60.0
-        return Rule(owner, Limit(Decimal(math.ceil(found * seconds)), seconds), "refusals")
+        return Rule(owner, Limit(Decimal(math.ceil(found * seconds)), seconds), origin)
 
     def gap_after(self, owner: str, now: float) -> Obstacle | None:
         """When the gap after an owner's last request is over, if it keeps any."""

@@ -179,6 +179,7 @@ def strictest(files: Collection[ProviderSettings]) -> ProviderSettings:
         max_waiting=min((f.max_waiting for f in files if f.max_waiting is not None), default=None),
         # Any worker may be handed the submit, so it must have the account's key.
         pool=tuple(a for a in pools[0] if all(a in pool for pool in pools)) if pools else None,
+        stating=tuple(sorted({handler for file in files for handler in file.stating})),
         timezone=min((file.timezone for file in files if file.timezone), default=None),
     )
 

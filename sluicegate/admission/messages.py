@@ -85,6 +85,8 @@ class Outcome(StrEnum):
     """The provider created a job, or rejected this one request."""
     THROTTLED = "throttled"
     ACCOUNT_REJECTED = "account_rejected"
+    SERVER_ERROR = "server_error"
+    """The provider says that the call has failed, at no cost."""
     UNREACHABLE = "unreachable"
     NOT_SENT = "not_sent"
     UNKNOWN = "unknown"
@@ -102,6 +104,8 @@ class ProviderSettings:
     max_waiting: int | None = None
     pool: tuple[str, ...] | None = None
     timezone: str | None = None
+    stating: tuple[str, ...] = ()
+    """The handlers whose replies may state limits."""
 
 
 class Reading(NamedTuple):

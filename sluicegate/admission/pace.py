@@ -17,6 +17,7 @@ _EVEN_FOR = 3600.0
 _CUT = 0.9
 _DOUBLES_IN = 30.0
 _FOUND_FOR = 300.0
+_FIRST_PER_SECOND = 2.0
 _LONGEST_ROUND = 60.0
 """Refusals that are further apart than this show no pace."""
 _SHORTEST_ROUND = 0.1
@@ -41,17 +42,27 @@ class Pace:
     found: float = 0
     """Requests a second, as refusals have shown it."""
     found_at: float = 0
+    is_start: bool = False
+    """`found` is only a gentle start, until a reply states the limit. It doubles in a second."""
     round: Round | None = None
     retry_accepted_at: float = 0
     """When a refused task last got through, which shows that a limit was at fault."""
 
+    @classmethod
+    def gentle_start(cls, now: float) -> "Pace":
+        return cls(found=_FIRST_PER_SECOND, found_at=now, is_start=True)
+
     def per_second(self, now: float) -> float:
         """The pace that was found, as it has risen since. It is 0 if there is none."""
         age = now - self.found_at
-        return self.found * (1 + (age / _DOUBLES_IN) ** 2) if age < _FOUND_FOR else 0
+        return (
+            self.found * (1 + (age / (1 if self.is_start else _DOUBLES_IN)) ** 2)
+            if age < _FOUND_FOR
+            else 0
+        )
 
     def is_idle(self, now: float) -> bool:
-        return now > max(self.even_until, self.last_start + _FOUND_FOR)
+        return now > max(self.even_until, max(self.last_start, self.found_at) + _FOUND_FOR)
 
     def has_met_limit(self, now: float) -> bool:
         return now < self.retry_accepted_at + _EVEN_FOR
@@ -81,7 +92,7 @@ class Pace:
 
     def forget_found(self) -> None:
         """Nothing waits, so what is sent from now on shows the demand and not the limit."""
-        self.found, self.round = 0, None
+        self.found, self.round = self.found if self.is_start else 0, None
 
 
 def spread_gap(rate: Sequence[Limit]) -> float:

@@ -12,7 +12,7 @@ from sluicegate.admission.cost import Cost, clear_of_edge, last_use, purchase
 from sluicegate.admission.fit import LOOKAHEAD, Fit
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.journal import Snapshot
-from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds
+from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds, stated_for
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
     POOL,
@@ -462,9 +462,19 @@ class Admission:
         self.holders.add(grant, holder)
         holder.term = self._term(start, holder)
         state.last_turnover = now
+        self._begin_gently(holder.lane, start)
         self.breaker.granted(holder.lane, holder.number, now)
         self._announce(grant, holder)
         return True
+
+    def _begin_gently(self, lane: Lane, now: float) -> None:
+        """Until a reply has stated the limit, a flood could be refused whole."""
+        if lane.handler in self.limits.file.stating:
+            owner, paces = stated_for(lane.account, lane.handler), self.state.paces
+            if not (
+                owner in paces or owner in self.state.limits.stated or len(paces) >= _MOST_PACES
+            ):
+                paces[owner] = Pace.gentle_start(now)
 
     def _term(self, start: float, holder: Holder) -> Term:
         end = start + LIFETIME
@@ -503,6 +513,8 @@ class Admission:
         at = holder.sent_at or now
         if settle.stated and self.meters.read(lane.account, lane.handler, settle.stated, at):
             self._limits_changed()
+            if pace := state.paces.get(stated_for(lane.account, lane.handler)):
+                pace.found = 0
         if settle.outcome is Outcome.THROTTLED:
             self._slow_down(holder, now)
         elif settle.outcome is Outcome.ANSWERED:

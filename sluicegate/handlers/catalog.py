@@ -220,10 +220,11 @@ class Catalog:
             provider=provider,
             submit_timeout=handler.submit_seconds(usage) + min(upload, _LONGEST_UPLOAD),
             job_timeout=parse_duration(handler.job_timeout),
-            idempotent=handler.idempotent or handler.on_unknown == "resend",
-            idempotent_for=None
-            if handler.on_unknown == "resend"
-            else parse_duration(handler.idempotent_for),
+            idempotent=handler.idempotent,
+            idempotent_for=parse_duration(handler.idempotent_for),
+            pays_twice=handler.on_unknown == "resend",
+            reasks=handler.reasks,
+            refunded=tuple(handler.refunded_units),
             can_find=handler.can_find,
             usage=usage,
             lacking=sorted(lacking),
@@ -258,6 +259,7 @@ class Catalog:
             limits=limits,
             unknown_hold=unknown_hold,
             max_waiting=config.max_waiting,
+            stating=tuple(sorted(h.key for h in handlers if h.states_limits)),
             pool=tuple(dict.fromkeys(config.pool)) if pooled else None,
             timezone=config.timezone or self.config.timezone,
         )

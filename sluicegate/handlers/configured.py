@@ -110,6 +110,13 @@ class Configured(Handler[Any]):
             return self._handler.submit_seconds(estimate)
         return parse_duration(self.submit_timeout)
 
+    @property
+    def states_limits(self) -> bool:
+        """Whether the provider's replies may say what it allows."""
+        if isinstance(self._handler, TableHandler):
+            return bool(self._handler.table.limit_headers)
+        return type(self._handler).limits_in is not Handler.limits_in
+
     def limits_in(self, headers: httpx.Headers) -> Sequence[Stated]:
         """Only those in a unit that this handler counts."""
         return [s for s in self._handler.limits_in(headers) if self.estimator.gives(s.unit)]

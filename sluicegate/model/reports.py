@@ -34,7 +34,7 @@ Reason = Literal[
 ]
 
 
-Origin = Literal["file", "*", "plan", "operator", "provider", "refusals"]
+Origin = Literal["file", "*", "plan", "operator", "provider", "refusals", "start"]
 Scope = Literal["provider", "account", "handler"]
 
 
@@ -54,6 +54,8 @@ class Source(BaseModel):
                 return f"set at run time{f' by {self.by}' if self.by else ''}{over}"
             case "provider":
                 return f"stated by the provider for handler {self.by}"
+            case "start":
+                return "a gentle start, until the provider states its limit"
             case "refusals":
                 return "found from the provider's refusals"
         return {"file": "from the file", "*": 'from "*"', "plan": "from its plan"}[self.origin]

@@ -75,6 +75,7 @@ class Call(BaseModel):
     purchase: str | None = None
     """The grant that the job is paid under, through all the lives of its task."""
     estimate: dict[str, Amount] = {}
+    refunded: tuple[str, ...] = ()
 
     @property
     def mark(self) -> str:
@@ -87,7 +88,7 @@ class Call(BaseModel):
 
     def used(self, usage: dict[str, Decimal]) -> Used | None:
         """Tell admission of the usage. A job that an earlier format bought may name no purchase."""
-        return Used(self.purchase, usage) if self.purchase else None
+        return Used(self.purchase, usage, self.refunded) if self.purchase else None
 
 
 class Misses(BaseModel):
@@ -268,8 +269,8 @@ class JobRecord(BaseModel):
     """Until this time the last submit may still be under way."""
     settled_by: Literal["find", "resend"] | None = None
     """How the submit was sent so that an unknown outcome can be settled without a person."""
-    key_lasts: float | None = DAY
-    """How long the provider remembers the key. None if a resend needs no such promise."""
+    key_lasts: float = DAY
+    """How long the provider remembers the key."""
     first_sent_at: float | None = None
     resolved: bool = False
     """A person named the job, or said that there is none, and may be wrong."""
@@ -283,7 +284,7 @@ class JobRecord(BaseModel):
     def key_expires(self) -> float:
         """After this time a resend may buy a second job."""
         sent = self.first_sent_at or self.sent_at or self.answer_by
-        return math.inf if self.key_lasts is None or not sent else sent + self.key_lasts
+        return sent + self.key_lasts if sent else math.inf
 
     @property
     def running(self) -> bool:

@@ -39,8 +39,11 @@ class Plan(BaseModel):
     job_timeout: float
     idempotent: bool
     max_waiting: int | None
-    idempotent_for: float | None = DAY
-    """None if the handler sends again whether or not the provider knows the key."""
+    idempotent_for: float = DAY
+    pays_twice: bool = False
+    """After an unknown outcome that nothing can settle, one more job may be bought."""
+    reasks: int = 0
+    refunded: tuple[str, ...] = ()
     can_find: bool = False
     policy: bool = False
     usage: dict[str, Amount] = {}
@@ -195,6 +198,10 @@ class Carried(BaseModel):
     """The key may have a job already, so the task must stay where the key was sent."""
     denials: int = 0
     """How often look-ups have found no job, after which the task was sent again."""
+    paid_twice: bool = False
+    reasks: int = 0
+    server_errors: int = 0
+    """These three count what the handler allows only so often in one life."""
     earlier: JobRecord | None = None
     """A job to take back from its job workflow, instead of buying another."""
     buy_after: Literal["nothing", "failure", "anything"] = "nothing"

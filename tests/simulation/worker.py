@@ -14,6 +14,7 @@ MARGIN = 0.05
 FAILURES = (
     Outcome.THROTTLED,
     Outcome.ACCOUNT_REJECTED,
+    Outcome.SERVER_ERROR,
     Outcome.UNREACHABLE,
     Outcome.NOT_SENT,
     Outcome.UNKNOWN,

@@ -34,6 +34,7 @@ _SUSPECT_AFTER = 6
 _TO_THE_BACK_AFTER = 3
 _REFUSALS = {
     Outcome.THROTTLED: ErrorCode.THROTTLED,
+    Outcome.SERVER_ERROR: ErrorCode.SERVER_ERROR,
     Outcome.ACCOUNT_REJECTED: ErrorCode.ACCOUNT_REJECTED,
 }
 _SETBACK_CODES = _REFUSALS | {Outcome.UNKNOWN: ErrorCode.SUBMIT_UNKNOWN}
@@ -251,6 +252,7 @@ class Life:
             metadata=self.spec.metadata,
             purchase=earlier.purchase if earlier else grant.id,
             estimate=earlier.estimate if earlier else plan.usage,
+            refunded=plan.refunded,
         )
         return grant, JobRecord(
             call=call,
@@ -273,10 +275,13 @@ class Life:
             return
         setbacks.refusal = outcome if outcome in _REFUSALS else None
         setbacks.unsendable = setbacks.unsendable + 1 if outcome is Outcome.NOT_SENT else 0
-        own_fault = setbacks.unsendable or outcome is Outcome.UNKNOWN
+        self.carried.server_errors += outcome is Outcome.SERVER_ERROR
+        own_fault = setbacks.unsendable or outcome in (Outcome.UNKNOWN, Outcome.SERVER_ERROR)
         self.carried.setbacks = max(self.carried.setbacks + 1, _SUSPECT_AFTER if own_fault else 0)
         if (beyond := self.carried.setbacks - _SUSPECT_AFTER) >= 0:
             setbacks.ask_after = self.inbox.now + backoff(beyond)
+        if outcome is Outcome.SERVER_ERROR and settle.retry_after:
+            setbacks.ask_after = max(setbacks.ask_after, self.inbox.now + settle.retry_after)
 
     def note_ruling(self, ruling: Ruling) -> None:
         setbacks = self.setbacks

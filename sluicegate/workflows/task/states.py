@@ -54,6 +54,8 @@ from sluicegate.workflows.task.steps import (
 )
 
 _MOST_RESENDS = 10
+_MOST_SERVER_ERRORS = 5
+"""After which a task is sent again. The next one fails it."""
 _MOST_DENIALS = 2
 """A `find` that asks the wrong way always says "none", and each resend would then be a bill."""
 _MOST_UPDATES_IN_HISTORY = 8
@@ -351,7 +353,7 @@ def _submit(life: Life, held: Held | None) -> State:
         params=life.spec.params,
         submit_timeout=life.plan.submit_timeout,
         deadline=life.deadline,
-        send_by=job.record.key_expires if held and job.record.key_lasts is not None else None,
+        send_by=job.record.key_expires if held else None,
         run=life.run.id,
         earlier_jobs=life.job_ids,
         any_account=life.any_account,
@@ -454,6 +456,9 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     if own_fault:
         message = f"{settle.reason} (the provider accepts other tasks, and refuses this one)"
         return _end(life, None, Ending.because(Status.FAILED, ErrorCode.REJECTED, message))
+    if life.carried.server_errors > _MOST_SERVER_ERRORS:
+        message = f"{settle.reason} (it was sent {life.carried.server_errors} times, at no cost)"
+        return _end(life, None, Ending.because(Status.FAILED, ErrorCode.SERVER_ERROR, message))
     life.do(Do.PUBLISH)
     return Ready(None)
 
@@ -464,7 +469,7 @@ def _after_submit(life: Life, job: Held) -> State:
     if 0 < job.sends <= _MOST_RESENDS and not job.rejected and life.key_is_known(job.record):
         life.do(Do.PUBLISH)
         return Ready(job)
-    return _end_unknown(life, job)
+    return _buy_again_or_end(life, job)
 
 
 def _settle_unknown(life: Life, job: Held) -> State | None:
@@ -589,12 +594,19 @@ class TakenBack(State):
 
 
 def _buy_again_or_end(life: Life, job: Held) -> State:
-    """Nobody can settle an unknown job. Only `retry` can have allowed a second."""
-    allowed = life.carried.buy_after == "anything"
-    return _buy_again(life, job.record) if allowed else _end_unknown(life, job)
+    """Nobody can settle an unknown job. `retry` or the handler may allow a second, once."""
+    carried = life.carried
+    if carried.buy_after == "anything":
+        return _buy_again(life, job.record)
+    if life.plan.pays_twice and not (carried.paid_twice or life.interrupted):
+        carried.paid_twice = True
+        return _buy_again(life, job.record)
+    return _end_unknown(life, job)
 
 
 def _buy_again(life: Life, job: JobRecord) -> State:
+    if job.ending and job.ending.job_id:
+        life.details.note(job.ending.job_id, job.submitted_at)
     life.write_off(job)
     life.give_back(job, job.used)
     life.summary = TaskSummary.of(life.spec, life.summary.id, life.summary.created_at)
@@ -603,9 +615,21 @@ def _buy_again(life: Life, job: JobRecord) -> State:
     return Ready(None)
 
 
+def _may_ask_again(life: Life, ending: Ending) -> bool:
+    """A model's answer did not have the form that was asked for, and the handler allows another."""
+    is_invalid = ending.error is not None and ending.error.code == ErrorCode.INVALID_OUTPUT
+    return is_invalid and life.carried.reasks < life.plan.reasks and not life.interrupted
+
+
 def _with_job(life: Life, job: Held) -> State:
     record, inbox, allowed = job.record, life.inbox, life.carried.buy_after
-    if ending := record.ending:
+    if (ending := record.ending) and _may_ask_again(life, ending):
+        life.carried.reasks += 1
+        state = _buy_again(life, record)
+        # The provider would answer the same key with the same answer.
+        life.carried.idempotency_key = f"{life.run.id}-{life.carried.reasks}"
+        return state
+    if ending:
         may_buy = allowed == "anything" or (allowed == "failure" and ending.failed_for_good)
         return _buy_again(life, record) if may_buy and ending.error else _end(life, job, ending)
     if inbox.cancelled:
