@@ -19,6 +19,7 @@ from benchmarks.crowd import crowd
 from benchmarks.imports import imports
 from benchmarks.interfaces import interfaces
 from benchmarks.isolation import flood, hostile_requests
+from benchmarks.models import model_bill, model_limits
 from benchmarks.no_burst import no_burst
 from benchmarks.report import Row, note, table
 from benchmarks.running import running
@@ -59,6 +60,8 @@ MORE: dict[str, Scenario] = {
     "tracked-jobs": partial(throughput.longer_jobs, runs=1, seconds=5),
     "no-burst": no_burst,
     "tokens": limits.tokens,
+    "model-limits": model_limits,
+    "model-bill": model_bill,
     "slots": limits.slots,
     "outage": partial(outage.outage, only_submits=False),
     "failing-submits": partial(outage.outage, only_submits=True),

@@ -59,6 +59,9 @@ class Provider:
         """End the jobs that run, and let later ones end at once."""
         await self._call(_finish)
 
+    async def set_chat(self, settings: dict[str, Any]) -> None:
+        await self._call(_set_chat, settings)
+
     async def fail(self, seconds: float, *, only_submits: bool) -> float:
         """Answer 503 for a while, and return when that will end."""
         return await self._call(_fail, seconds, only_submits)
@@ -115,6 +118,10 @@ def _fail(seconds: float, only_submits: bool) -> float:
     ]:
         faults.always(Fault.error(503), seconds=seconds)
     return end
+
+
+def _set_chat(settings: dict[str, Any]) -> None:
+    _served.chat.set(**settings)
 
 
 def _finish() -> None:
