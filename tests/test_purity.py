@@ -49,7 +49,10 @@ def test_admission_is_pure():
 
 def test_the_tasks_machine_is_pure():
     # It only names the type of the generator that its driver hands it.
-    assert impurities(ROOT, "workflows/task/transitions.py") == {"machine.py imports random"}
+    assert impurities(ROOT, "workflows/task/machine.py") == {
+        "machine.py imports random",
+        "life.py imports random",
+    }
 
 
 @pytest.mark.parametrize(

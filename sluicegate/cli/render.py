@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import islice
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -115,6 +116,7 @@ def deployment(status: DeploymentStatus, *, rows: int | None = None) -> Group:
         table(("PROVIDER", "STATE", "RATE", "RUNNING", "WAITING", "OLDEST"), providers),
         *(Text(safe(line), "yellow") for line in notes(status)),
         *(Text(safe(line)) for line in forecasts(status)),
+        *(Text(safe(line), "dim") for line in islice(_set_by_operators(status), rows)),
         *_busiest(("ACCOUNT", "PROVIDER", "RUNNING", "WAITING"), account_rows, rows),
         *_busiest(("TENANT", "WEIGHT", "ACTIVE", "WAITING"), tenant_rows, rows),
         *_busiest(("LIMIT OF", "LIMIT", "USED", "BEGINS AGAIN"), _limit_rows(status), rows),
@@ -140,8 +142,9 @@ def _limit_rows(status: DeploymentStatus) -> list[tuple[str, str, Text, object]]
         used = Text.assemble(
             _gauge(each.used, each.limit), f" {format_amount(each.used)}{reserved}"
         )
+        source = "" if each.source.origin in ("file", "*") else f" ({each.source})"
         again = each.resets_at and from_now(each.resets_at)
-        rows.append((owner, each.name + _origin(each.source), used, again))
+        rows.append((owner, each.name + source, used, again))
     return rows
 
 
@@ -181,8 +184,27 @@ def _gauge(used: Decimal | int, limit: Decimal | int) -> Text:
 
 
 def _origin(source: Source | None) -> str:
-    """The file is where a reader would look anyway."""
-    return "" if source is None or source.origin == "file" else f" ({source})"
+    """Short, for a column. The file and the row of "*" are where a reader would look anyway."""
+    return {"operator": " (set at run time)", "plan": " (plan)"}.get(
+        source.origin if source else "", ""
+    )
+
+
+def _set_by_operators(status: DeploymentStatus) -> Iterator[str]:
+    """Who has set the limits that have columns, and what lies beneath."""
+    limits: list[tuple[str, Source | None]] = []
+    for provider in status.providers:
+        name = provider.name
+        limits += ((f"{name}: rate {each.rate}", each.source) for each in provider.rate)
+        limits.append((f"{name}: concurrency {provider.concurrency}", provider.concurrency_source))
+        for each in provider.accounts:
+            limits.append(
+                (f"{name}/{each.name}: concurrency {each.concurrency}", each.concurrency_source)
+            )
+    limits += ((f"{each.name}: quota {each.quota}", each.quota_source) for each in status.tenants)
+    return (
+        f"{what} was {source}." for what, source in limits if source and source.origin == "operator"
+    )
 
 
 def notes(status: DeploymentStatus) -> Iterator[str]:

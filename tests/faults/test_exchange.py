@@ -90,12 +90,13 @@ async def test_an_update_is_sent_again_if_a_signal_spoils_the_end_of_its_run(
     client = await deploy(acme(provider))
     ending, signalled, set_layers = threading.Event(), threading.Event(), Ledger.set_layers
 
-    def end_the_run_slowly(ledger, layers):
-        set_layers(ledger, layers)
+    def end_the_run_slowly(ledger, layers, **how):
+        changed = set_layers(ledger, layers, **how)
         if not ending.is_set():
             workflow.instance().end_run()
             ending.set()
             signalled.wait(1.5)  # The SDK takes 2 s for a deadlock.
+        return changed
 
     async def spoil():
         await until(ending.is_set, interval=0.02)

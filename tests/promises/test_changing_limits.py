@@ -106,7 +106,7 @@ async def test_bad_limits_change_nothing(deploy, provider):
         await client.limit_rate("acme", "0/s")
     with pytest.raises(BadInput, match=r"unknown account 'mian'.*'main'"):
         await client.limit_account("acme", "mian", 2)
-    with pytest.raises(BadInput, match="greater than or equal to 0"):
+    with pytest.raises(BadInput, match="from 0 up"):
         await client.limit_account("acme", "main", -1)
     with pytest.raises(BadInput, match=r"b\.qouta: unknown key"):
         await client.set_tenants({"a": {"quota": 1}, "b": {"qouta": 1}})

@@ -77,19 +77,24 @@ async def test_a_rejected_request_fails_without_another_try(deploy, provider):
     await nothing_is_held(client)
 
 
-@pytest.mark.parametrize("fault", [Fault.throttled(1), Fault.error(401)], ids=["429", "401"])
-async def test_a_refused_submit_is_sent_again_from_its_place(deploy, provider, fault):
+@pytest.mark.parametrize(
+    ("fault", "order"),
+    # A refused key is tested with another task, in case the fault is that task's own.
+    [(Fault.throttled(3), "aabc"), (Fault.error(401), "abac")],
+    ids=["429", "401"],
+)
+async def test_a_refused_submit_is_sent_again_from_its_place(deploy, provider, fault, order):
     client = await deploy(one_at_a_time(provider))
     await client.pause("acme")
     tasks = await submit_each(client, "abc", account="main")
     await settles(client, waiting=3)
-    provider.on_submit.inject(fault, times=2)
+    provider.on_submit.inject(fault)
 
     await client.resume("acme")
     await all_succeed(tasks)
 
-    assert [entry.name for entry in provider.log.submits] == list("aaabc")
-    assert provider.log.names == list("abc")
+    assert [entry.name for entry in provider.log.submits] == list(order)
+    assert provider.log.names == list(order[1:])
 
 
 async def test_an_idempotent_submit_is_sent_again_on_its_slot_with_a_new_token(

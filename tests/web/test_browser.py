@@ -62,7 +62,7 @@ async def test_an_operator_gets_through_an_incident(
         sent = len(provider.log.submits)
 
         await follow(page, "Set concurrency: concurrency of account main at acme")
-        await expect(page.get_by_label("Jobs at once")).to_have_value("1")
+        await expect(page.get_by_label("At once")).to_have_value("1")
         await send(page, "Save", value="3")
         await expect(page.locator("tr[data-key=main]")).to_contain_text("1 of 3")
 

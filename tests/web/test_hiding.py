@@ -18,6 +18,7 @@ OF_THE_JOB = {"provider", "account", "job_id", "provider_status"}
 HIDDEN_FIELDS = {
     "reader": {"Record": {"params", "metadata", "result"}},
     "tenant": {
+        "LimitUse": {"source"},
         "TaskSummary": OF_THE_JOB,
         "Record": OF_THE_JOB | {"warning", "polls", "jobs"},
     },
