@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 PURE = {
     *("bisect", "collections", "contextlib", "dataclasses", "datetime", "difflib", "enum"),
     *("heapq", "itertools", "math", "operator", "pydantic", "re", "typing", "zlib"),
-    *("base64", "copy", "decimal", "functools", "hashlib", "pydantic_core"),
+    *("__future__", "base64", "copy", "decimal", "functools", "hashlib", "pydantic_core"),
     "zoneinfo",  # it reads only the rules of time zones, which are as fixed as code
 }
 CLOCKS = {"now", "utcnow", "today"}
