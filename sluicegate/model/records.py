@@ -8,6 +8,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from sluicegate.model.errors import BadInput, InvalidInput, describe_invalid
 from sluicegate.model.markdown import code
+from sluicegate.model.params import plain
 from sluicegate.model.units import Duration
 from sluicegate.model.usage import Amount, GivenUsage
 
@@ -109,7 +110,7 @@ class TaskSpec(BaseModel):
             raise InvalidInput(describe_invalid(error)) from None
 
     def request(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"id"}, exclude_defaults=True)
+        return self.model_dump(mode="json", exclude={"id"}, exclude_defaults=True, fallback=plain)
 
     def again(self, created: datetime) -> Self:
         """The task for a new life. It is due at once, unless its time has still to come."""

@@ -42,6 +42,7 @@ IETF = acme(limit_headers="ietf")
                 Stated(8000, 60, "output_tokens", 7000),
             ],
         ),
+        ({"preset": "anthropic-messages"}, {"anthropic-ratelimit-tokens-limit": "30000"}, [TOKENS]),
         (acme(), OPENAI, []),
         (acme(limit_headers="openai"), OPENAI, [REQUESTS]),
         (

@@ -25,13 +25,14 @@ _ANTHROPIC = "anthropic-ratelimit-{kind}-{figure}"
 _STYLES = {
     "openai": [_named(_OPENAI, "requests", TASKS), _named(_OPENAI, "tokens", "tokens")],
     "groq": [_named(_OPENAI, "requests", TASKS, 86400), _named(_OPENAI, "tokens", "tokens")],
-    # Its headers for `tokens` only repeat whichever limit is tightest.
     "anthropic": [
         _named(_ANTHROPIC, "requests", TASKS),
         _named(_ANTHROPIC, "input-tokens", "input_tokens"),
         _named(_ANTHROPIC, "output-tokens", "output_tokens"),
     ],
 }
+_TIGHTEST_TOKENS = _named(_ANTHROPIC, "tokens", "tokens")
+"""Beside Anthropic's limits on input and output, it only repeats one of them."""
 
 
 def stated_limits(
@@ -42,7 +43,10 @@ def stated_limits(
         if source == "ietf":
             yield from _policies(headers)
             continue
-        for each in _STYLES[source] if isinstance(source, str) else [source]:
+        named = _STYLES[source] if isinstance(source, str) else [source]
+        if source == "anthropic" and not any(e.limit in headers for e in named if e.unit != TASKS):
+            named = [*named, _TIGHTEST_TOKENS]
+        for each in named:
             if amount := _amount(headers.get(each.limit)):
                 remaining = _amount(headers.get(each.remaining or ""))
                 yield Stated(amount, each.per, each.unit, remaining)

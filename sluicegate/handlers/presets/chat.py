@@ -1,6 +1,7 @@
 """What the tables of the presets for language models cannot say."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
@@ -225,13 +226,13 @@ class Chat(DirectHandler):
     async def _judge(
         self, reply: Reply, params: BaseModel, ctx: Context
     ) -> Submitted | Succeeded | Failed:
-        if failed := reply.pick(_FAILED_GENERATION):
+        if failed := _FAILED_GENERATION.search(reply.document):
             # The model has worked, and there is no report, so the estimate is counted.
             partial = ChatResult(text=str(failed[0] or ""))
             return Failed(str(reply), ErrorCode.INVALID_OUTPUT, usage={}, partial_result=partial)
         # A gateway that sends its 200 early, to keep the connection open, puts the true one inside.
-        inner = reply.word(_ERROR_ALONE) if reply.response.is_success else None
-        if inner and inner.isdecimal() and 400 <= int(inner) < 600:
+        inner = str(_ERROR_ALONE.search(reply.document))
+        if reply.response.is_success and re.fullmatch("[45][0-9][0-9]", inner):
             reply.inner_status = int(inner)
         answer = await super()._judge(reply, params, ctx)
         if isinstance(answer, Submitted) or answer.usage is None:
@@ -267,7 +268,7 @@ class Chat(DirectHandler):
 
     def _read(self, reply: Reply, reader: ResultReader) -> Succeeded | Failed:
         stop = reply.word(self.stop_reason) or ""
-        if (native := reply.word(_NATIVE_STOP) or "").casefold() in _BAD_STOPS:
+        if (native := str(_NATIVE_STOP.search(reply.document))).casefold() in _BAD_STOPS:
             stop = stop if stop.casefold() in _BAD_STOPS else native
         problem = _BAD_STOPS.get(stop.casefold())
         if (words := reply.pick(self.refusal)) or problem is ErrorCode.REFUSED:
@@ -320,7 +321,7 @@ def _with_true_usage(answer: Succeeded | Failed, reply: Reply) -> Succeeded | Fa
     result = answer.result if isinstance(answer, Succeeded) else answer.partial_result
     answered = bool(result and (result.text or result.tool_calls))
     try:
-        usage = reconcile(answer.usage or {}, reply.pick(_REASONING), answered=answered)
+        usage = reconcile(answer.usage or {}, _REASONING.search(reply.document), answered=answered)
     except ValueError as error:
         warning = f"the provider's report of tokens cannot be true, so the estimate stands: {error}"
         return replace(answer, usage={}, warning=warning)

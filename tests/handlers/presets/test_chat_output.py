@@ -5,11 +5,11 @@ import json
 import pytest
 from pydantic import BaseModel, Field, field_validator
 
-from sluicegate import Config, ConfigError, InvalidTask
+from sluicegate import Config, ConfigError, InvalidTask, TaskSpec
 from sluicegate.handlers.catalog import Catalog
-from tests.handlers.presets.peer import ANTHROPIC, OPENAI, catalog_of, estimate
+from tests.handlers.presets.peer import ANTHROPIC, OPENAI, Peer, catalog_of, estimate
 from tests.handlers.presets.protocols.chat import USED, completion, message
-from tests.handlers.stub import load
+from tests.handlers.stub import load, submit
 
 MODEL = {"defaults": {"model": "m"}}
 LABEL = {"sentiment": ["good", "bad"], "topics": "list[str]"}
@@ -196,3 +196,14 @@ def test_a_task_cannot_ask_for_another_format():
 )
 def test_a_handler_with_an_output_may_ask_twice_more(table, reasks):
     assert load({"preset": OPENAI, **table}).reasks == reasks
+
+
+async def test_a_file_goes_with_a_template(serve, ctx, tmp_path):
+    (tmp_path / "scan.pdf").write_bytes(b"%PDF-")
+    peer = Peer(OPENAI, serve)
+    table = peer.table | MODEL | {"prompt": "Find {what}"}
+    catalog = Catalog(Config(handlers={"x": table}, files=tmp_path))
+    spec = TaskSpec(handler="x", params={"what": "the sum", "file": "scan.pdf"})
+    await submit(catalog.handlers["x"], catalog.check(catalog.attach(spec)).params, ctx)
+    file, text = peer.api.requests[0].body["messages"][0]["content"]
+    assert (file["file"]["filename"], text["text"]) == ("scan.pdf", "Find the sum")

@@ -133,7 +133,9 @@ def test_numbers_and_arrays_like_numpys_are_stored_as_plain_ones():
             return 7
 
     params = {"prompt": "p", "seed": Int64(), "ids": array("i", [1, 2])}
-    spec = catalog_of(OPENAI).check(TaskSpec(handler="x", params=params, metadata={"n": Int64()}))
+    given = TaskSpec(handler="x", params=params, metadata={"n": Int64()})
+    spec = catalog_of(OPENAI).check(given)
+    assert given.request()["params"] == spec.params
     assert (spec.params, spec.metadata) == ({"prompt": "p", "seed": 7, "ids": [1, 2]}, {"n": 7})
 
 
