@@ -26,6 +26,8 @@ _GAP_MARGIN = 1.035
 _RENEWAL_PAUSE = 0.25
 
 current_guard: ContextVar["Guard | None"] = ContextVar("guard", default=None)
+reply_headers: ContextVar[list[httpx.Headers] | None] = ContextVar("headers", default=None)
+"""Of the replies that the current submit has had."""
 
 
 class GrantUnusable(Exception):
@@ -54,7 +56,7 @@ class Route:
         return max(self.margin, _PATIENCE if prompt else 0)
 
     def hold(self, lane: Lane, seconds: float) -> None:
-        """After a refusal, spare the provider the grants that such tasks have already been given."""
+        """After a refusal, spare the provider the grants that such tasks have already."""
         now = time.monotonic()
         self._held_until = {each: end for each, end in self._held_until.items() if end > now}
         self._held_until[lane] = now + min(seconds, LONGEST_TERM)
@@ -86,9 +88,9 @@ class Guard:
         self._order = order
         self._checkpoints = checkpoints
         self._marked = False
-        self._provider = order.custody.call.provider
+        self._provider = order.job.call.provider
         self._term = order.grant.term
-        self.lane = order.grant.entry.lane._replace(account=order.custody.call.account or "")
+        self.lane = order.grant.entry.lane._replace(account=order.job.call.account or "")
         self._clock = clock
         self._outbox = outbox
         self.route = route
@@ -188,6 +190,12 @@ class Guard:
             return True
         self._term = reply.terms[grant] or self._term
         return reply.terms[grant] is not None
+
+
+async def note_headers(response: httpx.Response) -> None:
+    """An event hook for the client that submits use."""
+    if (headers := reply_headers.get()) is not None:
+        headers.append(response.headers)
 
 
 async def attach_guard(request: httpx.Request) -> None:

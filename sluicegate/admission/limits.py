@@ -117,7 +117,7 @@ class InForce:
         return slots_in(rule.limit for rule in self.alike(owner))
 
     def alike(self, owner: str) -> list[Rule]:
-        """The limits that hold up all single calls alike: slots, and the provider's request rate."""
+        """The limits that hold up all single calls alike: slots, and a provider's request rate."""
         if (rules := self._alike.get(owner)) is None:
             kinds = ("concurrency",) if owner else ("concurrency", "rate")
             tasks = (rule for rule in self.of(owner) if rule.limit.unit == TASKS)
@@ -179,12 +179,13 @@ def strictest(files: Collection[ProviderSettings]) -> ProviderSettings:
         max_waiting=min((f.max_waiting for f in files if f.max_waiting is not None), default=None),
         # Any worker may be handed the submit, so it must have the account's key.
         pool=tuple(a for a in pools[0] if all(a in pool for pool in pools)) if pools else None,
+        stating=tuple(sorted({handler for file in files for handler in file.stating})),
         timezone=min((file.timezone for file in files if file.timezone), default=None),
     )
 
 
 def by_name(tables: Collection[Mapping[str, T]], choose: Callable[[list[T]], T]) -> dict[str, T]:
-    """Choose among the tables' values for each name. A table that lacks a name gives its default."""
+    """Choose among the tables' values for each name. One that lacks a name gives its default."""
 
     def values(name: str) -> list[T]:
         keys = ((table, DEFAULTS if name and name not in table else name) for table in tables)

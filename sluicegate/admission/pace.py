@@ -17,6 +17,7 @@ _EVEN_FOR = 3600.0
 _CUT = 0.9
 _DOUBLES_IN = 30.0
 _FOUND_FOR = 300.0
+_FIRST_PER_SECOND = 2.0
 _LONGEST_ROUND = 60.0
 """Refusals that are further apart than this show no pace."""
 _SHORTEST_ROUND = 0.1
@@ -26,11 +27,10 @@ _SHORTEST_ROUND = 0.1
 class Round:
     """The requests since the provider last began to refuse."""
 
-    after_grant: int = -1
+    began: float
+    after_grant: int
     first_start: float = 0
     requests: float = 0
-    retry_accepted: bool = False
-    """A refused task has got through, so the pace was at fault and not the task."""
 
 
 @dataclass
@@ -42,15 +42,30 @@ class Pace:
     found: float = 0
     """Requests a second, as refusals have shown it."""
     found_at: float = 0
+    is_start: bool = False
+    """`found` is only a gentle start, until a reply states the limit. It doubles in a second."""
     round: Round | None = None
+    retry_accepted_at: float = 0
+    """When a refused task last got through, which shows that a limit was at fault."""
+
+    @classmethod
+    def gentle_start(cls, now: float) -> "Pace":
+        return cls(found=_FIRST_PER_SECOND, found_at=now, is_start=True)
 
     def per_second(self, now: float) -> float:
         """The pace that was found, as it has risen since. It is 0 if there is none."""
         age = now - self.found_at
-        return self.found * (1 + (age / _DOUBLES_IN) ** 2) if age < _FOUND_FOR else 0
+        return (
+            self.found * (1 + (age / (1 if self.is_start else _DOUBLES_IN)) ** 2)
+            if age < _FOUND_FOR
+            else 0
+        )
 
     def is_idle(self, now: float) -> bool:
-        return now > max(self.even_until, self.last_start + _FOUND_FOR)
+        return now > max(self.even_until, max(self.last_start, self.found_at) + _FOUND_FOR)
+
+    def has_met_limit(self, now: float) -> bool:
+        return now < self.retry_accepted_at + _EVEN_FOR
 
     def sent(self, grant: int, start: float, calls: float) -> None:
         if start >= self.last_start:
@@ -66,14 +81,18 @@ class Pace:
         round = self.round
         if round and grant <= round.after_grant:
             return
-        if round and round.retry_accepted and now < round.first_start + _LONGEST_ROUND:
+        if (
+            round
+            and self.retry_accepted_at >= round.began
+            and now < round.first_start + _LONGEST_ROUND
+        ):
             accepted = max(round.requests - 1, 1) / max(start - round.first_start, _SHORTEST_ROUND)
             self.found, self.found_at = min(accepted, _CUT * self.per_second(now) or accepted), now
-        self.round = Round(last_grant)
+        self.round = Round(now, last_grant)
 
     def forget_found(self) -> None:
         """Nothing waits, so what is sent from now on shows the demand and not the limit."""
-        self.found, self.round = 0, None
+        self.found, self.round = self.found if self.is_start else 0, None
 
 
 def spread_gap(rate: Sequence[Limit]) -> float:

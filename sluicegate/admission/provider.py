@@ -12,7 +12,7 @@ from sluicegate.admission.cost import Cost, clear_of_edge, last_use, purchase
 from sluicegate.admission.fit import LOOKAHEAD, Fit
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.journal import Snapshot
-from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds
+from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds, stated_for
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
     POOL,
@@ -462,9 +462,19 @@ class Admission:
         self.holders.add(grant, holder)
         holder.term = self._term(start, holder)
         state.last_turnover = now
+        self._begin_gently(holder.lane, start)
         self.breaker.granted(holder.lane, holder.number, now)
         self._announce(grant, holder)
         return True
+
+    def _begin_gently(self, lane: Lane, now: float) -> None:
+        """Until a reply has stated the limit, a flood could be refused whole."""
+        if lane.handler in self.limits.file.stating:
+            owner, paces = stated_for(lane.account, lane.handler), self.state.paces
+            if not (
+                owner in paces or owner in self.state.limits.stated or len(paces) >= _MOST_PACES
+            ):
+                paces[owner] = Pace.gentle_start(now)
 
     def _term(self, start: float, holder: Holder) -> Term:
         end = start + LIFETIME
@@ -482,7 +492,8 @@ class Admission:
         if self.breaker.stops:
             probe = self.breaker.is_probe(lane, holder.number)
             busy = self.meters.running(lane.account) > self.holders.attempts
-            blamed = self.breaker.blamed_for(lane, start, busy=busy)
+            limited = self.state.paces.get(lane.account, Pace()).has_met_limit(start)
+            blamed = self.breaker.blamed_for(lane, loaded=busy or limited)
         owners = owners_of(lane.account, lane.handler)
         gaps = {owner: gap for owner in owners if (gap := self.fit.even_gap(owner, start))}
         self._notify(
@@ -502,12 +513,14 @@ class Admission:
         at = holder.sent_at or now
         if settle.stated and self.meters.read(lane.account, lane.handler, settle.stated, at):
             self._limits_changed()
+            if pace := state.paces.get(stated_for(lane.account, lane.handler)):
+                pace.found = 0
         if settle.outcome is Outcome.THROTTLED:
             self._slow_down(holder, now)
         elif settle.outcome is Outcome.ANSWERED:
             state.answering = state.answering.after(settle.seconds, now)
-            if lane.need is Need.RETRY and (pace := state.paces.get(lane.account)) and pace.round:
-                pace.round.retry_accepted = True
+            if lane.need is Need.RETRY and (pace := state.paces.get(lane.account)):
+                pace.retry_accepted_at = now
         self.breaker.settled(lane, holder.number, settle, state.grants, now)
         self.holders.forget_if_done(settle.grant, holder)
 

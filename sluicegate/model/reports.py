@@ -34,7 +34,7 @@ Reason = Literal[
 ]
 
 
-Origin = Literal["file", "*", "plan", "operator", "provider", "refusals"]
+Origin = Literal["file", "*", "plan", "operator", "provider", "refusals", "start"]
 Scope = Literal["provider", "account", "handler"]
 
 
@@ -54,6 +54,8 @@ class Source(BaseModel):
                 return f"set at run time{f' by {self.by}' if self.by else ''}{over}"
             case "provider":
                 return f"stated by the provider for handler {self.by}"
+            case "start":
+                return "a gentle start, until the provider states its limit"
             case "refusals":
                 return "found from the provider's refusals"
         return {"file": "from the file", "*": 'from "*"', "plan": "from its plan"}[self.origin]
@@ -177,6 +179,8 @@ class DeploymentStatus(BaseModel):
     tenants: list[TenantStatus]
     tenant_files_differ: bool = False
     """Live workers' files give tenants different terms. The strictest of each holds."""
+    waiting_for_worker: int = 0
+    """About how many tasks no worker has taken up yet. No provider's `waiting` counts a new one."""
 
 
 UsageKey = Literal["tenant", "provider", "account", "handler", "day"]

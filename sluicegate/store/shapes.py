@@ -7,9 +7,9 @@ Times are seconds since 1970 on the Temporal server's clock.
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import POOL, Entry, Grant, Settle
@@ -27,6 +27,10 @@ NOT_WAITING = "NotWaiting"
 """The type of the error with which a task refuses a `Change`."""
 
 
+_StoredJob = Annotated[JobRecord, Field(validation_alias=AliasChoices("job", "custody"))]
+"""The orders of ended tasks are still read, and formats 1 and 2 have the second name."""
+
+
 class Plan(BaseModel):
     """What a task needs from the configuration, fixed when it starts."""
 
@@ -35,8 +39,11 @@ class Plan(BaseModel):
     job_timeout: float
     idempotent: bool
     max_waiting: int | None
-    idempotent_for: float | None = DAY
-    """None if the handler sends again whether or not the provider knows the key."""
+    idempotent_for: float = DAY
+    pays_twice: bool = False
+    """After an unknown outcome that nothing can settle, one more job may be bought."""
+    reasks: int = 0
+    refunded: tuple[str, ...] = ()
     can_find: bool = False
     policy: bool = False
     usage: dict[str, Amount] = {}
@@ -65,7 +72,7 @@ class Plan(BaseModel):
 class CheckOrder(BaseModel):
     spec: TaskSpec | None
     created: datetime
-    vouched: bool
+    prechecked: bool
     """A client that knows the handler has checked the task already."""
     entry: Entry | None = None
     """To put in line if the task passes, which saves it a step of its own."""
@@ -120,7 +127,7 @@ class Change(BaseModel):
 
 
 class SubmitOrder(BaseModel):
-    custody: JobRecord
+    job: _StoredJob
     grant: Grant
     params: Any
     submit_timeout: float
@@ -129,6 +136,7 @@ class SubmitOrder(BaseModel):
     """The run that gave the order. A reset copies orders into another, which must not send."""
     send_by: float | None = None
     """For a resend, when the provider may forget its key."""
+    earlier_jobs: list[str] = []
     any_account: str = ""
     """For a pool's task: `POOL`, or the one account that may know its idempotency key."""
 
@@ -159,7 +167,7 @@ class TrackOrder(BaseModel):
 class HandOver(BaseModel):
     """Gives a job that outlives its task to a job workflow."""
 
-    custody: JobRecord
+    job: _StoredJob
     cancel: bool
     """Stop the job if possible. Not for a job whose result is still wanted."""
     replace: bool = False
@@ -190,6 +198,10 @@ class Carried(BaseModel):
     """The key may have a job already, so the task must stay where the key was sent."""
     denials: int = 0
     """How often look-ups have found no job, after which the task was sent again."""
+    paid_twice: bool = False
+    reasks: int = 0
+    server_errors: int = 0
+    """These three count what the handler allows only so often in one life."""
     earlier: JobRecord | None = None
     """A job to take back from its job workflow, instead of buying another."""
     buy_after: Literal["nothing", "failure", "anything"] = "nothing"

@@ -11,7 +11,7 @@ from temporalio.worker import Replayer
 
 from sluicegate.admission.ledger import Ledger
 from sluicegate.admission.messages import Ask, Entry, Lane, Outcome, Release, Settle, Ticket
-from sluicegate.admission.state import Holder
+from sluicegate.store.holders import read_holders
 from sluicegate.store.singletons import Exchanged
 from sluicegate.store.updates import send_update
 from sluicegate.testing import until
@@ -38,7 +38,7 @@ async def test_grants_that_fit_come_in_the_reply_and_again_when_asked_again(depl
     assert len(first) == 2
     assert again == {task: first[task] for task in first.keys() & {"a", "c"}}
     admission = client.deployment.admission("acme")
-    holders = await admission.query("grants", result_type=dict[str, Holder])
+    holders = await read_holders(client.deployment, "acme")
     assert holders.keys() == set(first.values())
     assert "sluicegate.notify" not in (await admission.fetch_history()).to_json()
 
@@ -90,12 +90,13 @@ async def test_an_update_is_sent_again_if_a_signal_spoils_the_end_of_its_run(
     client = await deploy(acme(provider))
     ending, signalled, set_layers = threading.Event(), threading.Event(), Ledger.set_layers
 
-    def end_the_run_slowly(ledger, layers):
-        set_layers(ledger, layers)
+    def end_the_run_slowly(ledger, layers, **how):
+        changed = set_layers(ledger, layers, **how)
         if not ending.is_set():
             workflow.instance().end_run()
             ending.set()
             signalled.wait(1.5)  # The SDK takes 2 s for a deadlock.
+        return changed
 
     async def spoil():
         await until(ending.is_set, interval=0.02)

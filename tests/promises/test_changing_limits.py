@@ -7,6 +7,7 @@ from sluicegate.testing import until
 from tests.tasks import (
     acme,
     all_succeed,
+    let_jobs_end,
     polled_again,
     settles,
     status_of,
@@ -105,10 +106,35 @@ async def test_bad_limits_change_nothing(deploy, provider):
         await client.limit_rate("acme", "0/s")
     with pytest.raises(BadInput, match=r"unknown account 'mian'.*'main'"):
         await client.limit_account("acme", "mian", 2)
-    with pytest.raises(BadInput, match="greater than or equal to 0"):
+    with pytest.raises(BadInput, match="from 0 up"):
         await client.limit_account("acme", "main", -1)
     with pytest.raises(BadInput, match=r"b\.qouta: unknown key"):
         await client.set_tenants({"a": {"quota": 1}, "b": {"qouta": 1}})
 
     assert await status_of(client) == before
     assert (await client.status()).tenants == []
+
+
+async def test_a_providers_concurrency_is_changed_in_jobs_and_in_other_units(deploy, make_provider):
+    provider = make_provider(job_seconds=None)
+    config = acme(provider, {"usage": {"pages": 7}}, concurrency=[9, "10 pages"])
+    client = await deploy(config)
+    tasks = await submit_each(client, range(5))
+    assert (
+        "runs 7 of 10 pages" in (await waits_for(client, tasks[1], "provider_concurrency")).message
+    )
+
+    change = await client.limit_concurrency("acme", "21 pages", by="ada")
+    status = await settles(client, running=3)
+    assert str(change) == "acme: concurrency 9, 10 pages → 21 pages, 9"
+    assert [(each.name, str(each.source)) for each in status.limits] == [
+        ("21 pages at once", "set at run time by ada, over 10 pages")
+    ]
+    await client.limit_concurrency("acme", 4, replace=True)
+    await until(lambda: len(provider.log.running) == 4)
+    await client.limit_concurrency("acme", None)
+    await settles(client, concurrency=9)
+
+    let_jobs_end(provider)
+    await all_succeed(tasks)
+    assert provider.log.peak_running() == 4
