@@ -31,7 +31,7 @@ from sluicegate.handlers.contract import (
 from sluicegate.handlers.credentials import mask
 from sluicegate.model.errors import BadInput, describe_invalid
 from sluicegate.model.logs import log, loggable
-from sluicegate.model.records import ErrorCode, Status
+from sluicegate.model.records import WITH_PARTIAL_RESULT, ErrorCode, Status
 from sluicegate.store.addresses import callback_url, make_token
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
 from sluicegate.store.deployment import Deployment
@@ -146,7 +146,7 @@ class Calls:
         if isinstance(answer, Failed):
             code = self.label(answer.code) or failure
             ending = Ending.because(Status.FAILED, code, self.text(answer.message))
-            if answer.partial_result is not None:
+            if code in WITH_PARTIAL_RESULT and answer.partial_result is not None:
                 kept = await self._with_result(call, answer.partial_result)
                 ending.result, ending.result_pages = kept.result, kept.result_pages
         else:

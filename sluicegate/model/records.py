@@ -76,6 +76,10 @@ class ErrorCode(StrEnum):
     POLL_ERROR = "poll_error"
 
 
+WITH_PARTIAL_RESULT = (ErrorCode.TRUNCATED, ErrorCode.INVALID_OUTPUT)
+"""A task that fails with one of these keeps the answer that was paid for."""
+
+
 class TaskError(BaseModel):
     code: str
     """An `ErrorCode`, unless the task's handler gave a code of its own."""

@@ -15,7 +15,15 @@ from temporalio.client import (
 
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import TaskNotFound
-from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSpec, TaskSummary
+from sluicegate.model.records import (
+    WITH_PARTIAL_RESULT,
+    ErrorCode,
+    Record,
+    Status,
+    TaskError,
+    TaskSpec,
+    TaskSummary,
+)
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
@@ -140,8 +148,8 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
 
 
 async def _read_result(deployment: Deployment, task: TaskSummary, run_id: str) -> Any:
-    truncated = task.error is not None and task.error.code == ErrorCode.TRUNCATED
-    if not (task.status is Status.SUCCEEDED or (truncated and task.status.final)):
+    partial = task.error is not None and task.error.code in WITH_PARTIAL_RESULT
+    if not (task.status is Status.SUCCEEDED or (partial and task.status.final)):
         return None
     if (stored := await read_outcome(deployment, deployment.task(task.id, run_id))) is None:
         return None
