@@ -21,6 +21,7 @@ from benchmarks.interfaces import interfaces
 from benchmarks.isolation import flood, hostile_requests
 from benchmarks.models import model_bill, model_limits
 from benchmarks.no_burst import no_burst
+from benchmarks.plans import plans
 from benchmarks.report import Row, note, table
 from benchmarks.running import running
 from benchmarks.systems import Setup
@@ -71,6 +72,7 @@ MORE: dict[str, Scenario] = {
     "imports": imports,
     "ceiling": ceiling.one_workflow,
     "core": ceiling.pure_core,
+    "plans": plans,
     "check": checking.check,
     "flood": flood,
     "hostile": hostile_requests,
