@@ -35,8 +35,8 @@ from sluicegate.model.errors import (
 )
 from sluicegate.model.files import KEY, files_in
 from sluicegate.model.limits import KINDS, Kind, Limit, Limits, parse_concurrency, parse_rate
-from sluicegate.model.params import MAX_BYTES, as_json, check_storable, plain, too_large
-from sluicegate.model.records import TaskSpec
+from sluicegate.model.params import MAX_BYTES, as_json, check_storable, too_large
+from sluicegate.model.records import TaskSpec, plain
 from sluicegate.model.units import LONGEST, format_duration, parse_duration
 from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import Call

@@ -6,12 +6,12 @@ import math
 import os
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import PydanticSerializationError, to_json
 
 from sluicegate.model.errors import InvalidInput
+from sluicegate.model.records import plain
 
 MAX_BYTES = 256 * 1024
 _MAX_DEPTH = 64
@@ -34,12 +34,6 @@ _Place = str | tuple["_Place", object, bool]
 def check_storable(value: object, path: str) -> None:
     """Raise `InvalidInput`, naming the field, for anything that is not plain, small data."""
     _measure(value, path, 0)
-
-
-def plain(value: Any) -> Any:
-    """Return a number or an array of NumPy or its like as Python's own, and all else as it is."""
-    is_array = hasattr(type(value), "tolist") and not isinstance(value, memoryview)
-    return value.tolist() if is_array else value
 
 
 def as_json(value: object) -> bytes:

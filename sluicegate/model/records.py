@@ -8,7 +8,6 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from sluicegate.model.errors import BadInput, InvalidInput, describe_invalid
 from sluicegate.model.markdown import code
-from sluicegate.model.params import plain
 from sluicegate.model.units import Duration
 from sluicegate.model.usage import Amount, GivenUsage
 
@@ -80,6 +79,12 @@ class TaskError(BaseModel):
     code: str
     """An `ErrorCode`, unless the task's handler gave a code of its own."""
     message: str
+
+
+def plain(value: Any) -> Any:
+    """Return a number or an array of NumPy or its like as Python's own, and all else as it is."""
+    is_array = hasattr(type(value), "tolist") and not isinstance(value, memoryview)
+    return value.tolist() if is_array else value
 
 
 class TaskSpec(BaseModel):
