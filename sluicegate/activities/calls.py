@@ -153,12 +153,16 @@ class Calls:
             ending = await self._with_result(call, answer.result)
         ending.job_id = self.label(answer.job_id)
         ending.provider_status = self.label(answer.provider_status)
+        warning = answer.warning
         if answer.usage is not None:
             try:
                 estimator = self.catalog.handlers[call.handler].estimator
                 ending.usage = estimator.used(answer.usage, call.estimate)
             except BadInput as error:  # A paid job must not be lost over it.
-                self.warn(call.task_id, "its estimate stands for its usage", self.text(error))
+                warning = f"its estimate stands for its usage: {error}"
+        if warning:
+            ending.warning = self.text(warning)
+            self.warn(call.task_id, "ended", ending.warning)
         return ending
 
     async def _with_result(self, call: Call, result: object) -> Ending:

@@ -25,7 +25,7 @@ from sluicegate.handlers.contract import (
     Submitted,
     Succeeded,
 )
-from sluicegate.handlers.credentials import mask, redact, unmask
+from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.estimates import Estimator
 from sluicegate.handlers.fetch import FileMissing, download
@@ -36,7 +36,6 @@ from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.handlers.tenants import TenantAccess
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
 from sluicegate.model.files import File, check_total, files_in, replace_files
-from sluicegate.model.logs import log
 from sluicegate.model.units import parse_duration
 from sluicegate.model.usage import Usage
 
@@ -176,14 +175,14 @@ class Configured(Handler[Any]):
                 f"submit created the job {answer.job_id!r}, but handler {self.key!r} has no poll; "
                 "give it one"
             )
-        return _storable(_logged(answer, ctx))
+        return _storable(answer)
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         try:
             answer = await self._keyed(lambda ctx: self._handler.poll(_shown(job, ctx), ctx), ctx)
         except Unusable as error:
             return Failed(str(error), error.code)
-        return _storable(_logged(answer, ctx))
+        return _storable(answer)
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
         return await self._keyed(lambda ctx: self._handler.find(params, ctx), ctx)
@@ -251,13 +250,6 @@ def _refuses_key(error: Exception | None) -> bool:
     if isinstance(error, FileMissing):
         return error.status == 401
     return isinstance(error, AccountRejected)
-
-
-def _logged(answer: T, ctx: Context) -> T:
-    if isinstance(answer, Succeeded | Failed) and answer.warning:
-        words = redact(answer.warning, ctx.api_key)
-        log.warning("task %s: %s", ctx.task_id, words, extra={"task_id": ctx.task_id})
-    return answer
 
 
 def _storable(answer: T) -> T | Failed:

@@ -51,6 +51,7 @@ class Ending(BaseModel):
     result_pages: list[str] = []
     usage: dict[str, Amount] | None = None
     """Set if the provider reported any, and then complete."""
+    warning: str | None = None
 
     @property
     def failed_for_good(self) -> bool:

@@ -187,11 +187,15 @@ def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
 
 def _changed(ledger: Ledger, changes: TenantChanges) -> dict[str, Layers]:
     """The new layers of the tenants that the changes name."""
-    changed = {}
+    changed, known = {}, dict[tuple[Layers, str], Layers]()
     for tenant, values in changes.tenants.items():
-        parsed, layers = TenantConfig.model_validate(values), ledger.plans.get(tenant)
-        fields: dict[str, Any] = {name: getattr(parsed, name) for name in values}
-        changed[tenant] = (layers._replace(plan=UNSET) if changes.replace else layers).changed(
-            changes.layer, fields, keep_budgets=changes.keep_budgets, by=changes.by
-        )
+        old = ledger.plans.get(tenant)
+        # Thousands of tenants share a few plans, and a workflow's step must be short.
+        if (key := (old, repr(values))) not in known:
+            parsed = TenantConfig.model_validate(values)
+            fields: dict[str, Any] = {name: getattr(parsed, name) for name in values}
+            known[key] = (old._replace(plan=UNSET) if changes.replace else old).changed(
+                changes.layer, fields, keep_budgets=changes.keep_budgets, by=changes.by
+            )
+        changed[tenant] = known[key]
     return changed

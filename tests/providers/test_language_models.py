@@ -94,3 +94,15 @@ async def test_a_limit_in_the_headers_holds_with_no_rate_in_the_file(deploy, pro
     provider.chat.set(stated="600/min")
     await all_succeed([last])
     assert provider.log.over_limit == []
+
+
+async def test_a_report_that_cannot_be_true_leaves_the_estimate_and_says_so(deploy, provider):
+    choice = {"message": {"content": '{"sentiment": "good"}'}, "finish_reason": "stop"}
+    usage = {"prompt_tokens": 0, "completion_tokens": 0}
+    provider.on_submit.inject(Fault.answer({"choices": [choice], "usage": usage}))
+    client = await deploy(labelling(provider))
+
+    record = await (await reviews(client, 1))[0].wait()
+
+    assert (record.status, record.usage["output_tokens"]) == (Status.SUCCEEDED, 4096)
+    assert "the estimate stands: it counts no input" in record.warning

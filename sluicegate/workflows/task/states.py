@@ -716,7 +716,7 @@ def _end(life: Life, job: Job, ending: Ending) -> State:
     """Publish first, so that a task whose job goes on is final before its tenant's slot is free."""
     task, mail = life.summary, life.place.mail
     task.status, task.error, task.ended_at = ending.status, ending.error, utc(life.inbox.now)
-    task.job_id, life.details.warning = task.job_id or ending.job_id, None
+    task.job_id, life.details.warning = task.job_id or ending.job_id, ending.warning
     task.provider_status = ending.provider_status or task.provider_status
     if task.job_id:
         life.details.note(task.job_id, task.submitted_at)
