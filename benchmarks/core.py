@@ -12,7 +12,7 @@ import uuid
 from dataclasses import dataclass
 from random import Random
 
-from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
+from sluicegate.admission.ledger import Ledger, LedgerState
 from sluicegate.admission.messages import (
     Ask,
     Discard,
@@ -28,6 +28,7 @@ from sluicegate.admission.messages import (
 from sluicegate.admission.pages import rewrite
 from sluicegate.admission.provider import Admission
 from sluicegate.admission.state import AdmissionState
+from sluicegate.admission.terms import TenantTerms
 
 GRANTS = 30_000
 """The most that are timed. With 5,000 tenants, two in three of them come from pages."""

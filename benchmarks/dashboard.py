@@ -20,9 +20,9 @@ from pydantic import TypeAdapter
 from benchmarks.core import Loop
 from sluicegate import Client
 from sluicegate.admission.explain import standing
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Configure, Entry, ProviderSettings
 from sluicegate.admission.status import provider_status
+from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.config import Config
 from sluicegate.model.limits import parse_budget, parse_concurrency, parse_rate
 from sluicegate.model.reports import DeploymentStatus, ProviderStatus, TenantStatus

@@ -203,7 +203,8 @@ class Attempt:
         if isinstance(answer, Succeeded | Failed):
             ending = await self._calls.ending(answer, ErrorCode.REJECTED, self._call)
             self.misconfigured = isinstance(answer, Failed) and answer.misconfigured
-            return SubmitReport(settle=settle, ending=ending)
+            unbilled = isinstance(answer, Failed) and answer.usage is None and not answer.job_id
+            return SubmitReport(settle=replace(settle, rejected=unbilled), ending=ending)
         if not isinstance(answer, Submitted):
             raise TypeError("submit must return Submitted, Succeeded or Failed")
         return SubmitReport(settle=settle, tracking=self._calls.tracking(answer, self._call, ctx))

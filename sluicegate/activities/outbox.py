@@ -62,6 +62,7 @@ class _Heard:
     slack: Slack = field(default_factory=Slack)
     slack_until: float = 0
     long_line: bool = False
+    awaits_polls: bool = False
     failures: int = 0
     signals_until: float = 0
 
@@ -102,6 +103,7 @@ class Outbox:
     ) -> None:
         """Tell admission of a symptom. Most jobs are simply shown, and a few of those will do."""
         key, now = (call.provider, call.handler, call.account), time.monotonic()
+        routine = routine and not self._heard[call.provider].awaits_polls
         if routine and now < self._routine_at.get(key, -math.inf) + _ROUTINE_INTERVAL:
             return
         self._routine_at[key] = now if routine else -math.inf
@@ -205,6 +207,7 @@ class Outbox:
         """Each reply also tells the server's time, and whether admission has slack."""
         self._clock.stamped(reply.now, asked_at)
         heard = self._heard[provider]
+        heard.awaits_polls = reply.awaits_polls
         heard.slack, heard.slack_until = reply.slack, asked_at + _SLACK_HOLDS
         return reply
 

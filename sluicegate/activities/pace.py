@@ -69,7 +69,7 @@ async def sleep_until(due: float) -> None:
         await asyncio.sleep(wait)
 
 
-class Pace:
+class PollPace:
     def __init__(self) -> None:
         self.gap = 0.0
         self._at_once = asyncio.Semaphore(_POLLS_AT_ONCE)

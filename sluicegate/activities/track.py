@@ -15,7 +15,7 @@ from sluicegate.activities.calls import Calls, unless_stopped
 from sluicegate.activities.checkpoints import is_unwanted, retry_in
 from sluicegate.activities.heartbeats import Heartbeats
 from sluicegate.activities.outbox import Outbox
-from sluicegate.activities.pace import Pace, sleep_until
+from sluicegate.activities.pace import PollPace, sleep_until
 from sluicegate.activities.poll import Poll
 from sluicegate.activities.schedule import heartbeat_timeout
 from sluicegate.admission.messages import Message, Release, Symptom
@@ -47,7 +47,7 @@ class Tracker:
     def __init__(self, calls: Calls, outbox: Outbox) -> None:
         self._calls = calls
         self._outbox = outbox
-        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._paces: defaultdict[str, PollPace] = defaultdict(PollPace)
         self._remind_at: dict[tuple[str, str | None], float] = {}
         self.http = http_client(timeout=30, limits=httpx.Limits(max_connections=None))
 

@@ -5,7 +5,7 @@ handler. Once those of another fail too, with no success between, it stops all t
 or the handler. A task that has failed before is a suspect, and its failures stop only suspects.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -26,7 +26,7 @@ _HEAD_START = 0.5
 """Fresh tasks probe first, so that tasks which can never be sent do not keep a stop in force."""
 _IDLE = 60.0
 """After this long with no job and no accepted submit, our own load cannot explain a throttle."""
-_SUSPECTS = (Need.RETRY, Need.RESEND)
+_SUSPECTS = (Need.SUSPECT, Need.RESEND)
 
 
 class Cause(StrEnum):
@@ -39,7 +39,7 @@ class Cause(StrEnum):
     JOBS_MISSING = "jobs_missing"
 
 
-class Policy(NamedTuple):
+class StopRule(NamedTuple):
     failures: int
     """How many in a row bring a stop into force."""
     first_wait: float
@@ -50,18 +50,19 @@ class Policy(NamedTuple):
     """Who may go after a wait: everyone, one task until it has an outcome, or one task per wait."""
     of_key: Scope | None = None
     """Set if it is about a key. This is its scope for tasks that have no account."""
-    ended_by_poll: bool = False
-    """A provider may go on accepting jobs that can never be read, so a submit proves nothing."""
 
 
-POLICIES = {
-    Cause.THROTTLED: Policy(1, 1, 60, 1.1, "all", of_key="provider"),
-    Cause.KEY_REFUSED: Policy(1, 1, 60, 1.1, "probe", of_key="handler"),
-    Cause.DOWN: Policy(TRIP_AFTER, 1, 60, 2, "probe"),
-    Cause.NOT_SENT: Policy(TRIP_AFTER, 0.25, 2, 2, "trickle"),
-    Cause.POLLS_REFUSED: Policy(1, 5, 60, 2, "trickle", of_key="handler", ended_by_poll=True),
-    Cause.JOBS_MISSING: Policy(TRIP_AFTER, 300, 3600, 2, "trickle", ended_by_poll=True),
+RULES = {
+    Cause.THROTTLED: StopRule(1, 1, 60, 1.1, "all", of_key="provider"),
+    Cause.KEY_REFUSED: StopRule(1, 1, 60, 1.1, "probe", of_key="handler"),
+    Cause.DOWN: StopRule(TRIP_AFTER, 1, 60, 2, "probe"),
+    Cause.NOT_SENT: StopRule(TRIP_AFTER, 0.25, 2, 2, "trickle"),
+    Cause.POLLS_REFUSED: StopRule(1, 5, 60, 2, "trickle", of_key="handler"),
+    Cause.JOBS_MISSING: StopRule(TRIP_AFTER, 300, 3600, 2, "trickle"),
 }
+_BY_POLL = (Cause.POLLS_REFUSED, Cause.JOBS_MISSING)
+"""Only a poll ends these, since a provider may go on accepting jobs that can never be read."""
+_BY_SUBMIT = tuple(cause for cause in Cause if cause not in _BY_POLL)
 _CAUSES = {
     Outcome.THROTTLED: Cause.THROTTLED,
     Outcome.ACCOUNT_REJECTED: Cause.KEY_REFUSED,
@@ -100,34 +101,41 @@ class Stop:
     passed: int = 0
     """How many other tasks of its scope have succeeded since, so that the scope is not at fault."""
     passed_at: float = 0
+    blamed: int = 0
+    """How many suspects have been told that a further refusal is their own fault."""
     failed_at: float = 0
+    asked_until: float = 0
+    """The end of the provider's Retry-After, which nothing shortens."""
 
     @property
-    def policy(self) -> Policy:
-        return POLICIES[self.reach.cause]
+    def rule(self) -> StopRule:
+        return RULES[self.reach.cause]
 
     @property
     def in_force(self) -> bool:
         cause, _, _, only, suspects = self.reach
-        if suspects and self.passed and self.policy.then == "probe":
-            return False  # They may all show now whether they are at fault.
-        return len(self.failures) >= POLICIES[cause].failures and bool(only or self.failed[1:])
+        if suspects and self.passed > self.blamed and self.rule.then == "probe":
+            return False  # Others succeed, so these may show whether they are at fault.
+        return len(self.failures) >= RULES[cause].failures and bool(only or self.failed[1:])
 
     @property
     def needs_success(self) -> bool:
         """Whether time alone will not end it."""
-        return self.policy.then != "all"
+        return self.rule.then != "all"
 
     def opens(self, need: Need) -> float:
-        behind = need in _SUSPECTS and not self.reach.suspects and self.policy.then == "probe"
+        behind = need in _SUSPECTS and not self.reach.suspects and self.rule.then == "probe"
         return self.until + (_HEAD_START if behind else 0)
 
     def blocks(self, need: Need, now: float) -> bool:
         return self.in_force and (self.probe is not None or now < self.opens(need))
 
+    def shorten(self, until: float) -> None:
+        self.until = max(min(self.until, until), self.asked_until)
+
     def lengthen(self, longest: float) -> float:
-        growth = 2 if self.reach.suspects else self.policy.growth
-        self.wait = min(max(growth * self.wait, self.policy.first_wait), longest)
+        growth = 2 if self.reach.suspects else self.rule.growth
+        self.wait = min(max(growth * self.wait, self.rule.first_wait), longest)
         return self.wait
 
 
@@ -154,39 +162,38 @@ class Breaker:
         return any(stop.in_force and grant <= stop.last_grant for stop in self._covering(lane))
 
     def next_opening(self, after: float) -> float | None:
-        times = (s.opens(need) for s in self.stops.values() for need in (Need.SUBMIT, Need.RETRY))
+        times = (s.opens(need) for s in self.stops.values() for need in (Need.SUBMIT, Need.SUSPECT))
         return min((time for time in times if time > after), default=None)
 
     def is_probe(self, lane: Lane, grant: int) -> bool:
         return any(stop.probe == grant for stop in self._covering(lane))
 
-    def blamed_for(self, lane: Lane, *, loaded: bool) -> list[Outcome]:
-        """The refusals that would be a suspect's own fault, since other tasks do not meet them.
+    def blame(self, lane: Lane, *, loaded: bool) -> list[Outcome]:
+        """For a grant, the refusals that would be its task's own fault, since others are accepted.
 
-        `loaded` says that jobs are running, or that a limit is known to be near.
+        Each accepted task is evidence against one suspect, so a key that lets a last call through
+        cannot fail a backlog. `loaded` says that jobs are running, or that a limit has been met.
         """
-        blamed = []
+        outcomes = []
         for stop in self._covering(lane):
             cause, _, _, only, suspects = stop.reach
             idle = not loaded and stop.failed_at >= stop.passed_at + _IDLE
-            if only and suspects and cause is Cause.KEY_REFUSED and stop.passed:
-                blamed.append(Outcome.ACCOUNT_REJECTED)
-            if (
-                only
-                and suspects
-                and cause is Cause.THROTTLED
-                and stop.passed >= TRIP_AFTER
-                and idle
-            ):
-                blamed.append(Outcome.THROTTLED)
-        return blamed
+            if not (only and suspects and stop.passed > stop.blamed):
+                continue
+            if cause is Cause.KEY_REFUSED:
+                outcomes.append(Outcome.ACCOUNT_REJECTED)
+                stop.blamed += 1
+            elif cause is Cause.THROTTLED and stop.passed >= TRIP_AFTER and idle:
+                outcomes.append(Outcome.THROTTLED)
+                stop.blamed += 1
+        return outcomes
 
     def granted(self, lane: Lane, grant: int, now: float) -> None:
         for stop in self._covering(lane):
-            if stop.in_force and stop.policy.then == "probe":
+            if stop.in_force and stop.rule.then == "probe":
                 stop.probe = grant
-            elif stop.in_force and stop.policy.then == "trickle":
-                stop.until = now + stop.lengthen(stop.policy.longest_wait)
+            elif stop.in_force and stop.rule.then == "trickle":
+                stop.until = now + stop.lengthen(stop.rule.longest_wait)
 
     def settled(self, lane: Lane, grant: int, settle: Settle, last_grant: int, now: float) -> None:
         for stop in self._covering(lane):
@@ -194,25 +201,30 @@ class Breaker:
                 stop.probe, self.eased = None, True
         if settle.outcome is Outcome.ANSWERED:
             sent = 0 if settle.at is None else settle.at - settle.seconds
-            self._succeeded(lane, grant, sent, now, by_poll=False)
+            disproved = (Cause.DOWN, Cause.NOT_SENT) if settle.rejected else _BY_SUBMIT
+            self._succeeded(disproved, lane, grant, sent, now)
         elif cause := _CAUSES.get(settle.outcome):
             self._failed(cause, lane, grant, settle, last_grant, now)
 
     def observed(self, seen: Observed, now: float) -> None:
         lane, reason = Lane(seen.tenant, seen.account, seen.handler), seen.reason
         if seen.symptom is Symptom.SHOWN:
-            self._succeeded(lane, 0, now, now, by_poll=True)
+            self._succeeded(_BY_POLL, lane, 0, now, now)
         elif seen.symptom is Symptom.KEY_REFUSED:
             self._failed(Cause.POLLS_REFUSED, lane, 0, Settle(seen.grant, reason=reason), -1, now)
         elif seen.symptom is Symptom.NEVER_SHOWN:
             reason = f"its configuration is probably wrong: {reason}"
             self._failed(Cause.JOBS_MISSING, lane, 0, Settle(seen.grant, reason=reason), -1, now)
 
+    @property
+    def awaits_polls(self) -> bool:
+        return any(reach.cause in _BY_POLL for reach in self.stops)
+
     def probe_now(self, now: float) -> None:
         """A worker has started, perhaps with the key or the configuration fixed."""
         for stop in self.stops.values():
-            if stop.policy.ended_by_poll:
-                stop.until = min(stop.until, now)
+            if stop.reach.cause in _BY_POLL:
+                stop.shorten(now)
 
     def forget_old(self, now: float) -> None:
         for reach, stop in list(self.stops.items()):
@@ -221,17 +233,20 @@ class Breaker:
                 del self.stops[reach]
                 self.eased = True
 
-    def _succeeded(self, lane: Lane, grant: int, sent: float, now: float, *, by_poll: bool) -> None:
+    def _succeeded(
+        self, causes: Iterable[Cause], lane: Lane, grant: int, sent: float, now: float
+    ) -> None:
+        """Take in a request that has met none of these causes."""
         own = {stop.reach for stop in self._covering(lane)}
-        scopes = {_wide(cause, lane)[:3] for cause in Cause} if self.stops else set()
+        scopes = {_wide(cause, lane)[:3] for cause in causes} if self.stops else set()
         for reach, stop in list(self.stops.items()):
-            if reach[:3] not in scopes or stop.policy.ended_by_poll != by_poll:
+            if reach[:3] not in scopes:
                 continue
             if reach in own and (grant > stop.last_grant or not stop.in_force):
                 del self.stops[reach]
             elif sent >= stop.since:
-                if reach not in own and not stop.passed and stop.policy.then == "probe":
-                    stop.until = min(stop.until, now)  # The whole scope may just have recovered.
+                if reach not in own and not stop.passed and stop.rule.then == "probe":
+                    stop.shorten(now)  # The whole scope may just have recovered.
                 stop.passed, stop.passed_at = stop.passed + 1, now
             self.eased = True
 
@@ -240,23 +255,24 @@ class Breaker:
     ) -> None:
         suspect = lane.need in _SUSPECTS or cause is Cause.NOT_SENT
         stopped = (s for s in self._covering(lane) if s.in_force and s.reach.cause is cause)
-        if cause is Cause.DOWN and suspect and not any(stopped):
-            return  # A task that can never be sent says nothing about the provider.
+        if cause is Cause.DOWN and lane.need is Need.RESEND and not any(stopped):
+            return  # Its first failure has counted, and the rest may be its own.
         wide, own = _wide(cause, lane)._replace(suspects=suspect), (lane.tenant, lane.handler)
         narrow = self._stop(wide._replace(only=own), settle, now)
         for stop in (narrow,) if narrow.passed else (narrow, self._stop(wide, settle, now)):
             if own not in stop.failed and len(stop.failed) < 2:
                 stop.failed.append(own)
             _extend(stop, grant, settle, now)
-            if stop.policy.then != "trickle":
+            if stop.rule.then != "trickle":
                 stop.last_grant = last_grant
         if not suspect and cause in (Cause.THROTTLED, Cause.KEY_REFUSED):
             # The task is a suspect from now on. Suspects keep their places, and so wait no longer.
             suspects = self._stop(narrow.reach._replace(suspects=True), settle, now)
             if cause is Cause.THROTTLED and suspects.until > narrow.until:
-                suspects.wait, suspects.until, self.eased = 0, narrow.until, True
+                suspects.shorten(narrow.until)
+                suspects.wait, self.eased = 0, True
             if len(narrow.failures) >= TRIP_AFTER:
-                suspects.passed, suspects.since = 0, now
+                suspects.passed, suspects.blamed, suspects.since = 0, 0, now
         while len(self.stops) > MOST_STOPS:
             del self.stops[min(self.stops.values(), key=_importance).reach]
             self.eased = True
@@ -280,7 +296,7 @@ def clipped(reason: str) -> str:
 
 
 def _wide(cause: Cause, lane: Lane) -> Reach:
-    of_key = POLICIES[cause].of_key
+    of_key = RULES[cause].of_key
     if of_key and lane.account:
         return Reach(cause, "account", lane.account, None, False)
     if of_key == "provider":
@@ -293,8 +309,9 @@ def _extend(stop: Stop, grant: int, settle: Settle, now: float) -> None:
     stop.reason, stop.failed_at = clipped(settle.reason), now
     if settle.grant not in stop.failures and len(stop.failures) < TRIP_AFTER:
         stop.failures.append(settle.grant)
-    wait, longest = min(settle.retry_after or 0, _LONGEST_RETRY_AFTER), stop.policy.longest_wait
-    if stop.policy.then == "trickle":
+    wait, longest = min(settle.retry_after or 0, _LONGEST_RETRY_AFTER), stop.rule.longest_wait
+    stop.asked_until = max(stop.asked_until, now + wait)
+    if stop.rule.then == "trickle":
         is_new = not stop.wait
     else:
         is_new = grant > stop.last_grant or not stop.wait

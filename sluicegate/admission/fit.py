@@ -75,7 +75,7 @@ class Fit:
             yield Obstacle("provider_paused", paused.until or math.inf, closed=True)
         if holders.attempts >= _SPARE_UNANSWERED and holders.attempts >= self.most_unanswered(now):
             yield Obstacle("unanswered_submits")
-        if rules := self.limits.alike(""):
+        if rules := self.limits.per_call(""):
             yield from self.under(rules, need, "", now)
         if (rules or self.state.paces[""].found) and (gap := self.gap_after("", now)):
             yield gap
@@ -86,7 +86,7 @@ class Fit:
             return None
         if self.breaker.stops and (stop := self.breaker.blocking(lane, now, wide_only=True)):
             return _stopped(stop, lane.need)
-        if lane.account and (rules := self.limits.alike(lane.account)):
+        if lane.account and (rules := self.limits.per_call(lane.account)):
             return next((o for o in self.under(rules, lane.need, "", now) if o.until), None)
         return None
 
@@ -114,7 +114,7 @@ class Fit:
         if lane.need is Need.TRACK:
             return now, []
         many = decode(cost)[TASKS] != 1
-        rules = (self.limits.on if many else self.limits.beyond_alike)(account, lane.handler)
+        rules = (self.limits.on if many else self.limits.by_cost)(account, lane.handler)
         found = list(
             self.under((r for r in rules if r.limit.kind != "budget"), lane.need, cost, now)
         )
@@ -135,7 +135,7 @@ class Fit:
         return not (
             self.breaker.stops
             or len(self.state.paces) > 1
-            or self.limits.beyond_alike(lane.account, lane.handler)
+            or self.limits.by_cost(lane.account, lane.handler)
             or decode(entry.ticket.cost)[TASKS] != 1
             or (lane.tenant and clear_of_edge(start) != start)
         )

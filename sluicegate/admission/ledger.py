@@ -12,8 +12,14 @@ from sluicegate.admission.packing import Packer
 from sluicegate.admission.plans import Groups, Plans
 from sluicegate.admission.spending import Calendar, Recounted, key_of
 from sluicegate.admission.tenant_budgets import TenantBudgets
-from sluicegate.admission.terms import NO_LAYERS, UNSET, Layers, rules_of, strictest_terms
-from sluicegate.admission.terms import TenantTerms as TenantTerms
+from sluicegate.admission.terms import (
+    NO_LAYERS,
+    UNSET,
+    Layers,
+    TenantTerms,
+    rules_of,
+    strictest_terms,
+)
 from sluicegate.model.periods import quarter_of
 from sluicegate.model.reports import TenantStatus
 

@@ -96,7 +96,7 @@ class InForce:
         self.file = strictest(self.state.files.values())
         self._own: dict[str, list[Rule]] = {}
         self._on: dict[tuple[str, str], tuple[list[Rule], list[Rule]]] = {}
-        self._alike: dict[str, list[Rule]] = {}
+        self._per_call: dict[str, list[Rule]] = {}
 
     def of(self, owner: str, kind: Kind | None = None) -> list[Rule]:
         """One owner's limits."""
@@ -114,21 +114,21 @@ class InForce:
         return tuple(rule.limit for rule in self.of(owner, kind))
 
     def slots(self, owner: str) -> int | None:
-        return slots_in(rule.limit for rule in self.alike(owner))
+        return slots_in(rule.limit for rule in self.per_call(owner))
 
-    def alike(self, owner: str) -> list[Rule]:
+    def per_call(self, owner: str) -> list[Rule]:
         """The limits that hold up all single calls alike: slots, and a provider's request rate."""
-        if (rules := self._alike.get(owner)) is None:
+        if (rules := self._per_call.get(owner)) is None:
             kinds = ("concurrency",) if owner else ("concurrency", "rate")
             tasks = (rule for rule in self.of(owner) if rule.limit.unit == TASKS)
-            rules = self._alike[owner] = [rule for rule in tasks if rule.limit.kind in kinds]
+            rules = self._per_call[owner] = [rule for rule in tasks if rule.limit.kind in kinds]
         return rules
 
     def on(self, account: str, handler: str) -> list[Rule]:
         """All the limits that a task of this account, or of none, has to fit."""
         return self._split(account, handler)[0]
 
-    def beyond_alike(self, account: str, handler: str) -> list[Rule]:
+    def by_cost(self, account: str, handler: str) -> list[Rule]:
         return self._split(account, handler)[1]
 
     def choices(self, account: str) -> tuple[str, ...]:
@@ -146,14 +146,14 @@ class InForce:
 
     def may_have_budget(self, lane: Lane) -> bool:
         """Whether a budget may count a lane's tasks. Only the ledger knows those of tenants."""
-        rules = (self.beyond_alike(each, lane.handler) for each in self.choices(lane.account))
+        rules = (self.by_cost(each, lane.handler) for each in self.choices(lane.account))
         return bool(lane.tenant) or any(r.limit.kind == "budget" for each in rules for r in each)
 
     def _split(self, account: str, handler: str) -> tuple[list[Rule], list[Rule]]:
         if (both := self._on.get((account, handler))) is None:
             owners = dict.fromkeys(("", account, stated_for(account, handler)))
             rules = [rule for owner in owners for rule in self.of(owner)]
-            others = [rule for rule in rules if rule not in self.alike(rule.account)]
+            others = [rule for rule in rules if rule not in self.per_call(rule.account)]
             both = self._on[account, handler] = rules, others
         return both
 

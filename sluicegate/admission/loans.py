@@ -58,9 +58,6 @@ class Loans:
     def is_full(self, tenant: str) -> bool:
         return tenant in self.full and tenant not in self.state.credit
 
-    def blocks(self, tenant: str) -> bool:
-        return self.silent or self.is_full(tenant)
-
     def has_its_share(self, tenant: str) -> bool:
         """Whether the tenant's jobs here, with those that outlived their tasks, fill its quota."""
         quota = self.state.quotas.get(tenant)

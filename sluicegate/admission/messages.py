@@ -31,15 +31,15 @@ class Need(StrEnum):
 
     SUBMIT = "submit"
     """A rate token and slots."""
-    RETRY = "retry"
-    """A rate token and slots, for a task that may itself be why its submits have failed."""
+    SUSPECT = "retry"
+    """The same, for a task that may itself be why its submits have failed."""
     RESEND = "resend"
     """A rate token alone: the task kept its slots through an unknown outcome."""
     TRACK = "track"
     """Slots alone, for a job that exists already. Only the tenant's quota can make it wait."""
 
 
-NEW_JOB = (Need.SUBMIT, Need.RETRY)
+NEW_JOB = (Need.SUBMIT, Need.SUSPECT)
 
 
 class Lane(NamedTuple):
@@ -167,6 +167,8 @@ class Settle:
     reason: str = ""
     harmless: bool = False
     """This failure cost no task, so the next try may come soon."""
+    rejected: bool = False
+    """The answer was that the request is at fault, which shows nothing about the key."""
     stated: tuple[Reading, ...] = ()
     kind: Literal["settle"] = "settle"
 

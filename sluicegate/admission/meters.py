@@ -173,7 +173,9 @@ class Meters:
     def tidy(self, now: float) -> None:
         state = self._state
         state.spending.forget_before(quarter_of(now))
-        state.sends.compact(max((r.limit.seconds for r in self._limits.alike("")), default=0), now)
+        state.sends.compact(
+            max((r.limit.seconds for r in self._limits.per_call("")), default=0), now
+        )
         most = 4 + _SENDS_KEPT // (len(state.windows) or 1)
         for key, recent in list(state.windows.items()):
             if recent.until < now:
@@ -189,7 +191,7 @@ class Meters:
     def _windows(self, account: str, handler: str) -> dict[str, tuple[str, float]]:
         """By the key of each log that counts such a task, its unit and its longest window."""
         logs: dict[str, tuple[str, float]] = {}
-        for rule in self._limits.beyond_alike(account, handler):
+        for rule in self._limits.by_cost(account, handler):
             if (limit := rule.limit).kind == "rate":
                 key = key_of(rule.owner, limit.unit)
                 logs[key] = max(logs.get(key, ("", 0)), (limit.unit, limit.seconds))

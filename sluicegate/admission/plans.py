@@ -62,7 +62,11 @@ class Plans:
         new = {layers for layers in changes.values() if only or not self._uses[layers]}
         size = sum(map(_size_of_terms, new)) + sum(_least_size(*each) for each in changes.items())
         if only:
-            return size <= MOST_BYTES
+            kept = ((name, self._layers[name]._replace(plan=UNSET)) for name in self.names)
+            return (
+                size + sum(_least_size(*each) for each in kept if each[0] not in changes)
+                <= MOST_BYTES
+            )
         size -= sum(_least_size(tenant, self.get(tenant)) for tenant in changes)
         return size <= 0 or self._least_size + size <= MOST_BYTES
 

@@ -92,6 +92,7 @@ class Admission:
         state.journal.gathering.epoch = state.epoch
 
     def dump(self) -> AdmissionState:
+        self._file_and_discard()
         self.state.backlog = self.backlog.dump()
         self.state.turns = self._queue.dump()
         self.state.full = [lane.tenant in self.loans.full for lane in self.backlog.queues]
@@ -283,7 +284,8 @@ class Admission:
             self._is_dated(holder)
             and quarter_of(clear_of_edge(min(start, now + 2 * LOOKAHEAD))) != holder.quarter
         )
-        if too_late or now + _LONGEST_WAIT_FOR_TOKEN < start < math.inf:
+        never = any(each.closed for each in rates)  # A rate has been lowered below its cost.
+        if never or too_late or now + _LONGEST_WAIT_FOR_TOKEN < start < math.inf:
             holder.withdrawn = holder.withdrawn or holder.lent_token
             return None
         if start > now + 2 * LOOKAHEAD:
@@ -333,8 +335,7 @@ class Admission:
             self._borrow(now)
 
         self.backlog.plan()
-        for page in self.holders.room.plan():
-            self._notify(Discard(page))
+        self._file_and_discard()
         self._review_paces(now)
         state.journal.write_if_due(now)
         times = [state.journal.due_at]
@@ -343,6 +344,10 @@ class Admission:
             times += picker.wake_at, paused.until if paused else None, breaker.next_opening(now)
             times.append(self._parking.next_opening)
         self.wake_at = min((t for t in times if t and t < math.inf), default=None)
+
+    def _file_and_discard(self) -> None:
+        for page in self.holders.room.plan():
+            self._notify(Discard(page))
 
     def _review_paces(self, now: float) -> None:
         for owner, pace in list(self.state.paces.items()):
@@ -493,7 +498,7 @@ class Admission:
             probe = self.breaker.is_probe(lane, holder.number)
             busy = self.meters.running(lane.account) > self.holders.attempts
             limited = self.state.paces.get(lane.account, Pace()).has_met_limit(start)
-            blamed = self.breaker.blamed_for(lane, loaded=busy or limited)
+            blamed = self.breaker.blame(lane, loaded=busy or limited)
         owners = owners_of(lane.account, lane.handler)
         gaps = {owner: gap for owner in owners if (gap := self.fit.even_gap(owner, start))}
         self._notify(
@@ -519,7 +524,11 @@ class Admission:
             self._slow_down(holder, now)
         elif settle.outcome is Outcome.ANSWERED:
             state.answering = state.answering.after(settle.seconds, now)
-            if lane.need is Need.RETRY and (pace := state.paces.get(lane.account)):
+            if (
+                lane.need is Need.SUSPECT
+                and not settle.rejected
+                and (pace := state.paces.get(lane.account))
+            ):
                 pace.retry_accepted_at = now
         self.breaker.settled(lane, holder.number, settle, state.grants, now)
         self.holders.forget_if_done(settle.grant, holder)

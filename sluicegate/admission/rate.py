@@ -55,12 +55,11 @@ class Sends:
         return [later - earlier for earlier, later in pairwise(totals)]
 
     def take_back(self, at: float, amount: Decimal) -> None:
-        """Lessen what arrived at this time. A merge may have moved that to a later entry."""
-        if (first := bisect_left(self.times, at)) == len(self.times):
-            return
+        """Lessen what arrived at this time, unless that has been merged or forgotten."""
+        first = bisect_left(self.times, at)
         least = self._total(first)
-        back = min(amount, self._total(bisect_right(self.times, self.times[first])) - least)
-        self.totals[first:] = [max(least, total - back) for total in self.totals[first:]]
+        if back := min(amount, self._total(bisect_right(self.times, at)) - least):
+            self.totals[first:] = [max(least, total - back) for total in self.totals[first:]]
 
     def earliest(self, rate: Limit, out: int | Decimal, amount: int | Decimal = 1) -> float:
         """When `amount` is free, with `out` unreported. Infinity if a report must come first."""

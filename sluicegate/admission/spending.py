@@ -70,7 +70,7 @@ class Calendar(NamedTuple):
         return [(period_of(span, self.timezone, quarter), unit) for span, unit in self.counts]
 
 
-class Change(NamedTuple):
+class LateSpend(NamedTuple):
     """Something that was spent during a recount, which the journals may or may not have shown."""
 
     name: str
@@ -113,7 +113,7 @@ class Recounted:
     number: int
     periods: dict[str, Counts] = field(default_factory=dict)
     cuts: dict[str, int] = field(default_factory=dict)
-    """For each epoch, the number of the last `Change` that the counts include."""
+    """For each epoch, the number of the last `LateSpend` that the counts include."""
     whole_since: float = 0
     """A journal lacks what was spent before this."""
 
@@ -134,7 +134,7 @@ class Spending:
     recount: Recount | None = None
     """The one that is under way."""
     recounts: int = 0
-    changes: list[Change] = field(default_factory=list)
+    changes: list[LateSpend] = field(default_factory=list)
     """Since that recount began."""
     noted: int = 0
 
@@ -192,7 +192,7 @@ class Spending:
     def note(self, name: str, quarter: int, cost: Cost, epoch: str, number: int) -> None:
         """Remember a change until the recount says whether it has seen it."""
         if self.recount and self.recount.calendar(name).counts:
-            self.changes.append(Change(name, quarter, dict(cost), epoch, number))
+            self.changes.append(LateSpend(name, quarter, dict(cost), epoch, number))
             self.noted += 1
 
     def recounted(self, result: Recounted) -> bool:

@@ -114,7 +114,7 @@ def shown_stops(admission: Admission, now: float) -> list[StopStatus]:
 
 
 def _source_of_slots(admission: Admission, owner: str) -> Source | None:
-    rules = admission.limits.alike(owner)
+    rules = admission.limits.per_call(owner)
     return next((rule.source for rule in rules if rule.limit.kind == "concurrency"), None)
 
 
@@ -124,7 +124,7 @@ def _other_limits(admission: Admission, account: str, now: float) -> list[LimitU
     stated = (owner for owner in limits.state.stated if owner.partition("\t")[0] == account)
     rules: list[Rule | None] = [rule for each in (account, *stated) for rule in limits.of(each)]
     rules.append(admission.fit.found_rate(account, now))
-    alike = limits.alike(account)
+    alike = limits.per_call(account)
     return [admission.meters.use(rule, now) for rule in rules if rule and rule not in alike]
 
 

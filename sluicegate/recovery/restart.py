@@ -43,7 +43,7 @@ from sluicegate.store.queries import OPEN, SENT, has_name, runs_on, with_name
 from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
-from sluicegate.workflows.singleton import LEDGER_SUMMARY, SUMMARY_MEMO, admission_summary
+from sluicegate.workflows.singleton import LEDGER_SUMMARY, PURPOSE_MEMO, admission_summary
 
 _TASK_TIMEOUT = timedelta(seconds=20)
 """A replay that takes longer starts over, but a worker that dies in mid-task stalls us as long."""
@@ -228,7 +228,7 @@ async def start_singleton(deployment: Deployment, id: str, state: bytes) -> bool
             task_queue=names.admission_queue,
             task_timeout=_TASK_TIMEOUT,
             static_summary=summary,
-            memo={SUMMARY_MEMO: summary},
+            memo={PURPOSE_MEMO: summary},
         )
         return True
     return False

@@ -15,6 +15,8 @@ FILES_MEMO = "sluicegate.files"
 class AdmissionReply(BaseModel):
     now: float
     slack: Slack = Slack()
+    awaits_polls: bool = False
+    """A stop lasts until a poll shows a job, so each tenant's successes are news."""
 
 
 class Renewed(AdmissionReply):

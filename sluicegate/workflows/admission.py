@@ -142,6 +142,7 @@ class AdmissionWorkflow:
         return Exchanged(
             now=workflow.time(),
             slack=self._admission.slack(workflow.time()),
+            awaits_polls=self._admission.breaker.awaits_polls,
             grants=list(reply.grants.values()),
             to_pass_on=reply.to_pass_on,
             waiting=self._admission.backlog.total,
@@ -158,7 +159,8 @@ class AdmissionWorkflow:
         self._boundary.note_command()
         terms = {grant: self._admission.renew(grant, now) for grant in grants}
         later = [grant for grant in grants if self._admission.waits_for_token(grant, now)]
-        return Renewed(now=now, slack=self._admission.slack(now), terms=terms, later=later)
+        slack, awaits_polls = self._admission.slack(now), self._admission.breaker.awaits_polls
+        return Renewed(now=now, slack=slack, awaits_polls=awaits_polls, terms=terms, later=later)
 
     @renew.validator
     def _check_renewal(self, grants: list[str]) -> None:

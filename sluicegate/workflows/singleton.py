@@ -17,7 +17,7 @@ from sluicegate.store.updates import RUN_ENDED
 from sluicegate.workflows.common import UNTIL_DONE
 from sluicegate.workflows.copier import Copier
 
-SUMMARY_MEMO = "sluicegate.summary"
+PURPOSE_MEMO = "sluicegate.summary"
 """Temporal drops a static summary at continue-as-new, so a memo and the details repeat it."""
 LEDGER_SUMMARY = "Keeps each tenant within its quota, across all providers"
 

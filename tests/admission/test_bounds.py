@@ -13,7 +13,7 @@ from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.breaker import MOST_STOPS
 from sluicegate.admission.cost import encode
 from sluicegate.admission.journal import BOOK, Charge
-from sluicegate.admission.ledger import LEDGER, Ledger, TenantTerms
+from sluicegate.admission.ledger import LEDGER, Ledger
 from sluicegate.admission.messages import (
     Configure,
     Entry,
@@ -31,7 +31,7 @@ from sluicegate.admission.payload import UNCORRECTED_BYTES
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import Calendar, key_of
 from sluicegate.admission.state import Recent
-from sluicegate.admission.terms import Layers
+from sluicegate.admission.terms import Layers, TenantTerms
 from sluicegate.model.limits import Limit, parse_budget
 from tests.admission.rig import FILE, START, Rig, set_slots, settings
 
@@ -166,6 +166,7 @@ def test_40_000_jobs_run_at_once_beside_a_backlog_and_their_tickets_can_be_had()
     holders = rig.core.state.holders
     assert {g: rig.pages[h.page][g] if h.page else h.entry for g, h in holders.items()} == running
     rig.tell(Pause(), *map(Release, running))
+    rig.carry_over()
     rig.grants()
     assert not [page for page in rig.pages if "holders" in page]
     assert (rig.core.backlog.lent, rig.ledger.state.tenants) == (0, {})

@@ -3,7 +3,6 @@
 import pytest
 
 from sluicegate.admission.messages import Ask, Need, Outcome, Resume
-from sluicegate.admission.status import provider_status
 from tests.admission.rig import START, Rig, names
 
 
@@ -34,7 +33,7 @@ def test_a_throttle_holds_for_retry_after_and_the_task_keeps_its_place():
     rig = Rig(concurrency=1)
     rig.ask("throttled")
     rig.ask("other")
-    fail(rig, *rig.grants(), Outcome.THROTTLED, Need.RETRY, retry_after=30)
+    fail(rig, *rig.grants(), Outcome.THROTTLED, Need.SUSPECT, retry_after=30)
     rig.carry_over()
 
     grants = rig.serve()
@@ -74,6 +73,16 @@ def test_an_answer_that_was_already_on_its_way_lifts_no_stop():
 
     assert rig.grants() == []
     assert rig.core.renew(lapsed.id, rig.now + 5) is None
+
+
+def test_a_retry_after_is_never_cut_short():
+    rig = Rig(concurrency=1)
+    rig.ask("told to wait", need=Need.SUSPECT)
+    fail(rig, *rig.grants(), Outcome.THROTTLED, Need.SUSPECT, retry_after=3600)
+    rig.ask("fresh")
+    fail(rig, *rig.grants(), Outcome.THROTTLED, Need.SUSPECT)
+
+    assert next_grants(rig)[0].term.not_before >= START + 3600
 
 
 def test_only_failures_in_a_row_trip_the_breaker():
@@ -135,13 +144,14 @@ def test_an_hours_outage_burns_few_of_a_large_backlog():
     assert len(rig.serve()) == 1000 - burnt
 
 
-def test_a_task_that_can_never_be_sent_does_not_trip_the_breaker():
+def test_a_task_that_can_never_be_sent_holds_up_no_fresh_one():
     rig = Rig(concurrency=1)
     rig.ask("hopeless")
     for _ in range(10):
-        fail(rig, *rig.grants(), Outcome.UNREACHABLE, Need.RETRY)
+        fail(rig, *next_grants(rig), Outcome.UNREACHABLE, Need.SUSPECT)
+    rig.ask("fresh")
 
-    assert provider_status(rig.core, rig.now).stops == []
+    assert names(rig.grants()) == ["fresh"]
 
 
 def test_tasks_that_can_never_be_sent_do_not_keep_the_breaker_shut():
@@ -149,7 +159,7 @@ def test_tasks_that_can_never_be_sent_do_not_keep_the_breaker_shut():
     rig.ask_many("hopeless", 3)
     for _ in range(8):
         for grant in next_grants(rig):
-            fail(rig, grant, Outcome.UNREACHABLE, Need.RETRY)
+            fail(rig, grant, Outcome.UNREACHABLE, Need.SUSPECT)
     rig.ask_many("fresh", 3)
     before = rig.now
 

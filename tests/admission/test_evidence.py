@@ -90,3 +90,34 @@ def test_a_limit_that_nobody_stated_fails_no_task_however_they_arrive(seed, size
     world.run(3600)
 
     assert (len(world.times()), world.failed) == (60, {})
+
+
+@pytest.mark.parametrize(("malformed", "last_calls"), [(0.05, 0), (0, 1)])
+def test_an_empty_balance_fails_no_more_tasks_than_it_has_let_through(malformed, last_calls):
+    random, rig, credit = Random(0), Rig("5/s"), [last_calls]
+    rig.ask_many("t", 300, account="key")
+
+    def answer(_, now):
+        if random.random() < malformed:
+            return Answer(rejected=True)
+        if now > START + 600 and credit[0]:
+            credit[0] -= 1
+            return Answer()
+        return Answer(Outcome.ACCOUNT_REJECTED)
+
+    world = World(rig, answer)
+    world.run(3600)
+
+    assert len(world.failed) <= last_calls
+    assert len(world.log) < 400
+
+
+@REFUSALS
+def test_an_outage_that_follows_refusals_burns_few_tasks(refusal):
+    rig = Rig("5/s")
+    rig.ask_many("t", 300, account="key")
+    world = World(rig, lambda _, now: Answer(refusal if now < START + 600 else Outcome.UNKNOWN))
+
+    world.run(3600)
+
+    assert len(world.times(Outcome.UNKNOWN)) < 40

@@ -3,9 +3,9 @@
 import pytest
 
 from sluicegate.admission.explain import standing
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Outcome, Pause, Withdraw
 from sluicegate.admission.status import provider_status
+from sluicegate.admission.terms import TenantTerms
 from tests.admission.rig import SMALL, Rig, set_slots
 
 

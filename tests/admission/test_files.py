@@ -1,8 +1,9 @@
 """Workers' files that differ."""
 
-from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
+from sluicegate.admission.ledger import Ledger, LedgerState
 from sluicegate.admission.limits import strictest
 from sluicegate.admission.messages import Configure, Lapse
+from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.limits import parse_rate
 from tests.admission.rig import FILE, Rig, settings
 

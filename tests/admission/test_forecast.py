@@ -3,10 +3,10 @@
 import pytest
 
 from sluicegate.admission.explain import standing
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Outcome, Pause, Release
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.status import provider_status
+from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.limits import parse_budget
 from tests.admission.rig import SMALL, START, Rig
 

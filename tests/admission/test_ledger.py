@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
+from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState
 from sluicegate.admission.messages import Borrow, Room, Want, Withdraw
+from sluicegate.admission.terms import TenantTerms
 from tests.admission.rig import Rig, names, set_plans
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from sluicegate.admission.explain import standing
 from sluicegate.admission.journal import WRITE_INTERVAL
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import (
     Configure,
     Need,
@@ -23,7 +22,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.admission.status import provider_status
-from sluicegate.admission.terms import Layers
+from sluicegate.admission.terms import Layers, TenantTerms
 from sluicegate.model.limits import parse_budget, parse_rate
 from tests.admission.rig import (
     FILE,
@@ -381,7 +380,7 @@ def test_max_waiting_refuses_newcomers_for_good_until_there_is_room():
     rig.ask_many("b", 2, tenant="b")
     rig.tell(Withdraw(first))
     rig.ask("fits again", "a", max_waiting=2)
-    rig.ask("was admitted before", "b", need=Need.RETRY)
+    rig.ask("was admitted before", "b", need=Need.SUSPECT)
     rig.grants()
 
     assert [(r.ticket.task, r.reason, r.ask_again) for r in rig.refusals] == [

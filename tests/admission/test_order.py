@@ -1,7 +1,7 @@
 """Promise 5, in named cases."""
 
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import Pause, Resume, Withdraw
+from sluicegate.admission.terms import TenantTerms
 from tests.admission.rig import SMALL, Rig, names, set_plans, set_slots
 
 

@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sluicegate.admission.backlog import Sizes
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.messages import (
     Ask,
     Outcome,
@@ -18,6 +17,7 @@ from sluicegate.admission.messages import (
     Withdraw,
 )
 from sluicegate.admission.rate import Sends
+from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.limits import Limit
 from tests.admission.rig import Rig, names, set_slots
 

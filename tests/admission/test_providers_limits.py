@@ -105,3 +105,13 @@ def test_the_pace_of_a_hidden_limit_is_found_from_refusals(size, seconds):
         len(world.times(Outcome.THROTTLED, since=START + 120)) < 0.25 * per_minute(world, 180) * 3
     )
     assert provider_status(rig.core, rig.now).limits[0].source.origin == "refusals"
+
+
+def test_a_call_that_outlasts_its_window_returns_nothing_to_it():
+    rig = Rig("1000 out/min")
+    rig.ask_many("t", 3, cost="out=900,tasks=1")
+    world = World(rig, lambda *_: Answer(seconds=90, used={"out": 10}), ("out",))
+
+    world.run(200)
+
+    assert [round(at - START) for at in world.times()] == [0, 60, 120]

@@ -8,7 +8,7 @@ import pytest
 
 from sluicegate.admission.explain import standing
 from sluicegate.admission.journal import WRITE_INTERVAL, Book, Charge
-from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
+from sluicegate.admission.ledger import Ledger, LedgerState
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Recalled, Release, Used
 from sluicegate.admission.pages import rewrite
@@ -20,6 +20,7 @@ from sluicegate.admission.rebuild import (
     rebuilt_admission,
     rebuilt_ledger,
 )
+from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.limits import parse_budget
 from sluicegate.model.periods import quarter_of
 from sluicegate.store.journal import Journal

@@ -68,7 +68,7 @@ def test_failures_before_sending_never_hold_up_a_task_that_has_not_failed():
 
 def test_retries_are_paced_while_they_fail_and_all_go_once_one_succeeds():
     rig = Rig()
-    rig.ask_many("bad", 5000, need=Need.RETRY)
+    rig.ask_many("bad", 5000, need=Need.SUSPECT)
 
     tried = len(fail_hooks(rig, 60))
     rig.carry_over()
@@ -83,7 +83,7 @@ def test_retries_are_paced_while_they_fail_and_all_go_once_one_succeeds():
 
 def test_a_passing_failure_gets_its_turn_behind_hopeless_ones():
     rig = Rig(concurrency=1)
-    rig.ask_many("bad", 20, need=Need.RETRY)
-    rig.ask("passing", need=Need.RETRY)
+    rig.ask_many("bad", 20, need=Need.SUSPECT)
+    rig.ask("passing", need=Need.SUSPECT)
 
     assert "passing" in names(fail_hooks(rig, 60))

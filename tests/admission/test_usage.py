@@ -6,7 +6,7 @@ import pytest
 
 from sluicegate.admission import tenant_budgets
 from sluicegate.admission.closures import is_closed
-from sluicegate.admission.ledger import Ledger, LedgerState, TenantTerms
+from sluicegate.admission.ledger import Ledger, LedgerState
 from sluicegate.admission.limits import strictest
 from sluicegate.admission.messages import (
     POOL,
@@ -16,6 +16,7 @@ from sluicegate.admission.messages import (
     Release,
     Used,
 )
+from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.limits import parse_budget, parse_rate
 from tests.admission.rig import FILE, SMALL, START, Rig, names, set_rate, settings
 

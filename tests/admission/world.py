@@ -18,6 +18,7 @@ class Answer:
     seconds: float = 0.05
     retry_after: float | None = None
     stated: tuple = ()
+    rejected: bool = False
     used: dict = field(default_factory=dict)
     """Where that differs from the estimate."""
 
@@ -74,12 +75,13 @@ class World:
     def _settle(self, grant, answer):
         rig, (lane, ticket), outcome = self.rig, grant.entry, answer.outcome
         told = {"retry_after": answer.retry_after, "stated": answer.stated}
+        told["rejected"] = answer.rejected
         rig.tell(Settle(grant.id, outcome, True, rig.now, answer.seconds, **told))
         used = {**decode(ticket.cost), **{u: Decimal(n) for u, n in answer.used.items()}}
         rig.tell(Release(grant.id, used=Used(grant.id, used, self.refunded)))
         if outcome is self._last_outcome.get(ticket.task) and outcome in grant.fails_on:
             self.failed[ticket.task] = rig.now
         elif outcome not in (Outcome.ANSWERED, Outcome.UNKNOWN):
-            again = lane._replace(need=Need.RETRY), ticket._replace(attempt=ticket.attempt + 1)
+            again = lane._replace(need=Need.SUSPECT), ticket._replace(attempt=ticket.attempt + 1)
             self._at(rig.now + _TRAVEL, rig.tell, Ask(grant.entry._make(again)))
         self._last_outcome[ticket.task] = outcome

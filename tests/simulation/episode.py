@@ -7,10 +7,11 @@ from copy import deepcopy
 from functools import partial
 from random import Random
 
-from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState, TenantTerms
+from sluicegate.admission.ledger import LEDGER, Ledger, LedgerState
 from sluicegate.admission.messages import (
     Room,
 )
+from sluicegate.admission.terms import TenantTerms
 from tests.admission.rig import recounted, set_plans
 from tests.simulation.judge import Setting, Violation, judge_quotas
 from tests.simulation.provider import Provider

@@ -214,7 +214,7 @@ class Provider:
             fits = lane.need is Need.RESEND or _below(self.world.active[lane.tenant], quota)
             if lane.need is not Need.TRACK:
                 fits = fits and may_send and not self._held_back(lane, now - 0.002)
-            if lane.need in (Need.SUBMIT, Need.RETRY):
+            if lane.need in (Need.SUBMIT, Need.SUSPECT):
                 limit = self.log.accounts[lane.account].value if lane.account else None
                 fits = fits and _below(running[lane.account], limit)
                 fits = fits and _below(len(self.holding), self.log.concurrency.value)

@@ -7,9 +7,9 @@ from decimal import Decimal
 
 from sluicegate.admission.cost import decode, purchase
 from sluicegate.admission.journal import names_in
-from sluicegate.admission.ledger import TenantTerms
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import POOL, Need
+from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.limits import Limit, parse_rate
 from sluicegate.model.periods import QUARTER
 from sluicegate.model.reports import Source

@@ -5,8 +5,17 @@ from random import Random
 import pytest
 
 from sluicegate import Status, TaskSpec
-from sluicegate.admission.messages import Entry, Grant, Outcome, Release, Settle, Term, Used
-from sluicegate.store.job_record import Callback, NoReport, SubmitReport, Tracking
+from sluicegate.admission.messages import (
+    Entry,
+    Grant,
+    Outcome,
+    Refusal,
+    Release,
+    Settle,
+    Term,
+    Used,
+)
+from sluicegate.store.job_record import Callback, Ending, NoReport, SubmitReport, Tracking
 from sluicegate.store.shapes import (
     Carried,
     Details,
@@ -21,7 +30,7 @@ from sluicegate.store.shapes import (
 from sluicegate.workflows.task.life import Run
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.states import Closed, CutOff, HandedOver, InLine
-from sluicegate.workflows.task.steps import Activity, ContinueAsNew
+from sluicegate.workflows.task.steps import Activity, ContinueAsNew, InheritOrder
 
 START = 1_800_000_000.0
 PLAN = Plan(provider="acme", submit_timeout=5, job_timeout=60, idempotent=False, max_waiting=None)
@@ -124,6 +133,36 @@ def test_a_task_fails_only_when_it_meets_again_a_refusal_that_others_do_not(outc
     assert (m.life.summary.error.code, m.life.details.purchases) == ("rejected", [])
 
 
+def test_a_task_that_may_pay_twice_keeps_the_first_slot_and_takes_a_late_answer():
+    m = in_line(PLAN.model_copy(update={"pays_twice": True}))
+    grant(m)
+    run(m, result=NoReport(None))
+    steps = run(m, now=wake_at(m))
+    assert only(HandOver, steps).job.grant == "g1"
+    assert Release("g1", job=False) in m.life.place.mail
+
+    paid = Ending(status=Status.SUCCEEDED, result="paid for")
+    run(m, late_reports={"g1": SubmitReport(settle=Settle("g1", Outcome.ANSWERED), ending=paid)})
+    steps = grant(m, "g2")
+
+    assert m.state.ending.result == "paid for"
+    assert not [step for step in steps if isinstance(step, SubmitOrder)]
+
+
+def test_an_answer_is_kept_if_another_cannot_be_bought():
+    m = in_line(PLAN.model_copy(update={"reasks": 2}))
+    grant(m)
+    misfit = Ending.because(Status.FAILED, "invalid_output", "not JSON")
+    misfit.result, misfit.job_id = "{", "j1"
+    run(m, result=SubmitReport(settle=Settle("g1", Outcome.ANSWERED, True), ending=misfit))
+
+    m.life.place.refused(Refusal(m.life.place.ticket, "nothing is left", False, "over_budget"))
+    run(m)
+
+    assert (m.state.ending.result, m.life.summary.error.code) == ("{", "invalid_output")
+    assert m.life.summary.error.message.endswith("again: nothing is left")
+
+
 def test_a_report_that_comes_during_the_hand_over_follows_the_job():
     m = in_line()
     grant(m)
@@ -157,7 +196,7 @@ def test_a_reset_sends_nothing_and_starts_a_life_as_the_task_last_was():
     steps = run(m, result=Inheritance(carried=Carried(), details=Details(), spec=moved))
 
     restart = only(ContinueAsNew, steps)
-    assert looking == [None]  # The activity that finds the past needs no order.
+    assert list(map(type, looking)) == [InheritOrder]
     assert restart.request == {"handler": "spare"}
     assert restart.carried == Carried(paused=True)
 

@@ -53,6 +53,7 @@ from sluicegate.workflows.task.steps import (
     CountGrant,
     CountSubmit,
     Do,
+    InheritOrder,
     Step,
     TakeBack,
 )
@@ -90,41 +91,41 @@ class TaskWorkflow:
 
     @workflow.signal(description="Hold this task before its submit.")
     def pause(self, *by: Any) -> None:
-        self._opened().pause(by_tenant=BY_TENANT in by)
+        self._inbox_with_news().pause(by_tenant=BY_TENANT in by)
 
     @workflow.signal(description="Let a paused task go on.")
     def resume(self, *by: Any) -> None:
-        self._opened().resume(by_tenant=BY_TENANT in by)
+        self._inbox_with_news().resume(by_tenant=BY_TENANT in by)
 
     @workflow.signal
     def grant(self, grant: Grant, provider: str) -> None:
-        self._opened()
+        self._inbox_with_news()
         self._place.granted(grant, provider)
 
     @workflow.signal
     def refusal(self, refusal: Refusal) -> None:
-        self._opened()
+        self._inbox_with_news()
         self._place.refused(refusal)
 
     @workflow.signal
     def report(self, report: SubmitReport) -> None:
-        self._opened().late_reports[report.settle.grant] = report
+        self._inbox_with_news().late_reports[report.settle.grant] = report
 
     @workflow.signal
     def sending(self, grant: str) -> None:
-        self._opened().sending[grant] = workflow.time()
+        self._inbox_with_news().sending[grant] = workflow.time()
 
     @workflow.signal
     def slow(self) -> None:
-        self._opened().slow = True
+        self._inbox_with_news().slow = True
 
     @workflow.signal
     def callback(self, callback: Callback) -> None:
-        self._opened().callbacks.append(callback)
+        self._inbox_with_news().callbacks.append(callback)
 
     @workflow.update
     def change(self, change: Change) -> None:
-        self._opened().change |= change.model_dump()["fields"]
+        self._inbox_with_news().change |= change.model_dump()["fields"]
 
     @change.validator
     def _check_change(self, change: Change) -> None:
@@ -135,7 +136,7 @@ class TaskWorkflow:
     def waiting(self) -> Waiting:
         return self._display.waiting()
 
-    def _opened(self) -> Inbox:
+    def _inbox_with_news(self) -> Inbox:
         """The inbox, for a handler that puts something there. The machine will then look again."""
         self._news = True
         return self._inbox
@@ -192,7 +193,7 @@ class TaskWorkflow:
                     await post(*self._place.take_mail())
             case Activity(CheckOrder(opening=True) as order):
                 step.result = await self._open(order)
-            case Activity(None):
+            case Activity(InheritOrder()):
                 self._inbox.announces = await workflow.execute_local_activity_method(
                     Finals.is_set, summary="Ask about on_final", **UNTIL_DONE
                 )
@@ -306,5 +307,5 @@ class TaskWorkflow:
         """
         length = workflow.info().get_current_history_length()
         if self._in_copied_past and workflow.patched(f"reset at event {length}"):
-            self._in_copied_past, self._opened().reset = False, True
+            self._in_copied_past, self._inbox_with_news().reset = False, True
             self._place.abandon()

@@ -16,13 +16,12 @@ from sluicegate.admission.messages import (
     Release,
     Settle,
     Ticket,
-    Used,
 )
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
-from sluicegate.store.job_record import Call, Callback, JobRecord, Ruling, SubmitReport
+from sluicegate.store.job_record import Call, Callback, Ending, JobRecord, Ruling, SubmitReport
 from sluicegate.store.shapes import Carried, Details, Plan
 from sluicegate.workflows.task.place import Place
 from sluicegate.workflows.task.steps import Activity, CountGrant, Step
@@ -106,6 +105,8 @@ class Held:
     """Of the submit that made it. That has told admission itself, unless its worker died."""
     released: bool = False
     """It has ended, and admission has been told so."""
+    call_seconds: float | None = None
+    """How long it took, if it was a direct call that has succeeded."""
     polls_end: float | None = None
     polling_rounds: int = 0
 
@@ -156,7 +157,9 @@ class Life:
         )
         self.setbacks = Setbacks()
         self.denied: JobRecord | None = None
-        """The job that look-ups have said does not exist. Its submit may yet say otherwise."""
+        """A job that the task no longer counts on, though its submit may yet report it."""
+        self.last_answer: Ending | None = None
+        """A model's answer that did not fit, while another is being asked for."""
 
     def do(self, *steps: Step) -> None:
         self.steps += steps
@@ -182,7 +185,7 @@ class Life:
 
     @property
     def turned_up(self) -> JobRecord | None:
-        """The denied job, if a late report shows that the look-ups were wrong."""
+        """The denied job, if a late report shows that it exists."""
         report = self.inbox.late_reports.get(self.denied.attempt) if self.denied else None
         if self.denied and report and (report.tracking or report.ending):
             return self.denied.after(report)
@@ -227,7 +230,7 @@ class Life:
         else:
             # One failure before sending may be chance, and must not queue behind the hopeless.
             count = self.carried.setbacks - (setbacks.unsendable == 1)
-            need = Need.RETRY if setbacks.refusal or count >= _SUSPECT_AFTER else Need.SUBMIT
+            need = Need.SUSPECT if setbacks.refusal or count >= _SUSPECT_AFTER else Need.SUBMIT
         if setbacks.unsendable >= _TO_THE_BACK_AFTER:
             # At the back, or tasks that can never be sent would always stand before the others.
             due = round(max(self.due, setbacks.ask_after) * 1000)
@@ -305,16 +308,16 @@ class Life:
             self.summary.submitted_at = self.summary.submitted_at or job.submitted_at
             self.details.note(tracking.job_id, self.summary.submitted_at, tracking.polls)
 
-    def give_back(self, job: JobRecord, used: Used | None) -> None:
+    def give_back(self, release: Release) -> None:
         """Free a job's slots, to wait for a grant as a task that has none."""
-        self.place.mail.append(Release(job.grant, used=used))
+        self.place.mail.append(release)
         self.summary.account, self.summary.status = self.spec.account, Status.PENDING_SUBMIT
         self.carried.buy_after = "nothing"
 
     def void(self, job: JobRecord) -> None:
         """It has turned out that there is no job, so nothing was bought."""
         self.details.unbook(job)
-        self.give_back(job, job.call.used({}))
+        self.give_back(Release(job.grant, used=job.call.used({})))
 
     def write_off(self, job: JobRecord) -> None:
         """A job will give no result, and another is to be bought."""

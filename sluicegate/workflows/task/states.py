@@ -48,6 +48,7 @@ from sluicegate.workflows.task.steps import (
     Do,
     Find,
     Inherit,
+    InheritOrder,
     Poll,
     Submit,
     TakeBack,
@@ -104,7 +105,8 @@ class New(State):
         inbox, job = life.inbox, self.job
         waits = isinstance(job, Held) or inbox.paused or inbox.now < life.due or life.must_not_send
         failed = job.record if job and not waits and _has_failed(life, job.record) else None
-        life.place.entry = None if waits or (job and not failed) else life.entry(None)
+        joins_line = not waits and (job is None or failed is not None)
+        life.place.entry = life.entry(None) if joins_line else None
         order = _check_order(life).model_copy(update={"opening": True, "failed": failed})
         return Checking(job, life.start(Activity(order)))
 
@@ -308,7 +310,8 @@ class Continuing(State):
             life.do(ContinueAsNew(life.run.inputs[0], carried))
             return Closed(self.job, None)
         if "handler" in inbox.change:
-            carried.account, carried.setbacks, carried.denials = None, 0, 0
+            carried.account = None
+            carried.setbacks = carried.denials = carried.server_errors = carried.reasks = 0
             if not life.details.first_handler:
                 life.details.first_handler, life.details.first_account = spec.handler, spec.account
         spec = spec.model_copy(update=inbox.change)
@@ -431,6 +434,7 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     if report.tracking:
         job.unconfirmed = settle
     else:
+        job.call_seconds = settle.seconds if report.ending and not report.ending.error else None
         life.place.mail.append(settle)
     if settle.outcome is Outcome.ANSWERED or not report.certain:
         life.summary.submitted_at = utc(report.sent_at or settle.at or now)
@@ -599,16 +603,18 @@ def _buy_again_or_end(life: Life, job: Held) -> State:
     if carried.buy_after == "anything":
         return _buy_again(life, job.record)
     if life.plan.pays_twice and not (carried.paid_twice or life.interrupted):
-        carried.paid_twice = True
-        return _buy_again(life, job.record)
+        # The first job may exist. A job workflow holds its slot, and its report is still welcome.
+        carried.paid_twice, life.denied = True, job.record
+        life.do(HandOver(job=job.record, cancel=False))
+        return _buy_again(life, job.record, keep_slot=True)
     return _end_unknown(life, job)
 
 
-def _buy_again(life: Life, job: JobRecord) -> State:
+def _buy_again(life: Life, job: JobRecord, *, keep_slot: bool = False) -> State:
     if job.ending and job.ending.job_id:
         life.details.note(job.ending.job_id, job.submitted_at)
     life.write_off(job)
-    life.give_back(job, job.used)
+    life.give_back(Release(job.grant, job=not keep_slot, used=job.used))
     life.summary = TaskSummary.of(life.spec, life.summary.id, life.summary.created_at)
     life.summary.provider = life.plan.provider
     life.do(Do.PUBLISH)
@@ -624,7 +630,7 @@ def _may_ask_again(life: Life, ending: Ending) -> bool:
 def _with_job(life: Life, job: Held) -> State:
     record, inbox, allowed = job.record, life.inbox, life.carried.buy_after
     if (ending := record.ending) and _may_ask_again(life, ending):
-        life.carried.reasks += 1
+        life.carried.reasks, life.last_answer = life.carried.reasks + 1, ending
         state = _buy_again(life, record)
         # The provider would answer the same key with the same answer.
         life.carried.idempotency_key = f"{life.run.id}-{life.carried.reasks}"
@@ -714,7 +720,10 @@ def _end_unknown(life: Life, job: Held) -> State:
 
 def _end(life: Life, job: Job, ending: Ending) -> State:
     """Publish first, so that a task whose job goes on is final before its tenant's slot is free."""
-    task, mail = life.summary, life.place.mail
+    task, mail, last = life.summary, life.place.mail, life.last_answer
+    if last and last.error and ending.error and job is None and ending.status is Status.FAILED:
+        message = f"{last.error.message}; it could not be asked for again: {ending.error.message}"
+        ending = last.model_copy(update={"error": TaskError(code=last.error.code, message=message)})
     task.status, task.error, task.ended_at = ending.status, ending.error, utc(life.inbox.now)
     task.job_id, life.details.warning = task.job_id or ending.job_id, ending.warning
     task.provider_status = ending.provider_status or task.provider_status
@@ -729,7 +738,9 @@ def _end(life: Life, job: Job, ending: Ending) -> State:
             _hand_over(life, job, ending)
             return HandedOver(job, ending)
         if job.record.call.tenant or not job.released:
-            mail.append(Release(job.record.grant, used=job.record.used))
+            mail.append(
+                Release(job.record.grant, job_seconds=job.call_seconds, used=job.record.used)
+            )
     _send_last_messages(life)
     interrupted = ending.status in (Status.CANCELED, Status.TRACKING_TIMED_OUT)
     if isinstance(job, Earlier) and job.record.running and interrupted:
@@ -792,7 +803,7 @@ class Restarting(State):
     def begin(cls, life: Life) -> State:
         life.inbox.reset, life.inbox.change = False, {}
         life.place.abandon()
-        return cls(None, life.start(Activity(None)))
+        return cls(None, life.start(Activity(InheritOrder())))
 
     def next(self, life: Life) -> State | None:
         inbox = life.inbox

@@ -30,13 +30,16 @@ class Activity(Generic[Order, Result]):
     result: Result | None = None
 
 
+class InheritOrder:
+    """Find out what the runs before a reset left behind."""
+
+
 Check = Activity[CheckOrder, Verdict]
 AskPolicy = Activity[PolicyOrder, Ruling | NoReport]
 Submit = Activity[SubmitOrder, SubmitReport | NoReport]
 Find = Activity[FindOrder, SubmitReport | NoReport]
 Poll = Activity[TrackOrder, PollReport | NoReport]
-Inherit = Activity[None, Inheritance]
-"""Finds out what the runs before a reset left behind."""
+Inherit = Activity[InheritOrder, Inheritance]
 
 
 class Do(Enum):
