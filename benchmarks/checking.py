@@ -50,7 +50,7 @@ def measure(rows: int) -> tuple[float, float, int, int]:
         started = time.process_time()
         with spooled(TaskFile(path, "ocr", catalog, print)) as spool:
             checked = time.process_time()
-            assert forecast(Plan(spool, {}, retry_failed=False), None, None, {}).within == rows
+            assert forecast(Plan(spool, {}), None, None, {}).within == rows
             planned = time.process_time()
     return (checked - started) / rows * 1000, (planned - checked) / rows * 1000, idle, _peak()
 

@@ -1,7 +1,7 @@
 """What each row of the file needs, given what the batch has done so far."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import islice
@@ -37,13 +37,20 @@ class Step:
     """The task that a changed row had before."""
 
 
+def retried(*, may_pay_twice: bool) -> tuple[Status, ...]:
+    """The outcomes that `--retry-failed` runs again."""
+    return (Status.FAILED, Status.SUBMIT_UNKNOWN) if may_pay_twice else (Status.FAILED,)
+
+
 class Plan:
     """It keeps something for each task, but reads the rows again, since there may be millions."""
 
-    def __init__(self, rows: Spool, tasks: Mapping[str, Known], *, retry_failed: bool) -> None:
+    def __init__(
+        self, rows: Spool, tasks: Mapping[str, Known], retry: Collection[Status] = ()
+    ) -> None:
         self._rows = rows
         self._tasks = tasks
-        self._retry_failed = retry_failed
+        self._retry = retry
         self._replaces: dict[int, str] = {}
         self.rows = len(rows)
         self.estimates: dict[str, Usage] = {}
@@ -99,7 +106,7 @@ class Plan:
             return Need.NEW
         if task.status in (Stage.STARTING, Stage.STARTED):
             return Need.UNFINISHED
-        return Need.RETRY if self._retry_failed and task.status is Status.FAILED else Need.DONE
+        return Need.RETRY if task.status in self._retry else Need.DONE
 
 
 def _row_id(entry: Entry) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.feed import feed
-from sluicegate.batch.plan import Need, Plan, Step
+from sluicegate.batch.plan import Need, Plan, Step, retried
 from sluicegate.batch.server import Server
 from sluicegate.batch.spending import Spending
 from sluicegate.batch.spool import Spool
@@ -262,13 +262,13 @@ class Runner:
 
     async def _restart(self, key: str, record: Record) -> None:
         """Run a failed or withdrawn task again, unless somebody already has."""
-        again = Status.FAILED
+        again = retried(may_pay_twice=self._may_pay_twice)
         if self._tasks[key].status is Stage.WITHDRAWN:
             # The run that withdrew it may have died before the task had ended.
             await self._client.cancel(record.id)
-            record, again = await self._client.task(record.id).wait(), Status.CANCELED
+            record, again = await self._client.task(record.id).wait(), (Status.CANCELED,)
         self._state.mark(key, Stage.STARTED)
-        if record.status is again:
+        if record.status in again:
             try:
                 await self._client.retry(record.id, may_pay_twice=self._may_pay_twice)
             except MayPayTwice as error:

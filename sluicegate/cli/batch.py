@@ -14,7 +14,7 @@ from temporalio.service import RPCError
 
 from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.output import NOT_STARTED, UNFINISHED, Output, Tally
-from sluicegate.batch.plan import Need, Plan
+from sluicegate.batch.plan import Need, Plan, retried
 from sluicegate.batch.runner import WINDOW, Runner
 from sluicegate.batch.server import Server, batch_server
 from sluicegate.batch.spending import Forecast, Spending, forecast
@@ -42,7 +42,9 @@ _EXPLAIN_SECONDS = 5
 _UNREMARKABLE = ("ended", "running", "rate", "in_line")
 _ADVICE: dict[str, str] = {
     Status.FAILED: "--retry-failed asks about their jobs again, and replaces those that failed",
-    Status.SUBMIT_UNKNOWN: "they may have been billed; see `sluicegate resolve`",
+    Status.SUBMIT_UNKNOWN: (
+        "they may have been billed; see `sluicegate resolve`, or add --retry-failed --may-pay-twice"
+    ),
     Stage.UNKNOWN: "Temporal has forgotten them, and they may have been billed",
     UNFINISHED: "the next run carries on",
 }
@@ -116,7 +118,8 @@ async def run(
         )
         spool = stack.enter_context(spooled(checking(source)))
         output.check_room(len(spool))
-        plan = Plan(spool, state.tasks() if state else {}, retry_failed=retry_failed)
+        retry = retried(may_pay_twice=may_pay_twice) if retry_failed else ()
+        plan = Plan(spool, state.tasks() if state else {}, retry)
         ahead = forecast(plan, limit, state, maximum)
         if dry_run:
             _preview(plan, spool, limit, ahead, maximum, as_json)

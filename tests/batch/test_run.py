@@ -104,6 +104,10 @@ async def test_retry_failed_runs_only_failed_rows(batch, serve, provider):
     assert batch.statuses() == ["SUCCEEDED", "SUCCEEDED", "SUBMIT_UNKNOWN"]
     assert [request.name for request in provider.log.submits[3:]] == ["rejected"]
 
+    await batch.run("--retry-failed", "--may-pay-twice")
+    assert batch.statuses() == ["SUCCEEDED"] * 3
+    assert [request.name for request in provider.log.submits[4:]] == ["unknown"]
+
 
 async def test_the_window_takes_rows_by_priority_and_tenants_in_turn(batch, serve, provider):
     await serve(provider)

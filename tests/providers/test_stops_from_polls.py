@@ -61,6 +61,23 @@ async def test_three_jobs_that_were_never_shown_stop_the_handler(deploy, provide
     await all_succeed(tasks[3:])
 
 
+async def test_a_tenants_stop_ends_although_anothers_jobs_were_shown_just_before(deploy, provider):
+    provider.on_poll.always(Fault.error(404))
+    client = await deploy(acme(provider, {"lost_after": 0}, concurrency=1))
+    tasks = await submit_each(client, range(5), tenant="stopped")
+    await waits_for(client, tasks[3], "stopped")
+    for task in tasks[3:]:
+        await task.pause()
+
+    provider.calm()
+    await deploy(acme(provider, concurrency=1))
+    await all_succeed(await submit_each(client, "abcdef", tenant="busy"))
+    for task in tasks[3:]:
+        await task.resume()
+
+    await all_succeed(tasks[3:])
+
+
 async def test_polls_that_keep_failing_show_in_status(deploy, provider):
     provider.on_poll.always(Fault.error(500))
     client = await deploy(acme(provider))
