@@ -18,6 +18,8 @@ from tests.chaos.judge import judge
 from tests.chaos.run import run
 
 _SHOWN = 5
+_RETENTION = 60
+"""Seconds. A rebuild must still find the tasks that ended just before admission was lost."""
 
 
 def main():
@@ -29,14 +31,19 @@ def main():
     parser.add_argument(
         "--no-rebuilds", action="store_true", help="never reset or delete admission or the ledger"
     )
+    parser.add_argument(
+        "--retention",
+        type=float,
+        help=f"seconds until an ended task vanishes: {_RETENTION}, or 0 for never, as with --short",
+    )
     parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
     parser.add_argument(
         "--break",
         dest="broken",
         nargs="+",
         default=[],
-        choices=plan.KINDS,
-        help="give the workers these limits too high, or no usage reports, to see the judge say so",
+        choices=[*plan.KINDS, plan.TURNS],
+        help="give the workers too high a limit or weight, or no reports, to see the judge say so",
     )
     args = parser.parse_args()
     args.seeds = args.seeds or ([1] if args.short else [1, 2, 3, 4, 5])
@@ -44,6 +51,10 @@ def main():
         args.tasks = 150 if args.short else 2000
     if min(args.tasks, args.jobs) < 1:
         parser.error("--tasks and --jobs must be at least 1")
+    if args.retention is None:
+        args.retention = 0 if args.short else _RETENTION
+    if args.retention and args.retention < plan.FIRST_RETENTION:
+        parser.error(f"--retention must be 0, or at least {plan.FIRST_RETENTION}")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # leave no process
     # The SDK would warn of every call that meets a killed server.
     Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))
@@ -83,8 +94,9 @@ async def _try_apart(args):
 def _try_seed(seed, args):
     directory, began = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-")), time.monotonic()
     print(f"Seed {seed} runs in {directory}, which is kept if it fails.", file=sys.stderr)
+    find, rebuilds = not args.no_find, not args.no_rebuilds
     options = plan.Options(
-        seed, args.tasks, args.short, not args.no_find, not args.no_rebuilds, args.broken
+        seed, args.tasks, args.short, find, rebuilds, args.broken, args.retention
     )
     evidence = asyncio.run(run(options, directory))
     violations = judge(evidence)

@@ -1,5 +1,6 @@
 """What a run gathers, and what the judge makes of it. All times are `time.monotonic()`."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +18,15 @@ class Span(NamedTuple):
     """While another limit than the file's applied."""
 
     limit: int
+    start: float
+    end: float
+
+
+class Cut(NamedTuple):
+    """While a worker was dead or frozen, or a provider was down. Answers may be lost then."""
+
+    victim: str
+    """The worker's API key, or the provider's name."""
     start: float
     end: float
 
@@ -41,8 +51,10 @@ class Reading(NamedTuple):
 class Evidence:
     limits: dict[tuple[str, str], int]
     specs: list[TaskSpec]
+    """The tasks that meet the faults. The logs have others too."""
     find: bool = True
-    """Every provider can look a job up."""
+    """Every provider that has jobs can look one up."""
+    encrypted: bool = False
     began: float = 0
     wall_lead: float = 0
     """The wall clock, which records use, minus the monotonic one."""
@@ -52,13 +64,14 @@ class Evidence:
     pauses: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
     thaws: list[tuple[str, float]] = field(default_factory=list)
     """A worker's API key, and when it was thawed."""
+    cuts: list[Cut] = field(default_factory=list)
     stopped: set[str] = field(default_factory=set)
     """The tasks that a fault cancelled or terminated."""
     revived: set[str] = field(default_factory=set)
     """Those of them that were retried after their last stop."""
     retries: Counter[str] = field(default_factory=Counter)
     life_ends: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """When each life of a task ended that a retry or a reset replaced."""
+    """When each life of a task ended that a retry, a reset or a callback replaced."""
     key_owners: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each key that a provider issued, the API key of its worker, and its account."""
     finals: set[tuple[str, str]] = field(default_factory=set)
@@ -70,6 +83,13 @@ class Evidence:
     """What the journal had then, by provider and tenant."""
     bursts: dict[str, Log] = field(default_factory=dict)
     """Each provider's last burst after the faults."""
+    vanished: dict[str, float] = field(default_factory=dict)
+    """When each task was found to be gone, at the end of its retention."""
+    storm_began: float = math.inf
+    contest_ended: float = math.inf
+    """Until then the badly behaved tenants misbehaved."""
+    readable: bool = True
+    """The database's files showed a task's parameter."""
 
     def monotonic(self, moment):
         return moment.timestamp() - self.wall_lead

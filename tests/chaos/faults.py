@@ -1,25 +1,30 @@
 """The faults. Each returns what it struck, or None if it found nothing to strike."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.testing import Fault
 from tests.chaos import hooks
-from tests.chaos.evidence import Span
+from tests.chaos.evidence import Cut, Span
 from tests.chaos.plan import (
     ACCOUNT,
     ACCOUNTS,
+    CALLING_BACK,
     LATE,
     LIMITS,
+    POLLED,
     PROVIDERS,
     RATE,
     RENEWING,
     TENANT,
     TENANTS,
+    doomed_call,
     rates,
 )
 from tests.chaos.providers import REQUESTS
@@ -38,8 +43,13 @@ _MISBEHAVIOURS = {
     "503 on submits": (["submit"], Fault.error(503), 1),
     "late look-ups": (["find"], Fault.not_listed(LATE), 1),
     "failing look-ups": (["find"], Fault.error(502), 0.7),
+    "callbacks lost": (["callback"], Fault.dropped(), 0.7),
+    "callbacks repeated": (["callback"], Fault.repeated(3), 1),
+    "callbacks garbled": (["callback"], Fault.garbage(), 0.7),
 }
 """The requests that each meets for a while, and what share of them."""
+_SERVING = {"submit": PROVIDERS, "result": ["gamma"], "callback": CALLING_BACK}
+"""The providers that have a kind of request, unless it is those that are polled."""
 
 
 class Faults:
@@ -49,20 +59,23 @@ class Faults:
         self._evidence = stage.evidence
         self._short = short
         self._turns = defaultdict(asyncio.Lock)
+        self._doomed = map(doomed_call, itertools.count())
         self.all = {
             "worker killed": (self._kill_worker, 2),
             "worker frozen": (self._freeze_worker, 2),
             "server killed": (self._kill_server, 1),
+            "serve killed": (self._kill_serve, 2),
             **WorkflowFaults(stage).all,
             "prepare fails": (partial(self._break_hook, "prepare"), 2),
             "on_final fails": (partial(self._break_hook, "on_final"), 2),
             **{name: (partial(self._misbehave, *how), 2) for name, how in _MISBEHAVIOURS.items()},
+            "callbacks early": (self._call_back_early, 2),
             "keys expired": (self._expire_keys, 3),
             "provider down": (self._take_provider_down, 2),
             "dropped": (partial(self._spoil_replies, Fault.dropped), 4),
             "429": (partial(self._spoil_replies, lambda takes_effect: Fault.throttled(1)), 4),
             "500": (partial(self._spoil_replies, Fault.error), 4),
-            "garbage": (partial(self._spoil_replies, Fault.garbage), 4),
+            "garbage": (partial(self._spoil_replies, _garbage), 4),
             "pause": (self._pause, 3),
             "rate changed": (self._change_rate, 2),
             "account limit changed": (self._change_account, 2),
@@ -83,17 +96,41 @@ class Faults:
     # Processes.
 
     async def _kill_worker(self, rng):
-        worker, key = await self._stage.workers.get()
+        """It is killed in the middle of a direct call, which is made for the purpose."""
+        while not (victim := await self._worker_in_call(spec := next(self._doomed))):
+            self._stage.note(f"no worker could be killed during {spec.id}")
+        worker, key = victim
         worker.kill()
+        self._evidence.cuts.append(Cut(key, time.monotonic(), math.inf))
         await self._stage.add_worker()
-        return key
+        return f"{key} during {spec.id}"
+
+    async def _worker_in_call(self, spec):
+        """None if the call was missed, or if another fault has its worker in hand."""
+
+        async def create():
+            return [task async for task in self._client.submit_many([spec])]
+
+        self._evidence.specs.append(spec)
+        [task], workers = await insist(create), self._stage.workers
+        ended = asyncio.create_task(insist(task.wait))
+        while not ((key := self._stage.providers.caller(spec.id)) or ended.done()):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        ended.cancel()
+        for _ in range(workers.qsize()):
+            if (each := workers.get_nowait())[1] == key:
+                return each
+            workers.put_nowait(each)
+        return None
 
     async def _freeze_worker(self, rng):
         worker, key = await self._stage.workers.get()
+        frozen = time.monotonic()
         worker.freeze()
         # From longer than a grant lasts to longer than a submit may miss its heartbeat.
         await asyncio.sleep(seconds := self._seconds(rng, 5, 20))
         self._evidence.thaws.append((key, time.monotonic()))
+        self._evidence.cuts.append(Cut(key, frozen, time.monotonic()))
         worker.thaw()
         self._stage.workers.put_nowait((worker, key))
         return f"{key} for {seconds:.0f} s"
@@ -103,6 +140,13 @@ class Faults:
             await self._stage.server.kill()
             await asyncio.sleep(seconds := self._seconds(rng, 1, 10))
             await self._stage.server.start()
+        return f"for {seconds:.0f} s"
+
+    async def _kill_serve(self, rng):
+        self._stage.serve.kill()
+        await asyncio.sleep(seconds := self._seconds(rng, 1, 5))
+        async with self._stage.server_stays:  # it does not start without one
+            await self._stage.start_serve()
         return f"for {seconds:.0f} s"
 
     # The application.
@@ -116,9 +160,11 @@ class Faults:
     # Providers.
 
     async def _take_provider_down(self, rng):
+        since = time.monotonic()
         self._stage.providers.down(provider := rng.choice(PROVIDERS))
         await asyncio.sleep(self._seconds(rng, 1, 4))
         self._stage.providers.up(provider)
+        self._evidence.cuts.append(Cut(provider, since, time.monotonic()))
         return provider
 
     async def _spoil_replies(self, fault, rng):
@@ -128,11 +174,17 @@ class Faults:
 
     async def _misbehave(self, requests, fault, share, rng):
         providers = self._stage.providers
-        # Only gamma's results have a request of their own.
-        provider = "gamma" if requests == ["result"] else rng.choice(PROVIDERS)
+        provider = rng.choice(_SERVING.get(requests[0], POLLED))
         providers.always(provider, requests, fault, share, seconds := self._seconds(rng, 4, 10))
         if requests == ["find"]:  # or nothing might be looked up meanwhile
             providers.always(provider, ["submit"], Fault.dropped(), 0.3, seconds / 2)
+        return f"at {provider} for {seconds:.0f} s"
+
+    async def _call_back_early(self, rng):
+        provider, seconds = rng.choice(CALLING_BACK), self._seconds(rng, 4, 10)
+        for _ in range(round(seconds / 0.1)):
+            self._stage.providers.call_back_early(provider)
+            await asyncio.sleep(0.1)
         return f"at {provider} for {seconds:.0f} s"
 
     async def _expire_keys(self, _rng):
@@ -196,3 +248,9 @@ class Faults:
             end = time.monotonic()
         spans[-1] = spans[-1]._replace(end=end)
         return f"{key[1]} to {limit}"
+
+
+def _garbage(takes_effect):
+    """Its status of 201 tells it from a true answer in the provider's log."""
+    fault = Fault.garbage(takes_effect=takes_effect)
+    return replace(fault, reply=replace(fault.reply, status=201))

@@ -3,13 +3,14 @@
 They share files with the run, in the directory that the environment names.
 """
 
+import asyncio
 import os
 import zlib
 from pathlib import Path
 
 import httpx
 
-from tests.chaos.plan import DIRECTORY_VARIABLE, KEY_VARIABLE, KEYS_URL_VARIABLE
+from tests.chaos.plan import DIRECTORY_VARIABLE, KEY_VARIABLE, KEYS_URL_VARIABLE, SLOW
 
 FINALS = "finals"
 KEYS = "keys"
@@ -21,10 +22,16 @@ def prepare(params, ctx):
     return params
 
 
+async def slow_prepare(params, ctx):
+    while ctx.tenant == SLOW and switch(_directory(), "slow_prepare").exists():  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    return params
+
+
 def on_final(record):
     if switch(_directory(), "on_final").exists():
         raise RuntimeError("on_final fails")
-    _write(FINALS, record.id, record.status)
+    _write(FINALS, record.id, record.status, record.ended_at.isoformat())
 
 
 def credential(ctx):
@@ -34,7 +41,7 @@ def credential(ctx):
 
 
 def switch(directory, hook):
-    """The hook fails while this file exists."""
+    """The hook fails, or hangs, while this file exists."""
     return directory / f"{hook}.fails"
 
 

@@ -9,9 +9,9 @@ from sluicegate import Status
 from sluicegate.model.records import ErrorCode
 from sluicegate.testing import SimulatedProvider
 from sluicegate.testing.log import Log
-from tests.chaos import usage_judge
+from tests.chaos import contest_judge, direct_judge, usage_judge
 from tests.chaos.evidence import Reading, Violation
-from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, RATE, TENANT
+from tests.chaos.plan import ACCOUNT, CONCURRENCY, CONTESTED, KEY, RATE, TENANT, UNPOLLED
 
 
 def judge(evidence):
@@ -25,7 +25,11 @@ def judge(evidence):
         _finals,
         _held_slots,
         usage_judge.counts,
+        _vanishing,
         _rate_afterwards,
+        _callbacks,
+        _encryption,
+        contest_judge.fairness,
     )
     return [violation for check in checks for violation in check(evidence)]
 
@@ -121,7 +125,7 @@ def _endings(evidence):
 
 def _cut_short(evidence, spec):
     """The statuses with which a task may end whatever became of its job."""
-    if not evidence.find:
+    if not evidence.find or direct_judge.may_be_unknown(evidence, spec):
         yield Status.SUBMIT_UNKNOWN
     if spec.id in evidence.stopped - evidence.revived:
         yield Status.CANCELED
@@ -181,9 +185,34 @@ def _held_slots(evidence):
         yield Violation("held slot", f"{holder} still has {count} in use")
 
 
+def _vanishing(evidence):
+    """While Temporal has every task, a journal that depended on them would pass too."""
+    if not any(at <= evidence.storm_began for at in evidence.vanished.values()):
+        yield Violation("retention", "no task had vanished when the faults began")
+
+
+def _callbacks(evidence):
+    """Each is taken, unless `serve` or Temporal is away, and has its job polled."""
+    log = sum(evidence.logs.values(), Log())
+    for callback in log.callbacks:
+        if callback.status not in (200, 503, None):
+            yield Violation("callback", f"that of {callback.name} got a {callback.status}")
+    for job in (job for job in log.jobs if job.name == UNPOLLED):
+        if not any(poll.name == UNPOLLED and poll.at >= job.end for poll in log.polls):
+            yield Violation("callback", f"none had the job of {UNPOLLED} polled")
+
+
+def _encryption(evidence):
+    """The runs without encryption show that the search of the database can find something."""
+    if evidence.encrypted and evidence.readable:
+        yield Violation("encryption", "the database shows a task's parameters")
+    if not (evidence.encrypted or evidence.readable):
+        yield Violation("encryption", "the search finds no parameters even in plain text")
+
+
 def _rate_afterwards(evidence):
     """With one token lost for good, no second could be full."""
-    for provider in evidence.logs:
+    for provider in (name for name in evidence.logs if name != CONTESTED):
         peak = evidence.bursts.get(provider, Log()).peak_rate()
         if peak < (limit := evidence.limits[RATE, provider]):
             yield Violation("rate afterwards", f"{provider} reached only {peak} of {limit}/s")

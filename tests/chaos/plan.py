@@ -16,15 +16,35 @@ POOL = ["k0", "k1"]
 
 KINDS = "rate", "account", "concurrency", "tenant", "page-rate", "budget", "key", "count"
 RATE, ACCOUNT, CONCURRENCY, TENANT, PAGE_RATE, BUDGET, KEY, COUNT = KINDS
+TURNS = "turns"
 
-# Each provider meets another limit first: alpha its rate, beta its accounts', gamma its own cap.
-RATES = {"alpha": 10, "beta": 8, "gamma": 4}
+# Each provider meets another limit first: alpha its rate, beta its accounts', the rest their caps.
+RATES = {"alpha": 10, "beta": 8, "gamma": 4, "delta": 4}
 PROVIDERS = list(RATES)
+"""Those that the faults strike."""
+DIRECT = "delta"
+POLLED = [name for name in PROVIDERS if name != DIRECT]
+CALLING_BACK = ["beta", "gamma"]
+UNPOLLED = "unpolled"
+"""A task, and its handler at gamma, which polls so seldom that only a callback can end it."""
+
+CONTESTED = "epsilon"
+"""The provider of the contest between these tenants."""
+POLITE, FLOODING, SLOW, HASTY = "polite", "flooding", "slow", "hasty"
+REFUSED = {"forbidden": 403, "throttled": 429}
+CONTEST_QUOTAS = {SLOW: 2, HASTY: 1}
+"""They leave two of the provider's slots to the others."""
+_CONTESTED_RATE = "2/200ms"
+"""The slow tenant's quota is enough for both of its tokens."""
+
 LIMITS = {
     **{(RATE, provider): rate for provider, rate in RATES.items()},
     **{(ACCOUNT, f"beta/{account}"): 3 for account in ACCOUNTS},
     **{(KEY, f"beta/{account}"): 2 for account in POOL},
     (CONCURRENCY, "gamma"): 8,
+    (CONCURRENCY, DIRECT): 8,
+    (RATE, CONTESTED): 10,
+    (CONCURRENCY, CONTESTED): 5,
     (PAGE_RATE, "alpha"): 40,
     **{(TENANT, tenant): 3 for tenant in TENANTS},
 }
@@ -32,11 +52,18 @@ TRAITS = {
     "alpha": {"cancellable": True},
     "beta": {"reply_seconds": 0.2},  # so that faults meet submits whose answer is on its way
     "gamma": {"idempotent": True, "separate_result": True},
+    DIRECT: {"direct": True},
+    CONTESTED: {},
 }
 RENEWING = "beta"
 """The provider whose keys expire."""
 LATE = 3
 """For so many seconds a provider may lack a new job, or a job's result."""
+SUBMIT_TIMEOUT = 5
+FIRST_RETENTION = 4
+"""Seconds for which Temporal keeps the tasks that end before the faults begin."""
+PRIVATE = "private-words"
+"""A parameter that the database must not show if payloads are encrypted."""
 SKEWS = (240, -180, -420, 600)
 """How many seconds the wall clock of each new worker is ahead."""
 
@@ -46,20 +73,26 @@ REBUILDS = ("admission reset", "admission deleted", "ledger reset", "ledger dele
 KEY_VARIABLE = "CHAOS_KEY"
 KEYS_URL_VARIABLE = "CHAOS_KEYS_URL"
 DIRECTORY_VARIABLE = "CHAOS_DIRECTORY"
+ENCRYPTION_VARIABLE = "CHAOS_ENCRYPTION_KEY"
 
 _LARGE = 20
 """The pages of a large task."""
-_SHARES = {"alpha": 52, "beta": 37, "gamma": 11}
-_JOB_SECONDS = {"alpha": (0, 0.5), "beta": (0.5, 2), "gamma": (2.5, 4)}
+_SHARES = {"alpha": 47, "beta": 33, "gamma": 10, DIRECT: 10}
+_JOB_SECONDS = {"alpha": (0, 0.5), "beta": (0.5, 2), "gamma": (2.5, 4), DIRECT: (2, 3)}
+_INSTANT = {"beta": 0.15, DIRECT: 0.5}
+"""The share of jobs that end at once. Beta's then call back before their submits are answered."""
 _OPENING = [
     *[("alpha", TENANTS[-1], None)] * 5,
     *(("beta", tenant, ACCOUNTS[0]) for tenant in TENANTS[:5]),
     *(("beta", tenant, None) for tenant in TENANTS[14:19]),
     *(("gamma", tenant, None) for tenant in TENANTS[5:15]),
+    *[(DIRECT, None, None)] * 10,
 ]
 """Long jobs that go first, and overfill each limit on slots even on a slow machine."""
 _EARLY = {"page deleted": (0, 0.1)}
 """There are pages only while the backlog is long."""
+_EARLY_IF_SHORT = {"worker killed": (0.1, 0.2)}
+"""The direct call that it cuts off takes most of a minute to end and free its slot."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +103,12 @@ class Options:
     find: bool
     rebuilds: bool
     broken: list[str]
+    retention: float
+    """Seconds for which Temporal keeps the tasks that meet the faults. 0 outlasts the run."""
+
+    @property
+    def encrypted(self):
+        return self.short or self.seed % 2 == 1
 
 
 @dataclass(frozen=True)
@@ -91,7 +130,7 @@ def rates(limits, provider, tasks):
     return [f"{tasks}/s", *([f"{pages} pages/s"] if pages else [])]
 
 
-def config(handlers, options):
+def config(handlers, public_url, options):
     """The workers' file. A `broken` kind of limit is three times what the judge allows."""
     broken = options.broken
     given = {key: n * (3 if key[0] in broken else 1) for key, n in limits(options.count).items()}
@@ -104,35 +143,49 @@ def config(handlers, options):
         account: {"concurrency": given[KEY if account in POOL else ACCOUNT, f"beta/{account}"]}
         for account in (*ACCOUNTS, *POOL)
     }
-    providers["gamma"]["concurrency"] = given[CONCURRENCY, "gamma"]
+    providers[CONTESTED] = {"rate": _CONTESTED_RATE}
+    for name in ("gamma", DIRECT, CONTESTED):
+        providers[name]["concurrency"] = given[CONCURRENCY, name]
     # Equal turns would spread the work so thinly that no quota binds.
     tenants = {
         tenant: {"quota": given[TENANT, tenant], "weight": 8 if tenant in TENANTS[:3] else 1}
         for tenant in TENANTS
     }
+    tenants |= {tenant: {"quota": quota} for tenant, quota in CONTEST_QUOTAS.items()}
+    tenants[FLOODING] = {"weight": 20 if TURNS in broken else 1}
     for name, table in (providers | tenants).items():
         if (BUDGET, name) in given:
             table["budget"] = f"{given[BUDGET, name]} pages/month"
-    for name in ("alpha", "beta") if COUNT not in broken else ():
-        handlers[name]["poll"]["usage"] = {"pages": "body.output.used"}
-    common = {
-        "usage": {"pages": "params.pages"},
-        "poll_interval": "300ms",
-        "submit_timeout": "5s",
-        "prepare": "tests.chaos.hooks:prepare",
-        **dict.fromkeys(("lost_after", "result_wait", "find_wait"), 2 * LATE),
-    }
-    fixed, issued = {"api_key_env": KEY_VARIABLE}, {"credential": "tests.chaos.hooks:credential"}
-    return {
+    encryption = {"encryption_keys_env": ENCRYPTION_VARIABLE} if options.encrypted else {}
+    return encryption | {
         "timezone": _zone_in_mid_month(),
+        "public_url": public_url,
         "on_final": "tests.chaos.hooks:on_final",
         "providers": providers,
         "tenants": tenants,
-        "handlers": {
-            name: table | common | (issued if name == RENEWING else fixed)
-            for name, table in handlers.items()
-        },
+        "handlers": _handlers(handlers, reports=COUNT not in broken),
     }
+
+
+def _handlers(tables, reports):
+    for name, call in {"alpha": "poll", "beta": "poll", DIRECT: "call"}.items() if reports else ():
+        tables[name][call]["usage"] = {"pages": "body.output.used"}
+    common = {
+        "usage": {"pages": "params.pages"},
+        "submit_timeout": SUBMIT_TIMEOUT,
+        "prepare": "tests.chaos.hooks:prepare",
+    }
+    polled = {
+        "poll_interval": "300ms",
+        **dict.fromkeys(("lost_after", "result_wait", "find_wait"), 2 * LATE),
+    }
+    fixed, issued = {"api_key_env": KEY_VARIABLE}, {"credential": "tests.chaos.hooks:credential"}
+    for name, table in tables.items():
+        table |= common | ({} if name == DIRECT else polled)
+        table |= issued if name == RENEWING else fixed
+    # No timeout may cut a slow `prepare` short, or it would stop being in the others' way.
+    tables[CONTESTED] |= {"prepare": "tests.chaos.hooks:slow_prepare", "submit_timeout": "10m"}
+    return tables | {UNPOLLED: tables["gamma"] | {"poll_interval": "1h"}}
 
 
 def _zone_in_mid_month():
@@ -149,6 +202,27 @@ def burst(provider, names):
         )
 
 
+def forgotten():
+    """Tasks that spend of every provider's budget and of three tenants', and then vanish."""
+    for provider, tenant in zip(PROVIDERS, cycle(TENANTS[1:4])):
+        name = f"forgotten-{provider}"
+        usage = {"pages": 3} | ({} if provider == "gamma" else {"used": 2})
+        params = {"name": name, "tenant": tenant, **usage}
+        yield TaskSpec(handler=provider, id=name, tenant=tenant, params=params)
+    params = {"name": UNPOLLED, "seconds": 3, "pages": 1}
+    yield TaskSpec(handler=UNPOLLED, id=UNPOLLED, params=params)
+
+
+def doomed_call(number):
+    """A slow direct call that goes first, and whose worker is to be killed."""
+    return _long_task(f"task-doomed-{number}", DIRECT, None, None)
+
+
+def in_storm(id):
+    """Whether this is one of the tasks that meet the faults, and whose records are judged."""
+    return id.startswith("task-")
+
+
 def tasks(seed, count):
     rng = random.Random(f"tasks {seed}")
     opening = [_long_task(f"task-{n}", *labels) for n, labels in enumerate(_OPENING[:count])]
@@ -157,7 +231,9 @@ def tasks(seed, count):
 
 def _long_task(name, provider, tenant, account):
     labels = {"tenant": tenant, "account": account}
-    params = {"name": name, "seconds": LONGEST_JOB, "pages": 1, **labels}
+    seconds = max(_JOB_SECONDS[DIRECT]) if provider == DIRECT else LONGEST_JOB
+    usage = {"pages": 2, "used": 1} if provider == DIRECT else {"pages": 1}
+    params = {"name": name, "seconds": seconds, "note": PRIVATE, **usage, **labels}
     return TaskSpec(handler=provider, id=name, params=params, priority=2, **labels)
 
 
@@ -168,13 +244,15 @@ def _task(rng, name):
         "account": rng.choice([*ACCOUNTS, None]) if provider == "beta" else None,
     }
     seconds = LONGEST_JOB if rng.random() < 0.03 else rng.uniform(*_JOB_SECONDS[provider])
+    if rng.random() < _INSTANT.get(provider, 0):
+        seconds = 0
     pages = _LARGE if rng.random() < 0.08 else rng.randint(1, 6)
     usage = {"pages": pages} | ({} if provider == "gamma" else {"used": rng.randint(1, pages)})
     fate = {"fail": rng.random() < 0.02, "expires": rng.random() < 0.01}
     return TaskSpec(
         handler=provider,
         id=name,
-        params={"name": name, "seconds": seconds, **usage, **fate, **labels},
+        params={"name": name, "seconds": seconds, "note": PRIVATE, **usage, **fate, **labels},
         priority=int(rng.random() < 0.1),
         delay=rng.uniform(1, 5) if rng.random() < 0.03 else None,
         timeout=rng.uniform(6, 30) if rng.random() < 0.02 else None,
@@ -185,9 +263,9 @@ def _task(rng, name):
 def schedule(seed, count, faults, short):
     """Each fault strikes as often as `faults` says for 2,000 tasks, and at least once."""
     rng = random.Random(f"faults {seed}")
-    last = 0.7 if short else 0.85
+    last, early = (0.7, _EARLY | _EARLY_IF_SHORT) if short else (0.85, _EARLY)
     strikes = [
-        Strike(fault, int(count * rng.uniform(*_EARLY.get(fault, (0.2, last)))), rng.random())
+        Strike(fault, int(count * rng.uniform(*early.get(fault, (0.2, last)))), rng.random())
         for fault, times in faults.items()
         for _ in range(1 if short else max(1, round(times * count / 2000)))
     ]

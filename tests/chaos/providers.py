@@ -4,11 +4,16 @@ They enforce no limit, so that their logs show all that was sent.
 """
 
 import multiprocessing
-from contextlib import contextmanager
+import threading
+import time
+from contextlib import contextmanager, suppress
 from multiprocessing.managers import BaseManager
 
+import httpx
+
 from sluicegate.testing import Fault, SimulatedProvider
-from tests.chaos.plan import RENEWING, TRAITS
+from sluicegate.testing.log import RequestEntry
+from tests.chaos.plan import CALLING_BACK, CONTESTED, DIRECT, REFUSED, RENEWING, TRAITS, in_storm
 
 REQUESTS = ("submit", "poll", "result", "find", "cancel")
 
@@ -17,9 +22,13 @@ class Providers:
     def __init__(self, find):
         # They serve until their process ends.
         self._all = {
-            name: SimulatedProvider(**its, findable=find).__enter__()
+            name: SimulatedProvider(
+                **its, findable=find and name != DIRECT, callbacks=name in CALLING_BACK
+            ).__enter__()
             for name, its in TRAITS.items()
         }
+        self._http = httpx.Client(trust_env=False)
+        self._called_early = set()
         self.calm()
 
     def handlers(self):
@@ -29,12 +38,35 @@ class Providers:
         return {name: provider.log for name, provider in self._all.items()}
 
     def submits(self):
-        return sum(len(provider.log.submits) for provider in self._all.values())
+        """How many there have been of the tasks that meet the faults."""
+        return sum(in_storm(s.name) for each in self._all.values() for s in each.log.submits)
 
     def running(self, name):
         """The names of the running jobs, the last to end first."""
         jobs = [job for job in self._all[name].log.jobs if job.running]
         return [job.name for job in sorted(jobs, key=lambda job: -job.end)]
+
+    def caller(self, name):
+        """The API key of the direct call with this name, if it is open."""
+        jobs = self._all[DIRECT].log.jobs
+        return next((job.api_key for job in jobs if job.name == name and job.running), None)
+
+    def finish(self, name):
+        self._all[name].finish()
+
+    def call_back_early(self, name):
+        """Announce the end of each job that is still running, once."""
+        log = self._all[name].log
+        for job in log.jobs:
+            if job.running and job.callback_url and (name, job.id) not in self._called_early:
+                self._called_early.add((name, job.id))
+                threading.Thread(target=self._call_back, args=(log, job), daemon=True).start()
+
+    def _call_back(self, log, job):
+        entry = RequestEntry(time.monotonic(), job_id=job.id, params=job.params)
+        with suppress(httpx.HTTPError):
+            entry.status = self._http.post(job.callback_url, json={"id": job.id}).status_code
+        log.callbacks.append(entry)
 
     def inject(self, name, fault, times):
         for request in REQUESTS:
@@ -57,12 +89,15 @@ class Providers:
         self._all[name].up()
 
     def calm(self):
-        """Forget the faults that no request has met, and keep the one that tasks ask for."""
+        """Forget the faults that no request has met, and keep those that tasks ask for."""
         for provider in self._all.values():
             provider.calm()
             provider.on_poll.rule = lambda poll: (
                 Fault.ended() if poll.params.get("expires") else None
             )
+        self._all[CONTESTED].on_submit.rule = lambda submit: (
+            Fault.error(REFUSED[submit.tenant]) if submit.tenant in REFUSED else None
+        )
 
 
 class _Manager(BaseManager):

@@ -5,15 +5,18 @@ import math
 import random
 import time
 from contextlib import asynccontextmanager, suppress
+from datetime import datetime
 
-from sluicegate import TaskNotFound
+from sluicegate import Status, TaskNotFound
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.testing.log import Log
 from tests.chaos import hooks, plan
+from tests.chaos.contest import contest
 from tests.chaos.evidence import Evidence
 from tests.chaos.faults import Faults
 from tests.chaos.judge import held, untold
-from tests.chaos.stage import insist, staged
+from tests.chaos.retention import keep_records, spend_and_forget, wait_for_end
+from tests.chaos.stage import insist, paused, staged, until_waiting
 
 _PATIENCE = 150
 """Seconds without any progress after which we stop waiting. Every recovery is far shorter."""
@@ -21,28 +24,37 @@ _HEAD_START = 150
 """Tasks that wait before the first is sent, so that the limits bind from the start."""
 _BURST_SECONDS = 3
 _BURSTS = 20
+_BURSTING_TOGETHER = ("alpha", "delta"), ("beta", "gamma")
+"""All four at once would be more than a small machine can send."""
 _AT_ONCE = 20
 
 
 async def run(options, directory):
-    evidence = Evidence(
-        plan.limits(options.count), plan.tasks(options.seed, options.count), find=options.find
-    )
+    specs = plan.tasks(options.seed, options.count)
+    evidence = Evidence(plan.limits(options.count), specs, options.find, options.encrypted)
     async with staged(evidence, directory, options) as stage:
         evidence.began, evidence.wall_lead = time.monotonic(), time.time() - time.monotonic()
         try:
-            await _storm(stage, options)
-            await _wait_for_ends(stage)
+            await _calm(stage, options)
+            stage.note("the contest is over, and the first tasks have vanished")
+            async with _keeping_records(stage, options.retention):
+                await _storm(stage, options)
+                await _wait_for_ends(stage)
             stage.note("every task has ended")
             await _wait_for_slots(stage)
             stage.note("every slot is free")
-            for provider in plan.RATES:
-                await _measure_rate(stage, provider)
+            for pair in _BURSTING_TOGETHER:
+                await asyncio.gather(*(_measure_rate(stage, provider) for provider in pair))
+            await _wait_for_slots(stage)  # again, so that the journal has the bursts too
         except TimeoutError:
             stage.note(f"no progress for {_PATIENCE} s")
             with suppress(TimeoutError):
                 evidence.status = await asyncio.wait_for(insist(stage.client.status), 30)
         evidence.logs = stage.providers.logs()
+        evidence.readable = stage.shows(plan.PRIVATE)
+        for id, status, at in hooks.read(directory, hooks.FINALS):
+            if status == Status.SUBMIT_UNKNOWN:  # a callback may have begun another life
+                evidence.life_ends[id].append(evidence.monotonic(datetime.fromisoformat(at)))
         evidence.key_owners = {
             key: tuple(owner) for key, *owner in hooks.read(directory, hooks.KEYS)
         }
@@ -60,8 +72,27 @@ def _batches(specs):
     return (specs[start : start + _AT_ONCE] for start in range(0, len(specs), _AT_ONCE))
 
 
+async def _calm(stage, options):
+    """What has to happen before the first fault."""
+    async with asyncio.timeout(_PATIENCE), asyncio.TaskGroup() as group:
+        group.create_task(spend_and_forget(stage, options.retention))
+        group.create_task(contest(stage))
+
+
+@asynccontextmanager
+async def _keeping_records(stage, retention):
+    keeping = retention and asyncio.create_task(keep_records(stage, retention))
+    try:
+        yield
+    finally:
+        if keeping and not keeping.cancel():
+            keeping.result()  # It has failed.
+
+
 async def _storm(stage, options):
-    faults, specs = Faults(stage, options.short), stage.evidence.specs
+    stage.evidence.storm_began = time.monotonic()
+    # A copy, since a fault may add a task of its own.
+    faults, specs = Faults(stage, options.short), list(stage.evidence.specs)
     often = {
         name: times
         for name, (_, times) in faults.all.items()
@@ -91,7 +122,7 @@ async def _see_through(stage, specs, patience):
             created += 1
             progress()
 
-    async with _paused(stage.client, *plan.RATES):
+    async with paused(stage.client, *plan.RATES):
         await insist(create, _HEAD_START)
     await insist(create, len(specs))
     stage.note("every task is created")
@@ -103,15 +134,19 @@ async def _wait_for_ends(stage):
     """The last faults may have started tasks again, and lists may not show those yet."""
     for specs in _batches(stage.evidence.specs):
         async with asyncio.timeout(_PATIENCE):
-            waits = (insist(stage.client.task(spec.id).wait) for spec in specs)
-            stage.evidence.records |= {record.id: record for record in await asyncio.gather(*waits)}
+            records = await asyncio.gather(*(wait_for_end(stage.client.task(s.id)) for s in specs))
+        for spec, record in zip(specs, records, strict=True):
+            if record:
+                stage.evidence.records[spec.id] = record
+            else:
+                stage.evidence.vanished[spec.id] = time.monotonic()
     async with asyncio.timeout(_PATIENCE):
         while untold(_with_finals(stage)):  # noqa: ASYNC110
             await asyncio.sleep(1)
 
 
 def _with_finals(stage):
-    stage.evidence.finals = set(hooks.read(stage.directory, hooks.FINALS))
+    stage.evidence.finals = {row[:2] for row in hooks.read(stage.directory, hooks.FINALS)}
     return stage.evidence
 
 
@@ -152,23 +187,8 @@ async def _measure_rate(stage, provider):
 
 async def _burst(client, provider, names):
     """Line the tasks up behind a pause, so that creating them sets no pace."""
-
-    async def waiting():
-        return sum(
-            each.waiting for each in (await client.status()).providers if each.name == provider
-        )
-
-    specs = plan.burst(provider, names)
-    async with _paused(client, provider):
-        tasks = [task async for task in client.submit_many(specs)]
-        while await insist(waiting) < len(names):  # noqa: ASYNC110
-            await asyncio.sleep(0.2)
+    async with paused(client, provider):
+        tasks = [task async for task in client.submit_many(plan.burst(provider, names))]
+        await until_waiting(client, provider, len(names))
     for task in reversed(tasks):
-        await insist(task.wait)
-
-
-@asynccontextmanager
-async def _paused(client, *providers):
-    await asyncio.gather(*(insist(client.pause, provider) for provider in providers))
-    yield
-    await asyncio.gather(*(insist(client.resume, provider) for provider in providers))
+        await wait_for_end(task)

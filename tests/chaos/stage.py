@@ -1,17 +1,22 @@
-"""The deployment that the faults strike: a server, two workers, the providers and a client."""
+"""The deployment that the faults strike: a server, workers, `serve`, providers and a client."""
 
 import asyncio
 import itertools
+import os
 import sys
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import timedelta
 from unittest.mock import patch
 
+from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.service import RPCError
 
 from sluicegate import Client, Unavailable, embedded
+from sluicegate.store.encryption import new_key
 from tests.chaos import plan, skew
 from tests.chaos.providers import providers_apart
+from tests.chaos.serve import Serve
 from tests.support import PrivateServer, WorkerProcess, build_library, write_config
 
 _WORKERS = 2
@@ -20,14 +25,22 @@ _PROMPT_DELETION = (
     "--dynamic-config-value=history.transferProcessorEnsureCloseBeforeDelete=false",
 )
 """A deletion would take up to a minute, and workers would always see the termination first."""
+_SHORT_RETENTIONS = (
+    '--dynamic-config-value=system.namespaceMinRetentionLocal="1s"',
+    '--dynamic-config-value=history.retentionTimerJitterDuration="1ms"',
+    '--dynamic-config-value=system.namespaceCacheRefreshInterval="1s"',
+)
+"""Temporal would allow no less than an hour, and delete up to half an hour late."""
+_USUAL_RETENTION = embedded.RETENTION
 
 
 class Stage:
-    def __init__(self, evidence, providers, server, client, config_file, stack, seed):
+    def __init__(self, evidence, providers, server, serve, client, config_file, stack, seed):
         self.directory = config_file.parent
         self.evidence = evidence
         self.providers = providers
         self.server = server
+        self.serve = serve
         self.client = client
         self.workers = asyncio.Queue()
         """Each worker that no fault has in hand, with its API key."""
@@ -56,6 +69,21 @@ class Stage:
             await worker.__aenter__()
         self.workers.put_nowait((worker, key))
 
+    async def start_serve(self):
+        await self.serve.start(self._config_file, self.server.address)
+
+    async def retain(self, seconds):
+        """Set the retention of the runs that close from now on, also after a restart."""
+        embedded.RETENTION = timedelta(seconds=seconds) if seconds else _USUAL_RETENTION
+        request = UpdateNamespaceRequest(namespace=self.client.temporal.namespace)
+        request.config.workflow_execution_retention_ttl.FromTimedelta(embedded.RETENTION)
+        await self.client.temporal.workflow_service.update_namespace(request)
+
+    def shows(self, text):
+        """Whether the database or its write-ahead log has this text."""
+        files = (self.directory / "server").glob(f"{embedded.DATABASE}*")
+        return any(text.encode() in file.read_bytes() for file in files)
+
     def note(self, text):
         seconds = time.monotonic() - self.evidence.began
         print(f"seed {self._seed} {seconds:7.1f} s  {text}", file=sys.stderr)
@@ -65,16 +93,22 @@ class Stage:
 async def staged(evidence, directory, options):
     async with AsyncExitStack() as stack:
         providers = stack.enter_context(providers_apart(options.find))
-        stack.enter_context(
-            patch.object(embedded, "_SETTINGS", embedded._SETTINGS + _PROMPT_DELETION)
-        )
+        settings = embedded._SETTINGS + _PROMPT_DELETION + _SHORT_RETENTIONS
+        retention = timedelta(seconds=plan.FIRST_RETENTION)
+        stack.enter_context(patch.multiple(embedded, _SETTINGS=settings, RETENTION=retention))
+        if options.encrypted:
+            (directory / "encryption.key").write_text(key := new_key())  # to read a failed seed
+            stack.enter_context(patch.dict(os.environ, {plan.ENCRYPTION_VARIABLE: key}))
         server = await stack.enter_async_context(PrivateServer(directory / "server", _TASK_QUEUE))
-        config = plan.config(providers.handlers(), options)
+        stack.callback((serve := Serve(directory)).kill)
+        config = plan.config(providers.handlers(), serve.url, options)
         file = write_config(directory / "sluicegate.toml", config, _TASK_QUEUE)
         client = await Client.connect(server.address, config=file)
-        stage = Stage(evidence, providers, server, client, file, stack, options.seed)
-        for _ in range(_WORKERS):
-            await stage.add_worker()
+        stage = Stage(evidence, providers, server, serve, client, file, stack, options.seed)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(stage.start_serve())
+            for _ in range(_WORKERS):
+                await stage.add_worker()
         yield stage
 
 
@@ -85,3 +119,19 @@ async def insist(call, *args, **options):
             return await call(*args, **options)
         except (Unavailable, RPCError):
             await asyncio.sleep(0.5)
+
+
+@asynccontextmanager
+async def paused(client, *providers):
+    await asyncio.gather(*(insist(client.pause, provider) for provider in providers))
+    yield
+    await asyncio.gather(*(insist(client.resume, provider) for provider in providers))
+
+
+async def provider_status(client, provider):
+    return next(each for each in (await insist(client.status)).providers if each.name == provider)
+
+
+async def until_waiting(client, provider, count):
+    while (await provider_status(client, provider)).waiting < count:  # noqa: ASYNC110
+        await asyncio.sleep(0.2)

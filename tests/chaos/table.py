@@ -4,7 +4,8 @@ from collections import Counter
 
 from sluicegate import Status
 from tests.chaos.judge import readings
-from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, PAGE_RATE, RATE, TENANT
+from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, PAGE_RATE, PROVIDERS, RATE, TENANT
+from tests.chaos.usage_judge import billed_pages
 
 _FINAL = [status for status in Status if status.final]
 _COLUMNS = [
@@ -20,6 +21,9 @@ _COLUMNS = [
     "Peak pages",
     "Thawed requests",
     "Rates afterwards",
+    "Callbacks taken",
+    "Vanished tasks",
+    "Pages billed, counted",
     "Violations",
     "Seconds",
 ]
@@ -45,10 +49,13 @@ def row(seed, evidence, violations, seconds):
             len(ids),
             evidence.faults.total(),
             *(statuses[status] for status in _FINAL),
-            ", ".join(peak(RATE, provider) for provider in evidence.logs),
+            ", ".join(peak(RATE, provider) for provider in PROVIDERS),
             *map(peak, (ACCOUNT, CONCURRENCY, TENANT, KEY, PAGE_RATE)),
             len(evidence.thawed()),
             ", ".join(f"{burst.peak_rate()}/s" for burst in evidence.bursts.values()),
+            sum(each.status == 200 for log in evidence.logs.values() for each in log.callbacks),
+            len(evidence.vanished),
+            f"{billed_pages(evidence)}, {sum(row.usage.get('pages', 0) for row in evidence.usage)}",
             len(violations),
             round(seconds),
         ]

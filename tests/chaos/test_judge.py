@@ -1,5 +1,6 @@
 """Each check passes evidence that is just within its promise, and names what is just past it."""
 
+import math
 from datetime import UTC, datetime
 
 import pytest
@@ -14,7 +15,9 @@ from sluicegate.model.reports import (
     UsageRow,
 )
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
-from tests.chaos.evidence import Evidence, Span
+from tests.chaos import plan
+from tests.chaos.contest import POLITE_TASKS
+from tests.chaos.evidence import Cut, Evidence, Span
 from tests.chaos.judge import judge
 from tests.chaos.plan import ACCOUNT, BUDGET, CONCURRENCY, COUNT, KEY, PAGE_RATE, RATE, TENANT
 
@@ -36,7 +39,25 @@ def run():
         logs={"p": Log(), "q": Log()},
         status=DeploymentStatus(providers=[], tenants=[]),
         bursts={name: Log([RequestEntry(100), RequestEntry(100.5)]) for name in "pq"},
+        vanished={"forgotten": 0},
     )
+
+
+def journal_row(provider, tenant, tasks, pages, estimated=0):
+    amounts = {"usage": {"tasks": tasks, "pages": pages}, "estimated": {"pages": estimated}}
+    return UsageRow(group={"provider": provider, "tenant": tenant}, **amounts)
+
+
+def add_job(run, provider, job):
+    """The provider bills it, and the journal has it."""
+    run.logs[provider].jobs.append(job)
+    pages = job.params.get("used", job.params.get("pages", 0))
+    run.usage.append(journal_row(provider, job.tenant, 1, pages))
+
+
+def drop_last_job(run, provider="p"):
+    run.logs[provider].jobs.pop()
+    run.usage.pop()
 
 
 def add_task(run, at, seconds=0.01, provider="p", key="awake", **labels):
@@ -46,8 +67,8 @@ def add_task(run, at, seconds=0.01, provider="p", key="awake", **labels):
     run.specs.append(
         TaskSpec(handler=provider, id=name, params=params, tenant=labels.get("tenant"))
     )
-    run.logs[provider].submits.append(RequestEntry(at, key, job_id=job, params=params))
-    run.logs[provider].jobs.append(JobEntry(job, at, at + seconds, params=params))
+    run.logs[provider].submits.append(RequestEntry(at, key, job_id=job, status=200, params=params))
+    add_job(run, provider, JobEntry(job, at, at + seconds, params=params))
     run.records[name] = Record(
         id=name,
         handler=provider,
@@ -138,7 +159,7 @@ def test_a_second_job_is_not_excused_by_a_thaw(run):
     add_task(run, 0).job_id = None
     params = run.specs[0].params
     run.logs["p"].submits.append(RequestEntry(5, "frozen", job_id="again", params=params))
-    run.logs["p"].jobs.append(JobEntry("again", 5, 6, params=params))
+    add_job(run, "p", JobEntry("again", 5, 6, params=params))
     run.thaws.append(("frozen", 5))
     assert failed(run) == ["second job"]
 
@@ -196,7 +217,7 @@ def test_a_job_that_was_cancelled_though_nobody_stopped_its_task(run):
 )
 def test_only_a_retry_replaces_a_job_and_only_one_that_has_failed(run, error, end, retries, checks):
     record = add_task(run, 5)
-    run.logs["p"].jobs.append(JobEntry("old", 0, end, error, params=record.result))
+    add_job(run, "p", JobEntry("old", 0, end, error, params=record.result))
     run.retries[record.id] = retries
     assert failed(run) == checks
 
@@ -220,7 +241,7 @@ def test_an_ending_that_on_final_never_took(run):
 
 def test_a_success_without_a_job(run):
     add_task(run, 0).job_id = None
-    run.logs["p"].jobs.clear()
+    drop_last_job(run)
     assert failed(run) == ["outcome"]
 
 
@@ -264,13 +285,11 @@ def test_a_pooled_job_counts_for_the_account_whose_key_bought_it(run, account, c
     assert failed(run) == checks
 
 
-def give_budget(run, used, reserved=0, estimated=0):
+def give_budget(run, used, reserved=0):
     """The tenant "b" has 10 pages, and the deployment has counted these."""
     run.limits[BUDGET, "b"] = 10
     budget = LimitUse(name="", kind="budget", unit="pages", limit=10, used=used, reserved=reserved)
     run.status.tenants = [TenantStatus.model_construct(name="b", active=0, limits=[budget])]
-    amounts = {"usage": {"pages": used}, "estimated": {"pages": estimated}}
-    run.usage = [UsageRow(group={"tenant": "b"}, **amounts)]
 
 
 @pytest.mark.parametrize(("start", "checks"), [(3, []), (1, [BUDGET])])
@@ -283,7 +302,7 @@ def test_a_budget_counts_an_estimate_until_its_job_has_ended(run, start, checks)
 
 @pytest.mark.parametrize(
     ("used", "reserved", "checks"),
-    [(3, 0, []), (2, 0, [COUNT]), (4, 0, [COUNT, COUNT]), (3, 1, ["held slot"])],
+    [(3, 0, []), (2, 0, [COUNT]), (4, 0, [COUNT]), (3, 1, ["held slot"])],
 )
 def test_what_is_counted_is_what_was_reported(run, used, reserved, checks):
     add_task(run, 0, tenant="b", pages=7, used=3)
@@ -291,10 +310,26 @@ def test_what_is_counted_is_what_was_reported(run, used, reserved, checks):
     assert failed(run) == checks
 
 
-@pytest.mark.parametrize(("used", "checks"), [(7, []), (8, [COUNT])])
-def test_an_unknown_outcome_may_count_as_its_estimate(run, used, checks):
-    add_task(run, 0, tenant="b", pages=7, used=3).status, run.find = Status.SUBMIT_UNKNOWN, False
-    give_budget(run, used, estimated=used)
+@pytest.mark.parametrize(
+    ("made_job", "journal", "checks"),
+    [
+        (True, (1, 3, 0), []),
+        (True, (1, 7, 7), []),
+        (True, (1, 7, 0), [COUNT]),
+        (True, (1, 5, 5), [COUNT]),
+        (True, (2, 10, 7), [COUNT]),
+        (True, (0, 0, 0), [COUNT]),
+        (False, (0, 0, 0), []),
+        (False, (1, 7, 7), []),
+        (False, (1, 3, 3), [COUNT]),
+    ],
+)
+def test_an_unknown_outcome_counts_as_its_bill_or_as_its_estimate(run, made_job, journal, checks):
+    record = add_task(run, 0, tenant="b", pages=7, used=3)
+    record.status, record.job_id, run.find = Status.SUBMIT_UNKNOWN, None, False
+    if not made_job:
+        drop_last_job(run)
+    run.usage = [journal_row("p", "b", *journal)]
     assert failed(run) == checks
 
 
@@ -304,15 +339,144 @@ def test_a_task_is_over_budget_only_if_it_does_not_fit(run, pages, checks):
     record = add_task(run, 2, tenant="b", pages=pages)
     record.status, record.job_id = Status.FAILED, None
     record.error = TaskError(code="over_budget", message="")
-    run.logs["p"].jobs.pop()
+    drop_last_job(run)
     give_budget(run, 3)
     assert failed(run) == checks
 
 
-@pytest.mark.parametrize(("journal", "checks"), [(2, [COUNT]), (3, []), (4, [COUNT])])
-def test_the_journal_equals_the_bill_even_after_a_rebuild(run, journal, checks):
+@pytest.mark.parametrize(
+    ("row", "checks"),
+    [
+        (("p", "b", 1, 3), []),
+        (("p", "b", 1, 2), [COUNT]),
+        (("p", "b", 1, 4), [COUNT]),
+        (("p", "b", 2, 3), [COUNT]),
+        (("p", "b", 1, 7, 7), [COUNT]),
+        (("p", "other", 1, 3), [COUNT, COUNT]),
+        (("q", "b", 1, 3), [COUNT, COUNT]),
+    ],
+)
+def test_the_journal_equals_the_bill_of_each_provider_for_each_tenant(run, row, checks):
     add_task(run, 0, tenant="b", pages=7, used=3)
-    run.limits[TENANT, "b"], run.faults["ledger reset"] = 1, 1
-    give_budget(run, 3)
-    run.usage[0].usage["pages"] = journal
+    run.usage = [journal_row(*row)]
+    assert failed(run) == checks
+
+
+def test_the_journal_has_the_job_of_a_task_that_has_vanished(run):
+    add_job(run, "p", JobEntry("j", 0, 1, params={"name": "forgotten", "pages": 3}))
+    assert failed(run) == []
+    run.usage.clear()
+    assert failed(run) == [COUNT]
+
+
+@pytest.mark.parametrize(("vanished", "checks"), [(5, []), (6, ["retention"])])
+def test_some_task_has_vanished_before_the_faults(run, vanished, checks):
+    run.vanished, run.storm_began = {"forgotten": vanished}, 5
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(
+    ("status", "checks"),
+    [(200, []), (503, []), (None, []), (404, ["callback"]), (500, ["callback"])],
+)
+def test_a_callback_is_taken_unless_a_server_is_away(run, status, checks):
+    run.logs["p"].callbacks.append(RequestEntry(1, status=status))
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(("polled", "checks"), [(3, []), (2.9, ["callback"])])
+def test_a_callback_has_the_job_polled_that_nothing_else_would(run, polled, checks):
+    add_job(run, "p", JobEntry("j", 0, 3, params=(params := {"name": plan.UNPOLLED})))
+    run.logs["p"].polls.append(RequestEntry(polled, params=params))
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize("encrypted", [True, False])
+def test_the_database_shows_parameters_only_without_encryption(run, encrypted):
+    run.encrypted, run.readable = encrypted, not encrypted
+    assert failed(run) == []
+    run.readable = encrypted
+    assert failed(run) == ["encryption"]
+
+
+@pytest.fixture
+def call(run):
+    """A direct call that was open from 10 s to 12 s, and whose task ended as unknown at 40 s."""
+    run.logs[plan.DIRECT], run.bursts[plan.DIRECT] = Log(), run.bursts["p"]
+    run.limits[RATE, plan.DIRECT] = 2
+    record = add_task(run, 10, 2, provider=plan.DIRECT, key="caller")
+    record.status, record.ended_at, record.result = Status.SUBMIT_UNKNOWN, wall(40), None
+    return run.logs[plan.DIRECT].submits[0]
+
+
+@pytest.mark.parametrize(
+    ("cut", "excused"),
+    [
+        (Cut("caller", 11, math.inf), True),
+        (Cut(plan.DIRECT, 11, 12), True),
+        (Cut("other worker", 11, math.inf), False),
+        (Cut("caller", 0, 2), False),
+        (Cut("caller", 41, math.inf), False),
+    ],
+)
+def test_a_direct_call_loses_its_answer_only_if_it_is_cut_off(run, call, cut, excused):
+    run.cuts.append(cut)
+    assert failed(run) == ([] if excused else ["outcome", "result"])
+
+
+@pytest.mark.parametrize(
+    ("status", "seconds", "excused"),
+    [(200, 2, False), (None, 2, True), (500, 2, True), (200, plan.SUBMIT_TIMEOUT, True)],
+)
+def test_a_bad_or_late_answer_leaves_a_direct_call_unknown(run, call, status, seconds, excused):
+    call.status, call.params["seconds"] = status, seconds
+    assert failed(run) == ([] if excused else ["outcome", "result"])
+
+
+def test_a_direct_call_that_never_arrived_is_unknown_only_after_a_cut(run, call):
+    run.records[call.name].job_id = None
+    run.logs[plan.DIRECT].submits.clear()
+    drop_last_job(run, plan.DIRECT)
+    assert failed(run) == ["outcome"]
+    run.cuts.append(Cut("any worker", 11, math.inf))
+    assert failed(run) == []
+
+
+SLOTS = 5
+
+
+def contend(run, *tenants, refused=()):
+    """Their submits arrive a second apart, and then those that the polite tenant has left."""
+    log = run.logs[plan.CONTESTED] = Log()
+    run.limits |= {(RATE, plan.CONTESTED): 1, (CONCURRENCY, plan.CONTESTED): SLOTS}
+    rest = [plan.POLITE] * (POLITE_TASKS - tenants.count(plan.POLITE))
+    for at, tenant in enumerate([*tenants, *rest]):
+        params = {"name": f"{tenant}-{at}", "tenant": tenant}
+        log.submits.append(RequestEntry(at, params=params))
+        if tenant not in refused:
+            add_job(run, plan.CONTESTED, JobEntry(f"j{at}", at, at + 0.1, params=params))
+    return log
+
+
+@pytest.mark.parametrize("refused", [[], ["rude"]])
+@pytest.mark.parametrize(("lead", "checks"), [(SLOTS + 1, []), (SLOTS + 2, [plan.TURNS])])
+def test_a_tenant_leads_by_no_more_than_the_grants_on_their_way(run, refused, lead, checks):
+    contend(run, *[plan.POLITE, "rude"] * 3, *["rude"] * lead, refused=refused)
+    assert failed(run) == checks
+
+
+def test_a_flood_has_every_turn_once_nobody_else_may_be_waiting(run):
+    contend(run, *[plan.POLITE] * (POLITE_TASKS - SLOTS), *[plan.FLOODING] * 50)
+    assert failed(run) == []
+
+
+@pytest.mark.parametrize(("later", "checks"), [(0.5, []), (-0.5, ["held up"])])
+def test_the_polite_tenant_is_served_while_the_others_misbehave(run, later, checks):
+    run.contest_ended = contend(run).jobs[-1].start + later
+    assert failed(run) == checks
+
+
+@pytest.mark.parametrize(("end", "checks"), [(1, []), (1.1, ["share"])])
+def test_jobs_that_outlive_their_tasks_take_no_more_slots_than_a_quota(run, end, checks):
+    contend(run, plan.HASTY, plan.HASTY).jobs[0].end = end
     assert failed(run) == checks

@@ -1,10 +1,28 @@
 """The checks on usage: rates in a unit, budgets, and what the deployment has counted."""
 
 from collections import defaultdict, deque
+from dataclasses import dataclass
 
 from sluicegate import Status
+from sluicegate.testing.log import Log
 from tests.chaos.evidence import Reading, Violation
 from tests.chaos.plan import BUDGET, COUNT, PAGE_RATE
+
+
+@dataclass(frozen=True)
+class _Sum:
+    jobs: int = 0
+    pages: int = 0
+
+    @classmethod
+    def of(cls, usage):
+        return cls(usage.get("tasks", 0), usage.get("pages", 0))
+
+    def __add__(self, other):
+        return _Sum(self.jobs + other.jobs, self.pages + other.pages)
+
+    def __str__(self):
+        return f"{self.jobs} jobs of {self.pages} pages"
 
 
 def page_rate_readings(evidence):
@@ -32,49 +50,79 @@ def budget_readings(evidence):
 
 def could_not_fit(evidence, spec):
     """Whether the task's tenant may have had too little of its budget left."""
-    limit = evidence.limits.get((BUDGET, spec.tenant))
-    return limit is not None and _owed(evidence, spec.tenant)[1] + _estimate(spec) > limit
+    if (limit := evidence.limits.get((BUDGET, spec.tenant))) is None:
+        return False
+    billed = sum(map(_used, _jobs_by_payer(evidence)[spec.tenant]))
+    doubted = sum(_estimate(each) for each in _in_doubt(evidence) if each.tenant == spec.tenant)
+    return billed + doubted + _estimate(spec) > limit
 
 
 def counts(evidence):
-    if evidence.status is None:
-        return
+    if evidence.status is not None:
+        yield from _journal_against_bills(evidence)
+        yield from _budgets_against_journal(evidence)
+
+
+def _journal_against_bills(evidence):
+    """For each provider and tenant, in jobs and in pages."""
+    bills, journal, estimated = (defaultdict(_Sum) for _ in range(3))
+    for provider, log in evidence.logs.items():
+        for job in log.jobs:
+            bills[provider, job.tenant] += _Sum(1, _used(job))
+    for row in evidence.usage:
+        payer = row.group["provider"], row.group["tenant"]
+        journal[payer] += _Sum.of(row.usage)
+        estimated[payer] += _Sum.of(row.estimated)
+    for payer in dict.fromkeys([*bills, *journal]):
+        if not any(
+            journal[payer] == bills[payer] + surplus and estimated[payer].pages >= guessed
+            for surplus, guessed in _ways_to_count(evidence, *payer)
+        ):
+            counted = f"{journal[payer]}, with {estimated[payer].pages} pages estimated"
+            problem = f"the journal has {counted}, and the bill has {bills[payer]}"
+            yield Violation(COUNT, f"for {payer[1] or 'no tenant'} at {payer[0]} {problem}")
+
+
+def _ways_to_count(evidence, provider, tenant):
+    """Each surplus over the bill that is right, with the pages that must be called estimates.
+
+    Only a submit whose outcome nobody learnt makes one. It counts as its estimate, in place of
+    the job that it made, if it made one.
+    """
+    ways, jobs = {(_Sum(), 0)}, evidence.logs.get(provider, Log()).jobs
+    for spec in (s for s in _in_doubt(evidence) if (s.handler, s.tenant) == (provider, tenant)):
+        pages, last = _estimate(spec), [job for job in jobs if job.name == spec.id][-1:]
+        surpluses = [_Sum(0, pages - _used(job)) for job in last]
+        if all(job.error for job in last):  # Only a job that has failed is followed by a submit.
+            surpluses.append(_Sum(1, pages))
+        ways |= {(sum_ + more, guessed + pages) for sum_, guessed in ways for more in surpluses}
+    return ways
+
+
+def _in_doubt(evidence):
+    """The tasks that may have ended without learning the outcome of their last submit."""
+    for spec in evidence.specs:
+        record = evidence.records.get(spec.id)
+        stopped = spec.id in evidence.stopped and not (record and record.job_id)
+        if stopped or (record and record.status is Status.SUBMIT_UNKNOWN):
+            yield spec
+
+
+def _budgets_against_journal(evidence):
     shown = {
         each.name: [limit for limit in each.limits if limit.kind == "budget"]
         for each in (*evidence.status.providers, *evidence.status.tenants)
     }
     for subject in (subject for kind, subject in evidence.limits if kind == BUDGET):
-        least, most = _owed(evidence, subject)
         used = sum(budget.used for budget in shown.get(subject, ()))
-        if not least <= used <= most:
-            owed = least if least == most else f"{least} to {most}"
-            yield Violation(COUNT, f"{subject} is counted {used} pages, and owes {owed}")
-        rows = [row for row in evidence.usage if subject in row.group.values()]
-        journal = sum(row.usage.get("pages", 0) for row in rows)
-        certain = journal - sum(row.estimated.get("pages", 0) for row in rows)
-        if journal != used or certain > least:
-            problem = f"{journal} pages in the journal, {certain} of them certain"
-            yield Violation(
-                COUNT, f"{subject} has {problem}; it is counted {used} and owes {least}"
-            )
+        rows = (row for row in evidence.usage if subject in row.group.values())
+        if used != (journal := sum(row.usage.get("pages", 0) for row in rows)):
+            problem = f"counts {used} pages, and the journal has {journal}"
+            yield Violation(COUNT, f"the budget of {subject} {problem}")
 
 
-def _owed(evidence, subject):
-    """The least and the most that a provider or a tenant may be counted in the end.
-
-    They differ by the submits whose outcome nobody learnt, which count as their estimates.
-    """
-    jobs = defaultdict(list)
-    for job in _jobs_by_payer(evidence)[subject]:
-        jobs[job.name].append(job)
-    least = most = 0
-    for spec in (spec for spec in evidence.specs if subject in (spec.handler, spec.tenant)):
-        used, record = sum(map(_used, jobs[spec.id])), evidence.records.get(spec.id)
-        unknown = spec.id in evidence.stopped and not (record and record.job_id)
-        unknown = unknown or (record and record.status is Status.SUBMIT_UNKNOWN)
-        least += used
-        most += _estimate(spec) * max(1, len(jobs[spec.id])) if unknown else used
-    return least, most
+def billed_pages(evidence):
+    return sum(_used(job) for log in evidence.logs.values() for job in log.jobs)
 
 
 def _jobs_by_payer(evidence):

@@ -14,10 +14,10 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate import BadInput, Status
+from sluicegate import BadInput, Status, TaskNotFound
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import JOB_WORKFLOW, PAGE_WORKFLOW
-from tests.chaos.plan import PROVIDERS
+from tests.chaos.plan import PROVIDERS, in_storm
 from tests.chaos.stage import insist
 
 _OPEN = [status for status in Status if not status.final]
@@ -54,8 +54,10 @@ class WorkflowFaults:
         """Strike the task whose job has longest to run, and one in each status."""
 
         async def listed(status):
-            return [task.id async for task in self._client.list(status=status, limit=20)]
+            tasks = self._client.list(status=status, limit=20)
+            return [task.id async for task in tasks if in_storm(task.id)]
 
+        strike = partial(_unless_vanished, strike)
         struck = [id for id in self._longest_job(rng.choice(PROVIDERS)) if await strike(id)]
         for status in statuses:
             if (ids := await insist(listed, status)) and await strike(id := rng.choice(ids)):
@@ -87,7 +89,8 @@ class WorkflowFaults:
             return await self._retry(id)
 
         stopped = sorted(self._evidence.stopped - self._evidence.revived)
-        old = [id for id in rng.sample(stopped, min(3, len(stopped))) if await self._retry(id)]
+        chosen = rng.sample(stopped, min(3, len(stopped)))
+        old = [id for id in chosen if await _unless_vanished(self._retry, id)]
         return " ".join([*old, await self._each_kind(_OPEN, stop_and_retry, rng)]).strip()
 
     async def _retry(self, id):
@@ -107,8 +110,8 @@ class WorkflowFaults:
                 if not await self._note_end_of_life(id):
                     self._evidence.life_ends[id].append(time.monotonic())
                 task = self._deployment.task(id)
-                run = rng.choice(await insist(self._list, f"WorkflowId = '{task.id}'"))
-                return await insist(self._reset, task, rng, run.run_id)
+                runs = await insist(self._list, f"WorkflowId = '{task.id}'")
+                return runs and await insist(self._reset, task, rng, rng.choice(runs).run_id)
 
         return await self._each_kind(Status, reset, rng)
 
@@ -138,8 +141,12 @@ class WorkflowFaults:
         return None
 
     async def _delete_page(self, rng):
-        running = await insist(self._running, PAGE_WORKFLOW)
-        if pages := [h for h in running if h.id.startswith(self._deployment.names.page(""))]:
+        """One of the backlog. The others hold the callbacks' secret and the journal's days."""
+        running, name = await insist(self._running, PAGE_WORKFLOW), self._deployment.names.page
+        others = name("callback-secret"), name("journal/")
+        if pages := [
+            h for h in running if h.id.startswith(name("")) and not h.id.startswith(others)
+        ]:
             await insist(self._delete, page := rng.choice(pages))
             return page.id
         return None
@@ -203,6 +210,12 @@ class WorkflowFaults:
             if await describe(handle) is None:
                 break
         return True
+
+
+async def _unless_vanished(strike, id):
+    with suppress(TaskNotFound):
+        return await strike(id)
+    return False
 
 
 async def _when_back(strike, handle, rng):
