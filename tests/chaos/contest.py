@@ -40,8 +40,9 @@ async def contest(stage):
         await until_waiting(client, CONTESTED, len(specs))
 
     with suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE):
-            await _be_hasty_until_served(stage)
+        async with asyncio.timeout(_PATIENCE), asyncio.TaskGroup() as group:
+            served = group.create_task(_watch_until_served(stage, last=specs[-1]))
+            await _be_hasty(client, until=served.done)
     stage.evidence.contest_ended = time.monotonic()
 
     switch.unlink()
@@ -53,14 +54,25 @@ async def contest(stage):
         await asyncio.sleep(0.2)
 
 
-async def _be_hasty_until_served(stage):
+async def _watch_until_served(stage, last):
+    """Note each time that a stop holds back the polite tenant's last task."""
+    while True:
+        served = sum(job.tenant == POLITE for job in stage.providers.logs()[CONTESTED].jobs)
+        if served >= POLITE_TASKS:
+            return
+        with suppress(TaskNotFound):
+            if (why := await insist(stage.client.why, last.id)).reason == "stopped":
+                stage.evidence.polite_stops[served] = why.message
+        await asyncio.sleep(0.3)
+
+
+async def _be_hasty(client, until):
     """One task after another times out, and leaves behind a job that does not end."""
     for number in itertools.count():
-        jobs = stage.providers.logs()[CONTESTED].jobs
-        if number >= _HASTY_TASKS and sum(job.tenant == POLITE for job in jobs) >= POLITE_TASKS:
+        if number >= _HASTY_TASKS and until():
             return
         spec = _task(HASTY, number, seconds=None, timeout=_HASTY_TIMEOUT)
-        async for task in stage.client.submit_many([spec]):
+        async for task in client.submit_many([spec]):
             await wait_for_end(task)
 
 

@@ -10,6 +10,7 @@ from tests.chaos.plan import CONCURRENCY, CONTEST_QUOTAS, CONTESTED, POLITE, TUR
 def fairness(evidence):
     if log := evidence.logs.get(CONTESTED):
         yield from _held_up(log, evidence.contest_ended)
+        yield from _stops(evidence.polite_stops)
         yield from _turns(log, evidence.limits[CONCURRENCY, CONTESTED])
         yield from _slots(log)
 
@@ -19,6 +20,13 @@ def _held_up(log, ended):
     if served < POLITE_TASKS:
         problem = f"only {served} of {POLITE_TASKS} jobs while the others misbehaved"
         yield Violation("held up", f"{POLITE} got {problem}")
+
+
+def _stops(stops):
+    """The first refusals may stop everyone, but not once the polite tenant is seen to pass."""
+    for served, message in stops.items():
+        if served >= POLITE_TASKS // 2:
+            yield Violation("held up", f"after {served} jobs of {POLITE}, {message}")
 
 
 def _turns(log, slots):

@@ -88,6 +88,8 @@ class Evidence:
     storm_began: float = math.inf
     contest_ended: float = math.inf
     """Until then the badly behaved tenants misbehaved."""
+    polite_stops: dict[int, str] = field(default_factory=dict)
+    """What `why` said of a stop in the polite tenant's way, by how many jobs that had got."""
     readable: bool = True
     """The database's files showed a task's parameter."""
 

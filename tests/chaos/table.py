@@ -3,6 +3,7 @@
 from collections import Counter
 
 from sluicegate import Status
+from sluicegate.testing.log import Log
 from tests.chaos.judge import readings
 from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, PAGE_RATE, PROVIDERS, RATE, TENANT
 from tests.chaos.usage_judge import billed_pages
@@ -52,7 +53,7 @@ def row(seed, evidence, violations, seconds):
             ", ".join(peak(RATE, provider) for provider in PROVIDERS),
             *map(peak, (ACCOUNT, CONCURRENCY, TENANT, KEY, PAGE_RATE)),
             len(evidence.thawed()),
-            ", ".join(f"{burst.peak_rate()}/s" for burst in evidence.bursts.values()),
+            ", ".join(f"{evidence.bursts.get(name, Log()).peak_rate()}/s" for name in PROVIDERS),
             sum(each.status == 200 for log in evidence.logs.values() for each in log.callbacks),
             len(evidence.vanished),
             f"{billed_pages(evidence)}, {sum(row.usage.get('pages', 0) for row in evidence.usage)}",

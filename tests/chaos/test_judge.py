@@ -476,6 +476,13 @@ def test_the_polite_tenant_is_served_while_the_others_misbehave(run, later, chec
     assert failed(run) == checks
 
 
+@pytest.mark.parametrize(("served", "checks"), [(1, []), (POLITE_TASKS // 2, ["held up"])])
+def test_refusals_of_others_stop_the_polite_tenant_only_at_first(run, served, checks):
+    contend(run)
+    run.polite_stops[served] = "the handler is stopped"
+    assert failed(run) == checks
+
+
 @pytest.mark.parametrize(("end", "checks"), [(1, []), (1.1, ["share"])])
 def test_jobs_that_outlive_their_tasks_take_no_more_slots_than_a_quota(run, end, checks):
     contend(run, plan.HASTY, plan.HASTY).jobs[0].end = end
