@@ -1,7 +1,7 @@
 """When a direct call may end as unknown. It has no job to look up, so a lost answer stays lost."""
 
 from sluicegate.admission.provider import LONGEST_TERM
-from tests.chaos.plan import DIRECT, SUBMIT_TIMEOUT
+from tests.chaos.plan import CALL_TIMEOUT, DIRECT
 
 
 def may_be_unknown(evidence, spec):
@@ -13,7 +13,7 @@ def may_be_unknown(evidence, spec):
         return True
     record = evidence.records[spec.id]
     ended = evidence.monotonic(record.ended_at)
-    if last and last.job_id:
+    if last and last.job_id and not evidence.retries[spec.id]:
         since, victims = last.at - LONGEST_TERM, (last.api_key, DIRECT)
         cuts = (cut for cut in evidence.cuts if cut.victim in victims)
     else:  # Any worker may have been cut off just before it sent.
@@ -23,4 +23,4 @@ def may_be_unknown(evidence, spec):
 
 def _spoilt(call):
     """Whether the provider neither refused the call nor answered it well and in time."""
-    return call.status not in (200, 429) or call.params.get("seconds", 0) >= SUBMIT_TIMEOUT
+    return call.status not in (200, 429) or call.params.get("seconds", 0) >= CALL_TIMEOUT

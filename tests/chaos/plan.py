@@ -59,7 +59,8 @@ RENEWING = "beta"
 """The provider whose keys expire."""
 LATE = 3
 """For so many seconds a provider may lack a new job, or a job's result."""
-SUBMIT_TIMEOUT = 5
+CALL_TIMEOUT = 7
+"""Less than the longest job, and far more than any other direct call takes on a busy machine."""
 FIRST_RETENTION = 4
 """Seconds for which Temporal keeps the tasks that end before the faults begin."""
 PRIVATE = "private-words"
@@ -172,7 +173,7 @@ def _handlers(tables, reports):
         tables[name][call]["usage"] = {"pages": "body.output.used"}
     common = {
         "usage": {"pages": "params.pages"},
-        "submit_timeout": SUBMIT_TIMEOUT,
+        "submit_timeout": "5s",
         "prepare": "tests.chaos.hooks:prepare",
     }
     polled = {
@@ -181,7 +182,7 @@ def _handlers(tables, reports):
     }
     fixed, issued = {"api_key_env": KEY_VARIABLE}, {"credential": "tests.chaos.hooks:credential"}
     for name, table in tables.items():
-        table |= common | ({} if name == DIRECT else polled)
+        table |= common | ({"submit_timeout": CALL_TIMEOUT} if name == DIRECT else polled)
         table |= issued if name == RENEWING else fixed
     # No timeout may cut a slow `prepare` short, or it would stop being in the others' way.
     tables[CONTESTED] |= {"prepare": "tests.chaos.hooks:slow_prepare", "submit_timeout": "10m"}

@@ -426,7 +426,7 @@ def test_a_direct_call_loses_its_answer_only_if_it_is_cut_off(run, call, cut, ex
 
 @pytest.mark.parametrize(
     ("status", "seconds", "excused"),
-    [(200, 2, False), (None, 2, True), (500, 2, True), (200, plan.SUBMIT_TIMEOUT, True)],
+    [(200, 2, False), (None, 2, True), (500, 2, True), (200, plan.CALL_TIMEOUT, True)],
 )
 def test_a_bad_or_late_answer_leaves_a_direct_call_unknown(run, call, status, seconds, excused):
     call.status, call.params["seconds"] = status, seconds
