@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from sluicegate.admission.backlog import Backlog
 from sluicegate.admission.cost import Cost, add, decode, purchase
-from sluicegate.admission.journal import Charge, Estimate
+from sluicegate.admission.journal import Charge, Estimate, task_key
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import Entry, Need, Term, Ticket, Used
 from sluicegate.admission.meters import Meters, owners_of
@@ -127,7 +127,8 @@ class Holders:
             holder.reserved = False
             self._reserve(holder, -1)
             self._spend(charge := holder.charge, holder.cost)
-            self._state.journal.enter(grant, Estimate(charge, reserved=False))
+            task = task_key(holder.entry.ticket.task)
+            self._state.journal.enter(grant, Estimate(charge, reserved=False, task=task))
 
     def correct(self, used: Used) -> str:
         """Return the tenant that the ledger must now hear about, if any."""

@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 from sluicegate.admission.cost import Cost, add_dated, decode
 from sluicegate.admission.messages import Dated
 from sluicegate.admission.packing import Packer, in_order_of
+from sluicegate.admission.spending import key_of
 
 WRITE_INTERVAL = 5.0
 """The least time between two batches. Readers ask admission for what came since the last."""
@@ -51,6 +52,13 @@ class Estimate(NamedTuple):
     charge: Charge
     reserved: bool
     """Its task is under way. Once that has ended, the estimate is also in the sums as spent."""
+    task: str = ""
+    """The `task_key` of a task that has ended, whose record a rebuild may ask about this."""
+
+
+def task_key(id: str) -> str:
+    """The journal outlasts `erase`, so it keeps no task's id."""
+    return id and key_of(id, "")
 
 
 _BY_CHARGE = in_order_of(lambda estimate: estimate.charge if estimate else ())

@@ -1,5 +1,6 @@
 """The states to go on from when admission or the ledger has lost part of what it knew."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from sluicegate.admission.payload import UNCORRECTED_BYTES
 from sluicegate.admission.spending import Spending
 from sluicegate.admission.state import AdmissionState, Holder
 from sluicegate.admission.tenant_budgets import TenantBudgets
+from sluicegate.model.periods import QUARTER
 
 
 class Bought(NamedTuple):
@@ -25,6 +27,26 @@ class Bought(NamedTuple):
     at: float
     charge: Charge
     final: bool
+    task: str = ""
+    """Its `task_key`."""
+
+
+@dataclass
+class Records:
+    """Those of every task that was open at the book's last batch, or began later."""
+
+    bought: dict[str, Bought] = field(default_factory=dict)
+    """By grant."""
+    created: dict[str, float] = field(default_factory=dict)
+    """By `task_key`."""
+
+    def deny(self, estimate: Estimate) -> bool:
+        """Whether the task of an estimate is among these, so that it would list any purchase.
+
+        A missing record proves nothing, and nor does that of a later task with the same id.
+        """
+        created = self.created.get(estimate.task, math.inf)
+        return estimate.reserved or created < estimate.charge.quarter + QUARTER
 
 
 @dataclass
@@ -86,20 +108,16 @@ def refill_windows(old: AdmissionState, until: float, bought: Mapping[str, Bough
             windows.sent(job.charge.account, job.charge.handler, decode(job.charge.cost), job.at)
 
 
-def complete_journal(
-    state: AdmissionState, book: Book, bought: Mapping[str, Bought], listed_since: float
-) -> None:
+def complete_journal(state: AdmissionState, book: Book, records: Records) -> None:
     """Have a rebuilt admission write what its predecessor had not, and go on with its estimates.
 
-    `bought` has the purchases of every task that was open at the book's last batch, or began later.
-    The book says which of them it has: those with an estimate, and those up to its last grants.
-    An estimate from `listed_since` or later that `bought` lacks has turned out to have no job.
+    The book says which purchases it has: those with an estimate, and those up to its last grants.
     """
-    journal = state.journal
+    journal, bought = state.journal, records.bought
 
-    def follow(grant: str, charge: Charge) -> None:
+    def follow(grant: str, charge: Charge, task: str) -> None:
         """Count an estimate as spent, and keep it until its job reports."""
-        journal.enter(grant, Estimate(charge, reserved=False))
+        journal.enter(grant, Estimate(charge, reserved=False, task=task))
         if holder := state.holders.get(grant):
             lane, ticket = holder.entry
             holder.entry = Entry(lane, ticket._replace(cost=charge.cost))
@@ -107,17 +125,17 @@ def complete_journal(
         else:
             state.uncorrected[grant] = charge
 
-    for grant, (charge, reserved) in book.estimates.items():
+    for grant, entry in book.estimates.items():
+        charge, reserved, task = entry
         job, estimate = bought.get(grant), decode(charge.cost)
-        # A reservation's task was under way, so it would list the purchase however old that is.
-        over = job.final if job else reserved or charge.quarter >= listed_since
+        over = job.final if job else records.deny(entry)
         change = dict(estimate if not over else decode(job.charge.cost) if job else {})
         add(change, {} if reserved else estimate, -1)
         journal.spend(charge, change)
         if over:
             journal.enter(grant, None)
         else:
-            follow(grant, charge)
+            follow(grant, charge, job.task if job and job.task else task)
     for grant, job in bought.items():
         epoch, number = split_grant(grant)
         is_new = number > book.grants[epoch] if epoch in book.grants else job.at >= book.began
@@ -126,7 +144,7 @@ def complete_journal(
             if job.final:
                 journal.enter(grant, None)
             else:
-                follow(grant, job.charge)
+                follow(grant, job.charge, job.task)
     size = sum(map(charge_size, state.uncorrected.values()))
     while size > UNCORRECTED_BYTES:
         size -= charge_size(state.uncorrected.pop(grant := next(iter(state.uncorrected))))

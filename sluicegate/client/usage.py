@@ -114,7 +114,7 @@ class _Table:
                     add(sums[key], amounts)
 
         add_up(self._used, journal.spent(start, end, lambda first, last: day(first) == day(last)))
-        for (charge, reserved), amounts in journal.book.open_amounts():
+        for (charge, reserved, _), amounts in journal.book.open_amounts():
             if start <= charge.quarter < end:
                 row = [(charge.payer, charge.quarter, amounts)]
                 add_up(self._estimated, row)

@@ -31,7 +31,7 @@ from sluicegate.model.logs import log
 from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
-from sluicegate.recovery.recount import bought_since, outlived
+from sluicegate.recovery.recount import outlived, records_since
 from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
@@ -52,8 +52,8 @@ _CLOCK_DOUBT = 3600.0
 """How far this worker's clock may be ahead, without a rebuild forgetting part of a rate window."""
 _INDEX_DOUBT = 60.0
 """How long before the journal's last batch a task may have closed whose reports came after it."""
-_SHORTEST_RETENTION = 3600.0
-"""Temporal keeps the record of an ended task for at least this long."""
+_LATE_REPORTS = 3600.0
+"""How long after a purchase an audit may still have corrected it, although its task had closed."""
 _BY = "Sluicegate"
 _ADMISSION_DELETED = (
     "its admission workflow was deleted and the copy of its controls is gone, so a pause or "
@@ -109,14 +109,14 @@ class Restarter:
         longest = max((rule.limit.seconds for rule in rules), default=0)
         since = max(remains.until if remains else 0, time.time() - longest - _CLOCK_DOUBT)
         # The lost batch may have corrected an estimate, so the tasks of recent ones are read too.
-        retained = time.time() - _SHORTEST_RETENTION
-        recent = (q for each in book.estimates.values() if (q := each.charge.quarter) >= retained)
+        lately = time.time() - _LATE_REPORTS
+        recent = (q for each in book.estimates.values() if (q := each.charge.quarter) >= lately)
         oldest = min(since, book.at - _INDEX_DOUBT, *recent)
-        bought = await bought_since(self._deployment, provider, oldest)
-        refill_windows(old, since, bought)
+        records = await records_since(self._deployment, provider, oldest)
+        refill_windows(old, since, records.bought)
         state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
-        bought |= await outlived(self._deployment, book, bought)
-        complete_journal(state, book, bought, retained)
+        records.bought |= await outlived(self._deployment, book, records.bought)
+        complete_journal(state, book, records)
         if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
             state.paused = Paused(_BY, _ADMISSION_DELETED, time.time(), None)

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from sluicegate.admission.explain import standing
-from sluicegate.admission.journal import WRITE_INTERVAL, Book, Charge
+from sluicegate.admission.journal import WRITE_INTERVAL, Book, Charge, task_key
 from sluicegate.admission.ledger import Ledger, LedgerState
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Recalled, Release, Used
@@ -16,6 +16,7 @@ from sluicegate.admission.provider import Admission
 from sluicegate.admission.rebuild import (
     Bought,
     Census,
+    Records,
     complete_journal,
     rebuilt_admission,
     rebuilt_ledger,
@@ -146,7 +147,7 @@ def test_a_rebuild_counts_each_purchase_once_wherever_the_last_batch_ended(writt
     rig.book.end_epochs([old.epoch])
 
     state = rebuilt_admission(old, "another", census)
-    complete_journal(state, rig.book, records, quarter_of(rig.now))
+    complete_journal(state, rig.book, Records(records, {task_key("void"): rig.now}))
     rig.core = Admission(state)
     rig.book.add(old.journal.gathering)  # A frozen worker brings it late.
 
@@ -155,6 +156,24 @@ def test_a_rebuild_counts_each_purchase_once_wherever_the_last_batch_ended(writt
     report(rig, grants["runs"], 3)
     assert counted(rig) == (4 + 15 + 3,) * 3
     assert rig.book.estimates == {}
+
+
+@pytest.mark.parametrize(
+    ("created", "pages"),
+    [({"unknown": 0}, 0), ({}, 30), ({"other": 0}, 30), ({"unknown": 3600}, 30)],
+    ids=["its record has no job", "it is gone", "only others are left", "its id is used again"],
+)
+def test_a_rebuild_takes_back_an_estimate_only_on_its_own_tasks_word(created, pages):
+    rig = spending_rig()
+    rig.tell(Release(buy(rig, "unknown", 30).id))
+    assert counted(rig) == (30,) * 3
+    records = Records({}, {task_key(id): rig.now + later for id, later in created.items()})
+
+    state = rebuilt_admission(rig.core.dump(), "another", Census())
+    complete_journal(state, rig.book, records)
+    rig.core = Admission(state)
+
+    assert counted(rig) == (pages,) * 3
 
 
 @pytest.mark.parametrize("corrected", ["before the rebuild", "after it"])

@@ -15,9 +15,6 @@ from tests.chaos.plan import CONTESTED, FLOODING, HASTY, POLITE, REFUSED, SLOW
 from tests.chaos.retention import wait_for_end
 from tests.chaos.stage import insist, paused, provider_status, until_waiting
 
-REFUSED_TENANTS_CONTEND = False
-"""Whether the tenants take part whose every submit the provider answers with 403 or 429."""
-
 POLITE_TASKS = 12
 
 _PATIENCE = 90
@@ -29,7 +26,7 @@ _HASTY_TASKS = 3
 
 async def contest(stage):
     client, providers = stage.client, stage.providers
-    refused = dict.fromkeys(REFUSED, POLITE_TASKS) if REFUSED_TENANTS_CONTEND else {}
+    refused = dict.fromkeys(REFUSED, POLITE_TASKS)
     # The polite tenant comes last, so it would lose a line that went by age.
     counts = {SLOW: 3, **refused, FLOODING: POLITE_TASKS + 4, POLITE: POLITE_TASKS}
     specs = [_task(tenant, n) for tenant, count in counts.items() for n in range(count)]

@@ -138,7 +138,7 @@ BREAKAGES = [
     ("pause", Admission, "quiet_in", lambda self, now: 0),
     ("one job per task", Checkpoint, "report_for", classmethod(_never_sent)),
     ("concurrency", states, "_hand_over", _free_the_slot_too),
-    ("idle capacity", Place, "_strays", lambda self: []),
+    (("idle capacity", "leak"), Place, "_strays", lambda self: []),
     (
         "idle capacity",
         Admission,

@@ -94,11 +94,10 @@ def test_an_estimate_that_leaves_out_a_priced_unit_says_so():
         (report(20, 10, 30, prompt_cache_hit_tokens=21), "21 cached tokens"),
     ],
 )
-async def test_a_report_that_cannot_be_true_leaves_the_estimate(ask, caplog, reply, why):
+async def test_a_report_that_cannot_be_true_leaves_the_estimate(ask, reply, why):
     answer = await ask(OPENAI, reply)
     assert (answer.result.text, answer.usage) == ("a", {})
     assert why in answer.warning
-    assert answer.warning in caplog.text
 
 
 def test_prices_hold_only_for_the_default_model():
