@@ -187,11 +187,13 @@ class Fit:
         rules, even = self.request_rate(owner), self.even_gap(owner, now)
         gap = max(_EVEN_MARGIN * even, 0 if owner else spread_gap([each.limit for each in rules]))
         rule = min(rules, key=lambda each: each.limit.seconds, default=None)
-        if (found := pace.per_second(now)) and gap < 1 / found:
-            gap, rule = 1 / found, self.found_rate(owner, now)
-        if not gap:
+        if not (gap or pace.per_second(now)):
             return None
         start, calls = max([(pace.last_start, pace.last_calls), *self.holders.starts(owner)])
+        # A found pace rises. It is taken as of the last request, so that the gap's end stays put.
+        then = pace.per_second(max(start, pace.found_at))
+        if then and pace.per_second(now) and gap < 1 / then:
+            gap, rule = 1 / then, self.found_rate(owner, now)
         until = max(start + gap * calls, now + _EVEN_LEAD if even else 0)
         return Obstacle("rate", until, rule, is_gap=True)
 

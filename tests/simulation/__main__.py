@@ -14,8 +14,9 @@ def main():
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    for name, count in sorted(simulate(args.steps, args.seed).items()):
-        print(f"{count:>10,} {name}")
+    counts = simulate(args.steps, args.seed)
+    for name in sorted(name for name in counts if isinstance(name, str)):
+        print(f"{counts[name]:>10,} {name}")
     print("No limit was passed, no capacity stayed idle, and nothing stayed held.")
 
 
