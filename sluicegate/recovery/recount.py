@@ -41,7 +41,10 @@ async def records_since(deployment: Deployment, provider: str, since: float) -> 
         if run is None:
             return
         life = await read_life(deployment, run)
-        purchases = await read_purchases(deployment, run, unpublished=True)
+        # A task that is at another provider has published all that it has bought here.
+        purchases = await read_purchases(
+            deployment, run, unpublished=life.provider in (None, provider)
+        )
         records.created[task := task_key(life.id)] = life.created_at.timestamp()
         count(life.tenant, purchases, task)
 

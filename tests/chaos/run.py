@@ -122,9 +122,17 @@ async def _see_through(stage, specs, patience):
             created += 1
             progress()
 
+    async def watch_submits():
+        """Creating tasks waits while their provider is rebuilt, and the others go on meanwhile."""
+        submits = 0
+        while created < len(specs):
+            await asyncio.sleep(1)
+            if submits < (submits := min(stage.providers.submits(), 2 * len(specs))):
+                progress()
+
     async with paused(stage.client, *plan.RATES):
         await insist(create, _HEAD_START)
-    await insist(create, len(specs))
+    await asyncio.gather(insist(create, len(specs)), watch_submits())
     stage.note("every task is created")
     await _until_none_runs(stage, progress)
     stage.all_ended.set()
