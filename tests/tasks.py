@@ -141,7 +141,7 @@ async def reset(client, id, event=None, run_id=None):
 
 
 async def delete(client, *handles):
-    """Delete the workflows' current runs, and wait until they are gone."""
+    """Delete the runs, by default the workflows' current ones, and wait until they are gone."""
 
     async def gone():
         return not any([await describe(handle) for handle in handles])
@@ -151,7 +151,7 @@ async def delete(client, *handles):
         for handle in handles:
             request = DeleteWorkflowExecutionRequest(
                 namespace=client.temporal.namespace,
-                workflow_execution=WorkflowExecution(workflow_id=handle.id),
+                workflow_execution=WorkflowExecution(workflow_id=handle.id, run_id=handle.run_id),
             )
             await client.temporal.workflow_service.delete_workflow_execution(request)
         await until(gone, timeout=120)

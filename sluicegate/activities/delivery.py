@@ -105,7 +105,7 @@ class Delivery:
         # This may be a repeat, of a grant that the task used before it closed.
         holder = Holder.new(0, notice.entry, notice.term)
         holder.account = notice.account
-        return await reconcile(deployment, provider, notice.id, holder)
+        return await reconcile(deployment, provider, notice.id, holder, delivered=False)
 
     async def _read(self, page: str) -> list[Entry] | None:
         with unless_missing():

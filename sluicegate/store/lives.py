@@ -2,8 +2,9 @@
 
 from temporalio.client import WorkflowExecutionDescription
 
-from sluicegate.model.records import Status
+from sluicegate.model.records import Status, TaskSummary
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.job_record import Call, JobRecord
 from sluicegate.store.jobs import trace_job
 from sluicegate.store.repeats import repeated_run
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
@@ -11,6 +12,13 @@ from sluicegate.store.slots import keep_watching
 from sluicegate.store.tasks import parse_request, read_memos, read_purchases
 
 _KEPT = {"first_handler", "first_account"}
+
+
+def _lost_job(life: TaskSummary, id: str) -> JobRecord:
+    """Only a reset's copy of an old past is left, so nobody can tell what came after it."""
+    whose = life.model_dump(include={"handler", "provider", "account", "tenant"})
+    call = Call(task_id=life.id, idempotency_key=id, **whose)
+    return JobRecord(call=call, grant=id, attempt=id, unknown_hold=0, job_timeout=0)
 
 
 async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> Inheritance:
@@ -27,6 +35,8 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
         details.note(life.job_id, life.submitted_at)
     details.purchases = await read_purchases(deployment, trace.run)
     job = trace.job
+    if job is None and trace.was_reset and life.provider:
+        job = _lost_job(life, trace.run.run_id)
     carried = Carried(earlier=job)
     if not (job and (job.tracking or job.attempt in trace.sent)):
         # The key of an unknown submit lasts until a life gets to send it.

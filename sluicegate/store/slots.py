@@ -27,9 +27,12 @@ _DELETED_HOLD = 300.0
 
 
 async def reconcile(
-    deployment: Deployment, provider: str, grant: str, holder: Holder
+    deployment: Deployment, provider: str, grant: str, holder: Holder, *, delivered: bool = True
 ) -> list[Message]:
-    """Compare what admission counts for a grant with the facts, and return what corrects it."""
+    """Compare what admission counts for a grant with the facts, and return what corrects it.
+
+    A task that has no record may have used its grant, unless that could not be `delivered`.
+    """
     lane, ticket = holder.lane, holder.entry.ticket
     run = await describe(deployment.task(ticket.task))
     if run is None:
@@ -39,7 +42,7 @@ async def reconcile(
         )
         hold = {"unknown_hold": _DELETED_HOLD, "job_timeout": 0}
         lost = None if holder.token else JobRecord(call=call, grant=grant, attempt=grant, **hold)
-        return await _left_behind(deployment, grant, holder, lost, sent=True, cancel=True)
+        return await _left_behind(deployment, grant, holder, lost, sent=delivered, cancel=True)
 
     life = await read_life(deployment, run)
     ours = round(life.created_at.timestamp() * 1000) == ticket.created

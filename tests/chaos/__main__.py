@@ -18,7 +18,7 @@ from tests.chaos.judge import judge
 from tests.chaos.run import run
 
 _SHOWN = 5
-_RETENTION = 60
+_RETENTION = 180
 """Seconds. A rebuild must still find the tasks that ended just before admission was lost."""
 
 

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections import defaultdict
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 
 from temporalio.api.common.v1 import WorkflowExecution
@@ -14,7 +15,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate import BadInput, Status, TaskNotFound
+from sluicegate import BadInput, Status, TaskNotFound, embedded
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import JOB_WORKFLOW, PAGE_WORKFLOW
 from tests.chaos.plan import PROVIDERS, in_storm
@@ -107,6 +108,8 @@ class WorkflowFaults:
     async def _reset_tasks(self, rng):
         async def reset(id):
             async with self._turns[id]:
+                if await self._is_about_to_vanish(id):
+                    return False
                 if not await self._note_end_of_life(id):
                     self._evidence.life_ends[id].append(time.monotonic())
                 task = self._deployment.task(id)
@@ -114,6 +117,11 @@ class WorkflowFaults:
                 return runs and await insist(self._reset, task, rng, rng.choice(runs).run_id)
 
         return await self._each_kind(Status, reset, rng)
+
+    async def _is_about_to_vanish(self, id):
+        """A reset that has lost the runs before it rightly ends as unknown."""
+        ended_at = (await insist(self._client.get, id)).ended_at
+        return ended_at and datetime.now(UTC) - ended_at > embedded.RETENTION / 4
 
     async def _note_end_of_life(self, id):
         """False if the task has not ended."""

@@ -2,12 +2,13 @@
 
 import pytest
 
-from sluicegate import Status
+from sluicegate import Status, Worker
 from sluicegate.store.deployment import Deployment
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
     all_succeed,
+    delete,
     nothing_is_held,
     one_at_a_time,
     polled_again,
@@ -50,6 +51,24 @@ async def test_a_running_job_is_taken_over_and_keeps_its_slot(deploy, make_provi
     assert (provider.log.peak_running(), provider.log.cancels) == (1, [])
     assert (await task.get()).created_at == before.created_at
     await nothing_is_held(client)
+
+
+@pytest.mark.parametrize("point", [0, -1], ids=["first", "last"])
+async def test_a_reset_whose_true_past_is_gone_buys_nothing(deploy, provider, point):
+    client = await deploy(acme(provider, unknown_hold=0), worker=False)
+    async with Worker(client):
+        await all_succeed([task := await submit(client, "x", delay="1ms")])
+    ended = await client.deployment.task("x").describe()
+
+    await reset(client, "x", point)
+    await delete(client, client.deployment.handle(ended))  # as retention does
+    async with Worker(client):
+        await restarted(client, "x")
+        record = await task.wait()
+        await nothing_is_held(client)
+
+    assert record.status is (Status.SUCCEEDED if point else Status.SUBMIT_UNKNOWN)
+    assert provider.log.names == ["x"]
 
 
 async def test_a_reset_to_before_a_grant_that_comes_again_does_not_give_it_back(

@@ -117,6 +117,21 @@ async def test_a_running_job_is_an_estimate_until_it_reports(deploy, make_provid
     assert (row.usage, row.estimated) == ({"pages": 4, "tasks": 1}, {})
 
 
+async def test_a_grant_for_a_task_that_is_gone_buys_nothing(deploy, provider):
+    client = await deploy(metered(provider))
+    await client.pause("acme")
+    gone, following = await read(client, "gone", 20), await read(client, "following", 3)
+    await waits_for(client, gone, "provider_paused")
+    await delete(client, client.deployment.task("gone"))  # Its ticket is still in line.
+
+    await client.resume("acme")
+    await all_succeed([following])
+    await nothing_is_held(client)
+
+    [row] = await client.usage()
+    assert (row.usage, row.estimated) == ({"tasks": 1, "pages": 3}, {})
+
+
 async def test_a_terminated_journal_goes_on_and_a_deleted_one_says_what_it_lacks(deploy, provider):
     client = await deploy(metered(provider))
     journal = client.temporal.get_workflow_handle(client.deployment.names.journal("acme"))
