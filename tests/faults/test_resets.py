@@ -55,7 +55,7 @@ async def test_a_running_job_is_taken_over_and_keeps_its_slot(deploy, make_provi
 
 @pytest.mark.parametrize("point", [0, -1], ids=["first", "last"])
 async def test_a_reset_whose_true_past_is_gone_buys_nothing(deploy, provider, point):
-    client = await deploy(acme(provider, unknown_hold=0), worker=False)
+    client = await deploy(acme(provider), worker=False)
     async with Worker(client):
         await all_succeed([task := await submit(client, "x", delay="1ms")])
     ended = await client.deployment.task("x").describe()
@@ -64,10 +64,12 @@ async def test_a_reset_whose_true_past_is_gone_buys_nothing(deploy, provider, po
     await delete(client, client.deployment.handle(ended))  # as retention does
     async with Worker(client):
         await restarted(client, "x")
-        record = await task.wait()
+        assert (await task.wait()).status is (Status.SUCCEEDED if point else Status.SUBMIT_UNKNOWN)
+        if not point:
+            await client.resolve("x", job_id=provider.log.jobs[0].id)
+        await all_succeed([task])
         await nothing_is_held(client)
 
-    assert record.status is (Status.SUCCEEDED if point else Status.SUBMIT_UNKNOWN)
     assert provider.log.names == ["x"]
 
 
