@@ -121,7 +121,14 @@ def _fail(seconds: float, only_submits: bool) -> float:
 
 
 def _set_chat(settings: dict[str, Any]) -> None:
-    _served.chat.set(**settings)
+    """Each bucket stays as full as it was, so that a new limit brings no debt and no stock."""
+    chat = _served.chat
+    with chat._lock:
+        keys = chat._buckets.values()
+        shares = [bucket.used / bucket.size for key in keys for bucket in key.stated]
+        chat.set(**settings)
+        for bucket, share in zip((b for key in keys for b in key.stated), shares, strict=True):
+            bucket.used = share * bucket.size
 
 
 def _finish() -> None:
