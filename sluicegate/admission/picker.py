@@ -12,9 +12,9 @@ from typing import NamedTuple
 from sluicegate.admission.backlog import Backlog
 from sluicegate.admission.fair_queue import FairQueue, Gate
 from sluicegate.admission.fit import LOOKAHEAD, Fit
+from sluicegate.admission.journal import task_key
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import POOL, Entry, Lane, Need
-from sluicegate.admission.spending import key_of
 
 _ALL_NEEDS = tuple(Need)
 _NEEDS = (
@@ -91,7 +91,7 @@ class Picker:
     def granted(self, entry: Entry) -> None:
         self._take(entry.lane)
         if self._state.claiming_since:
-            self._state.claiming_since.pop(key_of(entry.ticket.task, ""), None)
+            self._state.claiming_since.pop(task_key(entry.ticket.task), None)
 
     def _take(self, lane: Lane) -> None:
         self.queue.take(lane, self._fit.loans.weights.get(lane.tenant, 1))
@@ -169,7 +169,7 @@ class Picker:
         """
         if len({(rule.owner, rule.limit.unit, rule.limit.kind) for rule in rules}) < 2:
             return False
-        since, key = self._state.claiming_since, key_of(entry.ticket.task, "")
+        since, key = self._state.claiming_since, task_key(entry.ticket.task)
         if key not in since and len(since) >= _MOST_CLAIMERS:
             del since[next(iter(since))]
         return self.now > since.setdefault(key, self.now) + max(r.limit.seconds for r in rules)
