@@ -78,14 +78,14 @@ async def check_names(deployment: Deployment, provider: str | None, handler: str
         raise BadInput(unknown_name("handler", handler, known.handlers))
 
 
-class Misses(NamedTuple):
+class Doubt(NamedTuple):
     """Two queries that divide the runs found for a filter, by whether they may fail to match it."""
 
     some: str
     none: str
 
 
-_EVERY_RUN = Misses("WorkflowId IS NOT NULL", "WorkflowId IS NULL")
+_EVERY_RUN = Doubt("WorkflowId IS NOT NULL", "WorkflowId IS NULL")
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Search:
     deployment: Deployment
     filters: Filters
     query: str
-    doubts: list[Misses]
+    doubts: list[Doubt]
     reset: set[str]
 
     @classmethod
@@ -154,15 +154,15 @@ async def _reset_tasks(deployment: Deployment) -> set[str]:
 
 def _terms(
     deployment: Deployment, filters: Mapping[str, Any]
-) -> Iterator[tuple[str, Misses | None]]:
-    """For each filter, a query that finds all its tasks, with a `Misses` if it may find others."""
+) -> Iterator[tuple[str, Doubt | None]]:
+    """For each filter, a query that finds all its tasks, with a `Doubt` if it may find others."""
     for field, key in ("tenant", TENANT), ("provider", PROVIDER), ("handler", HANDLER):
         if name := filters.get(field):
             yield with_name(key, name), None if is_exact(name) else _EVERY_RUN
     if statuses := filters.get("status"):
         yield f"({' OR '.join(map(_has_status, statuses))})", None
     if account := filters.get("account"):
-        doubt = Misses(f"{ACCOUNT.name} IS NULL", f"{ACCOUNT.name} IS NOT NULL")
+        doubt = Doubt(f"{ACCOUNT.name} IS NULL", f"{ACCOUNT.name} IS NOT NULL")
         named = f"{ACCOUNT.name} = {quoted(digest(account))}"
         yield f"({named} OR {doubt.some} AND {LATER_RUN})", doubt
     if prefix := filters.get("id_prefix"):
@@ -171,7 +171,7 @@ def _terms(
             # SQLite's STARTS_WITH ignores case, and PostgreSQL's order may ignore punctuation. An
             # id that passes both tests has the prefix.
             span = f"BETWEEN {quoted(start)} AND {quoted(start + _LAST_CHARACTER)}"
-            doubt = Misses(f"WorkflowId NOT {span}", f"WorkflowId {span}")
+            doubt = Doubt(f"WorkflowId NOT {span}", f"WorkflowId {span}")
         yield with_prefix(start), doubt
     # The index has neither a task's error nor its end, which comes a little before its run's.
     if "error" in filters:
@@ -181,11 +181,11 @@ def _terms(
         yield f"{open_since(ended.timestamp())} AND {over}", _EVERY_RUN
     # A task is older than its run if it has been retried or changed.
     if since := filters.get("since"):
-        doubt = Misses(LATER_RUN, f"{FIRST_RUN.name} IS NOT NULL")
+        doubt = Doubt(LATER_RUN, f"{FIRST_RUN.name} IS NOT NULL")
         yield f"StartTime >= {quoted(since.isoformat())}", doubt
     if until := filters.get("until"):
         end = quoted(until.isoformat())
-        doubt = Misses(f"StartTime >= {end}", f"StartTime < {end}")
+        doubt = Doubt(f"StartTime >= {end}", f"StartTime < {end}")
         yield f"({doubt.none} OR {LATER_RUN})", doubt
 
 
