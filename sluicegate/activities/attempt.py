@@ -55,7 +55,7 @@ class Attempt:
         self._order = order
         self._guard = guard
         self._call = order.job.call
-        self._handler = calls.catalog.handlers[self._call.handler]
+        self._handler = calls.catalog.for_call(self._call)
         self._unused = Settle(order.grant.id)
 
     async def run(self) -> SubmitReport:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import from_json
 from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
@@ -29,9 +29,10 @@ from sluicegate.handlers.contract import (
     describe_error,
 )
 from sluicegate.handlers.credentials import mask
-from sluicegate.model.errors import BadInput, describe_invalid
+from sluicegate.handlers.endings import as_json, ended, label
+from sluicegate.model.errors import describe_invalid
 from sluicegate.model.logs import log, loggable
-from sluicegate.model.records import WITH_PARTIAL_RESULT, ErrorCode, Status
+from sluicegate.model.records import ErrorCode, Status, TaskError
 from sluicegate.store.addresses import callback_url, make_token
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
 from sluicegate.store.deployment import Deployment
@@ -109,12 +110,12 @@ class Calls:
         return self.catalog.credentials.scrub_message(message)
 
     def label(self, provider_status: object) -> str | None:
-        return None if provider_status is None else self.text(provider_status)[:200]
+        return label(provider_status, self.catalog.credentials)
 
     def state(self, state: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
         """A job must not be lost over its handler's notes, so unstorable ones are dropped."""
         with suppress(ValueError, TypeError):
-            text = mask(_as_json(dict(state), fallback=str).decode(), ctx.api_key)
+            text = mask(as_json(dict(state), fallback=str).decode(), ctx.api_key)
             if len(text) <= _MAX_STATE:
                 stored: dict[str, Any] = _inline(self.catalog.credentials.scrub(text.encode()))
                 return stored
@@ -122,7 +123,7 @@ class Calls:
         return {}
 
     def tracking(self, answer: Submitted, call: Call, ctx: Context) -> Tracking:
-        now, handler = self.clock.earliest(), self.catalog.handlers[call.handler]
+        now, handler = self.clock.earliest(), self.catalog.for_call(call)
         asked = number(answer.retry_after) or 0
         return Tracking(
             job_id=mask(checked_job_id(answer.job_id), ctx.api_key),
@@ -135,7 +136,7 @@ class Calls:
 
     async def find(self, call: Call, params: object, ctx: Context) -> Tracking | None:
         """Ask the provider once for the job of a task with these stored parameters."""
-        handler = self.catalog.handlers[call.handler]
+        handler = self.catalog.for_call(call)
         async with asyncio.timeout(_FIND_TIMEOUT):
             answer: object = await handlers_own(handler.find(stored_params(handler, params), ctx))
         if not isinstance(answer, Submitted | None):
@@ -143,30 +144,17 @@ class Calls:
         return self.tracking(answer, call, ctx) if answer else None
 
     async def ending(self, answer: Succeeded | Failed, failure: ErrorCode, call: Call) -> Ending:
-        if isinstance(answer, Failed):
-            code = self.label(answer.code) or failure
-            ending = Ending.because(Status.FAILED, code, self.text(answer.message))
-            if code in WITH_PARTIAL_RESULT and answer.partial_result is not None:
-                kept = await self._with_result(call, answer.partial_result)
-                ending.result, ending.result_pages = kept.result, kept.result_pages
-        else:
-            ending = await self._with_result(call, answer.result)
-        ending.job_id = self.label(answer.job_id)
-        ending.provider_status = self.label(answer.provider_status)
-        warning = answer.warning
-        if answer.usage is not None:
-            try:
-                estimator = self.catalog.handlers[call.handler].estimator
-                ending.usage = estimator.used(answer.usage, call.estimate)
-            except BadInput as error:  # A paid job must not be lost over it.
-                warning = f"its estimate stands for its usage: {error}"
-        if warning:
-            ending.warning = self.text(warning)
+        catalog = self.catalog
+        estimator = catalog.for_call(call).estimator
+        ending, result = ended(answer, failure, call.estimate, estimator, catalog.credentials)
+        if ending.warning:
             self.warn(call.task_id, "ended", ending.warning)
+        if result is not None:
+            await self._keep(result, ending, call)
         return ending
 
-    async def _with_result(self, call: Call, result: object) -> Ending:
-        data = self.catalog.credentials.scrub(_as_json(result))
+    async def _keep(self, data: bytes, ending: Ending, call: Call) -> None:
+        """Put a result into its ending, or on pages."""
         if self.callback_secret:  # Some providers repeat the whole request in their answer.
             data = data.replace(make_token(self.callback_secret, call).encode(), b"[redacted]")
         if len(data) > MAX_RESULT:
@@ -174,12 +162,14 @@ class Calls:
                 f"the result has {math.ceil(len(data) / PIECE)} MiB, and at most "
                 f"{MAX_RESULT // PIECE} MiB can be stored; fetch it from the provider by its job id"
             )
-            return Ending.because(Status.FAILED, ErrorCode.RESULT_TOO_LARGE, message)
+            too_large = TaskError(code=ErrorCode.RESULT_TOO_LARGE, message=message)
+            ending.status, ending.error = Status.FAILED, ending.error or too_large
+            return
         if len(data) <= PIECE:
             with suppress(ValueError):
-                return Ending(status=Status.SUCCEEDED, result=_inline(data))
-        pages = await write_result(self.deployment, call.task_id, data)
-        return Ending(status=Status.SUCCEEDED, result_pages=pages)
+                ending.result = _inline(data)
+                return
+        ending.result_pages = await write_result(self.deployment, call.task_id, data)
 
 
 def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
@@ -189,12 +179,6 @@ def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
     except ValidationError as error:
         # It passed when the task started, so this deploy is at fault, and the next may not be.
         raise NotSent(describe_invalid(error, "params")) from None
-
-
-def _as_json(value: object, fallback: Callable[[Any], Any] | None = None) -> bytes:
-    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=fallback)
-    # Half a surrogate pair, as at the end of a truncated text, is valid JSON but not UTF-8.
-    return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def _inline(data: bytes) -> Any:

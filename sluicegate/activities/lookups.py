@@ -43,7 +43,7 @@ class Lookups:
             with self._calls.running():
                 return await self._take_up(order, order.named)
         info, job = activity.info(), order.job
-        handler = self._calls.catalog.handlers[job.call.handler]
+        handler = self._calls.catalog.for_call(job.call)
         search = Search.of(info.heartbeat_details)
         wait = backoff(info.attempt - 1, longest=_LONGEST_WAIT)
         early = job.answer_by + parse_duration(handler.find_wait) - info.started_time.timestamp()

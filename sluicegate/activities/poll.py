@@ -46,7 +46,7 @@ class Poll:
         self._http = http
         self._call = call
         self._tracking = tracking
-        self._handler = calls.catalog.handlers[call.handler]
+        self._handler = calls.catalog.for_call(call)
         self._asked_at = 0.0
         self._backoff = 0.0
         self._most_wait = float("inf")

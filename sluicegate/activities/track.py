@@ -142,7 +142,7 @@ class Tracker:
                 return report
             # Whoever sets an interval wants old jobs followed as closely as young ones.
             age = now - tracking.submitted
-            age = age if calls.catalog.handlers[handler].poll_interval is None else 0
+            age = age if calls.catalog.for_call(order.call).poll_interval is None else 0
             # Only a new activity can have another timeout.
             if order.renewable and heartbeat_timeout(age) > tracking.heartbeat_timeout:
                 tracking.heartbeat_timeout = heartbeat_timeout(age)

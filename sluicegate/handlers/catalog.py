@@ -16,6 +16,7 @@ from sluicegate.admission.limits import InForce, LimitsState
 from sluicegate.admission.messages import POOL, Lane, ProviderSettings
 from sluicegate.admission.refusals import never_fits
 from sluicegate.admission.terms import UNSET, TenantTerms
+from sluicegate.handlers.batches import batch_handler
 from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
@@ -36,13 +37,15 @@ from sluicegate.model.errors import (
 from sluicegate.model.files import KEY, files_in
 from sluicegate.model.limits import KINDS, Kind, Limit, Limits, parse_concurrency, parse_rate
 from sluicegate.model.params import MAX_BYTES, as_json, check_storable, too_large
-from sluicegate.model.records import TaskSpec, plain
+from sluicegate.model.records import Overlay, TaskSpec, plain
 from sluicegate.model.units import LONGEST, format_duration, parse_duration
-from sluicegate.model.usage import Usage
+from sluicegate.model.usage import BATCHES, TASKS, Usage, total
+from sluicegate.store.bundles import BundledCall, unpack_calls
 from sluicegate.store.job_record import Call
 from sluicegate.store.shapes import Plan
 
 _NAMES_A_FILE = to_json(KEY)
+_MOST_VARIANTS = 100
 _UPLOAD_BYTES_A_SECOND = 2**19
 _LONGEST_UPLOAD = 200
 """A submit gets this many more seconds at most for its files, which a stopping worker allows."""
@@ -69,6 +72,7 @@ class Catalog:
             name: InForce(LimitsState({"": limits})) for name, limits in self._limits.items()
         }
         self._rules_for = lru_cache(10_000)(self._read_rules)
+        self._overlaid: dict[tuple[str, bool], Configured] = {}
         self._check_all_units()
 
     def check_credentials(self) -> None:
@@ -78,6 +82,30 @@ class Catalog:
         if key not in self.handlers:
             raise InvalidTask(unknown_name("handler", key, self.handlers))
         return self.handlers[key]
+
+    def for_call(self, call: Call) -> Configured:
+        return self._variant(call.handler, call.overlay, batch=BATCHES in call.estimate)
+
+    def for_task(self, spec: TaskSpec) -> Configured:
+        batch = spec.bundle is not None and BATCHES in spec.bundle.usage
+        return self._variant(spec.handler, spec.overlay, batch=batch)
+
+    def _variant(self, key: str, overlay: Overlay | None, *, batch: bool) -> Configured:
+        """A handler under a command's overlay, or the one that sends its calls to a batch API."""
+        handler = self.handler(key)
+        if overlay and overlay.handler != key:  # The task has moved to another handler.
+            overlay = None
+        if not (overlay or batch):
+            return handler
+        name = overlay.model_dump_json() if overlay else key, batch
+        if name not in self._overlaid:
+            if len(self._overlaid) >= _MOST_VARIANTS:
+                self._overlaid.clear()
+            handler = handler.under(overlay) if overlay else handler
+            if batch:
+                handler = batch_handler(handler, self.config.storage, self.credentials)
+            self._overlaid[name] = handler
+        return self._overlaid[name]
 
     def tenant_access(self, key: str) -> list[TenantAccess]:
         """What limits a tenant's sight of a task of this handler. Empty if it sees no payload.
@@ -116,7 +144,7 @@ class Catalog:
         self, spec: TaskSpec, created: datetime | None = None, *, accepted: bool = False
     ) -> tuple[TaskSpec, Estimate]:
         """A task that a client has `accepted` may wait for a pool, where a new one is refused."""
-        handler = self.handler(spec.handler)
+        handler = self.for_task(spec)
         provider = spec.provider or provider_of(handler)
         if provider not in self.providers:
             raise InvalidTask(unknown_name("provider", provider, self.providers))
@@ -135,6 +163,9 @@ class Catalog:
             raise InvalidTask("this deployment requires a tenant")
         if spec.at or spec.delay is not None or spec.timeout is not None:
             _check_times(spec, created or datetime.now(UTC))
+
+        if spec.bundle:  # Its command has checked each call, and admission says what fits.
+            return spec.model_copy(update={"provider": provider}), self._of_bundle(spec)
 
         data, params = _params_as_json(handler, spec.params)
         stored = {"provider": provider, "params": self._stored(data, "params")}
@@ -157,6 +188,27 @@ class Catalog:
         ):
             raise InvalidTask(problem)
         return spec, estimate
+
+    def calls_of(self, spec: TaskSpec) -> list[BundledCall]:
+        """A bundle's calls. One that has moved to another handler has that one's estimates."""
+        assert spec.bundle
+        calls = unpack_calls(spec.bundle.calls)
+        if spec.handler == spec.bundle.handler:
+            return calls
+        alone = spec.model_copy(update={"bundle": None})
+        return [
+            call._replace(estimate=self.estimate(alone.model_copy(update={"params": call.params})))
+            for call in calls
+        ]
+
+    def _of_bundle(self, spec: TaskSpec) -> Estimate:
+        assert spec.bundle
+        usage = spec.bundle.usage
+        if spec.handler != spec.bundle.handler:
+            if BATCHES in usage or not self.handler(spec.handler).direct:
+                raise InvalidTask(f"handler {spec.handler!r} cannot take this bundle")
+            usage = total(call.estimate for call in self.calls_of(spec))
+        return Estimate(usage, self.for_task(spec).estimator.lacking(usage))
 
     def estimate(self, spec: TaskSpec) -> Usage:
         """What a task is expected to use, with `tasks` and priced units. Raises `InvalidTask`."""
@@ -212,18 +264,21 @@ class Catalog:
         spec, (usage, lacking) = self.check_and_estimate(spec, created, accepted=accepted)
         provider = spec.provider
         assert provider is not None
-        handler = self.handlers[spec.handler]
+        handler = self.for_task(spec)
         tenants = [self.config.tenants.get(name) for name in (spec.tenant, "*") if name]
         most = (t.max_waiting for t in tenants if t and t.max_waiting is not None)
         upload = sum(file.size or 0 for file in files_in(spec.params)) // _UPLOAD_BYTES_A_SECOND
+        # What follows a bundled call that has gone wrong is up to its command, call by call.
+        alone = not (spec.bundle and spec.bundle.calls)
+        each = {unit: amount / usage[TASKS] for unit, amount in usage.items()}
         return Plan(
             provider=provider,
-            submit_timeout=handler.submit_seconds(usage) + min(upload, _LONGEST_UPLOAD),
+            submit_timeout=handler.submit_seconds(each) + min(upload, _LONGEST_UPLOAD),
             job_timeout=parse_duration(handler.job_timeout),
-            idempotent=handler.idempotent,
+            idempotent=alone and handler.idempotent,
             idempotent_for=parse_duration(handler.idempotent_for),
-            pays_twice=handler.on_unknown == "resend",
-            reasks=handler.reasks,
+            pays_twice=alone and handler.on_unknown == "resend",
+            reasks=handler.reasks if alone else 0,
             refunded=tuple(handler.refunded_units),
             can_find=handler.can_find,
             usage=usage,

@@ -36,6 +36,7 @@ from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.handlers.tenants import TenantAccess
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
 from sluicegate.model.files import File, check_total, files_in, replace_files
+from sluicegate.model.records import Overlay
 from sluicegate.model.units import parse_duration
 from sluicegate.model.usage import Usage
 
@@ -58,7 +59,8 @@ class Configured(Handler[Any]):
         hook: Hook | None = None,
         keys: KeySource | None = None,
     ):
-        self._handler = handler
+        self.inner = handler
+        self._settings = settings
         self._folder = folder
         self._hook = hook
         self._keys = keys
@@ -83,42 +85,65 @@ class Configured(Handler[Any]):
         except BadInput as error:
             raise ConfigError(f"handlers.{self.key}: {error}") from None
 
+    @cached_property
+    def overlay(self) -> Overlay | None:
+        """A command sends this along, so that its own file says what is asked and its price."""
+        if not isinstance(self.inner, TableHandler):
+            return None
+        prices = self._settings.model_dump(mode="json", include={"prices"})
+        return Overlay(handler=self.key, table=self.inner.shape() | prices)
+
+    def under(self, overlay: Overlay) -> "Configured":
+        """This handler as another file has it. Raises `InvalidTask` if that is of another kind."""
+        if overlay == self.overlay:
+            return self
+        if not (self.overlay and self.overlay.table.keys() == overlay.table.keys()):
+            raise InvalidTask(
+                f"the workers have another kind of handler under the key {self.key!r}; "
+                "restart them with the command's file"
+            )
+        assert isinstance(self.inner, TableHandler)
+        prices = Settings(prices=overlay.table["prices"]).prices
+        fields = self.inner.reshaped(overlay.table) | {"prices": prices}
+        table = self.inner.table.model_copy(update=fields)
+        return Configured(self.inner.with_table(table), table, self._folder, self._hook, self._keys)
+
     @property
     def has_key(self) -> bool:
         return bool(self.api_key_env or self._keys)
 
     @cached_property
     def params_model(self) -> type[BaseModel]:
-        return self._handler.params_model
+        return self.inner.params_model
 
     @cached_property
     def file_params(self) -> Collection[str]:
-        return self._handler.file_params
+        return self.inner.file_params
 
     @property
     def can_find(self) -> bool:
-        return self._handler.can_find
+        return self.inner.can_find
 
     @property
     def direct(self) -> bool:
-        return self._handler.direct
+        return self.inner.direct
 
     def submit_seconds(self, estimate: Usage) -> float:
         """How long the submit of a task with this estimate may take."""
-        if isinstance(self._handler, TableHandler) and not self._timeout_is_set:
-            return self._handler.submit_seconds(estimate)
+        if isinstance(self.inner, TableHandler) and not self._timeout_is_set:
+            return self.inner.submit_seconds(estimate)
         return parse_duration(self.submit_timeout)
 
     @property
     def states_limits(self) -> bool:
         """Whether the provider's replies may say what it allows."""
-        if isinstance(self._handler, TableHandler):
-            return bool(self._handler.table.limit_headers)
-        return type(self._handler).limits_in is not Handler.limits_in
+        if isinstance(self.inner, TableHandler):
+            return bool(self.inner.table.limit_headers)
+        return type(self.inner).limits_in is not Handler.limits_in
 
     def limits_in(self, headers: httpx.Headers) -> Sequence[Stated]:
         """Only those in a unit that this handler counts."""
-        return [s for s in self._handler.limits_in(headers) if self.estimator.gives(s.unit)]
+        return [s for s in self.inner.limits_in(headers) if self.estimator.gives(s.unit)]
 
     def check(self, params: BaseModel) -> None:
         files = files_in(params)
@@ -129,11 +154,11 @@ class Configured(Handler[Any]):
                     'to a `File` and to {"$file": path}'
                 )
         check_total([file.size or 0 for file in files])
-        self._handler.check(params)
+        self.inner.check(params)
 
     def check_size(self, file: File) -> None:
-        if isinstance(self._handler, TableHandler):
-            self._handler.check_sizes([file])
+        if isinstance(self.inner, TableHandler):
+            self.inner.check_sizes([file])
 
     def check_takes_files(self, given: object, params: BaseModel) -> None:
         """A model must not drop a file, or keep it as plain data that would be sent for it.
@@ -146,7 +171,7 @@ class Configured(Handler[Any]):
         for file in map(File.of, taken):
             if file.sha256 and file not in named:
                 raise InvalidTask(f'write the file {file.path[:200]!r} as {{"$file": path}}')
-        if not isinstance(self._handler, TableHandler):
+        if not isinstance(self.inner, TableHandler):
             taken = [file for file in taken if isinstance(file, File)]
         if len(taken) < len(named):
             raise InvalidTask(
@@ -161,13 +186,13 @@ class Configured(Handler[Any]):
             ctx = replace(ctx, api_key=(await self._keys.get(ctx)).text)
         if self._hook:
             params = await self._run(self._hook, params, ctx)
-        return await self._handler.prepare(params, ctx)
+        return await self.inner.prepare(params, ctx)
 
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
         cap = reply_seconds.set(math.inf)
         try:
             # A second request would pass the rate, so the task goes back in line with the new key.
-            answer = await self._keyed(partial(self._handler.submit, params), ctx, repeat=False)
+            answer = await self._keyed(partial(self.inner.submit, params), ctx, repeat=False)
         finally:
             reply_seconds.reset(cap)
         if isinstance(answer, Submitted) and self.direct:
@@ -179,30 +204,30 @@ class Configured(Handler[Any]):
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         try:
-            answer = await self._keyed(lambda ctx: self._handler.poll(_shown(job, ctx), ctx), ctx)
+            answer = await self._keyed(lambda ctx: self.inner.poll(_shown(job, ctx), ctx), ctx)
         except Unusable as error:
             return Failed(str(error), error.code)
         return _storable(answer)
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
-        return await self._keyed(lambda ctx: self._handler.find(params, ctx), ctx)
+        return await self._keyed(lambda ctx: self.inner.find(params, ctx), ctx)
 
     async def probe(self, ctx: Context) -> None:
-        await self._keyed(self._handler.probe, ctx)
+        await self._keyed(self.inner.probe, ctx)
 
     async def cancel(self, job: Job, ctx: Context) -> None:
-        await self._keyed(lambda ctx: self._handler.cancel(_shown(job, ctx), ctx), ctx)
+        await self._keyed(lambda ctx: self.inner.cancel(_shown(job, ctx), ctx), ctx)
 
     async def download(self, url: str, file: IO[bytes], ctx: Context, **options: Any) -> str:
         """Fetch a file that a result links to, with the key wherever the handler sends it."""
 
         async def attempt(ctx: Context) -> str:
             return await download(
-                url, file, trusted=lambda url: self._handler.file_headers(url, ctx), **options
+                url, file, trusted=lambda url: self.inner.file_headers(url, ctx), **options
             )
 
         try:
-            wants_key = self._handler.file_headers(httpx.URL(url), ctx) is not None
+            wants_key = self.inner.file_headers(httpx.URL(url), ctx) is not None
         except (httpx.InvalidURL, UnicodeError):
             wants_key = False
         return await (self._keyed(attempt, ctx) if wants_key else attempt(ctx))

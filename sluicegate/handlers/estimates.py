@@ -105,14 +105,17 @@ class Estimator:
         except Exception as error:  # The handler's code may raise anything.
             cause = error if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
             raise InvalidTask(f"handler {key!r} cannot estimate the usage: {cause}") from None
-        lacking = {
+        return Estimate(usage, self.lacking(usage, known.keys() | given.keys()))
+
+    def lacking(self, usage: Usage, known: Collection[str] = ()) -> dict[str, str]:
+        """As in `Estimate`. The `known` units were not derived from a price."""
+        return {
             unit: part
-            for unit in self.units - known.keys() - given.keys()
+            for unit in self.units.difference(known)
             for part in self.prices.get(unit, [unit])
             # Until it is reported, a part has the price of its whole.
             if part not in usage and (part == unit or part not in self._parts)
         }
-        return Estimate(usage, lacking)
 
     def used(self, reported: object, estimate: Usage) -> Usage:
         """A unit that was not reported keeps its estimate. Raises `BadInput`."""

@@ -37,7 +37,7 @@ class Output(ABC):
         """Return an answer's JSON as the result keeps it. Raises ValueError if it does not fit."""
 
 
-class _BySchema(Output):
+class BySchema(Output):
     def __init__(self, schema: Schema) -> None:
         # It is slow to import, and most deployments never need it.
         from jsonschema import Draft202012Validator, SchemaError, validators
@@ -80,7 +80,7 @@ class _ByModel(Output):
 def read_output(given: object, folder: Path, load: Callable[[str], object]) -> Output:
     """Take a table of fields, a model or its name, or the path of a JSON Schema in `folder`."""
     if isinstance(given, dict):
-        return _BySchema(schema_of_table(given))
+        return BySchema(schema_of_table(given))
     if isinstance(given, type):
         return _ByModel(given)
     if not isinstance(given, str):
@@ -95,4 +95,4 @@ def read_output(given: object, folder: Path, load: Callable[[str], object]) -> O
         raise ValueError(f"{given} is not JSON: {error}") from None
     if not isinstance(schema, dict):
         raise ValueError(f"{given} must hold a JSON object")
-    return _BySchema(schema)
+    return BySchema(schema)

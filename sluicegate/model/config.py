@@ -110,6 +110,9 @@ class Config(Table):
     """Temporal's database has gone back in time, so a waiting task may have been sent already."""
     files: Path | None = None
     """The folder of tasks' local files. In a file, it starts at that file's own folder."""
+    storage: Path = Path(".sluicegate/files")
+    """The folder of the files that commands and workers hand each other. It starts where `files`
+    does, but if unset, at the working directory."""
     timezone: Timezone | None = None
     usage_retention: Annotated[Duration, Field(ge=_LONGEST_PERIOD)] = 400 * 86400.0
     temporal_ui_url: Annotated[str, Field(pattern=r"^https?://[^\s?#]+$")] | None = None
@@ -159,9 +162,10 @@ class Config(Table):
         except ConfigError as error:
             raise ConfigError(f"{file}: {error}") from None
         config._path = file.resolve()
-        if config.files:
-            return config.model_copy(update={"files": file.absolute().parent / config.files})
-        return config
+        given = {
+            name: getattr(config, name) for name in {"files", "storage"} & config.model_fields_set
+        }
+        return config.model_copy(update={n: file.absolute().parent / p for n, p in given.items()})
 
     def with_files(self, folder: Path) -> Self:
         """For a command that is its own worker, `folder` serves where no `files` is set."""

@@ -67,6 +67,7 @@ class ErrorCode(StrEnum):
     SUBMIT_UNKNOWN = "submit_unknown"
     NO_JOB = "no_job"
     POLICY_REJECTED = "policy_rejected"
+    TOO_MANY_CALLS = "too_many_calls"
     # What a task that is still under way last ran into.
     THROTTLED = "throttled"
     ACCOUNT_REJECTED = "account_rejected"
@@ -91,8 +92,25 @@ def plain(value: Any) -> Any:
     return value.tolist() if is_array else value
 
 
-class TaskSpec(BaseModel):
-    """A task to create. As JSON, and without `id`, it is the input of the task's workflow."""
+class Bundle(BaseModel):
+    """The many calls of one task. Each is a row of a batch."""
+
+    handler: str
+    usage: dict[str, Amount]
+    """The sum of their estimates, by that handler. `tasks` is their number."""
+    calls: str = ""
+    """Packed. It is empty for a vendor's batch, whose task's parameters name a file of them."""
+
+
+class Overlay(BaseModel):
+    """What shapes a handler's requests in a command's own file. It outweighs a worker's file."""
+
+    handler: str
+    table: dict[str, Any]
+
+
+class TaskFields(BaseModel):
+    """What a caller may say about a task."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -109,6 +127,13 @@ class TaskSpec(BaseModel):
     metadata: dict[str, Any] = Field(default_factory=dict)
     usage: GivenUsage = Field(default_factory=dict)
     """The caller's estimate, which outweighs the handler's in the units that it names."""
+
+
+class TaskSpec(TaskFields):
+    """A task to create. As JSON, and without `id`, it is the input of the task's workflow."""
+
+    bundle: Bundle | None = None
+    overlay: Overlay | None = None
 
     @classmethod
     def parse(cls, **fields: Any) -> Self:

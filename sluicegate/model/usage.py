@@ -11,6 +11,8 @@ from sluicegate.model.errors import BadInput
 
 TASKS = "tasks"
 """The unit that every task has one of."""
+BATCHES = "vendor_batches"
+"""The unit that a job at a vendor's batch API has one of. Its `tasks` are its calls."""
 MOST_UNITS = 8
 ZERO = Decimal(0)
 

@@ -16,7 +16,14 @@ from pydantic import BaseModel
 
 from sluicegate.admission.messages import Outcome, Settle, Used
 from sluicegate.model.errors import BadInput
-from sluicegate.model.records import LONGEST_JOB_ID, ErrorCode, Status, TaskError, TaskSummary
+from sluicegate.model.records import (
+    LONGEST_JOB_ID,
+    ErrorCode,
+    Overlay,
+    Status,
+    TaskError,
+    TaskSummary,
+)
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS, Amount
 
@@ -40,6 +47,14 @@ _IN_MEMO: Any = {
 """It leaves out what may be large, since lists of workflows include their memos."""
 
 
+class Answers(BaseModel):
+    """Those of a bundle's calls, packed a few at a time."""
+
+    pieces: list[str] = []
+    pages: list[list[str]] = []
+    """Each item is a stored list of earlier pieces."""
+
+
 class Ending(BaseModel):
     """How a job or a task ended."""
 
@@ -52,6 +67,14 @@ class Ending(BaseModel):
     usage: dict[str, Amount] | None = None
     """Set if the provider reported any, and then complete."""
     warning: str | None = None
+    answers: Answers | None = None
+
+    @property
+    def was_billed(self) -> bool:
+        """Of a submit that has ended at once: whether the provider did any work for it."""
+        if self.error is None or self.job_id or self.usage:
+            return True
+        return self.error.code in (*_OUT_OF_REACH, ErrorCode.JOB_FAILED)
 
     @property
     def failed_for_good(self) -> bool:
@@ -77,6 +100,7 @@ class Call(BaseModel):
     """The grant that the job is paid under, through all the lives of its task."""
     estimate: dict[str, Amount] = {}
     refunded: tuple[str, ...] = ()
+    overlay: Overlay | None = None
 
     @property
     def mark(self) -> str:
@@ -295,10 +319,7 @@ class JobRecord(BaseModel):
     def usage(self) -> dict[str, Decimal]:
         """Empty if it has turned out that there is no job. An unknown one counts in full."""
         ending = self.ending
-        if self.tracking or not (ending and ending.error) or ending.job_id or ending.usage:
-            return self.call.usage(ending)
-        ran = ending.error.code in (*_OUT_OF_REACH, ErrorCode.JOB_FAILED)
-        return self.call.usage(ending) if ran else {}
+        return self.call.usage(ending) if self.tracking or not ending or ending.was_billed else {}
 
     @property
     def used(self) -> Used | None:

@@ -55,7 +55,7 @@ class Plan(BaseModel):
 
     @property
     def cost(self) -> str:
-        plain = self.usage.keys() <= {TASKS} and not self.lacking
+        plain = self.usage in ({}, {TASKS: 1}) and not self.lacking
         return "" if plain else encode(self.usage, self.lacking)
 
     @property

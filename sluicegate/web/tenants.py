@@ -11,7 +11,7 @@ from sluicegate.client import Client
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.explaining import directory
 from sluicegate.model.errors import BadInput, InvalidInput, InvalidTask
-from sluicegate.model.records import ErrorCode, TaskSpec
+from sluicegate.model.records import ErrorCode, TaskFields
 from sluicegate.web.auth import Caller
 from sluicegate.web.errors import Forbidden
 
@@ -25,7 +25,7 @@ GROUPINGS = {"tenant", "handler", "day"}
 
 
 @contextmanager
-def submitting(client: Client, caller: Caller, task: TaskSpec) -> Iterator[None]:
+def submitting(client: Client, caller: Caller, task: TaskFields) -> Iterator[None]:
     """Refuse a task that its tenant may not submit, and reword the block's errors for a tenant."""
     if caller.role != "tenant":
         yield
@@ -39,7 +39,7 @@ def submitting(client: Client, caller: Caller, task: TaskSpec) -> Iterator[None]
         raise InvalidTask(f"handler {task.handler!r} cannot take this task") from error
 
 
-def _check_task(client: Client, task: TaskSpec) -> None:
+def _check_task(client: Client, task: TaskFields) -> None:
     for name, field in type(task).model_fields.items():
         unset = field.get_default(call_default_factory=True)
         if name not in _OPTIONS and getattr(task, name) != unset:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from tempfile import TemporaryFile
-from typing import IO, Any, ClassVar, Generic, TypeVar
+from typing import IO, Any, ClassVar, Generic, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -20,7 +20,6 @@ from sluicegate.handlers.contract import (
     Context,
     Failed,
     Handler,
-    NotSent,
     ServerError,
     Stated,
     Submitted,
@@ -70,7 +69,7 @@ class JsonParams(BaseModel):
 
 @dataclass(frozen=True)
 class Prepared:
-    """Parameters that have files, with the request that sends them."""
+    """A task's parameters, with the request that sends them."""
 
     params: BaseModel
     request: httpx.Request
@@ -91,7 +90,7 @@ class TableHandler(Handler[Any], Generic[T]):
         self.idempotent = table.idempotency_header is not None
         self.units = (*self.units, *table.reported_units)
         self._allow_private = allow_private
-        self._endpoint = Endpoint(table, allow_private)
+        self.endpoint = Endpoint(table, allow_private)
 
     @property
     def params_model(self) -> type[BaseModel]:
@@ -128,6 +127,20 @@ class TableHandler(Handler[Any], Generic[T]):
     def read_text(self, response: httpx.Response) -> str | None:
         """Return the body of a result whose `result_format` is text."""
         return response.text
+
+    def shape(self) -> dict[str, Any]:
+        """The keys of the table that decide what is asked for, as JSON."""
+        call = self._billed[1]
+        return {"defaults": self.table.defaults, "body": call.body, "query": call.query}
+
+    def reshaped(self, shape: Mapping[str, Any]) -> dict[str, Any]:
+        """The table's fields that give it another `shape`."""
+        name, call = self._billed
+        billed = call.model_copy(update={"body": shape["body"], "query": shape["query"]})
+        return {"defaults": shape["defaults"], name: billed}
+
+    def with_table(self, table: T) -> Self:
+        return type(self)(self.key, table, allow_private=self._allow_private)
 
     def limits_in(self, headers: httpx.Headers) -> Sequence[Stated]:
         return list(stated_limits(headers, self.table.limit_headers))
@@ -177,19 +190,20 @@ class TableHandler(Handler[Any], Generic[T]):
         if self.params_model is JsonParams and call.body and not renames and name not in takes:
             raise BadInput(unknown_name("parameter", name, call.placeholders))
 
-    async def prepare(self, params: BaseModel, ctx: Context) -> Any:
-        params = replace_files(params, lambda file: named_by_content(file, ctx.copies))
-        self._submit_request(params, (), ctx)
-        call, values, _ = self._adapted(params, ctx)
-        self.check_sizes(local := files_in(params))
+    async def prepare(self, params: BaseModel, ctx: Context) -> Prepared:
+        if local := files_in(params):
+            params = replace_files(params, lambda file: named_by_content(file, ctx.copies))
+        call, values, _ = adapted = self._adapted(params, ctx)
+        request = self._submit_request(adapted, (), ctx)
+        self.check_sizes(local)
         if not (call.upload or local):
-            return params
+            return Prepared(params, request)
         uploads = []
         for field, given in fill(call.upload, values).items():
             for each in given if isinstance(given, list) else [given]:
                 uploads.append((field, await self._upload(field, each, values, ctx)))
                 check_total([os.fstat(copy.fileno()).st_size for copy in ctx.copies.values()])
-        request = self._submit_request(params, uploads, ctx)
+        request = self._submit_request(adapted, uploads, ctx)
         if local and (call.inline_files or placeholders(call.body, INLINE) or not call.upload):
             request, ctx.copies["body"] = await asyncio.to_thread(fill_in, request, ctx.copies)
         return Prepared(params, request)
@@ -214,20 +228,14 @@ class TableHandler(Handler[Any], Generic[T]):
         name = str(values.get("file_name") or last_segment(str(given)) or field)
         return name, copy, media_type
 
-    async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
-        if isinstance(params, Prepared):
-            params, request = params.params, params.request
-        else:
-            try:
-                request = self._submit_request(params, (), ctx)
-            except InvalidTask as error:
-                raise NotSent(str(error)) from None
+    async def submit(self, params: Prepared, ctx: Context) -> Submitted | Succeeded | Failed:
+        request = params.request
         if header := self.table.idempotency_header:
             request.headers[header] = quote(ctx.idempotency_key, safe="/:")
-        reply = await self._endpoint.send(request, ctx)
-        return await self._judge(reply, params, ctx)
+        reply = await self.endpoint.send(request, ctx)
+        return await self.judge(reply, params.params, ctx)
 
-    async def _judge(
+    async def judge(
         self, reply: Reply, params: BaseModel, ctx: Context
     ) -> Submitted | Succeeded | Failed:
         """Say what the reply to the billed call means."""
@@ -247,7 +255,7 @@ class TableHandler(Handler[Any], Generic[T]):
         return self.table.defaults | options | given
 
     def file_headers(self, url: httpx.URL, ctx: Context) -> Mapping[str, str] | None:
-        return self._endpoint.key_header(ctx) if self._endpoint.trusts(url) else None
+        return self.endpoint.key_header(ctx) if self.endpoint.trusts(url) else None
 
     @abstractmethod
     async def _accepted(self, reply: Reply, ctx: Context) -> Submitted | Succeeded | Failed:
@@ -279,7 +287,7 @@ class TableHandler(Handler[Any], Generic[T]):
     def _check(self, params: BaseModel) -> None:
         call, values, body = self._adapted(params)
         try:
-            self._endpoint.fill(self.wrap(call), values, body=body)
+            self.endpoint.fill(self.wrap(call), values, body=body)
         except ValueError as error:
             raise self._cannot_send(error) from None
         self.check_sizes(files_in(params))
@@ -319,13 +327,12 @@ class TableHandler(Handler[Any], Generic[T]):
         return call, values, body
 
     def _submit_request(
-        self, params: BaseModel, files: Files, ctx: Context | None = None
+        self, adapted: tuple[BilledCall, Values, Values], files: Files, ctx: Context
     ) -> httpx.Request:
-        call, values, body = self._adapted(params, ctx)
+        call, values, body = adapted
         try:
-            if ctx:
-                call, body = asking_for_callback(self.table, call, values, body, ctx)
-            return self._endpoint.build(self.wrap(call), values, body=body, files=files)
+            call, body = asking_for_callback(self.table, call, values, body, ctx)
+            return self.endpoint.build(self.wrap(call), values, body=body, files=files)
         except (ValueError, httpx.InvalidURL) as error:
             raise self._cannot_send(error) from None
 

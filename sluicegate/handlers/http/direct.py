@@ -31,7 +31,7 @@ class DirectHandler(TableHandler[DirectTable]):
             return Failed(str(error), error.code, usage={})
 
     async def probe(self, ctx: Context) -> None:
-        await lookups.probe(None, self.table, self._endpoint, ctx)
+        await lookups.probe(None, self.table, self.endpoint, ctx)
 
     async def _accepted(self, reply: Reply, ctx: Context) -> Succeeded | Failed:
         call, response = self.table.call, reply.response

@@ -85,11 +85,11 @@ class HttpHandler(TableHandler[HttpTable]):
 
     async def find(self, params: BaseModel, ctx: Context) -> Submitted | None:
         values = with_built_ins(self.stored(params), ctx)
-        return await lookups.find(self.table, self._endpoint, values, ctx)
+        return await lookups.find(self.table, self.endpoint, values, ctx)
 
     async def probe(self, ctx: Context) -> None:
         call = self.table.find or (self.table.poll if self.table.poll.path else None)
-        await lookups.probe(call, self.table, self._endpoint, ctx)
+        await lookups.probe(call, self.table, self.endpoint, ctx)
 
     async def cancel(self, job: Job, ctx: Context) -> None:
         if not (cancel := self.table.cancel):
@@ -100,8 +100,8 @@ class HttpHandler(TableHandler[HttpTable]):
                 raise UnexpectedReply(f"the provider does not know the job to cancel: {reply}")
             if status.casefold() not in cancel.when:
                 return
-        request = self._endpoint.build(cancel, job_values(job, self.table.poll, ctx))
-        reply = await self._endpoint.follow(request, ctx)
+        request = self.endpoint.build(cancel, job_values(job, self.table.poll, ctx))
+        reply = await self.endpoint.follow(request, ctx)
         # A job that the provider does not know may only be late, so that cancel is repeated.
         refusal = reply.refusal(self.table.errors)
         if refusal != "rejected" and (refusal or not reply.response.is_success):
@@ -129,8 +129,8 @@ class HttpHandler(TableHandler[HttpTable]):
     async def _ask(self, job: Job, ctx: Context) -> tuple[Reply, str | None]:
         """Poll once. The status is None if the provider does not know the job."""
         poll, errors = self.table.poll, self.table.errors
-        request = self._endpoint.build(poll, job_values(job, poll, ctx), url=poll_url(job, poll))
-        reply = await self._endpoint.follow(request, ctx)
+        request = self.endpoint.build(poll, job_values(job, poll, ctx), url=poll_url(job, poll))
+        reply = await self.endpoint.follow(request, ctx)
         status = reply.word(poll.status) if reply.response.is_success else None
         refusal = reply.refusal(errors)
         # Beside a listed status, a code is about the job and not about this poll.
@@ -146,7 +146,7 @@ class HttpHandler(TableHandler[HttpTable]):
         self, polled: Reply, status: str, values: Values, ctx: Context
     ) -> Succeeded | Failed | NoResult:
         reader = ResultReader("poll", self.table.poll, self._result_model, self.read_text, polled)
-        collector = Collector(self.table, self._endpoint, reader, polled, values, ctx)
+        collector = Collector(self.table, self.endpoint, reader, polled, values, ctx)
         answer = await collector.collect(status)
         if isinstance(answer, NoResult):
             return answer

@@ -7,6 +7,7 @@ import jmespath
 from pydantic import BaseModel
 
 from sluicegate.handlers.contract import Context
+from sluicegate.handlers.http.billed import Prepared
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.inline import FileStream
 from sluicegate.handlers.http.tables import Submit
@@ -26,7 +27,7 @@ class AssemblyAi(HttpHandler):
             del values["file"]
         return self.table.submit
 
-    async def prepare(self, params: BaseModel, ctx: Context) -> Any:
+    async def prepare(self, params: BaseModel, ctx: Context) -> Prepared:
         values = params.model_dump()
         if not is_file(values.get("file")):
             return await super().prepare(params, ctx)
@@ -37,7 +38,7 @@ class AssemblyAi(HttpHandler):
             headers={"Content-Type": "application/octet-stream", "Content-Length": str(file.size)},
             content=FileStream(ctx.copies[str(file.sha256)]),
         )
-        reply = await self._endpoint.send(request, ctx)
+        reply = await self.endpoint.send(request, ctx)
         if reply.refusal(self.table.errors) == "rejected":
             raise InvalidTask(f"the provider refuses the file {file.path!r}: {reply}")
         if not (reply.response.is_success and (url := reply.word(_UPLOAD_URL))):

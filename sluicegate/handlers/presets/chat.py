@@ -3,7 +3,7 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +25,7 @@ from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import BilledCall, DirectTable, Statuses
 from sluicegate.handlers.http.templates import as_text
 from sluicegate.handlers.media import Text
-from sluicegate.handlers.output import Output, json_in
+from sluicegate.handlers.output import BySchema, Output, json_in
 from sluicegate.handlers.presets.parameters import require_model
 from sluicegate.handlers.presets.tokens import INPUT_PARTS, estimate_tokens, reconcile, typical
 from sluicegate.handlers.prompts import Prompt
@@ -141,6 +141,18 @@ class Chat(DirectHandler):
     def file_params(self) -> Collection[str]:
         return {*super().file_params}.difference(self.prompt.names if self.prompt else ())
 
+    def shape(self) -> dict[str, Any]:
+        table = self.table
+        form = table.output and [table.output.schema, table.output_mode]
+        return super().shape() | {"prompt": table.prompt, "output": form}
+
+    def reshaped(self, shape: Mapping[str, Any]) -> dict[str, Any]:
+        fields = super().reshaped(shape) | {"prompt": shape["prompt"]}
+        if (form := shape["output"]) != self.shape()["output"]:
+            fields["output"] = form and BySchema(form[0])
+            fields["output_mode"] = form[1] if form else self.table.output_mode
+        return fields
+
     def check_open_to_tenants(self, param: str) -> None:
         if not (self.prompt and param in self.prompt.names):
             super().check_open_to_tenants(param)
@@ -223,7 +235,7 @@ class Chat(DirectHandler):
             given["max_tokens"] = given["max_completion_tokens"]
         return given
 
-    async def _judge(
+    async def judge(
         self, reply: Reply, params: BaseModel, ctx: Context
     ) -> Submitted | Succeeded | Failed:
         if failed := _FAILED_GENERATION.search(reply.document):
@@ -234,7 +246,7 @@ class Chat(DirectHandler):
         inner = str(_ERROR_ALONE.search(reply.document))
         if reply.response.is_success and re.fullmatch("[45][0-9][0-9]", inner):
             reply.inner_status = int(inner)
-        answer = await super()._judge(reply, params, ctx)
+        answer = await super().judge(reply, params, ctx)
         if isinstance(answer, Submitted) or answer.usage is None:
             return answer
         answer = _with_true_usage(answer, reply)

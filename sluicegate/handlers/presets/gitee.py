@@ -32,7 +32,7 @@ class Gitee(HttpHandler):
 
     async def _is_full(self, ctx: Context) -> bool:
         try:
-            quota = await self._endpoint.follow(self._endpoint.build(_QUOTA, {}), ctx)
+            quota = await self.endpoint.follow(self.endpoint.build(_QUOTA, {}), ctx)
         except (httpx.HTTPError, UnexpectedReply):
             return False  # Raising would make a plain refusal into an unknown outcome.
         return quota.word(_FREE_SLOTS) == "0"

@@ -52,8 +52,8 @@ class LlamaParse(HttpHandler):
             return await super().find(params, ctx)
         token, since = None, ctx.not_before and (ctx.not_before - _CLOCK_MARGIN).isoformat()
         for _ in range(_MAX_PAGES):
-            request = self._endpoint.build(_LIST, {"token": token, "since": since})
-            reply = await self._endpoint.follow(request, ctx)
+            request = self.endpoint.build(_LIST, {"token": token, "since": since})
+            reply = await self.endpoint.follow(request, ctx)
             jobs = reply.pick(_JOBS)
             if jobs is None or not reply.response.is_success:
                 raise reply.error("the look-up failed", self.table.errors)

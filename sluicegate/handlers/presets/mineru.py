@@ -53,8 +53,8 @@ class MinerU(HttpHandler):
         body["files"] = [{"name": "{file_name}", **given}]
         return self._batch.table.submit.model_copy(update={"body": body})
 
-    async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
-        if not isinstance(params, Prepared):
+    async def submit(self, params: Prepared, ctx: Context) -> Submitted | Succeeded | Failed:
+        if not files_in(params.params):
             return await super().submit(params, ctx)
         answer = await HttpHandler.submit(self._batch, params, ctx)
         if not isinstance(answer, Submitted):

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, PlainValidator
 from pydantic_core import CoreSchema
 
 from sluicegate.client.actions.arguments import Priority
-from sluicegate.model.records import TaskSpec
+from sluicegate.model.records import TaskFields
 from sluicegate.model.times import parse_time
 
 
@@ -55,7 +55,7 @@ class Given(BaseModel):
         return {name: value for name, value in self if name not in without}
 
 
-class NewTask(TaskSpec, Given):
+class NewTask(TaskFields, Given):
     """A handler's key, its parameters, and the options of `submit`."""
 
     priority: Priority = 0

@@ -256,6 +256,7 @@ class Life:
             purchase=earlier.purchase if earlier else grant.id,
             estimate=earlier.estimate if earlier else plan.usage,
             refunded=plan.refunded,
+            overlay=self.spec.overlay,
         )
         return grant, JobRecord(
             call=call,

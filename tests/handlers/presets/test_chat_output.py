@@ -102,7 +102,7 @@ async def test_a_server_that_takes_no_schema_gets_it_in_the_system_prompt(ask, m
 
 def test_deepseek_is_known_to_take_no_schema():
     table = {"preset": OPENAI, "base_url": "https://api.deepseek.com/v1"}
-    assert load(table)._handler.table.output_mode == "json"
+    assert load(table).inner.table.output_mode == "json"
 
 
 @pytest.mark.parametrize(
