@@ -12,7 +12,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.job_record import Checkpoint, SubmitReport, job_is_unwanted
+from sluicegate.store.job_record import Checkpoint, Ending, SubmitReport, job_is_unwanted
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.retries import persistently
 from sluicegate.store.shapes import HandOver, SubmitOrder
@@ -86,8 +86,14 @@ class Checkpoints:
         self._deployment = deployment
         self._order = order
         self._task = deployment.task(order.job.call.task_id, activity.info().workflow_run_id)
+        self.ending: Ending | None = None
+        """How a bundle ends if it is cut off. Its first checkpoint has this."""
         self._latest: Checkpoint | None = None
         self._beat_without = False
+
+    @property
+    def is_sending(self) -> bool:
+        return self._latest is not None
 
     def heartbeat_details(self) -> tuple[Checkpoint, ...]:
         self._beat_without |= self._latest is None
@@ -95,6 +101,7 @@ class Checkpoints:
 
     async def save(self, checkpoint: Checkpoint) -> bool:
         """If this is False for the first checkpoint, nothing may be sent."""
+        checkpoint.ending = self.ending
         first, self._latest = self._latest is None, checkpoint
         if first and self._beat_without:  # that heartbeat may yet arrive, and erase this one
             try:
@@ -102,6 +109,13 @@ class Checkpoints:
             except RPCError:
                 return False
         return await _save_heartbeat(self._deployment, checkpoint)
+
+    def keep(self, ending: Ending) -> None:
+        """Save a bundle's answers. The SDK keeps heartbeats in order, so none undoes another."""
+        self.ending = ending
+        if self._latest:
+            self._latest = self._latest.model_copy(update={"ending": ending})
+            activity.heartbeat(self._latest)
 
     async def tell_when_slow(self) -> None:
         """Have the task publish that it is submitting. Cancel this once the submit is over."""

@@ -4,18 +4,15 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
 
-import httpx
 from temporalio import activity
 
 from sluicegate.activities.checkpoints import RPC_TIMEOUT, Checkpoints
 from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.outbox import Outbox
-from sluicegate.admission.messages import Lane, Need, NotReady, Sent
+from sluicegate.admission.messages import Lane, Need, NotReady
 from sluicegate.admission.provider import LONGEST_TERM
 from sluicegate.store.job_record import Checkpoint
 from sluicegate.store.shapes import SubmitOrder
@@ -24,10 +21,6 @@ _MARK_LEAD = 0.2
 _PATIENCE = 0.5
 _GAP_MARGIN = 1.035
 _RENEWAL_PAUSE = 0.25
-
-current_guard: ContextVar["Guard | None"] = ContextVar("guard", default=None)
-reply_headers: ContextVar[list[httpx.Headers] | None] = ContextVar("headers", default=None)
-"""Of the replies that the current submit has had."""
 
 
 class GrantUnusable(Exception):
@@ -77,93 +70,58 @@ class Guard:
         route: Route,
     ) -> None:
         self.withdrawn = asyncio.Event()
-        self.refused = False
-        self.requested = False
-        """The handler has given `ctx.http` a request."""
-        self.began = False
-        """Some of a request may be on the wire."""
-        self._written_at: float | None = None
-        self._unanswered = 0
-        self._answered_at: float | None = None
         self._order = order
-        self._checkpoints = checkpoints
+        self.checkpoints = checkpoints
         self._marked = False
         self._provider = order.job.call.provider
         self._term = order.grant.term
         self.lane = order.grant.entry.lane._replace(account=order.job.call.account or "")
         self._clock = clock
-        self._outbox = outbox
+        self.outbox = outbox
         self.route = route
-        self._early_report: asyncio.TimerHandle | None = None
+        self._turn = asyncio.Lock()
+        """A bundle's calls take turns at renewing the grant and at the checkpoint."""
+        self._not_ready: asyncio.TimerHandle | None = None
 
     @contextmanager
     def getting_ready(self) -> Iterator[None]:
-        """If the block outlasts the grant's term, let other tasks use its rate token meanwhile."""
+        """If no call is ready within the grant's term, let others use its rate token meanwhile."""
         message = NotReady(self._order.grant.id, self._term.not_after)
         left = max(0, self._term.not_after - self._clock.earliest())
-        timer = asyncio.get_running_loop().call_later(
-            left + _MARK_LEAD, self._outbox.hint, self._provider, message
+        self._not_ready = timer = asyncio.get_running_loop().call_later(
+            left + _MARK_LEAD, self.outbox.hint, self._provider, message
         )
         try:
             yield
         finally:
             timer.cancel()
 
-    async def wait(self) -> None:
+    async def wait(self, call: int = 0) -> None:
         """Return while the grant is certainly valid, and Temporal knows that we may be sending."""
-        deadline = min(self._order.deadline or math.inf, self._order.send_by or math.inf)
+        order, clock = self._order, self._clock
+        deadline = min(order.deadline or math.inf, order.send_by or math.inf)
+        offset = order.grant.times[call] / 1000 if order.grant.times else 0
+        if self._not_ready:
+            self._not_ready.cancel()
         while not (self.withdrawn.is_set() or self.route.held(self.lane)):
-            if self._clock.latest() > self._term.not_after:
-                if not await self._renew():
-                    break
-            elif self._clock.latest() >= deadline:
+            early = self._term.not_before - clock.earliest()
+            if clock.latest() > self._term.not_after:
+                await self._once(self._renew, lambda: clock.latest() > self._term.not_after)
+            elif (
+                clock.latest() >= deadline or self._term.not_before + offset > self._term.not_after
+            ):
                 break
-            elif (early := self._term.not_before - self._clock.earliest()) > _MARK_LEAD:
+            elif not self._marked and early > _MARK_LEAD:
                 await asyncio.sleep(early - _MARK_LEAD)
             elif not self._marked:
-                # A submit that is lost without this checkpoint has certainly sent nothing.
-                sent_at = max(self._term.not_before, self._clock.earliest())
-                if not await self._checkpoints.save(Checkpoint(sent_at=sent_at)):
-                    break
-                self._marked = True
-            elif early > 0:
-                await asyncio.sleep(early)
+                await self._once(self._mark, lambda: not self._marked)
+            elif early + offset > 0:
+                await asyncio.sleep(early + offset)
             else:
                 return
-        self.refused = True
         raise GrantUnusable
 
-    def close(self) -> None:
-        if self._early_report:
-            self._early_report.cancel()
-        if self._written_at is not None:
-            self.route.replies.append(time.monotonic() - self._written_at)
-
-    def arrived_by(self) -> float | None:
-        """A request has arrived once its reply begins, however long that then takes to read."""
-        return self._answered_at if self.began and not self._unanswered else self.time()
-
-    def time(self, later: float = 0) -> float | None:
-        latest = self._clock.latest() + later
-        return latest if latest < math.inf else None
-
-    async def trace(self, event: str, info: dict[str, Any]) -> None:
-        if event.endswith("send_request_headers.started"):
-            self._unanswered += 1
-            if not self.began and info["request"].method != b"CONNECT":
-                await self._wait_for_gap()
-                self.began = True
-        elif event.endswith("send_request_body.complete") and self.began and not self._written_at:
-            self._written_at = time.monotonic()
-            sent = Sent(self._order.grant.id, self.time(self.route.margin))
-            self._early_report = asyncio.get_running_loop().call_later(
-                self.route.patience, self._outbox.hint, self._provider, sent
-            )
-        elif event.endswith("receive_response_headers.complete"):
-            self._unanswered -= 1
-            self._answered_at = self.time()
-
-    async def _wait_for_gap(self) -> None:
+    async def wait_to_write(self, call: int) -> None:
         """Connecting takes time, and a send that is late must not bunch up with the next."""
         last, gaps = self.route.last_sent, self._order.grant.gaps
 
@@ -171,18 +129,39 @@ class Guard:
             ends = (last.get(owner, -math.inf) + gap * _GAP_MARGIN for owner, gap in gaps.items())
             return max(ends, default=0) - time.monotonic()
 
-        await self.wait()
-        while (wait := early()) > 0:
+        await self.wait(call)
+        while gaps and (wait := early()) > 0:
             await asyncio.sleep(wait)
-            await self.wait()
+            await self.wait(call)
         last |= dict.fromkeys(gaps, time.monotonic())
+
+    def time(self, later: float = 0) -> float | None:
+        latest = self._clock.latest() + later
+        return latest if latest < math.inf else None
+
+    def is_past(self, seconds: float) -> bool:
+        """Whether the time of the grant's last call is so long ago."""
+        last = self._term.not_before + max(self._order.grant.times, default=0) / 1000
+        return self._clock.earliest() > last + seconds
+
+    async def _once(self, step: Callable[[], Awaitable[bool]], is_due: Callable[[], bool]) -> None:
+        """Take a step unless another call has meanwhile. If it fails, no more may be sent."""
+        async with self._turn:
+            if is_due() and not self.withdrawn.is_set() and not await step():
+                self.withdrawn.set()
+
+    async def _mark(self) -> bool:
+        """A submit that is lost without this checkpoint has certainly sent nothing."""
+        sent_at = max(self._term.not_before, self._clock.earliest())
+        self._marked = await self.checkpoints.save(Checkpoint(sent_at=sent_at))
+        return self._marked
 
     async def _renew(self) -> bool:
         if activity.is_worker_shutdown():
             return False
         try:
             async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
-                reply = await self._outbox.renew(self._provider, grant := self._order.grant.id)
+                reply = await self.outbox.renew(self._provider, grant := self._order.grant.id)
         except TimeoutError:
             return False
         if grant in reply.later:
@@ -190,16 +169,3 @@ class Guard:
             return True
         self._term = reply.terms[grant] or self._term
         return reply.terms[grant] is not None
-
-
-async def note_headers(response: httpx.Response) -> None:
-    """An event hook for the client that submits use."""
-    if (headers := reply_headers.get()) is not None:
-        headers.append(response.headers)
-
-
-async def attach_guard(request: httpx.Request) -> None:
-    """An event hook for the client that submits use."""
-    if guard := current_guard.get():
-        guard.requested = True
-        request.extensions["trace"] = guard.trace

@@ -8,13 +8,15 @@ import httpx
 from temporalio import activity
 
 from sluicegate.activities.attempt import Attempt
+from sluicegate.activities.bundle import BundleAttempt
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.checkpoints import Checkpoints
-from sluicegate.activities.guard import Guard, Route, attach_guard, note_headers
+from sluicegate.activities.guard import Guard, Route
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.policy import Policy
 from sluicegate.activities.schedule import submit_stay
 from sluicegate.activities.track import Tracker
+from sluicegate.activities.wire import note_headers, watch_request
 from sluicegate.admission.messages import Outcome, Settle, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.model.logs import log
@@ -34,7 +36,7 @@ class Submits:
             timeout=httpx.Timeout(None, connect=10),
             # A connection that the provider closes as we reuse it makes an outcome unknown.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
-            event_hooks={"request": [attach_guard], "response": [note_headers]},
+            event_hooks={"request": [watch_request], "response": [note_headers]},
         )
 
     @activity.defn(name=SUBMIT_ACTIVITY)
@@ -48,7 +50,7 @@ class Submits:
         with self._calls.running(checkpoints.heartbeat_details):
             self._outbox.tighten_clock(call.provider)
             # Cancellation stops a request that has not left, and never one that has.
-            work = asyncio.create_task(self._carry_out(order, guard, route, checkpoints))
+            work = asyncio.create_task(self._carry_out(order, guard, checkpoints))
             with suppress(asyncio.CancelledError):
                 await asyncio.shield(work)
             guard.withdrawn.set()
@@ -60,22 +62,20 @@ class Submits:
         work.result()
         return activity.raise_complete_async()
 
-    async def _carry_out(
-        self, order: SubmitOrder, guard: Guard, route: Route, checkpoints: Checkpoints
-    ) -> None:
-        attempt = Attempt(self._calls, self.http, self._policy, order, guard)
+    async def _carry_out(self, order: SubmitOrder, guard: Guard, checkpoints: Checkpoints) -> None:
+        attempt = (BundleAttempt if order.bundle else Attempt)(
+            self._calls, self.http, self._policy, order, guard
+        )
         telling = asyncio.create_task(checkpoints.tell_when_slow())
         try:
             report = await attempt.run()
         finally:
             telling.cancel()
         call, settle, ending = order.job.call, report.settle, report.ending
-        if ending and ending.error and attempt.misconfigured:
-            self._outbox.observe(call, order.grant.id, Symptom.NEVER_SHOWN, ending.error.message)
-        elif ending and not ending.error:
+        if attempt.misconfigured:
+            self._outbox.observe(call, order.grant.id, Symptom.NEVER_SHOWN, attempt.misconfigured)
+        elif ending and not ending.error and settle.outcome is Outcome.ANSWERED:
             self._outbox.observe(call, order.grant.id, Symptom.SHOWN, routine=True)
-        if settle.outcome is Outcome.THROTTLED:
-            route.hold(guard.lane, settle.retry_after or 1)
         if settle.outcome is Outcome.ANSWERED:  # ahead of the task, which may be slow to run
             self._outbox.hint(call.provider, settle)
         if job := report.tracking:

@@ -157,6 +157,10 @@ class Breaker:
         )
         return any(not stop.passed and stop.blocks(lane.need, now) for stop in stops)
 
+    def awaits_success(self, lane: Lane) -> bool:
+        """Whether such tasks go only as probes."""
+        return any(stop.in_force and stop.needs_success for stop in self._covering(lane))
+
     def forbids(self, lane: Lane, grant: int) -> bool:
         """Whether a stop has come since this grant was made."""
         return any(stop.in_force and grant <= stop.last_grant for stop in self._covering(lane))

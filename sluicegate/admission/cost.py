@@ -5,8 +5,9 @@ from decimal import Decimal
 from functools import lru_cache
 
 from sluicegate.admission.messages import NEW_JOB, Dated, Entry
+from sluicegate.model.limits import Kind
 from sluicegate.model.periods import QUARTER, Period, quarter_of
-from sluicegate.model.usage import TASKS, ZERO, format_amount
+from sluicegate.model.usage import BATCHES, TASKS, ZERO, format_amount
 
 Cost = Mapping[str, Decimal]
 
@@ -25,6 +26,30 @@ def encode(usage: Cost, lacking: Iterable[str] = ()) -> str:
 def decode(text: str) -> Cost:
     pairs = (part.partition("=") for part in text.split(",") if "=" in part)
     return {TASKS: Decimal(1)} | {unit: Decimal(amount) for unit, _, amount in pairs}
+
+
+@lru_cache(maxsize=4096)
+def counted(text: str, kind: Kind) -> Cost:
+    """What one kind of limit counts of a cost. A vendor's batch is one request and one job."""
+    cost = decode(text)
+    if BATCHES not in cost or kind == "budget":
+        return cost
+    return {**({BATCHES: cost[BATCHES]} if kind == "rate" else cost), TASKS: Decimal(1)}
+
+
+def requests_in(text: str) -> int:
+    """How many requests a ticket sends, and so how many slots it takes."""
+    return slots_for(decode(text)) if text else 1
+
+
+def slots_for(cost: Cost) -> int:
+    """As `requests_in`. A job that is not bought now has no cost, and takes one slot."""
+    return 1 if BATCHES in cost else int(cost.get(TASKS, 1))
+
+
+def covered(costs: Iterable[Cost], slots: int) -> list[Cost]:
+    """The first of the costs, as far as there are slots for them."""
+    return [cost for cost in costs if (slots := slots - slots_for(cost)) >= 0]
 
 
 def lacks(text: str, unit: str) -> bool:

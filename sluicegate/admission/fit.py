@@ -11,13 +11,13 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from sluicegate.admission.breaker import Breaker, Stop
-from sluicegate.admission.cost import Cost, clear_of_edge, decode, lacks
+from sluicegate.admission.cost import clear_of_edge, counted, lacks, requests_in
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.limits import InForce, Rule
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import NEW_JOB, Entry, Lane, Need
 from sluicegate.admission.meters import Meters, owners_of
-from sluicegate.admission.pace import even_gap, spread_gap
+from sluicegate.admission.pace import bundle_gap, even_gap, spread_gap
 from sluicegate.admission.parking import Parking
 from sluicegate.admission.state import AdmissionState
 from sluicegate.model.limits import Limit
@@ -27,6 +27,9 @@ from sluicegate.model.usage import TASKS
 LOOKAHEAD = 1.1
 """How long before its time a grant is made. Over a second, so that a per-second rate needs no
 timer: the report of one send brings the grant for the next."""
+
+LONGEST_SPREAD = 1.0
+"""From a bundle's first call to its last. The rest of its term is for calls that are late."""
 
 _EVEN_LEAD = 0.3
 """A submit that is told to start at once starts late, and so too close to the next."""
@@ -113,7 +116,7 @@ class Fit:
         lane, cost = entry.lane._replace(account=account), entry.ticket.cost
         if lane.need is Need.TRACK:
             return now, []
-        many = decode(cost)[TASKS] != 1
+        many = requests_in(cost) != 1
         rules = (self.limits.on if many else self.limits.by_cost)(account, lane.handler)
         found = list(
             self.under((r for r in rules if r.limit.kind != "budget"), lane.need, cost, now)
@@ -136,24 +139,26 @@ class Fit:
             self.breaker.stops
             or len(self.state.paces) > 1
             or self.limits.by_cost(lane.account, lane.handler)
-            or decode(entry.ticket.cost)[TASKS] != 1
+            or requests_in(entry.ticket.cost) != 1
             or (lane.tenant and clear_of_edge(start) != start)
         )
 
     def under(self, rules: Iterable[Rule], need: Need, cost: str, at: float) -> Iterator[Obstacle]:
         """When a cost fits each of the limits that count it. A resend counts only against rates."""
-        amounts: Cost = decode(cost)
         for rule in rules:
             limit, kind = rule.limit, rule.limit.kind
             if need is Need.RESEND and kind != "rate":
                 continue
             reason: Reason = kind if kind != "concurrency" else _AT_ONCE[bool(rule.owner)]
-            amount = amounts.get(limit.unit)
+            amount = counted(cost, kind).get(limit.unit)
             too_large = lacks(cost, limit.unit) or (amount is not None and amount > limit.amount)
             if too_large and rule.origin != "provider":
                 yield Obstacle(reason, math.inf, rule, closed=True)
             elif amount or (amount is not None and kind == "budget"):
                 until = self.meters.opens(rule, amount, at)
+                if kind == "rate" and limit.unit == TASKS and amount > 1:
+                    # A bundle needs the token of each call only when that call's time has come.
+                    until = max(self.meters.opens(rule, Decimal(1), at), until - LONGEST_SPREAD)
                 yield Obstacle(reason, until, rule, closed=kind == "budget" and until > 0)
 
     def has_its_share(self, lane: Lane) -> bool:
@@ -184,18 +189,25 @@ class Fit:
         """When the gap after an owner's last request is over, if it keeps any."""
         if (pace := self.state.paces.get(owner)) is None:
             return None
-        rules, even = self.request_rate(owner), self.even_gap(owner, now)
-        gap = max(_EVEN_MARGIN * even, 0 if owner else spread_gap([each.limit for each in rules]))
-        rule = min(rules, key=lambda each: each.limit.seconds, default=None)
-        if not (gap or pace.per_second(now)):
-            return None
         start, calls = max([(pace.last_start, pace.last_calls), *self.holders.starts(owner)])
-        # A found pace rises. It is taken as of the last request, so that the gap's end stays put.
-        then = pace.per_second(max(start, pace.found_at))
-        if then and pace.per_second(now) and gap < 1 / then:
-            gap, rule = 1 / then, self.found_rate(owner, now)
-        until = max(start + gap * calls, now + _EVEN_LEAD if even else 0)
+        gap, rule = self.gap(owner, calls, start, now)
+        if not gap:
+            return None
+        until = max(start + gap * calls, now + _EVEN_LEAD if self.even_gap(owner, now) else 0)
         return Obstacle("rate", until, rule, is_gap=True)
+
+    def gap(self, owner: str, calls: float, start: float, now: float) -> tuple[float, Rule | None]:
+        """The time after each request of a grant of so many, and the limit that calls for it."""
+        rules = self.request_rate(owner)
+        rate = [each.limit for each in rules]
+        spread = bundle_gap(rate) if calls > 1 else 0 if owner else spread_gap(rate)
+        gap = max(_EVEN_MARGIN * self.even_gap(owner, now), spread)
+        if (pace := self.state.paces.get(owner)) and pace.per_second(now):
+            # A found pace rises. It is taken as of the grant, so that the gap's end stays put.
+            then = pace.per_second(max(start, pace.found_at))
+            if then and gap < 1 / then:
+                return 1 / then, self.found_rate(owner, now)
+        return gap, min(rules, key=lambda each: each.limit.seconds, default=None)
 
     def most_unanswered(self, now: float) -> int:
         """The bound on submits that have no outcome. Without it the breaker would trip too late.

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from decimal import Decimal
 
 from sluicegate.admission.backlog import LaneQueue
-from sluicegate.admission.cost import decode
+from sluicegate.admission.cost import counted
 from sluicegate.admission.fit import Obstacle
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Lane
@@ -47,7 +47,9 @@ def seconds_to_start(admission: Admission, lines: Lines, now: float, own: Lane |
     for (name, handler, cost), count in tasks.items():
         for account, share in _shares(admission, Lane("", name, handler), now).items():
             for rule in limits.on(account, handler):
-                needed[rule] += decode(cost).get(rule.limit.unit, Decimal(0)) * count * share
+                needed[rule] += (
+                    counted(cost, rule.limit.kind).get(rule.limit.unit, Decimal(0)) * count * share
+                )
     rules: Collection[Rule] = needed
     if own:
         rules = {

@@ -7,17 +7,20 @@ those steps goes to the budgets' counts and to the journal alike.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 
 from sluicegate.admission.backlog import Backlog
-from sluicegate.admission.cost import Cost, add, decode, purchase
+from sluicegate.admission.cost import Cost, add, counted, decode, purchase, requests_in
 from sluicegate.admission.journal import Charge, Estimate, task_key
 from sluicegate.admission.loans import Loans
-from sluicegate.admission.messages import Entry, Need, Term, Ticket, Used
+from sluicegate.admission.messages import Arrivals, Entry, Need, Term, Ticket, Used
 from sluicegate.admission.meters import Meters, owners_of
 from sluicegate.admission.payload import UNCORRECTED_BYTES, HoldersRoom
 from sluicegate.admission.state import AdmissionState, Filing, Holder
 from sluicegate.model.periods import quarter_of
 from sluicegate.model.usage import TASKS
+
+_ONE_REQUEST = {TASKS: Decimal(1)}
 
 
 class Holders:
@@ -61,23 +64,23 @@ class Holders:
         """The start and the calls of each of an owner's grants that has yet to send."""
         for (lane, ticket), (start, account) in self._tokens.items():
             if owner in owners_of(account, lane.handler):
-                yield start, float(decode(ticket.cost)[TASKS])
+                yield start, requests_in(ticket.cost)
 
     def suppose(self, entry: Entry, start: float, account: str, sign: int) -> None:
         """Count what a grant would take, or with a sign of -1 stop counting it."""
-        lane, cost = entry.lane, decode(entry.ticket.cost)
+        lane, cost = entry.lane, entry.ticket.cost
         if lane.need is not Need.RESEND:
-            self._meters.occupy(account, cost, sign)
-            self._loans.count_job(lane.tenant, sign, outlived=0)
+            self._meters.occupy(account, counted(cost, "concurrency"), sign)
+            self._loans.count_job(lane.tenant, sign * requests_in(cost), outlived=0)
         if lane.need is not Need.TRACK:
             self.attempts += sign
-            self._count_token(entry, start, account, sign)
+            self._count_token(entry, counted(cost, "rate"), start, account, sign)
             self._meters.reserve(account, quarter_of(start), purchase(entry), sign)
 
     @contextmanager
     def without_slots(self, holder: Holder) -> Iterator[None]:
         """Inside the block, a grant's job slots count as free."""
-        cost = holder.cost if holder.job else {}
+        cost = holder.at_once if holder.job else {}
         self._meters.occupy(holder.lane.account, cost, -1)
         yield
         self._meters.occupy(holder.lane.account, cost, 1)
@@ -98,29 +101,51 @@ class Holders:
             holder.attempt, self.attempts = False, self.attempts - 1
         return holder
 
-    def spend_token(self, holder: Holder, at: float | None, now: float) -> None:
+    def spend_token(
+        self, holder: Holder, at: float | None, now: float, each: Arrivals = (), more: bool = False
+    ) -> None:
+        """Count a grant's request, or those of a bundle's that are news, as having arrived."""
         if not holder.token:
             return
-        state, (_, account, handler, _), cost = self._state, holder.lane, holder.cost
+        state, (_, account, handler, _) = self._state, holder.lane
         holder.sent_at = max(now, holder.term.not_after) if at is None else min(at, now)
-        state.sends.add(holder.sent_at, int(cost[TASKS]))
-        self._meters.sent(account, handler, cost, holder.sent_at)
+        self.set_token(holder, False)
+        rest = dict(holder.tokens)
+        if each:
+            for before in each[holder.arrived : holder.arrived + int(rest.pop(TASKS))]:
+                time = holder.sent_at if at is None else min(at - before / 1000, now)
+                self._meters.sent(account, handler, _ONE_REQUEST, time)
+                holder.arrived += 1
+        if more:
+            self.set_token(holder, True)
+            return
+        holder.times = ()
+        self._meters.sent(account, handler, rest, holder.sent_at)
+        calls = holder.arrived + float(rest.get(TASKS, 0))
         for owner in owners_of(account, handler):
             if pace := state.paces.get(owner):
-                pace.sent(holder.number, holder.term.not_before, float(cost[TASKS]))
-        self.set_token(holder, False)
+                pace.sent(holder.number, holder.term.not_before, calls)
 
     def set_token(self, holder: Holder, has: bool) -> None:
         if holder.token != has:
-            holder.token, start = has, holder.term.not_before
-            self._count_token(holder.entry, start, holder.lane.account, 1 if has else -1)
+            holder.token, start, account = has, holder.term.not_before, holder.lane.account
+            self._count_token(holder.entry, holder.tokens, start, account, 1 if has else -1)
 
-    def _count_token(self, entry: Entry, start: float, account: str, sign: int) -> None:
-        self._meters.take_token(account, entry.lane.handler, decode(entry.ticket.cost), sign)
+    def _count_token(self, entry: Entry, cost: Cost, start: float, account: str, sign: int) -> None:
+        self._meters.take_token(account, entry.lane.handler, cost, sign)
         if sign > 0:
             self._tokens[entry] = start, account
         else:
             self._tokens.pop(entry, None)
+
+    def count_slots(self, holder: Holder, sign: int) -> None:
+        """Count the slots that a grant holds. Around a change, call it with -1 and then with 1."""
+        lane = holder.lane
+        if holder.job:
+            self._meters.occupy(lane.account, holder.at_once, sign)
+            self._loans.count_job(lane.tenant, sign * holder.slots, sign * holder.outlived)
+        if holder.tenant:
+            self._loans.using[lane.tenant] += sign * holder.slots
 
     def end_reservation(self, grant: str, holder: Holder) -> None:
         if holder.reserved:
@@ -138,8 +163,9 @@ class Holders:
             charge, holder.quarter = holder.charge, 0
             self._state.journal.enter(used.grant, None)
             if used.refunded and holder.sent_at:
-                both = (u for u in used.refunded if u in holder.cost and u in used.amounts)
-                unused = {unit: holder.cost[unit] - used.amounts[unit] for unit in both}
+                sent = counted(holder.entry.ticket.cost, "rate")
+                both = (u for u in used.refunded if u in sent and u in used.amounts)
+                unused = {unit: sent[unit] - used.amounts[unit] for unit in both}
                 self._meters.refund(charge.account, charge.handler, unused, holder.sent_at)
         elif used.grant in self._state.uncorrected:
             charge = self._forget_charge(used.grant)
@@ -177,12 +203,8 @@ class Holders:
             self.unsettled[grant] = holder
             self.attempts += 1
         if holder.token:
-            self._count_token(holder.entry, holder.term.not_before, lane.account, 1)
-        if holder.job:
-            self._meters.occupy(lane.account, holder.cost, 1)
-            self._loans.count_job(lane.tenant, 1, outlived=holder.outlived)
-        if holder.tenant:
-            self._loans.using[lane.tenant] += 1
+            self._count_token(holder.entry, holder.tokens, holder.term.not_before, lane.account, 1)
+        self.count_slots(holder, 1)
         if holder.reserved:
             self._reserve(holder, 1)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, NamedTuple
 
+from sluicegate.admission.cost import covered, slots_for
 from sluicegate.admission.limits import DEFAULTS
 from sluicegate.admission.messages import Borrow, Loan, Want
 from sluicegate.admission.packing import Packer
@@ -33,6 +34,8 @@ class Use:
     """Providers that were told "full", in the order of their turns."""
     offered: list[str] = field(default_factory=list)
     """Providers with a slot set aside until they next borrow."""
+    needed: int = 1
+    """The room that is worth an offer. It is more than one slot if a bundle was turned down."""
 
 
 class LastAnswer(NamedTuple):
@@ -234,6 +237,10 @@ class Ledger:
         if ahead := use.line.index(provider):
             self._offer(tenant, use, quota, ahead)
         slots = want.more if quota is None else min(want.more, _room(use, quota))
+        use.needed = 1
+        if slots < want.more and want.costs:  # Only whole tasks are lent slots.
+            lent = covered(want.costs, slots)
+            slots, use.needed = sum(map(slots_for, lent)), slots_for(want.costs[len(lent)])
         use.held[provider] += slots
         if slots or not want.more:
             use.line.remove(provider)
@@ -268,7 +275,7 @@ class Ledger:
 
     def _offer(self, tenant: str, use: Use, quota: int | None, providers: int) -> None:
         for _ in range(providers):
-            if quota is not None and not _room(use, quota):
+            if quota is not None and _room(use, quota) < max(1, min(use.needed, quota)):
                 return
             use.offered.append(provider := use.line.pop(0))
             self._tell(provider, tenant)

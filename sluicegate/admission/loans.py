@@ -10,7 +10,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 
-from sluicegate.admission.cost import Cost, add, add_dated, copy_of
+from sluicegate.admission.cost import Cost, add, add_dated, copy_of, covered, slots_for
 from sluicegate.admission.messages import Allowance, Borrow, Dated, Loan, Want
 from sluicegate.model.usage import ZERO, Amount, total
 
@@ -51,6 +51,8 @@ class Loans:
         self.outlived: Counter[str] = Counter()
         """Those of them whose tasks have ended, and so hold none of the quota."""
         self.weights = dict(state.weights)
+        self.last_quotas: dict[str, int] = {}
+        """Of the tenants in the ledger's answers to this run."""
         self._reserved: dict[str, Dated] = {}
         self._provider = provider
         self._epoch = epoch
@@ -66,7 +68,10 @@ class Loans:
     def count_job(self, tenant: str, jobs: int, outlived: int) -> None:
         self.jobs[tenant] += jobs
         self.outlived[tenant] += outlived
-        if outlived < 0 and not self.outlived[tenant]:
+
+    def forget_share(self, tenant: str) -> None:
+        """Once no job of the tenant's outlives its task, the ledger's count is enough."""
+        if not self.outlived[tenant]:
             self.state.quotas.pop(tenant, None)
 
     def upper_bound(self) -> dict[str, int]:
@@ -102,8 +107,8 @@ class Loans:
         add_dated(self.state.spent, tenant, quarter, spent)
 
     def spend(self, tenant: str, quarter: int, cost: Cost) -> bool:
-        """Use one slot of the credit, and as much of the amounts as a grant costs."""
-        if tenant not in self.state.credit:
+        """Use as much of the credit and the amounts as a grant takes."""
+        if self.state.credit.get(tenant, 0) < slots_for(cost):
             return False
         lent = self.state.lent.get(tenant, {})
         if cost and (allowance := self.state.allowances.get(tenant)):
@@ -111,8 +116,8 @@ class Loans:
             if quarter != allowance.quarter or any(cost[u] > lent.get(u, ZERO) for u in counted):
                 return False
         add(lent, cost, -1)
-        if (credit := self.state.credit.pop(tenant)) > 1:
-            self.state.credit[tenant] = credit - 1
+        if credit := self.state.credit.pop(tenant) - slots_for(cost):
+            self.state.credit[tenant] = credit
         return True
 
     def return_credit(self) -> list[str]:
@@ -131,9 +136,9 @@ class Loans:
                 copy_of(self._reserved.get(tenant, {})) or None,
                 state.spent.pop(tenant, None),
             )
-            using = self.using.get(tenant, 0)
+            using, more = self.using.get(tenant, 0), sum(map(slots_for, costs))
             tenants[tenant] = Want(
-                using, len(costs), quarter, costs, reserved, spent, self.outlived[tenant] > 0
+                using, more, quarter, costs, reserved, spent, self.outlived[tenant] > 0
             )
         if tenants:
             state.version += 1
@@ -148,6 +153,9 @@ class Loans:
             want = state.borrow.tenants[tenant]
             self.weights[tenant] = weight
             state.quotas.pop(tenant, None)
+            self.last_quotas.pop(tenant, None)
+            if quota is not None:
+                self.last_quotas[tenant] = quota
             if quota is not None and self.outlived[tenant]:
                 state.quotas[tenant] = quota
             if slots:
@@ -155,7 +163,7 @@ class Loans:
             if slots and weight != 1:
                 state.weights[tenant] = weight
             if slots and want.costs:
-                add(state.lent.setdefault(tenant, {}), total(want.costs[:slots]))
+                add(state.lent.setdefault(tenant, {}), total(covered(want.costs, slots)))
             # A change that overtook this answer may already have made room.
             current = tenant not in state.changed
             if allowance:

@@ -22,6 +22,10 @@ POOL = "*"
 
 _UNNAMED = "a signal"
 
+Arrivals = tuple[Annotated[int, Field(ge=0)], ...]
+"""For each of a bundle's requests so far, how many milliseconds before `at` it had arrived. A later
+message repeats those of an earlier one, in the same order."""
+
 Dated = dict[int, dict[str, Amount]]
 """Amounts, by the start of the quarter of an hour that they count in."""
 
@@ -150,7 +154,20 @@ class Sent:
 
     grant: str
     at: Seconds | None
+    each: Arrivals = ()
+    more: bool = False
+    """More of a bundle's requests may follow."""
     kind: Literal["sent"] = "sent"
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """Some of a bundle's calls are over, and hold nothing at once any more."""
+
+    grant: str
+    cost: Annotated[str, Field(pattern=_COST)]
+    """Of all those so far, written as a ticket's is."""
+    kind: Literal["answered"] = "answered"
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,10 +187,15 @@ class Settle:
     rejected: bool = False
     """The answer was that the request is at fault, which shows nothing about the key."""
     stated: tuple[Reading, ...] = ()
+    each: Arrivals = ()
+    accepted: int | None = None
+    """Set for a bundle: how many of its requests were not throttled."""
     kind: Literal["settle"] = "settle"
 
     @property
     def made_no_job(self) -> bool:
+        if self.accepted is not None:  # Only a bundle's end says what it has bought.
+            return False
         if self.outcome is Outcome.UNUSED:
             return not self.sent
         return self.outcome not in (Outcome.ANSWERED, Outcome.UNKNOWN)
@@ -299,6 +321,7 @@ Message = Annotated[
     | Withdraw
     | NotReady
     | Sent
+    | Answered
     | Settle
     | Release
     | Observed
@@ -345,6 +368,10 @@ class Grant:
     """By owner, the least time since the worker's last request that counts against it."""
     fails_on: list[Outcome] = field(default_factory=list)
     """The refusals that other tasks do not meet. One that this task meets again is its own."""
+    times: tuple[int, ...] = ()
+    """For each of a bundle's calls, the milliseconds after the term's start before it may go."""
+    frees_slots: bool = False
+    """Something may wait for a bundle's slots, so it is to say when its calls are answered."""
     kind: Literal["grant"] = "grant"
 
 
@@ -390,6 +417,7 @@ class Recalled:
 class Want(NamedTuple):
     using: int
     more: int
+    """Slots, of which a bundle takes one for each call."""
     quarter: int = 0
     """When the further tasks would start. It is 0 in a request that only reports slots."""
     costs: tuple[dict[str, Amount], ...] = ()
@@ -406,7 +434,7 @@ class Allowance(NamedTuple):
 
     quarter: int
     fitting: int
-    """How many of the wanted tasks fit."""
+    """The slots of the wanted tasks that fit."""
     short: bool
     """The next does not, and the ledger will say when that may have changed."""
     room: dict[str, Amount]

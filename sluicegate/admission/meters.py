@@ -128,7 +128,12 @@ class Meters:
     # What reports tell.
 
     def sent(self, account: str, handler: str, cost: Cost, at: float) -> None:
-        """Count a request in the windows beyond the provider's own log of all its requests."""
+        """Count requests in the provider's own log of them all, and in the other windows."""
+        if requests := int(cost.get(TASKS, 0)):
+            self._state.sends.add(at, requests)
+        self.fill_windows(account, handler, cost, at)
+
+    def fill_windows(self, account: str, handler: str, cost: Cost, at: float) -> None:
         for key, (unit, seconds) in self._windows(account, handler).items():
             if cost.get(unit):
                 recent = self._state.windows.setdefault(key, Recent(Sends(), seconds))

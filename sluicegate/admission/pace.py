@@ -12,7 +12,9 @@ from sluicegate.model.limits import Limit
 
 _SPREAD = 0.9
 """Spacing a little closer than the limit lets a late send delay no other token."""
-_LONGEST_EVEN_WINDOW = 60
+LONGEST_EVEN_WINDOW = 60
+_SLACK_IN_WINDOW = 0.3
+"""The longest that evenly spread bundles leave a window full, and so keep others waiting."""
 _EVEN_FOR = 3600.0
 _CUT = 0.9
 _DOUBLES_IN = 30.0
@@ -101,9 +103,16 @@ def spread_gap(rate: Sequence[Limit]) -> float:
     return max((_SPREAD * each.seconds / max(int(each.amount), 1) for each in short), default=0)
 
 
+def bundle_gap(rate: Sequence[Limit]) -> float:
+    """The gap that spreads a bundle's calls over any short window, so that it never fills early."""
+    short = (each for each in rate if each.seconds <= LONGEST_EVEN_WINDOW and each.amount)
+    spans = ((max(_SPREAD * w.seconds, w.seconds - _SLACK_IN_WINDOW), w.amount) for w in short)
+    return max((seconds / float(amount) for seconds, amount in spans), default=0)
+
+
 def even_gap(rate: Sequence[Limit]) -> float:
     """The gap at which a provider enforces its rate, if it allows no burst. 0 for a long window."""
     shortest = min(rate, key=lambda limit: limit.seconds, default=None)
-    if shortest is None or shortest.seconds > _LONGEST_EVEN_WINDOW or not shortest.amount:
+    if shortest is None or shortest.seconds > LONGEST_EVEN_WINDOW or not shortest.amount:
         return 0
     return shortest.seconds / float(shortest.amount)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from sluicegate.admission.backlog import Backlog
+from sluicegate.admission.cost import requests_in
 from sluicegate.admission.fair_queue import FairQueue, Gate
 from sluicegate.admission.fit import LOOKAHEAD, Fit
 from sluicegate.admission.journal import task_key
@@ -75,7 +76,7 @@ class Picker:
         holders = self._fit.holders
 
         def take(pick: Pick) -> bool:
-            self._take(pick.entry.lane)
+            self._take(pick.entry)
             holders.suppose(*pick, 1)
             picks.append(pick)
             return len(picks) < _LONGEST_DRY_RUN
@@ -89,12 +90,14 @@ class Picker:
         return picks
 
     def granted(self, entry: Entry) -> None:
-        self._take(entry.lane)
+        self._take(entry)
         if self._state.claiming_since:
             self._state.claiming_since.pop(task_key(entry.ticket.task), None)
 
-    def _take(self, lane: Lane) -> None:
-        self.queue.take(lane, self._fit.loans.weights.get(lane.tenant, 1))
+    def _take(self, entry: Entry) -> None:
+        """A bundle uses a turn of its tenant's for each call."""
+        weight = self._fit.loans.weights.get(entry.lane.tenant, 1)
+        self.queue.take(entry.lane, weight / requests_in(entry.ticket.cost))
 
     def _picks(self, dry: bool) -> Iterator[Pick]:
         while True:

@@ -2,20 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import compress
 from typing import assert_never
 
 from sluicegate.admission.backlog import Backlog, Sizes
 from sluicegate.admission.breaker import Breaker, clipped
-from sluicegate.admission.cost import Cost, clear_of_edge, last_use, purchase
-from sluicegate.admission.fit import LOOKAHEAD, Fit
+from sluicegate.admission.bundles import Sizing, best_size, is_too_large, schedule
+from sluicegate.admission.cost import Cost, clear_of_edge, decode, last_use, purchase, requests_in
+from sluicegate.admission.fit import LONGEST_SPREAD, LOOKAHEAD, Fit
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.journal import Snapshot
 from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds, stated_for
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
+    NEW_JOB,
     POOL,
+    Answered,
     Ask,
     Configure,
     Dated,
@@ -52,7 +57,14 @@ from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.parking import Parking
 from sluicegate.admission.payload import notices_fit
 from sluicegate.admission.picker import Pick, Picker
-from sluicegate.admission.refusals import in_the_way, over_budget, refuse_newcomer, too_large_for
+from sluicegate.admission.refusals import (
+    in_the_way,
+    is_bundle,
+    over_budget,
+    refuse_newcomer,
+    too_large_for,
+    too_many_calls,
+)
 from sluicegate.admission.spending import Calendar, Recounted, key_of
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.model.periods import quarter_of
@@ -67,6 +79,8 @@ _RECENT_JOBS = 50
 _MOST_PROBLEMS = 20
 _MOST_PACES = 100
 _LONGEST_WAIT_FOR_TOKEN = 30.0
+_SHORTEST_KEPT_GAP = 0.02
+"""A worker cannot keep a bundle's calls apart more exactly than their schedule does below this."""
 
 
 class Admission:
@@ -89,6 +103,10 @@ class Admission:
         """When `decide` may grant more although no message has come."""
         self._needs_loan = False
         self._calendars = self.meters.calendars()
+        self._bundles: dict[Entry, None] = {}
+        """Those that may be in line, and in memory."""
+        for lane, queue in self.backlog.queues.items():
+            self._note_bundles(Entry(lane, ticket) for ticket in queue.tickets if ticket.cost)
         state.journal.gathering.epoch = state.epoch
 
     def dump(self) -> AdmissionState:
@@ -130,6 +148,15 @@ class Admission:
         ends = (holder.term.not_after for holder in self.holders.unsettled.values() if holder.token)
         return max([now, *ends, *self.state.sends.times[-1:]]) - now
 
+    def sizing(self, calls: Iterable[tuple[Lane, str]], prefix: str, now: float) -> Sizing:
+        """For a command whose bundles' ids have this prefix. Each call is a lane and a cost."""
+        tasks = (holder.entry.ticket.task for holder in self.state.holders.values())
+        return Sizing(
+            [best_size(self.fit, lane, cost, now) for lane, cost in calls],
+            [task for task in tasks if task.startswith(prefix)],
+            self.fit.most_unanswered(now),
+        )
+
     def slack(self, now: float) -> Slack:
         fit, limits, owners = self.fit, self.limits, ("", *self.meters.busy_accounts())
         windows = (limit for owner in owners for limit in limits.limits(owner, "rate"))
@@ -157,9 +184,11 @@ class Admission:
                 state.problems.pop(grant, None)
                 if reason and grant in state.holders and len(state.problems) < _MOST_PROBLEMS:
                     state.problems[grant] = task, clipped(reason)
-            case Sent(grant, at):
+            case Sent(grant, at, each, more):
                 if holder := self.holders.unsettled.get(grant):
-                    self.holders.spend_token(holder, at, now)
+                    self.holders.spend_token(holder, at, now, each, more)
+            case Answered(grant, cost):
+                self._free_calls(grant, cost, now)
             case NotReady():
                 self._lend_token(message)
             case Withdraw(entry):
@@ -216,6 +245,7 @@ class Admission:
         order = self.backlog.rewrite
         if order and order.name == result.name:
             self._queue.offer(*self.backlog.apply(result))
+            self._note_bundles(result.pulled)
             for lane in dict.fromkeys(entry.lane for entry in result.pulled):
                 self._check_budget(lane)
             if order.page:
@@ -279,6 +309,8 @@ class Admission:
         if still_good and not holder.lent_token:
             return holder.term  # Only the worker's clock was off.
         start = max([now, *(each.until for each in rates)])
+        if holder.lent_token and requests_in(ticket.cost) > 1 and free > now - LONGEST_SPREAD:
+            start = max(start, free + LONGEST_SPREAD)  # Its schedule was for other tokens.
         # Its reservation may be in a period that has ended.
         too_late = (
             self._is_dated(holder)
@@ -324,6 +356,7 @@ class Admission:
             breaker.eased = False
             self._queue.offer_all_gates()
         self._review_budgets(now)
+        self._split_bundles(now)
 
         self._needs_loan = False
         picker.fitting(self._grant)
@@ -370,7 +403,22 @@ class Admission:
             for lane in self._queue.lanes_of(tenant):
                 self._refuse(lane, over_budget(self.backlog, lane, allowance))
                 if allowance.short and too_large_for(self.backlog, lane, allowance):
-                    self._parking.park(lane, allowance.until, by_tenant=True)
+                    head = self.backlog.queues[lane].head
+                    if is_bundle(head) and min(allowance.room.values()) > 0:
+                        self._refuse(lane, [too_many_calls(head)])
+                    else:
+                        self._parking.park(lane, allowance.until, by_tenant=True)
+
+    def _note_bundles(self, entries: Iterable[Entry]) -> None:
+        new = (each for each in entries if each.lane.need in NEW_JOB and is_bundle(each.ticket))
+        self._bundles |= dict.fromkeys(new)
+
+    def _split_bundles(self, now: float) -> None:
+        """Send back those that the limits have become too tight for. Their commands split them."""
+        self._bundles = {entry: None for entry in self._bundles if entry in self.backlog}
+        for lane, ticket in self._bundles:
+            if is_too_large(self.fit, lane, ticket.cost, now):
+                self._refuse(lane, [too_many_calls(ticket)])
 
     def _calendars_by_key(self) -> dict[str, Calendar]:
         return {key_of(owner, ""): calendar for owner, calendar in self._calendars.items()}
@@ -420,6 +468,7 @@ class Admission:
             self._notify(Refusal(entry.ticket, "the line has no room", ask_again=True))
         else:
             self.backlog.add(*entry)
+            self._note_bundles([entry])
             self._queue.offer(entry.lane)
             self._check_budget(entry.lane)
 
@@ -464,10 +513,14 @@ class Admission:
         grant = f"{state.epoch}-{state.grants}"
         holder = Holder.new(state.grants, entry, Term(start, start))
         holder.account = account if entry.lane.account == POOL else ""
+        if entry.lane.need is not Need.TRACK:
+            holder.times = schedule(self.fit, holder.lane, entry.ticket.cost, start, now)
         self.holders.add(grant, holder)
         holder.term = self._term(start, holder)
         state.last_turnover = now
         self._begin_gently(holder.lane, start)
+        if holder.times:
+            self._keep_pace(holder.lane, start)
         self.breaker.granted(holder.lane, holder.number, now)
         self._announce(grant, holder)
         return True
@@ -480,6 +533,13 @@ class Admission:
                 owner in paces or owner in self.state.limits.stated or len(paces) >= _MOST_PACES
             ):
                 paces[owner] = Pace.gentle_start(now)
+
+    def _keep_pace(self, lane: Lane, start: float) -> None:
+        """What follows a bundle waits until its calls have been spread, under each of its rates."""
+        paces = self.state.paces
+        for owner in owners_of(lane.account, lane.handler):
+            if owner not in paces and len(paces) < _MOST_PACES and self.fit.request_rate(owner):
+                paces[owner] = Pace(start)
 
     def _term(self, start: float, holder: Holder) -> Term:
         end = start + LIFETIME
@@ -501,9 +561,16 @@ class Admission:
             blamed = self.breaker.blame(lane, loaded=busy or limited)
         owners = owners_of(lane.account, lane.handler)
         gaps = {owner: gap for owner in owners if (gap := self.fit.even_gap(owner, start))}
-        self._notify(
-            Grant(grant, holder.entry, holder.term, hold, probe, holder.account, gaps, blamed)
-        )
+        made = Grant(grant, holder.entry, holder.term, hold, probe, holder.account, gaps, blamed)
+        if holder.slots > 1:
+            at_once = any(self.limits.of(owner, "concurrency") for owner in owners)
+            made = replace(
+                made,
+                gaps={owner: gap for owner, gap in gaps.items() if gap >= _SHORTEST_KEPT_GAP},
+                times=holder.times,
+                frees_slots=at_once or lane.tenant in self.loans.last_quotas,
+            )
+        self._notify(made)
 
     def _settle(self, settle: Settle, now: float) -> None:
         state = self.state
@@ -511,7 +578,7 @@ class Admission:
             return
         lane = holder.lane
         if settle.sent:
-            self.holders.spend_token(holder, settle.at, now)
+            self.holders.spend_token(holder, settle.at, now, settle.each)
         self.holders.set_token(holder, False)
         if settle.made_no_job:
             self._correct(Used(settle.grant))
@@ -521,8 +588,11 @@ class Admission:
             if pace := state.paces.get(stated_for(lane.account, lane.handler)):
                 pace.found = 0
         if settle.outcome is Outcome.THROTTLED:
-            self._slow_down(holder, now)
+            self._slow_down(holder, settle, now)
         elif settle.outcome is Outcome.ANSWERED:
+            pace = state.paces.get(stated_for(lane.account, lane.handler))
+            if pace and pace.is_start and settle.accepted and not settle.rejected:
+                pace.found = 0  # It states no limit, and bundles would outrun the start for long.
             state.answering = state.answering.after(settle.seconds, now)
             if (
                 lane.need is Need.SUSPECT
@@ -533,9 +603,11 @@ class Admission:
         self.breaker.settled(lane, holder.number, settle, state.grants, now)
         self.holders.forget_if_done(settle.grant, holder)
 
-    def _slow_down(self, holder: Holder, now: float) -> None:
+    def _slow_down(self, holder: Holder, settle: Settle, now: float) -> None:
         """Learn from a throttled request."""
         paces, lane, start = self.state.paces, holder.lane, holder.term.not_before
+        if len(settle.each) > 1:  # A bundle stops at its first refusal, which shows when that was.
+            start = holder.sent_at
         for owner in owners_of(lane.account, lane.handler):
             if owner not in paces and len(paces) >= _MOST_PACES:
                 continue
@@ -547,6 +619,10 @@ class Admission:
                 paces.setdefault(owner, Pace(start)).burst_refused(now)
             if owner == lane.account:
                 pace = paces.setdefault(owner, Pace(start))
+                if settle.accepted:
+                    pace.retry_accepted_at = now
+                if pace.round and holder.number > pace.round.after_grant and settle.each:
+                    pace.round.requests -= len(settle.each) - (settle.accepted or 0) - 1
                 pace.refused(holder.number, start, self.state.grants, now)
 
     def _lend_token(self, message: NotReady) -> None:
@@ -555,12 +631,12 @@ class Admission:
         if not (holder and holder.token and holder.term.not_after == message.not_after):
             return
         limits = (rule.limit for rule in self.limits.on(holder.lane.account, holder.lane.handler))
-        counting = [each for each in limits if each.kind == "rate" and holder.cost.get(each.unit)]
-        if holder.lent_token or not counting:
+        counting = [each for each in limits if each.kind == "rate" and holder.tokens.get(each.unit)]
+        if holder.lent_token or holder.arrived or not counting:
             return
         rate = min(counting, key=lambda each: each.seconds)
         lenders = [holder, *(each for each in self.holders.unsettled.values() if each.lent_token)]
-        owed = sum(each.cost.get(rate.unit, 0) for each in lenders)
+        owed = sum(each.tokens.get(rate.unit, 0) for each in lenders)
         if float(owed) * rate.seconds <= float(rate.amount) * _LONGEST_WAIT_FOR_TOKEN:
             holder.lent_token = True
             self.holders.set_token(holder, False)
@@ -570,28 +646,42 @@ class Admission:
             self._correct(release.used)
         if (holder := self.state.holders.get(release.grant)) is None:
             return
-        lane, holders, had_job, outlived = holder.lane, self.holders, holder.job, holder.outlived
-        if release.job and holder.job:
-            holder.job = False
-            was_full = self.fit.at_account(lane._replace(need=Need.SUBMIT), now)
-            self.meters.occupy(lane.account, holder.cost, -1)
+        if release.job and holder.job and release.job_seconds is not None:
+            self.state.job_seconds.append(release.job_seconds)
+            del self.state.job_seconds[:-_RECENT_JOBS]
+        if release.tenant:
+            self.holders.end_reservation(release.grant, holder)
+        with self._freeing(holder, now):
+            holder.job &= not release.job
+            holder.tenant &= not release.tenant
+        self.holders.forget_if_done(release.grant, holder)
+
+    def _free_calls(self, grant: str, cost: str, now: float) -> None:
+        if (holder := self.state.holders.get(grant)) is None or not cost:
+            return
+        before = decode(holder.answered)[TASKS] if holder.answered else 0
+        if before < decode(cost)[TASKS] <= holder.cost[TASKS]:
+            with self._freeing(holder, now):
+                holder.answered = cost
+
+    @contextmanager
+    def _freeing(self, holder: Holder, now: float) -> Iterator[None]:
+        """The block has a grant hold fewer slots. Afterwards, what waited for those may go."""
+        lane, slots, had_job, had_quota = holder.lane, holder.slots, holder.job, holder.tenant
+        was_full = had_job and self.fit.at_account(lane._replace(need=Need.SUBMIT), now)
+        had_its_share = self.loans.has_its_share(lane.tenant)
+        self.holders.count_slots(holder, -1)
+        yield
+        self.holders.count_slots(holder, 1)
+        self.loans.forget_share(lane.tenant)
+        if had_job and not (holder.job and holder.slots == slots):
             self.state.last_turnover = now
             if was_full:
                 self._queue.offer_account(lane.account)
-            if release.job_seconds is not None:
-                self.state.job_seconds.append(release.job_seconds)
-                del self.state.job_seconds[:-_RECENT_JOBS]
-        if release.tenant:
-            holders.end_reservation(release.grant, holder)
-        if release.tenant and holder.tenant:
-            holder.tenant = False
-            self.loans.using[lane.tenant] -= 1
+        if had_quota and not (holder.tenant and holder.slots == slots):
             self._reconsider(lane.tenant)
-        had_its_share = self.loans.has_its_share(lane.tenant)
-        self.loans.count_job(lane.tenant, holder.job - had_job, holder.outlived - outlived)
         if had_its_share:
             self._queue.offer_tenant(lane.tenant)
-        holders.forget_if_done(release.grant, holder)
 
     def _correct(self, used: Used) -> None:
         if tenant := self.holders.correct(used):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from sluicegate.admission.cost import add, decode
+from sluicegate.admission.cost import add, counted, decode
 from sluicegate.admission.holders import charge_size
 from sluicegate.admission.journal import Book, Charge, Estimate, split_grant
 from sluicegate.admission.ledger import LedgerState, Use
@@ -19,6 +19,7 @@ from sluicegate.admission.spending import Spending
 from sluicegate.admission.state import AdmissionState, Holder
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.model.periods import QUARTER
+from sluicegate.model.usage import TASKS
 
 
 class Bought(NamedTuple):
@@ -66,10 +67,13 @@ class Census:
 
 def rebuilt_admission(old: AdmissionState, epoch: str, census: Census) -> AdmissionState:
     """Keep the settings and rate windows of `old`. Tasks tell who holds slots and who waits."""
-    unreported = (holder.term.not_after for holder in old.holders.values() if holder.token)
-    for at in sorted([*census.sends, *unreported]):
-        old.sends.add(at)
-    using = Counter(h.entry.lane.tenant for h in census.holders.values() if h.tenant)
+    unreported = ((h.term.not_after, int(h.tokens[TASKS])) for h in old.holders.values() if h.token)
+    for at, requests in sorted([*Counter(census.sends).items(), *unreported]):
+        old.sends.add(at, requests)
+    using: Counter[str] = Counter()
+    for holder in census.holders.values():
+        if holder.tenant:
+            using[holder.lane.tenant] += holder.slots
     # A borrow from a new epoch replaces all that the ledger has counted for the provider.
     borrow = Borrow(
         old.provider, epoch, 1, {tenant: Want(n, 0) for tenant, n in using.items()}, rebuilt=True
@@ -100,12 +104,12 @@ def refill_windows(old: AdmissionState, until: float, bought: Mapping[str, Bough
     windows = Meters(old, InForce(old.limits))
     for holder in old.holders.values():
         if holder.token:
-            windows.sent(
-                holder.lane.account, holder.lane.handler, holder.cost, holder.term.not_after
-            )
+            _, account, handler, _ = holder.lane
+            windows.fill_windows(account, handler, holder.tokens, holder.term.not_after)
     for grant, job in sorted(bought.items(), key=lambda pair: pair[1].at):
         if job.at > until and grant not in old.holders:
-            windows.sent(job.charge.account, job.charge.handler, decode(job.charge.cost), job.at)
+            cost = counted(job.charge.cost, "rate")
+            windows.fill_windows(job.charge.account, job.charge.handler, cost, job.at)
 
 
 def complete_journal(state: AdmissionState, book: Book, records: Records) -> None:

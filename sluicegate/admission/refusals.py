@@ -1,12 +1,12 @@
 """The tasks that admission turns away, and the words for it."""
 
 from sluicegate.admission.backlog import Backlog
-from sluicegate.admission.cost import decode, lacks, purchase
+from sluicegate.admission.cost import counted, decode, lacks, purchase
 from sluicegate.admission.limits import InForce, Rule, exceeds
-from sluicegate.admission.messages import Allowance, Ask, Entry, Lane, Need, Refusal
+from sluicegate.admission.messages import Allowance, Ask, Entry, Lane, Need, Refusal, Ticket
 from sluicegate.model.limits import Limit
 from sluicegate.model.records import ErrorCode
-from sluicegate.model.usage import ZERO, format_amount
+from sluicegate.model.usage import TASKS, ZERO, format_amount
 
 
 def refuse_newcomer(ask: Ask, provider: str, backlog: Backlog, limits: InForce) -> Refusal | None:
@@ -18,9 +18,19 @@ def refuse_newcomer(ask: Ask, provider: str, backlog: Backlog, limits: InForce) 
         return Refusal(ticket, f"provider {provider} allows {most} waiting tasks", False)
     if exceeds(backlog.by_tenant[lane.tenant] + 1, most := ask.max_waiting):
         return Refusal(ticket, f"tenant {lane.tenant} allows {most} waiting tasks", False)
-    if ticket.cost and (reason := never_fits(ticket.cost, lane, provider, limits)):
+    is_single = ticket.cost and not is_bundle(ticket)  # A bundle is split, and does not fail.
+    if is_single and (reason := never_fits(ticket.cost, lane, provider, limits)):
         return Refusal(ticket, reason, False, ErrorCode.INVALID_REQUEST)
     return None
+
+
+def is_bundle(ticket: Ticket) -> bool:
+    return decode(ticket.cost)[TASKS] > 1
+
+
+def too_many_calls(ticket: Ticket) -> Refusal:
+    reason = "the limits now call for smaller bundles, so its rows go into others"
+    return Refusal(ticket, reason, False, ErrorCode.TOO_MANY_CALLS)
 
 
 def never_fits(cost: str, lane: Lane, provider: str, limits: InForce) -> str | None:
@@ -34,7 +44,7 @@ def never_fits(cost: str, lane: Lane, provider: str, limits: InForce) -> str | N
 
 
 def misfit(cost: str, rule: Rule, provider: str) -> str | None:
-    limit, amount = rule.limit, decode(cost).get(rule.limit.unit, ZERO)
+    limit, amount = rule.limit, counted(cost, rule.limit.kind).get(rule.limit.unit, ZERO)
     if rule.origin == "provider":
         return None
     if lacks(cost, limit.unit):

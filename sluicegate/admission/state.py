@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from sluicegate.admission.backlog import BacklogState
 from sluicegate.admission.breaker import Stop
-from sluicegate.admission.cost import Cost, decode
+from sluicegate.admission.cost import Cost, add, counted, decode
 from sluicegate.admission.fair_queue import Turn
 from sluicegate.admission.journal import Charge, Unwritten
 from sluicegate.admission.limits import LimitsState
@@ -16,6 +16,7 @@ from sluicegate.admission.pace import Pace
 from sluicegate.admission.packing import Packer, in_order_of
 from sluicegate.admission.rate import Sends
 from sluicegate.admission.spending import Spending
+from sluicegate.model.usage import TASKS
 
 _AVERAGE_OVER = 10.0
 
@@ -46,6 +47,12 @@ class Holder:
     """When its request counts as having arrived."""
     page: str = ""
     """Set once its ticket is on that page. Of the ticket, `entry` then has only the cost."""
+    times: tuple[int, ...] = ()
+    """A bundle's, as its grant has them, until it has been sent."""
+    arrived: int = 0
+    """How many of a bundle's requests have been reported."""
+    answered: str = ""
+    """The cost of a bundle's calls that are over."""
 
     @property
     def lane(self) -> Lane:
@@ -61,6 +68,24 @@ class Holder:
     @property
     def cost(self) -> Cost:
         return decode(self.entry.ticket.cost)
+
+    @property
+    def tokens(self) -> Cost:
+        """What windows will count of it, and do not yet."""
+        cost = counted(self.entry.ticket.cost, "rate")
+        return {**cost, TASKS: cost[TASKS] - self.arrived} if self.arrived else cost
+
+    @property
+    def at_once(self) -> Cost:
+        """What its job holds of the limits on concurrency."""
+        cost = counted(self.entry.ticket.cost, "concurrency")
+        if self.answered:
+            add(cost := dict(cost), decode(self.answered), -1)
+        return cost
+
+    @property
+    def slots(self) -> int:
+        return int(self.at_once.get(TASKS, 0))
 
     @property
     def charge(self) -> Charge:

@@ -8,7 +8,7 @@ so no amount is ever in neither.
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from sluicegate.admission.cost import add, add_dated, copy_of
+from sluicegate.admission.cost import add, add_dated, copy_of, covered, slots_for
 from sluicegate.admission.messages import Allowance, Borrow, Dated, Want
 from sluicegate.admission.spending import Balance, Spending
 from sluicegate.admission.terms import TenantTerms
@@ -65,18 +65,18 @@ class TenantBudgets:
                 self.short.setdefault(tenant, {})[provider] = until
                 break
             add(left, cost, -1)
-            fitting += 1
+            fitting += slots_for(cost)
         # A budget of 0 holds tasks that may wait, as a quota of 0 does.
         if unknown or terms.over_budget == "wait":
             most = [(b.budget, b.budget.amount) for b in balances if b.budget.amount]
         else:
             most = [(b.budget, b.budget.amount - b.spent) for b in balances]
-        return Allowance(want.quarter, fitting, fitting < len(want.costs), room, most, until)
+        return Allowance(want.quarter, fitting, fitting < want.more, room, most, until)
 
     def lend(self, provider: str, tenant: str, terms: TenantTerms, want: Want, slots: int) -> None:
         if not slots:
             return
-        lent = total(want.costs[:slots])
+        lent = total(covered(want.costs, slots))
         add_dated(self.reserved.setdefault(provider, {}), tenant, want.quarter, lent)
         if terms.budget:  # Begin the counts now, while there is known to be room for them.
             self.spending.add(tenant, terms.calendar, want.quarter, dict.fromkeys(lent, ZERO))

@@ -37,7 +37,7 @@ from sluicegate.model.errors import (
 from sluicegate.model.files import KEY, files_in
 from sluicegate.model.limits import KINDS, Kind, Limit, Limits, parse_concurrency, parse_rate
 from sluicegate.model.params import MAX_BYTES, as_json, check_storable, too_large
-from sluicegate.model.records import Overlay, TaskSpec, plain
+from sluicegate.model.records import Bundle, Overlay, TaskSpec, plain
 from sluicegate.model.units import LONGEST, format_duration, parse_duration
 from sluicegate.model.usage import BATCHES, TASKS, Usage, total
 from sluicegate.store.bundles import BundledCall, unpack_calls
@@ -189,17 +189,14 @@ class Catalog:
             raise InvalidTask(problem)
         return spec, estimate
 
-    def calls_of(self, spec: TaskSpec) -> list[BundledCall]:
-        """A bundle's calls. One that has moved to another handler has that one's estimates."""
-        assert spec.bundle
-        calls = unpack_calls(spec.bundle.calls)
-        if spec.handler == spec.bundle.handler:
+    def calls_of(self, bundle: Bundle, key: str) -> list[BundledCall]:
+        """A bundle that has moved to another handler has that one's estimates."""
+        calls, handler = unpack_calls(bundle.calls), self.handler(key)
+        if key == bundle.handler:
             return calls
-        alone = spec.model_copy(update={"bundle": None})
-        return [
-            call._replace(estimate=self.estimate(alone.model_copy(update={"params": call.params})))
-            for call in calls
-        ]
+        models = (_params_as_json(handler, call.params)[1] for call in calls)
+        estimates = (handler.estimator.estimate(model, {}).usage for model in models)
+        return [call._replace(estimate=each) for call, each in zip(calls, estimates, strict=True)]
 
     def _of_bundle(self, spec: TaskSpec) -> Estimate:
         assert spec.bundle
@@ -207,7 +204,7 @@ class Catalog:
         if spec.handler != spec.bundle.handler:
             if BATCHES in usage or not self.handler(spec.handler).direct:
                 raise InvalidTask(f"handler {spec.handler!r} cannot take this bundle")
-            usage = total(call.estimate for call in self.calls_of(spec))
+            usage = total(call.estimate for call in self.calls_of(spec.bundle, spec.handler))
         return Estimate(usage, self.for_task(spec).estimator.lacking(usage))
 
     def estimate(self, spec: TaskSpec) -> Usage:

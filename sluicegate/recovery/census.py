@@ -4,7 +4,7 @@ import asyncio
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from sluicegate.admission.cost import encode
+from sluicegate.admission.cost import encode, slots_for
 from sluicegate.admission.messages import Entry, Lane, Ticket
 from sluicegate.admission.rebuild import Census
 from sluicegate.recovery.listing import list_pages
@@ -59,10 +59,11 @@ class _Counter:
         sent = job.tracking.submitted if job.tracking else None
         if sent is None and run.close_time:
             sent = run.close_time.timestamp()
+        requests = slots_for(job.call.estimate)
         if sent is None:
-            self.census.untimed_sends += 1
+            self.census.untimed_sends += requests
         elif sent > self._sends_since:
-            self.census.sends.append(sent)
+            self.census.sends += [sent] * requests
 
         if watcher := await describe(self._deployment.job(job.grant)):
             await self.count_job_workflow(watcher)

@@ -38,6 +38,7 @@ class Answer(BaseModel):
     ending: Ending | None = None
     """Set if sending the call again would not help. Otherwise `outcome` says what went wrong."""
     reason: str = ""
+    retry_after: float | None = None
     usage: dict[str, Amount] = {}
     """What the call counts for."""
 

@@ -248,6 +248,8 @@ class Checkpoint(BaseModel):
 
     sent_at: float | None = None
     tracking: Tracking | None = None
+    ending: Ending | None = None
+    """Of a bundle: the answers so far. Its other calls count by their estimates."""
 
     @classmethod
     def of(cls, heartbeat: Sequence[Any]) -> Self:
@@ -264,7 +266,9 @@ class Checkpoint(BaseModel):
         settle = Settle(grant, sent=True, reason="the worker was lost during the submit")
         if point.tracking:
             settle = Settle(grant, Outcome.ANSWERED, sent=True)
-        return SubmitReport(settle=settle, tracking=point.tracking, sent_at=point.sent_at)
+        return SubmitReport(
+            settle=settle, tracking=point.tracking, ending=point.ending, sent_at=point.sent_at
+        )
 
 
 class Search(Checkpoint):

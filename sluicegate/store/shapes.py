@@ -13,7 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import POOL, Entry, Grant, Settle
-from sluicegate.model.records import JobSummary, Record, TaskSpec, TaskSummary
+from sluicegate.model.records import Bundle, JobSummary, Record, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.model.usage import TASKS, Amount, total
 from sluicegate.store.job_record import DAY, Call, JobRecord, PollReport, Tracking
@@ -139,6 +139,8 @@ class SubmitOrder(BaseModel):
     earlier_jobs: list[str] = []
     any_account: str = ""
     """For a pool's task: `POOL`, or the one account that may know its idempotency key."""
+    bundle: Bundle | None = None
+    """Set for one of direct calls."""
 
 
 class FindOrder(BaseModel):

@@ -15,6 +15,7 @@ from temporalio.exceptions import ActivityError
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.journal import JournalActivities
 from sluicegate.activities.recall import Recaller
+from sluicegate.admission.bundles import Sizing
 from sluicegate.admission.changes import carry_out
 from sluicegate.admission.closures import Closures, closures, is_closed
 from sluicegate.admission.controls import pack_controls
@@ -182,6 +183,10 @@ class AdmissionWorkflow:
     @workflow.query
     def is_closed(self, lane: Lane, now: float, cost: str = "") -> bool:
         return is_closed(self._admission, lane, _query_time(now), cost)
+
+    @workflow.query
+    def sizing(self, calls: list[tuple[Lane, str]], prefix: str, now: float) -> Sizing:
+        return self._admission.sizing(calls, prefix, _query_time(now))
 
     @workflow.query
     def quiet_in(self) -> float:

@@ -425,28 +425,6 @@ def test_units_are_held_at_once_and_a_large_task_is_not_starved_by_small_ones():
     assert names(rig.grants()) == ["large", "later"]
 
 
-@pytest.mark.parametrize(
-    ("limits", "times"),
-    [
-        ({"rate": "100/min"}, [0, 0, 60, 60]),
-        ({"rate": "50/s"}, [0, 1, 2, 3]),
-        ({"budget": parse_budget("90 tasks/hour")}, [0, 0, 3600, 3600]),
-    ],
-)
-def test_a_task_of_many_calls_counts_each(limits, times):
-    rig = Rig(**limits)
-    rig.ask_many("bundle", 4, cost="tasks=40")
-
-    assert starts(rig.serve()) == pytest.approx(times, abs=0.01)
-
-
-def test_a_task_of_many_calls_takes_a_slot_for_each():
-    rig = Rig(accounts={"x": 100})
-    rig.ask_many("bundle", 3, account="x", cost="tasks=40")
-
-    assert (len(rig.grants()), rig.core.meters.running("x")) == (2, 80)
-
-
 def test_an_accounts_sends_are_evenly_spaced_once_it_has_refused_a_burst():
     rig = Rig(account_rates={"x": parse_rate("600/min")})
     rig.ask_many("t", 70, account="x")

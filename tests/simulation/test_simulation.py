@@ -74,7 +74,7 @@ def _only_tasks(self, account, handler, cost, sign, take=Meters.take_token):
     take(self, account, handler, {"tasks": cost["tasks"]}, sign)
 
 
-def _count_at_grant_time(self, holder, at, now, spend=Holders.spend_token):
+def _count_at_grant_time(self, holder, at, now, *_, spend=Holders.spend_token):
     spend(self, holder, holder.term.not_before - 0.5, now)
 
 
@@ -116,7 +116,7 @@ def _twice_if_sent_twice(self, batch, add=Book.add):
 
 
 BREAKAGES = [
-    ("weighted window", Meters, "sent", lambda self, account, handler, cost, at: None),
+    ("weighted window", Meters, "fill_windows", lambda self, account, handler, cost, at: None),
     ("weighted window", Meters, "take_token", _only_tasks),
     ("provider budget", Meters, "reserve", lambda self, account, quarter, cost, sign=1: None),
     ("tenant budget", TenantBudgets, "balances", _without_reservations),

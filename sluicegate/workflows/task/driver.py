@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from sluicegate.activities.attempt import PREPARE_TIMEOUT
+from sluicegate.activities.billed import PREPARE_TIMEOUT
 from sluicegate.activities.finals import Finals
 from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.policy import POLICY_TIMEOUT, Policy

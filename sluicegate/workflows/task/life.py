@@ -199,6 +199,11 @@ class Life:
         named = (each.job_id for each in self.inbox.callbacks_for(record))
         return next(((record, id) for id in named if id), None)
 
+    @property
+    def may_buy(self) -> bool:
+        """A bundle's rows may have gone into another since its first life, and so be paid twice."""
+        return not (self.spec.bundle and self.details.created_at)
+
     def needs_approval(self, job: Job) -> bool:
         return self.plan.policy and not (self.setbacks.approved or job)
 

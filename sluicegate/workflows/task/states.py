@@ -105,7 +105,7 @@ class New(State):
         inbox, job = life.inbox, self.job
         waits = isinstance(job, Held) or inbox.paused or inbox.now < life.due or life.must_not_send
         failed = job.record if job and not waits and _has_failed(life, job.record) else None
-        joins_line = not waits and (job is None or failed is not None)
+        joins_line = not waits and life.may_buy and (job is None or failed is not None)
         life.place.entry = life.entry(None) if joins_line else None
         order = _check_order(life).model_copy(update={"opening": True, "failed": failed})
         return Checking(job, life.start(Activity(order)))
@@ -218,6 +218,9 @@ class Ready(Waiting):
             return Ready(Earlier(found))
         if state := _confirm_named(life, job) or self.leave_early(life):
             return state
+        if job is None and not life.may_buy:
+            message = "a bundle is sent only once; the next run of its batch sends what is missing"
+            return _end(life, None, Ending.because(Status.FAILED, ErrorCode.NO_JOB, message))
         if inbox.paused:
             return Paused(job)
         if inbox.now < life.due:
@@ -360,6 +363,7 @@ def _submit(life: Life, held: Held | None) -> State:
         run=life.run.id,
         earlier_jobs=life.job_ids,
         any_account=life.any_account,
+        bundle=bundle if (bundle := life.spec.bundle) and bundle.calls else None,
     )
     return Submitting(job, grant, life.start(Activity(order)))
 
