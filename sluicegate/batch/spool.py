@@ -21,10 +21,11 @@ class Spool:
 
     def __getitem__(self, index: int) -> Entry:
         self._file.seek(start := self._offsets[index])
-        fields, task, has_id, content, amounts = pickle.loads(
+        fields, task, has_id, content, amounts, skipped = pickle.loads(
             self._file.read(self._offsets[index + 1] - start)
         )
-        return Entry(fields, task, has_id, content, {u: Decimal(n) for u, n in amounts.items()})
+        estimate = {unit: Decimal(amount) for unit, amount in amounts.items()}
+        return Entry(fields, task, has_id, content, estimate, skipped)
 
     def __iter__(self) -> Iterator[Entry]:
         return (self[index] for index in range(len(self)))
@@ -34,8 +35,8 @@ class Spool:
 def spooled(entries: Iterable[Entry]) -> Iterator[Spool]:
     with tempfile.TemporaryFile(buffering=2**16) as file:
         offsets = array("q", [0])
-        for *plain, estimate in entries:
+        for *plain, estimate, skipped in entries:
             # Pickling one Decimal takes longer than all the rest.
-            plain.append({unit: str(amount) for unit, amount in estimate.items()})
+            plain += {unit: str(amount) for unit, amount in estimate.items()}, skipped
             offsets.append(offsets[-1] + file.write(pickle.dumps(plain)))
         yield Spool(file, offsets)

@@ -81,6 +81,10 @@ class Columns:
             return options, whole
         return options, params
 
+    def used(self, fields: tuple[str, ...]) -> list[str]:
+        uses = self._uses(fields)
+        return [field for _, field in (*uses.options, *uses.params)]
+
     def check_all_found(self) -> None:
         for source in self._sources.values():
             if source not in self._seen:

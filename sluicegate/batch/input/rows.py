@@ -16,10 +16,22 @@ class Row(NamedTuple):
     place: str
     """Where the user finds it, such as "line 7"."""
     fields: dict[str, Any]
+    skipped: str | None = None
+    """Why it is not to be sent, whatever it holds."""
 
 
-class Unusable(str):
-    """A cell that may pass through to the output, but must not be sent."""
+class Cell(str):
+    """A cell's text, with what else a workbook knows of it."""
+
+    value: Any = None
+    """The number, date, time, duration or bool that the text stands for."""
+    format = "General"
+    link: str | None = None
+    """The target of its hyperlink."""
+
+
+class Unusable(Cell):
+    """A value that may pass through to the output, but must not be sent."""
 
     why: str
 

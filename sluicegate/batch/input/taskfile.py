@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import sqlite3
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from sluicegate.batch.input.columns import Columns
 from sluicegate.batch.input.folder_rows import FIELD, folder_rows
+from sluicegate.batch.input.memory_rows import memory_rows
 from sluicegate.batch.input.reading import read_rows
 from sluicegate.batch.input.rows import Hints, Row, Rows
 from sluicegate.handlers.catalog import Catalog
@@ -42,6 +43,8 @@ class Entry(NamedTuple):
     content: str
     """A digest of what would be paid for: handler, tenant and parameters."""
     estimate: Usage
+    skipped: str | None = None
+    """Why the row is not to be sent. Its `estimate` is then empty."""
 
     @property
     def spec(self) -> TaskSpec:
@@ -52,7 +55,7 @@ class Entry(NamedTuple):
 @dataclass
 class TaskFile:
     path: Path | None
-    """None takes the files of `dir` for rows."""
+    """None takes `records` for rows, or else the files of `dir`."""
     handler: str
     catalog: Catalog
     warn: Callable[[str], None]
@@ -77,6 +80,8 @@ class TaskFile:
     leave_out: Collection[Path] = ()
     legacy: bool = False
     """Release 0.1 began the batch, and its rows must give the tasks that they gave then."""
+    records: Iterable[Mapping[str, Any]] | None = None
+    """Rows in memory. Their entries have no `fields`, and come one for each, in order."""
     has_files: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -122,7 +127,8 @@ class TaskFile:
             places[str(error)] = []
         if places:
             problems = (f"{', '.join(at)}: {what}" if at else what for what, at in places.items())
-            raise BadInput(f"{self.path or self.dir}: {'. Also '.join(problems)}")
+            source = f"{self.path or self.dir}: " if self.records is None else ""
+            raise BadInput(source + ". Also ".join(problems))
         self._columns.report(self.warn)
         for caveat in sorted(self._caveats):
             self.warn(caveat)
@@ -137,6 +143,8 @@ class TaskFile:
             )
 
     def _read(self) -> Rows:
+        if self.records is not None:
+            return Rows(memory_rows(self.records, self._columns.used), table=False)
         if self.path is None:
             assert self.dir
             return Rows(folder_rows(self.dir, self.glob, self.leave_out, self.warn))
@@ -169,7 +177,11 @@ class TaskFile:
         self._columns.check_all_found()
 
     def _entry(self, row: Row, table: bool, points_may_group: bool, ids: "_Ids") -> Entry:
-        fields = row.fields if self.path else {FIELD: {KEY: row.fields[FIELD]}}
+        fields = (
+            row.fields
+            if self.path or self.records is not None
+            else {FIELD: {KEY: row.fields[FIELD]}}
+        )
         options, params = self._columns.split(fields, table=table)
         if points_may_group:
             self._refuse_ambiguous_numbers(options | params)
@@ -194,7 +206,8 @@ class TaskFile:
         )
         task = vars(spec)
         task["id"] = ids.claim(spec.id, row.place) if spec.id else ids.derive(content, row.place)
-        return Entry(row.fields, task, "id" in options, content, estimate.usage)
+        shown = row.fields if self.records is None else {}
+        return Entry(shown, task, "id" in options, content, estimate.usage)
 
     def _with_files(self, params: dict[str, Any]) -> Any:
         plain = {str}.issuperset(map(type, params.values()))
