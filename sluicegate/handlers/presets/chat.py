@@ -14,6 +14,7 @@ import httpx
 import jmespath
 from jmespath.parser import ParsedResult
 from pydantic import BaseModel, PlainValidator, StrictBool, ValidationError, ValidationInfo
+from pydantic_core import to_json
 
 from sluicegate.handlers.bodies import Unusable
 from sluicegate.handlers.chat import ChatRequest, ChatResult, templated_request
@@ -23,7 +24,6 @@ from sluicegate.handlers.http.direct import DirectHandler
 from sluicegate.handlers.http.reading import NotNow, ResultReader
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import BilledCall, DirectTable, Statuses
-from sluicegate.handlers.http.templates import as_text
 from sluicegate.handlers.media import Text
 from sluicegate.handlers.output import BySchema, Output, json_in
 from sluicegate.handlers.presets.parameters import require_model
@@ -162,7 +162,7 @@ class Chat(DirectHandler):
 
     def usage(self, params: BaseModel) -> UsageLike:
         body = self.stored(params)
-        caches = '"cache_control"' in as_text(body)
+        caches = b'"cache_control"' in to_json(body)
         self.adapt(body)
         sent = estimate_tokens([body[name] for name in _READ_BY_THE_MODEL if name in body])
         longest = body[self._limit_name(body)] * (body.get("n") or 1)
@@ -195,7 +195,7 @@ class Chat(DirectHandler):
         return self.table.call
 
     def _ask_for(self, output: Output, values: dict[str, Any]) -> None:
-        if _FORMAT.search(values):
+        if ("response_format" in values or "output_config" in values) and _FORMAT.search(values):
             raise ValueError("the handler's `output` sets the answer's format, so nothing else can")
         self._set_format(values, self._enforced)
         if not self._enforced:
@@ -374,7 +374,7 @@ class OpenAiChat(Chat):
 
     def _set_format(self, values: dict[str, Any], schema: Schema | None) -> None:
         if schema:
-            form = {"name": "output", "schema": schema, "strict": requires_every_field(schema)}
+            form = {"name": "output", "schema": schema, "strict": self._strict}
             values["response_format"] = {"type": "json_schema", "json_schema": form}
         elif self.table.output_mode == "json":
             values["response_format"] = {"type": "json_object"}
@@ -387,9 +387,16 @@ class OpenAiChat(Chat):
     def _limit_name(self, values: dict[str, Any]) -> str:
         # OpenAI's reasoning models refuse the old name. Other servers may ignore the new one, and
         # would then answer without any limit.
-        is_openai = httpx.URL(self.table.base_url).host.endswith("api.openai.com")
         new = "max_completion_tokens"
-        return new if is_openai or new in values else "max_tokens"
+        return new if self._is_openai or new in values else "max_tokens"
+
+    @cached_property
+    def _is_openai(self) -> bool:
+        return httpx.URL(self.table.base_url).host.endswith("api.openai.com")
+
+    @cached_property
+    def _strict(self) -> bool:
+        return bool(self._enforced and requires_every_field(self._enforced))
 
 
 class AnthropicMessages(Chat):
