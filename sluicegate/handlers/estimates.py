@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jmespath.exceptions import JMESPathError
@@ -39,6 +40,7 @@ class Estimate(NamedTuple):
         ]
 
 
+_MOST_RECALLED = 4096
 _ONE_TASK = Estimate({TASKS: Decimal(1)}, {})
 
 
@@ -61,6 +63,7 @@ class Estimator:
         self.open = type(handler).usage is not Handler.usage and not (units or handler.units)
         """Its code may give others, since it lists none."""
         self._counts_only_tasks = len(self.units) == 1 and type(handler).usage is Handler.usage
+        self._recalled = lru_cache(_MOST_RECALLED)(lambda own: self._priced(parse_usage(dict(own))))
         if len(self.units) > MOST_UNITS + 1:
             raise BadInput(f"a handler can have at most {MOST_UNITS} units")
         if TASKS in table:
@@ -97,15 +100,24 @@ class Estimator:
         if len(self.units) > 1 and (unknown := [u for u in given if not self.gives(u)]):
             raise InvalidTask(f"usage: {unknown_name('unit', unknown[0], self.units)}")
         try:
-            known = parse_usage(self._handler.usage(params))
+            own = self._handler.usage(params)
+            # The rows of a file have the same few counts again and again.
+            counts = type(own) is dict and {int}.issuperset(map(type, own.values()))
+            if counts and not (given or self._table):
+                usage, lacking = self._recalled(tuple(own.items()))
+                return Estimate(dict(usage), dict(lacking))
+            known = parse_usage(own)
             for unit, source in self._table.items():
                 if unit not in given:
                     known[unit] = self._evaluate(unit, source, params)
-            usage = parse_usage(priced(known | given, self.prices))
+            return self._priced(known | given)
         except Exception as error:  # The handler's code may raise anything.
             cause = error if isinstance(error, BadInput) else f"{type(error).__name__}: {error}"
             raise InvalidTask(f"handler {key!r} cannot estimate the usage: {cause}") from None
-        return Estimate(usage, self.lacking(usage, known.keys() | given.keys()))
+
+    def _priced(self, known: Usage) -> Estimate:
+        usage = parse_usage(priced(known, self.prices))
+        return Estimate(usage, self.lacking(usage, known))
 
     def lacking(self, usage: Usage, known: Collection[str] = ()) -> dict[str, str]:
         """As in `Estimate`. The `known` units were not derived from a price."""

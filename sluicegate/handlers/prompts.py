@@ -15,23 +15,23 @@ _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
 
 class Prompt:
     def __init__(self, template: str) -> None:
-        self._template = template
-        self.names = list(dict.fromkeys(n for _, n in _PLACEHOLDER.findall(template) if n))
+        self._start, *rest = _PLACEHOLDER.split(template)
+        self._pieces = list(zip(rest[::3], rest[1::3], rest[2::3], strict=True))
+        """Each placeholder, as an escaped one or a name, with the text that follows it."""
+        self.names = list(dict.fromkeys(name for _, name, _ in self._pieces if name))
 
     def apply(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Return the parameters with `prompt` in place of those that went into it."""
-
-        def value(placeholder: re.Match[str]) -> str:
-            escaped, name = placeholder.groups()
-            if escaped:
-                return str(escaped)
-            if params.get(name) is None:
-                raise InvalidInput(f"the prompt needs a value for {{{name}}}")
-            if is_file(params[name]):
-                raise InvalidInput(
-                    f"{{{name}}} is a local file; give it as `file`, not in the text"
-                )
-            return as_text(params[name])
-
+        text = self._start
+        for escaped, name, after in self._pieces:
+            text += (escaped or _text(name, params.get(name))) + after
         others = {name: given for name, given in params.items() if name not in self.names}
-        return others | {"prompt": _PLACEHOLDER.sub(value, self._template)}
+        return others | {"prompt": text}
+
+
+def _text(name: str, value: object) -> str:
+    if value is None:
+        raise InvalidInput(f"the prompt needs a value for {{{name}}}")
+    if is_file(value):
+        raise InvalidInput(f"{{{name}}} is a local file; give it as `file`, not in the text")
+    return as_text(value)

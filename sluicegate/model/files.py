@@ -2,7 +2,7 @@
 
 import mimetypes
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Annotated, Any, TypeGuard
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -63,26 +63,27 @@ def is_file(value: object) -> TypeGuard[File | dict[str, Any]]:
 
 def replace_files(value: Any, change: Callable[[Any], Any]) -> Any:
     """Return the parameters with `change` applied to each file, be it a `File` or its JSON."""
-    if is_file(value):
-        return change(value)
+    items: Iterable[tuple[Any, Any]]
     if isinstance(value, dict):
-        fields = value
+        if KEY in value:
+            return change(value)
+        items = value.items()
+    elif isinstance(value, (list, tuple)):
+        items = enumerate(value)
+    elif type(value) is File:
+        return change(value)
     elif isinstance(value, BaseModel):
-        fields = value.__dict__ | (value.__pydantic_extra__ or {})
-    elif isinstance(value, list | tuple):
-        items = [replace_files(item, change) for item in value]
-        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+        items = (value.__dict__ | (value.__pydantic_extra__ or {})).items()
     else:
         return value
-    if _SCALARS.issuperset(map(type, fields.values())):
-        return value
-    changed = {
-        name: new
-        for name, old in fields.items()
-        if type(old) not in _SCALARS and (new := replace_files(old, change)) is not old
-    }
+    changed = {}
+    for key, old in items:
+        if type(old) not in _SCALARS and (new := replace_files(old, change)) is not old:
+            changed[key] = new
     if not changed:
         return value
+    if isinstance(value, (list, tuple)):
+        return [changed.get(index, item) for index, item in enumerate(value)]
     return value | changed if isinstance(value, dict) else value.model_copy(update=changed)
 
 

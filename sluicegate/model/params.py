@@ -65,7 +65,10 @@ def _measure(value: object, place: _Place, depth: int) -> int:
     else:
         size, indexed = 1, isinstance(children, enumerate)
         for key, child in children:
-            size += _measure(child, (place, key, indexed), depth + 1) + 1
+            if child is None and depth < _MAX_DEPTH:  # as are most fields of a model
+                size += len("null,")
+            else:
+                size += _measure(child, (place, key, indexed), depth + 1) + 1
             if size > MAX_BYTES:
                 break
     if size > MAX_BYTES:

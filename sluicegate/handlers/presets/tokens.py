@@ -20,13 +20,22 @@ _PER_TABLE = 2
 
 def estimate_tokens(value: object) -> int:
     """Count the text in any JSON value, with something for its structure."""
-    if isinstance(value, list):
-        return sum(map(estimate_tokens, value))
-    if not isinstance(value, dict):
-        return math.ceil(len(as_text(value).encode(errors="replace")) / _BYTES_PER_TOKEN)
-    if value.get("type") in _ATTACHMENTS and not _holds_text(value):
-        return _PER_ATTACHMENT
-    return _PER_TABLE + estimate_tokens([*value, *value.values()])
+    if isinstance(value, dict):
+        if value.get("type") in _ATTACHMENTS and not _holds_text(value):
+            return _PER_ATTACHMENT
+        count, items = _PER_TABLE, [*value, *value.values()]
+    else:
+        count, items = 0, value if isinstance(value, list) else [value]
+    for item in items:
+        if type(item) is str and item.isascii():
+            size = len(item)
+        elif isinstance(item, (dict, list)):
+            count += estimate_tokens(item)
+            continue
+        else:
+            size = len(as_text(item).encode(errors="replace"))
+        count -= size // -_BYTES_PER_TOKEN  # rounded up
+    return count
 
 
 def typical(estimate: int) -> int:
