@@ -12,7 +12,7 @@ T = TypeVar("T")
 _Unstored = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 """Left out when unset, so that a request or a result without it is stored as it always was."""
 
-_MORE_FIELDS = (
+MORE_FIELDS = (
     *("tools", "tool_choice", "response_format", "output_config", "stop", "stop_sequences"),
     *("reasoning_effort", "thinking", "service_tier"),
 )
@@ -61,7 +61,7 @@ class ChatRequest(BaseModel):
 
 def templated_request(prompt: Prompt, defaults: Collection[str]) -> type[ChatRequest]:
     """The request of a handler with a template, whose other parameters are data and not sent."""
-    sent = {*ChatRequest.model_fields, *_MORE_FIELDS, *defaults}
+    sent = {*ChatRequest.model_fields, *MORE_FIELDS, *defaults}
 
     class TemplatedRequest(ChatRequest):
         @model_validator(mode="before")
