@@ -21,6 +21,8 @@ MOST_ROWS = 2**20 - 1
 Table = Iterable[Sequence[Any]]
 """Rows of JSON values, None for an empty cell, and `Cell`s that were read from a workbook."""
 
+_OPTIONS = ("constant_memory", "use_zip64", "nan_inf_to_errors")
+
 
 def write_csv(path: Path, table: Table, separator: str) -> None:
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
@@ -42,7 +44,7 @@ def write_workbook(path: Path, table: Table, set_aside: Callable[[str], str]) ->
     with path.open("wb") as file, warnings.catch_warnings():
         # It warns of each link that Excel has no room for. Such a cell keeps its text.
         warnings.filterwarnings("ignore", module="xlsxwriter")
-        book = Workbook(file, {"constant_memory": True, "use_zip64": True})
+        book = Workbook(file, dict.fromkeys(_OPTIONS, True))
         write = _Sheet(book, set_aside).write
         for row, values in enumerate(table):
             for column, value in enumerate(values):
@@ -80,9 +82,9 @@ class _Sheet:
             url = cell.link if "://" in cell.link else f"external:{cell.link}"
             self._sheet.write_url(row, column, url, string=" ")
         if isinstance(cell.value, date | time | timedelta):
-            self._sheet.write_datetime(row, column, cell.value, self._format(cell.format))
+            self._sheet.write_datetime(row, column, cell.value, self._format(cell.number_format))
         elif cell.value is not None:
-            self._sheet.write(row, column, cell.value, self._format(cell.format))
+            self._sheet.write(row, column, cell.value, self._format(cell.number_format))
         else:
             self._write_text(row, column, cell, self._linked if cell.link else None)
 

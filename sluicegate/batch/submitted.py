@@ -4,7 +4,7 @@ Temporal forgets an id when its retention ends, so each row also leaves a digest
 """
 
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing
 
 from sluicegate.batch.input.taskfile import Entry, digest
@@ -20,15 +20,21 @@ _PATH = DEFAULT_DIRECTORY / "submitted.db"
 async def submit_rows(
     client: Client, rows: Spool, warn: Callable[[str], None], *, may_pay_twice: bool
 ) -> AsyncIterator[Task]:
-    """Yield each row's task, in order. One that Temporal has forgotten is not created again."""
+    """Yield the tasks of the rows that are not skipped, in order.
+
+    One that Temporal has forgotten is not created again.
+    """
     server = (await Server.describe(client, own=False)).identity
 
     def key(row: Entry) -> str:
         return digest(server, row.task["id"], row.content)
 
+    def sent() -> Iterator[Entry]:
+        return (row for row in rows if not row.skipped)
+
     with closing(_open(warn)) as database:
         forgotten = set()
-        for row in () if may_pay_twice else rows:
+        for row in () if may_pay_twice else sent():
             known = database.execute("SELECT 1 FROM rows WHERE key = ?", (key(row),)).fetchone()
             if known and not await describe(client.deployment.task(row.task["id"])):
                 forgotten.add(row.task["id"])
@@ -37,8 +43,8 @@ async def submit_rows(
                 f"Rows that were submitted before, and whose tasks Temporal no longer has: "
                 f"{len(forgotten):,}. Only --may-pay-twice creates them again."
             )
-        tasks = client.submit_many(row.spec for row in rows if row.task["id"] not in forgotten)
-        for row in rows:
+        tasks = client.submit_many(row.spec for row in sent() if row.task["id"] not in forgotten)
+        for row in sent():
             if row.task["id"] in forgotten:
                 yield client.task(row.task["id"])
                 continue

@@ -51,6 +51,9 @@ class RowOptions:
     sheet: Annotated[str | None, _option("The workbook's, if it has several.", metavar="NAME")] = (
         None
     )
+    include_hidden: Annotated[
+        bool, _option("Also send the rows that a workbook hides.", "--include-hidden")
+    ] = False
     separator: Annotated[
         str | None, _option("Between cells, such as ';' or tab.", metavar="CHAR")
     ] = None
@@ -62,6 +65,7 @@ class RowOptions:
     def check(self) -> None:
         for_a_file = {
             "--sheet": self.sheet,
+            "--include-hidden": self.include_hidden,
             "--separator": self.separator,
             "--no-header": self.no_header,
             "--encoding": self.encoding,
@@ -106,6 +110,7 @@ class RowOptions:
             constants=dict(map(_parse_constant, self.constants or ())),
             prompt=Prompt(self.prompt) if self.prompt else None,
             sheet=self.sheet,
+            include_hidden=self.include_hidden,
             separator=None if self.separator is None else _parse_separator(self.separator),
             no_header=self.no_header,
             dir=self.dir,

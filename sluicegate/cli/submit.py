@@ -135,7 +135,8 @@ async def _submit_file(
         source.refuse_unsure_ids()
         client = await Client.connect(config=config)
         ids, created = [], 0
-        with progress("Submitting", len(rows)) as advance:
+        skipped = sum(bool(row.skipped) for row in rows)
+        with progress("Submitting", len(rows) - skipped) as advance:
             try:
                 async for task in submit_rows(client, rows, note, may_pay_twice=may_pay_twice):
                     ids.append(task.id)
@@ -150,7 +151,9 @@ async def _submit_file(
                     f"{error}. The rows before it were submitted, and the file can be submitted"
                     " again without creating them twice"
                 ) from None
-    note(f"{counted(len(ids), 'row')}: {created:,} created, {len(ids) - created:,} there already.")
+    counts = f"{created:,} created, {len(ids) - created:,} there already"
+    counts += f", {skipped:,} skipped" if skipped else ""
+    note(f"{counted(len(ids) + skipped, 'row')}: {counts}.")
     return await _wait_for_all(client, ids, as_json) if wait else 0
 
 

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from sluicegate import Config, Handler
 from sluicegate.batch.input.taskfile import TaskFile
+from sluicegate.batch.spool import spooled
 from sluicegate.cli.app import app
 from sluicegate.handlers.catalog import Catalog
 
@@ -35,14 +36,18 @@ def read(tmp_path):
         "submit": {"path": "/jobs", "job_id": "body.id"},
         "poll": {"path": "/jobs/{job_id}", "status": "body.state", "succeeded": ["done"]},
     }
-    catalog = Catalog(Config.parse({"handlers": {"plain": plain}}), [Typed()])
+    chat = {"preset": "openai-chat", "defaults": {"model": "m"}}
+    handlers = {"plain": plain, "chat": chat, "rate": chat | {"prompt": "{product}: {review}"}}
+    catalog = Catalog(Config.parse({"handlers": handlers, "files": str(tmp_path)}), [Typed()])
 
     def read(content, name="rows.csv", handler="plain", **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         read.notes = []
         source = TaskFile(path, handler, catalog, read.notes.append, **options)
-        return [entry.spec for entry in source]
+        with spooled(source) as spool:
+            read.entries = list(spool)
+        return [entry.spec for entry in read.entries if not entry.skipped]
 
     read.catalog = catalog
     return read

@@ -1,7 +1,8 @@
 import json
 import os
 import tracemalloc
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from decimal import Decimal
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -11,6 +12,7 @@ from sluicegate import BadInput
 from sluicegate.batch.input.reading import MAX_FILE
 from sluicegate.batch.input.rows import MAX_ROW
 from sluicegate.batch.input.taskfile import TaskFile
+from sluicegate.handlers.prompts import Prompt
 
 CLEAN = 'id,tenant,code,note\n007,t1,0042,"a, b"\n8,,1e3,"Zoë\nsays ""hi"""\n'
 
@@ -146,7 +148,7 @@ REFUSED = [
     ("a.csv", 'id,url\n1,"a\n2,b\n', "line 2: a quoted cell does not end"),
     ("a.csv", "id,url,ID\n1,a,2\n", "two columns are named 'ID'"),
     ("a.csv", "id,url\n1,a\n1,b\n", "line 3: the id '1' is on line 2 too"),
-    ("a.csv", "id,url\n1,a\n2,\n", "line 3: all its parameters are empty"),
+    ("a.csv", "id,url\n1,\n2,\n", "every row would be skipped: the column 'url' is empty"),
     ("a.csv", "name,pages\na,1\nTotal,1\n", "line 3 .* totals"),
     ("a.csv", ",name,pages\n,a,1\n,Total,1\n", "line 3 .* totals"),
     ("a.csv", ",name,pages\n0,a,1\n1,Total,1\n", "line 3 .* totals"),
@@ -167,7 +169,7 @@ REFUSED = [
     ("a.json", '{"url": ["a", "b"], "n": [1, 2]}', "by columns"),
     ("a.json", '{"columns": ["url"], "index": [0], "data": [["a"]]}', "inside 'data'"),
     ("a.json", '{"tasks": [' + '{"a": 1},' * MAX_ROW, "If it holds all the rows"),
-    ("a.jsonl", '{"a": "\\ud83d!"}', "half of a surrogate pair"),
+    ("a.jsonl", '{"a": "\\ud83d!"}', "not valid Unicode"),
     ("a.jsonl", '{"a": ' + "1" * 5000 + "}", "thousands of digits"),
     ("a.jsonl", '{"a": 1e999}', "too large"),
     ("a.csv", "a,b;c\n1,2;3\n", "may be separated by ',' or by ';'"),
@@ -180,11 +182,15 @@ REFUSED = [
     ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: not valid JSON"),
     ("a.jsonl", '{"a": 1}\n"a"\n', "line 2: a row must be a JSON object"),
     ("a.jsonl", '{"a": NaN}', "line 1: .*NaN must be null"),
+    ("a.jsonl", '{"a": {"b": [NaN]}}', "line 1: the column 'a' .*NaN must be null"),
+    ("a.jsonl", '{"id": 1, "ID": 2}', "two fields mean 'id'"),
+    ("a.json", '[{"a": 1},\n{"a": 2},\n]', "item 3 .*a comma too many"),
+    ("a.csv", 'params\n"{""n"": NaN}"', "params: not valid JSON: .*NaN must be null"),
     ("a.jsonl", '{"a": 1, "a": 2}', "'a' comes twice"),
     ("a.jsonl", '{"a": ' + "[" * 100_000, "nested too deeply"),
     ("a.jsonl", '{"params": [1]}', "params: must be a JSON object"),
     ("a.jsonl", '{"priority": true}', "priority: cannot be true"),
-    ("a.json", '[{"a": 1},\n{"a": 2}', "line 2: not valid JSON: premature EOF"),
+    ("a.json", '[{"a": 1},\n{"a": 2}', "line 2: not valid JSON: the array has no closing"),
     ("a.json", '[{"a": 1}]\n[{"a": 2}]', "line 2: there is more after the end"),
 ]
 
@@ -328,3 +334,112 @@ def test_a_file_over_the_limit_is_refused_unread(read, tmp_path):
     os.truncate(path, MAX_FILE + 1)
     with pytest.raises(BadInput, match="over the limit of 2 GiB"):
         list(TaskFile(path, "plain", read.catalog, print))
+
+
+def reasons(read):
+    return [entry.skipped for entry in read.entries]
+
+
+SURVEY = "id,Product,Review\n1,Lamp,Dim\n2,Desk,\n3,Rug,Soft\n4,Bed, \n"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"handler": "rate"},
+        {"handler": "chat", "prompt": Prompt("{review}")},
+        {"handler": "chat", "mapping": {"id": "id", "prompt": "Review"}},
+        {"handler": "chat", "mapping": {"id": "id", "prompt": "Review", "system": "Product"}},
+    ],
+)
+def test_a_row_with_a_blank_where_its_text_belongs_is_skipped(read, options):
+    assert [spec.id for spec in read(SURVEY, **options)] == ["1", "3"]
+    assert read.notes == ["Skipping 2 rows (line 3, line 5): the column 'Review' is empty."]
+    sent, blank, *_ = read.entries
+    assert blank.fields == {"id": "2", "Product": "Desk", "Review": ""}
+    assert (blank.task["id"], blank.estimate, blank.task.keys()) == ("2", {}, sent.task.keys())
+
+
+def test_skipped_rows_have_ids_of_their_own_and_change_no_other(read):
+    told = {"mapping": {"url": "link"}}
+    assert read("name,link\nx,\ny,a\nz,\n", **told) == read("name,link\ny,a\n", **told)
+    read("name,link\nx,\ny,a\nz,\n", **told)
+    assert len({entry.task["id"] for entry in read.entries}) == 3
+
+
+def test_a_blank_excuses_no_other_mistake(read):
+    assert len(read("url,page_count\na,\n,2\n", handler="typed")) == 1
+    assert reasons(read) == [None, "the column 'url' is empty"]
+    with pytest.raises(BadInput, match=r"line 2: params\.seed"):
+        read("prompt,file,seed\nfox,,many\n", handler="chat")
+    with pytest.raises(BadInput, match=r"needs a value for \{review\}"):
+        read("product,reveiw\nLamp,Dim\n", handler="rate")
+
+
+def test_in_json_null_and_a_missing_field_are_blank(read):
+    rows = [{"review": "Dim"}, {"review": None}, {}, {"review": " "}]
+    assert len(read(json.dumps(rows), "a.json", "chat", prompt=Prompt("Rate {review}"))) == 1
+    assert reasons(read) == [None, *["the column 'review' is empty"] * 3]
+
+
+def test_braces_in_a_constant_are_not_sent_unsaid(read):
+    with pytest.raises(BadInput, match=r"--set prompt: \{product\} names a column.*--prompt"):
+        read(SURVEY, handler="chat", constants={"prompt": "Rate {product}: {review}"})
+    with pytest.raises(BadInput, match=r"--set messages: \{review\}"):
+        read(SURVEY, handler="chat", constants={"messages": [{"content": "{review}"}]})
+    read("prompt\nfox\n", constants={"style": "like {prompt}", "form": '{"a": 1} {other}'})
+    assert read.notes[1:] == ["{prompt} in `style` is sent as it is written, and is not filled in."]
+
+
+def test_columns_that_a_model_would_not_read_are_named(read):
+    rows = "Prompt,Remarks,seed,stop\nfox,call Ada,1,.\n"
+    read(rows, handler="chat")
+    [note] = read.notes
+    assert note.startswith("Sent as fields of the request, which the model does not read: Remarks.")
+    read(rows, handler="chat", mapping={"prompt": "Prompt", "user": "Remarks"})
+    assert read.notes == []
+
+
+UNUSED = {
+    "two of one name": ("a.csv", "Note,product,review,Note\nx,Lamp,Dim,y\n"),
+    "no name": ("a.csv", "product,review,\nLamp,Dim,x\n"),
+    "a footer": ("a.csv", "scan,product,review\na.pdf,Lamp,Dim\n\nBy Ada,,\n"),
+    "totals": ("a.csv", "name,product,review\na,Lamp,Dim\nTotal,1,1\n"),
+    "units": ("a.csv", "product,review,size\n,,(cm)\nLamp,Dim,3\n"),
+    "odd JSON": (
+        "a.jsonl",
+        '{"product": "Lamp", "review": "Dim", "a": NaN, "b": [1e999], "c": "\\ud83d", "d": 1,'
+        f' "d": 2, "e": "{"1" * 5000}", "Seed": 1, "seed": 2}}',
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "content"), UNUSED.values(), ids=UNUSED)
+def test_what_is_in_an_unused_column_refuses_no_file(read, name, content):
+    assert params(read(content, name, "rate")) == [{"product": "Lamp", "review": "Dim"}]
+    json.dumps([entry.fields for entry in read.entries], allow_nan=False)
+
+
+def test_two_unused_columns_of_one_name_both_pass_through(read):
+    read("Note,url,Note\nx,a,y\n", columns=["url"])
+    assert read.entries[0].fields == {"Note": "x", "url": "a", "Note (column 3)": "y"}
+
+
+def from_memory(read, records, handler="plain", **options):
+    return list(TaskFile(None, handler, read.catalog, print, records=records, **options))
+
+
+def test_rows_in_memory_give_the_tasks_that_json_gives(read):
+    record = {"id": 7.0, "on": date(2030, 1, 31), "sum": Decimal("1.50"), "all": (1, Decimal(2))}
+    [entry] = from_memory(read, [record | {"none": None, "nan": float("nan")}])
+    read('[{"id": 7, "on": "2030-01-31", "sum": 1.5, "all": [1, 2]}]', "a.json")
+    assert entry == read.entries[0]._replace(fields={})
+
+
+def test_rows_in_memory_each_give_an_entry_whatever_their_other_fields_hold(read):
+    records = [{"product": "Lamp", "review": text, 0: object()} for text in ("Dim", float("nan"))]
+    sent, blank = from_memory(read, iter(records), "rate")
+    assert sent.task["params"] == {"product": "Lamp", "review": "Dim"}
+    assert blank.skipped == "the column 'review' is empty"
+    with pytest.raises(BadInput, match=r"^row 2: the column 'review' .* not JSON \(bytes\)"):
+        from_memory(read, [records[0], {"product": "Rug", "review": b"Soft"}], "rate")

@@ -11,7 +11,7 @@ import pytest
 
 WEB_AND_SHEETS = {"fastapi", "jinja2", "openpyxl"}
 RUNNING = {"sluicegate.worker", "temporalio.worker", *WEB_AND_SHEETS}
-HANDLERS = {"httpx", "jmespath", "ijson", "sluicegate.handlers.presets", *RUNNING}
+HANDLERS = {"httpx", "jmespath", "sluicegate.handlers.presets", *RUNNING}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ HANDLERS = {"httpx", "jmespath", "ijson", "sluicegate.handlers.presets", *RUNNIN
         ("--help", "sluicegate.cli.app", {"temporalio", "sluicegate.cli.common", *HANDLERS}),
         ("get a", "sluicegate.client.client", {"sluicegate.client.actions.base", *HANDLERS}),
         ("submit --help", "sluicegate.handlers.catalog", RUNNING),
-        ("worker --help", "sluicegate.worker", {"ijson", "sluicegate.testing", *WEB_AND_SHEETS}),
+        ("worker --help", "sluicegate.worker", {"sluicegate.batch", "sluicegate.testing", *WEB_AND_SHEETS}),
     ],
 )
 def test_a_command_imports_only_what_it_uses(arguments, used, unused, no_server, tmp_path):

@@ -1,12 +1,13 @@
 """Which of a row's fields are its task's options, and which its parameters."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sluicegate.batch.input.json_rows import parse_value
-from sluicegate.batch.input.rows import KnownNames, Unnamed, Unusable
+from sluicegate.batch.input.links import Links
+from sluicegate.batch.input.rows import Cell, KnownNames, Unnamed, Unusable
 from sluicegate.model.errors import BadInput, unknown_name
 
 OPTIONS = ("id", "tenant", "account", "priority", "delay", "timeout")
@@ -32,12 +33,14 @@ class Columns:
         parameters: Iterable[str],
         columns: Sequence[str] | None,
         mapping: Mapping[str, str],
+        links: Links,
         *,
         legacy: bool = False,
         wanted: Sequence[str] = (),
     ) -> None:
         own = [*wanted, *OPTIONS, "params", *parameters]
         self._wanted = wanted
+        self._links = links
         self.chosen = columns is not None or bool(mapping)
         self.known = KnownNames([*own, *filter(None, columns or ()), *mapping.values()])
         self._legacy = legacy and not mapping
@@ -45,41 +48,79 @@ class Columns:
         self._sources = {spelling(name): spelling(name) for name in columns or () if name}
         """For each name in the task, its field's."""
         self._sources |= {KnownNames(own).spelling(to): spelling(of) for to, of in mapping.items()}
+        self._renamed = {KnownNames(own).spelling(to) for to in mapping}
         self._flags = {spelling(column): "--map" for column in mapping.values()}
         self.nested = [name for name in mapping if "." in name]
         self._seen: dict[str, str] = {}
+        self._sent: dict[str, str] = {}
         self._beside_params: dict[str, None] = {}
         self._uses = lru_cache(100)(self._read_uses)
 
-    def split(
-        self, fields: dict[str, Any], *, table: bool
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return a row's options and its parameters. A table's empty cells are left out."""
-        uses = self._uses(tuple(fields))
+    def options(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value if type(value) is str else _option(name, _usable(field, value))
+            for name, field in self._uses(tuple(fields)).options
+            if (value := fields[field]) not in (None, "")
+        }
+
+    def params(self, fields: dict[str, Any], *, table: bool, nulls: bool) -> dict[str, Any]:
+        """A table's empty cells are left out, and so is None unless `nulls` are values."""
+        uses = self._uses(tuple(fields)).params
         if table:
-            options = {name: cell for name, field in uses.options if (cell := fields[field])}
-            params = {name: cell for name, field in uses.params if (cell := fields[field])}
-            if Unusable in map(type, fields.values()):
-                for _, field in (*uses.options, *uses.params):
-                    if isinstance(cell := fields[field], Unusable):
-                        raise BadInput(f"the column {field!r} {cell.why}")
-            if not params and (uses.params or self.chosen):
-                raise BadInput("all its parameters are empty; fill them in or delete the row")
+            params = {name: cell for name, field in uses if (cell := fields[field])}
         else:
-            given = ((name, fields[field]) for name, field in uses.options)
-            options = {
-                name: _option(name, value) for name, value in given if value not in (None, "")
-            }
-            params = {name: fields[field] for name, field in uses.params}
-            if not params and self.chosen:
-                raise BadInput("it has none of the fields that are to be sent")
+            params = {name: fields[f] for name, f in uses if nulls or fields[f] is not None}
+        whole = {}
         if "params" in params and not (self.chosen and self._legacy):
-            whole = _parsed(params.pop("params"), table)
-            if self.chosen:
-                return options, whole | params
-            self._beside_params |= dict.fromkeys(params)
-            return options, whole
-        return options, params
+            whole = _parsed(_usable("params", params.pop("params")), table)
+            if not self.chosen:
+                self._beside_params |= dict.fromkeys(params)
+                return whole
+        for name, field in uses:
+            if isinstance(cell := params.get(name), Cell):
+                params[name] = _usable(field, self._links.sent(name, field, cell))
+        return whole | params
+
+    def all_blank(self, fields: dict[str, Any], *, nulls: bool) -> str | None:
+        """Say so if the row has nothing to send."""
+        uses = self._uses(tuple(fields)).params
+        for _, field in uses:
+            if not _is_blank(fields[field]):
+                return None
+        if not uses:
+            return "it has none of the columns that are to be sent" if self.chosen else None
+        # A JSON row that is sent whole may mean its nulls.
+        if nulls and not (self.chosen or self._wanted):
+            return None
+        return _empty([field for _, field in uses])
+
+    def lacking(self, fields: dict[str, Any], needed: Collection[str], table: bool) -> str | None:
+        """For a row that makes no task, say which blank column is the cause, if one is."""
+        uses = dict(self._uses(tuple(fields)).params)
+        if not table:  # A JSON row may leave a blank field out.
+            uses = {name: name for name in self._wanted} | self._sources | uses
+        blank = {name: field for name, field in uses.items() if _is_blank(fields.get(field))}
+        if lacking := [field for name, field in blank.items() if name in needed]:
+            return _empty(lacking)
+        # A task is about a prompt or a document, which any one of several columns may give.
+        about = [
+            name
+            for name in uses
+            if name in ("prompt", "messages", *self._wanted) or self._links.is_location(name)
+        ]
+        if about and blank.keys() >= set(about):
+            return _empty([blank[name] for name in about])
+        return None
+
+    def named_in(self, names: Iterable[str]) -> list[str]:
+        """Those of the names that stand for a column."""
+        columns = KnownNames(self._seen.values())
+        return [name for name in names if name in columns]
+
+    def sent_besides(self, parameters: Collection[str]) -> list[str]:
+        """The columns that are sent under their own names, and are none of these."""
+        apart = {*parameters, *self._wanted, *self._renamed, *self._beside_params, "params"}
+        return [field for name, field in self._sent.items() if name not in apart]
 
     def used(self, fields: tuple[str, ...]) -> list[str]:
         uses = self._uses(fields)
@@ -100,6 +141,8 @@ class Columns:
 
     def report(self, warn: Callable[[str], None]) -> None:
         """Name the fields that a user may think are used, and that are not."""
+        if linked := ", ".join(self._links.left_out):
+            warn(f"Sent as the words that they show, without their links: {linked}")
         if self._beside_params:
             warn(f"Not sent, as they are outside `params`: {', '.join(self._beside_params)}")
         if unused := [self._seen[name] for name in self.unused_options]:
@@ -109,12 +152,11 @@ class Columns:
 
     def _read_uses(self, fields: tuple[str, ...]) -> _Uses:
         written: dict[str, str] = {}
+        twice = {}
         for field in fields:
             if not isinstance(field, Unnamed):
                 if (name := self.known.spelling(field)) in written:
-                    raise BadInput(
-                        f"two fields mean {name!r}; remove one, or move it into `params`"
-                    )
+                    twice[field] = name
                 written[name] = field
         self._seen |= written
         used = written
@@ -125,17 +167,42 @@ class Columns:
         wanted = {name: written[name] for name in self._wanted if name in written} | used
         options = written | used if self._legacy else used
         keeps = self.chosen and self._legacy
-        return _Uses(
+        uses = _Uses(
             [(name, field) for name, field in options.items() if name in OPTIONS],
             [(n, f) for n, f in wanted.items() if keeps or n not in OPTIONS or n in self._wanted],
         )
+        for _, field in (*uses.options, *uses.params):
+            if field in twice:
+                raise BadInput(
+                    f"two fields mean {twice[field]!r}; remove one, or move it into `params`"
+                )
+        self._sent |= uses.params
+        return uses
 
 
 def _option(name: str, value: Any) -> Any:
     if isinstance(value, bool):
         raise BadInput(f"{name}: cannot be {json.dumps(value)}")
-    # Databases export numbered ids, tenants and accounts as numbers.
-    return str(value) if name in ("id", "tenant", "account") and isinstance(value, int) else value
+    if name not in ("id", "tenant", "account"):
+        return value
+    # Databases export these as numbers, and pandas as floats once one is missing.
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return str(int(value)) if whole or isinstance(value, int) else value
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _empty(columns: Sequence[str]) -> str:
+    names = ", ".join(map(repr, columns))
+    return f"the column {names} is empty" if len(columns) == 1 else f"the columns {names} are empty"
+
+
+def _usable(field: str, value: Any) -> Any:
+    if isinstance(value, Unusable):
+        raise BadInput(f"the column {field!r} {value.why}")
+    return str(value) if isinstance(value, Cell) else value
 
 
 def _parsed(params: Any, table: bool) -> dict[str, Any]:

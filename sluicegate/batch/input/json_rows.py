@@ -1,37 +1,40 @@
 """The rows of JSON Lines or of a JSON array, read one at a time."""
 
+import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from decimal import Decimal
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-import ijson  # type: ignore[import-untyped]
-
-from sluicegate.batch.input.rows import MAX_ROW, KnownNames, Row, too_large
+from sluicegate.batch.input.rows import MAX_ROW, KnownNames, Row, Unusable, too_large
+from sluicegate.handlers.http.templates import as_text
 from sluicegate.model.errors import BadInput
+from sluicegate.model.params import strings_in
 
 _DEEPEST = 100
-_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]|(\\ud[89a-f])", re.IGNORECASE)
-_LONG_NUMBER = re.compile(r"(?<!\d)\d{4000}")
+_NOT_SPACE = re.compile(r"\S", re.ASCII)
 _SHAPES = 'write the rows as an array, [{"url": ...}, ...], or one a line in a .jsonl file'
 
 
 def parse_value(text: str) -> Any:
     """Read one JSON value as strictly as a row is read. Raises ValueError."""
+    reader = _Reader([text])
     try:
-        values = [value for _, value in _values([text], unwrap=False)]
+        reader.peek()
+        value = reader.value("line 1")
     except BadInput as error:
         raise ValueError(str(error).partition(": ")[2].removeprefix("not valid JSON: ")) from None
-    if len(values) != 1:
+    if reader.peek():
         raise ValueError("expected one value")
-    return values[0]
+    if flaw := _flaw(value):
+        raise ValueError(f"it {flaw}")
+    return value
 
 
 def json_rows(lines: Iterator[str], known: KnownNames, *, one_a_line: bool) -> Iterator[Row]:
-    values = _values(lines, unwrap=True)
+    values = _values(_Reader(lines))
     first = list(islice(values, 2))
     if len(first) == 1 and not one_a_line and first[0][0].startswith("line"):
         _refuse_a_whole_table(first[0][1], known)
@@ -58,101 +61,133 @@ def _refuse_a_whole_table(only: object, known: KnownNames) -> None:
         raise BadInput(f"the file holds {shape}; {_SHAPES}. If it is one row, put it in [ ]")
 
 
-def _values(lines: Iterable[str], *, unwrap: bool) -> Iterator[tuple[str, Any]]:
-    """Yield each value with its place. With `unwrap`, an outermost array gives its items."""
-    nest: list[Any] = []
-    key, place, items, began = "", "", 0, 0
-    array = None  # True within that array, and False once it is too late for one
-
-    def open_row() -> str:
-        return place if nest else ""
-
-    for line, read, events in _events(lines, open_row):
-        for event, value in events:
-            if event == "map_key":
-                if (key := value) in nest[-1]:
-                    raise BadInput(f"{place}: the key {key!r} comes twice in one object")
-                continue
-            if event in ("end_map", "end_array"):
-                if not nest:
-                    array = False
-                elif len(nest) == 1:
-                    yield place, nest[0]
-                del nest[-1:]
-                continue
-            if not nest:
-                if unwrap and array is None and (array := event == "start_array"):
-                    items, began = 1, read
-                    continue
-                if items and not array:
-                    raise BadInput(f"line {line}: there is more after the end of the array")
-                place = f"item {items} (line {line})" if array else f"line {line}"
-                items, began = items + bool(array), read
-            if opens := event in ("start_map", "start_array"):
-                value = {} if event == "start_map" else []
-            elif type(value) is Decimal and not math.isfinite(value := float(value)):
-                raise BadInput(f"{place}: a number is too large; write it as a string")
-            if not nest:
-                if not opens:
-                    yield place, value
-            elif type(nest[-1]) is dict:
-                nest[-1][key] = value
-            else:
-                nest[-1].append(value)
-            if opens:
-                nest.append(value)
-                if len(nest) > _DEEPEST:
-                    raise BadInput(f"{place}: the row is nested too deeply")
-        if nest and read - began > MAX_ROW:
-            raise BadInput(f"{too_large(place)}. If it holds all the rows, {_SHAPES}")
+def _values(reader: "_Reader") -> Iterator[tuple[str, Any]]:
+    """Yield each value with its place. An outermost array gives its items."""
+    if reader.peek() != "[":
+        while reader.peek():
+            yield (place := f"line {reader.line}"), reader.value(place)
+        return
+    reader.take()
+    items = 0
+    while (mark := reader.peek()) != "]":
+        if items and mark != ",":
+            cause = "expecting ',' between rows" if mark else "the array has no closing ]"
+            raise BadInput(f"line {reader.line}: not valid JSON: {cause}")
+        if items:
+            reader.take()
+            reader.peek()
+        items += 1
+        yield (place := f"item {items} (line {reader.line})"), reader.value(place)
+    reader.take()
+    if reader.peek():
+        raise BadInput(f"line {reader.line}: there is more after the end of the array")
 
 
-def _events(
-    lines: Iterable[str], row: Callable[[], str]
-) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
-    """Parse piece by piece. Yield each one's line, the characters so far, and its events.
+class _Reader:
+    """Keeps more than the largest row in memory, so that the standard library can parse each.
 
-    `row` gives the place of the row that is being read, if any.
+    What must not be sent, such as NaN, becomes `Unusable`, since its field may only pass through.
     """
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
-    line, read, rest, blank, last = 1, 0, "", True, 1
-    try:
-        for piece in chain(lines, [""]):
-            text, rest = rest + piece, ""
-            if piece and piece[-1] != "\n":  # Cut where no number or escape is.
-                text, comma, rest = text.rpartition(",")
-                text += comma
-                if len(rest) > MAX_ROW:
-                    raise too_large(f"line {line}")
-            _refuse_what_ijson_misreads(text, line)
-            if text.strip():
-                blank, last = False, line
-            if text:
-                parser.send(text.encode())
-            if not (piece or blank):
-                parser.close()
-            read += len(text)
-            yield last, read, events
-            events.clear()
-            line += piece.endswith("\n")
-    except ijson.JSONError as error:
-        cause = str(error).partition("\n")[0].rpartition(" error: ")[2].rstrip(".")
-        if "invalid char" in cause:
-            cause += "; names and texts need double quotes, and NaN must be null"
-        elif "unallowed token" in cause or "invalid object key" in cause:
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.line = 1
+        self._lines = iter(lines)
+        self._text, self._at, self._ended = "", 0, False
+        self._flawed = False
+        self._decode = json.JSONDecoder(
+            object_pairs_hook=self._object, parse_float=self._float, parse_constant=self._constant
+        ).raw_decode
+
+    def peek(self) -> str:
+        """Go on to the next character that is no space, and return it. It is "" at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            if self._ended:
+                return ""
+            self._move(len(self._text))
+            self._fill()
+        self._move(found.start())
+        return found[0]
+
+    def take(self) -> None:
+        self._at += 1
+
+    def value(self, place: str) -> Any:
+        if len(self._text) - self._at <= MAX_ROW and not self._ended:
+            self._fill()
+        text, start, self._flawed = self._text, self._at, False
+        try:
+            value, end = self._decode(text, start)
+            brackets = text.count("{", start, end) + text.count("[", start, end)
+            if brackets > _DEEPEST and _depth(value) > _DEEPEST:
+                raise RecursionError
+        except RecursionError:
+            raise BadInput(f"{place}: the row is nested too deeply") from None
+        except json.JSONDecodeError as error:
+            end = len(text) if error.msg.startswith("Unterminated") else error.pos
+            if end - start <= MAX_ROW:
+                raise self._invalid(place, error) from None
+        except ValueError:
+            raise BadInput(f"{place}: a number has thousands of digits") from None
+        if end - start > MAX_ROW:
+            raise BadInput(f"{too_large(place)}. If it holds all the rows, {_SHAPES}")
+        self._move(end)
+        if self._flawed and isinstance(value, dict):
+            for name, field in value.items():
+                if not isinstance(field, str) and (flaw := _flaw(field)):
+                    value[name] = Unusable.because(json.dumps(field, ensure_ascii=False), flaw)
+        return value
+
+    def _invalid(self, place: str, error: json.JSONDecodeError) -> BadInput:
+        line = self.line + self._text.count("\n", self._at, error.pos)
+        cause = (error.msg[0].lower() + error.msg[1:]).removesuffix(" at").removesuffix(" starting")
+        if (mark := self._text[error.pos : error.pos + 1]) in ("]", "}"):
             cause += "; is there a comma too many?"
-        yield last, read, events  # What came before the fault may say more, or show its row.
-        place = row() or f"line {last}"
-        where = "" if place == f"line {last}" else f" on line {last}"
-        raise BadInput(f"{place}: not valid JSON{where}: {cause}") from None
-    finally:
-        with suppress(ijson.JSONError):
-            parser.close()
+        elif mark and cause == "expecting value":
+            cause += "; texts need double quotes"
+        where = "" if line == self.line else f" on line {line}"
+        return BadInput(f"{place}: not valid JSON{where}: {cause}")
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _fill(self) -> None:
+        pieces = [self._text[self._at :]]
+        size = len(pieces[0])
+        for piece in self._lines:
+            pieces.append(piece)
+            if (size := size + len(piece)) > 2 * MAX_ROW:
+                break
+        else:
+            self._ended = True
+        self._text, self._at = "".join(pieces), 0
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(whole := dict(pairs)) < len(pairs):
+            for key, count in Counter(key for key, _ in pairs).items():
+                if count > 1:
+                    why = f"is unclear, since the key {key!r} comes twice in one object"
+                    whole[key] = self._unusable(as_text(whole[key]), why)
+        return whole
+
+    def _float(self, text: str) -> float | Unusable:
+        if math.isfinite(number := float(text)):
+            return number
+        return self._unusable(text, "holds a number that is too large; write it as a string")
+
+    def _constant(self, text: str) -> Unusable:
+        return self._unusable(text, f"holds what JSON does not have; {text} must be null")
+
+    def _unusable(self, text: str, why: str) -> Unusable:
+        self._flawed = True
+        return Unusable.because(text, why)
 
 
-def _refuse_what_ijson_misreads(text: str, line: int) -> None:
-    if "\\u" in text and any(_ESCAPES.findall(text)):
-        raise BadInput(f"line {line}: an escape is half of a surrogate pair, which is not text")
-    if len(text) >= 4000 and _LONG_NUMBER.search(text):
-        raise BadInput(f"line {line}: a number has thousands of digits")
+def _flaw(value: object) -> str | None:
+    return next((text.why for text in strings_in(value) if isinstance(text, Unusable)), None)
+
+
+def _depth(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

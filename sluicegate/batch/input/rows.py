@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,9 +25,9 @@ class Cell(str):
 
     value: Any = None
     """The number, date, time, duration or bool that the text stands for."""
-    format = "General"
+    number_format = "General"
     link: str | None = None
-    """The target of its hyperlink."""
+    """The target of its hyperlink. It is empty if a formula hides it."""
 
 
 class Unusable(Cell):
@@ -43,7 +43,7 @@ class Unusable(Cell):
 
 
 class Unnamed(str):
-    """Stands for the name of a column that has none, and that only passes through."""
+    """Stands for the name of a column that has none of its own, and that only passes through."""
 
 
 class Rows(NamedTuple):
@@ -73,6 +73,8 @@ class Hints:
     """What a reader is told about a file, and where it reports what it leaves out."""
 
     known: KnownNames
+    used: Callable[[tuple[str, ...]], Collection[str]]
+    """Of these columns, those that go into a task. What the others hold refuses no file."""
     warn: Callable[[str], None]
     encoding: str | None = None
     separator: str | None = None
@@ -83,6 +85,7 @@ class Hints:
     """The user has named the columns to use, so no other needs a name."""
     header_accepted: bool = False
     """Rows have been paid for under this header, however much it looks like data."""
+    include_hidden: bool = False
 
 
 def too_large(place: str) -> BadInput:

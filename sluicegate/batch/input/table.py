@@ -2,8 +2,8 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
-from itertools import chain, dropwhile, islice, takewhile, zip_longest
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, dropwhile, islice, pairwise, takewhile, zip_longest
 from operator import not_
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ _UNIT = re.compile(r"[-=:\u2013\u2014]*|\([^\d()]{1,8}\)|\[[^\d\[\]\"]{1,8}\]")
 _DOCUMENT = re.compile(r"\w+://.*|.*\.(pdf|png|jpe?g|tiff?|webp|docx?|mp[34]|wav)", re.IGNORECASE)
 _DATA = re.compile(rf".*://.*|{_DOCUMENT.pattern}|[-+\d.,]+", re.IGNORECASE)
 _FILE = re.compile(r".*\.[A-Za-z]\w{1,4}|data:.*|[\w.-]+\.[A-Za-z]+/\S*")
+_HIDDEN = "it is hidden or filtered out; --include-hidden sends such rows"
 _NO_HEADER = "add a first row that names the columns, or pass --no-header --columns NAME,..."
 
 
@@ -36,12 +37,16 @@ class Record(NamedTuple):
     place: str
     cells: list[str]
     after_blank: bool
-    sums_up: bool = False
-    """It has a formula that adds up the cells above."""
+    sums: Sequence[int] = ()
+    """The columns where it has a formula that adds up the cells above."""
+    hidden: bool = False
 
     @property
     def filled(self) -> int:
         return sum(map(bool, self.cells))
+
+    def fills(self, columns: Collection[int]) -> bool:
+        return any(cell and column in columns for column, cell in enumerate(self.cells))
 
     def __str__(self) -> str:
         return f"{self.place} ({', '.join(filter(None, self.cells))[:60]!r})"
@@ -61,32 +66,63 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
         _check_names(header, head, hints)
     else:
         return
-    if head and hints.names is None and all(map(_UNIT.fullmatch, head[0].cells)):
-        raise BadInput(f"{head[0]} looks like units or a rule under the header; delete it")
-    names = header.cells
-    # A name that is merged over two rows comes again in the second.
-    if ragged and head and head[0].cells != names and any(map(_is_repeated, names, head[0].cells)):
-        raise BadInput(f"the header seems to go on in {head[0]}; give it one row")
+    names, used = _columns(header, hints)
+    if head and hints.names is None:
+        _refuse_units(head[0], used)
     regular = all(names)
     # The label of a total stands in the first named column or before it, and never in the last.
     labels = min(len(list(takewhile(not_, names))) + 1, len(names) - 1)
     tail: deque[Record] = deque(maxlen=_FOOT)
-    for record in chain(head, records):
-        cells = record.cells
-        # Exports that were joined end to end repeat their header.
-        if cells == names:
-            continue
+    # Exports that were joined end to end repeat their header.
+    body = (record for record in chain(head, records) if record.cells != header.cells)
+    for record, following in pairwise(chain(body, [None])):
+        assert record
         tail.append(record)
-        if (record.sums_up and not hints.header_accepted) or _is_totals(cells, labels, _TOTAL):
-            raise _totals(record)
+        cells, skipped = record.cells, None
+        totals = _label_of_totals(cells, labels, _TOTAL)
+        if not hints.header_accepted:
+            totals += record.sums
+            if following is None and record.filled > 1:
+                totals += _label_of_totals(cells, labels, _SUM)
+        # A name that is merged over two rows comes again in the second.
+        if ragged and head and record is head[0] and (again := _repeated(header.cells, cells)):
+            if not used.isdisjoint(again):
+                raise BadInput(f"the header seems to go on in {record}; give it one row")
+            skipped = "it looks like a second row of the header"
+        if record.hidden and not hints.include_hidden:
+            skipped = _HIDDEN
+        elif totals:
+            skipped = "it looks like a row of totals"
+            if not used.isdisjoint(totals):
+                raise BadInput(
+                    f"{record} looks like a row of totals; delete it, or use JSON if it is a task"
+                )
         if regular and len(cells) == len(names):
-            yield Row(record.place, dict(zip(names, cells, strict=True)))
+            yield Row(record.place, dict(zip(names, cells, strict=True)), skipped)
         else:
-            yield Row(record.place, _irregular(header, record, hints, ragged))
-    if tail and not hints.header_accepted:
-        if tail[-1].filled > 1 and _is_totals(tail[-1].cells, labels, _SUM):
-            raise _totals(tail[-1])
-        _refuse_footer([record for record in head if record.cells != names], list(tail))
+            yield Row(record.place, _irregular(header, names, record, hints, ragged), skipped)
+    if tail and not (hints.header_accepted or skipped):
+        _refuse_footer([each for each in head if each.cells != header.cells], list(tail), used)
+
+
+def _columns(header: Record, hints: Hints) -> tuple[list[str], set[int]]:
+    """Return a name of its own for each column that has one, and the columns that are used."""
+    names = list(header.cells)
+    first: dict[str, str] = {}
+    for name in filter(None, names):
+        first.setdefault(hints.known.spelling(name), name)
+    used = hints.used(tuple(first.values()))
+    for column, name in enumerate(header.cells):
+        if name and ((same := first[hints.known.spelling(name)]) != name or name in names[:column]):
+            if same in used:
+                raise BadInput(f"{header.place}: two columns are named {name!r}; rename one")
+            names[column] = Unnamed(f"{name} (column {column + 1})")
+    return names, {column for column, name in enumerate(names) if name in used}
+
+
+def _refuse_units(first: Record, used: Collection[int]) -> None:
+    if all(map(_UNIT.fullmatch, first.cells)) and first.fills(used):
+        raise BadInput(f"{first} looks like units or a rule under the header; delete it")
 
 
 class Head:
@@ -168,31 +204,35 @@ def _width(record: Record) -> int:
     return record.filled + (not record.cells[0] and all(record.cells[1:]))
 
 
-def _is_repeated(name: str, cell: str) -> bool:
-    return bool(name) and cell == name
+def _repeated(names: list[str], cells: list[str]) -> list[int]:
+    pairs = enumerate(zip(names, cells, strict=False))
+    return [column for column, (name, cell) in pairs if name and cell == name]
 
 
-def _totals(record: Record) -> BadInput:
-    return BadInput(f"{record} looks like a row of totals; delete it, or use JSON if it is a task")
-
-
-def _is_totals(cells: list[str], labels: int, label: re.Pattern[str]) -> bool:
-    for after, cell in enumerate(cells[:labels], 1):
+def _label_of_totals(cells: list[str], labels: int, label: re.Pattern[str]) -> list[int]:
+    """The column of such a label, if there is one and only amounts follow it."""
+    for column, cell in enumerate(cells[:labels]):
         if label.fullmatch(cell):
-            return all(type(each) is Unusable or _AMOUNT.fullmatch(each) for each in cells[after:])
-    return False
+            amounts = (type(c) is Unusable or _AMOUNT.fullmatch(c) for c in cells[column + 1 :])
+            return [column] if all(amounts) else []
+    return []
 
 
-def _refuse_footer(head: list[Record], tail: list[Record]) -> None:
-    """Refuse last lines that are unlike the table's first rows."""
+def _refuse_footer(head: list[Record], tail: list[Record], used: Collection[int]) -> None:
+    """Refuse last lines that are unlike the table's first rows, if they would be sent."""
     gap = next((index for index, record in enumerate(tail) if record.after_blank), None)
     foot = tail[-1:] if gap is None else tail[gap:]
     above, last = [record for record in head if record not in foot], tail[-1]
     column, text = next((column, cell) for column, cell in enumerate(last.cells) if cell)
-    if not above or _DATA.fullmatch(text) or _FILE.fullmatch(text):
+    sent = any(record.fills(used) for record in foot)
+    if not (above and sent) or _DATA.fullmatch(text) or _FILE.fullmatch(text):
         return
     over = ("".join(record.cells[column : column + 1]) for record in above)
-    if all(map(_DOCUMENT.fullmatch, over)) and not any(map(_DOCUMENT.fullmatch, last.cells)):
+    if (
+        column in used
+        and all(map(_DOCUMENT.fullmatch, over))
+        and not any(map(_DOCUMENT.fullmatch, last.cells))
+    ):
         raise BadInput(
             f"{last} looks like a footer, since it has no URL or file; delete it, or move it up"
             " if it is a task"
@@ -214,13 +254,9 @@ def _naming(record: Record) -> tuple[bool, bool]:
 
 def _check_names(header: Record, below: list[Record], hints: Hints) -> None:
     names = list(filter(None, header.cells))
-    seen = set()
     for name in names:
         if "\0" in name:
             raise BadInput(f"{header} is not text; if the file is UTF-16, say so with --encoding")
-        if hints.known.spelling(name) in seen:
-            raise BadInput(f"{header.place}: two columns are named {name!r}; rename one")
-        seen.add(hints.known.spelling(name))
     if hints.header_accepted or any(name in hints.known for name in names):
         return
     for column, name in enumerate(header.cells):
@@ -242,8 +278,10 @@ def _words(text: str) -> int:
     return len(text.split()) + sum(char > "\u2e80" for char in text) // 6
 
 
-def _irregular(header: Record, record: Record, hints: Hints, ragged: bool) -> dict[str, str]:
-    names, cells = header.cells, record.cells
+def _irregular(
+    header: Record, names: list[str], record: Record, hints: Hints, ragged: bool
+) -> dict[str, str]:
+    cells = record.cells
     # In text, a missing or a surplus cell may have moved the others into the wrong columns.
     if not ragged and (any(names[len(cells) :]) or any(cells[len(names) :])):
         raise BadInput(

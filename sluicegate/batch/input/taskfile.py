@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -11,20 +12,25 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import AnyUrl, HttpUrl, ValidationError
 
 from sluicegate.batch.input.columns import Columns
 from sluicegate.batch.input.folder_rows import FIELD, folder_rows
+from sluicegate.batch.input.links import Links
 from sluicegate.batch.input.memory_rows import memory_rows
 from sluicegate.batch.input.reading import read_rows
 from sluicegate.batch.input.rows import Hints, Row, Rows
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.chat import MORE_FIELDS, ChatRequest
 from sluicegate.handlers.contract import mentions
 from sluicegate.handlers.folder import Folder, refuse_paths_as_text
+from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.handlers.prompts import Prompt
 from sluicegate.model.errors import BadInput, InvalidTask, describe_invalid
 from sluicegate.model.files import KEY, by_content, files_in
+from sluicegate.model.params import strings_in
 from sluicegate.model.records import TaskSpec
+from sluicegate.model.units import counted
 from sluicegate.model.usage import Usage
 
 _MOST_PROBLEMS = 5
@@ -82,10 +88,12 @@ class TaskFile:
     """Release 0.1 began the batch, and its rows must give the tasks that they gave then."""
     records: Iterable[Mapping[str, Any]] | None = None
     """Rows in memory. Their entries have no `fields`, and come one for each, in order."""
+    include_hidden: bool = False
+    """Also send the rows that a workbook hides or filters out."""
     has_files: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        handler = self.catalog.handler(self.handler)
+        handler = self._handler = self.catalog.handler(self.handler)
         fields = {i.alias or name: i for name, i in handler.params_model.model_fields.items()}
         if self.prompt and "prompt" not in fields:
             raise BadInput(f"--prompt: handler {self.handler!r} takes no prompt")
@@ -93,10 +101,19 @@ class TaskFile:
         wanted = template.names if template else []
         self._file_params = handler.file_params
         self._caveats: set[str] = set()
+        self._skipped = _Skipped()
+        required = (name for name, info in fields.items() if info.is_required())
+        self._needed = {*wanted, *required}.difference(self.constants)
+        root = self.catalog.config.files
+        self._start = self.dir or root or (self.path.parent if self.path else Path())
+        urls = (
+            n for n, i in fields.items() for t in (AnyUrl, HttpUrl) if mentions(i.annotation, t)
+        )
         self._columns = Columns(
             [*fields, *self._file_params],
             self.columns,
             self.mapping,
+            Links({*urls, *self._file_params}, wanted, self._start),
             legacy=self.legacy,
             wanted=wanted,
         )
@@ -110,10 +127,8 @@ class TaskFile:
             ),
         ]
         self._defaults = {name: value for name, value in self.defaults.items() if value is not None}
-        root = self.catalog.config.files
         within = self.dir.absolute() if self.dir else ""
         self._folder = Folder(root, within, handler.check_size, private=False)
-        self._start = self.dir or root or (self.path.parent if self.path else Path())
 
     def __iter__(self) -> Iterator[Entry]:
         """Yield the good rows, and then raise BadInput if there were bad ones.
@@ -130,8 +145,8 @@ class TaskFile:
             source = f"{self.path or self.dir}: " if self.records is None else ""
             raise BadInput(source + ". Also ".join(problems))
         self._columns.report(self.warn)
-        for caveat in sorted(self._caveats):
-            self.warn(caveat)
+        for note in (*self._surprises(), *self._skipped.notes(), *sorted(self._caveats)):
+            self.warn(note)
 
     def refuse_unsure_ids(self) -> None:
         """For `submit`, which cannot tell whether the file was sent before without `columns`."""
@@ -150,64 +165,131 @@ class TaskFile:
             return Rows(folder_rows(self.dir, self.glob, self.leave_out, self.warn))
         columns = self._columns
         names = self.columns if self.no_header else None
-        told = self.encoding, self.separator, self.sheet, names, columns.chosen, self.legacy
-        source = read_rows(self.path, Hints(columns.known, self.warn, *told))
+        hints = Hints(
+            columns.known,
+            columns.used,
+            self.warn,
+            self.encoding,
+            self.separator,
+            self.sheet,
+            names,
+            chosen=columns.chosen or bool(self.prompt or self._handler.prompt),
+            header_accepted=self.legacy,
+            include_hidden=self.include_hidden,
+        )
+        source = read_rows(self.path, hints)
         self.separator = source.separator
         return source
 
     def _entries(self, problems: dict[str, list[str]]) -> Iterator[Entry]:
-        source, row = self._read(), None
-        # A point may mark thousands wherever a comma can mark decimals.
-        points_may_group = source.separator not in (None, ",") and not self.legacy
+        source, row, any_sent = self._read(), None, False
+        self._skipped = _Skipped()
         with closing(_Ids()) as ids:
             for row in source.rows:
                 try:
-                    entry = self._entry(row, source.table, points_may_group, ids)
+                    entry = self._entry(row, source, ids)
                 except BadInput as error:
                     # In a table, a column that is missing from one row is missing from all.
                     if source.table:
-                        self._columns.check_all_found()
+                        self._check_columns()
                     problems.setdefault(str(error), []).append(row.place)
                     if sum(map(len, problems.values())) == _MOST_PROBLEMS:
                         break
                 else:
+                    if entry.skipped:
+                        self._skipped.add(entry.skipped, row.place)
+                    else:
+                        any_sent = True
                     yield entry
         if row is None:
             raise BadInput("there are no rows")
-        self._columns.check_all_found()
+        self._check_columns()
+        if not (any_sent or problems):
+            raise BadInput(f"every row would be skipped: {', or '.join(self._skipped.counts)}")
 
-    def _entry(self, row: Row, table: bool, points_may_group: bool, ids: "_Ids") -> Entry:
-        fields = (
-            row.fields
-            if self.path or self.records is not None
-            else {FIELD: {KEY: row.fields[FIELD]}}
-        )
-        options, params = self._columns.split(fields, table=table)
-        if points_may_group:
-            self._refuse_ambiguous_numbers(options | params)
-        params |= self.constants
-        for name in self._columns.nested:
-            params = _nested(params, name)
-        params = self._with_files(self.prompt.apply(params) if self.prompt else params)
-        given = self._defaults | options
-        if "delay" in options:
-            given.pop("at", None)
+    def _entry(self, row: Row, source: Rows, ids: "_Ids") -> Entry:
+        in_memory = self.records is not None
+        fields = row.fields if self.path or in_memory else {FIELD: {KEY: row.fields[FIELD]}}
+        nulls = not (source.table or in_memory)
+        skipped = row.skipped or self._columns.all_blank(fields, nulls=nulls)
+        options: dict[str, Any] = {}
+        params: Any
         try:
-            spec = TaskSpec(handler=self.handler, params=params, **given)
-        except ValidationError as error:
-            name = str(error.errors()[0]["loc"][0])
-            typed = f" (it is {str(options[name])[:60]!r})" if name in options else ""
-            raise InvalidTask(describe_invalid(error) + typed) from None
-        spec, estimate = self.catalog.check_and_estimate(spec)
-        self._caveats.update(estimate.caveats)
+            # A skipped row is checked too, since it may have been paid for under its id.
+            options = self._columns.options(fields)
+            params = self._columns.params(fields, table=source.table, nulls=nulls)
+            # A point may mark thousands wherever a comma can mark decimals.
+            if source.separator not in (None, ",") and not self.legacy:
+                self._refuse_ambiguous_numbers(options | params)
+            params = self._completed(params)
+            spec, estimate = self.catalog.check_and_estimate(self._spec(options, params))
+        except BadInput:
+            skipped = skipped or self._columns.lacking(fields, self._needed, source.table)
+            if not skipped:
+                raise
+            params, spec = None, self._unsent(options)
         # The parameters as written: a model's defaults may change from one release to the next.
         content = digest(
             self.handler, spec.tenant, by_content(params) if self.has_files else params
         )
-        task = vars(spec)
+        task, has_id = vars(spec), bool(spec.id)
         task["id"] = ids.claim(spec.id, row.place) if spec.id else ids.derive(content, row.place)
-        shown = row.fields if self.records is None else {}
-        return Entry(shown, task, "id" in options, content, estimate.usage)
+        if not skipped and estimate.lacking:
+            self._caveats.update(estimate.caveats)
+        shown, usage = {} if in_memory else row.fields, {} if skipped else estimate.usage
+        return Entry(shown, task, has_id, content, usage, skipped)
+
+    def _completed(self, params: dict[str, Any]) -> Any:
+        params |= self.constants
+        for name in self._columns.nested:
+            params = _nested(params, name)
+        return self._with_files(self.prompt.apply(params) if self.prompt else params)
+
+    def _spec(self, options: dict[str, Any], params: dict[str, Any]) -> TaskSpec:
+        given = self._defaults | options
+        if "delay" in options:
+            given.pop("at", None)
+        try:
+            return TaskSpec(handler=self.handler, params=params, **given)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            typed = f" (it is {str(options[name])[:60]!r})" if name in options else ""
+            raise InvalidTask(describe_invalid(error) + typed) from None
+
+    def _unsent(self, options: dict[str, Any]) -> TaskSpec:
+        """Stands for the task of a skipped row that makes none."""
+        try:
+            return self._spec(options, {})
+        except InvalidTask:
+            return TaskSpec(handler=self.handler)
+
+    def _check_columns(self) -> None:
+        self._columns.check_all_found()
+        if self.legacy or "prompt" not in self._handler.params_model.model_fields:
+            return
+        for name, value in self.constants.items():
+            if columns := self._columns.named_in(_placeholders(value)):
+                raise BadInput(
+                    f"--set {name}: {{{columns[0]}}} names a column, but would be sent as it is"
+                    " written; only --prompt and a handler's `prompt` are templates"
+                )
+
+    def _surprises(self) -> Iterator[str]:
+        """Say what is sent that a user may not expect."""
+        inner = self._handler.inner
+        defaults = inner.table.defaults if isinstance(inner, TableHandler) else {}
+        for name, value in {**defaults, **self.constants}.items():
+            names = _placeholders(value)
+            if names := names if name == "prompt" else self._columns.named_in(names):
+                yield f"{{{names[0]}}} in `{name}` is sent as it is written, and is not filled in."
+        # A handler's own template drops the fields that it does not know.
+        if self._handler.params_model is ChatRequest:
+            known = *ChatRequest.model_fields, *MORE_FIELDS, *defaults
+            if unknown := ", ".join(self._columns.sent_besides(known)):
+                yield (
+                    f"Sent as fields of the request, which the model does not read: {unknown}."
+                    " --columns leaves them out, and --prompt puts them into the text."
+                )
 
     def _with_files(self, params: dict[str, Any]) -> Any:
         plain = {str}.issuperset(map(type, params.values()))
@@ -215,8 +297,8 @@ class TaskFile:
             params = self._folder.attach(params, self._file_params)
             self.has_files = self.has_files or bool(files_in(params))
         # In a template's value, the name of a file is only text.
-        if not (self.legacy or self.catalog.handlers[self.handler].prompt):
-            refuse_paths_as_text(params, self.catalog.handlers[self.handler], self._start)
+        if not (self.legacy or self._handler.prompt):
+            refuse_paths_as_text(params, self._handler, self._start)
         return params
 
     def _refuse_ambiguous_numbers(self, values: dict[str, Any]) -> None:
@@ -228,6 +310,24 @@ class TaskFile:
                     f"{name}: {text!r} is ambiguous, since {doubt} in this file;"
                     f" write {text.replace(mark, '')} or {text.replace(mark, '.')}0"
                 )
+
+
+class _Skipped:
+    """How many rows are skipped for each reason, and the first of them."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._places: dict[str, list[str]] = {}
+
+    def add(self, why: str, place: str) -> None:
+        self.counts[why] += 1
+        if self.counts[why] <= _MOST_PROBLEMS:
+            self._places.setdefault(why, []).append(place)
+
+    def notes(self) -> Iterator[str]:
+        for why, count in self.counts.items():
+            places = ", ".join(self._places[why]) + ", ..." * (count > _MOST_PROBLEMS)
+            yield f"Skipping {counted(count, 'row')} ({places}): {why}."
 
 
 class _Ids:
@@ -258,6 +358,10 @@ class _Ids:
 
     def _take(self, id: str, place: str) -> bool:
         return bool(self._run("INSERT OR IGNORE INTO ids VALUES (?, ?)", (id, place)).rowcount)
+
+
+def _placeholders(value: object) -> list[str]:
+    return [name for text in strings_in(value) for name in Prompt(text).names]
 
 
 def _nested(params: dict[str, Any], name: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import islice
@@ -12,17 +12,22 @@ from typing import Any
 from zipfile import ZipFile
 
 from openpyxl import load_workbook
-from openpyxl.utils import range_boundaries
+from openpyxl.utils import column_index_from_string
 
-from sluicegate.batch.input.rows import MAX_ROW, Hints, Row, Unusable, fold, too_large
+from sluicegate.batch.input.package import Layout, link_target, parts, usual_package
+from sluicegate.batch.input.rows import MAX_ROW, Cell, Hints, Row, Unusable, fold, too_large
 from sluicegate.batch.input.table import HEAD, Record, table_rows
 from sluicegate.model.errors import BadInput, unknown_name
 
-MAX_UNPACKED = 256 * 2**20
 MAX_ROWS = 2**20
 """Excel's own limit."""
 
-_MERGED = re.compile(rb'mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_TERM = r'"((?:[^"]|"")*)"|\$?([A-Z]{1,3})\$?(\d+)'
+_HYPERLINK = re.compile(
+    rf"=HYPERLINK\(\s*((?:{_TERM})(?:\s*&\s*(?:{_TERM}))*)\s*[,)]", re.IGNORECASE
+)
+"""One whose target is made of texts and cells."""
+_ENCRYPTED_OR_OLD = bytes.fromhex("d0cf11e0")
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 _SUM = re.compile(
     r"=(?:SUM|AVERAGE|COUNTA?|SUBTOTAL)\((?:\d+,)?(?:([A-Z]+)\d+:\1(\d+)|\w*\[[^@#\[\]]+\])\)"
@@ -35,47 +40,49 @@ def workbook_rows(file: Path, hints: Hints) -> Iterator[Row]:
     with ExitStack() as stack:
         # It warns of parts that it would drop if it saved the workbook.
         warnings.filterwarnings("ignore", module="openpyxl")
-        yield from table_rows(_guarded(_records(file, hints, stack)), hints, ragged=True)
+        yield from table_rows(_guarded(_records(file, hints, stack), file), hints, ragged=True)
 
 
-def _guarded(records: Iterator[Record]) -> Iterator[Record]:
+def _guarded(records: Iterator[Record], file: Path) -> Iterator[Record]:
     try:
         yield from records
     except BadInput:
         raise
     except Exception as error:  # openpyxl passes on whatever a damaged part makes it meet.
+        cause = f"{type(error).__name__}: {error!s:.100}"
+        with suppress(OSError), file.open("rb") as start:
+            if start.read(4) == _ENCRYPTED_OR_OLD:
+                cause = "it has a password, or is in the old format .xls"
         raise BadInput(
-            f"cannot be read as a workbook ({type(error).__name__}: {error!s:.100}); remove any"
-            " password, and save it again as .xlsx"
+            f"cannot be read as a workbook ({cause}); open it in a spreadsheet, and save it as a"
+            " plain .xlsx or as CSV"
         ) from None
 
 
 def _records(file: Path, hints: Hints, stack: ExitStack) -> Iterator[Record]:
-    archive = stack.enter_context(ZipFile(file))
-    parts = [part for part in archive.infolist() if not part.filename.startswith("xl/media/")]
-    # zipfile never reads past the size that a part states.
-    if sum(part.file_size for part in parts) > MAX_UNPACKED:
-        raise BadInput(
-            f"unpacked, the workbook is over the limit of {MAX_UNPACKED // 2**20} MiB;"
-            " save the sheet as CSV"
-        )
+    package = stack.enter_context(usual_package(file))
+    archive = stack.enter_context(ZipFile(package))
 
     def open_book(*, values: bool) -> Any:
-        book = load_workbook(file, read_only=True, data_only=values, keep_links=False)
+        book = load_workbook(package, read_only=True, data_only=values, keep_links=False)
         for sheet in stack.enter_context(closing(book)).worksheets:
             sheet.reset_dimensions()  # Some programs misstate them.
         return book
 
     sheet = _choose(open_book(values=False), hints)
-    merged = _merged_down(archive, sheet._worksheet_path)
+    layout = Layout(archive, sheet._worksheet_path)
     # A program that cannot work out its formulas asks for this, and stores 0 for each.
     unworked = any(
-        b'fullCalcOnLoad="1"' in archive.read(p) for p in parts if "workbook.xml" in p.filename
+        b'fullCalcOnLoad="1"' in archive.read(p)
+        for p in parts(archive)
+        if "workbook.xml" in p.filename
     )
     # openpyxl gives either formulas or their values, so the first formula opens the sheet again.
     values: Iterator[Any] | None = None
     values_read, after_blank = 0, False
+    # Only the first row of a merged cell stores its value.
     carried: dict[int, tuple[int, str]] = {}
+    links: list[tuple[range, int, str]] = []
     for number, row in enumerate(sheet.iter_rows(), 1):
         if number > MAX_ROWS:
             raise BadInput(f"the sheet has more than {MAX_ROWS:,} rows")
@@ -85,8 +92,17 @@ def _records(file: Path, hints: Hints, stack: ExitStack) -> Iterator[Record]:
             worked_out, values_read = next(islice(values, number - values_read - 1, None)), number
             for column in formulas:
                 cells[column] = _formula(worked_out[column], unworked)
+        if links := [link for link in links if number <= link[1]] + layout.links.get(number, []):
+            for column, text in enumerate(cells):
+                for columns, _, target in links:
+                    if text and column in columns:
+                        cells[column] = _linked(text, target)
+        for column in formulas:
+            formula = str(getattr(row[column].value, "text", row[column].value))
+            if cells[column] and "HYPERLINK(" in formula.upper():
+                cells[column] = _linked(cells[column], _target(formula, cells, number))
         if any(cells):
-            for column, last in merged.get(number, ()):
+            for column, last in layout.merged.get(number, ()):
                 carried[column] = last, cells[column] if column < len(cells) else ""
             for column, (last, text) in carried.items():
                 if number <= last:
@@ -96,8 +112,8 @@ def _records(file: Path, hints: Hints, stack: ExitStack) -> Iterator[Record]:
                 cells.pop()
             if sum(map(len, cells)) > MAX_ROW:
                 raise too_large(f"row {number}")
-            sums_up = any(_adds_its_column(row[column]) for column in formulas)
-            yield Record(f"row {number}", cells, after_blank, sums_up)
+            sums = [column for column in formulas if _adds_its_column(row[column])]
+            yield Record(f"row {number}", cells, after_blank, sums, number in layout.hidden)
         after_blank = not any(cells)
 
 
@@ -127,21 +143,29 @@ def _head(sheet: Any) -> list[str]:
     return [str(value) for row in islice(rows, HEAD) for value in row if value is not None]
 
 
-def _merged_down(archive: ZipFile, part: str) -> dict[int, list[tuple[int, int]]]:
-    """By first row, the column and last row of each cell that is merged over several rows.
+def _linked(text: str, target: str | None) -> Cell:
+    cell = _as_cell(text)
+    cell.link = target
+    return cell
 
-    Only the first of them stores the value, and openpyxl's streaming reader does not tell of them.
-    """
-    merged: dict[int, list[tuple[int, int]]] = {}
-    with archive.open(part) as xml:
-        rest = b""
-        while piece := xml.read(2**20):
-            whole, _, rest = (rest[-100:] + piece).rpartition(b">")
-            for cells in _MERGED.findall(whole):
-                left, top, _right, bottom = range_boundaries(cells.decode())
-                if left and top and bottom and bottom > top:
-                    merged.setdefault(top, []).append((left - 1, bottom))
-    return merged
+
+def _target(formula: str, cells: list[str], number: int) -> str | None:
+    """Where a formula with HYPERLINK leads, as in `Cell.link`. It may use its own row's cells."""
+    if not (found := _HYPERLINK.match(formula)):
+        return ""
+    target = ""
+    for text, letters, row in re.findall(_TERM, found[1], re.IGNORECASE):
+        if letters:
+            column = column_index_from_string(letters)
+            text = cells[column - 1] if column <= len(cells) else ""
+            if int(row) != number or isinstance(text, Unusable):
+                return ""
+            if isinstance(text, Cell) and text.value is not None:
+                if type(text.value) is not int:
+                    return ""
+                text = str(text.value)  # A formula sees a number without its format.
+        target += text if letters else text.replace('""', '"')
+    return target and link_target(target)
 
 
 def _adds_its_column(cell: Any) -> bool:
@@ -165,16 +189,31 @@ def _text(cell: Any) -> str:
         case str():
             return _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), value).strip()
         case bool():
-            return str(value).lower()
+            text = str(value).lower()
         case int() | float():
-            return _number(value, cell.number_format)
+            text = _number(value, _format(cell))
         case datetime() if value.time() == time():
-            return value.date().isoformat()
+            text = value.date().isoformat()
         case date() | time():
-            return value.isoformat()
+            text = value.isoformat()
         case timedelta():
-            return _number(value.total_seconds(), "")
-    return ""
+            text = _number(value.total_seconds(), "")
+        case _:
+            return ""
+    typed = _as_cell(text)
+    typed.value, typed.number_format = value, _format(cell)
+    return typed
+
+
+def _as_cell(text: str) -> Cell:
+    return text if isinstance(text, Cell) else Cell(text)
+
+
+def _format(cell: Any) -> str:
+    try:
+        return str(cell.number_format)
+    except IndexError:  # Some programs name a style that they have not written.
+        return Cell.number_format
 
 
 def _number(value: float, format: str) -> str:
