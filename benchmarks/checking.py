@@ -12,8 +12,7 @@ from pathlib import Path
 from benchmarks.report import Row
 from sluicegate import Config
 from sluicegate.batch.input.taskfile import TaskFile
-from sluicegate.batch.plan import Plan
-from sluicegate.batch.spending import forecast
+from sluicegate.batch.run import Options, Run
 from sluicegate.batch.spool import spooled
 from sluicegate.handlers.catalog import Catalog
 
@@ -50,7 +49,7 @@ def measure(rows: int) -> tuple[float, float, int, int]:
         started = time.process_time()
         with spooled(TaskFile(path, "ocr", catalog, print)) as spool:
             checked = time.process_time()
-            assert forecast(Plan(spool, {}), None, None, {}).within == rows
+            assert Run(catalog, "ocr", spool, None, Options()).forecast().within == rows
             planned = time.process_time()
     return (checked - started) / rows * 1000, (planned - checked) / rows * 1000, idle, _peak()
 

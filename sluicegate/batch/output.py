@@ -5,22 +5,23 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sluicegate.batch.sheets import MOST_ROWS, Table, write_csv, write_workbook
-from sluicegate.batch.spool import Spool
-from sluicegate.batch.state import Stage, State, task_key
+from sluicegate.batch.plan import Plan
+from sluicegate.batch.state import Stage, State
 from sluicegate.batch.texts import save_texts, text_of
-from sluicegate.handlers.http.templates import as_text
 from sluicegate.model.errors import BadInput, SluicegateError
+from sluicegate.model.records import Status
 
 NOT_STARTED = "NOT_STARTED"
 UNFINISHED = "UNFINISHED"
+OUTDATED = "OUTDATED"
+SKIPPED = "SKIPPED"
 
-_SHOWN_AS = {
-    None: NOT_STARTED,
+_SHOWN_AS: dict[str, str] = {
     Stage.WITHDRAWN: NOT_STARTED,
     Stage.STARTING: UNFINISHED,
     Stage.STARTED: UNFINISHED,
@@ -36,13 +37,15 @@ _COLUMNS = (
     "task_id",
     "job_id",
 )
+_MOST_DATA_COLUMNS = 200
+_NO_OUTCOME = {"job_id": None, "result": None, "error": None, "files": []}
 _FORMATS = (".xlsx", ".csv", ".tsv", ".jsonl")
 
 
 @dataclass
 class Tally:
-    statuses: Counter[str]
-    download_errors: Counter[str]
+    statuses: Counter[str] = field(default_factory=Counter)
+    download_errors: Counter[str] = field(default_factory=Counter)
     texts: int = 0
     """The rows whose text is in a file of the text folder."""
 
@@ -100,19 +103,19 @@ class Output:
         if self.path.suffix.lower() == ".xlsx" and rows > MOST_ROWS:
             raise BadInput(f"--out: a sheet holds at most {MOST_ROWS:,} rows; write .csv or .jsonl")
 
-    def write(self, rows: Spool, state: State, separator: str | None) -> Tally:
+    def write(self, plan: Plan, state: State, separator: str | None) -> Tally:
         """Replace the file, whole and at once. `separator` is the input's."""
-        tally = Tally(Counter(), Counter())
-        lines = _joined(rows, state, tally)
+        tally = Tally()
+        lines = joined(plan, state, tally)
         draft = self.path.with_name(f".{self.path.name}.part")
         try:
             match self.path.suffix.lower():
                 case ".xlsx":
-                    write_workbook(draft, _table(rows, lines), self._set_aside)
+                    write_workbook(draft, _table(plan, state, lines), self._set_aside)
                 case ".csv":
-                    write_csv(draft, _table(rows, lines), separator or ",")
+                    write_csv(draft, _table(plan, state, lines), separator or ",")
                 case ".tsv":
-                    write_csv(draft, _table(rows, lines), "\t")
+                    write_csv(draft, _table(plan, state, lines), "\t")
                 case _:
                     with draft.open(
                         "w", encoding="utf-8", errors="backslashreplace", newline=""
@@ -130,7 +133,7 @@ class Output:
             with suppress(OSError):
                 draft.unlink()  # what a failed write has left
         if self.text_dir:
-            tally.texts = save_texts(self.text_dir, rows, state)
+            tally.texts = save_texts(self.text_dir, plan, state)
         return tally
 
     def _set_aside(self, text: str) -> str:
@@ -141,42 +144,63 @@ class Output:
         return f"{self.files.name}/{name}"
 
 
-def _joined(rows: Spool, state: State, tally: Tally) -> Iterator[dict[str, Any]]:
-    tasks = state.tasks()
-    for entry in rows:
-        key = task_key(entry)
-        task = tasks.get(key)
-        stored = task.status if task else None
-        status = _SHOWN_AS.get(stored, str(stored))  # type: ignore[arg-type]
-        tally.statuses[status] += 1
-        if download_error := task and task.download_error:
-            tally.download_errors[download_error] += 1
-        outcome = state.outcome(key)
-        yield {
-            "input": entry.fields,
-            "status": status,
-            "task_id": None if status == NOT_STARTED else state.task_id(key),
-            **outcome,
-            "files": [path for path in outcome["files"] if path],
-            "download_error": download_error,
-        }
+def joined(plan: Plan, state: State, tally: Tally) -> Iterator[dict[str, Any]]:
+    """Each row with its outcome, as a line of JSON Lines has it."""
+    for entry, key, outdated in plan.shown():
+        stored = state.stored(key)
+        status = _SHOWN_AS.get(stored.status, str(stored.status)) if stored else NOT_STARTED
+        line: dict[str, Any] = {"input": entry.fields, "status": status, "task_id": None}
+        line |= _NO_OUTCOME | {"download_error": None}
+        if stored and status != NOT_STARTED:
+            line |= stored.outcome | {"task_id": stored.task_id}
+            line["download_error"] = stored.download_error
+        if status == NOT_STARTED and entry.skipped:
+            line |= {"status": SKIPPED, "error": {"code": "skipped", "message": entry.skipped}}
+        elif status != Status.SUCCEEDED and outdated and (old := state.stored(outdated)):
+            line |= {"result": old.outcome["result"], "files": old.outcome["files"], "outdated": True}
+            if status in (NOT_STARTED, UNFINISHED):
+                line |= {"status": OUTDATED, "task_id": old.task_id, "job_id": old.outcome["job_id"]}
+        line["files"] = [path for path in line["files"] if path]
+        tally.statuses[line["status"]] += 1
+        if line["download_error"]:
+            tally.download_errors[line["download_error"]] += 1
+        yield line
 
 
-def _table(rows: Spool, lines: Iterable[dict[str, Any]]) -> Table:
-    names = list(dict.fromkeys(name for entry in rows for name in entry.fields))
-    header = list(names)
-    for column in _COLUMNS:
-        while column in map(str.casefold, header):
-            column = f"output_{column}"
-        header.append(column)
-    yield header
-    for line in lines:
+class Columns:
+    """Those that outcomes add to a table. A name that the table has gets a prefix."""
+
+    def __init__(self, taken: Iterable[str], plan: Plan, state: State) -> None:
+        lists = dict.fromkeys(map(state.data_fields, plan.shown_keys()))
+        fields = dict.fromkeys(name for names in lists for name in json.loads(names))
+        self._fields = list(fields)[:_MOST_DATA_COLUMNS]
+        self._own = [*_COLUMNS, *(["outdated"] if plan.has_outdated else [])]
+        used = {name.casefold() for name in taken}
+        own = [_unused(name, used) for name in self._own]
+        self.names = [*(_unused(name, used) for name in self._fields), *own]
+
+    def values(self, line: dict[str, Any]) -> list[Any]:
         result, error = line["result"], line["error"] or {}
+        data = result.get("data") if isinstance(result, dict) else None
         outcome = line | {
             "text": text_of(result),
-            "files": "\n".join(line["files"]),
+            "files": "\n".join(line["files"]) or None,
             "error_code": error.get("code"),
             "error_message": error.get("message"),
         }
-        values = (*map(line["input"].get, names), *map(outcome.get, _COLUMNS))
-        yield ["" if value is None else as_text(value) for value in values]
+        fields = map((data if isinstance(data, dict) else {}).get, self._fields)
+        return [*fields, *map(outcome.get, self._own)]
+
+
+def _unused(name: str, used: set[str]) -> str:
+    while name.casefold() in used:
+        name = f"output_{name}"
+    used.add(name.casefold())
+    return name
+
+
+def _table(plan: Plan, state: State, lines: Iterable[dict[str, Any]]) -> Table:
+    added = Columns(plan.fields, plan, state)
+    yield [*plan.fields, *added.names]
+    for line in lines:
+        yield [*map(line["input"].get, plan.fields), *added.values(line)]

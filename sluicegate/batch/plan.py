@@ -1,19 +1,61 @@
-"""What each row of the file needs, given what the batch has done so far."""
+"""What each row of the file needs, given what the batch has done so far.
 
-from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+There may be millions of rows, so the plan is a temporary SQLite database.
+"""
+
+import json
+import re
+import sqlite3
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from enum import StrEnum
-from itertools import islice
+from hashlib import blake2b
+from typing import Any, NamedTuple
 
-from sluicegate.batch.input.taskfile import Entry
+from sluicegate.batch.input.taskfile import Entry, digest
 from sluicegate.batch.spool import Spool
-from sluicegate.batch.state import Known, Stage, task_key
+from sluicegate.batch.state import Names, State, read_usage, write_usage
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage
 
-Lane = tuple[str | None, str | None]
-"""A tenant and an account."""
+_NOT_PLAIN = re.compile(r"[^A-Za-z0-9]+")
+_TABLES = """
+PRAGMA cache_size = -32000;
+PRAGMA journal_mode = OFF;
+CREATE TABLE rows (
+    place INTEGER PRIMARY KEY, key, row_id, content, source, base, lane, estimate, need,
+    replaces, outdated, chosen
+);
+CREATE TABLE known (
+    age INTEGER PRIMARY KEY, key UNIQUE, row_id, content, source, replaces, status, bundled
+);
+CREATE TABLE lanes (id INTEGER PRIMARY KEY, delay, priority, owner);
+"""
+_NEEDS = """
+UPDATE rows SET need = CASE
+    WHEN status IN ('STARTING', 'STARTED') THEN 'unfinished'
+    WHEN need = 'new' AND status IN (SELECT value FROM json_each(:retry)) THEN 'retry'
+    ELSE 'done' END
+FROM known WHERE known.key = rows.key AND status != 'WITHDRAWN' AND need != 'duplicate'
+"""
+_GONE = """
+CREATE TABLE gone AS SELECT *, substr(key, 1, instr(key || '~', '~') - 1) AS base FROM known
+WHERE status != 'WITHDRAWN' AND key NOT IN (SELECT key FROM rows)
+"""
+"""The rows that were started, and that the file no longer has as they were."""
+_EARLIER = """(
+    SELECT key FROM gone WHERE age IN (
+        SELECT age FROM gone WHERE row_id = rows.row_id
+        UNION SELECT age FROM gone WHERE base = rows.base
+        UNION SELECT age FROM gone WHERE source = rows.source
+    ) AND {} ORDER BY age DESC
+)"""
+"""The latest of those that are the same row: by id, by parameters, or as written."""
+_STEP = "place, key, row_id, content, source, replaces, need, lane, estimate"
+_TO_START = "need IN ('new', 'changed', 'retry', 'unfinished')"
 
 
 class Need(StrEnum):
@@ -22,19 +64,54 @@ class Need(StrEnum):
     NEW = "new"
     CHANGED = "changed"
     RETRY = "retry"
+    DUPLICATE = "duplicate"
+    """Another row's answer serves for it."""
+    SKIPPED = "skipped"
 
 
-@dataclass(slots=True)
-class Step:
-    index: int
-    key: str
+class Lane(NamedTuple):
+    """The options that the rows of one bundle share. The least goes first."""
+
+    delay: float
+    rank: int
+    """The priority, negated."""
+    tenant: str
+    account: str
+    timeout: float
+
+    @property
+    def owner(self) -> tuple[str, str]:
+        return self.tenant, self.account
+
+
+class Step(NamedTuple):
+    place: int
+    """In the file, from 0."""
+    names: Names
     need: Need
-    rank: tuple[float, int]
-    """Earlier due first, then the larger priority."""
     lane: Lane
     estimate: Usage
-    replaces: str | None = None
-    """The task that a changed row had before."""
+
+    @property
+    def key(self) -> str:
+        return self.names.key
+
+
+class Shown(NamedTuple):
+    """A row, and the keys of the outcomes that the output may show for it."""
+
+    entry: Entry
+    key: str
+    outdated: str | None
+    """The last that succeeded before the row changed."""
+
+
+class Choice(NamedTuple):
+    """Which of the rows that have yet to be paid for a run takes."""
+
+    limit: int | None = None
+    sample: bool = False
+    """Take them from all over the file, and not from its top."""
 
 
 def retried(*, may_pay_twice: bool) -> tuple[Status, ...]:
@@ -42,72 +119,238 @@ def retried(*, may_pay_twice: bool) -> tuple[Status, ...]:
     return (Status.FAILED, Status.SUBMIT_UNKNOWN) if may_pay_twice else (Status.FAILED,)
 
 
+def shape_of(catalog: Catalog, handler: str) -> str:
+    """A digest of all that the user's file adds to a row's request.
+
+    A preset's own values are left out, since they may change from one release to the next.
+    """
+    table, overlay = catalog.config.handlers.get(handler, {}), catalog.handler(handler).overlay
+    call = table.get("call") or table.get("submit") or {}
+    own = table.get("defaults") or None, table.get("prompt"), call.get("body"), call.get("query")
+    return digest(own, overlay and overlay.table.get("output"))[:8]
+
+
+def task_key(entry: Entry, row_id: str | None) -> str:
+    """Name a row's task within its batch. A row that has changed gets another task."""
+    if row_id is None:
+        return str(entry.task["id"])
+    return f"{_NOT_PLAIN.sub('_', row_id)[:40]}-{digest(row_id, entry.content)[:16]}"
+
+
 class Plan:
-    """It keeps something for each task, but reads the rows again, since there may be millions."""
-
     def __init__(
-        self, rows: Spool, tasks: Mapping[str, Known], retry: Collection[Status] = ()
+        self,
+        rows: Spool,
+        state: State | None,
+        shape: str,
+        retry: Collection[Status] = (),
+        *,
+        dedupe: bool = False,
     ) -> None:
-        self._rows = rows
-        self._tasks = tasks
-        self._retry = retry
-        self._replaces: dict[int, str] = {}
-        self.rows = len(rows)
-        self.estimates: dict[str, Usage] = {}
-        """Of the rows that have a task, by key."""
-        self.removed = self._match_changed_rows() if tasks else 0
+        self.spool, self.shape = rows, shape
+        self.dedupes = dedupe or bool(state and state.dedupes)
+        self.removed = 0
         """Rows that were started, and that have left the file with none in their place."""
-        needs = Counter(step.need for step in self.steps()) if tasks else {Need.NEW: self.rows}
-        self.counts = {need: needs.get(need, 0) for need in Need}
+        # Keys name the shape only once it differs from that of the batch's first run.
+        self._suffix = "" if (state and state.first_shape) in (None, shape) else f"~{shape}"
+        self.units = next((set(entry.estimate) for entry in rows if entry.estimate), set())
+        """Those of the rows' estimates."""
+        self.fields: dict[str, object] = {}
+        """Its keys are the names of the rows' fields."""
+        self._lanes: dict[Lane, int] = {}
+        self._db = db = sqlite3.connect("")
+        db.executescript(_TABLES)
+        db.executemany(
+            "INSERT INTO rows VALUES (?,?,?,?,?,?,?,?,?, NULL, NULL, NULL)",
+            map(self._row, range(len(rows)), rows),
+        )
+        db.execute("CREATE INDEX by_key ON rows (key)")
+        self.lanes = list(self._lanes)
+        db.executemany(
+            "INSERT INTO lanes VALUES (?,?,?,?)",
+            ((n, lane.delay, -lane.rank, repr(lane.owner)) for n, lane in enumerate(self.lanes)),
+        )
+        db.executemany("INSERT INTO known VALUES (NULL, ?,?,?,?,?,?,?)", state.known() if state else ())
+        if state:
+            self._adopt_renamed_rows()
+        if self.dedupes:
+            self._share_answers()
+        if state:
+            db.execute(_NEEDS, {"retry": json.dumps(list(retry))})
+            self._match_changed_rows()
+        counts = dict(db.execute("SELECT need, count(*) FROM rows GROUP BY need"))
+        self.counts = {need: counts.get(need, 0) for need in Need}
 
-    def steps(self) -> Iterator[Step]:
+    def close(self) -> None:
+        self._db.close()
+
+    @property
+    def repeats(self) -> int:
+        """How many of the rows to pay for are equal to another, whose answer could serve."""
+        unpaid = "need IN ('new', 'changed')"
+        query = f"""
+            SELECT coalesce(sum(rows - (rows = every)), 0) FROM (
+                SELECT sum({unpaid}) AS rows, count(*) AS every FROM rows
+                WHERE need != 'skipped' GROUP BY content HAVING rows
+            )"""
+        return int(self._db.execute(query).fetchone()[0])
+
+    @property
+    def has_outdated(self) -> bool:
+        query = "SELECT 1 FROM rows WHERE outdated IS NOT NULL"
+        return bool(self._db.execute(query).fetchone())
+
+    def choose(self, choice: Choice, also: Iterable[str] = (), without: Iterable[str] = ()) -> int:
+        """Mark the rows that the run may pay for, and count them.
+
+        Until told otherwise, it takes every unfinished row to be still waiting.
+        """
+        db = self._db
+        db.execute("DROP INDEX IF EXISTS by_lane")
+        db.execute("UPDATE rows SET chosen = NULL WHERE chosen")
+        for keys, need in ((without, Need.DONE), (also, Need.RETRY)):
+            db.executemany(
+                "UPDATE rows SET need = ? WHERE key = ? AND need NOT IN ('duplicate', 'skipped')",
+                ((need, key) for key in keys),
+            )
+        order = "content" if choice.sample else "place"  # A digest is as good as chance.
+        chosen = f"SELECT place FROM rows WHERE {_TO_START} ORDER BY {order} LIMIT ?"
+        limit = -1 if choice.limit is None else choice.limit
+        count = db.execute(f"UPDATE rows SET chosen = 1 WHERE place IN ({chosen})", [limit]).rowcount
+        db.execute("CREATE INDEX by_lane ON rows (lane, place) WHERE chosen")
+        return count
+
+    def lanes_chosen(self) -> list[Lane]:
+        chosen = self._db.execute("SELECT DISTINCT lane FROM rows WHERE chosen")
+        return [self.lanes[lane] for (lane,) in chosen]
+
+    def chosen(self, need: Need | None = None, *, in_turn: bool = False) -> Iterator[Step]:
+        """In the file's order, or else in that of admission: by delay, priority and turns."""
+        turn = "row_number() OVER (PARTITION BY delay, priority, owner ORDER BY place)"
+        order = f"delay, priority DESC, {turn}, place" if in_turn else "place"
+        where = "chosen AND need = coalesce(?, need)"
+        return self._steps(f"NOT INDEXED CROSS JOIN lanes ON id = lane WHERE {where} ORDER BY {order}", need)
+
+    def chosen_in(self, lane: Lane, after: int, most: int) -> list[Step]:
+        where = "WHERE chosen AND lane = ? AND place > ? ORDER BY place LIMIT ?"
+        return list(self._steps(where, self._lanes[lane], after, most))
+
+    def step(self, key: str) -> Step | None:
+        """None if the file no longer has the row."""
+        return next(self._steps("WHERE key = ? AND need != 'duplicate'", key), None)
+
+    def unfinished(self) -> list[str]:
+        return [key for (key,) in self._db.execute("SELECT key FROM rows WHERE need = 'unfinished'")]
+
+    def bundled_with(self, status: Status) -> list[str]:
+        """The rows of the file that a bundle had left with this status when the plan was made."""
+        query = "SELECT key FROM known WHERE bundled AND status = ? AND key IN (SELECT key FROM rows)"
+        return [key for (key,) in self._db.execute(query, [status])]
+
+    def count_known(self, status: Status) -> int:
+        query = "SELECT count(*) FROM known WHERE status = ? AND key IN (SELECT key FROM rows)"
+        return int(self._db.execute(query, [status]).fetchone()[0])
+
+    def shown(self) -> Iterator[Shown]:
         """One for each row, in the file's order."""
-        for index, entry in enumerate(self._rows):
-            key, task, replaces = task_key(entry), entry.task, self._replaces.get(index)
-            need = Need.CHANGED if replaces else self._need(key)
-            rank, lane = (task["delay"] or 0, -task["priority"]), (task["tenant"], task["account"])
-            yield Step(index, key, need, rank, lane, entry.estimate, replaces)
+        keys = self._db.execute("SELECT key, outdated FROM rows ORDER BY place")
+        return (Shown(entry, *each) for entry, each in zip(self.spool, keys, strict=True))
 
-    def to_start(self, limit: int | None) -> Iterator[Step]:
-        """The rows that may cost money, taking every unfinished one to be still waiting."""
-        return islice((step for step in self.steps() if step.need is not Need.DONE), limit)
+    def shown_keys(self) -> Iterator[str]:
+        query = "SELECT key, outdated FROM rows ORDER BY place"
+        return (key for keys in self._db.execute(query) for key in keys if key)
 
-    def _match_changed_rows(self) -> int:
-        """Give each changed row its earlier task, and return how many tasks are left over."""
-        tasks = self._tasks
-        started = {key: task for key, task in tasks.items() if task.status is not Stage.WITHDRAWN}
-        last_of_row = {task.row_id: key for key, task in started.items() if task.row_id}
-        ids = set()
-        for entry in self._rows:
-            if (key := task_key(entry)) in tasks:
-                self.estimates[key] = entry.estimate
-            if _row_id(entry) in last_of_row:
-                ids.add(_row_id(entry))
-        accounted = self.estimates.keys() | {task.replaces for task in tasks.values()}
-        gone = [key for key in started if key not in accounted]
-        unnamed = deque(key for key in gone if started[key].row_id is None)
-        named = deque(key for key in gone if started[key].row_id and started[key].row_id not in ids)
-        for index, entry in enumerate(self._rows):
-            if self._need(task_key(entry)) is not Need.NEW:
-                continue
+    def _steps(self, rest: str, *values: object) -> Iterator[Step]:
+        for place, *names, need, lane, estimate in self._db.execute(
+            f"SELECT {_STEP} FROM rows {rest}", values
+        ):
+            yield Step(place, Names(*names), Need(need), self.lanes[lane], read_usage(estimate))
+
+    def _row(self, place: int, entry: Entry) -> tuple[Any, ...]:
+        self.fields |= entry.fields
+        task = entry.task
+        row_id = task["id"] if entry.has_id else None
+        base, source = task_key(entry, row_id), None
+        if entry.fields and row_id is None:
+            written = repr(entry.fields).encode(errors="replace")
+            source = blake2b(written, digest_size=9).hexdigest()
+        owner = task["tenant"] or "", task["account"] or ""
+        lane = Lane(task["delay"] or 0, -task["priority"], *owner, task["timeout"] or 0)
+        names = base + self._suffix, row_id, entry.content + self._suffix, source, base
+        need = "skipped" if entry.skipped else "new"
+        number = self._lanes.setdefault(lane, len(self._lanes))
+        return place, *names, number, write_usage(entry.estimate), need
+
+    def _adopt_renamed_rows(self) -> None:
+        """A row whose id alone has changed keeps its task, as when a spreadsheet makes 007 into 7."""
+        db = self._db
+        left = "row_id NOT IN (SELECT row_id FROM {} WHERE row_id IS NOT NULL)"
+        old_ids: dict[object, deque[str]] = {}
+        query = f"SELECT row_id, content FROM known WHERE status != 'WITHDRAWN' AND {left}"
+        for row_id, content in db.execute(query.format("rows")):
+            if (name := content or _as_number(row_id)) is not None:
+                old_ids.setdefault(name, deque()).append(row_id)
+        new = db.execute(f"SELECT place, row_id, content FROM rows WHERE {left}".format("known"))
+        for place, row_id, content in new.fetchall() if old_ids else ():
+            if ids := old_ids.get(content) or old_ids.get(_as_number(row_id)):
+                old = ids.popleft()
+                base = task_key(self.spool[place], old)
+                db.execute(
+                    "UPDATE rows SET row_id = ?, base = ?, key = ? WHERE place = ?",
+                    (old, base, base + self._suffix, place),
+                )
+
+    def _share_answers(self) -> None:
+        """Give equal rows one key: that of one which has been started, or else of the first."""
+        self._db.executescript("""
+            CREATE TABLE firsts (content PRIMARY KEY, key, base) WITHOUT ROWID;
+            INSERT OR IGNORE INTO firsts SELECT rows.content, key, base
+                FROM rows LEFT JOIN known USING (key) WHERE need != 'skipped'
+                ORDER BY status IS NOT 'SUCCEEDED', coalesce(status, 'WITHDRAWN') = 'WITHDRAWN', place;
+            UPDATE rows SET key = firsts.key, base = firsts.base, need = 'duplicate' FROM firsts
+                WHERE firsts.content = rows.content AND firsts.key != rows.key AND need = 'new'
+                AND rows.key NOT IN (SELECT key FROM known WHERE status != 'WITHDRAWN');
+        """)
+
+    def _match_changed_rows(self) -> None:
+        """Give each changed row its earlier task, and count the tasks that are left over."""
+        db = self._db
+        db.execute(_GONE)
+        if not db.execute("SELECT 1 FROM gone").fetchone():
+            return
+        for name in ("age", "row_id", "base", "source"):
+            db.execute(f"CREATE INDEX gone_by_{name} ON gone ({name})")
+        outdated = _EARLIER.format("status = 'SUCCEEDED'")
+        succeeded = "SELECT key FROM known WHERE status = 'SUCCEEDED'"
+        lacking = f"need != 'skipped' AND key NOT IN ({succeeded})"
+        db.execute(f"UPDATE rows SET outdated = {outdated} WHERE {lacking}")
+        db.execute(f"UPDATE rows SET replaces = {_EARLIER.format('true')} WHERE need = 'new'")
+        left_over = db.execute("""
+            SELECT key, row_id IS NULL FROM gone
+            WHERE key NOT IN (SELECT replaces FROM known WHERE replaces IS NOT NULL)
+            AND key NOT IN (SELECT replaces FROM rows WHERE replaces IS NOT NULL)
+            AND base NOT IN (SELECT base FROM rows)
+            AND coalesce(row_id, '') NOT IN (SELECT row_id FROM rows WHERE row_id IS NOT NULL)
+            ORDER BY age
+        """)
+        gone: dict[bool, deque[str]] = {True: deque(), False: deque()}
+        for key, is_unnamed in left_over:
+            gone[is_unnamed].append(key)
+        unnamed, named = gone[True], gone[False]
+        new = db.execute("SELECT place, row_id FROM rows WHERE need = 'new' AND replaces IS NULL")
+        for place, row_id in new.fetchall() if unnamed or named else ():
             # Without an id, an edited row cannot be told from one removed and one added. Calling
             # it changed errs on the side of asking.
-            row_id = _row_id(entry)
-            candidates = unnamed if row_id or unnamed else named
-            if row_id in last_of_row:
-                self._replaces[index] = last_of_row[row_id]
-            elif candidates:
-                self._replaces[index] = candidates.popleft()
-        return len(unnamed) + len(named)
-
-    def _need(self, key: str) -> Need:
-        task = self._tasks.get(key)
-        if task is None or task.status is Stage.WITHDRAWN:
-            return Need.NEW
-        if task.status in (Stage.STARTING, Stage.STARTED):
-            return Need.UNFINISHED
-        return Need.RETRY if task.status in self._retry else Need.DONE
+            if candidates := unnamed if row_id or unnamed else named:
+                values = candidates.popleft(), place
+                db.execute("UPDATE rows SET replaces = ? WHERE place = ?", values)
+        db.execute("UPDATE rows SET need = 'changed' WHERE replaces IS NOT NULL")
+        self.removed = len(unnamed) + len(named)
 
 
-def _row_id(entry: Entry) -> str | None:
-    return entry.task["id"] if entry.has_id else None
+def _as_number(id: str) -> Decimal | None:
+    """An earlier format kept no digest of a row's content, so there only equal numbers match."""
+    with suppress(InvalidOperation):
+        if (number := Decimal(id)).is_finite():
+            return number
+    return None

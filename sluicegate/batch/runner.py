@@ -1,4 +1,4 @@
-"""Taking the rows of a batch from its plan to their outcomes.
+"""Taking the rows that have tasks of their own from a batch's plan to their outcomes.
 
 Only a window of rows are tasks at any time, which bounds the long polls. Those that an
 interruption leaves waiting are held on the server until a later run wants them.
@@ -6,19 +6,18 @@ interruption leaves waiting are held on the server until a later run wants them.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.feed import feed
-from sluicegate.batch.plan import Need, Plan, Step, retried
+from sluicegate.batch.plan import Plan, Step, retried
 from sluicegate.batch.server import Server
 from sluicegate.batch.spending import Spending
-from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import TASK_ID, Stage, State
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.pressure import BackPressure
+from sluicegate.client.starting import start
 from sluicegate.model.errors import BadInput, MayPayTwice, TaskNotFound
 from sluicegate.model.files import files_in
 from sluicegate.model.logs import log
@@ -29,7 +28,8 @@ from sluicegate.store.tasks import describe_task, step_ended
 
 T = TypeVar("T")
 
-WINDOW = 500
+TASKS_WINDOW = 500
+MOST_TASKS = 1000
 
 _CALLS_AT_ONCE = 4
 _UNSENT = (Status.PENDING_SUBMIT, Status.SUBMITTING)
@@ -45,61 +45,53 @@ _UNSETTLED = (
 
 
 class Runner:
-    """Call `catch_up`, then `run` while a worker serves, then `hold`."""
+    """Call `catch_up` and `take`, then `run` while a worker serves, then `hold`."""
 
     def __init__(
-        self,
-        server: Server,
-        state: State,
-        rows: Spool,
-        spending: Spending,
-        downloads: Downloads | None,
-        *,
-        may_pay_twice: bool,
+        self, server: Server, state: State, plan: Plan, spending: Spending, *, may_pay_twice: bool
     ) -> None:
         self._may_pay_twice = may_pay_twice
-        state.bind(server.identity)
         self._server = server
         self._client = server.client
         self._state = state
-        self._rows = rows
+        self._plan = plan
         self._spending = spending
-        self._downloads = downloads
         self._open: dict[str, Status] = {}
         """The tasks that may be at work, oldest first, with the status that they were seen in."""
-        self._tasks = state.tasks()
-        self._paid: list[Step] = []
+        self.tasks = state.tasks()
+        self._paid: list[str] = []
         self._unpaid: list[Step] = []
 
-    async def catch_up(self, plan: Plan, limit: int | None) -> int:
-        """Learn what became of started rows, and hold back those that this run may not pay for.
-
-        Return the number of rows that `run` will end.
-        """
-        unsettled = [key for key, task in self._tasks.items() if task.status in _UNSETTLED]
+    async def catch_up(self) -> tuple[list[str], list[str]]:
+        """Learn what became of started rows. Return those that still wait, and those that do not."""
+        unsettled = [key for key, task in self.tasks.items() if task.status in _UNSETTLED]
         await _each(unsettled, self._look_up)
         if self._spending.maximum:
             # Each must get its turn under the maximum, and a worker may have sent it just now.
-            unsent = [key for key, status in self._open.items() if status in _UNSENT]
+            unsent = self._unsent()
             await _each(unsent, self._hold)
             await _each(unsent, self._look_up_held)
-        waiting = {key for key, status in self._open.items() if status in _UNSENT}
-        self._tasks = tasks = self._state.tasks()
+        self.tasks = self._state.tasks()
+        started = {*self._open, *(key for key in self._plan.unfinished() if key in self.tasks)}
+        return self._unsent(), list(started.difference(self._unsent()))
 
-        paid, unpaid = self._paid, self._unpaid
-        for step in plan.steps():
-            if step.key in self._open:
-                (unpaid if step.key in waiting else paid).append(step)
-            elif step.key not in tasks or step.need in (Need.NEW, Need.CHANGED, Need.RETRY):
-                unpaid.append(step)
-            elif self._lacks_files(step.key):
-                paid.append(step)
-            if limit is not None:
-                del unpaid[limit:]
+    async def take(self, only: Container[str] | None, lacking_files: list[str]) -> int:
+        """Take the chosen rows, or `only` some of them, and hold back the others that wait.
 
-        await _each(waiting - {step.key for step in unpaid}, self._hold)
-        await _each(waiting - plan.estimates.keys(), self._withdraw)
-        return len(paid) + len(unpaid)
+        Return how many more rows, paid for already, `run` will end.
+        """
+        plan, waiting = self._plan, set(self._unsent())
+        chosen = plan.chosen(in_turn=True) if only is None or only else ()
+        self._unpaid = [step for step in chosen if only is None or step.key in only]
+        paid = (key for key in (*self._open, *lacking_files) if key not in waiting)
+        self._paid = [key for key in paid if plan.step(key)]
+        await _each(waiting - {step.key for step in self._unpaid}, self._hold)
+        await _each([key for key in waiting if not plan.step(key)], self._withdraw)
+        return len(self._paid)
+
+    def take_over(self, steps: list[Step]) -> None:
+        """Have the next `run` make tasks of these rows alone."""
+        self._paid, self._unpaid = [], steps
 
     async def hold_other_batches(self) -> int:
         """Keep a worker from paying for what other batches left waiting when they were killed.
@@ -113,29 +105,35 @@ class Runner:
         await _each(others, self._pause)
         return len(ids) - len(of_batches)
 
-    async def run(self, window: int, ended: Callable[[], None]) -> None:
+    async def run(
+        self,
+        window: int,
+        ended: Callable[[Status], None],
+        download: Callable[[str], Awaitable[None]],
+    ) -> None:
         began = time.monotonic()
         room, pressure = asyncio.Semaphore(window), BackPressure(self._client.deployment)
 
-        async def finish(step: Step) -> None:
-            if self._lacks_files(step.key) or await self._wait(step.key) is Status.SUCCEEDED:
-                await self._download(step)
+        async def finish(key: str) -> None:
+            status = await self._wait(key) if key in self._open else Status.SUCCEEDED
+            if status is Status.SUCCEEDED:
+                await download(key)
             room.release()
-            ended()
+            ended(status)
 
-        async with _group() as group:
-            for step in self._paid:
+        async with task_group() as group:
+            for key in self._paid:
                 await room.acquire()
-                if step.key in self._open:
-                    self._spending.expect(step.key)
-                group.create_task(finish(step))
+                if key in self._open:
+                    self._spending.expect(key)
+                group.create_task(finish(key))
             async for step in feed(self._unpaid, self._waiting):
                 await room.acquire()
                 counted = self._open.get(step.key) is Status.SUBMITTING
                 if not await self._spending.reserve(step, counted=counted):
                     break
                 await self._start(step, began)
-                group.create_task(finish(step))
+                group.create_task(finish(step.key))
                 await pressure.after(self._state.task_id(step.key))
 
     async def hold(self) -> None:
@@ -145,6 +143,13 @@ class Runner:
     def oldest_open(self) -> str | None:
         """The id of the task that has been at work for longest."""
         return next(map(self._state.task_id, self._open), None)
+
+    def next_in_line(self) -> str | None:
+        """The id of the latest task, which is the likeliest to be still waiting."""
+        return next(map(self._state.task_id, reversed(self._open)), None)
+
+    def _unsent(self) -> list[str]:
+        return [key for key, status in self._open.items() if status in _UNSENT]
 
     async def _look_up(self, key: str) -> None:
         if (record := await self._get(key)) is None:
@@ -168,7 +173,7 @@ class Runner:
         self._state.end(key, record)
 
     def _missing(self, key: str) -> None:
-        task = self._tasks[key]
+        task = self.tasks[key]
         # Temporal cannot yet have forgotten a task this young, so it was never created.
         young = 0 <= time.time() - task.intended_at < self._server.retention
         if task.status is Stage.STARTING and young:
@@ -203,25 +208,17 @@ class Runner:
         tasks = self._client.list(status=Status.PENDING_SUBMIT, id_prefix=prefix)
         return {task.id.removeprefix(prefix) async for task in tasks}
 
-    async def _wait(self, key: str) -> Status | None:
+    async def _wait(self, key: str) -> Status:
         try:
             record = await self._client.task(self._state.task_id(key)).wait()
         except TaskNotFound:
             self._state.mark(key, Stage.UNKNOWN)
             self._spending.settle(key, None)
             del self._open[key]
-            return None
+            return Status.SUBMIT_UNKNOWN
         self._end(key, record)
         del self._open[key]
         return record.status
-
-    async def _download(self, step: Step) -> None:
-        if self._downloads:
-            task_id, outcome = self._state.task_id(step.key), self._state.outcome(step.key)
-            ran_with = self._state.ran_with(step.key) | {"provider": None}  # that of the handler
-            spec = self._rows[step.index].spec.model_copy(update=ran_with)
-            paths, error = await self._downloads.save(step.key, task_id, spec, outcome)
-            self._state.set_files(step.key, paths, error)
 
     async def _start(self, step: Step, began: float) -> None:
         key, id = step.key, self._state.task_id(step.key)
@@ -229,19 +226,20 @@ class Runner:
             await self._client.task(id).resume()
             return
         self._open[key] = Status.PENDING_SUBMIT
-        entry = self._rows[step.index]
-        if key in self._tasks and (record := await self._get(key)):
+        entry = self._plan.spool[step.place]
+        if key in self.tasks and (record := await self._get(key)):
             moved = files_in(record.params) != files_in(entry.task["params"])
             if not (moved and await self._erase_if_unsent(record)):  # A retry keeps the old path.
                 await self._restart(key, record)
                 return
         self._spending.set_aside(step)
-        options: dict[str, Any] = entry.task | {"id": id}
-        if delay := entry.task["delay"]:
+        spec = entry.spec
+        spec.id, spec.overlay = id, self._client.catalog.handler(spec.handler).overlay
+        if spec.delay:
             # A delay counts from the start of the run, however late the window reaches its row.
-            options["delay"] = max(0, delay - (time.monotonic() - began))
-        self._state.intend(key, entry.task["id"] if entry.has_id else None, step.replaces)
-        await self._client.submit(options.pop("handler"), options.pop("params"), **options)
+            spec.delay = max(0, spec.delay - (time.monotonic() - began))
+        self._state.intend(step.names)
+        await start(self._client.deployment, spec)
         self._state.mark(key, Stage.STARTED)
 
     async def _erase_if_unsent(self, record: Record) -> bool:
@@ -263,7 +261,7 @@ class Runner:
     async def _restart(self, key: str, record: Record) -> None:
         """Run a failed or withdrawn task again, unless somebody already has."""
         again = retried(may_pay_twice=self._may_pay_twice)
-        if self._tasks[key].status is Stage.WITHDRAWN:
+        if self.tasks[key].status is Stage.WITHDRAWN:
             # The run that withdrew it may have died before the task had ended.
             await self._client.cancel(record.id)
             record, again = await self._client.task(record.id).wait(), (Status.CANCELED,)
@@ -273,10 +271,6 @@ class Runner:
                 await self._client.retry(record.id, may_pay_twice=self._may_pay_twice)
             except MayPayTwice as error:
                 log.warning("left alone: %s", error)
-
-    def _lacks_files(self, key: str) -> bool:
-        task = self._tasks.get(key)
-        return bool(self._downloads and task and task.lacks_files)
 
     async def _get(self, key: str) -> Record | None:
         try:
@@ -293,13 +287,13 @@ async def _each(items: Iterable[T], action: Callable[[T], Awaitable[object]]) ->
         for item in remaining:
             await action(item)
 
-    async with _group() as group:
+    async with task_group() as group:
         for _ in range(_CALLS_AT_ONCE):
             group.create_task(work())
 
 
 @asynccontextmanager
-async def _group() -> AsyncIterator[asyncio.TaskGroup]:
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
     """A task group that raises its first error as it is."""
     try:
         async with asyncio.TaskGroup() as group:

@@ -2,15 +2,11 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 
-from sluicegate.batch.feed import in_turn
-from sluicegate.batch.plan import Need, Plan, Step
+from sluicegate.batch.plan import Plan, Step
 from sluicegate.batch.state import Stage, State
-from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.records import Record
 from sluicegate.model.usage import ZERO, Usage, total
 
@@ -18,69 +14,51 @@ _FORGOTTEN = " forgotten "
 """Marks what a row's earlier task used. No task's key has a space."""
 
 
-@dataclass
-class Forecast:
-    """What a run would do if every row used just its estimate."""
-
-    used: Usage
-    """By earlier runs, without the rows that they left unfinished."""
-    needs: Counter[Need]
-    """Counts the rows that the run may pay for."""
-    usage: Usage
-    within: int
-    """How many of them fit the maximum."""
-
-
-def forecast(plan: Plan, limit: int | None, state: State | None, maximum: Usage) -> Forecast:
-    """Raises `BadInput` if a row has no estimate in a unit of the maximum."""
-    charges = _charges(plan, state) if state else {}
-    if charges:
-        for step in plan.to_start(limit):
-            if step.need is Need.UNFINISHED:
-                charges.pop(step.key, None)
-    used, steps = total(charges.values()), plan.to_start(limit)
-    needs: Counter[Need] = Counter()
-    usage: Usage = {}
-    within = 0
-    for step in in_turn(steps) if maximum else steps:
-        needs[step.need] += 1
-        own = step.estimate
-        if missing := maximum.keys() - own.keys():
-            raise BadInput(
-                f"--max-usage: row {step.index + 1} has no estimate in that unit "
-                f"({unknown_name('unit', min(missing), own)}); give the handler `usage` or `prices`"
-            )
-        usage = total([usage, own])
-        within += not maximum or _fits([used, usage], maximum)
-    return Forecast(used, needs, usage, within)
-
-
 class Spending:
-    """Counts a task's estimate from its start, and what its record says from its end."""
+    """Counts an estimate from a row's start, and what the provider has reported from its end."""
 
     def __init__(self, plan: Plan, state: State, maximum: Usage) -> None:
         self.maximum = maximum
         self.stopped_at: Usage | None = None
         """The estimate of the row that did not fit."""
+        self._plan = plan
         self._state = state
-        self._estimates = dict(plan.estimates)
-        self._charges = _charges(plan, state)
-        self.used = total(self._charges.values())
+        self.charges = _charges(plan, state)
+        """By the key of each task of a row's own, and by the id of each open bundle."""
+        self.bundled = total(_bundled_charges(plan, state))
+        """Of the bundles that have ended."""
+        self.used = total([self.bundled, *self.charges.values()])
         self._open: set[str] = set()
-        """The tasks that are counted by their estimates, and whose end this run will see."""
+        """Those that are counted by their estimates, and whose end this run will see."""
         self._ended = asyncio.Event()
 
     @property
     def settled(self) -> bool:
         return not self._open
 
+    @property
+    def spent(self) -> Usage:
+        """Without the estimates of what is under way."""
+        open = total(self.charges.get(key, {}) for key in self._open)
+        return {unit: amount - open.get(unit, ZERO) for unit, amount in self.used.items()}
+
     def expect(self, key: str) -> None:
         """Note a task that an earlier run has sent and counted, and that this run now follows."""
         self._open.add(key)
 
+    def fitting(self, estimates: Sequence[Usage]) -> int:
+        """How many of these fit the maximum now, from the first on."""
+        used = self.used
+        for count, estimate in enumerate(estimates if self.maximum else ()):
+            if not fits(used := total([used, estimate]), self.maximum):
+                return count
+        return len(estimates)
+
+    # Rows that have tasks of their own.
+
     def count_sent(self, key: str) -> None:
         """Count a task that a worker has sent since it was seen waiting, and so counted as free."""
-        charged, own = self._charges.get(key, {}), self._estimates.get(key, {})
+        charged, own = self.charges.get(key, {}), _estimate(self._plan, key)
         self._charge(key, charged | {u: max(own[u], charged.get(u, ZERO)) for u in own})
 
     async def reserve(self, step: Step, *, counted: bool) -> bool:
@@ -89,21 +67,20 @@ class Spending:
         One whose submit is under way is `counted` already, but may yet come back unsent.
         """
         more = {} if counted else step.estimate
-        while not _fits([self.used, more], self.maximum):
+        while not self.fitting([more]):
             if not self._open:
                 self.stopped_at = step.estimate
                 return False
             self._ended.clear()
             await self._ended.wait()
         self._open.add(step.key)
-        self._estimates[step.key] = step.estimate
-        self._charge(step.key, total([self._charges.get(step.key, {}), more]))
+        self._charge(step.key, total([self.charges.get(step.key, {}), more]))
         return True
 
     def settle(self, key: str, record: Record | None) -> None:
         """Count what a task's jobs have used so far. Without a record, its estimate stays."""
         if record:
-            self._charge(key, _completed(record.usage, self._estimates.get(key)))
+            self._charge(key, _completed(record.usage, _estimate(self._plan, key)))
         self._open.discard(key)
         self._ended.set()
 
@@ -114,36 +91,60 @@ class Spending:
     def set_aside(self, step: Step) -> None:
         """Temporal has forgotten the row's earlier task, so its next record will leave that out."""
         key, own = step.key, step.estimate
-        earlier = {u: amount - own.get(u, ZERO) for u, amount in self._charges[key].items()}
+        earlier = {u: amount - own.get(u, ZERO) for u, amount in self.charges[key].items()}
         if any(earlier.values()):
             self._charge(f"{key}{_FORGOTTEN}{time.time()}", earlier)
             self._charge(key, own)
 
+    # Bundles. The state has their amounts with their rows.
+
+    def open_bundle(self, id: str, estimate: Usage) -> None:
+        self._open.add(id)
+        self._count(id, estimate)
+
+    def close_bundle(self, id: str, usage: Usage) -> None:
+        self._count(id, usage)
+        del self.charges[id]
+        self.settle(id, None)
+
     def _charge(self, key: str, usage: Usage) -> None:
-        if usage == self._charges.get(key):
-            return
-        refund = {unit: -amount for unit, amount in self._charges.get(key, {}).items()}
+        if usage != self.charges.get(key):
+            self._count(key, usage)
+            self._state.set_usage(key, usage)
+
+    def _count(self, key: str, usage: Usage) -> None:
+        refund = {unit: -amount for unit, amount in self.charges.get(key, {}).items()}
         self.used = total([self.used, refund, usage])
-        self._charges[key] = usage
-        self._state.set_usage(key, usage)
+        self.charges[key] = usage
+
+
+def fits(usage: Mapping[str, Decimal], maximum: Usage) -> bool:
+    return all(usage.get(unit, ZERO) <= most for unit, most in maximum.items())
 
 
 def _charges(plan: Plan, state: State) -> dict[str, Usage]:
     """What each task counts for, also those whose rows have changed or left the file."""
-    estimates, stored = plan.estimates, state.usage()
+    stored = state.usage()
     charges = {key: usage for key, usage in stored.items() if _FORGOTTEN in key}
     for key, task in state.tasks().items():
         if key in stored:
-            charges[key] = _completed(stored[key], estimates.get(key))
-        elif key in estimates and task.status is not Stage.WITHDRAWN:  # 0.1.0 kept no usage.
-            charges[key] = estimates[key]
+            charges[key] = _completed(stored[key], _estimate(plan, key))
+        elif task.status is not Stage.WITHDRAWN:  # 0.1.0 kept no usage.
+            charges[key] = _estimate(plan, key)
+    for bundle in state.open_bundles():
+        charges[bundle.id] = total(usage for _, usage in state.calls_of(bundle.id))
     return charges
 
 
-def _completed(usage: Usage, estimate: Usage | None) -> Usage:
+def _bundled_charges(plan: Plan, state: State) -> Iterator[Usage]:
+    for key, usage in state.charges():
+        yield usage if plan.units <= usage.keys() else _completed(usage, _estimate(plan, key))
+
+
+def _estimate(plan: Plan, key: str) -> Usage:
+    return step.estimate if (step := plan.step(key)) else {}
+
+
+def _completed(usage: Usage, estimate: Usage) -> Usage:
     """A unit or a price that was configured after a row had run counts by the row's estimate."""
-    return estimate | usage if usage and estimate else usage
-
-
-def _fits(usages: Sequence[Mapping[str, Decimal]], maximum: Usage) -> bool:
-    return all(sum(u.get(unit, ZERO) for u in usages) <= most for unit, most in maximum.items())
+    return estimate | usage if usage else usage

@@ -5,27 +5,24 @@ import re
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sluicegate.batch.input.taskfile import Entry, digest
 from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.records import Record, Status
-from sluicegate.model.usage import Usage, format_amount
+from sluicegate.model.usage import Usage
 
-FORMAT = 2
-"""Format 1 has the same tables, but its rows are read as release 0.1 read them."""
+FORMAT = 3
 TASK_ID = re.compile(r"batch-[0-9a-f]{12}-")
 """Matches the start of the id of any batch's task."""
 
-_NOT_PLAIN = re.compile(r"[^A-Za-z0-9]+")
 _RAN_WITH = {"handler", "account"}
 _APPLICATION = int.from_bytes(b"SLGB")
-_SCHEMA = f"""
+_FORMAT_1 = f"""
 CREATE TABLE batch (id TEXT NOT NULL, server TEXT);
 CREATE TABLE tasks (
     key TEXT PRIMARY KEY,
@@ -38,11 +35,26 @@ CREATE TABLE tasks (
     outcome TEXT
 );
 PRAGMA application_id = {_APPLICATION};
+"""
+_MIGRATION = f"""
+CREATE TABLE IF NOT EXISTS usage (key TEXT PRIMARY KEY, amounts TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS texts (path TEXT PRIMARY KEY, key, input, sha256);
+CREATE TABLE bundles (id TEXT PRIMARY KEY, intended_at REAL, is_batch INTEGER, calls TEXT);
+CREATE TABLE charges (key TEXT NOT NULL, amounts TEXT NOT NULL);
+ALTER TABLE batch ADD began_in INTEGER;
+ALTER TABLE batch ADD shape TEXT;
+ALTER TABLE batch ADD dedupe INTEGER;
+ALTER TABLE tasks ADD content TEXT;
+ALTER TABLE tasks ADD source TEXT;
+ALTER TABLE tasks ADD bundle TEXT;
+ALTER TABLE tasks ADD in_bundle INTEGER;
+ALTER TABLE tasks ADD tries TEXT;
+UPDATE batch SET began_in = (SELECT * FROM pragma_user_version);
 PRAGMA user_version = {FORMAT};
 """
-_USAGE = "CREATE TABLE IF NOT EXISTS usage (key TEXT PRIMARY KEY, amounts TEXT NOT NULL)"
-_TEXTS = "CREATE TABLE IF NOT EXISTS texts (path TEXT PRIMARY KEY, key, input, sha256)"
-"""A batch that release 0.1.0 began lacks these two."""
+"""From format 1 or 2, which differ in two tables and in how their rows are read."""
+_STATUS = "iif(in_bundle, 'STARTED', status)"
+_LACKS_FILES = "status = 'SUCCEEDED' AND (files IS NULL OR download_error IS NOT NULL)"
 
 
 class Stage(StrEnum):
@@ -52,21 +64,62 @@ class Stage(StrEnum):
     """It is about to be created, and may or may not exist."""
     STARTED = "STARTED"
     WITHDRAWN = "WITHDRAWN"
-    """Its row left the file while it was waiting, so the batch cancels it."""
+    """The row has yet to be sent: its task was cancelled, or its bundle has given it back."""
     UNKNOWN = "UNKNOWN"
     """It was started, and Temporal no longer has it."""
 
 
+STATUSES: dict[str, Stage | Status] = {**Stage.__members__, **Status.__members__}
+
+
+class Names(NamedTuple):
+    """What a row is known by, so that it is recognised when it has been edited."""
+
+    key: str
+    row_id: str | None
+    content: str | None
+    """A digest of what is paid for. Here and below, None for a row of an earlier format."""
+    source: str | None
+    """A digest of the row as it was written."""
+    replaces: str | None
+    """The key that a changed row had before."""
+
+
 class Known(NamedTuple):
-    """A task without its bulky parts."""
+    """A row's own task, without its bulky parts."""
 
     row_id: str | None
     status: Stage | Status
     intended_at: float
-    replaces: str | None
+
+
+class Stored(NamedTuple):
+    """All that the output says of a row."""
+
+    status: Stage | Status
+    task_id: str
+    outcome: dict[str, Any]
+    """Its `job_id`, `result`, `error` and `files`."""
     download_error: str | None
-    lacks_files: bool
-    """It has succeeded, and its files have not all been saved."""
+
+
+class OpenBundle(NamedTuple):
+    id: str
+    intended_at: float
+    is_batch: bool
+    """It goes through a vendor's batch API."""
+
+
+class Settled(NamedTuple):
+    """What a bundle has made of a row."""
+
+    key: str
+    status: Stage | Status | None
+    """None keeps the one that it had. Likewise the next two."""
+    outcome: dict[str, Any] | None
+    tries: str | None
+    usage: Usage
+    has_files: bool = False
 
 
 class SavedText(NamedTuple):
@@ -76,50 +129,33 @@ class SavedText(NamedTuple):
     sha256: str
 
 
-def task_key(entry: Entry) -> str:
-    """Name a row's task within its batch. A row that has changed gets another task."""
-    id: str = entry.task["id"]
-    if not entry.has_id:
-        return id
-    return f"{_NOT_PLAIN.sub('_', id)[:40]}-{digest(id, entry.content)[:16]}"
+def write_usage(usage: Usage) -> str:
+    return json.dumps({unit: str(amount) for unit, amount in usage.items()}, separators=(",", ":"))
+
+
+def read_usage(text: str) -> Usage:
+    return {unit: Decimal(amount) for unit, amount in json.loads(text).items()}
 
 
 class State:
-    """Every change is on disk when its method returns."""
+    """Nothing is written before `bind`. After that, a change is on disk when its call returns."""
 
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
         self._db = database
         self._path = path
-        self._id: str = database.execute("SELECT id FROM batch").fetchone()[0]
-        self.format: int = database.execute("PRAGMA user_version").fetchone()[0]
+        id, began_in, shape, dedupe = database.execute(
+            "SELECT id, began_in, shape, dedupe FROM batch"
+        ).fetchone()
+        self._id: str = id
+        self.began_in: int = began_in
+        """The format that the batch was begun in."""
+        self.first_shape: str | None = shape
+        self.dedupes = bool(dedupe)
 
     def task_id(self, key: str) -> str:
         return f"batch-{self._id}-{key}"
 
-    def tasks(self) -> dict[str, Known]:
-        rows = self._db.execute(
-            "SELECT key, row_id, status, intended_at, replaces, download_error,"
-            " status = 'SUCCEEDED' AND (files IS NULL OR download_error IS NOT NULL)"
-            " FROM tasks ORDER BY rowid"
-        )
-        statuses: dict[str, Stage | Status] = {**Stage.__members__, **Status.__members__}
-        return {key: Known(id, statuses[status], *rest) for key, id, status, *rest in rows}
-
-    def outcome(self, key: str) -> dict[str, Any]:
-        """Return the `job_id`, `result` and `error` of a task that has ended, and its `files`."""
-        query = "SELECT outcome, files FROM tasks WHERE key = ?"
-        outcome, files = self._db.execute(query, (key,)).fetchone() or (None, None)
-        stored = json.loads(outcome or "{}")
-        ended = {name: stored.get(name) for name in ("job_id", "result", "error")}
-        return ended | {"files": json.loads(files or "[]")}
-
-    def ran_with(self, key: str) -> dict[str, str | None]:
-        """Where an ended task ran, which a pool, a fallback or `change` may have chosen."""
-        query = "SELECT outcome FROM tasks WHERE key = ?"
-        (outcome,) = self._db.execute(query, (key,)).fetchone() or (None,)
-        return {name: v for name, v in json.loads(outcome or "{}").items() if name in _RAN_WITH}
-
-    def bind(self, server: str) -> None:
+    def bind(self, server: str, shape: str, *, dedupe: bool) -> None:
         """Tie the batch to the server that knows which of its rows were paid for."""
         query = "SELECT server FROM batch WHERE EXISTS (SELECT 1 FROM tasks)"
         (first,) = self._db.execute(query).fetchone() or (server,)
@@ -129,14 +165,78 @@ class State:
                 f" ({server}); use the same TEMPORAL_ADDRESS, or the same working directory, as"
                 " then. To start afresh and pay again, choose another --out"
             )
-        self._db.execute("UPDATE batch SET server = ?", (server,))
-        self._db.execute(_USAGE)
-        self._db.execute(_TEXTS)
+        values = server, self.first_shape or shape, dedupe
+        self._db.execute("UPDATE batch SET server = ?, shape = ?, dedupe = ?", values)
+        self._db.commit()
+        self.first_shape, self.dedupes = values[1:]
 
-    def intend(self, key: str, row_id: str | None, replaces: str | None) -> None:
+    # Any row.
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._db.execute("SELECT 1 FROM tasks").fetchone()
+
+    def known(self) -> Iterator[tuple[Any, ...]]:
+        """Each row's `Names`, its status, and whether it is bundled. The oldest come first."""
+        return self._db.execute(
+            f"SELECT key, row_id, content, source, replaces, {_STATUS}, bundle IS NOT NULL"
+            " FROM tasks ORDER BY rowid"
+        )
+
+    def stored(self, key: str) -> Stored | None:
+        query = f"SELECT {_STATUS}, outcome, files, download_error FROM tasks WHERE key = ?"
+        if not (found := self._db.execute(query, (key,)).fetchone()):
+            return None
+        status, ended, files, download_error = found
+        ended = json.loads(ended or "{}")
+        outcome = {name: ended.get(name) for name in ("job_id", "result", "error")}
+        outcome["files"] = json.loads(files) if files else []
+        task_id = self.task_id(ended.get("bundle", key))
+        return Stored(STATUSES[status], task_id, outcome, download_error)
+
+    def data_fields(self, key: str) -> str:
+        """The names in a result's `data`, as a JSON list."""
+        query = (
+            "SELECT json_group_array(data.key) FROM tasks, json_each(outcome, '$.result.data') data"
+            " WHERE tasks.key = ? AND typeof(data.key) = 'text'"
+        )
+        return str(self._db.execute(query, (key,)).fetchone()[0])
+
+    def ran_with(self, key: str) -> dict[str, str | None]:
+        """Where an ended task ran, which a pool, a fallback or `change` may have chosen."""
+        query = "SELECT outcome FROM tasks WHERE key = ?"
+        (outcome,) = self._db.execute(query, (key,)).fetchone() or (None,)
+        return {name: v for name, v in json.loads(outcome or "{}").items() if name in _RAN_WITH}
+
+    def lacking_files(self) -> list[str]:
+        """The rows that have succeeded, and whose files have not all been saved."""
+        return [key for (key,) in self._db.execute(f"SELECT key FROM tasks WHERE {_LACKS_FILES}")]
+
+    def set_files(self, key: str, files: list[str | None], error: str | None) -> None:
         self._db.execute(
-            "REPLACE INTO tasks (key, row_id, status, intended_at, replaces) VALUES (?,?,?,?,?)",
-            (key, row_id, Stage.STARTING, time.time(), replaces),
+            "UPDATE tasks SET files = ?, download_error = ? WHERE key = ?",
+            (json.dumps(files), error, key),
+        )
+
+    def texts(self) -> dict[str, SavedText]:
+        """The text files that the batch has written, by path."""
+        return {path: SavedText(*rest) for path, *rest in self._db.execute("SELECT * FROM texts")}
+
+    def set_text(self, path: str, text: SavedText) -> None:
+        self._db.execute("REPLACE INTO texts VALUES (?, ?, ?, ?)", (path, *text))
+
+    # Rows that have tasks of their own.
+
+    def tasks(self) -> dict[str, Known]:
+        query = "SELECT key, row_id, status, intended_at FROM tasks WHERE bundle IS NULL"
+        rows = self._db.execute(f"{query} ORDER BY rowid")
+        return {key: Known(id, STATUSES[status], at) for key, id, status, at in rows}
+
+    def intend(self, names: Names) -> None:
+        self._db.execute(
+            "REPLACE INTO tasks (key, row_id, content, source, replaces, status, intended_at)"
+            " VALUES (?,?,?,?,?,?,?)",
+            (*names, Stage.STARTING, time.time()),
         )
 
     def mark(self, key: str, stage: Stage) -> None:
@@ -154,34 +254,63 @@ class State:
         )
 
     def usage(self) -> dict[str, Usage]:
-        if not self._has_table("usage"):
-            return {}
         rows = self._db.execute("SELECT key, amounts FROM usage")
-        return {key: {u: Decimal(n) for u, n in json.loads(text).items()} for key, text in rows}
+        return {key: read_usage(text) for key, text in rows}
 
     def set_usage(self, key: str, usage: Usage) -> None:
-        amounts = json.dumps(usage, default=format_amount)
-        self._db.execute("REPLACE INTO usage VALUES (?, ?)", (key, amounts))
+        self._db.execute("REPLACE INTO usage VALUES (?, ?)", (key, write_usage(usage)))
 
-    def texts(self) -> dict[str, SavedText]:
-        """The text files that the batch has written, by path."""
-        if not self._has_table("texts"):
-            return {}
-        return {path: SavedText(*rest) for path, *rest in self._db.execute("SELECT * FROM texts")}
+    # Rows in bundles.
 
-    def set_text(self, path: str, text: SavedText) -> None:
-        self._db.execute("REPLACE INTO texts VALUES (?, ?, ?, ?)", (path, *text))
+    def open_bundles(self) -> list[OpenBundle]:
+        rows = self._db.execute("SELECT id, intended_at, is_batch FROM bundles ORDER BY rowid")
+        return [OpenBundle(id, at, bool(is_batch)) for id, at, is_batch in rows]
 
-    def set_files(self, key: str, files: list[str | None], error: str | None) -> None:
-        self._db.execute(
-            "UPDATE tasks SET files = ?, download_error = ? WHERE key = ?",
-            (json.dumps(files), error, key),
-        )
+    def calls_of(self, bundle: str) -> list[tuple[str, Usage]]:
+        """The key of each row in an open bundle, with what it counts for until it is answered."""
+        [(calls,)] = self._db.execute("SELECT calls FROM bundles WHERE id = ?", (bundle,))
+        return [(key, read_usage(usage)) for key, usage in json.loads(calls)]
 
-    def _has_table(self, name: str) -> bool:
-        return bool(
-            self._db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone()
-        )
+    def tries(self, key: str) -> str | None:
+        found = self._db.execute("SELECT tries FROM tasks WHERE key = ?", (key,)).fetchone()
+        return found[0] if found else None
+
+    def charges(self) -> Iterator[tuple[str, Usage]]:
+        """What each bundled call has used. A row may have had several."""
+        return ((key, read_usage(text)) for key, text in self._db.execute("SELECT * FROM charges"))
+
+    def open_bundle(self, rows: list[tuple[Names, Usage, str]], *, is_batch: bool) -> OpenBundle:
+        """Note a bundle before its task is created. Each row comes with its estimate and tries."""
+        bundle = OpenBundle(f"bundle-{secrets.token_hex(6)}", time.time(), is_batch)
+        calls = json.dumps([(names.key, write_usage(usage)) for names, usage, _ in rows])
+        with self._transaction():
+            self._db.execute("INSERT INTO bundles VALUES (?,?,?,?)", (*bundle, calls))
+            self._db.executemany(
+                "INSERT INTO tasks (key, row_id, content, source, replaces, bundle, intended_at,"
+                " tries, status, in_bundle) VALUES (?,?,?,?,?,?,?,?, 'WITHDRAWN', 1) ON CONFLICT"
+                " DO UPDATE SET bundle = excluded.bundle, tries = excluded.tries, in_bundle = 1",
+                ((*names, bundle.id, bundle.intended_at, tries) for names, _, tries in rows),
+            )
+        return bundle
+
+    def close_bundle(self, bundle: str, rows: Iterable[Settled]) -> None:
+        with self._transaction():
+            self._db.execute("DELETE FROM bundles WHERE id = ?", (bundle,))
+            for key, status, outcome, tries, usage, has_files in rows:
+                ended = outcome and json.dumps(outcome | {"bundle": bundle}, separators=(",", ":"))
+                self._db.execute(
+                    "UPDATE tasks SET in_bundle = NULL, status = coalesce(?, status), files = ?,"
+                    " outcome = coalesce(?, outcome), tries = coalesce(?, tries) WHERE key = ?",
+                    (status, None if has_files else "[]", ended, tries, key),
+                )
+                if usage:
+                    self._db.execute("INSERT INTO charges VALUES (?, ?)", (key, write_usage(usage)))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._db:
+            self._db.execute("BEGIN")
+            yield
 
 
 @contextmanager
@@ -191,9 +320,12 @@ def open_state(path: Path) -> Iterator[State]:
         with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
             database.execute("PRAGMA synchronous = FULL")
+            database.execute("PRAGMA cache_size = -32000")
             database.executescript("BEGIN EXCLUSIVE; COMMIT")
-            _create_or_check(database, path)
+            version = _create_or_check(database, path)
             database.execute("PRAGMA journal_mode = WAL")
+            if version < FORMAT:  # `bind` commits it, so a dry run changes nothing.
+                database.executescript(f"BEGIN; {_MIGRATION}")
             yield State(database, path)
     except sqlite3.Error as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
@@ -201,18 +333,22 @@ def open_state(path: Path) -> Iterator[State]:
         raise SluicegateError(f"cannot use the batch's state in {path}: {error}") from None
 
 
-def _create_or_check(database: sqlite3.Connection, path: Path) -> None:
+def _create_or_check(database: sqlite3.Connection, path: Path) -> int:
+    """Return the state's format."""
     application, version, tables = database.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if not tables:
         identify = f"INSERT INTO batch (id) VALUES ('{secrets.token_hex(6)}');"
-        database.executescript(f"BEGIN; {_SCHEMA} {identify} COMMIT")
-    elif application != _APPLICATION:
+        begin = f"BEGIN; PRAGMA user_version = {FORMAT};"
+        database.executescript(f"{begin} {_FORMAT_1} {identify} {_MIGRATION} COMMIT")
+        return FORMAT
+    if application != _APPLICATION:
         raise BadInput(f"{path} is not a batch's state; choose another --out")
-    elif version > FORMAT:
+    if version > FORMAT:
         raise BadInput(
             f"{path} has format {version}, and this release reads up to {FORMAT};"
             " upgrade Sluicegate"
         )
+    return int(version)

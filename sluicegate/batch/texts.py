@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from sluicegate.batch.input.taskfile import Entry
-from sluicegate.batch.spool import Spool
-from sluicegate.batch.state import SavedText, State, task_key
+from sluicegate.batch.plan import Plan
+from sluicegate.batch.state import SavedText, State
 from sluicegate.model.errors import SluicegateError
 from sluicegate.model.files import files_in
 
@@ -25,10 +25,9 @@ def text_of(result: Any) -> Any:
     return result if isinstance(result, str) else None
 
 
-def save_texts(folder: Path, rows: Spool, state: State) -> int:
+def save_texts(folder: Path, plan: Plan, state: State) -> int:
     """Return how many rows have a text. No file is replaced that somebody else wrote or edited."""
-    tasks, saved, count = state.tasks(), state.texts(), 0
-    current = {key for entry in rows if (key := task_key(entry)) in tasks}
+    saved, count = state.texts(), 0
 
     def save(key: str, source: PurePosixPath, content: bytes) -> None:
         stem = str(source).removesuffix(source.suffix)
@@ -38,7 +37,7 @@ def save_texts(folder: Path, rows: Spool, state: State) -> int:
                 if (old := saved.get(str(path))) and old.key == key:
                     return
                 # Only what the row had before it changed gives way.
-                outdated = old and old.input == str(source) and old.key not in current
+                outdated = old and old.input == str(source) and not plan.step(old.key)
                 if not (old and outdated and _digest(path.read_bytes()) == old.sha256):
                     continue
                 path.unlink()  # First, or after a failure it would pass for the new text.
@@ -50,8 +49,10 @@ def save_texts(folder: Path, rows: Spool, state: State) -> int:
             return
 
     try:
-        for entry in rows:
-            outcome = state.outcome(key := task_key(entry))
+        for entry, key, _ in plan.shown():
+            if not (stored := state.stored(key)):
+                continue
+            outcome = stored.outcome
             # A file would not show that a failed row's text is cut off.
             if not outcome["error"] and isinstance(text := text_of(outcome["result"]), str):
                 save(key, _input_name(entry, key), text.encode(errors="replace"))

@@ -136,7 +136,7 @@ def confirm(question: str, *, yes: bool) -> None:
     if yes:
         return
     err.print(f"{safe(question)} [y/N] ", end="", soft_wrap=True)
-    answer = _read_answer()
+    answer = read_answer()
     if not answer:
         err.print()
         raise BadInput("nobody answered, so nothing was changed; pass --yes to go ahead")
@@ -145,7 +145,7 @@ def confirm(question: str, *, yes: bool) -> None:
         raise typer.Exit(1)
 
 
-def _read_answer() -> str:
+def read_answer() -> str:
     if not sys.stdin.isatty():
         return sys.stdin.readline()
     # asyncio's own handler would put off Ctrl-C until the line has been read.

@@ -2,13 +2,26 @@
 
 from collections.abc import Iterator
 
-from sluicegate.batch.spending import Forecast, Spending
+from sluicegate.batch.forecast import Forecast, Likely
+from sluicegate.batch.progress import rounded
+from sluicegate.batch.run import Run
+from sluicegate.batch.spending import Spending
+from sluicegate.model.units import counted, format_duration
 from sluicegate.model.usage import TASKS, Usage, format_amount, format_usage
 
 
-def describe(forecast: Forecast, maximum: Usage) -> Iterator[str]:
+_WORTH_SAYING = 60
+"""Seconds that a limit makes a run take."""
+
+
+def describe(run: Run, forecast: Forecast, likely: Likely | None) -> Iterator[str]:
+    maximum = run.options.maximum
     if usage := spoken(forecast.usage):
-        yield f"Estimated usage: {usage}."
+        yield f"Estimated usage{', at most' if likely else ''}: {usage}."
+    if likely:
+        yield f"Expected: {expected(run, likely)}"
+    if (slowest := run.slowest(forecast)) and slowest[1] > _WORTH_SAYING:
+        yield f"The rate of {slowest[0]} makes this take about {format_duration(round(slowest[1]))}."
     if used := spoken(forecast.used):
         yield f"Earlier runs of this batch used {used}."
     if forecast.within < (rows := forecast.needs.total()):
@@ -18,9 +31,23 @@ def describe(forecast: Forecast, maximum: Usage) -> Iterator[str]:
         )
 
 
-def price_tag(forecast: Forecast, maximum: Usage) -> str:
+def expected(run: Run, likely: Likely) -> str:
+    basis = f"by the {counted(likely.measured, 'row')} of the batch that have ended"
+    guess = "if answers are short; --sample 50 measures it"
+    return f"about {_roughly(run, likely.usage)}, {basis if likely.measured else guess}."
+
+
+def _roughly(run: Run, usage: Usage) -> str:
+    """Money if there are prices, and otherwise the other units."""
+    units = run.handler.estimator.prices or [unit for unit in usage if unit != TASKS]
+    return ", ".join(f"{rounded(usage[unit])} {unit}" for unit in units if unit in usage)
+
+
+def price_tag(run: Run, forecast: Forecast, likely: Likely | None) -> str:
     """What follows the number of rows in the question before a batch."""
-    usage = spoken(forecast.usage)
+    usage, maximum = spoken(forecast.usage), run.options.maximum
+    if likely:
+        usage = f"about {_roughly(run, likely.usage)} and at most {_roughly(run, forecast.usage)}"
     stop = f", stopping at {format_usage(maximum)}" if maximum else ""
     return (f", estimated at {usage}" if usage else "") + stop
 

@@ -1,14 +1,18 @@
 """The progress bar of commands that work through many tasks."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
-from sluicegate.cli.common import err
+from sluicegate.cli.common import err, note, safe
 from sluicegate.model.units import format_duration
+
+_LOG_SECONDS = 30
 
 
 class _Pace(ProgressColumn):
@@ -37,3 +41,23 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda: bar.advance(task)
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
+    """Yield the function that replaces a line on a terminal. A log gets it now and then."""
+    logged_at = time.monotonic()
+
+    def log(line: str) -> None:
+        nonlocal logged_at
+        if time.monotonic() > logged_at + _LOG_SECONDS:
+            logged_at = time.monotonic()
+            note(line)
+
+    if not err.is_terminal:
+        yield log
+        return
+    with Live(
+        console=err, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as live:
+        yield lambda line: live.update(Text(safe(line)), refresh=True)

@@ -174,7 +174,7 @@ class Catalog:
             stored["metadata"] = self._stored(as_json(spec.metadata), "metadata")
         spec = spec.model_copy(update=stored)
         estimate = handler.estimator.estimate(params, spec.usage)
-        if not (limited := {rule.unit for rule in self._rules(spec)}):
+        if not (limited := {rule.unit for rule in self.limits_on(spec)}):
             return spec, estimate
         if lacking := limited & estimate.lacking.keys():
             raise InvalidTask(
@@ -366,7 +366,7 @@ class Catalog:
         pooled = self.providers[provider].pool or self.lacks_key(spec.handler, provider)
         return bool(pooled and not spec.account)
 
-    def _rules(self, spec: TaskSpec) -> list[Limit]:
+    def limits_on(self, spec: TaskSpec) -> list[Limit]:
         """The file's limits on a checked task's cost."""
         tenant = spec.tenant and (spec.tenant if spec.tenant in self.config.tenants else "*")
         return self._rules_for(spec.handler, spec.provider or "", spec.account, tenant)

@@ -134,6 +134,10 @@ class Configured(Handler[Any]):
             return self.inner.submit_seconds(estimate)
         return parse_duration(self.submit_timeout)
 
+    def typical(self, estimate: Usage) -> Usage:
+        """What a call with this estimate is likely to use. Empty if nothing more is known."""
+        return self.inner.typical(estimate) if isinstance(self.inner, TableHandler) else {}
+
     @property
     def states_limits(self) -> bool:
         """Whether the provider's replies may say what it allows."""

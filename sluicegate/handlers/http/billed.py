@@ -149,6 +149,10 @@ class TableHandler(Handler[Any], Generic[T]):
         """How long a task's submit may take, unless the table says."""
         return parse_duration(self.submit_timeout)
 
+    def typical(self, estimate: Usage) -> Usage:
+        """What a call is likely to use, where its estimate is the most that it can."""
+        return {}
+
     def check(self, params: BaseModel) -> None:
         model, named = self.table.defaults.get("model"), getattr(params, "model", None)
         if self.table.prices and model and named not in (None, model):

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from functools import cached_property
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
@@ -49,6 +50,8 @@ _READ_BY_THE_MODEL = (
 _NO_SAMPLING_SINCE = "2026-10-21"
 """From this version on, Anthropic's API has no `temperature`, `top_p` or `top_k`."""
 _REASKS = 2
+_ANSWER_TOKENS, _FIELD_TOKENS = 100, 15
+"""A guess at an answer in words, and at each field of one in JSON."""
 _SHORTEST_TIMEOUT = 600.0
 _SECONDS_PER_TOKEN = 3600 / 128_000
 """As in the vendors' own clients."""
@@ -172,6 +175,12 @@ class Chat(DirectHandler):
         usage = {"input_tokens": sent, "output_tokens": longest, "tokens": tokens}
         # Writing to the cache costs more than plain input, and any call may be the one that does.
         return usage | ({"cache_write_tokens": sent} if caches else {})
+
+    def typical(self, estimate: Usage) -> Usage:
+        fields = len(self.table.output.schema.get("properties", ())) if self.table.output else 0
+        sent = Decimal(typical(int(estimate["input_tokens"])))
+        written = min(estimate["output_tokens"], Decimal(_FIELD_TOKENS * fields or _ANSWER_TOKENS))
+        return {"input_tokens": sent, "output_tokens": written, "tokens": sent + written}
 
     def stored(self, params: BaseModel) -> dict[str, Any]:
         return self.table.defaults | self._given(params)

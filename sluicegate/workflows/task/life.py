@@ -17,7 +17,7 @@ from sluicegate.admission.messages import (
     Settle,
     Ticket,
 )
-from sluicegate.model.backoff import backoff
+from sluicegate.model.backoff import SUSPECT_AFTER, backoff
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
@@ -28,8 +28,6 @@ from sluicegate.workflows.task.steps import Activity, CountGrant, Step
 
 A = TypeVar("A", bound=Activity[Any, Any])
 
-_SUSPECT_AFTER = 6
-"""Setbacks after which a task may itself be the cause: it backs off and lets others by."""
 _TO_THE_BACK_AFTER = 3
 _REFUSALS = {
     Outcome.THROTTLED: ErrorCode.THROTTLED,
@@ -235,7 +233,7 @@ class Life:
         else:
             # One failure before sending may be chance, and must not queue behind the hopeless.
             count = self.carried.setbacks - (setbacks.unsendable == 1)
-            need = Need.SUSPECT if setbacks.refusal or count >= _SUSPECT_AFTER else Need.SUBMIT
+            need = Need.SUSPECT if setbacks.refusal or count >= SUSPECT_AFTER else Need.SUBMIT
         if setbacks.unsendable >= _TO_THE_BACK_AFTER:
             # At the back, or tasks that can never be sent would always stand before the others.
             due = round(max(self.due, setbacks.ask_after) * 1000)
@@ -286,8 +284,8 @@ class Life:
         setbacks.unsendable = setbacks.unsendable + 1 if outcome is Outcome.NOT_SENT else 0
         self.carried.server_errors += outcome is Outcome.SERVER_ERROR
         own_fault = setbacks.unsendable or outcome in (Outcome.UNKNOWN, Outcome.SERVER_ERROR)
-        self.carried.setbacks = max(self.carried.setbacks + 1, _SUSPECT_AFTER if own_fault else 0)
-        if (beyond := self.carried.setbacks - _SUSPECT_AFTER) >= 0:
+        self.carried.setbacks = max(self.carried.setbacks + 1, SUSPECT_AFTER if own_fault else 0)
+        if (beyond := self.carried.setbacks - SUSPECT_AFTER) >= 0:
             setbacks.ask_after = self.inbox.now + backoff(beyond)
         if outcome is Outcome.SERVER_ERROR and settle.retry_after:
             setbacks.ask_after = max(setbacks.ask_after, self.inbox.now + settle.retry_after)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from sluicegate.admission.messages import Ask, Grant, Outcome, Release, Settle, Withdraw
+from sluicegate.model.backoff import MOST_RESENDS, MOST_SERVER_ERRORS
 from sluicegate.model.records import ErrorCode, Record, Status, TaskError, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.model.units import utc
@@ -54,9 +55,6 @@ from sluicegate.workflows.task.steps import (
     TakeBack,
 )
 
-_MOST_RESENDS = 10
-_MOST_SERVER_ERRORS = 5
-"""After which a task is sent again. The next one fails it."""
 _MOST_DENIALS = 2
 """A `find` that asks the wrong way always says "none", and each resend would then be a bill."""
 _MOST_UPDATES_IN_HISTORY = 8
@@ -464,7 +462,7 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     if own_fault:
         message = f"{settle.reason} (the provider accepts other tasks, and refuses this one)"
         return _end(life, None, Ending.because(Status.FAILED, ErrorCode.REJECTED, message))
-    if life.carried.server_errors > _MOST_SERVER_ERRORS:
+    if life.carried.server_errors > MOST_SERVER_ERRORS:
         message = f"{settle.reason} (it was sent {life.carried.server_errors} times, at no cost)"
         return _end(life, None, Ending.because(Status.FAILED, ErrorCode.SERVER_ERROR, message))
     life.do(Do.PUBLISH)
@@ -474,7 +472,7 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
 def _after_submit(life: Life, job: Held) -> State:
     if state := _settle_unknown(life, job):
         return state
-    if 0 < job.sends <= _MOST_RESENDS and not job.rejected and life.key_is_known(job.record):
+    if 0 < job.sends <= MOST_RESENDS and not job.rejected and life.key_is_known(job.record):
         life.do(Do.PUBLISH)
         return Ready(job)
     return _buy_again_or_end(life, job)
