@@ -98,9 +98,9 @@ class Lookups:
         return SubmitReport(settle=Settle(job.grant, Outcome.UNKNOWN, reason=reason))
 
     async def _ask(self, order: FindOrder) -> Tracking | None:
-        calls, call = self._calls, order.job.call
-        first = order.job.first_sent_at
-        ctx = replace(calls.context(call, self._http), not_before=utc(first) if first else None)
+        calls, job, call = self._calls, order.job, order.job.call
+        first, last = (utc(t) if t else None for t in (job.first_sent_at, job.answer_by))
+        ctx = replace(calls.context(call, self._http), not_before=first, not_after=last)
         if (found := await calls.find(call, order.params, ctx)) is None:
             return None
         if found.job_id in order.earlier_jobs:

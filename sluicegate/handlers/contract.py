@@ -45,6 +45,8 @@ class Context:
     """Where the provider may announce that the job has ended, if the deployment has an address."""
     not_before: datetime | None = None
     """For `find`: a time before which the task certainly sent nothing, if one is known."""
+    not_after: datetime | None = None
+    """For `find`: a time by which its last submit has certainly ended. It may be still to come."""
     copies: Copies = field(default_factory=Copies, repr=False, compare=False)
     """The task's files by digest, checked before `prepare`. Read them with `open`."""
 
