@@ -90,7 +90,7 @@ class Configured(Handler[Any]):
         """A command sends this along, so that its own file says what is asked and its price."""
         if not isinstance(self.inner, TableHandler):
             return None
-        prices = self._settings.model_dump(mode="json", include={"prices"})
+        prices = self._settings.model_dump(mode="json", include={"prices", "batch_discount"})
         return Overlay(handler=self.key, table=self.inner.shape() | prices)
 
     def under(self, overlay: Overlay) -> "Configured":

@@ -20,7 +20,7 @@ from sluicegate.model.usage import TASKS
 from sluicegate.testing.buckets import Bucket, Buckets
 from sluicegate.testing.chat_protocols import Asked, Completion, Protocol
 from sluicegate.testing.http import Reply
-from sluicegate.testing.log import Log, RequestEntry
+from sluicegate.testing.log import JobEntry, Log, RequestEntry
 from sluicegate.testing.samples import sample
 
 PRICES = {
@@ -45,7 +45,7 @@ def _in_its_units(rate: Limits) -> Limits:
 
 
 _Limits = Annotated[Rate, AfterValidator(_in_its_units)]
-_Share = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class _Settings(BaseModel):
@@ -54,10 +54,10 @@ class _Settings(BaseModel):
     stated: _Limits = ()
     hidden: _Limits = ()
     shared: _Limits = ()
-    server_errors: _Share = 0
-    broken_json: _Share = 0
-    cached: _Share = 0
-    cache_writes: _Share = 0
+    server_errors: Share = 0
+    broken_json: Share = 0
+    cached: Share = 0
+    cache_writes: Share = 0
     reasoning_tokens: Annotated[int, Field(ge=0)] = 0
     reasoning_apart: bool = False
     answer_tokens: Annotated[int, Field(gt=0, le=1_000_000)] = 10
@@ -94,6 +94,18 @@ class SimulatedChat:
         reply = self._reply(protocol, start, entry, buckets)
         stated = {k: v for bucket in buckets.stated for k, v in protocol.headers(bucket).items()}
         return replace(reply, headers={**stated, **reply.headers})
+
+    def serve_line(self, protocol: Protocol, job: JobEntry) -> tuple[int, dict[str, Any]]:
+        """Answer a line of a batch: under no rate limit, and at half the price."""
+        try:
+            asked = Asked.model_validate(job.params)
+        except ValidationError as error:
+            return 400, protocol.error(400, describe_invalid(error))
+        made = self._complete(asked, job.params)
+        job.usage = _bill(made)
+        job.usage["usd"] /= 2
+        self._log.jobs.append(job)
+        return 200, protocol.answer(job.id, asked, made)
 
     def _resize(self, buckets: Buckets) -> None:
         buckets.resize(self._settings.stated, self._settings.hidden, self._settings.shared)
@@ -141,9 +153,7 @@ class SimulatedChat:
             text = text[:-1]
         reasoning = min(settings.reasoning_tokens, asked.longest)
         kept = text[: (asked.longest - reasoning) * _CHARACTERS_PER_TOKEN]
-        # A picture's data is no text, and the request's structure counts for a little.
-        read = strings_in([asked.system, asked.messages, _SCHEMA.search(body)])
-        sent = 3 + _tokens("".join(each for each in read if " " in each or len(each) < 10_000))
+        sent = input_tokens(body)
         cached = int(sent * settings.cached)
         return Completion(
             kept,
@@ -168,6 +178,12 @@ class SimulatedChat:
         if asked.response_format.get("type") == "json_object":
             return {"answer": "Yes."}
         return ("Yes " * self._settings.answer_tokens)[:-1] + "."
+
+
+def input_tokens(body: dict[str, Any]) -> int:
+    """A picture's data is no text, and the request's structure counts for a little."""
+    read = strings_in([body.get("system"), body.get("messages"), _SCHEMA.search(body)])
+    return 3 + _tokens("".join(each for each in read if " " in each or len(each) < 10_000))
 
 
 def _tokens(text: str) -> int:

@@ -123,7 +123,8 @@ class Anthropic(Protocol):
         }
 
     def error(self, status: int, message: str) -> dict[str, Any]:
-        kinds = {400: "invalid_request_error", 429: "rate_limit_error", 529: "overloaded_error"}
+        kinds = {400: "invalid_request_error", 402: "billing_error", 404: "not_found_error"}
+        kinds |= {429: "rate_limit_error", 529: "overloaded_error"}
         error = {"type": kinds.get(status, "api_error"), "message": message}
         return {"type": "error", "error": error}
 

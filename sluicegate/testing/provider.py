@@ -17,6 +17,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from sluicegate.model.errors import BadInput, describe_invalid
 from sluicegate.model.limits import parse_rate
+from sluicegate.testing.batch_protocols import route_batches
+from sluicegate.testing.batches import SimulatedBatches
 from sluicegate.testing.callbacks import Caller
 from sluicegate.testing.chat import PRICES, SimulatedChat
 from sluicegate.testing.chat_protocols import Anthropic, OpenAi, Protocol
@@ -57,6 +59,7 @@ class SimulatedProvider:
     A job lasts `job_seconds`, or its own `seconds` parameter; None means until `finish`.
     `POST /answer` is a direct call, which stays open for as long as its job lasts.
     So are `POST /chat/completions` and `POST /messages`, which `chat` answers.
+    `batches` serves both vendors' batch APIs.
     """
 
     def __init__(
@@ -104,6 +107,7 @@ class SimulatedProvider:
         self._lock = threading.Condition()
         self._caller = Caller(self._lock, self.log, self.on_callback)
         self.chat = SimulatedChat(self._lock, self.log)
+        self.batches = SimulatedBatches(self._lock, self.chat)
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -114,6 +118,7 @@ class SimulatedProvider:
     def __exit__(self, *_: object) -> None:
         self._listener.close()
         self._caller.close()
+        self.batches.close()
         with self._lock:
             self._closed = True
             self._lock.notify_all()
@@ -201,6 +206,7 @@ class SimulatedProvider:
         for faults in (self.on_submit, self.on_poll, self.on_result, self.on_find, self.on_cancel):
             faults.clear()
         self.on_callback.clear()
+        self.batches.calm()
 
     def down(self) -> None:
         """Cut all connections and refuse new ones. Jobs go on."""
@@ -218,6 +224,10 @@ class SimulatedProvider:
             reference=request.headers.get("X-Reference"),
             callback_url=request.headers.get("X-Callback"),
         )
+        if batch_route := route_batches(self.batches, request):
+            entry.api_key = entry.api_key or request.headers.get("X-Api-Key")
+            entry.params = {"request": f"{request.method} {request.path}"}
+            return self._serve(entry, self.batches.requests, *batch_route)
         match request.method, request.path.partition("?")[0].split("/"):
             case "POST", ["", "jobs"]:
                 entry.params = _read_params(request.body)

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from functools import cached_property
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal
@@ -13,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import httpx
 import jmespath
 from jmespath.parser import ParsedResult
-from pydantic import BaseModel, PlainValidator, StrictBool, ValidationError, ValidationInfo
+from pydantic import BaseModel, Field, PlainValidator, StrictBool, ValidationError, ValidationInfo
 from pydantic_core import to_json
 
 from sluicegate.handlers.bodies import Unusable
@@ -33,7 +34,7 @@ from sluicegate.handlers.schemas import Schema, enforceable, requires_every_fiel
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.files import File
 from sluicegate.model.records import ErrorCode
-from sluicegate.model.usage import Usage, UsageLike
+from sluicegate.model.usage import GivenAmount, Usage, UsageLike
 
 _DEFAULT_MAX_TOKENS = 4096
 """Without a limit on the answer, no estimate would hold."""
@@ -107,6 +108,8 @@ class ChatTable(DirectTable):
     allow_truncated: StrictBool = False
     whole_stops: Statuses = []
     """More words with which this server ends a whole answer. "" stands for none."""
+    batch_discount: Annotated[GivenAmount, Field(le=1)] = Decimal("0.5")
+    """The share that the vendor's batch API takes off each priced unit."""
 
 
 class Chat(DirectHandler):
@@ -147,7 +150,9 @@ class Chat(DirectHandler):
         return super().shape() | {"prompt": table.prompt, "output": form}
 
     def reshaped(self, shape: Mapping[str, Any]) -> dict[str, Any]:
+        """`shape` is a whole overlay, which also has what only prices the requests."""
         fields = super().reshaped(shape) | {"prompt": shape["prompt"]}
+        fields["batch_discount"] = Decimal(shape["batch_discount"])
         if (form := shape["output"]) != self.shape()["output"]:
             fields["output"] = form and BySchema(form[0])
             fields["output_mode"] = form[1] if form else self.table.output_mode
