@@ -49,7 +49,7 @@ async def download(
     file: IO[bytes],
     *,
     max_bytes: int,
-    allow_private: bool,
+    allow_private: bool | Callable[[httpx.URL], bool],
     trusted: Trusted | None = None,
 ) -> str:
     """Write what `url` holds to `file`, and return its media type.

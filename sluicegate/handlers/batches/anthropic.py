@@ -84,10 +84,10 @@ class AnthropicBatches(BatchHandler):
             since=ctx.not_before.timestamp() - CLOCK_MARGIN if ctx.not_before else 0,
             until=last + parse_duration(self.find_wait),
         )
-        await self._list_candidates(search, api)
+        listed = await self._list_candidates(search, api)
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK):
-                await self._sift(search, sheet, api)
+                await self._sift(search, listed, sheet, api)
         if search.ours:
             return Submitted(search.ours, {"file": sheet.name})
         if not (search.candidates or search.doubt):
@@ -137,37 +137,39 @@ class AnthropicBatches(BatchHandler):
             await api.delete(_BATCH, id)
 
     async def _search(self, search: _Search, sheet: Sheet, api: Api) -> Running | End:
-        await self._sift(search, sheet, api)
-        if not (search.ours or search.candidates):
-            # Ours may have been listed late, or have been missed by one poll.
-            settled = time.time() >= search.until
-            await self._list_candidates(search, api)
-            if settled and not search.candidates:
-                return End("not found", finished=None if search.doubt else Seen(0, 0))
+        settled = time.time() >= search.until  # Until then, ours may be listed late.
+        await self._sift(search, await self._list_candidates(search, api), sheet, api)
+        if settled and not (search.ours or search.candidates):
+            return End("not found", finished=None if search.doubt else Seen(0, 0))
         return Running(_state(sheet, search), provider_status=_SEARCHING)
 
-    async def _list_candidates(self, search: _Search, api: Api) -> None:
-        search.candidates = [
-            batch.id
+    async def _list_candidates(self, search: _Search, api: Api) -> dict[str, _Batch]:
+        """Add those that are new, and return all that are listed now."""
+        listed = {
+            batch.id: batch
             async for batch in api.listing(_Batch, self.path, "after_id", search.since)
             if batch.request_counts.total == search.requests
             and batch.created_at.timestamp() <= search.until + CLOCK_MARGIN
-            and batch.id not in search.others
-        ]
+        }
+        search.candidates = sorted({*listed, *search.candidates}.difference(search.others))
         if len(search.candidates + search.others) > _MOST_CANDIDATES:
             raise UnexpectedReply(f"more than {_MOST_CANDIDATES} batches may be this task's")
+        return listed
 
-    async def _sift(self, search: _Search, sheet: Sheet, api: Api) -> None:
+    async def _sift(
+        self, search: _Search, listed: dict[str, _Batch], sheet: Sheet, api: Api
+    ) -> None:
         """Read the results of the candidates that have ended, until ours is among them."""
         for id in search.candidates.copy():
             try:
-                batch = await api.get(_Batch, "the poll", _BATCH, id)
-            except NotFound:  # Its owner has deleted it, or else it will be listed again.
-                search.candidates.remove(id)
+                batch = listed.get(id) or await api.get(_Batch, "the poll", _BATCH, id)
+                if batch.processing_status != "ended":
+                    continue
+                ours = await self._is_ours(id, sheet, api)
+            except NotFound:
+                if id not in listed:  # Its owner has deleted it.
+                    search.candidates.remove(id)
                 continue
-            if batch.processing_status != "ended":
-                continue
-            ours = await self._is_ours(id, sheet, api)
             if ours:
                 search.ours = id
                 return

@@ -8,7 +8,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from sluicegate.handlers.contract import Context
-from sluicegate.handlers.fetch import download
+from sluicegate.handlers.fetch import FileMissing, download
 from sluicegate.handlers.http.endpoint import Files
 from sluicegate.handlers.http.jobs import with_built_ins
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
@@ -111,13 +111,18 @@ class Api:
         request = self.request("GET", path, id)
         headers = {k: v for k, v in request.headers.items() if k in self._own_headers}
         headers |= self._endpoint.key_header(self.ctx)
-        await download(
-            str(request.url),
-            file,
-            max_bytes=_LARGEST_RESULTS,
-            allow_private=False,
-            trusted=lambda url: headers if self._endpoint.trusts(url) else None,
-        )
+        try:
+            await download(
+                str(request.url),
+                file,
+                max_bytes=_LARGEST_RESULTS,
+                allow_private=self._endpoint.may_be_private,
+                trusted=lambda url: headers if self._endpoint.trusts(url) else None,
+            )
+        except FileMissing as error:
+            if error.status == httpx.codes.NOT_FOUND:
+                raise NotFound(f"the batch's results are not to be had: {error}") from None
+            raise
         file.write(b"\n")
 
     async def delete(self, path: str, id: str) -> None:

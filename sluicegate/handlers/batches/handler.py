@@ -24,6 +24,7 @@ from sluicegate.handlers.contract import (
     Failed,
     Handler,
     Job,
+    NoResult,
     Running,
     Submitted,
     Succeeded,
@@ -81,6 +82,7 @@ class End:
 class BatchHandler(Handler[BatchParams]):
     single_request = True
     job_timeout = "30h"
+    result_wait = "10m"
 
     path: ClassVar[str]
     """Where batches are created and listed."""
@@ -145,7 +147,7 @@ class BatchHandler(Handler[BatchParams]):
             return replace(refused, warning=warning)
         return Submitted(api.read(reply, Listed, "the submit").id, {"file": sheet.name})
 
-    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed:
+    async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
         if "file" not in job.state:
             raise BadInput("a batch can be followed only by the task that has sent or found it")
         sheet, api = self._sheet(job.state["file"]), Api(self._chat, ctx)
@@ -158,7 +160,11 @@ class BatchHandler(Handler[BatchParams]):
             if isinstance(end, Running):
                 return end
             status = end.status
-            if ignored := await self._collect(end, sheet, api):
+            try:
+                ignored = await self._collect(end, sheet, api)
+            except NotFound as error:
+                return NoResult(str(error), status)
+            if ignored:
                 warnings.append(f"{ignored:,} lines of the results are unreadable or not ours")
         if warning := await _try_to(lambda: self._delete(job, sheet.name, api)):
             warnings.append(warning)

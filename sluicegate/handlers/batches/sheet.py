@@ -294,6 +294,8 @@ def _write_whole(path: Path, lines: Iterable[bytes]) -> None:
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
+    for left in path.parent.glob(f"{path.name}.*.part"):  # A worker was killed as it wrote.
+        left.unlink(missing_ok=True)
     if os.name == "posix":
         folder = os.open(path.parent, os.O_RDONLY)
         try:

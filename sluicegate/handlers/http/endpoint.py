@@ -124,12 +124,12 @@ class Endpoint:
     async def _fetch(self, url: httpx.URL) -> httpx.Response:
         """GET from another origin, with nothing from the table, which may hold secrets too."""
         caps = {"max_bytes": self._table.max_reply_bytes}
-        async with open_url(str(url), caps, self._may_be_private) as response:
+        async with open_url(str(url), caps, self.may_be_private) as response:
             await read_whole(response)
         watcher.get().reply(response)
         return response
 
-    def _may_be_private(self, url: httpx.URL) -> bool:
+    def may_be_private(self, url: httpx.URL) -> bool:
         return self._allow_private or url.host == self._base.host
 
 
