@@ -372,8 +372,9 @@ def test_a_blank_excuses_no_other_mistake(read):
     assert reasons(read) == [None, "the column 'url' is empty"]
     with pytest.raises(BadInput, match=r"line 2: params\.seed"):
         read("prompt,file,seed\nfox,,many\n", handler="chat")
-    with pytest.raises(BadInput, match=r"needs a value for \{review\}"):
-        read("product,reveiw\nLamp,Dim\n", handler="rate")
+    for content in ("product,reveiw\nLamp,Dim\n", '{"product": "Lamp", "reveiw": "Dim"}'):
+        with pytest.raises(BadInput, match=r"\{review\}: unknown column 'review'.*'reveiw'"):
+            read(content, "rows", "rate")
 
 
 def test_in_json_null_and_a_missing_field_are_blank(read):

@@ -132,6 +132,14 @@ class Columns:
                 problem = unknown_name("column", source, self._seen.values())
                 raise BadInput(f"{self._flags.get(source, '--columns')}: {problem}")
 
+    def check_template(self, needed: Collection[str]) -> None:
+        """For rows that make no task. A row's own `prompt` or `params` may replace a column."""
+        given = {*self._seen, *self._sources}
+        missing = [name for name in self._wanted if name in needed and name not in given]
+        if missing and self._sent.keys().isdisjoint({"prompt", "params"}.difference(self._wanted)):
+            problem = unknown_name("column", missing[0], self._seen.values())
+            raise BadInput(f"the prompt needs a value for {{{missing[0]}}}: {problem}")
+
     @property
     def unused_options(self) -> list[str]:
         """The options that the rows have fields for, which `columns` and `mapping` leave out."""

@@ -192,6 +192,7 @@ class TaskFile:
                     # In a table, a column that is missing from one row is missing from all.
                     if source.table:
                         self._check_columns()
+                        self._columns.check_template(self._needed)
                     problems.setdefault(str(error), []).append(row.place)
                     if sum(map(len, problems.values())) == _MOST_PROBLEMS:
                         break
@@ -205,6 +206,7 @@ class TaskFile:
             raise BadInput("there are no rows")
         self._check_columns()
         if not (any_sent or problems):
+            self._columns.check_template(self._needed)
             raise BadInput(f"every row would be skipped: {', or '.join(self._skipped.counts)}")
 
     def _entry(self, row: Row, source: Rows, ids: "_Ids") -> Entry:
