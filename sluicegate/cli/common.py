@@ -107,7 +107,9 @@ def say(line: str, style: str | None = None) -> None:
     if style:
         out.print(safe(line), style=style, soft_wrap=True)
     else:  # rich would measure every character, and would write across a progress bar.
-        print(safe(line), flush=True)
+        # The output may be in an encoding that lacks a character, as a pipe is on Windows.
+        encoding = out.encoding
+        print(safe(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def show(report: RenderableType) -> None:
