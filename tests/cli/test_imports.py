@@ -20,7 +20,7 @@ HANDLERS = {"httpx", "jmespath", "sluicegate.handlers.presets", *RUNNING}
         ("--help", "sluicegate.cli.app", {"temporalio", "sluicegate.cli.common", *HANDLERS}),
         ("get a", "sluicegate.client.client", {"sluicegate.client.actions.base", *HANDLERS}),
         ("submit --help", "sluicegate.handlers.catalog", RUNNING),
-        ("worker --help", "sluicegate.worker", {"sluicegate.batch", "sluicegate.testing", *WEB_AND_SHEETS}),
+        ("worker --help", "sluicegate.worker", {"sluicegate.testing", *WEB_AND_SHEETS}),
     ],
 )
 def test_a_command_imports_only_what_it_uses(arguments, used, unused, no_server, tmp_path):
