@@ -30,7 +30,7 @@ chaos: $(VENV)/installed
 simulate: $(VENV)/installed
 	$(VENV)/bin/python -m tests.simulation --steps 1000000
 
-bench: $(VENV)/installed .venv-bench/installed
+bench: $(VENV)/installed .venv-bench/installed .venv-curator/installed
 	$(VENV)/bin/python -m benchmarks $(BENCH)
 
 histories: $(VENV)/installed
@@ -40,6 +40,7 @@ lock:
 	$(LOCK) --all-extras pyproject.toml requirements/dev.in -o requirements/dev.txt
 	$(LOCK) requirements/pygeoapi.in -o requirements/pygeoapi.txt
 	$(LOCK) requirements/bench.in -o requirements/bench.txt
+	$(LOCK) requirements/curator.in -o requirements/curator.txt
 
 $(VENV)/installed: requirements/dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -48,7 +49,8 @@ $(VENV)/installed: requirements/dev.txt
 	touch $@
 
 # Programs that we test or measure against, each apart from our own dependencies.
+# Without --no-deps, an older pip takes a pinned package that is wanted with extras for unpinned.
 .venv-%/installed: requirements/%.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --require-hashes -r $<
+	$(@D)/bin/pip install --quiet --require-hashes --no-deps -r $<
 	touch $@

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import chain
 
 from benchmarks import actions, ceiling, checking, latency, limits, outage, polling, throughput
+from benchmarks import rows as many
 from benchmarks.backlog import backlog
 from benchmarks.bulk import bulk
 from benchmarks.commands import commands
@@ -48,6 +49,13 @@ def usual(runs: int) -> dict[str, Scenario]:
         "bulk": bulk,
         "throughput": partial(throughput.quick_jobs, runs=runs),
         "longer-jobs": partial(throughput.longer_jobs, runs=runs, seconds=3),
+        "few-rows": partial(many.few_rows, runs=runs),
+        "rows": many.beside_peers,
+        "rows-cost": many.cost,
+        "rows-limits": many.limits,
+        "rows-tenant": many.other_tenant,
+        "rows-peers": many.limited_and_killed,
+        "batch-api": many.batch_api,
         # Last, when `hour` is over: it needs the whole machine, and has no baseline to share with.
         "fast-rate": partial(limits.rate, runs=runs, setup=fast, target=0.95, baselines=False),
     }
@@ -79,6 +87,7 @@ MORE: dict[str, Scenario] = {
 }
 _BY_NAME: dict[str, Scenario] = {
     "interfaces": interfaces,
+    "million-rows": many.million_rows,
     "running": running,
     "whole-hour": partial(actions.hour, parts=1),
 }

@@ -16,14 +16,15 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from benchmarks.processes import ready_child
-from benchmarks.reviews import MARKER, label
+from benchmarks.reviews import MODEL, label, marker_in
+from sluicegate.testing.log import JobEntry, Log, RequestEntry
 
 _SO_TIMESTAMPNS = 35
 _STAMP = struct.Struct("ll")
@@ -47,6 +48,15 @@ class Call(NamedTuple):
     @property
     def billed(self) -> bool:
         return self.status in (200, _DROPPED)
+
+
+def busiest(calls: Sequence[Call], seconds: float) -> int:
+    """The most calls, refused ones too, in any sliding window of this length."""
+    return Log(submits=[RequestEntry(call.at) for call in calls]).peak_rate(seconds)
+
+
+def most_open(calls: Sequence[Call]) -> int:
+    return Log(jobs=[JobEntry(call.row, call.at, call.end) for call in calls]).peak_running()
 
 
 class _Stated:
@@ -105,7 +115,7 @@ class _Server:
 
     def _chat(self, connection: socket.socket, text: str, at: float) -> None:
         args, chance, number = self._args, self._chance, len(self._log)
-        row = found[0] if (found := MARKER.search(text)) else ""
+        row = marker_in(text)
         answer = json.dumps(label(row)) if row else "Hello."
         # As with a real model, a schema is input too.
         read, written = len(text) // 4, len(answer) // 4
@@ -155,7 +165,7 @@ def _completion(number: int, answer: str, read: int, written: int) -> dict[str, 
         "id": f"chatcmpl-{number}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": "gpt-4o-mini",
+        "model": MODEL,
         "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}],
         "usage": usage,
     }

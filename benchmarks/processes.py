@@ -28,7 +28,7 @@ async def child(
 @asynccontextmanager
 async def ready_child(*command: str | Path, **environment: str) -> AsyncIterator[Process]:
     """A child that has printed its first line. Its warnings go to our standard error."""
-    env = _environment(environment)
+    env = child_environment(environment)
     async with child(*command, cwd=ROOT, env=env, stdin=PIPE, stdout=PIPE) as process:
         assert process.stdout is not None
         if not await process.stdout.readline():
@@ -39,14 +39,14 @@ async def ready_child(*command: str | Path, **environment: str) -> AsyncIterator
 async def run(*command: str | Path, status: int = 0, **environment: str) -> None:
     """Run a child to its end, which must come with this exit status."""
     pipes = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE}
-    async with child(*command, cwd=ROOT, env=_environment(environment), **pipes) as process:
+    async with child(*command, cwd=ROOT, env=child_environment(environment), **pipes) as process:
         _, errors = await process.communicate()
     if process.returncode != status:
         words = " ".join(map(str, command))[:200]
         raise RuntimeError(f"{words} ended with {process.returncode}: {errors.decode()[-1000:]}")
 
 
-def _environment(own: dict[str, str]) -> dict[str, str]:
+def child_environment(own: dict[str, str]) -> dict[str, str]:
     # Settings for the user's own Temporal must not lead a child there.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TEMPORAL_")}
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.

@@ -4,8 +4,9 @@ import argparse
 import csv
 import random
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomlkit
 
@@ -16,7 +17,7 @@ PROMPT = "Give the sentiment and the topics of this review of our {product}:\n{r
 MAX_TOKENS = 100
 SENTIMENTS = ["positive", "neutral", "negative"]
 PRICES = {"per": 1_000_000, "input_tokens": 0.40, "output_tokens": 1.60}
-MARKER = re.compile(r"\bR\d{7}\b")
+MARKER = re.compile(r"R\d{7}\b")
 """Each review names its order, and so does the answer to it."""
 
 _WORDS = {
@@ -54,6 +55,11 @@ _BLANK = re.compile(r"\{(\w+)\}")
 
 def marker(row: int) -> str:
     return f"R{row:07}"
+
+
+def marker_in(request: object) -> str:
+    """Empty if the request is for no row."""
+    return found[0] if (found := MARKER.search(str(request))) else ""
 
 
 def label(order: str) -> dict[str, Any]:
@@ -98,6 +104,28 @@ def write_config(directory: Path, url: str, limits: dict[str, Any], **handler: A
     }
     config = {"handlers": {"label": table | handler}, "providers": {"label": limits}}
     (directory / "sluicegate.toml").write_text(tomlkit.dumps(config))
+
+
+class Labelled(NamedTuple):
+    """A row of the output."""
+
+    row: str
+    status: str
+    """Empty from a peer."""
+    answered: list[str]
+    """The markers in its answer."""
+
+    @property
+    def is_right(self) -> bool:
+        return self.answered == [self.row]
+
+
+def read_labels(directory: Path) -> Iterator[Labelled]:
+    with (directory / OUT).open(newline="", encoding="utf-8-sig") as file:
+        for cells in csv.DictReader(file):
+            [row] = MARKER.findall(cells.pop("review"))
+            answered = sorted(set(MARKER.findall(" ".join(cells.values()))))
+            yield Labelled(row, cells.get("status", ""), answered)
 
 
 def main() -> None:
