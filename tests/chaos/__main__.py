@@ -8,7 +8,6 @@ import signal
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 
 from temporalio.runtime import Runtime, TelemetryConfig
@@ -17,7 +16,6 @@ from tests.chaos import plan, table
 from tests.chaos.judge import judge
 from tests.chaos.run import run
 
-_SHOWN = 5
 _RETENTION = 180
 """Seconds. A rebuild must still find the tasks that ended just before admission was lost."""
 
@@ -103,20 +101,10 @@ def _try_seed(seed, args):
     print(table.row(seed, evidence, violations, time.monotonic() - began), flush=True)
     if violations:
         (directory / "evidence.pickle").write_bytes(pickle.dumps(evidence))
-        _complain(violations)
+        table.complain(violations)
     else:
         shutil.rmtree(directory)
     return not violations
-
-
-def _complain(violations):
-    by_check = defaultdict(list)
-    for check, message in violations:
-        by_check[check].append(message)
-    for check, messages in by_check.items():
-        print(
-            f"VIOLATED {check} ({len(messages)}):", *messages[:_SHOWN], sep="\n  ", file=sys.stderr
-        )
 
 
 sys.exit(main())

@@ -1,6 +1,7 @@
-"""A run's evidence as a row of a Markdown table."""
+"""A run's evidence as a row of a Markdown table, and its violations."""
 
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 
 from sluicegate import Status
 from sluicegate.testing.log import Log
@@ -8,6 +9,7 @@ from tests.chaos.judge import readings
 from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, PAGE_RATE, PROVIDERS, RATE, TENANT
 from tests.chaos.usage_judge import billed_pages
 
+_SHOWN = 5
 _FINAL = [status for status in Status if status.final]
 _COLUMNS = [
     "Seed",
@@ -61,6 +63,16 @@ def row(seed, evidence, violations, seconds):
             round(seconds),
         ]
     )
+
+
+def complain(violations):
+    by_check = defaultdict(list)
+    for check, message in violations:
+        by_check[check].append(message)
+    for check, messages in by_check.items():
+        print(
+            f"VIOLATED {check} ({len(messages)}):", *messages[:_SHOWN], sep="\n  ", file=sys.stderr
+        )
 
 
 def _line(cells):
