@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from sluicegate.handlers.contract import Throttled as Throttled
     from sluicegate.handlers.policy import Reject as Reject
     from sluicegate.handlers.policy import Wait as Wait
+    from sluicegate.mapping import map as map
     from sluicegate.model.config import Config as Config
     from sluicegate.model.errors import BadInput as BadInput
     from sluicegate.model.errors import ConfigError as ConfigError
@@ -108,6 +109,7 @@ export_lazily(
             "Throttled",
         ],
         "handlers.policy": ["Reject", "Wait"],
+        "mapping": ["map"],
         "model.config": ["Config"],
         "model.errors": [
             "BadInput",

@@ -117,7 +117,7 @@ class Bundler:
         return self._state.task_id(ids[0]) if ids else None
 
     async def catch_up(self) -> list[str]:
-        """Stop and collect what earlier runs have left. Return the rows that are still under way."""
+        """Stop and collect what earlier runs have left. Return the rows still under way."""
         for bundle in self._state.open_bundles():
             self._open[bundle.id] = _Open(bundle, len(self._state.calls_of(bundle.id)))
             self._spending.expect(bundle.id)
@@ -244,7 +244,9 @@ class Bundler:
         if way.is_batch and not self._room.takes_batch(self.open_batches):
             self.held_by = "the vendor's queue is full"
         elif self._rows_open() > rows:
-            self.held_by = "--window is full" if self._is_proven else "the first answers are awaited"
+            self.held_by = (
+                "--window is full" if self._is_proven else "the first answers are awaited"
+            )
         return not self.held_by and len(self._following) < _MOST_OPEN
 
     async def _sizing(self, way: Way, samples: list[list[Step]]) -> Sizing | None:
@@ -362,7 +364,9 @@ class Bundler:
         if harvest.answers and not bundle.is_batch:
             self._is_proven = any(end.status is Status.SUCCEEDED for _, end in done.ended)
         if self._queues is None:
-            self._resends += (step for step, _ in done.again if self._settler.tries(step.key).resends)
+            self._resends += (
+                step for step, _ in done.again if self._settler.tries(step.key).resends
+            )
         elif open.lane or self._takes_over:
             self.stubborn += done.stubborn
             for step, wait in reversed(done.again):

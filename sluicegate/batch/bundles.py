@@ -96,13 +96,15 @@ class Bundles:
     async def harvest(self, bundle: OpenBundle) -> Harvest | None:
         """None while more may happen to its calls."""
         run = await describe(self._deployment.task(self._state.task_id(bundle.id)))
-        task = run and await read_life(self._deployment, run)
+        task = await read_life(self._deployment, run) if run else None
         if bundle.is_batch and (files := self._files(bundle)).answers.exists():
             # Its task must count what it has used before the file may go.
             job = run and await find_job(self._deployment, run)
             if job and job.running:
                 return None
-            return Harvest(await asyncio.to_thread(list, files.read_answers()), Outcome.UNKNOWN, task)
+            return Harvest(
+                await asyncio.to_thread(list, files.read_answers()), Outcome.UNKNOWN, task
+            )
         if run is None:
             # Temporal cannot yet have forgotten a task this young, so it was never created.
             young = 0 <= time.time() - bundle.intended_at < self._server.retention
@@ -117,13 +119,13 @@ class Bundles:
             return None
         if job and job.ending and job.ending.error is None:
             raise SluicegateError(
-                f"the answers of bundle {bundle.id} are not in {self._files(bundle).answers.parent};"
+                f"the answers of {bundle.id} are not in {self._files(bundle).answers.parent};"
                 " give the command and its workers one folder as `storage`, and run it again"
             )
         return Harvest([], Outcome.UNKNOWN if job and job.usage else Outcome.UNUSED, task)
 
     async def stop(self, bundle: OpenBundle, *, at_vendor: bool = False) -> None:
-        """Send no more of its calls. A vendor's batch that has begun goes on, unless `at_vendor`."""
+        """Send no more of its calls. A batch that its vendor has goes on, unless `at_vendor`."""
         id = self._state.task_id(bundle.id)
         if (run := await describe(self._deployment.task(id))) is None or run.close_time:
             return
@@ -133,7 +135,7 @@ class Bundles:
             await steering.resume(self._deployment, id)  # Another batch's run may have held it.
 
     async def end_cut_off(self, bundle: OpenBundle) -> None:
-        """Where no worker can be alive, end a bundle with its checkpoint, and wait for no timeout."""
+        """Where no worker can be alive, end a bundle with its checkpoint, ahead of any timeout."""
         handle = self._deployment.task(self._state.task_id(bundle.id))
         if bundle.is_batch or (run := await describe(handle)) is None or run.close_time:
             return

@@ -1,4 +1,4 @@
-"""When each row becomes a task of its own: in the order of admission, and only a little ahead of it."""
+"""When each row becomes a task of its own: in admission's order, and a little ahead of it."""
 
 import asyncio
 import heapq

@@ -69,12 +69,14 @@ def forecast(
     return Forecast(used, needs, priced(usage), within)
 
 
-def likely(plan: Plan, state: State | None, handler: Configured, ahead: Forecast, least: int) -> Likely | None:
+def likely(
+    plan: Plan, state: State | None, handler: Configured, ahead: Forecast, least: int
+) -> Likely | None:
     """At the price of direct calls. None if nothing is known beyond the estimates.
 
     It goes by the rows that have ended, if there are at `least` so many.
     """
-    if not (rows := ahead.needs.total()):
+    if not (rows := ahead.needs.total()) or not (least == 1 or handler.typical(ahead.usage)):
         return None
     measured, used = _measured(plan, state) if state else (0, {})
     if measured < least:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sluicegate.batch.sheets import MOST_ROWS, Table, write_csv, write_workbook
 from sluicegate.batch.plan import Plan
+from sluicegate.batch.sheets import MOST_ROWS, Table, write_csv, write_workbook
 from sluicegate.batch.state import Stage, State
 from sluicegate.batch.texts import save_texts, text_of
 from sluicegate.model.errors import BadInput, SluicegateError
@@ -38,7 +38,7 @@ _COLUMNS = (
     "job_id",
 )
 _MOST_DATA_COLUMNS = 200
-_NO_OUTCOME = {"job_id": None, "result": None, "error": None, "files": []}
+_NO_OUTCOME: dict[str, Any] = {"job_id": None, "result": None, "error": None, "files": []}
 _FORMATS = (".xlsx", ".csv", ".tsv", ".jsonl")
 
 
@@ -157,9 +157,17 @@ def joined(plan: Plan, state: State, tally: Tally) -> Iterator[dict[str, Any]]:
         if status == NOT_STARTED and entry.skipped:
             line |= {"status": SKIPPED, "error": {"code": "skipped", "message": entry.skipped}}
         elif status != Status.SUCCEEDED and outdated and (old := state.stored(outdated)):
-            line |= {"result": old.outcome["result"], "files": old.outcome["files"], "outdated": True}
+            line |= {
+                "result": old.outcome["result"],
+                "files": old.outcome["files"],
+                "outdated": True,
+            }
             if status in (NOT_STARTED, UNFINISHED):
-                line |= {"status": OUTDATED, "task_id": old.task_id, "job_id": old.outcome["job_id"]}
+                line |= {
+                    "status": OUTDATED,
+                    "task_id": old.task_id,
+                    "job_id": old.outcome["job_id"],
+                }
         line["files"] = [path for path in line["files"] if path]
         tally.statuses[line["status"]] += 1
         if line["download_error"]:
@@ -170,11 +178,14 @@ def joined(plan: Plan, state: State, tally: Tally) -> Iterator[dict[str, Any]]:
 class Columns:
     """Those that outcomes add to a table. A name that the table has gets a prefix."""
 
-    def __init__(self, taken: Iterable[str], plan: Plan, state: State) -> None:
+    def __init__(
+        self, taken: Iterable[str], plan: Plan, state: State, *, files: bool = True
+    ) -> None:
         lists = dict.fromkeys(map(state.data_fields, plan.shown_keys()))
         fields = dict.fromkeys(name for names in lists for name in json.loads(names))
         self._fields = list(fields)[:_MOST_DATA_COLUMNS]
-        self._own = [*_COLUMNS, *(["outdated"] if plan.has_outdated else [])]
+        self._own = [name for name in _COLUMNS if files or name not in ("files", "download_error")]
+        self._own += ["outdated"] if plan.has_outdated else []
         used = {name.casefold() for name in taken}
         own = [_unused(name, used) for name in self._own]
         self.names = [*(_unused(name, used) for name in self._fields), *own]

@@ -170,7 +170,9 @@ class Plan:
             "INSERT INTO lanes VALUES (?,?,?,?)",
             ((n, lane.delay, -lane.rank, repr(lane.owner)) for n, lane in enumerate(self.lanes)),
         )
-        db.executemany("INSERT INTO known VALUES (NULL, ?,?,?,?,?,?,?)", state.known() if state else ())
+        db.executemany(
+            "INSERT INTO known VALUES (NULL, ?,?,?,?,?,?,?)", state.known() if state else ()
+        )
         if state:
             self._adopt_renamed_rows()
         if self.dedupes:
@@ -216,7 +218,9 @@ class Plan:
         order = "content" if choice.sample else "place"  # A digest is as good as chance.
         chosen = f"SELECT place FROM rows WHERE {_TO_START} ORDER BY {order} LIMIT ?"
         limit = -1 if choice.limit is None else choice.limit
-        count = db.execute(f"UPDATE rows SET chosen = 1 WHERE place IN ({chosen})", [limit]).rowcount
+        count = db.execute(
+            f"UPDATE rows SET chosen = 1 WHERE place IN ({chosen})", [limit]
+        ).rowcount
         db.execute("CREATE INDEX by_lane ON rows (lane, place) WHERE chosen")
         return count
 
@@ -229,7 +233,9 @@ class Plan:
         turn = "row_number() OVER (PARTITION BY delay, priority, owner ORDER BY place)"
         order = f"delay, priority DESC, {turn}, place" if in_turn else "place"
         where = "chosen AND need = coalesce(?, need)"
-        return self._steps(f"NOT INDEXED CROSS JOIN lanes ON id = lane WHERE {where} ORDER BY {order}", need)
+        return self._steps(
+            f"NOT INDEXED CROSS JOIN lanes ON id = lane WHERE {where} ORDER BY {order}", need
+        )
 
     def chosen_in(self, lane: Lane, after: int, most: int) -> list[Step]:
         where = "WHERE chosen AND lane = ? AND place > ? ORDER BY place LIMIT ?"
@@ -240,11 +246,15 @@ class Plan:
         return next(self._steps("WHERE key = ? AND need != 'duplicate'", key), None)
 
     def unfinished(self) -> list[str]:
-        return [key for (key,) in self._db.execute("SELECT key FROM rows WHERE need = 'unfinished'")]
+        return [
+            key for (key,) in self._db.execute("SELECT key FROM rows WHERE need = 'unfinished'")
+        ]
 
     def bundled_with(self, status: Status) -> list[str]:
         """The rows of the file that a bundle had left with this status when the plan was made."""
-        query = "SELECT key FROM known WHERE bundled AND status = ? AND key IN (SELECT key FROM rows)"
+        query = (
+            "SELECT key FROM known WHERE bundled AND status = ? AND key IN (SELECT key FROM rows)"
+        )
         return [key for (key,) in self._db.execute(query, [status])]
 
     def count_known(self, status: Status) -> int:
@@ -282,7 +292,7 @@ class Plan:
         return place, *names, number, write_usage(entry.estimate), need
 
     def _adopt_renamed_rows(self) -> None:
-        """A row whose id alone has changed keeps its task, as when a spreadsheet makes 007 into 7."""
+        """A row whose id alone has changed keeps its task, as when a spreadsheet makes 007 a 7."""
         db = self._db
         left = "row_id NOT IN (SELECT row_id FROM {} WHERE row_id IS NOT NULL)"
         old_ids: dict[object, deque[str]] = {}
@@ -306,7 +316,7 @@ class Plan:
             CREATE TABLE firsts (content PRIMARY KEY, key, base) WITHOUT ROWID;
             INSERT OR IGNORE INTO firsts SELECT rows.content, key, base
                 FROM rows LEFT JOIN known USING (key) WHERE need != 'skipped'
-                ORDER BY status IS NOT 'SUCCEEDED', coalesce(status, 'WITHDRAWN') = 'WITHDRAWN', place;
+                ORDER BY status IS NOT 'SUCCEEDED', ifnull(status = 'WITHDRAWN', 1), place;
             UPDATE rows SET key = firsts.key, base = firsts.base, need = 'duplicate' FROM firsts
                 WHERE firsts.content = rows.content AND firsts.key != rows.key AND need = 'new'
                 AND rows.key NOT IN (SELECT key FROM known WHERE status != 'WITHDRAWN');

@@ -29,7 +29,9 @@ class Standing(NamedTuple):
         units = priced_units or [unit for unit in self.spent if unit != TASKS]
         parts += (f"{rounded(self.spent[unit])} {unit}" for unit in units if self.spent.get(unit))
         if self.speed and self.done < self.total:
-            parts.append(f"about {format_duration(round((self.total - self.done) / self.speed))} left")
+            parts.append(
+                f"about {format_duration(round((self.total - self.done) / self.speed))} left"
+            )
         return ", ".join(parts) + (f"; {self.pace}" if self.pace else "")
 
 

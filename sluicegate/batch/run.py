@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -137,9 +136,8 @@ class Run:
         if not server.own:
             await server.client.status()  # Without a worker, this fails where the rows would hang.
         elif strangers := await runner.hold_other_batches():
-            host.note(
-                f"Tasks that were submitted to {DEFAULT_DIRECTORY} earlier will run too: {strangers:,}."
-            )
+            earlier = f"Tasks that were submitted to {DEFAULT_DIRECTORY} earlier"
+            host.note(f"{earlier} will run too: {strangers:,}.")
         async with AsyncExitStack() as stack:
             # These two are quicker, and find more, once the worker has stopped.
             stack.push_async_callback(runner.hold)

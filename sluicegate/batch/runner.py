@@ -63,7 +63,7 @@ class Runner:
         self._unpaid: list[Step] = []
 
     async def catch_up(self) -> tuple[list[str], list[str]]:
-        """Learn what became of started rows. Return those that still wait, and those that do not."""
+        """Learn what became of started rows. Return those that still wait, and the others."""
         unsettled = [key for key, task in self.tasks.items() if task.status in _UNSETTLED]
         await _each(unsettled, self._look_up)
         if self._spending.maximum:

@@ -1,14 +1,16 @@
 """Finding the Temporal server for a batch, or starting one."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from sluicegate.client import Client
 from sluicegate.client.connection import connection_settings
 from sluicegate.embedded import AlreadyServing, embedded_server, take_lock
+from sluicegate.handlers.contract import Handler
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput
 from sluicegate.store.disk import DEFAULT_DIRECTORY
@@ -33,7 +35,9 @@ class Server:
 
 
 @asynccontextmanager
-async def batch_server(config: Config) -> AsyncIterator[Server]:
+async def batch_server(
+    config: Config, handlers: Iterable[Handler[Any]] = ()
+) -> AsyncIterator[Server]:
     """Use the configured server, else that of a `dev` in this directory, else an embedded one."""
     async with AsyncExitStack() as stack:
         address, own = None, False
@@ -43,7 +47,8 @@ async def batch_server(config: Config) -> AsyncIterator[Server]:
             except AlreadyServing as serving:
                 if not (address := serving.address):
                     raise
-        yield await Server.describe(await Client.connect(address, config=config), own=own)
+        client = await Client.connect(address, config=config, handlers=handlers)
+        yield await Server.describe(client, own=own)
 
 
 @asynccontextmanager

@@ -99,15 +99,12 @@ class Settler:
                 done.again.append((step, again_in))
         if again_in is not None and status is Status.FAILED:
             status = Stage.WITHDRAWN  # The next run asks again, if this one does not get to it.
-        outcome = ending and {
-            "job_id": ending.job_id,
-            "result": ending.result,
-            "error": ending.error and ending.error.model_dump(),
-            "handler": task.handler if task else self.handler.key,
-            "account": task and task.account,
-        }
+        outcome = None
+        if ending:
+            outcome = ending.model_dump(include={"job_id", "error"}) | {"result": ending.result}
+            outcome |= {"handler": task.handler, "account": task.account} if task else {}
         has_files = status is Status.SUCCEEDED and bool(ending and result_urls(ending.result, None))
-        counts = tries and tries.model_dump_json(exclude_defaults=True)
+        counts = tries.model_dump_json(exclude_defaults=True) if tries else None
         done.rows.append(Settled(key, status, outcome, counts, answer.usage, has_files))
 
 

@@ -24,7 +24,16 @@ from sluicegate.batch.spool import spooled
 from sluicegate.batch.state import Stage, State, open_state
 from sluicegate.cli import costs
 from sluicegate.cli.arguments import naming, typed_duration
-from sluicegate.cli.common import command, confirm, err, log_to_stderr, note, print_json, read_answer, say
+from sluicegate.cli.common import (
+    command,
+    confirm,
+    err,
+    log_to_stderr,
+    note,
+    print_json,
+    read_answer,
+    say,
+)
 from sluicegate.cli.options import AsJson, ConfigFile, Yes
 from sluicegate.cli.progress import progress_line
 from sluicegate.cli.rows import RowOptions, checking, with_rows
@@ -34,7 +43,6 @@ from sluicegate.model.errors import BadInput, SluicegateError
 from sluicegate.model.records import Status
 from sluicegate.model.units import counted
 from sluicegate.model.usage import Usage, parse_quantities
-from sluicegate.store.disk import DEFAULT_DIRECTORY
 from sluicegate.worker import Worker
 
 LARGE_BATCH = 100
@@ -82,11 +90,14 @@ async def run(
         typer.Option(min=1, metavar="N", help="Pay for N rows from all over, and price the rest."),
     ] = None,
     batch_api: Annotated[
-        bool, typer.Option("--batch-api", help="Use the vendor's batch API: half price, within a day.")
+        bool,
+        typer.Option("--batch-api", help="Use the vendor's batch API: half price, within a day."),
     ] = False,
     finish_within: Annotated[
         str | None,
-        typer.Option(metavar="DURATION", help="With that, send the rest directly in time for this."),
+        typer.Option(
+            metavar="DURATION", help="With that, send the rest directly in time for this."
+        ),
     ] = None,
     dedupe: Annotated[bool, typer.Option("--dedupe", help="Pay once for equal rows.")] = False,
     task_per_row: Annotated[
@@ -238,7 +249,7 @@ def _describe(plan: Plan) -> str:
         if plan.removed
         else ""
     )
-    return f"{counted(plan.rows, 'row')}: {', '.join(counts)}.{removed}"
+    return f"{counted(len(plan.spool), 'row')}: {', '.join(counts)}.{removed}"
 
 
 def _preview(batch: Run, ahead: Forecast, likely: Likely | None, as_json: bool) -> None:
@@ -266,7 +277,7 @@ def _preview(batch: Run, ahead: Forecast, likely: Likely | None, as_json: bool) 
 
 def _plan_json(plan: Plan) -> dict[str, Any]:
     counts = {str(need): count for need, count in plan.counts.items()}
-    return {"rows": plan.rows, **counts, "removed": plan.removed}
+    return {"rows": len(plan.spool), **counts, "removed": plan.removed}
 
 
 def _ask(batch: Run, ahead: Forecast, likely: Likely | None, yes: bool) -> None:
@@ -311,5 +322,11 @@ def _report(tally: Tally, batch: Run, output: Output, as_json: bool) -> int:
         say(f"Wrote {output.path}{files}.")
         if output.text_dir:
             say(f"{output.text_dir} has the text of {counted(tally.texts, 'row')}.")
-    unsuccessful = tally.statuses.keys() - {Status.SUCCEEDED, NOT_STARTED, UNFINISHED, OUTDATED, SKIPPED}
+    unsuccessful = tally.statuses.keys() - {
+        Status.SUCCEEDED,
+        NOT_STARTED,
+        UNFINISHED,
+        OUTDATED,
+        SKIPPED,
+    }
     return int(bool(unsuccessful or undownloaded))

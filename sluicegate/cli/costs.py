@@ -9,7 +9,6 @@ from sluicegate.batch.spending import Spending
 from sluicegate.model.units import counted, format_duration
 from sluicegate.model.usage import TASKS, Usage, format_amount, format_usage
 
-
 _WORTH_SAYING = 60
 """Seconds that a limit makes a run take."""
 
@@ -21,7 +20,8 @@ def describe(run: Run, forecast: Forecast, likely: Likely | None) -> Iterator[st
     if likely:
         yield f"Expected: {expected(run, likely)}"
     if (slowest := run.slowest(forecast)) and slowest[1] > _WORTH_SAYING:
-        yield f"The rate of {slowest[0]} makes this take about {format_duration(round(slowest[1]))}."
+        rate, seconds = slowest
+        yield f"The rate of {rate} makes this take about {format_duration(round(seconds))}."
     if used := spoken(forecast.used):
         yield f"Earlier runs of this batch used {used}."
     if forecast.within < (rows := forecast.needs.total()):

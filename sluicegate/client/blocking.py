@@ -197,6 +197,7 @@ class BlockingClient(_Blocking[Client]):
     task = _task(Client.task)
     get = _blocking(Client.get)
     cancel = _blocking(Client.cancel)
+    map = _blocking(Client.map)
     why = _blocking(Client.why)
     change = _blocking(Client.change)
     retry = _task(Client.retry)

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from sluicegate.client.actions.preview import Preview
     from sluicegate.handlers.catalog import Catalog
     from sluicegate.handlers.contract import Handler
+    from sluicegate.mapping import MapOptions
 
 
 class Changes(TypedDict, total=False):
@@ -167,6 +168,12 @@ class Client:
             task = await self._start(self.catalog.check(await self._attach(spec)))
             yield task
             await pressure.after(task.id)
+
+    async def map(self, handler: str, rows: Any, **options: Unpack[MapOptions]) -> Any:
+        """As `sluicegate.map`, on this client's server and with its workers."""
+        from sluicegate.mapping import map_with  # It is built on the client.
+
+        return await map_with(self, handler, rows, options)
 
     def task(self, id: str) -> Task:
         return Task(self.deployment, id)
