@@ -62,8 +62,8 @@ def _size_at(fit: Fit, lane: Lane, cost: str, now: float) -> float:
         sizes += (found * _SECONDS for pace in paces if pace and (found := pace.per_second(now)))
         if quota := fit.loans.last_quotas.get(lane.tenant):
             sizes.append(quota * _SHARE_AT_ONCE)
-        if fit.breaker.awaits_success(lane):
-            return 1  # A probe may cost its calls.
+        if fit.breaker.awaits_success(lane) or fit.has_yet_to_begin(lane):
+            return 1  # It is a probe.
     return min(sizes)
 
 

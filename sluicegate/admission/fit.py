@@ -13,7 +13,7 @@ from typing import NamedTuple
 from sluicegate.admission.breaker import Breaker, Stop
 from sluicegate.admission.cost import clear_of_edge, counted, lacks, requests_in
 from sluicegate.admission.holders import Holders
-from sluicegate.admission.limits import InForce, Rule
+from sluicegate.admission.limits import InForce, Rule, stated_for
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import NEW_JOB, Entry, Lane, Need
 from sluicegate.admission.meters import Meters, owners_of
@@ -167,6 +167,12 @@ class Fit:
             return False
         owners = ("", *self.limits.choices(lane.account))
         return any(self.limits.of(owner, "concurrency") for owner in owners)
+
+    def has_yet_to_begin(self, lane: Lane) -> bool:
+        """Whether replies may state a limit on such tasks, and none has been asked for lately."""
+        owner = stated_for(lane.account, lane.handler)
+        is_known = owner in self.state.paces or owner in self.state.limits.stated
+        return lane.handler in self.limits.file.stating and not is_known
 
     def request_rate(self, owner: str) -> list[Rule]:
         return [rule for rule in self.limits.of(owner, "rate") if rule.limit.unit == TASKS]

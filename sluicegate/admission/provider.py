@@ -527,12 +527,8 @@ class Admission:
 
     def _begin_gently(self, lane: Lane, now: float) -> None:
         """Until a reply has stated the limit, a flood could be refused whole."""
-        if lane.handler in self.limits.file.stating:
-            owner, paces = stated_for(lane.account, lane.handler), self.state.paces
-            if not (
-                owner in paces or owner in self.state.limits.stated or len(paces) >= _MOST_PACES
-            ):
-                paces[owner] = Pace.gentle_start(now)
+        if self.fit.has_yet_to_begin(lane) and len(self.state.paces) < _MOST_PACES:
+            self.state.paces[stated_for(lane.account, lane.handler)] = Pace.gentle_start(now)
 
     def _keep_pace(self, lane: Lane, start: float) -> None:
         """What follows a bundle waits until its calls have been spread, under each of its rates."""

@@ -6,26 +6,24 @@ import time
 from sluicegate.batch.feed import Owner
 from sluicegate.model.backoff import backoff
 
-_GROW_AFTER = 10.0
 
 
 class Room:
     def __init__(self) -> None:
-        self._sizes: dict[Owner, tuple[int, float]] = {}
-        """Each with the time at which it was set."""
+        self._sizes: dict[Owner, float] = {}
         self._batches = math.inf
         self._refusals = 0
         """Of batches that were alone in the vendor's queue, in a row."""
         self._opens = 0.0
 
     def size(self, owner: Owner) -> float:
-        return self._sizes.get(owner, (math.inf,))[0]
+        return self._sizes.get(owner, math.inf)
 
     def takes_batch(self, open_batches: int) -> bool:
         return open_batches < self._batches and time.monotonic() >= self._opens
 
     def too_large(self, owner: Owner, calls: int) -> None:
-        self._sizes[owner] = int(min(self.size(owner), max(1, calls // 2))), time.monotonic()
+        self._sizes[owner] = min(self.size(owner), max(1, calls // 2))
 
     def queue_full(self, owner: Owner, calls: int, other_batches: int) -> None:
         """Wait for one of ours to end. With none, this one was too large, or others fill it."""
@@ -38,6 +36,4 @@ class Room:
     def went_through(self, owner: Owner) -> None:
         """Try a little more, since what was in the way may have gone."""
         self._batches, self._refusals = self._batches + 0.5, 0
-        size, since = self._sizes.get(owner, (0, math.inf))
-        if time.monotonic() > since + _GROW_AFTER:
-            self._sizes[owner] = 2 * size, time.monotonic()
+        self._sizes[owner] = 2 * self.size(owner)

@@ -4,7 +4,8 @@ import re
 import socket
 import urllib.request
 from contextlib import suppress
-from functools import cache
+from collections import defaultdict
+from functools import cache, partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from ipaddress import ip_address
 from typing import Any
@@ -86,12 +87,19 @@ class _Transport(httpx.AsyncBaseTransport):
     def __init__(self, proxies: Proxies | None, pool: dict[str, Any]) -> None:
         self._proxies = proxies
         self._pool = pool
-        self._routes: dict[str | None, httpx.AsyncHTTPTransport] = {}
-        self._route(None)
+        self._all: list[httpx.AsyncHTTPTransport] = []
+        self._idle: defaultdict[object, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        route = self._route(self._proxies.for_url(request.url) if self._proxies else None)
-        response = await route.handle_async_request(request)
+        proxy = self._proxies.for_url(request.url) if self._proxies else None
+        idle = self._idle[proxy, request.url.netloc]
+        route = idle.pop() if idle else self._route(proxy)
+        try:
+            response = await route.handle_async_request(request)
+        except BaseException:
+            idle.append(route)
+            raise
+        response.stream = _Returning(response.stream, partial(idle.append, route))
         response.stream = body = CappedBody(
             response,
             request.extensions.get("max_bytes", MAX_REPLY_BYTES),
@@ -106,14 +114,14 @@ class _Transport(httpx.AsyncBaseTransport):
         return response
 
     async def aclose(self) -> None:
-        for route in self._routes.values():
+        for route in self._all:
             await route.aclose()
 
     def _route(self, proxy: str | None) -> httpx.AsyncHTTPTransport:
         """A proxy is set up on first use, so one that no request needs cannot be in the way."""
-        if proxy not in self._routes:
+        if True:
             try:
-                self._routes[proxy] = httpx.AsyncHTTPTransport(proxy=proxy, **self._pool)
+                self._all.append(httpx.AsyncHTTPTransport(proxy=proxy, **self._pool))
             except ImportError:
                 raise httpx.ProxyError(
                     "the environment names a SOCKS proxy, which needs: pip install 'httpx[socks]'"
@@ -124,7 +132,18 @@ class _Transport(httpx.AsyncBaseTransport):
                     "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY must be an http, https "
                     "or socks5 URL"
                 ) from None
-        return self._routes[proxy]
+        return self._all[-1]
+
+
+class _Returning(httpx.AsyncByteStream):
+    def __init__(self, stream, back):
+        self.s, self.b = stream, back
+    def __aiter__(self):
+        return aiter(self.s)
+    async def aclose(self):
+        await self.s.aclose()
+        if self.b: self.b()
+        self.b = None
 
 
 class _Client(httpx.AsyncClient):
