@@ -93,14 +93,15 @@ class Api:
     async def listing(
         self, model: type[L], path: str, cursor: str, since: float, **query: Any
     ) -> AsyncIterator[L]:
-        """Yield what has been created since a time. The vendors list the newest first."""
+        """Yield what has been created since a time. A list of the newest first is cut short."""
         kind: type[_Page[L]] = _Page[model]  # type: ignore[valid-type]
         while True:
             page = await self.get(kind, "the look-up", path, limit=100, **query)
             for item in page.data:
                 if item.created_at.timestamp() >= since:
                     yield item
-            if not page.has_more or (page.data and page.data[-1].created_at.timestamp() < since):
+            times = [item.created_at.timestamp() for item in page.data]
+            if not page.has_more or (times and times[-1] < min(since, times[0])):
                 return
             if not page.data or query.get(cursor) == page.data[-1].id:
                 raise UnexpectedReply(f"the list at {path} has more, but gives no next page")
@@ -109,7 +110,8 @@ class Api:
     async def download(self, path: str, id: str, file: IO[bytes]) -> None:
         """Add a file of lines to `file`."""
         request = self.request("GET", path, id)
-        headers = {k: v for k, v in request.headers.items() if k in self._own_headers}
+        wanted = {"user-agent", *map(str.lower, self._table.call.headers)}
+        headers = {name: value for name, value in request.headers.items() if name in wanted}
         headers |= self._endpoint.key_header(self.ctx)
         try:
             await download(
@@ -129,7 +131,3 @@ class Api:
         reply = await self.send(self.request("DELETE", path, id))
         if reply.refusal(self._table.errors) != "lost":
             self.check(reply, "the deletion")
-
-    @property
-    def _own_headers(self) -> set[str]:
-        return {"user-agent", *map(str.lower, self._table.call.headers)}

@@ -118,6 +118,7 @@ class BatchHandler(Handler[BatchParams]):
         """Delete all that the vendor keeps for a task, whose batch has ended or never began."""
 
     async def prepare(self, params: BatchParams, ctx: Context) -> Any:
+        """Return `Prepared`, or a `Failed` that ends the task with nothing sent."""
         sheet = self._sheet(params.file)
         if sheet.files.answers.exists():
             raise InvalidTask(f"the calls of {sheet.name} have been answered already")

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import time
 from contextlib import suppress
 from typing import IO, Any
@@ -24,6 +25,8 @@ _FULL_QUEUE = "token_limit_exceeded"
 _UNDER_WAY = ("validating", "in_progress", "finalizing", "cancelling")
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _NOT_ATTEMPTED = ("batch_expired", "batch_cancelled")
+_QUOTED_STATUS = re.compile(r"Error code: ([45][0-9][0-9])\b")
+"""A server in front of another may give that one's status only in its words."""
 _DAY = 86400
 _EXPIRY = {"expires_after[anchor]": "created_at", "expires_after[seconds]": 14 * _DAY}
 """For an upload that we never get to delete."""
@@ -43,6 +46,10 @@ class _Counts(BaseModel):
     total: int = 0
     completed: int = 0
     failed: int = 0
+
+    @property
+    def done(self) -> int:
+        return self.completed + self.failed
 
 
 class _Error(BaseModel):
@@ -127,18 +134,12 @@ class OpenAiBatches(BatchHandler):
     async def _ask(self, job: Job, sheet: Sheet, api: Api) -> Running | End:
         batch = await api.get(_Batch, "the poll", "/batches/{id}", job.id)
         status, counts = batch.status, batch.request_counts
-        finished = Seen(counts.completed, counts.completed + counts.failed) if counts else None
+        finished = Seen(counts.completed, counts.done) if counts else None
         if status not in _ENDED:
-            unknown = (
-                f"the status {status[:50]!r} is not known, so the batch is taken to be running"
-            )
-            return Running(
-                progress=finished.lines / counts.total
-                if finished and counts and counts.total
-                else None,
-                provider_status=status,
-                warning=None if status in _UNDER_WAY else unknown,
-            )
+            odd = f"the status {status[:50]!r} is not known, so the batch is taken to be running"
+            warning = None if status in _UNDER_WAY else odd
+            progress = counts.done / counts.total if counts and counts.total else None
+            return Running(progress=progress, provider_status=status, warning=warning)
         files = [("/files/{id}/content", id) for id in batch.result_files]
         if status != "failed":
             return End(status, files, status == "completed", finished)
@@ -150,11 +151,12 @@ class OpenAiBatches(BatchHandler):
         if response := line.get("response"):
             body = response.get("body") or {"error": line.get("error")}
             return Result(line["custom_id"], int(response["status_code"]), body)
-        if (code := str(line["error"].get("code"))) in _NOT_ATTEMPTED:
+        error = line["error"]
+        if (code := str(error.get("code"))) in _NOT_ATTEMPTED:
             return Result(line["custom_id"])
-        return Result(
-            line["custom_id"], 400 if "invalid" in code else 500, {"error": line["error"]}
-        )
+        quoted = _QUOTED_STATUS.match(str(error.get("message")))
+        status = int(quoted[1]) if quoted else 400 if "invalid" in code else 500
+        return Result(line["custom_id"], status, {"error": error})
 
     async def _delete(self, job: Job | None, name: str, api: Api) -> None:
         ids = [file.id for file in await _uploads(name, api)]

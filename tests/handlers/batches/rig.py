@@ -31,7 +31,8 @@ class Rig:
         """Write the calls, which are so many or have these parameters, and return their task."""
         rows = [{"prompt": f"row {n}"} for n in range(rows)] if isinstance(rows, int) else rows
         calls = [BundledCall(f"r{n}", f"k{n}", row, self.estimate) for n, row in enumerate(rows)]
-        self.files(name).calls.write_bytes(b"".join(CALL.dump_json(c) + b"\n" for c in calls))
+        with self.files(name).calls.open("wb") as file:
+            file.writelines(CALL.dump_json(call) + b"\n" for call in calls)
         usage = total(call.estimate for call in calls) | {BATCHES: Decimal(1)}
         bundle = Bundle(handler="x", usage=usage)
         spec = TaskSpec(

@@ -147,11 +147,13 @@ async def test_odd_lines_touch_no_other(openai, provider):
             line(2, 504, {"error": "the gateway gave up"}),
             {"custom_id": f"{NAME}_3", "error": {"code": "request_failed", "message": KEY}},
             line(4, body=deep),
+            {"custom_id": f"{NAME}_5", "error": {"message": "Error code: 400 - no"}},
         )
     )
     openai.catalog.credentials.learn("test", KEY)
-    await openai.run(5)
-    assert openai.fates() == ["as text", "? [redacted]", "unknown", "server_error", "no_result"]
+    await openai.run(6)
+    assert openai.fates()[:3] == ["as text", "? [redacted]", "unknown"]
+    assert openai.fates()[3:] == ["server_error", "no_result", "rejected"]
     assert [a.usage for a in openai.answers()[1:4]] == [openai.estimate, openai.estimate, {}]
     assert KEY not in openai.files().answers.read_text()
 

@@ -125,3 +125,12 @@ async def test_one_miss_does_not_rule_a_candidate_out(anthropic, provider, step,
     getattr(provider.batches, step).inject(fault)
     await anthropic.follow(job)
     assert anthropic.fates() == replies(4)
+
+
+async def test_a_list_of_the_oldest_first_is_read_to_its_end(openai, provider):
+    await lose_reply(openai, provider)
+    old = [{"id": provider.batches.created[0].id, "created_at": at} for at in (1, 2)]
+    provider.batches.on_list.inject(Fault.answer({"data": old, "has_more": True}))
+    provider.batches.on_list.inject(Fault.error(503))
+    with pytest.raises(UnexpectedReply, match="503"):
+        await openai.find()
