@@ -25,6 +25,7 @@ from sluicegate.activities.tasks import TaskActivities
 from sluicegate.activities.track import Tracker
 from sluicegate.client import Client
 from sluicegate.client.connection import reaching_temporal
+from sluicegate.handlers import transport  # noqa: F401 (or the first request would wait for it)
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import parse_duration
 from sluicegate.recovery.supervisor import Supervisor

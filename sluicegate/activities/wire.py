@@ -55,7 +55,7 @@ class Wire:
         guard = self.guard
         if event.endswith("send_request_headers.started"):
             self._unanswered += 1
-            if not self.began and info["request"].method != b"CONNECT":
+            if not self.began:
                 try:
                     await guard.wait_to_write(self._call)
                 except GrantUnusable:

@@ -156,7 +156,8 @@ class Bundles:
 
     def discard(self, bundle: OpenBundle) -> None:
         """Call this once the state has the bundle's answers."""
-        for path in self._files(bundle) if bundle.is_batch else ():
+        storage = self._server.client.config.storage
+        for path in storage.glob(f"{bundle.id}.*") if bundle.is_batch else ():
             path.unlink(missing_ok=True)
 
     def _files(self, bundle: OpenBundle) -> BatchFiles:

@@ -294,7 +294,9 @@ class Plan:
     def _adopt_renamed_rows(self) -> None:
         """A row whose id alone has changed keeps its task, as when a spreadsheet makes 007 a 7."""
         db = self._db
-        left = "row_id IS NOT NULL AND row_id NOT IN (SELECT row_id FROM {} WHERE row_id IS NOT NULL)"
+        left = (
+            "row_id IS NOT NULL AND row_id NOT IN (SELECT row_id FROM {} WHERE row_id IS NOT NULL)"
+        )
         old_ids: dict[object, deque[str]] = {}
         query = f"SELECT row_id, content FROM known WHERE status != 'WITHDRAWN' AND {left}"
         for row_id, content in db.execute(query.format("rows")):

@@ -7,7 +7,6 @@ from sluicegate.batch.feed import Owner
 from sluicegate.model.backoff import backoff
 
 
-
 class Room:
     def __init__(self) -> None:
         self._sizes: dict[Owner, float] = {}

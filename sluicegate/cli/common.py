@@ -26,6 +26,9 @@ from sluicegate.model.errors import BadInput, SluicegateError
 
 P = ParamSpec("P")
 
+_YOUNG_OBJECTS = 50_000
+"""Between two collections. With thousands of calls open, Python's 700 takes a fifth of the CPU."""
+
 # Reports go to `out`; questions, progress and errors to `err`. Neither interprets its text.
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -53,6 +56,7 @@ def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[
 @functools.cache
 def _prepare_process() -> None:
     gc.freeze()  # What has been imported stays, so collections need not walk it.
+    gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
     # The SDK's core would log to standard output, in the middle of reports.
     Runtime.set_default(

@@ -3,9 +3,9 @@
 import re
 import socket
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
-from collections import defaultdict
-from functools import cache, partial
+from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from ipaddress import ip_address
 from typing import Any
@@ -48,7 +48,7 @@ def http_client(
     A request's extensions `max_bytes` and `max_seconds` replace the caps for its reply.
     """
     pool: dict[str, Any] = {"verify": verify and _certificates(), "socket_options": _KEEP_ALIVE}
-    pool |= {"limits": limits} if limits else {}
+    pool["limits"] = limits or httpx.Limits(max_connections=100)
     return _Client(
         transport=_Transport(Proxies() if trust_env else None, pool),
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
@@ -87,19 +87,11 @@ class _Transport(httpx.AsyncBaseTransport):
     def __init__(self, proxies: Proxies | None, pool: dict[str, Any]) -> None:
         self._proxies = proxies
         self._pool = pool
-        self._all: list[httpx.AsyncHTTPTransport] = []
-        self._idle: defaultdict[object, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
+        self._routes: dict[str | None, httpx.AsyncBaseTransport] = {}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        proxy = self._proxies.for_url(request.url) if self._proxies else None
-        idle = self._idle[proxy, request.url.netloc]
-        route = idle.pop() if idle else self._route(proxy)
-        try:
-            response = await route.handle_async_request(request)
-        except BaseException:
-            idle.append(route)
-            raise
-        response.stream = _Returning(response.stream, partial(idle.append, route))
+        route = self._route(self._proxies.for_url(request.url) if self._proxies else None)
+        response = await route.handle_async_request(request)
         response.stream = body = CappedBody(
             response,
             request.extensions.get("max_bytes", MAX_REPLY_BYTES),
@@ -114,14 +106,17 @@ class _Transport(httpx.AsyncBaseTransport):
         return response
 
     async def aclose(self) -> None:
-        for route in self._all:
+        for route in self._routes.values():
             await route.aclose()
 
-    def _route(self, proxy: str | None) -> httpx.AsyncHTTPTransport:
+    def _route(self, proxy: str | None) -> httpx.AsyncBaseTransport:
         """A proxy is set up on first use, so one that no request needs cannot be in the way."""
-        if True:
+        if proxy not in self._routes:
             try:
-                self._all.append(httpx.AsyncHTTPTransport(proxy=proxy, **self._pool))
+                # Only httpx's own transport speaks SOCKS.
+                is_socks = proxy and httpx.Proxy(proxy).url.scheme.startswith("socks")
+                kind = httpx.AsyncHTTPTransport if is_socks else _aiohttp()
+                self._routes[proxy] = kind(proxy=proxy, **self._pool)
             except ImportError:
                 raise httpx.ProxyError(
                     "the environment names a SOCKS proxy, which needs: pip install 'httpx[socks]'"
@@ -132,18 +127,14 @@ class _Transport(httpx.AsyncBaseTransport):
                     "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY must be an http, https "
                     "or socks5 URL"
                 ) from None
-        return self._all[-1]
+        return self._routes[proxy]
 
 
-class _Returning(httpx.AsyncByteStream):
-    def __init__(self, stream, back):
-        self.s, self.b = stream, back
-    def __aiter__(self):
-        return aiter(self.s)
-    async def aclose(self):
-        await self.s.aclose()
-        if self.b: self.b()
-        self.b = None
+def _aiohttp() -> Callable[..., httpx.AsyncBaseTransport]:
+    """It is slow to import, and most commands send no request."""
+    from sluicegate.handlers.transport import AiohttpTransport
+
+    return AiohttpTransport
 
 
 class _Client(httpx.AsyncClient):
