@@ -102,7 +102,11 @@ def write_config(directory: Path, url: str, limits: dict[str, Any], **handler: A
         "output": {"sentiment": SENTIMENTS, "topics": "list[str]"},
         "prices": {"usd": PRICES},
     }
-    config = {"handlers": {"label": table | handler}, "providers": {"label": limits}}
+    config = {
+        "storage": ".sluicegate/files",  # Once set, it is the same for a worker in another folder.
+        "handlers": {"label": table | handler},
+        "providers": {"label": limits},
+    }
     (directory / "sluicegate.toml").write_text(tomlkit.dumps(config))
 
 

@@ -32,6 +32,8 @@ _MOST_CONSENTS = 6
 """A call that is sent again may be cut off again."""
 _MOST_DELAY = 2
 """Seconds from when a kill is due until it comes."""
+_RESPITE = 4
+"""Seconds in which no kill is due after another, so that not all meet a process that starts."""
 
 
 class Breakdown(Exception):
@@ -46,6 +48,7 @@ class Run:
         self._chance = chance
         self._stack = stack
         self._server = None
+        self._has_rested = labelling.after(0)
         self._began = time.monotonic()
 
     async def through(self, server):
@@ -90,7 +93,8 @@ class Run:
 
     async def _strike(self):
         """Carry out the kill that is due, if any. Return whether the command is to be killed."""
-        if self._kills and not self._due and await self._provider.progress() >= self._kills[0][0]:
+        is_open = self._kills and not self._due and await self._has_rested()
+        if is_open and await self._provider.progress() >= self._kills[0][0]:
             self._due = labelling.after(self._chance.uniform(0, _MOST_DELAY))
         if not self._due or not await self._due():
             return await self._is_hung()
@@ -107,6 +111,7 @@ class Run:
             await asyncio.sleep(self._chance.uniform(0, 5))
             await self._server.start()
             self._evidence.outages.append(Outage(self._struck_at, time.monotonic()))
+        self._has_rested = labelling.after(_RESPITE)
         return victim == "command"
 
     async def _start_worker(self):

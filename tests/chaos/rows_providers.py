@@ -48,6 +48,7 @@ async def direct(evidence, directory, chance):
 @asynccontextmanager
 async def batched(evidence, directory, chance, api):
     with batch_vendor() as vendor:
+        vendor.reply_seconds = 0.3  # so that a kill can fall between a request and its reply
         batches = vendor.batches
         batches.set(seconds=_BATCH_SECONDS, **_BAD_LINES)
         # Each fault comes early, since a small run makes few batches.
