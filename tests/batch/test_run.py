@@ -163,8 +163,8 @@ async def test_state_that_is_in_use_or_from_a_later_release_is_refused(batch, se
     batch.write("name", "a")
     with open_state(Path("out.batch")):
         assert "another `sluicegate run`" in (await batch.run(status=2)).stderr
-    sql("PRAGMA user_version = 3")
-    assert "has format 3" in (await batch.run(status=2)).stderr
+    sql("PRAGMA user_version = 4")
+    assert "has format 4" in (await batch.run(status=2)).stderr
 
 
 async def test_state_of_format_1_still_opens(batch, serve, provider):

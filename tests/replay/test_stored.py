@@ -198,7 +198,10 @@ def test_an_interrupted_batch_remembers_every_row(folder, tmp_path):
     lines = [json.loads(line) for line in (folder / "batch.out.jsonl").read_text().splitlines()]
 
     with open_state(shutil.copy(folder / "batch.out.batch", tmp_path / "out.batch")) as state:
-        rows = {state.task_id(key): (row, state.outcome(key)) for key, row in state.tasks().items()}
+        rows = {
+            state.task_id(key): (row, state.stored(key).outcome)
+            for key, row in state.tasks().items()
+        }
 
     assert sorted(line["status"] for line in lines) == [
         "FAILED",
