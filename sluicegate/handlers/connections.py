@@ -6,7 +6,6 @@ import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from ipaddress import ip_address
 from typing import Any
 
@@ -51,7 +50,6 @@ def http_client(
     pool["limits"] = limits or httpx.Limits(max_connections=100)
     return _Client(
         transport=_Transport(Proxies() if trust_env else None, pool),
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
         headers=ACCEPT_ENCODING,
         trust_env=trust_env,
         **options,
@@ -137,7 +135,14 @@ def _aiohttp() -> Callable[..., httpx.AsyncBaseTransport]:
     return AiohttpTransport
 
 
+class _NoCookies(httpx.Cookies):
+    def extract_cookies(self, response: httpx.Response) -> None:
+        """One account's cookie must not go out with another's request."""
+
+
 class _Client(httpx.AsyncClient):
+    cookies = _NoCookies()
+
     async def send(
         self, request: httpx.Request, *, stream: bool = False, **options: Any
     ) -> httpx.Response:

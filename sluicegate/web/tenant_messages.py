@@ -26,6 +26,7 @@ _ERRORS: dict[str, str] = {
     ErrorCode.SERVER_ERROR: "the provider has failed to answer",
     ErrorCode.SUBMIT_UNKNOWN: "it is not known whether the provider took the request",
     ErrorCode.NO_JOB: "the request created no job",
+    ErrorCode.TOO_MANY_CALLS: "the bundle was too large, and its rows go into others",
     ErrorCode.THROTTLED: "the provider is busy, so the task will be sent again",
     ErrorCode.ACCOUNT_REJECTED: _CLOSED,
     ErrorCode.NOT_SENT: "the task could not be sent, and will be tried again",

@@ -1,7 +1,9 @@
 import asyncio
+import csv
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from sluicegate.batch.input.taskfile import TaskFile
 from sluicegate.batch.spool import spooled
 from sluicegate.cli.app import app
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.testing import until
 
 
 class Page(BaseModel):
@@ -59,6 +62,9 @@ class Batch:
     def write(self, *lines):
         Path("rows.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
+    def write_reviews(self, count):
+        self.write("review", *(f"r{n}" for n in range(count)))
+
     def arguments(self, *options, out="out.jsonl"):
         return ["run", "ocr", "--file", "rows.csv", "--out", out, *options]
 
@@ -78,6 +84,21 @@ class Batch:
         process = subprocess.Popen(command, stdin=stdin)
         self.processes.append(process)
         return process
+
+    async def stop(self, process, signal):
+        process.send_signal(signal)
+        await until(lambda: process.poll() is not None)
+        return process.returncode
+
+    def table(self, out="out.csv"):
+        with Path(out).open(newline="", encoding="utf-8-sig") as file:
+            return list(csv.DictReader(file))
+
+    def has_own_answers(self):
+        """Every row has succeeded, with the answer that `Model` gives to its review."""
+        lines = self.lines()
+        assert Counter(line["status"] for line in lines) == {"SUCCEEDED": len(lines)}
+        return all(line["result"]["data"]["about"] == line["input"]["review"] for line in lines)
 
     def lines(self, out="out.jsonl"):
         return [json.loads(line) for line in Path(out).read_bytes().splitlines()]
@@ -108,3 +129,44 @@ def serve(deploy, config_file, temporal_server, monkeypatch):
         return await deploy(config, worker=worker)
 
     return serve
+
+
+class Model:
+    """A simulated language model whose answers name the review that they are about."""
+
+    def __init__(self, provider):
+        self.provider, self.log, self.batches = provider, provider.log, provider.batches
+        provider.chat.answer = lambda body: {"about": self.review_in(body), "stars": 4}
+
+    def review_in(self, body):
+        return body["messages"][-1]["content"].rpartition(" ")[2]
+
+    def handlers(self, preset="openai-chat", **changes):
+        table = {
+            "prompt": "Rate {review}",
+            "output": {"about": "str", "stars": "int"},
+            "defaults": {"model": "simulated", "max_tokens": 50},
+            "poll_interval": "100ms",
+        }
+        return {"ocr": self.provider.chat_handler(preset, **table | changes)}
+
+    def fail(self, review, fault, times=1):
+        """Answer the first requests about one review with a fault."""
+        faults = [fault] * times
+        before = self.provider.on_submit.rule or (lambda _: None)
+        self.provider.on_submit.rule = lambda request: (
+            faults.pop() if faults and self.review_in(request.params) == review else before(request)
+        )
+
+    @property
+    def bills(self):
+        """How often each review was billed."""
+        return Counter(self.review_in(job.params) for job in self.log.jobs)
+
+    def billed_once(self, count):
+        return self.bills == {f"r{n}": 1 for n in range(count)}
+
+
+@pytest.fixture
+def model(provider):
+    return Model(provider)

@@ -175,8 +175,8 @@ async def test_a_batch_of_release_0_1_0_counts_by_its_estimates(batch, serve, pr
     await serve(provider, handlers=priced)
     batch.write(*rows(4))
     await batch.run("--limit", "2")
-    with closing(sqlite3.connect("out.batch")) as state:
-        state.execute("DROP TABLE usage")
+    with closing(sqlite3.connect("out.batch")) as state, state:
+        state.execute("DELETE FROM usage")
     await batch.run("--max-usage", "3 usd")
     assert provider.log.used("pages") == 30
 

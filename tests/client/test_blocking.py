@@ -60,6 +60,7 @@ def test_mypy_finds_each_mistake_and_knows_each_result(tmp_path):
         f"def _{blocking.__name__}_{name}(it: {blocking.__name__}) -> None: reveal_type(it.{name})"
         for blocking, original in PAIRS
         for name in methods(original)
+        if name != "map"  # It returns what it is given: either kind of frame, or dicts.
     ]
     (program := tmp_path / "program.py").write_text(PROGRAM + "\n".join(reveals))
 

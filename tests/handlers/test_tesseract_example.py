@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import httpx
@@ -72,7 +73,7 @@ async def test_the_readmes_command_is_interrupted_and_resumed_with_no_second_job
     expected = [f"Invoice {4201 + n} is due" for n in range(ROWS)]
     assert (status, [row["text"] for row in rows], jobs()) == (0, expected, ROWS)
     if source == "--file":
-        first = ["001", "Müller & Söhne", "2030-01-02", "scans/reçu 001.png", "SUCCEEDED"]
+        first = ["001", "Müller & Söhne", datetime(2030, 1, 2), "scans/reçu 001.png", "SUCCEEDED"]
         assert list(rows[0].values())[:5] == first
     else:
         assert (tmp_path / "texts/reçu 001.txt").read_text() == expected[0]

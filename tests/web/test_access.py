@@ -58,7 +58,8 @@ async def test_every_method_of_the_client_has_a_route(web, deploy):
         return {name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))}
 
     # Three make clients and handles, `page` is `list` over HTTP, and `callback` is for providers.
-    apart = {"connect", "for_tenant", "task", "list", "callback"}
+    # `map` keeps its batch on the caller's disk.
+    apart = {"connect", "for_tenant", "task", "list", "callback", "map"}
     wanted = (methods(Client) | methods(TenantClient)) - apart
     wanted |= {f"{name}_task" if name in ("pause", "resume") else name for name in methods(Task)}
     # `apply` and `control` take any action, and over HTTP each action has routes of its own.

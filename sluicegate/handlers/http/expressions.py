@@ -1,4 +1,4 @@
-"""Says why an expression found nothing: the reply holds nothing there, or it has another shape."""
+"""Searches a reply with an expression, and says why that has found nothing."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,6 +9,14 @@ from jmespath.visitor import TreeInterpreter
 
 _KEYS_SHOWN = 12
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text"}
+
+
+_INTERPRETER = TreeInterpreter()
+
+
+def search(expression: ParsedResult, document: dict[str, Any]) -> Any:
+    """As the expression's own `search`, which sets up an interpreter each time."""
+    return _INTERPRETER.visit(expression.parsed, document)
 
 
 def mismatch(expression: ParsedResult, document: dict[str, Any]) -> str | None:

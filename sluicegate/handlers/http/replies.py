@@ -21,7 +21,7 @@ from sluicegate.handlers.contract import AccountRejected, Throttled
 from sluicegate.handlers.credentials import redact
 from sluicegate.handlers.documents import LongNumber, memory_needed, parse
 from sluicegate.handlers.http.blame import Blame, blame
-from sluicegate.handlers.http.expressions import mismatch
+from sluicegate.handlers.http.expressions import mismatch, search
 from sluicegate.handlers.http.tables import Errors, origin_of
 from sluicegate.handlers.http.templates import as_text
 from sluicegate.handlers.watching import watcher
@@ -99,8 +99,11 @@ class Reply:
     def document(self) -> dict[str, Any]:
         """What expressions search. It has no `body` unless the reply is JSON."""
         response = self.response
-        document = {"status": response.status_code, "headers": dict(response.headers)}
-        if response.links:
+        document: dict[str, Any] = {
+            "status": response.status_code,
+            "headers": dict(response.headers.items()),
+        }
+        if "link" in document["headers"]:
             document["links"] = {name: link["url"] for name, link in response.links.items()}
         if len(response.content) > _SHORT_BODY and self.memory > self.max_memory:
             raise TooLarge(
@@ -116,9 +119,10 @@ class Reply:
         """Return the expression's value, or None if the reply is not shaped as it expects."""
         if not expression:
             return None
-        value = None
-        with suppress(JMESPathTypeError):
-            value = expression.search(self.document | more)
+        try:
+            value = search(expression, self.document | more)
+        except JMESPathTypeError:
+            value = None
         watcher.get().picked(expression.expression, value)
         return value
 
@@ -142,7 +146,7 @@ class Reply:
     def listed(self, errors: Errors) -> Refusal | None:
         """Return the list that names the reply's code, or else the one that names its status."""
         code, status = self.word(errors.code), self.status
-        by_code = (kind for kind in _REFUSALS if code in [*map(str, getattr(errors, kind))])
+        by_code = (kind for kind in _REFUSALS if code and code in map(str, getattr(errors, kind)))
         by_status = (kind for kind in _REFUSALS if status in getattr(errors, kind))
         return next(by_code, None) or next(by_status, None)
 

@@ -22,6 +22,7 @@ from sluicegate.handlers.chat import ChatRequest, ChatResult, templated_request
 from sluicegate.handlers.contract import Context, Failed, Submitted, Succeeded
 from sluicegate.handlers.documents import parse
 from sluicegate.handlers.http.direct import DirectHandler
+from sluicegate.handlers.http.expressions import search
 from sluicegate.handlers.http.reading import NotNow, ResultReader
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.http.tables import BilledCall, DirectTable, Statuses
@@ -208,7 +209,7 @@ class Chat(DirectHandler):
         return self.table.call
 
     def _ask_for(self, output: Output, values: dict[str, Any]) -> None:
-        if ("response_format" in values or "output_config" in values) and _FORMAT.search(values):
+        if ("response_format" in values or "output_config" in values) and search(_FORMAT, values):
             raise ValueError("the handler's `output` sets the answer's format, so nothing else can")
         self._set_format(values, self._enforced)
         if not self._enforced:
@@ -251,12 +252,12 @@ class Chat(DirectHandler):
     async def judge(
         self, reply: Reply, params: BaseModel, ctx: Context
     ) -> Submitted | Succeeded | Failed:
-        if failed := _FAILED_GENERATION.search(reply.document):
+        if failed := search(_FAILED_GENERATION, reply.document):
             # The model has worked, and there is no report, so the estimate is counted.
             partial = ChatResult(text=str(failed[0] or ""))
             return Failed(str(reply), ErrorCode.INVALID_OUTPUT, usage={}, partial_result=partial)
         # A gateway that sends its 200 early, to keep the connection open, puts the true one inside.
-        inner = str(_ERROR_ALONE.search(reply.document))
+        inner = str(search(_ERROR_ALONE, reply.document))
         if reply.response.is_success and re.fullmatch("[45][0-9][0-9]", inner):
             reply.inner_status = int(inner)
         answer = await super().judge(reply, params, ctx)
@@ -269,7 +270,7 @@ class Chat(DirectHandler):
         """Check an answer whose request asked for JSON."""
         result: ChatResult = answer.result
         output = self.table.output
-        asked = output or _FORMAT.search(self.stored(params)) in ("json_object", "json_schema")
+        asked = output or search(_FORMAT, self.stored(params)) in ("json_object", "json_schema")
         if result.tool_calls or not asked:
             return answer
         try:
@@ -293,7 +294,7 @@ class Chat(DirectHandler):
 
     def _read(self, reply: Reply, reader: ResultReader) -> Succeeded | Failed:
         stop = reply.word(self.stop_reason) or ""
-        if (native := str(_NATIVE_STOP.search(reply.document))).casefold() in _BAD_STOPS:
+        if (native := str(search(_NATIVE_STOP, reply.document))).casefold() in _BAD_STOPS:
             stop = stop if stop.casefold() in _BAD_STOPS else native
         problem = _BAD_STOPS.get(stop.casefold())
         if (words := reply.pick(self.refusal)) or problem is ErrorCode.REFUSED:
@@ -346,7 +347,7 @@ def _with_true_usage(answer: Succeeded | Failed, reply: Reply) -> Succeeded | Fa
     result = answer.result if isinstance(answer, Succeeded) else answer.partial_result
     answered = bool(result and (result.text or result.tool_calls))
     try:
-        usage = reconcile(answer.usage or {}, _REASONING.search(reply.document), answered=answered)
+        usage = reconcile(answer.usage or {}, search(_REASONING, reply.document), answered=answered)
     except ValueError as error:
         warning = f"the provider's report of tokens cannot be true, so the estimate stands: {error}"
         return replace(answer, usage={}, warning=warning)

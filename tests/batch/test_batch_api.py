@@ -1,0 +1,181 @@
+"""`run --batch-api`, against the simulated batch APIs of both vendors."""
+
+import asyncio
+import json
+import signal
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from sluicegate.testing import Fault, until
+
+VENDORS = pytest.mark.parametrize("preset", ["openai-chat", "anthropic-messages"])
+BATCH_API = "--batch-api", "--yes"
+
+
+def vendor_keeps_nothing(model, preset):
+    return not (model.batches.files if preset == "openai-chat" else model.batches.held)
+
+
+@VENDORS
+async def test_three_rows_go_directly_and_the_rest_at_half_price(batch, serve, model, preset):
+    client = await serve(model.provider, handlers=model.handlers(preset))
+    batch.write_reviews(200)
+
+    async def estimate(*options):
+        dry = await batch.run("--dry-run", "--json", *options)
+        return Decimal(json.loads(dry.stdout)["estimate"]["usd"])
+
+    assert await estimate("--batch-api") == await estimate() / 2
+
+    result = await batch.run(*BATCH_API, "--json")
+
+    assert batch.has_own_answers()
+    assert model.billed_once(200)
+    assert len(model.log.submits) == 3
+    assert [len(each.requests) for each in model.batches.created] == [197]
+    assert Decimal(json.loads(result.stdout)["used"]["usd"]) == model.log.used("usd")
+    assert vendor_keeps_nothing(model, preset)
+    assert not list(client.config.storage.iterdir())
+
+    async def journal_is_whole():
+        used = [row.usage for row in await client.usage()]
+        return used and (used[0]["tasks"], used[0]["usd"]) == (200, model.log.used("usd"))
+
+    await until(journal_is_whole)
+
+
+async def test_a_request_that_fails_directly_goes_into_no_batch(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(50)
+    model.provider.on_submit.always(Fault.error(400))
+
+    result = await batch.run(*BATCH_API, status=1)
+
+    assert "no batch was sent" in result.stderr
+    assert "simulated 400" in result.stderr
+    assert not model.batches.created
+
+
+async def test_a_handler_without_a_batch_api_is_refused(batch, serve, provider):
+    await serve(provider, worker=False)
+    batch.write("name", "a")
+    assert "has no batch API" in (await batch.run(*BATCH_API, status=2)).stderr
+
+
+@VENDORS
+async def test_lost_replies_are_settled_by_looking(batch, serve, model, preset):
+    await serve(model.provider, handlers=model.handlers(preset))
+    batch.write_reviews(40)
+    model.batches.on_upload.inject(Fault.dropped())
+    model.batches.on_create.inject(Fault.dropped())
+
+    await batch.run(*BATCH_API)
+
+    assert batch.has_own_answers()
+    assert model.billed_once(40)
+    assert vendor_keeps_nothing(model, preset)
+
+
+@VENDORS
+async def test_only_the_lines_that_an_expired_batch_has_left_go_again(batch, serve, model, preset):
+    await serve(model.provider, handlers=model.handlers(preset))
+    batch.write_reviews(103)
+    model.batches.set(seconds=None, repeated=0.1, unknown=0.1)
+    running = asyncio.create_task(batch.run(*BATCH_API))
+    await until(lambda: model.batches.running)
+
+    model.batches.set(seconds=0)
+    model.batches.finish(0.6)
+    await running
+
+    assert [len(each.requests) for each in model.batches.created] == [100, 40]
+    assert batch.has_own_answers()
+    assert model.billed_once(103)
+
+
+async def test_a_line_that_is_missing_from_the_results_is_not_sent_again(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(103)
+    model.batches.set(missing=0.1)
+
+    await batch.run(*BATCH_API, status=1)
+
+    assert batch.statuses().count("SUBMIT_UNKNOWN") == 100 - len(model.batches.created[0].lines) > 0
+    assert model.billed_once(103)
+
+
+async def test_a_batch_that_is_refused_with_429_waits_for_room(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers("anthropic-messages"))
+    batch.write_reviews(20)
+    model.batches.set(queue_requests=0)
+    running = asyncio.create_task(batch.run(*BATCH_API))
+    await until(lambda: any(each.over_limit for each in model.batches.requests))
+
+    model.batches.set(queue_requests=None)
+    await running
+
+    assert batch.has_own_answers()
+    assert model.billed_once(20)
+
+
+async def test_a_batch_that_fails_for_a_full_queue_is_split(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(103)
+    model.batches.set(queue_requests=60)
+
+    await batch.run(*BATCH_API)
+
+    assert batch.has_own_answers()
+    assert model.billed_once(103)
+    assert len(model.log.submits) == 3
+
+
+async def test_max_usage_holds_at_the_batchs_price(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(400)
+
+    await batch.run(*BATCH_API, "--max-usage", "0.002 usd")
+
+    assert Decimal("0.0018") < model.log.used("usd") <= Decimal("0.002")
+    assert batch.statuses().count("SUCCEEDED") == len(model.log.jobs)
+
+
+@VENDORS
+async def test_finish_within_cancels_collects_and_sends_the_rest(batch, serve, model, preset):
+    await serve(model.provider, handlers=model.handlers(preset))
+    batch.write_reviews(43)
+    model.batches.set(seconds=None)
+    running = asyncio.create_task(batch.run(*BATCH_API, "--finish-within", "30s"))
+    await until(lambda: model.batches.running)
+    model.batches.advance(0.5)
+
+    await running
+
+    assert [each.status for each in model.batches.created] == ["cancelled"]
+    assert len(model.log.submits) == 23
+    assert batch.has_own_answers()
+    assert model.billed_once(43)
+    assert vendor_keeps_nothing(model, preset)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+async def test_a_batch_goes_on_while_no_command_runs(batch, model, config_file, stop):
+    config_file({"handlers": model.handlers()})
+    batch.write_reviews(50)
+    model.batches.set(seconds=None)
+    process = batch.spawn(*BATCH_API)
+
+    def is_polled():
+        return any("GET /batches/" in each.params["request"] for each in model.batches.requests)
+
+    await until(is_polled)
+    await batch.stop(process, stop)
+    model.batches.finish()
+
+    await batch.run()
+
+    assert batch.has_own_answers()
+    assert model.billed_once(50)
+    assert not list(Path(".sluicegate").rglob("bundle-*"))

@@ -1,0 +1,283 @@
+"""Rows that travel in bundles keep every promise that a task of their own would."""
+
+import asyncio
+import signal
+import time
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from sluicegate import Status
+from sluicegate.testing import Fault, until
+from tests.tasks import acme
+
+
+def limited(**limits):
+    return {"acme": limits}
+
+
+async def test_many_rows_share_few_tasks_and_the_journal_has_their_bill(batch, serve, model):
+    client = await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(300)
+
+    await batch.run("--yes", "--tenant", "t")
+
+    assert batch.has_own_answers()
+    assert model.billed_once(300)
+    assert await client.count() == len({line["task_id"] for line in batch.lines()}) < 30
+
+    async def journal_is_whole():
+        used = [row.usage for row in await client.usage(tenant="t")]
+        return used and (used[0]["tasks"], used[0]["usd"]) == (300, model.log.used("usd"))
+
+    await until(journal_is_whole)
+    await batch.run("--tenant", "t")
+    assert model.billed_once(300)
+
+
+async def test_task_per_row_gives_each_row_a_task(batch, serve, model):
+    client = await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(4)
+    await batch.run("--task-per-row", "--limit", "3")
+    first = await client.get(batch.lines()[0]["task_id"])
+    assert first.result["data"]["about"] == "r0"
+
+    await batch.run()
+    assert batch.has_own_answers()
+    assert model.billed_once(4)
+
+
+@pytest.mark.parametrize("rate", ["40/s", ["40/s", "60/2s"]])
+async def test_no_window_of_a_rate_is_passed(batch, serve, make_provider, rate):
+    provider = make_provider(direct=True, rate=rate)
+    await serve(provider, providers=limited(rate=rate))
+    batch.write("name", *map(str, range(150)))
+
+    await batch.run("--yes")
+
+    assert not provider.log.over_limit
+    assert provider.log.jobs_per_name() == dict.fromkeys(map(str, range(150)), 1)
+    assert len({line["task_id"] for line in batch.lines()}) < 50
+
+
+@pytest.mark.parametrize(
+    "limits", [{"providers": limited(concurrency=24)}, {"tenants": {"t": {"quota": 24}}}]
+)
+async def test_slots_are_kept_and_a_slow_call_holds_only_its_own(
+    batch, serve, make_provider, limits
+):
+    provider = make_provider(direct=True, job_seconds=0.2)
+    await serve(provider, **limits)
+    batch.write("name,seconds", *(f"{n},{3600 if n % 10 == 5 else ''}" for n in range(120)))
+
+    running = asyncio.create_task(batch.run("--yes", "--tenant", "t"))
+    await until(lambda: len(provider.log.jobs) == 120 and len(provider.log.running) == 12)
+    provider.finish()
+    await running
+
+    assert provider.log.peak_running() <= 24
+    assert batch.statuses() == ["SUCCEEDED"] * 120
+
+
+async def test_a_budget_is_used_up_and_never_passed(batch, serve, make_provider):
+    provider = make_provider(direct=True)
+    await serve(provider, tenants={"t": {"budget": "70 tasks/month"}})
+    batch.write("name", *map(str, range(200)))
+
+    await batch.run("--yes", "--tenant", "t", status=1)
+
+    assert len(provider.log.jobs) == batch.statuses().count("SUCCEEDED") == 70
+    assert {line["error"]["code"] for line in batch.lines() if line["error"]} == {"over_budget"}
+
+
+async def test_max_usage_stops_close_to_its_amount_and_a_higher_one_goes_on(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(200)
+
+    result = await batch.run("--yes", "--max-usage", "0.002 usd")
+    assert "Stopped at the maximum" in result.stdout
+    assert Decimal("0.0018") < model.log.used("usd") <= Decimal("0.002")
+
+    await batch.run("--yes", "--max-usage", "1 usd")
+    assert batch.has_own_answers()
+    assert model.billed_once(200)
+
+
+async def test_a_pause_holds_the_calls_until_it_is_lifted(batch, serve, make_provider):
+    provider = make_provider(direct=True)
+    client = await serve(provider, providers=limited(rate="30/s"))
+    batch.write("name", *map(str, range(150)))
+    running = asyncio.create_task(batch.run("--yes"))
+    await until(lambda: len(provider.log.jobs) > 20)
+
+    await client.pause(provider="acme")
+
+    async def at_rest():
+        sending = await client.count(status=Status.SUBMITTING)
+        return not sending and time.monotonic() > provider.log.jobs[-1].start + 2
+
+    await until(at_rest)
+    assert len(provider.log.jobs) < 150
+    await client.resume(provider="acme")
+    await running
+    assert provider.log.jobs_per_name() == dict.fromkeys(map(str, range(150)), 1)
+
+
+async def test_another_tenants_task_does_not_wait_for_the_batch(batch, serve, make_provider):
+    provider = make_provider(direct=True)
+    client = await serve(provider, providers=limited(rate="30/s"))
+    batch.write("name", *map(str, range(3000)))
+    batch.spawn("--yes", "--tenant", "bulk")
+    await until(lambda: len(provider.log.jobs) > 30)
+
+    await (await client.submit("ocr", {"name": "single"}, tenant="other")).wait()
+
+    assert provider.log.names.index("single") < 1000
+
+
+async def test_one_rows_trouble_touches_no_other(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(60)
+    model.fail("r10", Fault.error(400))
+    model.fail("r20", Fault.throttled(0))
+    model.fail("r30", Fault.error(503))
+    model.fail("r40", Fault.dropped())
+
+    await batch.run(status=1)
+
+    odd = {n: status for n, status in enumerate(batch.statuses()) if status != "SUCCEEDED"}
+    assert odd == {10: "FAILED", 40: "SUBMIT_UNKNOWN"}
+    assert model.bills == {f"r{n}": 1 for n in range(60) if n != 10}
+
+    asked = await batch.run("--retry-failed", "--yes", status=1)
+    assert "Cut off, and perhaps billed: 1 call, estimated at" in asked.stderr
+    await batch.run(answer="n\n", status=1)
+    assert model.billed_once(60)
+
+    await batch.run(answer="y\n")
+    assert batch.has_own_answers()
+    assert model.bills == {f"r{n}": 1 + (n == 40) for n in range(60)}
+
+
+async def test_an_answer_of_the_wrong_form_is_asked_for_again_and_each_is_counted(
+    batch, serve, model
+):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(20)
+    good = model.provider.chat.answer
+
+    def answer(body):
+        review = model.review_in(body)
+        return "{" if review == "r7" or (review == "r3" and not model.bills[review]) else good(body)
+
+    model.provider.chat.answer = answer
+
+    result = await batch.run("--json", status=1)
+
+    assert batch.lines()[7]["error"]["code"] == "invalid_output"
+    assert batch.statuses().count("SUCCEEDED") == 19
+    assert model.bills == {f"r{n}": {3: 2, 7: 3}.get(n, 1) for n in range(20)}
+    assert f'"usd": "{model.log.used("usd").normalize():f}"' in result.stdout
+
+
+async def test_a_lost_reply_is_sent_again_under_its_idempotency_key(batch, serve, make_provider):
+    provider = make_provider(direct=True, idempotent=True)
+    await serve(provider)
+    batch.write("name", *map(str, range(30)))
+    provider.on_submit.always(Fault.dropped(), share=0.2)
+
+    await batch.run()
+
+    assert len(provider.log.submits) > 30
+    assert provider.log.jobs_per_name() == dict.fromkeys(map(str, range(30)), 1)
+    assert [line["result"]["name"] for line in batch.lines()] == list(map(str, range(30)))
+
+
+async def test_answers_too_large_for_a_message_arrive_whole(batch, serve, make_provider):
+    provider = make_provider(direct=True)
+    await serve(provider)
+    batch.write(
+        "name,result_bytes", *(f"{n},{3_000_000 if n == 9 else 200_000}" for n in range(40))
+    )
+
+    await batch.run()
+
+    results = {job.name: provider.result_of(job) for job in provider.log.jobs}
+    assert [line["result"] for line in batch.lines()] == [results[str(n)] for n in range(40)]
+
+
+async def test_a_handler_in_python_is_bundled(batch, config_file, monkeypatch):
+    Path("shouting.py").write_text(
+        "from pydantic import BaseModel\n"
+        "from sluicegate import Handler, Succeeded\n"
+        "class Word(BaseModel):\n"
+        "    name: str\n"
+        "class Shout(Handler[Word]):\n"
+        "    key = 'ocr'\n"
+        "    async def submit(self, params, ctx):\n"
+        "        return Succeeded([params.name.upper(), ctx.idempotency_key])\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    config_file({"imports": ["shouting:Shout"]})
+    batch.write("name", *(f"a{n}" for n in range(50)))
+
+    await batch.run()
+
+    words, keys = zip(*(line["result"] for line in batch.lines()), strict=True)
+    assert words == tuple(f"A{n}" for n in range(50))
+    assert len(set(keys)) == 50 > len({line["task_id"] for line in batch.lines()})
+
+
+async def test_a_kill_keeps_the_answers_that_had_arrived(batch, make_provider, config_file):
+    provider = make_provider(direct=True)
+    config_file(acme(provider))
+    slow = {"15", "25", "35"}
+    batch.write("name,seconds", *(f"{n},{3600 if str(n) in slow else ''}" for n in range(40)))
+    process = batch.spawn()
+    # The promise is 2 s. A busy machine gets more.
+    await until(lambda: len(provider.log.jobs) == 40)
+    await until(lambda: time.monotonic() > provider.log.jobs[-1].start + 6)
+    await batch.stop(process, signal.SIGKILL)
+
+    result = await batch.run(status=1)
+    assert "Cut off, and perhaps billed: 3 calls" in result.stderr
+    unknown = [line for line in batch.lines() if line["status"] != "SUCCEEDED"]
+    assert {line["input"]["name"] for line in unknown} == slow
+    assert len(provider.log.jobs) == 40
+
+    running = asyncio.create_task(batch.run("--may-pay-twice"))
+    await until(lambda: len(provider.log.jobs) == 43)
+    provider.finish()
+    await running
+    assert {name for name, n in provider.log.jobs_per_name().items() if n > 1} == slow
+
+
+async def test_ctrl_c_waits_for_the_open_calls_and_loses_none(batch, make_provider, config_file):
+    provider = make_provider(direct=True, job_seconds=0.5)
+    config_file(acme(provider, rate="30/s"))
+    batch.write("name", *map(str, range(5000)))
+    process = batch.spawn()
+    await until(lambda: len(provider.log.jobs) > 30)
+
+    assert await batch.stop(process, signal.SIGINT) == 130
+
+    paid = {line["input"]["name"] for line in batch.lines() if line["status"] == "SUCCEEDED"}
+    assert paid == set(provider.log.names)
+    await batch.run("--limit", "10")
+    assert batch.statuses().count("SUCCEEDED") == len(provider.log.jobs) == len(paid) + 10
+    assert set(batch.statuses()) == {"SUCCEEDED", "NOT_STARTED"}
+
+
+async def test_a_refused_key_costs_few_requests_and_no_row(batch, serve, make_provider):
+    provider = make_provider(direct=True, api_keys=["other"])
+    await serve(provider)
+    batch.write("name", *map(str, range(2000)))
+    running = asyncio.create_task(batch.run("--yes"))
+    await until(lambda: provider.log.submits)
+    await until(lambda: time.monotonic() > provider.log.submits[-1].at + 2)
+    assert len(provider.log.submits) < 200
+
+    provider.api_keys = None
+    await running
+    assert len(provider.log.jobs) == batch.statuses().count("SUCCEEDED") == 2000

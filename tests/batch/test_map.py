@@ -1,0 +1,74 @@
+"""`map`, as a script or a notebook calls it."""
+
+import asyncio
+
+import pandas
+import polars
+import pytest
+
+import sluicegate
+from sluicegate import BadInput
+from sluicegate.testing import Fault
+
+REVIEWS = [f"r{n}" for n in range(30)]
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+async def test_it_needs_no_server_works_inside_an_event_loop_and_resumes(model, config_file):
+    config_file({"handlers": model.handlers()})
+    frame = pandas.DataFrame({"review": REVIEWS, "price": 1.5}, index=range(100, 130))
+
+    first = sluicegate.map("ocr", frame, name="reviews", limit=10)
+    assert list(first["status"]) == ["SUCCEEDED"] * 10 + ["NOT_STARTED"] * 20
+
+    labelled = sluicegate.map("ocr", frame[::-1], name="reviews")
+    assert list(labelled["about"]) == REVIEWS[::-1]
+    assert list(labelled.index) == list(range(129, 99, -1))
+    assert (labelled["stars"].dtype, labelled["price"].dtype) == ("Int64", "float64")
+    assert list(frame.columns) == ["review", "price"]
+    assert model.billed_once(30)
+
+
+async def test_a_polars_frame_comes_back_as_one(deploy, model):
+    client = await deploy({"handlers": model.handlers()})
+    model.fail("r1", Fault.error(400))
+
+    labelled = await client.map("ocr", polars.DataFrame({"review": ["r0", "r1", None]}))
+
+    assert labelled["status"].to_list() == ["SUCCEEDED", "FAILED", "SKIPPED"]
+    assert labelled["stars"].to_list() == [4, None, None]
+    assert labelled["stars"].dtype == polars.Int64
+
+
+async def test_dicts_come_back_as_dicts_and_each_name_is_a_batch(deploy, model):
+    client = await deploy({"handlers": model.handlers()})
+    rows = [{"review": review} for review in REVIEWS]
+
+    both = await asyncio.gather(
+        client.map("ocr", iter(rows), name="one"),
+        client.map("ocr", rows, name="two", prompt="Judge {review}", batch_api=True),
+    )
+
+    assert [[row["about"] for row in each] for each in both] == [REVIEWS] * 2
+    assert set(model.bills.values()) == {2}
+    assert await client.map("ocr", []) == []
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "words"),
+    [
+        (["r0"], {}, "DataFrame, or as dicts"),
+        ([{"text": "r0"}], {}, "review"),
+        ([{"review": "r0"}], {"name": "../up"}, "cannot name a file"),
+        ([{"review": "r0"}], {"limit": -1}, "limit must be"),
+        ([{"review": "r0"}], {"max_usage": "5 eur"}, "eur"),
+    ],
+)
+async def test_bad_input_is_refused_before_anything_is_sent(deploy, model, rows, options, words):
+    client = await deploy({"handlers": model.handlers()}, worker=False)
+    with pytest.raises(BadInput, match=words):
+        await client.map("ocr", rows, **options)

@@ -1,0 +1,134 @@
+"""A table through a language model: what is paid for, what it will cost, and the columns."""
+
+import json
+from decimal import Decimal
+
+import openpyxl
+import pytest
+
+from sluicegate.batch.progress import Standing
+
+
+@pytest.mark.parametrize("way", [(), ("--task-per-row",), ("--batch-api",)])
+async def test_what_is_paid_for_is_what_the_commands_file_says(batch, serve, model, way):
+    def saying(system):
+        return model.handlers(defaults={"model": "simulated", "system": system})
+
+    await serve(model.provider, handlers=saying("old"))
+    batch.write_reviews(5)
+    await batch.run(*way)
+
+    await serve(model.provider, worker=False, handlers=saying("new"))
+    assert "5 changed" in (await batch.run("--dry-run")).stdout
+    await batch.run("--yes", *way)
+    systems = [job.params["messages"][0]["content"] for job in model.log.jobs]
+    assert systems == ["old"] * 5 + ["new"] * 5
+
+    await serve(model.provider, worker=False, handlers=saying("old"))
+    await batch.run(*way)
+    assert len(model.log.jobs) == 10
+
+
+@pytest.mark.parametrize("change", [{"prompt": "Judge {review}"}, {"output": {"about": "str"}}])
+async def test_trying_a_change_on_a_few_rows_keeps_the_others_results(batch, serve, model, change):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(6)
+    await batch.run(out="out.csv")
+    model.provider.chat.answer = lambda _: (
+        {"about": "new"} | ({"stars": 1} if "prompt" in change else {})
+    )
+
+    await serve(model.provider, worker=False, handlers=model.handlers(**change))
+    await batch.run("--limit", "2", "--yes", out="out.csv")
+
+    shown = [(row["status"], row["about"]) for row in batch.table()]
+    assert shown == [("SUCCEEDED", "new")] * 2 + [("OUTDATED", f"r{n}") for n in range(2, 6)]
+
+
+async def test_ids_that_a_spreadsheet_has_made_numbers_are_not_paid_again(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("id,review", "007,r0", "008,r1")
+    await batch.run()
+    batch.write("id,review", "7,r0", "8,r1", "9,r2")
+
+    await batch.run()
+
+    assert batch.has_own_answers()
+    assert model.billed_once(3)
+
+
+async def test_a_blank_cell_skips_its_row(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("who,review", "a,r0", "b,", "c,r1")
+
+    await batch.run()
+
+    assert batch.statuses() == ["SUCCEEDED", "SKIPPED", "SUCCEEDED"]
+    assert "review" in batch.lines()[1]["error"]["message"]
+
+
+async def test_dedupe_pays_once_for_equal_rows_and_a_dry_run_counts_them(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("who,review", *(f"{n},r{n % 4}" for n in range(10)))
+    assert "Equal to another row: 6 rows" in (await batch.run("--dry-run")).stdout
+
+    await batch.run("--dedupe")
+    assert batch.has_own_answers()
+
+    batch.write("who,review", *(f"{n},r{n % 5}" for n in reversed(range(12))))
+    await batch.run()
+    assert batch.has_own_answers()
+    assert model.billed_once(5)
+
+
+async def test_a_sample_comes_from_all_over_and_prices_the_rest(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(400)
+
+    result = await batch.run("--sample", "40", "--json")
+    places = [n for n, status in enumerate(batch.statuses()) if status == "SUCCEEDED"]
+    assert len(places) == 40
+    assert {place // 100 for place in places} == {0, 1, 2, 3}
+    projected = model.log.used("usd") + Decimal(json.loads(result.stdout)["expected"]["usd"])
+
+    await batch.run("--yes")
+    assert model.billed_once(400)
+    assert projected == pytest.approx(model.log.used("usd"), rel=Decimal("0.03"))
+
+
+async def test_a_dry_run_gives_the_likely_price_and_the_rate_that_sets_the_pace(
+    batch, serve, model
+):
+    handlers = model.handlers(defaults={"model": "simulated"})
+    await serve(
+        model.provider, worker=False, handlers=handlers, providers={"acme": {"rate": "5/s"}}
+    )
+    batch.write_reviews(1500)
+
+    said = (await batch.run("--dry-run")).stdout
+    figures = json.loads((await batch.run("--dry-run", "--json")).stdout)
+
+    assert "The rate of 5/s makes this take about 5m" in said
+    assert Decimal(figures["expected"]["usd"]) * 50 < Decimal(figures["estimate"]["usd"])
+
+
+async def test_the_fields_of_data_are_columns_with_their_types(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("review,stars", "r0,mine", "=1+1,mine")
+
+    await batch.run(out="out.xlsx")
+
+    names, *rows = openpyxl.load_workbook("out.xlsx").active.iter_rows()
+    assert [cell.value for cell in names[:5]] == [
+        *("review", "stars", "about", "output_stars", "status")
+    ]
+    assert [(cell.value, cell.data_type) for cell in rows[1][2:4]] == [("=1+1", "s"), (4, "n")]
+
+
+def test_the_progress_line_gives_speed_spending_time_left_and_the_limit():
+    spent = {"tasks": Decimal(1200), "tokens": Decimal(90_000), "usd": Decimal("0.12345")}
+    standing = Standing(1200, 20_000, 3, 160, spent, "the rate is 10000/min")
+    assert standing.line(["usd"]) == (
+        "1,200 of 20,000 rows, 3 unsuccessful, 160.0/s, 0.123 usd, about 1m 58s left; "
+        "the rate is 10000/min"
+    )
