@@ -23,6 +23,7 @@ from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.prompts import Prompt
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput
+from sluicegate.model.garbage import rare_collections
 from sluicegate.model.logs import log
 from sluicegate.model.units import DurationLike, counted, parse_duration
 from sluicegate.model.usage import Usage, parse_quantities
@@ -78,7 +79,8 @@ def map(
         async with batch_server(settings.with_files(Path()), given) as server:
             return await _map(server, handler, rows, options)
 
-    return _in_a_thread(work)
+    with rare_collections():
+        return _in_a_thread(work)
 
 
 async def map_with(client: Client, handler: str, rows: Any, options: MapOptions) -> Any:

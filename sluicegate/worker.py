@@ -1,6 +1,7 @@
 """The worker: everything that one process runs for a deployment."""
 
 import asyncio
+import sys
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -63,6 +64,8 @@ _JOBS_PER_HANDLER = 50_000
 """More than admission ever lets run, so that tracking never takes a slot that a submit needs."""
 _DRAIN_MARGIN = timedelta(minutes=14)
 """Beyond the longest submit, for its `prepare` and for recording its answer."""
+_OPEN_FILES = 10_240
+"""Each open call takes one. This is the most that macOS grants, where a shell begins with 256."""
 _TAKEOVER_PATIENCE = 8.0
 """Long enough to take over from old workers that have gone already."""
 
@@ -99,6 +102,7 @@ class Worker:
         if not catalog.handlers:
             raise ConfigError("no handler is configured; `sluicegate init` writes a starter file")
         catalog.check_credentials()
+        _allow_many_connections()
         await stack.enter_async_context(deployment.keys.as_worker())
         calls = Calls(deployment, catalog)
         delivery = Delivery(deployment)
@@ -218,6 +222,15 @@ class Worker:
             await stack.enter_async_context(_after_takeover(upgrade, serve_tasks))
         else:
             await serve_tasks()
+
+
+def _allow_many_connections() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := min(hard, _OPEN_FILES) if hard > 0 else _OPEN_FILES):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 @asynccontextmanager

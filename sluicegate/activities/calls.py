@@ -183,8 +183,10 @@ def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
 
 def _inline(data: bytes) -> Any:
     """Raises ValueError for what a workflow could not decode once it is inside a message."""
-    from_json(b"[" * _ENVELOPE_DEPTH + data + b"]" * _ENVELOPE_DEPTH)
-    return json.loads(data)
+    value = from_json(b"[" * _ENVELOPE_DEPTH + data + b"]" * _ENVELOPE_DEPTH)
+    for _ in range(_ENVELOPE_DEPTH):
+        [value] = value
+    return value
 
 
 async def unless_stopped(work: Coroutine[Any, Any, T], *events: asyncio.Event) -> asyncio.Task[T]:

@@ -23,11 +23,9 @@ from temporalio.service import RPCError
 
 from sluicegate.client.connection import describe_failure
 from sluicegate.model.errors import BadInput, SluicegateError
+from sluicegate.model.garbage import rare_collections
 
 P = ParamSpec("P")
-
-_YOUNG_OBJECTS = 50_000
-"""Between two collections. With thousands of calls open, Python's 700 takes a fifth of the CPU."""
 
 # Reports go to `out`; questions, progress and errors to `err`. Neither interprets its text.
 out = Console(markup=False, emoji=False, highlight=False)
@@ -45,7 +43,8 @@ def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[
         _prepare_process()
         try:
             _require_text(kwargs.values())
-            status = asyncio.run(function(*args, **kwargs))
+            with rare_collections():
+                status = asyncio.run(function(*args, **kwargs))
         except (SluicegateError, RPCError) as error:
             status = complain(error)
         raise typer.Exit(status or 0)
@@ -56,7 +55,6 @@ def command(function: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[
 @functools.cache
 def _prepare_process() -> None:
     gc.freeze()  # What has been imported stays, so collections need not walk it.
-    gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
     # The SDK's core would log to standard output, in the middle of reports.
     Runtime.set_default(

@@ -1,6 +1,7 @@
 """Reads the bodies of replies under caps, so that no provider can exhaust a worker."""
 
 import asyncio
+import math
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
@@ -69,7 +70,8 @@ class CappedBody(httpx.AsyncByteStream):
 
     async def _decoded(self) -> AsyncIterator[bytes]:
         decode = _decoder(self._codings)
-        deadline = asyncio.get_running_loop().time() + self._max_seconds
+        end = asyncio.get_running_loop().time() + self._max_seconds
+        deadline = end if end < math.inf else None
         chunks = aiter(self._stream)
         while True:
             try:

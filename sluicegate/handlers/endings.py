@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from sluicegate.admission.messages import Outcome
 from sluicegate.handlers.contract import (
@@ -77,6 +78,9 @@ def label(text: object, credentials: Credentials) -> str | None:
 
 
 def as_json(value: object, fallback: Callable[[Any], Any] | None = None) -> bytes:
-    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=fallback)
+    how: dict[str, Any] = {"bytes_mode": "base64", "inf_nan_mode": "null", "fallback": fallback}
+    with suppress(PydanticSerializationError):
+        return to_json(value, **how)
     # Half a surrogate pair, as at the end of a truncated text, is valid JSON but not UTF-8.
+    plain = to_jsonable_python(value, **how)
     return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")

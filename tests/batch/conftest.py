@@ -79,9 +79,9 @@ class Batch:
         assert result.exit_code == status, result.output
         return result
 
-    def spawn(self, *options, stdin=subprocess.DEVNULL):
+    def spawn(self, *options, stdin=subprocess.DEVNULL, **how):
         command = [sys.executable, "-m", "sluicegate", *self.arguments(*options)]
-        process = subprocess.Popen(command, stdin=stdin)
+        process = subprocess.Popen(command, stdin=stdin, **how)
         self.processes.append(process)
         return process
 

@@ -1,6 +1,7 @@
 """Rows that travel in bundles keep every promise that a task of their own would."""
 
 import asyncio
+import resource
 import signal
 import time
 from decimal import Decimal
@@ -267,6 +268,17 @@ async def test_ctrl_c_waits_for_the_open_calls_and_loses_none(batch, make_provid
     await batch.run("--limit", "10")
     assert batch.statuses().count("SUCCEEDED") == len(provider.log.jobs) == len(paid) + 10
     assert set(batch.statuses()) == {"SUCCEEDED", "NOT_STARTED"}
+
+
+async def test_more_calls_are_open_than_a_shell_allows_files(batch, make_provider, config_file):
+    provider = make_provider(direct=True, job_seconds=None)
+    config_file(acme(provider, concurrency=300))
+    batch.write("name", *map(str, range(300)))
+    few = 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+    batch.spawn("--yes", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, few))
+
+    await until(lambda: len(provider.log.running) == 300)
 
 
 async def test_a_refused_key_costs_few_requests_and_no_row(batch, serve, make_provider):

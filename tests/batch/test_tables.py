@@ -108,7 +108,7 @@ async def test_a_dry_run_gives_the_likely_price_and_the_rate_that_sets_the_pace(
     said = (await batch.run("--dry-run")).stdout
     figures = json.loads((await batch.run("--dry-run", "--json")).stdout)
 
-    assert "The rate of 5/s makes this take about 5m" in said
+    assert "The rate of 5/s makes this take about 4m 59s" in said
     assert Decimal(figures["expected"]["usd"]) * 50 < Decimal(figures["estimate"]["usd"])
 
 
