@@ -15,7 +15,7 @@ from sluicegate.testing import Fault
 from tests.chaos.rows_judge import Bill, price
 
 PRESETS = {"openai": "openai-chat", "anthropic": "anthropic-messages"}
-_BATCH_SECONDS = 4
+_BATCH_SECONDS = 2
 _BAD_CREATES = ["full queue", "lost create", "expiry"]
 _BAD_LINES = dict.fromkeys(["missing", "repeated", "unknown", "errors"], 0.005)
 
