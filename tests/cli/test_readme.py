@@ -1,4 +1,4 @@
-"""The README's first task and the tutorial, run as they are printed but for the ports."""
+"""The README's examples and the tutorial, run as they are printed but for the ports."""
 
 import asyncio
 import re
@@ -7,6 +7,8 @@ import signal
 import socket
 import sys
 from pathlib import Path
+
+from openpyxl import load_workbook
 
 from sluicegate.cli.app import app
 from sluicegate.testing import until
@@ -27,8 +29,27 @@ def lines(text):
     return {" ".join(line.split()) for line in text.splitlines()} - {"..."}
 
 
+async def test_the_first_table_runs(spawn, free_port, monkeypatch, tmp_path):
+    monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    (tmp_path / "sluicegate.toml").write_text(blocks(README, "toml")[0].replace(PRACTICE, url))
+    reviews = (f"Lamp,Too dim after {n} days.\n" for n in range(1100))
+    (tmp_path / "reviews.csv").write_text("".join(["product,review\n", *reviews]))
+    provider = spawn("practice", "--port", port)
+    await provider.prints(url)
+
+    for line in blocks(README, "sh")[1].splitlines():
+        assert await spawn(*shlex.split(line, comments=True)[1:]).ended() == 0
+
+    names, *rows = load_workbook(tmp_path / "labels.xlsx").active.values
+    assert names[:5] == ("product", "review", "sentiment", "topics", "status")
+    assert {row[2] for row in rows} == {"positive", "neutral", "negative"}
+    assert await provider.stop(signal.SIGINT) == 0
+    assert "Jobs: 1100." in provider.out
+
+
 async def test_the_tutorial_and_the_first_task_run(cli, spawn, free_port, monkeypatch, tmp_path):
-    [toml], [_, start], [script] = (blocks(README, kind) for kind in ("toml", "sh", "python"))
+    [_, toml], [*_, start], [script] = (blocks(README, kind) for kind in ("toml", "sh", "python"))
     practice, dev, submit = (shlex.split(line, comments=True)[1:] for line in start.splitlines())
     port, provider_port = free_port(), free_port()
     url = f"http://127.0.0.1:{provider_port}"

@@ -104,6 +104,20 @@ async def test_ogx(ogx, make_rig, provider):
     assert (await rig.ctx.http.get(f"{ogx}/files")).json()["data"] == []
 
 
+async def test_a_whole_batch_through_ogx(ogx, provider, deploy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    provider.chat.answer = lambda body: f"Re: {body['messages'][-1]['content']}"
+    table = provider.chat_handler(base_url=ogx, defaults={"model": "vllm/simulated"})
+    client = await deploy({"handlers": {"ask": table}})
+
+    rows = await client.map("ask", ({"prompt": f"row {n}"} for n in range(200)), batch_api=True)
+
+    assert [row["text"] for row in rows] == replies(200)
+    assert len({row["task_id"] for row in rows[3:]}) == 1
+    assert len(provider.log.jobs) == 200
+    assert httpx.get(f"{ogx}/files", trust_env=False).json()["data"] == []  # noqa: ASYNC210
+
+
 async def progress_of(rig, job):
     return (await rig.poll(job)).progress
 
