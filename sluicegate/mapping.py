@@ -104,6 +104,8 @@ async def _map(server: Server, key: str, rows: Any, options: MapOptions) -> Any:
     with open_state(path) as state, spooled(source) as spool:
         run = Run(catalog, key, spool, state, settings)
         with closing(run.plan) as plan, closing(_Notebook(run, options.get("progress"))) as host:
+            if "name" not in options:  # An earlier frame with the same ids may be another table.
+                plan.forget_outdated()
             run.forecast()  # It refuses a maximum that could not be kept.
             await run.carry_out(server, state, None, host)
             if run.spending and run.spending.stopped_at:

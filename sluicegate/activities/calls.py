@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 from temporalio import activity
 
 from sluicegate.activities.clock import ServerClock
@@ -29,7 +28,7 @@ from sluicegate.handlers.contract import (
     describe_error,
 )
 from sluicegate.handlers.credentials import mask
-from sluicegate.handlers.endings import as_json, ended, label
+from sluicegate.handlers.endings import as_json, ended, inline, label
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.logs import log, loggable
 from sluicegate.model.records import ErrorCode, Status, TaskError
@@ -42,7 +41,6 @@ T = TypeVar("T")
 
 _MAX_STATE = 32 * 1024
 """It is copied into heartbeats and memos."""
-_ENVELOPE_DEPTH = 10
 _FIND_TIMEOUT = 120.0
 
 
@@ -117,7 +115,7 @@ class Calls:
         with suppress(ValueError, TypeError):
             text = mask(as_json(dict(state), fallback=str).decode(), ctx.api_key)
             if len(text) <= _MAX_STATE:
-                stored: dict[str, Any] = _inline(self.catalog.credentials.scrub(text.encode()))
+                stored: dict[str, Any] = inline(self.catalog.credentials.scrub(text.encode()))
                 return stored
         log.error("task %s: its job's state is not JSON of at most 32 KiB", ctx.task_id)
         return {}
@@ -167,7 +165,7 @@ class Calls:
             return
         if len(data) <= PIECE:
             with suppress(ValueError):
-                ending.result = _inline(data)
+                ending.result = inline(data)
                 return
         ending.result_pages = await write_result(self.deployment, call.task_id, data)
 
@@ -179,14 +177,6 @@ def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
     except ValidationError as error:
         # It passed when the task started, so this deploy is at fault, and the next may not be.
         raise NotSent(describe_invalid(error, "params")) from None
-
-
-def _inline(data: bytes) -> Any:
-    """Raises ValueError for what a workflow could not decode once it is inside a message."""
-    value = from_json(b"[" * _ENVELOPE_DEPTH + data + b"]" * _ENVELOPE_DEPTH)
-    for _ in range(_ENVELOPE_DEPTH):
-        [value] = value
-    return value
 
 
 async def unless_stopped(work: Coroutine[Any, Any, T], *events: asyncio.Event) -> asyncio.Task[T]:

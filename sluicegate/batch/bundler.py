@@ -25,7 +25,7 @@ from sluicegate.batch.server import Server
 from sluicegate.batch.settling import Setback, Settlement, Settler
 from sluicegate.batch.spending import Spending
 from sluicegate.batch.state import OpenBundle, State
-from sluicegate.batch.tries import Tries
+from sluicegate.batch.tries import Tries, unknown_ending
 from sluicegate.client.connection import ask, reaching_temporal
 from sluicegate.handlers.batches import discounted
 from sluicegate.handlers.catalog import provider_of
@@ -103,6 +103,9 @@ class Bundler:
         self._turns: Counter[Owner] = Counter()
         self._is_proven = False
         """The latest bundle that was sent has had a good answer."""
+        self._reserved: Usage | None = None
+        """The spending that has last left no room under the maximum."""
+        self._bundles_rows = False
         self._ended = 0
         self._news = asyncio.Event()
         self._began = time.monotonic()
@@ -142,8 +145,8 @@ class Bundler:
         """
         self._queues = Queues(self._plan, own_tasks)
         self._download, self._takes_over = download, takes_over
-        for step in self._resends:
-            self._queues.put_back(step, 0)
+        self._bundles_rows = own_tasks is not None
+        self._send_again([(step, 0) for step in self._resends])
         for each in self._open.values():
             self._follow(each)
 
@@ -160,7 +163,7 @@ class Bundler:
             left = most - self._ended - len(self.stubborn)
             if left > 0 and self._queues and not self._spending.stopped_at:
                 with reaching_temporal():
-                    await self._top_up(way, window, left - self._rows_open())
+                    await self._top_up(way, window, max(0, left - self._rows_open()))
             elif not self._following:
                 return
             await asyncio.sleep(_SHORTEST_ROUND)
@@ -203,7 +206,8 @@ class Bundler:
         """Take the answers of the bundles that have ended, and wait for no other."""
         with reaching_temporal():
             for each in list(self._open.values()):
-                if harvest := await self._bundles.harvest(each.bundle):
+                harvest = await self._bundles.harvest(each.bundle)
+                if harvest and not harvest.may_be_at_vendor(each.bundle):
                     self._settle(each, harvest)
 
     # Making bundles.
@@ -212,9 +216,14 @@ class Bundler:
         """Have a few bundles of each tenant and account wait in line."""
         queues = self._queues
         assert queues is not None
-        heads, waiting = list(queues.heads()), self._waiting()
+        if self._spending.used is self._reserved and not self._spending.settled:
+            return
+        for lane in [lane for lane in queues.heads() if not lane.is_fresh]:
+            self._give_up_resends(way, lane)
+        heads = [lane for lane in queues.heads() if lane.is_fresh or not way.is_batch]
+        waiting = self._waiting()
         ahead = _AHEAD if len(heads) == 1 and not way.is_batch else _AHEAD // 2
-        heads.sort(key=lambda at: (waiting[at.owner] >= ahead, at[:2], self._turns[at.owner]))
+        heads.sort(key=lambda at: (waiting[at.owner] >= ahead, at[:3], self._turns[at.owner]))
         lanes = [lane for lane in heads[:_LANES_AT_ONCE] if not self._fail_over_budget(lane)]
         if not (sizing := await self._sizing(way, [queues[lane].sample() for lane in lanes])):
             return
@@ -234,6 +243,19 @@ class Bundler:
                         return
                     most -= started
 
+    def _give_up_resends(self, way: Way, lane: Lane) -> None:
+        """A key that has lapsed would be billed again, and a vendor's batch takes no keys."""
+        assert self._queues is not None
+        queue = self._queues[lane]
+        steps = queue.first(DIRECT.calls)
+        queue.take(len(steps))
+        for step in reversed(steps):
+            if way.is_batch or self._settler.tries(step.key).key_has_lapsed(self._handler):
+                self._ended += 1
+                self._row_ended(step.key, unknown_ending(""))
+            else:
+                self._queues.put_back(step, 0)
+
     def _waiting(self) -> Counter[Owner]:
         return Counter(o.lane.owner for o in self._open.values() if o.lane and not o.is_granted)
 
@@ -241,8 +263,8 @@ class Bundler:
         return sum(each.rows for each in self._open.values() if not each.bundle.is_batch)
 
     def _has_room(self, way: Way, rows: int) -> bool:
-        if way.is_batch and not self._room.takes_batch(self.open_batches):
-            self.held_by = "the vendor's queue is full"
+        if not self._room.takes(self.open_batches if way.is_batch else 0):
+            self.held_by = "the vendor's queue is full" if way.is_batch else "the line is full"
         elif self._rows_open() > rows:
             self.held_by = (
                 "--window is full" if self._is_proven else "the first answers are awaited"
@@ -293,6 +315,7 @@ class Bundler:
         if (fitting := self._spending.fitting(counts)) < len(calls):
             self.held_by = "--max-usage is reserved"
             if not self._spending.settled and 2 * fitting < len(calls):
+                self._reserved = self._spending.used
                 return 0  # What is under way may yet leave room for more.
             if not fitting:
                 self._spending.stopped_at = counts[0]
@@ -347,6 +370,14 @@ class Bundler:
         self._following.add(task := asyncio.create_task(follow()))
         task.add_done_callback(lambda _: self._news.set())
 
+    def _send_again(self, steps: list[tuple[Step, float]]) -> None:
+        assert self._queues is not None
+        for step, wait in reversed(steps):
+            if self._bundles_rows:
+                self._queues.put_back(step, wait)
+            elif step.lane.is_fresh:  # A task of its own would have another idempotency key.
+                self.stubborn.append(step)
+
     def _settle(self, open: _Open, harvest: Harvest) -> Settlement:
         bundle, task = open.bundle, harvest.task
         refused = task and task.error and task.error.code == ErrorCode.OVER_BUDGET
@@ -364,18 +395,17 @@ class Bundler:
         if harvest.answers and not bundle.is_batch:
             self._is_proven = any(end.status is Status.SUCCEEDED for _, end in done.ended)
         if self._queues is None:
-            self._resends += (
-                step for step, _ in done.again if self._settler.tries(step.key).resends
-            )
+            self._resends += (step for step, _ in done.again if not step.lane.is_fresh)
         elif open.lane or self._takes_over:
             self.stubborn += done.stubborn
-            for step, wait in reversed(done.again):
-                self._queues.put_back(step, wait)
+            self._send_again(done.again)
         owner = open.lane.owner if open.lane else ("", "")
         if done.setback is Setback.TOO_LARGE:
             self._room.too_large(owner, open.rows)
         elif done.setback is Setback.QUEUE_FULL:
             self._room.queue_full(owner, open.rows, self.open_batches)
+        elif done.setback is Setback.LINE_FULL:
+            self._room.back_off()
         elif harvest.answers:
             self._room.went_through(owner)
         return done

@@ -1,7 +1,6 @@
 """A batch's bundles as tasks: starting one, stopping one, and reading what became of its calls."""
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 from decimal import Decimal
@@ -17,11 +16,22 @@ from sluicegate.batch.state import OpenBundle, State
 from sluicegate.client import steering
 from sluicegate.client.restarting import retry
 from sluicegate.client.starting import start
+from sluicegate.handlers.batches import batch_handler
 from sluicegate.handlers.configured import Configured
-from sluicegate.model.errors import SluicegateError
+from sluicegate.handlers.connections import http_client
+from sluicegate.model.errors import MayPayTwice, SluicegateError
+from sluicegate.model.logs import log
 from sluicegate.model.records import Bundle, Status, TaskSpec, TaskSummary
 from sluicegate.model.usage import BATCHES, total
-from sluicegate.store.bundles import CALL, Answer, BatchFiles, BundledCall, pack, read_answers
+from sluicegate.store.bundles import (
+    CALL,
+    Answer,
+    BatchFiles,
+    BundledCall,
+    pack,
+    read_answers,
+    write_whole,
+)
 from sluicegate.store.job_record import SubmitReport
 from sluicegate.store.jobs import activity_context, find_job
 from sluicegate.store.missing import describe, unless_missing
@@ -40,6 +50,11 @@ class Harvest(NamedTuple):
     task: TaskSummary | None = None
     is_final: bool = False
     """The task's error holds for each row, as if it had been alone."""
+
+    def may_be_at_vendor(self, bundle: OpenBundle) -> bool:
+        """Whether a vendor's batch may have answers that its task has given up on."""
+        is_lost = bundle.is_batch and not self.answers and self.others is Outcome.UNKNOWN
+        return is_lost and self.task is not None
 
 
 class Bundles:
@@ -72,6 +87,7 @@ class Bundles:
             ),
         )
         await start(self._deployment, self._server.client.catalog.check(spec))
+        self._state.mark_created(bundle.id)
 
     async def wait(self, bundle: OpenBundle) -> Harvest:
         """Until nothing more can happen to its calls."""
@@ -79,11 +95,11 @@ class Bundles:
         while True:
             await self.closed(bundle)
             harvest = await self.harvest(bundle)
-            unknown = harvest and harvest.task and harvest.task.status is Status.SUBMIT_UNKNOWN
-            if unknown and bundle.is_batch and not looked_up:
-                # Its look-ups may have run out while no worker ran. A retry only looks again.
+            if harvest and harvest.may_be_at_vendor(bundle) and not looked_up:
+                # Its time may have run out while no worker ran. A bundle's retry only asks again.
                 looked_up, run = True, await self._deployment.task(id).describe()
-                await retry(self._deployment, run, may_pay_twice=False)
+                with suppress(MayPayTwice):
+                    await retry(self._deployment, run, may_pay_twice=False)
             elif harvest:
                 return harvest
             else:  # The vendor's batch goes on after its task, as it does while it is cancelled.
@@ -106,11 +122,14 @@ class Bundles:
                 await asyncio.to_thread(list, files.read_answers()), Outcome.UNKNOWN, task
             )
         if run is None:
-            # Temporal cannot yet have forgotten a task this young, so it was never created.
+            # Temporal cannot yet have forgotten a task this young, but someone may have erased it.
             young = 0 <= time.time() - bundle.intended_at < self._server.retention
-            return Harvest([], Outcome.UNUSED if young else Outcome.UNKNOWN)
+            is_unsent = young and not self._state.was_created(bundle.id)
+            return Harvest([], Outcome.UNUSED if is_unsent else Outcome.UNKNOWN)
         job = await find_job(self._deployment, run)
-        if job and job.ending and job.ending.answers and (run.close_time or not _submits(run)):
+        # On a shared server, a worker that was cut off may yet report more answers.
+        is_over = run.close_time or (self._server.own and not _submits(run))
+        if job and job.ending and job.ending.answers and is_over:
             answers = await read_answers(self._deployment, job.ending.answers)
             assert task
             task.handler, task.account = job.call.handler, job.call.account
@@ -122,7 +141,11 @@ class Bundles:
                 f"the answers of {bundle.id} are not in {self._files(bundle).answers.parent};"
                 " give the command and its workers one folder as `storage`, and run it again"
             )
-        return Harvest([], Outcome.UNKNOWN if job and job.usage else Outcome.UNUSED, task)
+        if job and job.usage:
+            return Harvest([], Outcome.UNKNOWN, task)
+        if bundle.is_batch and task:
+            await self._delete_upload(bundle, task)
+        return Harvest([], Outcome.UNUSED, task)
 
     async def stop(self, bundle: OpenBundle, *, at_vendor: bool = False) -> None:
         """Send no more of its calls. A batch that its vendor has goes on, unless `at_vendor`."""
@@ -160,6 +183,20 @@ class Bundles:
         for path in storage.glob(f"{bundle.id}.*") if bundle.is_batch else ():
             path.unlink(missing_ok=True)
 
+    async def _delete_upload(self, bundle: OpenBundle, task: TaskSummary) -> None:
+        """A task may have ended between its upload and the create."""
+        catalog = self._server.client.catalog
+        handler = batch_handler(self._handler, catalog.config.storage, catalog.credentials)
+        spec = TaskSpec(handler=task.handler, tenant=task.tenant, account=task.account)
+        try:
+            async with http_client(timeout=10) as http:
+                ctx = catalog.direct_context(task.id, spec, http)
+                warning = await handler.delete_upload(bundle.id, ctx)
+        except SluicegateError as error:
+            warning = f"the vendor may still have its upload: {error}"
+        if warning:
+            log.warning("task %s: %s", task.id, catalog.credentials.scrub_message(warning))
+
     def _files(self, bundle: OpenBundle) -> BatchFiles:
         return BatchFiles.named(self._server.client.config.storage, bundle.id)
 
@@ -167,10 +204,7 @@ class Bundles:
         path = self._files(bundle).calls
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                file.writelines(line + b"\n" for line in lines)
-                file.flush()
-                os.fsync(file.fileno())
+            write_whole(path, lines)
         except OSError as error:
             raise SluicegateError(f"cannot write {path}: {error.strerror}") from None
 

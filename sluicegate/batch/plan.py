@@ -16,30 +16,37 @@ from typing import Any, NamedTuple
 
 from sluicegate.batch.input.taskfile import Entry, digest
 from sluicegate.batch.spool import Spool
-from sluicegate.batch.state import Names, State, read_usage, write_usage
+from sluicegate.batch.state import NAMES, Names, State, read_usage, write_usage
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage
+from sluicegate.store.job_record import OUT_OF_REACH
 
 _NOT_PLAIN = re.compile(r"[^A-Za-z0-9]+")
 _TABLES = """
 PRAGMA cache_size = -32000;
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (
-    place INTEGER PRIMARY KEY, key, row_id, content, source, base, lane, estimate, need,
+    place INTEGER PRIMARY KEY, key, row_id, content, source, tenant, base, lane, estimate, need,
     replaces, outdated, chosen
 );
 CREATE TABLE known (
-    age INTEGER PRIMARY KEY, key UNIQUE, row_id, content, source, replaces, status, bundled
+    age INTEGER PRIMARY KEY, key UNIQUE, row_id, content, source, tenant, replaces, status, error,
+    bundled
 );
 CREATE TABLE lanes (id INTEGER PRIMARY KEY, delay, priority, owner);
 """
-_NEEDS = """
+_RETRIED_LIKE = """CASE
+    WHEN bundled AND status IN ('CANCELED', 'TRACKING_TIMED_OUT') THEN 'FAILED'
+    WHEN bundled AND error IN (SELECT value FROM json_each(:paid)) THEN 'SUBMIT_UNKNOWN'
+    ELSE status END"""
+"""A bundled row has no task that `retry` could start again, or that would refuse to pay twice."""
+_NEEDS = f"""
 UPDATE rows SET need = CASE
     WHEN status IN ('STARTING', 'STARTED') THEN 'unfinished'
-    WHEN need = 'new' AND status IN (SELECT value FROM json_each(:retry)) THEN 'retry'
+    WHEN {_RETRIED_LIKE} IN (SELECT value FROM json_each(:retry)) THEN 'retry'
     ELSE 'done' END
-FROM known WHERE known.key = rows.key AND status != 'WITHDRAWN' AND need != 'duplicate'
+FROM known WHERE known.key = rows.key AND status != 'WITHDRAWN' AND need = 'new'
 """
 _GONE = """
 CREATE TABLE gone AS SELECT *, substr(key, 1, instr(key || '~', '~') - 1) AS base FROM known
@@ -54,7 +61,7 @@ _EARLIER = """(
     ) AND {} ORDER BY age DESC
 )"""
 """The latest of those that are the same row: by id, by parameters, or as written."""
-_STEP = "place, key, row_id, content, source, replaces, need, lane, estimate"
+_STEP = f"place, {NAMES}, need, lane, estimate"
 _TO_START = "need IN ('new', 'changed', 'retry', 'unfinished')"
 
 
@@ -72,6 +79,8 @@ class Need(StrEnum):
 class Lane(NamedTuple):
     """The options that the rows of one bundle share. The least goes first."""
 
+    is_fresh: bool
+    """False for resends, whose idempotency keys do not last."""
     delay: float
     rank: int
     """The priority, negated."""
@@ -160,8 +169,9 @@ class Plan:
         self._lanes: dict[Lane, int] = {}
         self._db = db = sqlite3.connect("")
         db.executescript(_TABLES)
+        db.create_function("shuffled", 1, lambda key: blake2b(key.encode(), digest_size=6).digest())
         db.executemany(
-            "INSERT INTO rows VALUES (?,?,?,?,?,?,?,?,?, NULL, NULL, NULL)",
+            "INSERT INTO rows VALUES (?,?,?,?,?,?,?,?,?,?, NULL, NULL, NULL)",
             map(self._row, range(len(rows)), rows),
         )
         db.execute("CREATE INDEX by_key ON rows (key)")
@@ -171,14 +181,14 @@ class Plan:
             ((n, lane.delay, -lane.rank, repr(lane.owner)) for n, lane in enumerate(self.lanes)),
         )
         db.executemany(
-            "INSERT INTO known VALUES (NULL, ?,?,?,?,?,?,?)", state.known() if state else ()
+            "INSERT INTO known VALUES (NULL, ?,?,?,?,?,?,?,?,?)", state.known() if state else ()
         )
         if state:
             self._adopt_renamed_rows()
         if self.dedupes:
             self._share_answers()
         if state:
-            db.execute(_NEEDS, {"retry": json.dumps(list(retry))})
+            db.execute(_NEEDS, {"retry": json.dumps(list(retry)), "paid": json.dumps(OUT_OF_REACH)})
             self._match_changed_rows()
         counts = dict(db.execute("SELECT need, count(*) FROM rows GROUP BY need"))
         self.counts = {need: counts.get(need, 0) for need in Need}
@@ -202,6 +212,9 @@ class Plan:
         query = "SELECT 1 FROM rows WHERE outdated IS NOT NULL"
         return bool(self._db.execute(query).fetchone())
 
+    def forget_outdated(self) -> None:
+        self._db.execute("UPDATE rows SET outdated = NULL WHERE outdated IS NOT NULL")
+
     def choose(self, choice: Choice, also: Iterable[str] = (), without: Iterable[str] = ()) -> int:
         """Mark the rows that the run may pay for, and count them.
 
@@ -215,7 +228,7 @@ class Plan:
                 "UPDATE rows SET need = ? WHERE key = ? AND need NOT IN ('duplicate', 'skipped')",
                 ((need, key) for key in keys),
             )
-        order = "content" if choice.sample else "place"  # A digest is as good as chance.
+        order = "shuffled(key)" if choice.sample else "place"
         chosen = f"SELECT place FROM rows WHERE {_TO_START} ORDER BY {order} LIMIT ?"
         limit = -1 if choice.limit is None else choice.limit
         count = db.execute(
@@ -244,6 +257,10 @@ class Plan:
     def step(self, key: str) -> Step | None:
         """None if the file no longer has the row."""
         return next(self._steps("WHERE key = ? AND need != 'duplicate'", key), None)
+
+    def sendable(self, key: str) -> Step | None:
+        """As `step`, but also None for a row that is skipped now."""
+        return step if (step := self.step(key)) and step.need is not Need.SKIPPED else None
 
     def unfinished(self) -> list[str]:
         return [
@@ -285,8 +302,8 @@ class Plan:
             written = repr(entry.fields).encode(errors="replace")
             source = blake2b(written, digest_size=9).hexdigest()
         owner = task["tenant"] or "", task["account"] or ""
-        lane = Lane(task["delay"] or 0, -task["priority"], *owner, task["timeout"] or 0)
-        names = base + self._suffix, row_id, entry.content + self._suffix, source, base
+        lane = Lane(True, task["delay"] or 0, -task["priority"], *owner, task["timeout"] or 0)
+        names = base + self._suffix, row_id, entry.content + self._suffix, source, owner[0], base
         need = "skipped" if entry.skipped else "new"
         number = self._lanes.setdefault(lane, len(self._lanes))
         return place, *names, number, write_usage(entry.estimate), need
@@ -332,7 +349,7 @@ class Plan:
             return
         for name in ("age", "row_id", "base", "source"):
             db.execute(f"CREATE INDEX gone_by_{name} ON gone ({name})")
-        outdated = _EARLIER.format("status = 'SUCCEEDED'")
+        outdated = _EARLIER.format("status = 'SUCCEEDED' AND ifnull(tenant = rows.tenant, true)")
         succeeded = "SELECT key FROM known WHERE status = 'SUCCEEDED'"
         lacking = f"need != 'skipped' AND key NOT IN ({succeeded})"
         db.execute(f"UPDATE rows SET outdated = {outdated} WHERE {lacking}")

@@ -1,4 +1,4 @@
-"""What refusals have shown about how large bundles may be, and how many a vendor will queue."""
+"""What refusals have shown about how large bundles may be, and how many may wait."""
 
 import math
 import time
@@ -12,13 +12,13 @@ class Room:
         self._sizes: dict[Owner, float] = {}
         self._batches = math.inf
         self._refusals = 0
-        """Of batches that were alone in the vendor's queue, in a row."""
+        """For a full line or queue, in a row."""
         self._opens = 0.0
 
     def size(self, owner: Owner) -> float:
         return self._sizes.get(owner, math.inf)
 
-    def takes_batch(self, open_batches: int) -> bool:
+    def takes(self, open_batches: int) -> bool:
         return open_batches < self._batches and time.monotonic() >= self._opens
 
     def too_large(self, owner: Owner, calls: int) -> None:
@@ -29,7 +29,11 @@ class Room:
         self._batches = max(1, other_batches)
         if not other_batches:
             self.too_large(owner, calls)
-            self._opens = time.monotonic() + backoff(self._refusals)
+            self.back_off()
+
+    def back_off(self) -> None:
+        if (now := time.monotonic()) >= self._opens:
+            self._opens = now + backoff(self._refusals)
             self._refusals += 1
 
     def went_through(self, owner: Owner) -> None:

@@ -171,7 +171,7 @@ class Run:
         ended, self._caught_up = self._caught_up or {}, None
         unknown = [key for key, status in ended.items() if status is Status.SUBMIT_UNKNOWN]
         unknown += set(plan.bundled_with(Status.SUBMIT_UNKNOWN)).difference(ended, under_way)
-        again = [step for step in map(plan.step, unknown) if step]
+        again = [step for step in map(plan.sendable, unknown) if step]
         price = self._priced(total(step.estimate for step in again))
         if again and not (options.may_pay_twice or host.sends_again(len(again), price)):
             again = []

@@ -8,7 +8,7 @@ from sluicegate.batch.bundles import Harvest
 from sluicegate.batch.downloads import result_urls
 from sluicegate.batch.plan import Need, Plan, Step
 from sluicegate.batch.state import OpenBundle, Settled, Stage, State
-from sluicegate.batch.tries import Tries, Verdict, is_stubborn, judge, key_lasts
+from sluicegate.batch.tries import Sending, Tries, Verdict, is_stubborn, judge, key_lasts
 from sluicegate.handlers.configured import Configured
 from sluicegate.model.records import ErrorCode, Status, TaskSummary
 from sluicegate.model.usage import Usage
@@ -21,6 +21,8 @@ class Setback(Enum):
 
     TOO_LARGE = auto()
     QUEUE_FULL = auto()
+    LINE_FULL = auto()
+    """`max_waiting` has refused it."""
     HOPELESS = auto()
     """Another bundle would fail in the same way."""
 
@@ -49,7 +51,7 @@ class Settler:
         task, shared = harvest.task, None
         if task and task.error and harvest.others is Outcome.UNUSED and not done.setback:
             withdrawn = was_stopped and task.status is Status.CANCELED
-            if not (withdrawn or task.error.code in (ErrorCode.NO_JOB, ErrorCode.BACKLOG_FULL)):
+            if not (withdrawn or task.error.code == ErrorCode.NO_JOB):
                 shared = Ending(status=task.status, error=task.error)
         reason = task.error.message if task and task.error else ""
         for place, (key, estimate) in enumerate(calls):
@@ -78,7 +80,10 @@ class Settler:
         tries, verdict = None, Verdict(answer.ending)
         if not (answer.ending and answer.ending.error is None):
             tries = self.tries(key)
-            verdict = judge(answer, tries, self.handler, bundle.intended_at)
+            is_ours = task is not None and task.handler == self.handler.key
+            had_keys = self.handler.idempotent and is_ours and not bundle.is_batch
+            sent = Sending(bundle.intended_at, (task and task.account) or "", had_keys)
+            verdict = judge(answer, tries, self.handler, sent)
             if bundle.is_batch and is_stubborn(tries):  # A task of its own would pay in full.
                 verdict = Verdict(Ending.because(Status.FAILED, ErrorCode.REJECTED, answer.reason))
         ending, again_in = verdict
@@ -86,12 +91,13 @@ class Settler:
         if again_in is None:
             assert ending
             done.ended.append((key, ending))
-        elif step := self.plan.step(key):
+        elif step := self.plan.sendable(key):
             assert tries
             step = step._replace(need=Need.UNFINISHED)
             if tries.resends:  # Only the same account knows the key, and only for so long.
-                account = (task and task.account) or step.lane.account
-                lane = step.lane._replace(account=account, timeout=key_lasts(self.handler))
+                lane = step.lane._replace(
+                    is_fresh=False, delay=0, account=tries.account, timeout=key_lasts(self.handler)
+                )
                 step = step._replace(lane=lane)
             if is_stubborn(tries):
                 done.stubborn.append(step)
@@ -115,8 +121,10 @@ def _setback(bundle: OpenBundle, harvest: Harvest, calls: int) -> Setback | None
     if harvest.is_final or not (task and task.error and task.status is Status.FAILED):
         return None
     code = task.error.code
-    if harvest.others is not Outcome.UNUSED or code in (ErrorCode.NO_JOB, ErrorCode.BACKLOG_FULL):
+    if harvest.others is not Outcome.UNUSED or code == ErrorCode.NO_JOB:
         return None
+    if code == ErrorCode.BACKLOG_FULL:
+        return Setback.LINE_FULL
     if code in (ErrorCode.TOO_MANY_CALLS, ErrorCode.OVER_BUDGET):
         return Setback.TOO_LARGE if calls > 1 else None
     return Setback.HOPELESS if calls > 1 or bundle.is_batch else None

@@ -39,13 +39,14 @@ PRAGMA application_id = {_APPLICATION};
 _MIGRATION = f"""
 CREATE TABLE IF NOT EXISTS usage (key TEXT PRIMARY KEY, amounts TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS texts (path TEXT PRIMARY KEY, key, input, sha256);
-CREATE TABLE bundles (id TEXT PRIMARY KEY, intended_at REAL, is_batch INTEGER, calls TEXT);
+CREATE TABLE bundles (id TEXT PRIMARY KEY, intended_at REAL, is_batch INTEGER, calls TEXT, created);
 CREATE TABLE charges (key TEXT NOT NULL, amounts TEXT NOT NULL);
 ALTER TABLE batch ADD began_in INTEGER;
 ALTER TABLE batch ADD shape TEXT;
 ALTER TABLE batch ADD dedupe INTEGER;
 ALTER TABLE tasks ADD content TEXT;
 ALTER TABLE tasks ADD source TEXT;
+ALTER TABLE tasks ADD tenant TEXT;
 ALTER TABLE tasks ADD bundle TEXT;
 ALTER TABLE tasks ADD in_bundle INTEGER;
 ALTER TABLE tasks ADD tries TEXT;
@@ -81,8 +82,12 @@ class Names(NamedTuple):
     """A digest of what is paid for. Here and below, None for a row of an earlier format."""
     source: str | None
     """A digest of the row as it was written."""
+    tenant: str | None
     replaces: str | None
     """The key that a changed row had before."""
+
+
+NAMES = ", ".join(Names._fields)
 
 
 class Known(NamedTuple):
@@ -177,10 +182,10 @@ class State:
         return not self._db.execute("SELECT 1 FROM tasks").fetchone()
 
     def known(self) -> Iterator[tuple[Any, ...]]:
-        """Each row's `Names`, its status, and whether it is bundled. The oldest come first."""
+        """Each row's `Names`, status and error code, and whether it is bundled. Oldest first."""
+        error = "iif(status = 'FAILED', json_extract(outcome, '$.error.code'), NULL)"
         return self._db.execute(
-            f"SELECT key, row_id, content, source, replaces, {_STATUS}, bundle IS NOT NULL"
-            " FROM tasks ORDER BY rowid"
+            f"SELECT {NAMES}, {_STATUS}, {error}, bundle IS NOT NULL FROM tasks ORDER BY rowid"
         )
 
     def stored(self, key: str) -> Stored | None:
@@ -234,8 +239,7 @@ class State:
 
     def intend(self, names: Names) -> None:
         self._db.execute(
-            "REPLACE INTO tasks (key, row_id, content, source, replaces, status, intended_at)"
-            " VALUES (?,?,?,?,?,?,?)",
+            f"REPLACE INTO tasks ({NAMES}, status, intended_at) VALUES (?,?,?,?,?,?,?,?)",
             (*names, Stage.STARTING, time.time()),
         )
 
@@ -284,14 +288,21 @@ class State:
         bundle = OpenBundle(f"bundle-{secrets.token_hex(6)}", time.time(), is_batch)
         calls = json.dumps([(names.key, write_usage(usage)) for names, usage, _ in rows])
         with self._transaction():
-            self._db.execute("INSERT INTO bundles VALUES (?,?,?,?)", (*bundle, calls))
+            self._db.execute("INSERT INTO bundles VALUES (?,?,?,?, 0)", (*bundle, calls))
             self._db.executemany(
-                "INSERT INTO tasks (key, row_id, content, source, replaces, bundle, intended_at,"
-                " tries, status, in_bundle) VALUES (?,?,?,?,?,?,?,?, 'WITHDRAWN', 1) ON CONFLICT"
+                f"INSERT INTO tasks ({NAMES}, bundle, intended_at, tries, status, in_bundle)"
+                " VALUES (?,?,?,?,?,?,?,?,?, 'WITHDRAWN', 1) ON CONFLICT"
                 " DO UPDATE SET bundle = excluded.bundle, tries = excluded.tries, in_bundle = 1",
                 ((*names, bundle.id, bundle.intended_at, tries) for names, _, tries in rows),
             )
         return bundle
+
+    def mark_created(self, bundle: str) -> None:
+        self._db.execute("UPDATE bundles SET created = 1 WHERE id = ?", (bundle,))
+
+    def was_created(self, bundle: str) -> bool:
+        query = "SELECT 1 FROM bundles WHERE id = ? AND created"
+        return bool(self._db.execute(query, (bundle,)).fetchone())
 
     def close_bundle(self, bundle: str, rows: Iterable[Settled]) -> None:
         with self._transaction():

@@ -29,7 +29,20 @@ class Tries(BaseModel):
     paid_twice: bool = False
     resends: int = 0
     first_sent_at: float = 0
-    """Both are set while the row is sent again under a key that the provider may know."""
+    account: str = ""
+    """These three are set while the row is sent again under a key that the provider may know."""
+
+    def key_has_lapsed(self, handler: Configured) -> bool:
+        return time.time() >= self.first_sent_at + key_lasts(handler)
+
+
+class Sending(NamedTuple):
+    """How a bundle's calls went out."""
+
+    at: float
+    account: str
+    had_keys: bool
+    """They were direct calls by the batch's own handler, and that sends idempotency keys."""
 
 
 class Verdict(NamedTuple):
@@ -39,7 +52,7 @@ class Verdict(NamedTuple):
     """Seconds until it may be sent again. None if its ending stands."""
 
 
-def judge(answer: Answer, tries: Tries, handler: Configured, sent_at: float) -> Verdict:
+def judge(answer: Answer, tries: Tries, handler: Configured, sent: Sending) -> Verdict:
     """Count an answer in `tries`."""
     outcome, ending = answer.outcome, answer.ending
     if ending and not (tries.resends and not ending.was_billed):
@@ -50,9 +63,9 @@ def judge(answer: Answer, tries: Tries, handler: Configured, sent_at: float) -> 
             return Verdict(ending, 0)
         return Verdict(ending)
     if ending:  # A rejected resend says nothing about the request before it.
-        return Verdict(_unknown(ending.error.message if ending.error else ""))
+        return Verdict(unknown_ending(ending.error.message if ending.error else ""))
     if outcome is Outcome.UNKNOWN or tries.resends:
-        return _after_unknown(answer, tries, handler, sent_at)
+        return _after_unknown(answer, tries, handler, sent)
     if outcome is Outcome.UNUSED:
         return Verdict(None, 0)
     if outcome is not Outcome.SERVER_ERROR:
@@ -75,11 +88,11 @@ def key_lasts(handler: Configured) -> float:
     return parse_duration(handler.idempotent_for) / 2
 
 
-def _after_unknown(answer: Answer, tries: Tries, handler: Configured, sent_at: float) -> Verdict:
-    ending = _unknown(answer.reason)
+def _after_unknown(answer: Answer, tries: Tries, handler: Configured, sent: Sending) -> Verdict:
+    ending = unknown_ending(answer.reason)
     if not tries.resends:
-        tries.first_sent_at = sent_at
-    key_is_known = handler.idempotent and time.time() < tries.first_sent_at + key_lasts(handler)
+        tries.first_sent_at, tries.account = sent.at, sent.account
+    key_is_known = (sent.had_keys or tries.resends) and not tries.key_has_lapsed(handler)
     if key_is_known and tries.resends < MOST_RESENDS:
         tries.resends += answer.outcome is not Outcome.UNUSED
         return Verdict(ending, backoff(tries.resends - 1))
@@ -90,6 +103,6 @@ def _after_unknown(answer: Answer, tries: Tries, handler: Configured, sent_at: f
     return Verdict(ending)
 
 
-def _unknown(cause: str) -> Ending:
+def unknown_ending(cause: str) -> Ending:
     message = f"the call may have been billed ({cause or 'it was cut off'})"
     return Ending.because(Status.SUBMIT_UNKNOWN, ErrorCode.SUBMIT_UNKNOWN, message)

@@ -60,6 +60,8 @@ _ADVICE: dict[str, str] = {
 }
 _BUNDLED_ADVICE = _ADVICE | {
     Status.FAILED: "--retry-failed sends them again",
+    Status.CANCELED: "--retry-failed sends them",
+    Status.TRACKING_TIMED_OUT: "--retry-failed sends them",
     Status.SUBMIT_UNKNOWN: "they may have been billed; --may-pay-twice sends them again",
 }
 

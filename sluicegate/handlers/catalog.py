@@ -259,6 +259,11 @@ class Catalog:
 
     def plan(self, spec: TaskSpec, created: datetime, *, accepted: bool = False) -> Plan:
         spec, (usage, lacking) = self.check_and_estimate(spec, created, accepted=accepted)
+        if spec.bundle and (self.config.policy or self.config.on_final):
+            raise InvalidTask(
+                "the workers have a `policy` or `on_final`, which must see each row; "
+                "run with --task-per-row"
+            )
         provider = spec.provider
         assert provider is not None
         handler = self.for_task(spec)

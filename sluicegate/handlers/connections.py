@@ -141,7 +141,7 @@ class _NoCookies(httpx.Cookies):
 
 
 class _Client(httpx.AsyncClient):
-    cookies = _NoCookies()
+    cookies: Any = _NoCookies()
 
     async def send(
         self, request: httpx.Request, *, stream: bool = False, **options: Any

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from sluicegate.admission.messages import Outcome
 from sluicegate.handlers.contract import (
@@ -24,6 +24,7 @@ from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import Ending
 
 _LONGEST_LABEL = 200
+_ENVELOPE_DEPTH = 10
 _NO_JOB = (
     (Throttled, Outcome.THROTTLED),
     (AccountRejected, Outcome.ACCOUNT_REJECTED),
@@ -75,6 +76,14 @@ def outcome_of(error: Exception) -> Outcome:
 def label(text: object, credentials: Credentials) -> str | None:
     """A provider's id, code or status."""
     return None if text is None else credentials.scrub_message(text)[:_LONGEST_LABEL]
+
+
+def inline(data: bytes) -> Any:
+    """Parse JSON. Raises ValueError for what could not be decoded once it is inside a message."""
+    value = from_json(b"[" * _ENVELOPE_DEPTH + data + b"]" * _ENVELOPE_DEPTH)
+    for _ in range(_ENVELOPE_DEPTH):
+        [value] = value
+    return value
 
 
 def as_json(value: object, fallback: Callable[[Any], Any] | None = None) -> bytes:

@@ -7,12 +7,16 @@ from datetime import datetime
 from sluicegate.handlers.catalog import Catalog, provider_of
 from sluicegate.model.errors import InvalidTask
 from sluicegate.model.records import TaskSpec
+from sluicegate.store.bundles import unpack_calls
 
 
 def moved(
     catalog: Catalog, spec: TaskSpec, created: datetime, handler: str | None, account: str | None
 ) -> TaskSpec:
     """The task with this handler and account, checked. Raises `InvalidTask`."""
+    packed = spec.bundle and spec.bundle.calls
+    if packed and any(call.is_resend for call in unpack_calls(packed)):
+        raise InvalidTask("the bundle repeats idempotency keys that only its own account knows")
     update: dict[str, str | None] = {"account": account or spec.account}
     if handler and handler != spec.handler:
         update |= {"handler": handler, "provider": None}

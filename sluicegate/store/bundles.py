@@ -4,10 +4,12 @@ Both are JSON Lines. A bundle of direct calls keeps them packed in its history. 
 batch API keeps them in two files of the deployment's storage, since they may be large.
 """
 
+import os
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from tempfile import mkstemp
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
@@ -59,13 +61,30 @@ class BatchFiles(NamedTuple):
     def named(cls, storage: Path, name: str) -> "BatchFiles":
         return cls(storage / f"{name}.calls", storage / f"{name}.answers")
 
-    def read_calls(self) -> Iterator[BundledCall]:
-        with self.calls.open("rb") as lines:
-            yield from map(CALL.validate_json, lines)
-
     def read_answers(self) -> Iterator[Answer]:
         with self.answers.open("rb") as lines:
             yield from map(Answer.model_validate_json, lines)
+
+
+def write_whole(path: Path, lines: Iterable[bytes]) -> None:
+    """The file appears whole or not at all, also after a power cut. Only its owner can read it."""
+    descriptor, name = mkstemp(".part", f"{path.name}.", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.writelines(line + b"\n" for line in lines)
+            file.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+    for left in path.parent.glob(f"{path.name}.*.part"):  # A worker was killed as it wrote.
+        left.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def pack(lines: Iterable[bytes]) -> str:

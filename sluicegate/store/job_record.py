@@ -34,7 +34,8 @@ PROMPT_CALLBACKS = 5
 HEARTBEAT_TIMEOUT = 30.0
 """That of a young job's polls."""
 
-_OUT_OF_REACH = (ErrorCode.JOB_LOST, ErrorCode.NO_RESULT, ErrorCode.RESULT_TOO_LARGE)
+OUT_OF_REACH = (ErrorCode.JOB_LOST, ErrorCode.NO_RESULT, ErrorCode.RESULT_TOO_LARGE)
+"""The job was paid for, and its result is not to be had."""
 _IN_MEMO: Any = {
     **dict.fromkeys(("grant", "attempt", "unknown_hold", "job_timeout"), True),
     "call": {"task_id", "handler", "provider", "account", "tenant", "idempotency_key"},
@@ -74,12 +75,12 @@ class Ending(BaseModel):
         """Of a submit that has ended at once: whether the provider did any work for it."""
         if self.error is None or self.job_id or self.usage:
             return True
-        return self.error.code in (*_OUT_OF_REACH, ErrorCode.JOB_FAILED)
+        return self.error.code in (*OUT_OF_REACH, ErrorCode.JOB_FAILED)
 
     @property
     def failed_for_good(self) -> bool:
         """Whether another job is the only way to a result. One that is out of reach may return."""
-        return self.error is not None and self.error.code not in _OUT_OF_REACH
+        return self.error is not None and self.error.code not in OUT_OF_REACH
 
     @classmethod
     def because(cls, status: Status, code: str, message: str) -> Self:

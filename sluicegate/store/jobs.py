@@ -267,7 +267,8 @@ class _Scan:
         trace = self._trace
         if not report.settle.sent:
             trace.sent.discard(report.settle.grant)
-        if trace.job and trace.job.unknown:
+        # A bundle's report has the answers that came after its last checkpoint.
+        if trace.job and (trace.job.unknown or (report.ending and report.ending.answers)):
             trace.job = trace.job.after(report)
         elif trace.job is None and self._last_order and (report.tracking or report.ending):
             # It came late, and outweighs a look-up that found nothing.

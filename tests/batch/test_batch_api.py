@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sluicegate import Status
 from sluicegate.testing import Fault, until
 
 VENDORS = pytest.mark.parametrize("preset", ["openai-chat", "anthropic-messages"])
@@ -118,6 +119,50 @@ async def test_a_batch_that_is_refused_with_429_waits_for_room(batch, serve, mod
 
     assert batch.has_own_answers()
     assert model.billed_once(20)
+
+
+async def test_an_upload_that_no_batch_came_of_is_deleted(batch, serve, model):
+    client = await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(20)
+    model.batches.on_create.always(Fault.throttled(300))
+    process = batch.spawn(*BATCH_API)
+    await until(lambda: any(each.status == 429 for each in model.batches.requests))
+    await until(lambda: anext(client.list(status=Status.PENDING_SUBMIT, error="throttled"), None))
+    await batch.stop(process, signal.SIGKILL)
+    assert model.batches.files
+
+    await batch.run("--limit", "0")
+
+    assert not model.batches.files
+
+
+async def test_a_batch_whose_task_has_given_up_is_still_collected(batch, serve, model):
+    client = await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(20)
+    await batch.run("--limit", "1")
+    model.batches.on_create.inject(Fault.dropped())
+    model.batches.on_list.rule = lambda _: Fault.error(503) if model.batches.created else None
+    process = batch.spawn(*BATCH_API)
+    await until(lambda: model.batches.created)
+    await batch.stop(process, signal.SIGKILL)
+    bundle = await until(lambda: anext(client.list(status=Status.SUBMITTING), None))
+    await client.deployment.task(bundle.id).terminate()
+    model.provider.calm()
+
+    await batch.run()
+
+    assert batch.has_own_answers()
+    assert model.billed_once(20)
+
+
+async def test_a_missing_line_is_not_resent_on_the_strength_of_a_key(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers(idempotency_header="Idempotency-Key"))
+    batch.write_reviews(5)
+    model.batches.set(missing=1)
+
+    await batch.run(*BATCH_API, status=1)
+
+    assert model.billed_once(5)
 
 
 async def test_a_batch_that_fails_for_a_full_queue_is_split(batch, serve, model):

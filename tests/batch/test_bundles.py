@@ -7,11 +7,12 @@ import time
 from decimal import Decimal
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from sluicegate import Status
 from sluicegate.testing import Fault, until
-from tests.tasks import acme
+from tests.tasks import acme, waits_for
 
 
 def limited(**limits):
@@ -193,6 +194,147 @@ async def test_a_lost_reply_is_sent_again_under_its_idempotency_key(batch, serve
     assert len(provider.log.submits) > 30
     assert provider.log.jobs_per_name() == dict.fromkeys(map(str, range(30)), 1)
     assert [line["result"]["name"] for line in batch.lines()] == list(map(str, range(30)))
+
+
+async def test_a_resend_goes_first_and_never_once_its_key_has_lapsed(batch, serve, make_provider):
+    provider = make_provider(direct=True, idempotent=True)
+    await serve(provider, providers=limited(rate="30/s"))
+    batch.write("name", *map(str, range(300)))
+    provider.on_submit.inject(Fault.dropped())
+    await batch.run("--yes")
+    sent = [each.name for each in provider.log.submits]
+    assert sent.index(sent[0], 1) < 250
+
+    await serve(provider, worker=False, handlers={"ocr": provider.handler(idempotent_for="2s")})
+    batch.write("name", "late")
+    provider.on_submit.inject(Fault.dropped())
+    await batch.run(out="late.jsonl", status=1)
+    assert batch.statuses("late.jsonl") == ["SUBMIT_UNKNOWN"]
+    assert len(provider.log.submits) == 302
+
+
+async def test_a_paid_call_without_a_result_goes_again_only_with_consent(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(1)
+    good, model.provider.chat.answer = model.provider.chat.answer, lambda _: ""
+    await batch.run(status=1)
+    assert batch.lines()[0]["error"]["code"] == "no_result"
+    model.provider.chat.answer = good
+
+    await batch.run("--retry-failed", status=1)
+    assert model.billed_once(1)
+    await batch.run("--retry-failed", "--may-pay-twice")
+    assert batch.has_own_answers()
+
+
+async def test_rows_whose_bundle_timed_out_in_line_can_be_retried(batch, serve, model):
+    client = await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(2)
+    await client.pause("acme")
+    await batch.run("--timeout", "1s", status=1)
+    assert batch.statuses() == ["TRACKING_TIMED_OUT"] * 2
+    await client.resume("acme")
+
+    await batch.run("--retry-failed")
+
+    assert batch.has_own_answers()
+
+
+async def test_a_full_line_is_asked_again_only_after_a_while(batch, serve, model):
+    client = await serve(
+        model.provider, handlers=model.handlers(), providers=limited(max_waiting=1)
+    )
+    await client.pause("acme")
+    await waits_for(client, await client.submit("ocr", {"review": "other"}), "provider_paused")
+    batch.write_reviews(1)
+    running = asyncio.create_task(batch.run())
+
+    async def refused():
+        tasks = [task async for task in client.list(status=Status.FAILED)]
+        return len(tasks) >= 3 and sorted(task.created_at for task in tasks)
+
+    first, _, third, *_ = await until(refused)
+    await client.resume("acme")
+    await running
+    assert (third - first).total_seconds() >= 3
+    assert batch.has_own_answers()
+
+
+async def test_workers_with_a_policy_take_no_bundle(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers(), policy="builtins:print")
+    await serve(model.provider, handlers=model.handlers(), worker=False)
+    batch.write_reviews(1)
+
+    await batch.run(status=1)
+
+    assert "--task-per-row" in batch.lines()[0]["error"]["message"]
+    assert not model.log.submits
+
+
+async def test_a_row_that_is_skipped_since_its_bundle_was_made_is_not_sent(batch, serve, model):
+    client = await serve(model.provider, handlers=model.handlers())
+    await client.pause("acme")
+    book = openpyxl.Workbook()
+    for row in ("review", "r0", "r1"):
+        book.active.append([row])
+    book.save("rows.xlsx")
+    process = batch.spawn("--file", "rows.xlsx")
+
+    async def both_wait():
+        return await client.count() == 2
+
+    await until(both_wait)
+    await batch.stop(process, signal.SIGKILL)
+    book.active.row_dimensions[3].hidden = True
+    book.save("rows.xlsx")
+    await batch.run("--file", "rows.xlsx", "--limit", "0")
+    await client.resume("acme")
+
+    await batch.run("--file", "rows.xlsx")
+
+    assert batch.statuses() == ["SUCCEEDED", "SKIPPED"]
+    assert model.billed_once(1)
+
+
+async def test_the_rows_of_an_erased_bundle_are_not_paid_again(batch, serve, make_provider):
+    provider = make_provider(direct=True, job_seconds=None)
+    client = await serve(provider)
+    batch.write("name", "a")
+    process = batch.spawn()
+    await until(lambda: provider.log.jobs)
+    bundle = await until(lambda: anext(client.list(status=Status.SUBMITTING), None))
+    await batch.stop(process, signal.SIGKILL)
+    provider.finish()
+    await client.task(bundle.id).wait()
+    await client.erase(bundle.id)
+
+    await batch.run(status=1)
+
+    assert (batch.statuses(), len(provider.log.jobs)) == (["SUBMIT_UNKNOWN"], 1)
+
+
+async def test_a_worker_that_was_taken_for_dead_still_delivers_its_answers(
+    batch, serve, spawn_worker, make_provider
+):
+    provider = make_provider(direct=True, job_seconds=None)
+    client = await serve(provider, worker=False)
+    frozen = await spawn_worker({"handlers": {"ocr": provider.handler()}})
+    batch.write("name", *map(str, range(10)))
+    running = asyncio.create_task(batch.run())
+    await until(lambda: len(provider.log.jobs) == 10)
+    frozen.freeze()
+    provider.finish()
+
+    async def timed_out():
+        bundle = client.deployment.task((await anext(client.list())).id)
+        events = (await bundle.fetch_history()).events
+        return any(each.HasField("activity_task_timed_out_event_attributes") for each in events)
+
+    await until(timed_out)
+    frozen.thaw()
+
+    await running
+    assert batch.statuses() == ["SUCCEEDED"] * 10
 
 
 async def test_answers_too_large_for_a_message_arrive_whole(batch, serve, make_provider):

@@ -58,6 +58,13 @@ async def test_dicts_come_back_as_dicts_and_each_name_is_a_batch(deploy, model):
     assert await client.map("ocr", []) == []
 
 
+async def test_without_a_name_a_row_shows_no_result_of_another_table(deploy, model):
+    client = await deploy({"handlers": model.handlers()})
+    await client.map("ocr", [{"id": 1, "review": "r0"}])
+    [row] = await client.map("ocr", [{"id": 1, "review": "r1"}], limit=0)
+    assert (row["status"], row["result"]) == ("NOT_STARTED", None)
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "words"),
     [

@@ -96,6 +96,21 @@ async def test_a_sample_comes_from_all_over_and_prices_the_rest(batch, serve, mo
     assert projected == pytest.approx(model.log.used("usd"), rel=Decimal("0.03"))
 
 
+async def test_a_sample_of_repeated_rows_has_many_of_them(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("review", *(f"r{n % 10}" for n in range(500)))
+    await batch.run("--sample", "30")
+    assert len(model.bills) >= 7
+
+
+async def test_a_row_never_shows_another_tenants_result(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("id,review", "1,r0")
+    await batch.run("--tenant", "a")
+    await batch.run("--tenant", "b", "--limit", "0")
+    assert (batch.statuses(), batch.lines()[0]["result"]) == (["NOT_STARTED"], None)
+
+
 async def test_a_dry_run_gives_the_likely_price_and_the_rate_that_sets_the_pace(
     batch, serve, model
 ):

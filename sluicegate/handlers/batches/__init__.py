@@ -20,25 +20,31 @@ from sluicegate.model.errors import InvalidTask
 __all__ = ["batch_handler", "discounted"]
 
 
-def batch_handler(direct: Configured, storage: Path, credentials: Credentials) -> Configured:
+def batch_handler(
+    direct: Configured, storage: Path, credentials: Credentials
+) -> "ConfiguredBatches":
     """The handler that sends the calls of `direct` in batches. Raises `InvalidTask`."""
     if isinstance(direct.inner, OpenAiChat):
-        return _Configured(OpenAiBatches(direct, storage, credentials), direct)
+        return ConfiguredBatches(OpenAiBatches(direct, storage, credentials), direct)
     if isinstance(direct.inner, AnthropicMessages):
-        return _Configured(AnthropicBatches(direct, storage, credentials), direct)
+        return ConfiguredBatches(AnthropicBatches(direct, storage, credentials), direct)
     raise InvalidTask(
         f"handler {direct.key!r} has no batch API; only those with the preset openai-chat or "
         "anthropic-messages have one"
     )
 
 
-class _Configured(Configured):
+class ConfiguredBatches(Configured):
     """Has the keys of the direct handler. That one's hook runs for each call, and not here."""
 
     def __init__(self, handler: BatchHandler, direct: Configured) -> None:
         super().__init__(handler, Settings(), direct._folder, keys=direct._keys)
+        self._batches = handler
         self.estimator = Totals(direct.inner, {}, direct.prices, direct.estimator.units)
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
         """An upload may be the first to learn that an issued key has expired."""
         return await self._keyed(partial(self.inner.prepare, params), ctx)
+
+    async def delete_upload(self, name: str, ctx: Context) -> str | None:
+        return await self._keyed(partial(self._batches.delete_upload, name), ctx)

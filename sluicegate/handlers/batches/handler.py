@@ -144,8 +144,7 @@ class BatchHandler(Handler[BatchParams]):
             return await asyncio.to_thread(sheet.tally)
         reply = await api.send(params.create)
         if refused := self._refused(reply, "the batch"):
-            warning = await _try_to(lambda: self._delete(None, sheet.name, api))
-            return replace(refused, warning=warning)
+            return replace(refused, warning=await self.delete_upload(sheet.name, ctx))
         return Submitted(api.read(reply, Listed, "the submit").id, {"file": sheet.name})
 
     async def poll(self, job: Job, ctx: Context) -> Running | Succeeded | Failed | NoResult:
@@ -178,6 +177,10 @@ class BatchHandler(Handler[BatchParams]):
         # A batch that has ended cannot be cancelled, and one that is not known may only be late.
         if reply.refusal(self._chat.table.errors) != "rejected":
             api.check(reply, "the cancel")
+
+    async def delete_upload(self, name: str, ctx: Context) -> str | None:
+        """For a task that has created no batch. Return a warning if that fails."""
+        return await _try_to(lambda: self._delete(None, name, Api(self._chat, ctx)))
 
     async def probe(self, ctx: Context) -> None:
         await self._chat.probe(ctx)

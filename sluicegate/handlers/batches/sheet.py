@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, I
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile, mkstemp
+from tempfile import TemporaryFile
 from typing import IO, NamedTuple, TypeVar
 
 import httpx
@@ -33,21 +33,19 @@ from sluicegate.handlers.contract import (
     describe_error,
 )
 from sluicegate.handlers.credentials import Credentials
-from sluicegate.handlers.endings import ended, outcome_of
+from sluicegate.handlers.endings import ended, inline, outcome_of
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.presets.chat import Chat
 from sluicegate.model.errors import InvalidTask, describe_invalid
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.usage import BATCHES, TASKS, ZERO, Usage, parse_amount, total
-from sluicegate.store.bundles import CALL, Answer, BatchFiles, BundledCall
+from sluicegate.store.bundles import CALL, Answer, BatchFiles, BundledCall, write_whole
 from sluicegate.store.job_record import Ending
 
 T = TypeVar("T")
 
 _TURN = 0.003
 """The seconds of work after which other tasks get the event loop."""
-_ROOM_AROUND_A_RESULT = 10
-"""A result must still be readable when it is this many levels deeper."""
 
 
 class Result(NamedTuple):
@@ -107,7 +105,7 @@ class Sheet:
                 else:
                     yield f"{self.name}_{place}", body
         if unsent:
-            await asyncio.to_thread(_write_whole, self._unsent, unsent)
+            await asyncio.to_thread(write_whole, self._unsent, unsent)
         else:
             self._unsent.unlink(missing_ok=True)
 
@@ -156,7 +154,7 @@ class Sheet:
 
             def write() -> None:
                 if not self.files.answers.exists():  # Another poll may have been quicker.
-                    _write_whole(self.files.answers, in_order())
+                    write_whole(self.files.answers, in_order())
                 self._unsent.unlink(missing_ok=True)
 
             await asyncio.to_thread(write)
@@ -240,8 +238,7 @@ class Sheet:
         ending.usage = None
         if data is not None:
             try:
-                from_json(b"[" * _ROOM_AROUND_A_RESULT + data + b"]" * _ROOM_AROUND_A_RESULT)
-                ending.result = from_json(data)
+                ending.result = inline(data)
             except ValueError as error:  # It would make all the answers unreadable.
                 message = f"the result cannot be stored: {error}"
                 ending = Ending.because(Status.FAILED, ErrorCode.NO_RESULT, message)
@@ -281,24 +278,3 @@ async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
 
 def _estimate(call: BundledCall) -> Usage:
     return call.estimate | {TASKS: parse_amount(1)}
-
-
-def _write_whole(path: Path, lines: Iterable[bytes]) -> None:
-    """The file appears whole or not at all, also after a power cut. Only its owner can read it."""
-    descriptor, name = mkstemp(".part", f"{path.name}.", path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.writelines(line + b"\n" for line in lines)
-            file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-    for left in path.parent.glob(f"{path.name}.*.part"):  # A worker was killed as it wrote.
-        left.unlink(missing_ok=True)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
