@@ -195,12 +195,15 @@ class Fit:
         """When the gap after an owner's last request is over, if it keeps any."""
         if (pace := self.state.paces.get(owner)) is None:
             return None
-        start, calls = max([(pace.last_start, pace.last_calls), *self.holders.starts(owner)])
-        gap, rule = self.gap(owner, calls, start, now)
-        if not gap:
-            return None
-        until = max(start + gap * calls, now + _EVEN_LEAD if self.even_gap(owner, now) else 0)
-        return Obstacle("rate", until, rule, is_gap=True)
+        starts = [(pace.last_start, pace.last_calls), *self.holders.starts(owner)]
+        # A bundle may still be spreading its calls when a later single task has gone.
+        last_bundle = max((each for each in starts if each[1] > 1), default=None)
+        lead, ends = now + _EVEN_LEAD if self.even_gap(owner, now) else 0, []
+        for start, calls in filter(None, (max(starts), last_bundle)):
+            gap, rule = self.gap(owner, calls, start, now)
+            if gap:
+                ends.append(Obstacle("rate", max(start + gap * calls, lead), rule, is_gap=True))
+        return max(ends, key=lambda each: each.until, default=None)
 
     def gap(self, owner: str, calls: float, start: float, now: float) -> tuple[float, Rule | None]:
         """The time after each request of a grant of so many, and the limit that calls for it."""

@@ -80,6 +80,17 @@ def test_bundles_of_the_best_size_use_a_rate_fully_and_evenly(rate, amount, seco
     )
 
 
+def test_bundles_stay_apart_behind_a_single_task_that_starts_later():
+    rig = proven(rate="6000/min", stating=("slow",))
+    rig.ask_many("single", 2, handler="slow")
+    assert rig.grants()[-1].term.not_before > rig.now + 0.4
+    rig.ask_many("bundle", 2, cost=cost(30))
+
+    first, second = rig.grants()
+
+    assert second.term.not_before - first.term.not_before > 0.29
+
+
 @quick
 @given(st.integers(6, 300), st.integers(2, 5), st.randoms(use_true_random=True))
 def test_bundles_of_any_size_among_single_tasks_pass_no_window(per_second, longer, random):
