@@ -1,7 +1,6 @@
 """The worker: everything that one process runs for a deployment."""
 
 import asyncio
-import sys
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -225,7 +224,7 @@ class Worker:
 
 
 def _allow_many_connections() -> None:
-    if sys.platform != "win32":
+    with suppress(ImportError):  # Windows has no such limit.
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
