@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from sluicegate.handlers.policy import Reject as Reject
     from sluicegate.handlers.policy import Wait as Wait
     from sluicegate.mapping import map as map
+    from sluicegate.model.alerts import Alert as Alert
     from sluicegate.model.config import Config as Config
     from sluicegate.model.errors import BadInput as BadInput
     from sluicegate.model.errors import ConfigError as ConfigError
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from sluicegate.model.errors import Unconfirmed as Unconfirmed
     from sluicegate.model.errors import WaitTimeout as WaitTimeout
     from sluicegate.model.files import File as File
+    from sluicegate.model.files import StoredFile as StoredFile
     from sluicegate.model.records import ErrorCode as ErrorCode
     from sluicegate.model.records import JobSummary as JobSummary
     from sluicegate.model.records import Record as Record
@@ -65,6 +67,7 @@ if TYPE_CHECKING:
     from sluicegate.model.reports import Explanation as Explanation
     from sluicegate.model.reports import LimitUse as LimitUse
     from sluicegate.model.reports import UsageRow as UsageRow
+    from sluicegate.worker import FinalContext as FinalContext
     from sluicegate.worker import Worker as Worker
 
 export_lazily(
@@ -110,6 +113,7 @@ export_lazily(
         ],
         "handlers.policy": ["Reject", "Wait"],
         "mapping": ["map"],
+        "model.alerts": ["Alert"],
         "model.config": ["Config"],
         "model.errors": [
             "BadInput",
@@ -123,7 +127,7 @@ export_lazily(
             "Unconfirmed",
             "WaitTimeout",
         ],
-        "model.files": ["File"],
+        "model.files": ["File", "StoredFile"],
         "model.records": [
             "ErrorCode",
             "JobSummary",
@@ -135,6 +139,6 @@ export_lazily(
             "TaskSummary",
         ],
         "model.reports": ["Change", "DeploymentStatus", "Explanation", "LimitUse", "UsageRow"],
-        "worker": ["Worker"],
+        "worker": ["FinalContext", "Worker"],
     },
 )

@@ -1,9 +1,11 @@
 """The worker: everything that one process runs for a deployment."""
 
 import asyncio
+import inspect
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from types import TracebackType
@@ -14,7 +16,7 @@ from temporalio.worker import Worker as TemporalWorker
 
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.delivery import Delivery
-from sluicegate.activities.finals import Finals
+from sluicegate.activities.events import Events
 from sluicegate.activities.journal import JournalActivities
 from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.outbox import Outbox
@@ -23,7 +25,7 @@ from sluicegate.activities.recall import Recaller
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.activities.track import Tracker
-from sluicegate.client import Client
+from sluicegate.client import BlockingClient, Client
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.handlers import transport  # noqa: F401 (or the first request would wait for it)
 from sluicegate.model.errors import ConfigError
@@ -39,10 +41,10 @@ from sluicegate.workflows.admission import AdmissionWorkflow
 from sluicegate.workflows.changes import ChangesWorkflow
 from sluicegate.workflows.confirm import ConfirmWorkflow
 from sluicegate.workflows.controls import ControlsWorkflow
+from sluicegate.workflows.events import EndsWorkflow, EventWorkflow
 from sluicegate.workflows.job import JobWorkflow
 from sluicegate.workflows.journal import JournalWorkflow
 from sluicegate.workflows.ledger import LedgerWorkflow
-from sluicegate.workflows.on_final import OnFinalBatchWorkflow, OnFinalWorkflow
 from sluicegate.workflows.page import PageWorkflow
 from sluicegate.workflows.task.driver import TaskWorkflow
 from sluicegate.workflows.threads import WorkflowThreads
@@ -55,7 +57,7 @@ ADMISSION_WORKFLOWS = (
     JournalWorkflow,
 )
 TASK_WORKFLOWS = (TaskWorkflow, PageWorkflow)
-WORK_WORKFLOWS = (JobWorkflow, OnFinalWorkflow, OnFinalBatchWorkflow, ConfirmWorkflow)
+WORK_WORKFLOWS = (JobWorkflow, EndsWorkflow, EventWorkflow, ConfirmWorkflow)
 RUNNER = UnsandboxedWorkflowRunner()
 """No user's code runs in these workflows, so the sandbox checks them in our tests instead."""
 
@@ -67,6 +69,14 @@ _OPEN_FILES = 10_240
 """Each open call takes one. This is the most that macOS grants, where a shell begins with 256."""
 _TAKEOVER_PATIENCE = 8.0
 """Long enough to take over from old workers that have gone already."""
+
+
+@dataclass(frozen=True)
+class FinalContext:
+    """The second argument of an `on_final` that takes one."""
+
+    client: Any
+    """Of the same deployment: a `Client` for an async function, and else a `BlockingClient`."""
 
 
 class Worker:
@@ -96,23 +106,29 @@ class Worker:
     ) -> None:
         await self._running.__aexit__(kind, error, tb)
 
+    def _context_for(self, on_final: Callable[..., Any]) -> FinalContext:
+        if any(map(inspect.iscoroutinefunction, (on_final, type(on_final).__call__))):
+            return FinalContext(self._client)
+        return FinalContext(BlockingClient(self._client, asyncio.get_running_loop()))
+
     async def _start(self, stack: AsyncExitStack) -> None:
         catalog, deployment = self._client.catalog, self._client.deployment
         if not catalog.handlers:
             raise ConfigError("no handler is configured; `sluicegate init` writes a starter file")
         catalog.check_credentials()
+        deployment.storage.check()
         _allow_many_connections()
         await stack.enter_async_context(deployment.keys.as_worker())
         calls = Calls(deployment, catalog)
         delivery = Delivery(deployment)
         outbox = Outbox(deployment, calls.clock, delivery)
         tracker = Tracker(calls, outbox)
-        policy, lookups = Policy(calls), Lookups(calls, tracker.http)
-        submits, finals = Submits(calls, outbox, tracker, policy), Finals(calls)
+        policy, lookups = Policy(calls, outbox), Lookups(calls, tracker.http)
+        submits, events = Submits(calls, outbox, tracker, policy), Events(calls, self._context_for)
         stack.push_async_callback(submits.http.aclose)
         stack.push_async_callback(tracker.http.aclose)
         stack.push_async_callback(outbox.close)
-        stack.push_async_callback(finals.close)
+        stack.push_async_callback(events.close)
         await register_search_attributes(deployment.temporal)
         if catalog.config.public_url:
             calls.callback_secret = await ensure_secret(deployment)
@@ -168,7 +184,7 @@ class Worker:
             ],
         )
         supervisor = Supervisor(deployment, catalog, tracker, identity)
-        tasks = TaskActivities(calls, outbox, tracker, partial(carry_over, deployment))
+        tasks = TaskActivities(calls, outbox, tracker, events, partial(carry_over, deployment))
         await serve(
             names.beacon(supervisor.file.digest),
             workflows=[PageWorkflow],
@@ -176,7 +192,7 @@ class Worker:
         )
 
         async def serve_tasks() -> None:
-            await supervisor.start()
+            await supervisor.start(announces=bool(events.receivers))
             await serve(
                 names.work_queue,
                 workflows=WORK_WORKFLOWS,
@@ -185,14 +201,16 @@ class Worker:
                     tasks.hand_over,
                     tasks.take_back,
                     tasks.inherit,
-                    finals.call,
-                    finals.call_each,
+                    events.tell_each,
+                    events.deliver,
                 ],
+                # Events for a receiver that hangs must not take every slot.
+                max_concurrent_activities=_JOBS_PER_HANDLER,
             )
             await serve(
                 names.task_queue,
                 workflows=TASK_WORKFLOWS,
-                activities=[outbox.post, tasks.check, finals.announce, finals.is_set],
+                activities=[outbox.post, tasks.check, events.announce, events.list_receivers],
                 no_remote_activities=True,
                 # Time spent waiting for the interpreter counts against the deadlock detector.
                 max_concurrent_workflow_tasks=40,

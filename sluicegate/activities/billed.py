@@ -24,7 +24,7 @@ from sluicegate.model.limits import Limit
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.units import parse_duration
 from sluicegate.model.usage import parse_amount, parse_unit
-from sluicegate.store.job_record import Call, SubmitReport
+from sluicegate.store.job_record import Call, SubmitReport, Tracking
 from sluicegate.store.shapes import SubmitOrder
 
 PREPARE_TIMEOUT = 600.0
@@ -95,8 +95,14 @@ class BilledCall:
 
     async def _answered(self, answer: object, settle: Settle) -> SubmitReport:
         if isinstance(answer, Succeeded | Failed):
-            ending = await self.calls.ending(answer, ErrorCode.REJECTED, self.call)
+            ctx = None if self.order.bundle else self.ctx  # A bundle's command fetches its files.
+            ending = await self.calls.ending(answer, ErrorCode.REJECTED, self.call, ctx)
             self.misconfigured = isinstance(answer, Failed) and answer.misconfigured
+            if ending.links:  # From here on it is a job whose polls have only its files to save.
+                sent = self.calls.clock.earliest() - settle.seconds
+                tracking = Tracking(job_id=ending.job_id or "", submitted=sent, running=True)
+                tracking.finished, tracking.unsaved = True, ending
+                return SubmitReport(settle=settle, tracking=tracking)
             return SubmitReport(settle=settle, ending=ending)
         if not isinstance(answer, Submitted):
             raise TypeError("submit must return Submitted, Succeeded or Failed")

@@ -144,6 +144,7 @@ class _Tally:
         self._grant = grant
         self._unsaved: list[Answer] = []
         self._counts: Counter[str] = Counter()
+        self._outcomes: Counter[str] = Counter()
         self._last_replied: tuple[int, BilledCall] | None = None
         self._usage = total(_counted(call, call.estimate) for call in calls)
         """Of the saved answers, and by their estimates of all other calls."""
@@ -165,6 +166,7 @@ class _Tally:
         if ending:
             usage = (ending.usage or call.estimate) if ending.was_billed else {}
             ending.usage = None
+            self._outcomes[ending.outcome] += 1
         self._counts[ending.status if ending else settle.outcome] += 1
         self._counts["accepted"] += settle.outcome is Outcome.ANSWERED
         self._counts["rejected"] += settle.rejected
@@ -206,6 +208,7 @@ class _Tally:
             result={"calls": len(self.calls), "succeeded": self._counts[Status.SUCCEEDED]},
             usage={TASKS: ZERO} | self._usage,
             answers=self.answers,
+            outcomes=dict(self._outcomes),
         )
 
     def arrived(self) -> tuple[float | None, tuple[int, ...]]:

@@ -22,12 +22,14 @@ from sluicegate.handlers.contract import (
     Context,
     Failed,
     Handler,
+    Job,
     NotSent,
     Submitted,
     Succeeded,
     describe_error,
 )
-from sluicegate.handlers.credentials import mask
+from sluicegate.handlers.credentials import mask, unmask
+from sluicegate.handlers.downloads import links_of
 from sluicegate.handlers.endings import as_json, ended, inline, label
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.logs import log, loggable
@@ -42,6 +44,8 @@ T = TypeVar("T")
 _MAX_STATE = 32 * 1024
 """It is copied into heartbeats and memos."""
 _FIND_TIMEOUT = 120.0
+_LINKS_BYTES = 200_000
+"""A result with its links is copied into heartbeats, and twice into some messages."""
 
 
 class Calls:
@@ -132,6 +136,10 @@ class Calls:
             provider_status=self.label(answer.provider_status),
         )
 
+    def job(self, tracking: Tracking, ctx: Context) -> Job:
+        state = json.loads(unmask(json.dumps(tracking.state), ctx.api_key))
+        return Job(unmask(tracking.job_id, ctx.api_key), state)
+
     async def find(self, call: Call, params: object, ctx: Context) -> Tracking | None:
         """Ask the provider once for the job of a task with these stored parameters."""
         handler = self.catalog.for_call(call)
@@ -141,10 +149,22 @@ class Calls:
             raise TypeError("find must return Submitted or None")
         return self.tracking(answer, call, ctx) if answer else None
 
-    async def ending(self, answer: Succeeded | Failed, failure: ErrorCode, call: Call) -> Ending:
-        catalog = self.catalog
-        estimator = catalog.for_call(call).estimator
-        ending, result = ended(answer, failure, call.estimate, estimator, catalog.credentials)
+    async def ending(
+        self, answer: Succeeded | Failed, failure: ErrorCode, call: Call, ctx: Context | None = None
+    ) -> Ending:
+        """With the call's `ctx`, the ending lists the files that are to be kept."""
+        handler, credentials = self.catalog.for_call(call), self.catalog.credentials
+        ending, result = ended(answer, failure, call.estimate, handler.estimator, credentials)
+        if (
+            ctx
+            and handler.keep_files
+            and isinstance(answer, Succeeded)
+            and b"://" in (result or b"")
+        ):
+            links, room = links_of(answer.result, call.inputs, ctx, credentials), _LINKS_BYTES
+            ending.links = [link for link in links if (room := room - len(link.url) - 300) > 0]
+            if len(ending.links) < len(links):
+                ending.warning = f"only {len(ending.links)} of its {len(links):,} files are kept"
         if ending.warning:
             self.warn(call.task_id, "ended", ending.warning)
         if result is not None:
@@ -161,9 +181,10 @@ class Calls:
                 f"{MAX_RESULT // PIECE} MiB can be stored; fetch it from the provider by its job id"
             )
             too_large = TaskError(code=ErrorCode.RESULT_TOO_LARGE, message=message)
+            ending.links = []
             ending.status, ending.error = Status.FAILED, ending.error or too_large
             return
-        if len(data) <= PIECE:
+        if len(data) <= (_LINKS_BYTES if ending.links else PIECE):
             with suppress(ValueError):
                 ending.result = inline(data)
                 return

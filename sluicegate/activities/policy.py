@@ -5,6 +5,8 @@ import asyncio
 from temporalio import activity
 
 from sluicegate.activities.calls import Calls
+from sluicegate.activities.outbox import Outbox
+from sluicegate.admission.messages import Observed, Symptom
 from sluicegate.handlers.loading import load_function
 from sluicegate.handlers.policy import Reject, Wait
 from sluicegate.handlers.renewal import call_hook
@@ -22,9 +24,10 @@ _FAILED = "the policy failed; the worker's log says why"
 
 
 class Policy:
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, outbox: Outbox) -> None:
         config = calls.catalog.config
         self._calls = calls
+        self._outbox = outbox
         self._function = load_function(config.policy, "policy", config)
 
     @activity.defn(name="sluicegate.policy")
@@ -36,6 +39,8 @@ class Policy:
                 return self._ruling(await call_hook(self._function, order.task))
         except Exception as error:
             self._calls.complain(order.task.id, "the policy failed", error)
+            if provider := order.task.provider:
+                self._outbox.hint(provider, Observed("", "", "", Symptom.POLICY_FAILED))
             waiting = TaskError(code=ErrorCode.POLICY_WAIT, message=_FAILED)
             return Ruling(error=waiting, wait=backoff(order.waits))
 

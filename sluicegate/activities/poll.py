@@ -5,7 +5,6 @@ late, or absent from one of its replicas.
 """
 
 import asyncio
-import json
 import random
 from collections.abc import Collection
 
@@ -19,13 +18,11 @@ from sluicegate.handlers.contract import (
     AccountRejected,
     Context,
     Failed,
-    Job,
     NoResult,
     Running,
     Succeeded,
     Throttled,
 )
-from sluicegate.handlers.credentials import unmask
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
@@ -61,9 +58,9 @@ class Poll:
         try:
             async with asyncio.timeout(min(within, _CALL_TIMEOUT)):
                 ctx = calls.context(self._call, self._http)
-                answer = await handlers_own(self._handler.poll(self._job(ctx), ctx))
+                answer = await handlers_own(self._handler.poll(calls.job(tracking, ctx), ctx))
             if end := self._note(answer, ctx):
-                return await calls.ending(end, ErrorCode.JOB_FAILED, self._call)
+                return await calls.ending(end, ErrorCode.JOB_FAILED, self._call, ctx)
         except Exception as error:
             self._note_error(error)
         if tracking.earlier_ending and tracking.errors >= _LASTING:
@@ -166,11 +163,7 @@ class Poll:
         try:
             async with asyncio.timeout(_CALL_TIMEOUT):
                 ctx = self._calls.context(self._call, self._http)
-                await handlers_own(self._handler.cancel(self._job(ctx), ctx))
+                await handlers_own(self._handler.cancel(self._calls.job(self._tracking, ctx), ctx))
             self._tracking.cancel = "asked"
         except Exception as error:
             self._calls.complain(self._call.task_id, "cancel failed", error)
-
-    def _job(self, ctx: Context) -> Job:
-        state = json.loads(unmask(json.dumps(self._tracking.state), ctx.api_key))
-        return Job(unmask(self._tracking.job_id, ctx.api_key), state)

@@ -71,7 +71,8 @@ class Submits:
             report = await attempt.run()
         finally:
             telling.cancel()
-        call, settle, ending = order.job.call, report.settle, report.ending
+        call, settle = order.job.call, report.settle
+        ending = report.tracking.unsaved if report.tracking else report.ending
         if attempt.misconfigured:
             self._outbox.observe(call, order.grant.id, Symptom.NEVER_SHOWN, attempt.misconfigured)
         elif ending and not ending.error and settle.outcome is Outcome.ANSWERED:

@@ -7,6 +7,7 @@ from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sluicegate.activities.calls import Calls
+from sluicegate.activities.events import Events
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.track import Tracker
 from sluicegate.admission.messages import Ask
@@ -29,6 +30,7 @@ class TaskActivities:
         calls: Calls,
         outbox: Outbox,
         tracker: Tracker,
+        events: Events,
         carry_over: Callable[[WorkflowExecutionDescription], Awaitable[Inheritance | None]],
     ) -> None:
         """`carry_over` gives the past of a run that an upgrade has made, and None for others."""
@@ -36,6 +38,7 @@ class TaskActivities:
         self._calls = calls
         self._outbox = outbox
         self._tracker = tracker
+        self._events = events
         self._deployment = calls.deployment
 
     @activity.defn(name=CHECK_ACTIVITY)
@@ -68,8 +71,8 @@ class TaskActivities:
         id = activity.info().workflow_id or ""
         if not id.startswith(prefix) or len(id.removeprefix(prefix).encode()) > 200:
             problem = f"a task's workflow id must be {prefix!r} and an id of at most 200 bytes"
-            return Verdict(announce=False, problem=problem)
-        verdict = Verdict(announce=bool(catalog.config.on_final), plan=order.plan)
+            return Verdict(announce=[], problem=problem)
+        verdict = Verdict(announce=self._events.receivers, plan=order.plan)
         if (spec := order.spec) is None or order.plan:
             return verdict
         if spec.handler in catalog.handlers:

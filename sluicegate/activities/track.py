@@ -14,6 +14,7 @@ from temporalio.service import RPCError
 from sluicegate.activities.calls import Calls, unless_stopped
 from sluicegate.activities.checkpoints import is_unwanted, retry_in
 from sluicegate.activities.heartbeats import Heartbeats
+from sluicegate.activities.keeping import Keeper
 from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.pace import PollPace, sleep_until
 from sluicegate.activities.poll import Poll
@@ -21,7 +22,7 @@ from sluicegate.activities.schedule import heartbeat_timeout
 from sluicegate.admission.messages import Message, Release, Symptom
 from sluicegate.handlers.connections import http_client
 from sluicegate.model.records import Status
-from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking
+from sluicegate.store.job_record import Ending, JobRecord, PollReport, Tracking, counting
 from sluicegate.store.missing import describe
 from sluicegate.store.names import TRACK_ACTIVITY
 from sluicegate.store.shapes import HandOver, TrackOrder
@@ -50,6 +51,7 @@ class Tracker:
         self._paces: defaultdict[str, PollPace] = defaultdict(PollPace)
         self._remind_at: dict[tuple[str, str | None], float] = {}
         self.http = http_client(timeout=30, limits=httpx.Limits(max_connections=None))
+        self._keeper = Keeper(calls, self.http)
 
     def share_poll_rate(self, provider: str, workers: int) -> None:
         rate = self._calls.catalog.providers[provider].poll_rate
@@ -168,6 +170,9 @@ class Tracker:
         self, order: TrackOrder, tracking: Tracking, due: float, *stops: asyncio.Event
     ) -> PollReport | None:
         """None if the worker, or one of `stops`, cut the wait for the poll short."""
+        if tracking.unsaved:
+            waited = await unless_stopped(sleep_until(due), *stops)
+            return await self._save_files(order, tracking, *stops) if waited.done() else None
         with ExitStack() as permit:
             turn = self._paces[order.call.provider].turn(due, permit)
             if not (await unless_stopped(turn, *stops)).done():
@@ -179,6 +184,9 @@ class Tracker:
             self._observe(order, tracking, poll.symptom)
         if ending and order.call.estimate:
             tracking.freed = None  # the slot may be free already, but the usage is news
+        if ending and ending.links:
+            tracking.finished, tracking.unsaved = True, ending
+            return await self._save_files(order, tracking, *stops)
         over = ending or tracking.finished
         if over and tracking.freed != order.grant and await self._release(order, tracking, ending):
             tracking.freed = order.grant
@@ -186,9 +194,34 @@ class Tracker:
             return PollReport(tracking=tracking, overdue=left <= 0)
         return PollReport(tracking=tracking, ending=ending, released=tracking.freed == order.grant)
 
+    async def _save_files(
+        self, order: TrackOrder, tracking: Tracking, *stops: asyncio.Event
+    ) -> PollReport | None:
+        """The job's slot is freed meanwhile, since a large file takes long."""
+
+        async def free(ending: Ending | None) -> None:
+            if tracking.freed != order.grant and await self._release(order, tracking, ending):
+                tracking.freed = order.grant
+
+        left, had_error = order.deadline - self._calls.clock.earliest(), bool(tracking.error)
+        _, saving = await asyncio.gather(
+            free(tracking.unsaved), unless_stopped(self._keeper.save(order.call, tracking), *stops)
+        )
+        if not saving.done() or saving.cancelled():
+            return None
+        if had_error or tracking.error:
+            self._observe(order, tracking, Symptom.SHOWN)
+        if (ending := saving.result()) is None:
+            return PollReport(tracking=tracking, overdue=left <= 0)
+        # After a failure the task sends a release too, which says that the result is missing.
+        released = tracking.freed == order.grant and ending.error is None
+        return PollReport(tracking=tracking, ending=ending, released=released)
+
     def _observe(self, order: TrackOrder, tracking: Tracking, symptom: Symptom) -> None:
         reason = tracking.error or tracking.warning or ""
         news, call = f"{symptom} {bool(reason)}", order.call
+        if reason and tracking.finished:  # With no slot to go by, admission forgets it soon.
+            news += f" {time.time() // 60}"
         # `resume` makes admission forget a refused key, so that is said again now and then.
         key, now = (call.handler, call.account), time.monotonic()
         if symptom is Symptom.KEY_REFUSED and now >= self._remind_at.get(key, 0):
@@ -205,7 +238,8 @@ class Tracker:
         # be our own cancel, which polls that outlive their task know nothing of.
         cut_short = tracking.cancel or (ending and ending.status is not Status.SUCCEEDED)
         seconds = None if cut_short else age
-        used = order.call.used(order.call.usage(ending)) if ending else None
+        call = order.call
+        used = call.used(call.usage(ending), counting(ending, tracking)) if ending else None
         release = Release(order.grant, tenant=False, job_seconds=seconds, used=used)
         mail: list[Message] = [order.settle, release] if order.settle else [release]
         telling = await unless_stopped(self._outbox.post(order.call.provider, mail))

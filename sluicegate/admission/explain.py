@@ -34,6 +34,8 @@ _FIRST_TO_NAME: tuple[Reason, ...] = (
     "unanswered_submits",
     "rate",
 )
+_SOON = 300.0
+"""Tasks that wait for a new period are not stuck if it begins within this time."""
 _NO_POOL = (
     "the task names no account, and none is in the `pool` of every worker's file; "
     "list one there, or `change` the task's account"
@@ -45,6 +47,7 @@ class Wait(NamedTuple):
     message: str
     until: float
     """The task certainly cannot start before this."""
+    stuck: bool = False
 
 
 class Standing(BaseModel):
@@ -70,7 +73,7 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
         return Standing(
             reason="not_in_line", message=f"the task is not in line: {cause}", place=0, wait=None
         )
-    reason, message, until = waits_for(admission, entry, now)
+    reason, message, until, _ = waits_for(admission, entry, now)
     lines = [*_ahead(admission, entry), (LaneQueue(entry.lane, [entry.ticket]), 1)]
     wait = max(0, until - now) + seconds_to_start(admission, lines, now, entry.lane)
     needs: dict[str, Amount] = {}
@@ -90,9 +93,9 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
 def waits_for(admission: Admission, entry: Entry, now: float) -> Wait:
     """For a pool, what is in the way at the account that is likely to have room first."""
     if not (accounts := admission.limits.choices(entry.lane.account)):
-        return Wait("account_concurrency", _NO_POOL, math.inf)
+        return Wait("account_concurrency", _NO_POOL, math.inf, stuck=True)
     waits = [_wait_at(admission, entry, account, now) for account in accounts]
-    wait = min(waits, key=lambda each: each.until)
+    wait = min(waits, key=lambda each: (each.stuck, each.until))
     if wait.reason != "in_line" and len({each.message for each in waits}) > 1:
         more = ", and no other account of the pool has room sooner"
         return wait._replace(message=wait.message + more)
@@ -119,7 +122,9 @@ def _wait_at(admission: Admission, entry: Entry, account: str, now: float) -> Wa
     first, whose = min(found, key=rank)
     message = _describe(admission, first, whose, now)
     ahead = "" if whose is entry else "a larger task is ahead of it: "
-    return Wait(first.reason, ahead + message, held_until(each for each, _ in found))
+    is_shut = first.closed and first.reason not in ("provider_paused", "stopped")
+    stuck = first.reason == "no_ledger" or (is_shut and first.until > now + _SOON)
+    return Wait(first.reason, ahead + message, held_until(each for each, _ in found), stuck)
 
 
 def _describe(admission: Admission, obstacle: Obstacle, entry: Entry, now: float) -> str:

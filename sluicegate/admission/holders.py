@@ -155,6 +155,13 @@ class Holders:
             task = task_key(holder.entry.ticket.task)
             self._state.journal.enter(grant, Estimate(charge, reserved=False, task=task))
 
+    def awaits_last_word(self, grant: str) -> str | None:
+        """The handler of a purchase whose estimate has not been corrected yet."""
+        if (holder := self._state.holders.get(grant)) and holder.quarter:
+            return holder.lane.handler
+        charge = self._state.uncorrected.get(grant)
+        return charge.handler if charge else None
+
     def correct(self, used: Used) -> str:
         """Return the tenant that the ledger must now hear about, if any."""
         holder = self._state.holders.get(used.grant)
@@ -184,7 +191,6 @@ class Holders:
             return
         state = self._state
         del state.holders[grant]
-        state.problems.pop(grant, None)
         self.grant_of.pop(holder.entry, None)
         self.room.count(holder, -1)
         self.end_reservation(grant, holder)

@@ -4,14 +4,16 @@ Admission hears of each purchase once, and gathers what changes into numbered ba
 own workflow adds each batch to its `Book` once, however often it is sent. It names no task.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Annotated, NamedTuple
 
 from sluicegate.admission.cost import Cost, add_dated, decode
 from sluicegate.admission.messages import Dated
 from sluicegate.admission.packing import Packer, in_order_of
 from sluicegate.admission.spending import key_of
+from sluicegate.model.periods import quarter_of
 
 WRITE_INTERVAL = 5.0
 """The least time between two batches. Readers ask admission for what came since the last."""
@@ -20,6 +22,10 @@ _FULL = 400
 
 Sums = dict[str, Dated]
 """By `Charge.payer`."""
+HEALTH = "*\t"
+"""How the payer begins under which a handler's outcomes and waits are summed. No tenant is "*"."""
+STARTED, WAITED = "started", "waited"
+"""Those sums have these two units, and the keys of `Used.outcomes`."""
 
 
 class Charge(NamedTuple):
@@ -127,6 +133,10 @@ class Unwritten:
 
     def spend(self, charge: Charge, cost: Cost) -> None:
         add_dated(self.gathering.spent, charge.payer, charge.quarter, cost)
+
+    def tally(self, handler: str, counts: Mapping[str, float], now: float) -> None:
+        amounts = {unit: Decimal(str(round(count, 1))) for unit, count in counts.items()}
+        add_dated(self.gathering.spent, f"{HEALTH}\t{handler}", quarter_of(now), amounts)
 
     def write_if_due(self, now: float) -> None:
         if self.due_at is not None and now >= self.due_at:

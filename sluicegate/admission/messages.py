@@ -209,6 +209,10 @@ class Used:
     amounts: dict[str, Amount] = field(default_factory=dict)
     refunded: tuple[str, ...] = ()
     """The units whose unused estimate returns to the windows, as it does at the provider."""
+    outcomes: dict[str, Annotated[int, Field(ge=0)]] = field(default_factory=dict)
+    """How many of its calls have succeeded, and how many have failed with each error code."""
+    missing: str = ""
+    """The task, if its job was paid for and its result is not to be had."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,6 +237,8 @@ class Symptom(StrEnum):
     KEY_REFUSED = "key_refused"
     NEVER_SHOWN = "never_shown"
     """The job was lost before any poll showed it, or its path or model was not known."""
+    POLICY_FAILED = "policy_failed"
+    """There is no job yet, since the application's policy has raised an error."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,9 @@ from sluicegate.admission.breaker import Breaker, clipped
 from sluicegate.admission.bundles import Sizing, best_size, is_too_large, schedule
 from sluicegate.admission.cost import Cost, clear_of_edge, decode, last_use, purchase, requests_in
 from sluicegate.admission.fit import LONGEST_SPREAD, LOOKAHEAD, Fit
+from sluicegate.admission.health import Problem, keep
 from sluicegate.admission.holders import Holders
-from sluicegate.admission.journal import Snapshot
+from sluicegate.admission.journal import STARTED, WAITED, Snapshot
 from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds, stated_for
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import (
@@ -47,6 +48,7 @@ from sluicegate.admission.messages import (
     SetLimits,
     Settle,
     Slack,
+    Symptom,
     Term,
     Used,
     Withdraw,
@@ -68,6 +70,7 @@ from sluicegate.admission.refusals import (
 from sluicegate.admission.spending import Calendar, Recounted, key_of
 from sluicegate.admission.state import AdmissionState, Holder, Paused
 from sluicegate.model.periods import quarter_of
+from sluicegate.model.records import ErrorCode
 from sluicegate.model.usage import TASKS
 
 LIFETIME = 1.5
@@ -76,7 +79,6 @@ LONGEST_TERM = 2 * LOOKAHEAD + LIFETIME
 
 _DEFAULT_UNKNOWN_HOLD = 60.0
 _RECENT_JOBS = 50
-_MOST_PROBLEMS = 20
 _MOST_PACES = 100
 _LONGEST_WAIT_FOR_TOKEN = 30.0
 _SHORTEST_KEPT_GAP = 0.02
@@ -174,16 +176,18 @@ class Admission:
         state = self.state
         match message:
             case Ask():
-                self._ask(message)
+                self._ask(message, now)
             case Settle():
                 self._settle(message, now)
             case Release():
                 self._release(message, now)
+            case Observed(symptom=Symptom.POLICY_FAILED):
+                state.health.policy_failed_at = now
             case Observed(grant, reason=reason, task=task):
                 self.breaker.observed(message, now)
-                state.problems.pop(grant, None)
-                if reason and grant in state.holders and len(state.problems) < _MOST_PROBLEMS:
-                    state.problems[grant] = task, clipped(reason)
+                state.health.problems.pop(grant, None)
+                if reason:
+                    keep(state.health.problems, grant, Problem(task, clipped(reason), now))
             case Sent(grant, at, each, more):
                 if holder := self.holders.unsettled.get(grant):
                     self.holders.spend_token(holder, at, now, each, more)
@@ -433,8 +437,18 @@ class Admission:
 
     def _refuse(self, lane: Lane, refusals: Iterable[Refusal]) -> None:
         for refusal in refusals:
-            self._notify(refusal)
+            self._turn_away(lane, refusal, self._picker.now)
             self._withdraw(Entry(lane, refusal.ticket))
+
+    def _turn_away(self, lane: Lane, refusal: Refusal, now: float) -> None:
+        self._notify(refusal)
+        # A bundle's calls go into others, and have not failed.
+        if not (refusal.ask_again or is_bundle(refusal.ticket)):
+            self.state.journal.tally(lane.handler, {refusal.code: 1}, now)
+            if refusal.code == ErrorCode.INVALID_REQUEST:
+                self.state.health.ended(lane.handler, {refusal.code: 1}, now)
+            else:
+                self.state.health.turned_away(lane.tenant, refusal.code, now)
 
     def _borrow(self, now: float) -> None:
         picks = self._dry_run()
@@ -448,8 +462,8 @@ class Admission:
     def _dry_run(self) -> list[Pick]:
         return self._picker.dry_run() if self._needs_loan else []
 
-    def _ask(self, ask: Ask) -> None:
-        entry = ask.entry
+    def _ask(self, ask: Ask, now: float) -> None:
+        entry, self.state.health.policy_failed_at = ask.entry, 0
         if holder := self.holder(entry):
             # The reply that carried the grant may have been lost.
             if holder.attempt or entry.lane.need is Need.TRACK:
@@ -457,7 +471,7 @@ class Admission:
         elif entry in self.backlog:
             pass
         elif refusal := refuse_newcomer(ask, self.state.provider, self.backlog, self.limits):
-            self._notify(refusal)
+            self._turn_away(entry.lane, refusal, now)
         else:
             self._enqueue(entry)
 
@@ -518,6 +532,10 @@ class Admission:
         self.holders.add(grant, holder)
         holder.term = self._term(start, holder)
         state.last_turnover = now
+        if calls := int(purchase(entry).get(TASKS, 0)):
+            waited = calls * max(0, start - entry.ticket.due / 1000)
+            state.journal.tally(entry.lane.handler, {STARTED: calls, WAITED: waited}, start)
+            state.health.admitted(tenant, entry.ticket.created / 1000)
         self._begin_gently(holder.lane, start)
         if holder.times:
             self._keep_pace(holder.lane, start)
@@ -590,6 +608,7 @@ class Admission:
             if pace and pace.is_start and settle.accepted and not settle.rejected:
                 pace.found = 0  # It states no limit, and bundles would outrun the start for long.
             state.answering = state.answering.after(settle.seconds, now)
+            state.health.answered(lane.handler, settle.seconds, now)
             if (
                 lane.need is Need.SUSPECT
                 and not settle.rejected
@@ -638,7 +657,10 @@ class Admission:
             self.holders.set_token(holder, False)
 
     def _release(self, release: Release, now: float) -> None:
+        if release.used or release.tenant:
+            self.state.health.problems.pop(release.grant, None)
         if release.used:
+            self._note_outcomes(release, release.used, now)
             self._correct(release.used)
         if (holder := self.state.holders.get(release.grant)) is None:
             return
@@ -651,6 +673,16 @@ class Admission:
             holder.job &= not release.job
             holder.tenant &= not release.tenant
         self.holders.forget_if_done(release.grant, holder)
+
+    def _note_outcomes(self, release: Release, used: Used, now: float) -> None:
+        """A repeat corrects no estimate and frees no slot, and so is not counted again."""
+        state, holder = self.state, self.state.holders.get(release.grant)
+        if used.missing:
+            keep(state.health.missing, used.missing, now)
+        freed = holder.lane.handler if holder and holder.job and release.job else None
+        if used.outcomes and (handler := freed or self.holders.awaits_last_word(used.grant)):
+            state.journal.tally(handler, used.outcomes, now)
+            state.health.ended(handler, used.outcomes, now)
 
     def _free_calls(self, grant: str, cost: str, now: float) -> None:
         if (holder := self.state.holders.get(grant)) is None or not cost:

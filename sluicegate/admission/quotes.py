@@ -8,7 +8,8 @@ _ERASED = "the message was erased along with a task"
 
 
 def has_quotes(state: AdmissionState) -> bool:
-    quotes = {*(each.reason for each in state.stops), *(why for _, why in state.problems.values())}
+    problems = state.health.problems.values()
+    quotes = {*(each.reason for each in state.stops), *(each.reason for each in problems)}
     return bool(quotes - {"", _ERASED})
 
 
@@ -17,5 +18,6 @@ def without_quotes(state: AdmissionState) -> AdmissionState:
     state = deepcopy(state)
     for each in state.stops:
         each.reason = each.reason and _ERASED
-    state.problems = {grant: (task, _ERASED) for grant, (task, _) in state.problems.items()}
+    problems = state.health.problems
+    problems |= {grant: each._replace(reason=_ERASED) for grant, each in problems.items()}
     return state

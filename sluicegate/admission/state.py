@@ -8,6 +8,7 @@ from sluicegate.admission.backlog import BacklogState
 from sluicegate.admission.breaker import Stop
 from sluicegate.admission.cost import Cost, add, counted, decode
 from sluicegate.admission.fair_queue import Turn
+from sluicegate.admission.health import Health
 from sluicegate.admission.journal import Charge, Unwritten
 from sluicegate.admission.limits import LimitsState
 from sluicegate.admission.loans import LoansState
@@ -162,8 +163,7 @@ class AdmissionState:
     stops: list[Stop] = field(default_factory=list)
     paces: dict[str, Pace] = field(default_factory=lambda: {"": Pace()})
     """Of the provider, and of the owners that it has throttled."""
-    problems: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """By grant, a task and what the polls of its job keep running into."""
+    health: Health = field(default_factory=Health)
 
     # The line. `turns`, `full` and `parked` follow the order of the backlog's queues.
     backlog: BacklogState = field(default_factory=BacklogState)

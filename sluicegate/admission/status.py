@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
+from itertools import islice
 
-from sluicegate.admission.breaker import Cause
+from sluicegate.admission.attention import alerts_at, current_problems
+from sluicegate.admission.breaker import Cause, Stop
 from sluicegate.admission.explain import waits_for
 from sluicegate.admission.forecast import Lines, seconds_to_start
 from sluicegate.admission.limits import Rule, differ
@@ -23,6 +25,7 @@ from sluicegate.model.reports import (
 from sluicegate.model.units import LONGEST, utc
 
 _MOST_BOTTLENECKS = 5
+_MOST_ALERTS = 200
 _MOST_GROUPS = 200
 """Of lanes that are looked into for a status, which has to stay cheap for admission."""
 _OF_SEVERAL_TENANTS = {
@@ -46,7 +49,8 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
     pool, meters, paused = limits.file.pool or (), admission.meters, state.pause(now)
     accounts = {*limits.named_accounts(), *pool, *by_account, *meters.busy_accounts()} - {""}
     rate = [meters.use(rule, now) for rule in admission.fit.request_rate("")]
-    return ProviderStatus(
+    stops = shown_stops(admission, now)
+    status = ProviderStatus(
         name=state.provider,
         rate=[
             WindowUse(rate=use.name, limit=int(use.limit), used=int(use.used), source=use.source)
@@ -66,7 +70,7 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
         )
         if paused
         else None,
-        stops=shown_stops(admission, now),
+        stops=[shown for _, shown in stops],
         accounts=[
             AccountStatus(
                 name=account,
@@ -82,17 +86,19 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
         ],
         waiting_by_tenant={t: n for t, n in backlog.by_tenant.items() if t and n > 0},
         limits=_other_limits(admission, "", now),
-        problems=dict(state.problems.values()),
+        problems={each.task: each.reason for each in current_problems(admission, now)},
         files_differ=differ(state.limits.files),
         bottlenecks=bottlenecks,
         drained_at=utc(now + drain) if lines and drain < LONGEST else None,
         submits_per_minute=state.sends.histogram(now, width=60, bins=60),
     )
+    status.attention = list(islice(alerts_at(admission, status, stops, now), _MOST_ALERTS))
+    return status
 
 
-def shown_stops(admission: Admission, now: float) -> list[StopStatus]:
+def shown_stops(admission: Admission, now: float) -> list[tuple[Stop, StopStatus]]:
     """One for each scope, and one for each tenant that alone meets a failure there."""
-    shown: dict[tuple[object, ...], StopStatus] = {}
+    shown: dict[tuple[object, ...], tuple[Stop, StopStatus]] = {}
     # Where several fall together, the last stands for them.
     stops = sorted(admission.breaker.stops.values(), key=lambda s: (not s.reach.suspects, s.until))
     for stop in stops:
@@ -102,13 +108,16 @@ def shown_stops(admission: Admission, now: float) -> list[StopStatus]:
             continue
         unsent = "only its tasks that failed before sending: " if cause is Cause.NOT_SENT else ""
         tenant = only[0] if only and stop.passed else None
-        shown[scope, name, tenant, unsent] = StopStatus(
-            scope=scope,
-            name=name or admission.state.provider,
-            reason=unsent + stop.reason,
-            next_try=utc(max(now, stop.until) if unsent else stop.until),
-            partial=bool(unsent or stop.passed),
-            tenant=tenant or None,
+        shown[scope, name, tenant, unsent] = (
+            stop,
+            StopStatus(
+                scope=scope,
+                name=name or admission.state.provider,
+                reason=unsent + stop.reason,
+                next_try=utc(max(now, stop.until) if unsent else stop.until),
+                partial=bool(unsent or stop.passed),
+                tenant=tenant or None,
+            ),
         )
     return list(shown.values())
 
@@ -139,26 +148,28 @@ def _bottlenecks(admission: Admission, lines: Lines, now: float) -> tuple[list[B
         lane = queue.lane
         own = fit.of_tenant(lane), fit.parking.get(lane), lane.tenant in stopped and lane.tenant
         groups[lane[1:], lane.borrows, own].append((queue, waiting))
-    tasks: Counter[tuple[Reason, str]] = Counter()
+    tasks: Counter[tuple[Reason, str, bool]] = Counter()
     tenants: defaultdict[Reason, dict[str, str]] = defaultdict(dict)
     latest = 0.0
     for group in sorted(groups.values(), key=_total, reverse=True)[:_MOST_GROUPS]:
         first = group[0][0]
-        reason, message, until = waits_for(admission, Entry(first.lane, first.head), now)
+        reason, message, until, stuck = waits_for(admission, Entry(first.lane, first.head), now)
         if reason in _OF_SEVERAL_TENANTS:
             tenants[reason] |= {queue.lane.tenant: message for queue, _ in group}
             message = ""
-        tasks[reason, message] += _total(group)
+        tasks[reason, message, stuck] += _total(group)
         latest = max(latest, until)
 
     def of_tenants(reason: Reason) -> str:
         message, *others = tenants[reason].values()
         return f"{len(others) + 1:,} {_OF_SEVERAL_TENANTS[reason]}" if others else message
 
-    return [
-        Bottleneck(reason=reason, message=message or of_tenants(reason), waiting=waiting)
-        for (reason, message), waiting in tasks.most_common(_MOST_BOTTLENECKS)
-    ], latest
+    found = [
+        Bottleneck(reason=reason, message=message or of_tenants(reason), waiting=n, stuck=stuck)
+        for (reason, message, stuck), n in tasks.most_common()
+    ]
+    also_stuck = [each for each in found[_MOST_BOTTLENECKS:] if each.stuck]
+    return found[:_MOST_BOTTLENECKS] + also_stuck[:_MOST_BOTTLENECKS], latest
 
 
 def _total(lines: Lines) -> int:

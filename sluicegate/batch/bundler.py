@@ -209,6 +209,7 @@ class Bundler:
                 harvest = await self._bundles.harvest(each.bundle)
                 if harvest and not harvest.may_be_at_vendor(each.bundle):
                     self._settle(each, harvest)
+                    await self._bundles.discard(each.bundle)
 
     # Making bundles.
 
@@ -360,6 +361,7 @@ class Bundler:
             with reaching_temporal():
                 harvest = await self._bundles.wait(open.bundle)
             done = self._settle(open, harvest)
+            await asyncio.shield(self._bundles.discard(open.bundle))
             if done.setback is Setback.HOPELESS and open.lane:
                 assert harvest.task
                 assert harvest.task.error
@@ -388,7 +390,6 @@ class Bundler:
         self._state.close_bundle(bundle.id, done.rows)
         self._spending.close_bundle(bundle.id, total(row.usage for row in done.rows))
         del self._open[bundle.id]
-        self._bundles.discard(bundle)
         self._ended += len(done.ended)
         for key, ending in done.ended:
             self._row_ended(key, ending)

@@ -30,7 +30,6 @@ from sluicegate.store.bundles import (
     BundledCall,
     pack,
     read_answers,
-    write_whole,
 )
 from sluicegate.store.job_record import SubmitReport
 from sluicegate.store.jobs import activity_context, find_job
@@ -61,6 +60,7 @@ class Bundles:
     def __init__(self, server: Server, state: State, handler: Configured) -> None:
         self._server = server
         self._deployment = server.client.deployment
+        self._storage = self._deployment.storage
         self._state = state
         self._handler = handler
 
@@ -69,7 +69,7 @@ class Bundles:
     ) -> None:
         lines, usage = map(CALL.dump_json, calls), total(call.estimate for call in calls)
         if bundle.is_batch:
-            await asyncio.to_thread(self._write_calls, bundle, list(lines))
+            await self._storage.put(BatchFiles.named(bundle.id).calls, b"\n".join([*lines, b""]))
         spec = TaskSpec(
             handler=self._handler.key,
             params={"file": bundle.id} if bundle.is_batch else {},
@@ -113,14 +113,13 @@ class Bundles:
         """None while more may happen to its calls."""
         run = await describe(self._deployment.task(self._state.task_id(bundle.id)))
         task = await read_life(self._deployment, run) if run else None
-        if bundle.is_batch and (files := self._files(bundle)).answers.exists():
+        files = BatchFiles.named(bundle.id)
+        if bundle.is_batch and await self._storage.exists(files.answers):
             # Its task must count what it has used before the file may go.
             job = run and await find_job(self._deployment, run)
             if job and job.running:
                 return None
-            return Harvest(
-                await asyncio.to_thread(list, files.read_answers()), Outcome.UNKNOWN, task
-            )
+            return Harvest(await files.read_answers(self._storage), Outcome.UNKNOWN, task)
         if run is None:
             # Temporal cannot yet have forgotten a task this young, but someone may have erased it.
             young = 0 <= time.time() - bundle.intended_at < self._server.retention
@@ -138,8 +137,8 @@ class Bundles:
             return None
         if job and job.ending and job.ending.error is None:
             raise SluicegateError(
-                f"the answers of {bundle.id} are not in {self._files(bundle).answers.parent};"
-                " give the command and its workers one folder as `storage`, and run it again"
+                f"the answers of {bundle.id} are not in {self._storage.where};"
+                " give the command and its workers one `storage`, and run it again"
             )
         if job and job.usage:
             return Harvest([], Outcome.UNKNOWN, task)
@@ -177,16 +176,15 @@ class Bundles:
         with unless_missing():  # The submit has timed out, and its task waits for a late report.
             await handle.signal("report", report)
 
-    def discard(self, bundle: OpenBundle) -> None:
+    async def discard(self, bundle: OpenBundle) -> None:
         """Call this once the state has the bundle's answers."""
-        storage = self._server.client.config.storage
-        for path in storage.glob(f"{bundle.id}.*") if bundle.is_batch else ():
-            path.unlink(missing_ok=True)
+        if bundle.is_batch:
+            await self._storage.delete(BatchFiles.named(bundle.id).folder)
 
     async def _delete_upload(self, bundle: OpenBundle, task: TaskSummary) -> None:
         """A task may have ended between its upload and the create."""
         catalog = self._server.client.catalog
-        handler = batch_handler(self._handler, catalog.config.storage, catalog.credentials)
+        handler = batch_handler(self._handler, self._storage, catalog.credentials)
         spec = TaskSpec(handler=task.handler, tenant=task.tenant, account=task.account)
         try:
             async with http_client(timeout=10) as http:
@@ -196,17 +194,6 @@ class Bundles:
             warning = f"the vendor may still have its upload: {error}"
         if warning:
             log.warning("task %s: %s", task.id, catalog.credentials.scrub_message(warning))
-
-    def _files(self, bundle: OpenBundle) -> BatchFiles:
-        return BatchFiles.named(self._server.client.config.storage, bundle.id)
-
-    def _write_calls(self, bundle: OpenBundle, lines: list[bytes]) -> None:
-        path = self._files(bundle).calls
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_whole(path, lines)
-        except OSError as error:
-            raise SluicegateError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _submits(run: WorkflowExecutionDescription) -> list[PendingActivityInfo]:

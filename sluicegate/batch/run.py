@@ -84,7 +84,7 @@ class Run:
         if options.finish_within and not options.batch_api:
             raise BadInput("--finish-within goes with --batch-api")
         if options.batch_api:
-            batch_handler(self.handler, config.storage, catalog.credentials)
+            batch_handler(self.handler, catalog.storage, catalog.credentials)
             if not self.bundles:
                 raise BadInput("--batch-api cannot go with --task-per-row, `policy` or `on_final`")
         if not self.bundles and (options.window or 0) > MOST_TASKS:
@@ -124,7 +124,7 @@ class Run:
         plan, options, self._state = self.plan, self.options, state
         state.bind(server.identity, plan.shape, dedupe=plan.dedupes)
         self.spending = spending = Spending(plan, state, options.maximum)
-        download = partial(self._download, downloads)
+        download = partial(self._download, server, downloads)
         runner = Runner(server, state, plan, spending, may_pay_twice=options.may_pay_twice)
         bundler = Bundler(server, state, plan, spending, self.handler, self._row_ended)
         await self._catch_up(runner, bundler, host)
@@ -220,13 +220,14 @@ class Run:
     def _task_ended(self, status: Status) -> None:
         self._outcomes[status] += 1
 
-    async def _download(self, downloads: Downloads | None, key: str) -> None:
+    async def _download(self, server: Server, downloads: Downloads | None, key: str) -> None:
         state = self._state
         assert state
         if downloads and (step := self.plan.step(key)) and (stored := state.stored(key)):
             ran_with = state.ran_with(key) | {"provider": None}  # that of the handler
             spec = self.plan.spool[step.place].spec.model_copy(update=ran_with)
-            state.set_files(key, *await downloads.save(key, stored.task_id, spec, stored.outcome))
+            storage = server.client.deployment.storage
+            state.set_files(key, *await downloads.save(storage, key, stored, spec))
 
     async def _keep_showing(self, host: Host) -> None:
         assert self.spending

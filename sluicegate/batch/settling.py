@@ -5,11 +5,11 @@ from enum import Enum, auto
 
 from sluicegate.admission.messages import Outcome
 from sluicegate.batch.bundles import Harvest
-from sluicegate.batch.downloads import result_urls
 from sluicegate.batch.plan import Need, Plan, Step
 from sluicegate.batch.state import OpenBundle, Settled, Stage, State
 from sluicegate.batch.tries import Sending, Tries, Verdict, is_stubborn, judge, key_lasts
 from sluicegate.handlers.configured import Configured
+from sluicegate.model.links import links_in
 from sluicegate.model.records import ErrorCode, Status, TaskSummary
 from sluicegate.model.usage import Usage
 from sluicegate.store.bundles import Answer
@@ -109,7 +109,8 @@ class Settler:
         if ending:
             outcome = ending.model_dump(include={"job_id", "error"}) | {"result": ending.result}
             outcome |= {"handler": task.handler, "account": task.account} if task else {}
-        has_files = status is Status.SUCCEEDED and bool(ending and result_urls(ending.result, None))
+        keeps = status is Status.SUCCEEDED and self.handler.keep_files
+        has_files = bool(keeps and ending and links_in(ending.result))
         counts = tries.model_dump_json(exclude_defaults=True) if tries else None
         done.rows.append(Settled(key, status, outcome, counts, answer.usage, has_files))
 

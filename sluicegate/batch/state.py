@@ -106,6 +106,8 @@ class Stored(NamedTuple):
     outcome: dict[str, Any]
     """Its `job_id`, `result`, `error` and `files`."""
     download_error: str | None
+    kept: list[dict[str, Any]]
+    """The files that a worker has put into `storage`."""
 
 
 class OpenBundle(NamedTuple):
@@ -197,7 +199,7 @@ class State:
         outcome = {name: ended.get(name) for name in ("job_id", "result", "error")}
         outcome["files"] = json.loads(files) if files else []
         task_id = self.task_id(ended.get("bundle", key))
-        return Stored(STATUSES[status], task_id, outcome, download_error)
+        return Stored(STATUSES[status], task_id, outcome, download_error, ended.get("kept", []))
 
     def data_fields(self, key: str) -> str:
         """The names in a result's `data`, as a JSON list."""
@@ -252,6 +254,7 @@ class State:
     def end(self, key: str, record: Record) -> None:
         error = record.error and record.error.model_dump()
         ended = {"job_id": record.job_id, "result": record.result, "error": error}
+        ended |= {"kept": [file.model_dump() for file in record.files]} if record.files else {}
         outcome = json.dumps(ended | record.model_dump(include=_RAN_WITH))
         self._db.execute(
             "UPDATE tasks SET status = ?, outcome = ? WHERE key = ?", (record.status, outcome, key)

@@ -7,9 +7,9 @@ from pathlib import Path
 from temporalio.client import WorkflowUpdateFailedError
 from temporalio.service import RPCError
 
+from sluicegate.activities.webhooks import load_webhooks
 from sluicegate.cli.common import command, complain, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile
-from sluicegate.cli.render import differing_files
 from sluicegate.client import Client
 from sluicegate.client.connection import (
     WORKER_TIMEOUT,
@@ -67,6 +67,10 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
             "in the provider's `pool`, give the handler an `api_key_env`, or set `require_account`",
         )
     catalog.check_credentials()
+    catalog.storage.check()
+    yield "storage", str(catalog.storage.where)
+    if load_webhooks(config):
+        yield "webhooks", f"{', '.join(config.webhooks)}; none was called"
     yield "credentials", "every key variable is set; no provider was called"
     if converter := configured_converter(config):
         yield "encryption", _describe_codec(converter.payload_codec, config)
@@ -86,8 +90,8 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
         return
     yield "worker", "running"
     yield "limits", "in force: " + ", ".join(map(_limits_in_force, status.providers))
-    if difference := differing_files(status):
-        yield "files", difference
+    for alert in status.attention:
+        yield "attention", str(alert)
     await _try_an_update(client.deployment)
 
 

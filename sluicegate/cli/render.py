@@ -1,7 +1,6 @@
 """How records and reports look to a person."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -13,12 +12,11 @@ from rich.text import Text
 
 from sluicegate.cli.common import safe
 from sluicegate.model.records import Record, Status, TaskSummary
-from sluicegate.model.reports import DeploymentStatus, LimitUse, PauseStatus, ProviderStatus, Source
+from sluicegate.model.reports import DeploymentStatus, LimitUse, ProviderStatus, Source
 from sluicegate.model.units import format_duration
 from sluicegate.model.usage import format_amount, format_usage
 
 _GAUGE = 10
-_PROBLEMS = 3
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -46,7 +44,7 @@ def from_now(moment: datetime) -> str:
 def record_lines(record: Record) -> Iterator[str]:
     """Yield a line for each field that has a value."""
     for name, value in record:
-        if value is None or value == {} or (name in ("jobs", "polls") and not value):
+        if value is None or value == {} or (name in ("jobs", "polls", "files") and not value):
             continue
         if name in ("params", "metadata", "result"):
             value = json.dumps(value, ensure_ascii=False)
@@ -54,6 +52,8 @@ def record_lines(record: Record) -> Iterator[str]:
             value = timestamp(value)
         elif name == "jobs":
             value = ", ".join(job.id for job in value)
+        elif name == "files":
+            value = ", ".join(f"{file.name} ({file.size:,} bytes)" for file in value)
         elif name == "usage":
             value = format_usage(value)
         elif name == "error":
@@ -209,10 +209,7 @@ def _set_by_operators(status: DeploymentStatus) -> Iterator[str]:
 
 def notes(status: DeploymentStatus) -> Iterator[str]:
     """Yield a line for each thing that an operator should know of."""
-    for provider in status.providers:
-        yield from _holds(provider)
-    if note := differing_files(status):
-        yield note
+    yield from map(str, status.attention)
     if count := status.waiting_for_worker:
         yield f"The workers are behind. Tasks that none has taken up yet: about {count:,}"
 
@@ -225,31 +222,3 @@ def forecasts(status: DeploymentStatus) -> Iterator[str]:
             drains = f"; the last should start {when}" if when else ""
             share = f"{first.waiting:,} of {provider.waiting:,}"
             yield f"{provider.name}: {share} wait because {first.message}{drains}"
-
-
-def differing_files(status: DeploymentStatus) -> str | None:
-    subjects = [f"provider {each.name}" for each in status.providers if each.files_differ]
-    subjects += ["tenants"] * status.tenant_files_differ
-    if not subjects:
-        return None
-    return f"workers' files differ on {', '.join(subjects)}; the strictest of each limit holds"
-
-
-def _holds(provider: ProviderStatus) -> Iterator[str]:
-    if provider.pause:
-        yield _pause(provider.name, provider.pause)
-    for stop in provider.stops:
-        part = "" if stop.scope == "provider" else f" ({stop.scope} {stop.name})"
-        next_try = from_now(stop.next_try)
-        part += f" for tenant {stop.tenant}" if stop.tenant else ""
-        yield f"{provider.name}{part} is held back, next try {next_try}: {stop.reason}"
-    for reason, count in Counter(provider.problems.values()).most_common(_PROBLEMS):
-        task = next(task for task, its in provider.problems.items() if its == reason)
-        others = " and others" if count > 1 else ""
-        yield f"Polls of {provider.name} for task {task}{others} keep running into: {reason}"
-
-
-def _pause(provider: str, pause: PauseStatus) -> str:
-    until = f"ends {from_now(pause.until)}" if pause.until else "until resumed"
-    reason = f": {pause.reason}" if pause.reason else ""
-    return f"{provider} was paused by {pause.by} at {timestamp(pause.since)}, {until}{reason}"

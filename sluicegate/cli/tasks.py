@@ -1,5 +1,6 @@
 """`get`, `list` and `why`: reading tasks."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from sluicegate.cli.common import command, note, print_json, say, show
 from sluicegate.cli.filters import with_filters
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
+from sluicegate.model.errors import TaskNotFound
 from sluicegate.model.records import Record, Status
 
 Wait = Annotated[
@@ -19,13 +21,26 @@ Wait = Annotated[
 
 @command
 async def get(
-    id: TaskArgument, wait: Wait = False, as_json: AsJson = False, config: ConfigFile = None
+    id: TaskArgument,
+    wait: Wait = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Copy the result's files into this folder.")
+    ] = None,
+    as_json: AsJson = False,
+    config: ConfigFile = None,
 ) -> int:
-    task = (await Client.connect(config=config)).task(id)
-    if wait:
-        return report_outcome(await task.wait(), as_json)
-    _print_record(await task.get(), as_json)
-    return 0
+    task, status = (await Client.connect(config=config)).task(id), 0
+    try:
+        failed = report_outcome(await (task.wait() if wait else task.get()), as_json)
+        status = failed if wait else 0
+    except TaskNotFound:
+        if save is None or not await task.files():
+            raise
+        note("The task's record is past retention, and its files are still kept.")
+    if save is not None:
+        paths = await task.save(save)
+        note("\n".join(f"Saved {path}" for path in paths) or "The task has no files.")
+    return status
 
 
 def report_outcome(record: Record, as_json: bool) -> int:

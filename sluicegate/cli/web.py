@@ -14,6 +14,7 @@ from sluicegate.cli.common import command, log_to_stderr, note, on_stop, say
 from sluicegate.cli.options import ConfigFile, Level, LogLevel
 from sluicegate.client import Client
 from sluicegate.model.errors import BadInput
+from sluicegate.recovery.alarm import Watchdog
 
 DEFAULT_PORT = 8240
 
@@ -67,6 +68,10 @@ async def serve(
     with closing(site):
         client, stop = await Client.connect(config=config), asyncio.Event()
         on_stop(stop.set)
-        async with site.serving(client):
+        client.deployment.storage.check()
+        watchdog = Watchdog(client.deployment, client.config)
+        async with site.serving(client), asyncio.TaskGroup() as group:
+            watching = group.create_task(watchdog.run())
             await stop.wait()
+            watching.cancel()
             signal.signal(signal.SIGINT, signal.SIG_DFL)

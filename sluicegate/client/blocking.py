@@ -142,6 +142,9 @@ class BlockingTask(_Blocking[Task]):
     cancel = _blocking(Task.cancel)
     pause = _blocking(Task.pause)
     resume = _blocking(Task.resume)
+    files = _blocking(Task.files)
+    open = _blocking(Task.open)
+    save = _blocking(Task.save)
 
 
 class BlockingTenantClient(_Blocking[TenantClient]):
@@ -152,6 +155,8 @@ class BlockingTenantClient(_Blocking[TenantClient]):
         return self._target.tenant
 
     submit = _task(TenantClient.submit)
+    upload = _blocking(TenantClient.upload)
+    delete_uploads = _blocking(TenantClient.delete_uploads)
     task = _task(TenantClient.task)
     get = _blocking(TenantClient.get)
     cancel = _blocking(TenantClient.cancel)
@@ -194,6 +199,8 @@ class BlockingClient(_Blocking[Client]):
 
     for_tenant = _blocking(Client.for_tenant)
     submit = _task(Client.submit)
+    upload = _blocking(Client.upload)
+    delete_uploads = _blocking(Client.delete_uploads)
     task = _task(Client.task)
     get = _blocking(Client.get)
     cancel = _blocking(Client.cancel)

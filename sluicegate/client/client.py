@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import builtins
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from datetime import datetime
@@ -33,16 +34,18 @@ from sluicegate.model.errors import (
     InvalidTask,
     Unavailable,
 )
-from sluicegate.model.files import files_in
+from sluicegate.model.files import File, files_in
 from sluicegate.model.filters import Filters, check_filters
 from sluicegate.model.logs import log
 from sluicegate.model.records import Record, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageReport
 from sluicegate.model.times import Moment, parse_time
-from sluicegate.model.units import DurationLike
+from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.model.usage import UsageLike
+from sluicegate.store import files, traces
 from sluicegate.store.changes import read_entries
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.storage import pieces_of
 
 if TYPE_CHECKING:
     from sluicegate.client.actions.applying import Outcome
@@ -87,7 +90,7 @@ class Client:
         """
         self.config = config if isinstance(config, Config) else Config.load(config)
         self.temporal = with_converter(temporal, self.config)
-        self.deployment = Deployment(self.temporal, self.config.task_queue)
+        self.deployment = Deployment(self.temporal, self.config.task_queue, self.config.storage)
         self._handlers = tuple(handlers)
         self._chooser = Chooser(self.deployment, selector)
         self.callbacks = Callbacks(self.deployment, lambda: self.catalog)
@@ -107,7 +110,7 @@ class Client:
         address, connect = address or connection.configured_address(), connection.connect
         if test := under_test.redirect(address):
             address, connect = test.address, connection.connect_local
-            config = config.model_copy(update={"task_queue": test.task_queue})
+            config = under_test.isolated(config, test.task_queue)
         try:
             temporal = await connect(address, runtime)
         except Unavailable:
@@ -121,7 +124,7 @@ class Client:
     @cached_property
     def catalog(self) -> Catalog:
         """Built on first use, so that an operator can pause while a handler fails to import."""
-        return sluicegate.handlers.Catalog(self.config, self._handlers)
+        return sluicegate.handlers.Catalog(self.config, self._handlers, self.deployment.storage)
 
     def for_tenant(self, tenant: str) -> TenantClient:
         return TenantClient(self, tenant)
@@ -157,7 +160,7 @@ class Client:
         # As JSON, the parameters also show the files that a dataclass or the like held.
         if within and not set(files_in(spec.params)) <= set(files_in(attached.params)):
             raise InvalidTask("a tenant's file must be in a dict, a list or a pydantic model")
-        return await self._start(spec, alike=keys)
+        return await self._start(spec, alike=keys, own_uploads=bool(within))
 
     async def submit_many(
         self, specs: Iterable[TaskSpec] | AsyncIterable[TaskSpec]
@@ -174,6 +177,31 @@ class Client:
         from sluicegate.mapping import map_with  # It is built on the client.
 
         return await map_with(self, handler, rows, options)
+
+    async def upload(
+        self,
+        content: str | Path | bytes | AsyncIterable[bytes],
+        name: str | None = None,
+        *,
+        tenant: str | None = None,
+    ) -> File:
+        """Put a file into `storage`, by its path or its content, for tasks to take as a parameter.
+
+        It stays until such a task is erased, or `delete_uploads` removes it.
+        """
+        if not isinstance(content, str | Path):
+            return await files.write_upload(self.deployment.storage, tenant, name or "", content)
+        try:
+            source = Path(content).open("rb")  # noqa: ASYNC230, SIM115
+        except OSError as error:
+            raise InvalidTask(f"cannot read {content}: {error.strerror}") from None
+        with source:
+            return await self.upload(pieces_of(source), name or str(content), tenant=tenant)
+
+    async def delete_uploads(self, older_than: DurationLike, *, tenant: str | None = None) -> int:
+        """Return how many there were. A task that still needs one fails, with nothing sent."""
+        before = time.time() - parse_duration(older_than)
+        return await files.delete_uploads(self.deployment.storage, tenant, before)
 
     def task(self, id: str) -> Task:
         return Task(self.deployment, id)
@@ -444,8 +472,16 @@ class Client:
             return await asyncio.to_thread(self.catalog.attach, spec, within)
         return self.catalog.attach(spec)
 
-    async def _start(self, spec: TaskSpec, alike: Sequence[str] = ()) -> Task:
-        return await starting.start(self.deployment, spec, alike)
+    async def _start(
+        self, spec: TaskSpec, alike: Sequence[str] = (), *, own_uploads: bool = False
+    ) -> Task:
+        for file in files_in(spec.params):
+            if file.is_upload:
+                owner = spec.tenant if own_uploads else None
+                await files.check_upload(self.deployment.storage, file, owner)
+        names = {"handler": spec.handler, "tenant": spec.tenant, "task_id": spec.id}
+        with traces.creating(spec.handler, names) as spec.trace:
+            return await starting.start(self.deployment, spec, alike)
 
 
 async def _streamed(specs: Iterable[TaskSpec]) -> AsyncIterator[TaskSpec]:

@@ -12,6 +12,7 @@ from temporalio.service import RPCError
 
 from sluicegate.admission.explain import NO_LEDGER, Standing
 from sluicegate.admission.messages import Entry
+from sluicegate.client.attention import needs_attention
 from sluicegate.client.connection import NoWorker, ask, reaching_temporal
 from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Record
@@ -85,7 +86,8 @@ async def _waiting_for_worker(deployment: Deployment) -> int:
 async def status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
     with reaching_temporal():
         ledger = await _served_ledger(deployment)
-        names = sorted({*(await read_directory(ledger)).providers, *configured})
+        served = await read_directory(ledger)
+        names = sorted({*served.providers, *configured})
         answers = await asyncio.gather(*(_status_if_started(deployment, name) for name in names))
         providers = [answer for answer in answers if answer]
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
@@ -97,12 +99,15 @@ async def status(deployment: Deployment, configured: set[str]) -> DeploymentStat
     for provider in providers:
         if shut_out & provider.waiting_by_tenant.keys():  # Only the ledger knows the quotas.
             provider.drained_at = None
-    return DeploymentStatus(
+    report = DeploymentStatus(
         providers=providers,
         tenants=tenants,
         tenant_files_differ=bool(files and files.differ),
         waiting_for_worker=await _waiting_for_worker(deployment),
     )
+    with reaching_temporal():
+        report.attention = await needs_attention(deployment, report, served.handlers)
+    return report
 
 
 async def why(deployment: Deployment, record: Record, id: str) -> Explanation:

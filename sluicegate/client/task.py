@@ -1,20 +1,24 @@
 """A handle on one task."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from pathlib import Path
+from typing import IO, TypeVar
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 
 from sluicegate.client import steering
 from sluicegate.client.connection import reaching_temporal
-from sluicegate.model.errors import TaskNotFound, WaitTimeout
+from sluicegate.model.errors import BadInput, StorageError, TaskNotFound, WaitTimeout
+from sluicegate.model.files import StoredFile
 from sluicegate.model.records import Record, Status, TaskSummary
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.files import Manifest, read_manifest, result_key
 from sluicegate.store.missing import describe
+from sluicegate.store.storage import Storage
 from sluicegate.store.tasks import (
     describe_task,
     read_record,
@@ -108,6 +112,53 @@ class Task:
             await self._describe()
             await steering.resume(self._deployment, self._global_id, by_tenant=bool(self._scope))
 
+    async def files(self) -> list[StoredFile]:
+        """Those of the task's result. They last until it is erased, also past retention."""
+        return (await self._manifest()).files
+
+    async def open(self, file: StoredFile | int = 0) -> IO[bytes]:
+        """A checked, temporary copy of one of those, by itself or by its place. Close it."""
+        manifest = await self._manifest()
+        if isinstance(file, int):
+            if not 0 <= file < len(manifest.files):
+                raise BadInput(f"task {self.id!r} has no file {file}; it has {len(manifest.files)}")
+            file = manifest.files[file]
+        with self._reading(file):
+            return await self._deployment.storage.copy(_key(manifest, file), file.sha256)
+
+    async def save(self, folder: str | Path) -> list[Path]:
+        """Copy them all into a folder, under their names."""
+        manifest = await self._manifest()
+        for file in manifest.files:
+            await Storage(Path(folder)).put(Path(file.name).name, self._read(manifest, file))
+        return [Path(folder, Path(file.name).name) for file in manifest.files]
+
+    async def _manifest(self) -> Manifest:
+        """The record counts for as long as there is one, since its id may have had another task."""
+        try:
+            record = await self.get()
+        except TaskNotFound:
+            manifest = await read_manifest(self._deployment.storage, self._global_id)
+            if manifest is None or (self._scope and manifest.task.tenant != self._scope.tenant):
+                raise
+            return manifest
+        return Manifest(task=record.model_copy(update={"id": self._global_id}), files=record.files)
+
+    async def _read(self, manifest: Manifest, file: StoredFile) -> AsyncGenerator[bytes, None]:
+        with self._reading(file):
+            async for piece in self._deployment.storage.read(_key(manifest, file), file.sha256):
+                yield piece
+
+    @contextmanager
+    def _reading(self, file: StoredFile) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise StorageError(
+                f"the file {file.name} is not in {self._deployment.storage.where}; "
+                "give this process the workers' `storage`"
+            ) from None
+
     async def _changed_from(self, shown: tuple[object, ...]) -> Record:
         run = await until_changed(self, shown, lambda: _WATCH_INTERVAL)
         with reaching_temporal():
@@ -125,6 +176,10 @@ class Task:
             if scope is None or (await read_request(deployment, id)).tenant == scope.tenant:
                 return run
         raise TaskNotFound(f"no task has the id {self.id[:200]!r}")
+
+
+def _key(manifest: Manifest, file: StoredFile) -> str:
+    return result_key(manifest.task.tenant, manifest.task.id, file.id)
 
 
 def news(task: TaskSummary) -> tuple[object, ...]:

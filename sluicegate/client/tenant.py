@@ -3,7 +3,8 @@
 import builtins
 import re
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from pydantic import BaseModel
@@ -12,10 +13,12 @@ from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.explaining import ask_tenant
 from sluicegate.client.task import Scope, Task
 from sluicegate.model.errors import BadInput
+from sluicegate.model.files import File
 from sluicegate.model.filters import Filters
 from sluicegate.model.records import Record, TaskPage, TaskSummary
 from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageReport
 from sluicegate.model.times import Moment
+from sluicegate.model.units import DurationLike
 
 if TYPE_CHECKING:
     from sluicegate.client.client import Client, Options
@@ -49,6 +52,20 @@ class TenantClient:
         task = await self._client._submit(handler, params, options, within=folder)
         return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
+    async def upload(
+        self,
+        content: str | Path | bytes | AsyncIterable[bytes],
+        name: str | None = None,
+        *,
+        tenant: str | None = None,
+    ) -> File:
+        self._refuse_other(tenant)
+        return await self._client.upload(content, name, tenant=self.tenant)
+
+    async def delete_uploads(self, older_than: DurationLike, *, tenant: str | None = None) -> int:
+        self._refuse_other(tenant)
+        return await self._client.delete_uploads(older_than, tenant=self.tenant)
+
     def task(self, id: str) -> Task:
         return Task(self._client.deployment, id, scope=self._scope)
 
@@ -63,7 +80,8 @@ class TenantClient:
         return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
     async def erase(self, id: str) -> None:
-        await self._client.erase(await self._global_id(id))
+        await self.task(id)._manifest()  # Its files may be all that is left of it.
+        await self._client.erase(self._scope.prefix + id)
 
     async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         if filters.get("id_prefix") == "":

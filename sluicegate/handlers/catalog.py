@@ -43,6 +43,7 @@ from sluicegate.model.usage import BATCHES, TASKS, Usage, total
 from sluicegate.store.bundles import BundledCall, unpack_calls
 from sluicegate.store.job_record import Call
 from sluicegate.store.shapes import Plan
+from sluicegate.store.storage import Storage
 
 _NAMES_A_FILE = to_json(KEY)
 _MOST_VARIANTS = 100
@@ -52,13 +53,16 @@ _LONGEST_UPLOAD = 200
 
 
 class Catalog:
-    def __init__(self, config: Config, handlers: Iterable[Handler[Any]] = ()) -> None:
+    def __init__(
+        self, config: Config, handlers: Iterable[Handler[Any]] = (), storage: Storage | None = None
+    ) -> None:
         self.config = config
+        self.storage = storage or Storage(config.storage, config.task_queue)
         self.credentials = Credentials()
-        folder = Folder(config.files)
+        folder = Folder(config.files, storage=self.storage)
         self.handlers = {
             key: each if isinstance(each, Configured) else Configured(each, Settings(), folder)
-            for key, each in load_handlers(config, handlers, self.credentials).items()
+            for key, each in load_handlers(config, handlers, self.credentials, folder).items()
         }
         self.providers = {provider_of(h): ProviderConfig() for h in self.handlers.values()}
         _check_spelling(set(self.providers), set(config.providers))
@@ -103,7 +107,7 @@ class Catalog:
                 self._overlaid.clear()
             handler = handler.under(overlay) if overlay else handler
             if batch:
-                handler = batch_handler(handler, self.config.storage, self.credentials)
+                handler = batch_handler(handler, self.storage, self.credentials)
             self._overlaid[name] = handler
         return self._overlaid[name]
 

@@ -1,12 +1,11 @@
 """Applies the settings in a handler's table without changing the handler, which may be shared."""
 
-import asyncio
 import json
 import math
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -28,7 +27,7 @@ from sluicegate.handlers.contract import (
 from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.estimates import Estimator
-from sluicegate.handlers.fetch import FileMissing, download
+from sluicegate.handlers.fetch import FileMissing, Take, stream
 from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams, TableHandler
 from sluicegate.handlers.http.tables import EndpointTable, LimitHeaders, Settings, TenantsTable
@@ -185,7 +184,7 @@ class Configured(Handler[Any]):
 
     async def prepare(self, params: BaseModel, ctx: Context) -> Any:
         for file in files_in(params):
-            ctx.copies[str(file.sha256)] = await asyncio.to_thread(self._folder.copy, file)
+            ctx.copies[str(file.sha256)] = await self._folder.fetch(file)
         if self._keys:  # Asked for here, a slow key takes nothing from the submit's time.
             ctx = replace(ctx, api_key=(await self._keys.get(ctx)).text)
         if self._hook:
@@ -222,12 +221,12 @@ class Configured(Handler[Any]):
     async def cancel(self, job: Job, ctx: Context) -> None:
         await self._keyed(lambda ctx: self.inner.cancel(_shown(job, ctx), ctx), ctx)
 
-    async def download(self, url: str, file: IO[bytes], ctx: Context, **options: Any) -> str:
+    async def download(self, url: str, take: Take[T], ctx: Context, **options: Any) -> T:
         """Fetch a file that a result links to, with the key wherever the handler sends it."""
 
-        async def attempt(ctx: Context) -> str:
-            return await download(
-                url, file, trusted=lambda url: self.inner.file_headers(url, ctx), **options
+        async def attempt(ctx: Context) -> T:
+            return await stream(
+                url, take, trusted=lambda url: self.inner.file_headers(url, ctx), **options
             )
 
         try:

@@ -207,6 +207,8 @@ class Handler(ABC, Generic[P]):
     """How long the provider must keep saying that it does not know a job to be believed."""
     result_wait: DurationLike = 30
     """How long an empty or missing result is asked for again."""
+    keep_files: bool = True
+    """The files that a result links to are saved in `storage` before its task succeeds."""
     find_wait: DurationLike = 30
     """How long after a submit its job may still be missing from the answers of `find`."""
     on_unknown: Literal["wait", "resend"] = "wait"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
@@ -33,6 +34,13 @@ _NO_JOB = (
 )
 
 
+@dataclass(frozen=True)
+class Tallied(Succeeded):
+    """The end of a job that has carried many calls."""
+
+    outcomes: dict[str, int] = field(default_factory=dict)
+
+
 class Ended(NamedTuple):
     ending: Ending
     """Without its result."""
@@ -55,6 +63,7 @@ def ended(
         result = credentials.scrub(as_json(answer.partial_result)) if keeps else None
     else:
         ending, result = Ending(status=Status.SUCCEEDED), credentials.scrub(as_json(answer.result))
+    ending.outcomes = answer.outcomes if isinstance(answer, Tallied) else None
     ending.job_id = label(answer.job_id, credentials)
     ending.provider_status = label(answer.provider_status, credentials)
     warning = answer.warning

@@ -3,10 +3,10 @@
 import asyncio
 import re
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import httpx
 
@@ -14,6 +14,9 @@ from sluicegate.handlers.bodies import TooLarge as TooLarge
 from sluicegate.handlers.connections import Proxies, http_client
 from sluicegate.model.errors import SluicegateError
 
+T = TypeVar("T")
+Take = Callable[[str, AsyncIterator[bytes]], Awaitable[T]]
+"""Is given a file's media type and its content."""
 Trusted = Callable[[httpx.URL], Mapping[str, str] | None]
 """Gives the headers for a URL that is the provider's own, and None for any other."""
 
@@ -44,18 +47,27 @@ def _trust_none(url: httpx.URL) -> None:
     return None
 
 
-async def download(
+async def download(url: str, file: IO[bytes], **options: Any) -> str:
+    """Write what `url` holds to `file`, and return its media type. The options are `stream`'s."""
+
+    async def write(media_type: str, pieces: AsyncIterator[bytes]) -> str:
+        async for piece in pieces:
+            file.write(piece)
+        file.flush()
+        return media_type
+
+    return await stream(url, write, **options)
+
+
+async def stream(
     url: str,
-    file: IO[bytes],
+    take: Take[T],
     *,
     max_bytes: int,
     allow_private: bool | Callable[[httpx.URL], bool],
     trusted: Trusted | None = None,
-) -> str:
-    """Write what `url` holds to `file`, and return its media type.
-
-    Errors name only the host, since a URL may be signed.
-    """
+) -> T:
+    """Errors name only the host, since a URL may be signed."""
     caps = {"max_bytes": max_bytes, "max_seconds": MAX_FILE_SECONDS}
     async with open_url(url, caps, allow_private, trusted or _trust_none) as response:
         status = response.status_code
@@ -66,10 +78,8 @@ async def download(
             if trusted and status in (401, 403):
                 message += _about_the_key(response.url, trusted)
             raise FileMissing(message, status)
-        async for piece in response.aiter_bytes():
-            file.write(piece)
-        file.flush()
-        return str(response.headers.get("content-type", "application/octet-stream"))
+        media_type = response.headers.get("content-type", "application/octet-stream")
+        return await take(media_type, response.aiter_bytes())
 
 
 def _about_the_key(url: httpx.URL, trusted: Trusted) -> str:

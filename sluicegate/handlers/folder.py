@@ -1,5 +1,6 @@
 """The folder that tasks' files lie in. Nothing here opens a file outside it."""
 
+import asyncio
 import hashlib
 import os
 import re
@@ -16,6 +17,8 @@ from sluicegate.handlers.contract import Handler
 from sluicegate.model.errors import ConfigError, InvalidInput, InvalidTask
 from sluicegate.model.files import KEY, File, check_total, files_in, replace_files
 from sluicegate.model.params import check_storable, strings_in
+from sluicegate.store.files import upload_key
+from sluicegate.store.storage import Storage
 
 _NO_FOLDER = (
     'a local file needs a folder that the workers share, such as files = "./scans" at the top of '
@@ -32,6 +35,7 @@ class Folder:
     Given `within`, a folder below the root, paths start there and must stay there.
     `check_size` may refuse a file before it is read.
     Errors say where the folder is only if it is not `private`, since a tenant may read them.
+    Uploads are read from `storage`.
     """
 
     def __init__(
@@ -41,7 +45,9 @@ class Folder:
         check_size: Callable[[File], None] | None = None,
         *,
         private: bool = True,
+        storage: Storage | None = None,
     ) -> None:
+        self._storage = storage
         self._private = private
         self._check_size = check_size
         self._root = root
@@ -56,6 +62,22 @@ class Folder:
             params = _marked(params, name.split("."))
         check_storable(params, "params")
         return replace_files(params, partial(self._refer, sizes=[]))
+
+    async def fetch(self, file: File) -> IO[bytes]:
+        """As `copy`, for an upload too."""
+        if not (file.is_upload and self._storage):
+            return await asyncio.to_thread(self.copy, file)
+        try:
+            copy = await self._storage.copy(upload_key(file))
+        except FileNotFoundError:
+            if self._storage.is_absent:
+                raise ConfigError("this worker has another `storage` than the upload") from None
+            raise InvalidInput(f"the upload {file.name!r} has been deleted") from None
+        digest = await asyncio.to_thread(hashlib.file_digest, copy, "sha256")  # type: ignore[arg-type]
+        if (digest.hexdigest(), copy.tell()) != (file.sha256, file.size):
+            copy.close()
+            raise InvalidInput(f"the upload {file.name!r} has another digest or size than is given")
+        return copy
 
     def copy(self, file: File) -> IO[bytes]:
         """Return a temporary copy, so that what is sent is what was checked.
@@ -97,6 +119,8 @@ class Folder:
     def _refer(self, given: File | dict[str, Any], sizes: list[int]) -> File | dict[str, Any]:
         """`sizes` are those of the task's files that have been read so far."""
         file = File.of(given)
+        if file.is_upload:  # The client checks whose it is.
+            return given
         if file.sha256:  # It has been attached before, so its path starts at the root.
             root = self._real_root
             if self._within:

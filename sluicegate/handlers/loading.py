@@ -30,7 +30,10 @@ _DESCRIBING = {"preset", *HttpTable.model_fields, *DirectTable.model_fields} - {
 
 
 def load_handlers(
-    config: Config, extra: Iterable[Handler[Any]] = (), credentials: Credentials | None = None
+    config: Config,
+    extra: Iterable[Handler[Any]] = (),
+    credentials: Credentials | None = None,
+    folder: Folder | None = None,
 ) -> dict[str, Handler[Any]]:
     """Return every handler by its key: those in `imports`, in `extra` and in the file's tables.
 
@@ -45,7 +48,12 @@ def load_handlers(
                 raise ConfigError(f"{origin}: two handlers have the key {handler.key!r}")
     for key, table in config.handlers.items():
         handlers[key] = _from_table(
-            key, table, handlers.get(key), config, credentials or Credentials()
+            key,
+            table,
+            handlers.get(key),
+            config,
+            credentials or Credentials(),
+            folder or Folder(config.files),
         )
     for key, handler in handlers.items():
         for other in handler.fallback:
@@ -104,6 +112,7 @@ def _from_table(
     handler: Handler[Any] | None,
     config: Config,
     credentials: Credentials,
+    files: Folder,
 ) -> Handler[Any]:
     where = f"handlers.{key}"
     describing = table.keys() & _DESCRIBING
@@ -127,7 +136,7 @@ def _from_table(
     hook = load_function(settings.prepare, f"{where}.prepare", config)
     issuer = load_function(settings.credential, f"{where}.credential", config)
     keys = KeySource(issuer, credentials) if issuer else None
-    return Configured(handler, settings, Folder(config.files), hook, keys)
+    return Configured(handler, settings, files, hook, keys)
 
 
 def load_function(name: str | None, where: str, config: Config) -> Callable[..., Any] | None:

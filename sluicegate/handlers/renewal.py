@@ -36,7 +36,7 @@ class KeySource:
 
     def __init__(self, function: Callable[..., Any], credentials: Credentials) -> None:
         self._function = function
-        self._takes_context = _takes_an_argument(function)
+        self._takes_context = needs_more_than(function, 0)
         self._credentials = credentials
         self._keys: dict[str | None, IssuedKey] = {}
         self._locks: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -67,9 +67,9 @@ class KeySource:
         return key.strip()
 
 
-def _takes_an_argument(function: Callable[..., Any]) -> bool:
+def needs_more_than(function: Callable[..., Any], arguments: int) -> bool:
     try:
-        inspect.signature(function).bind()
+        inspect.signature(function).bind(*range(arguments))
     except TypeError:
         return True
     return False

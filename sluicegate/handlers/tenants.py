@@ -45,6 +45,19 @@ class TenantAccess:
         """The application may have set more parameters, such as a system prompt."""
         return _only(params, self._params)
 
+    def shows(self, field: str) -> bool:
+        """Whether a tenant sees this part of a result, such as "video.url"."""
+        keys, names = field.split("."), self._results
+        if not names:
+            return keys[0] != _RAW
+        for key in keys:
+            if key not in names:
+                return False
+            if (inner := names[key]) is None:
+                return True
+            names = inner
+        return False
+
     def visible_result(self, result: object) -> Any:
         return _only(result, self._results) if self._results else _without_raw(result)
 

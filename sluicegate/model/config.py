@@ -5,11 +5,12 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PrivateAttr,
@@ -25,9 +26,12 @@ from sluicegate.model.records import Name
 from sluicegate.model.units import Duration
 
 DEFAULT_FILE = Path("sluicegate.toml")
+DEFAULT_STORAGE = Path(".sluicegate/files")
 _LONGEST_PERIOD = 32 * 86400
 """The journal must reach back through the period of any budget."""
 
+EventType = Literal["task.ended", "attention"]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 Count = Annotated[StrictInt, Field(ge=0)]
 Weight = Annotated[float, Field(ge=0.001, le=1_000_000)]
 
@@ -41,6 +45,14 @@ def _public_url(text: str) -> str:
             "with no password, query or fragment"
         )
     return text.rstrip("/")
+
+
+def _storage(given: object) -> Path | str:
+    if isinstance(given, Path) or (isinstance(given, str) and given and "://" not in given):
+        return Path(given)
+    if not (isinstance(given, str) and re.fullmatch(r"s3://[\w.-]+(/[\w.=-]+)*/?", given, re.A)):
+        raise ValueError('must be a folder, or an address such as "s3://bucket/sluicegate"')
+    return given.rstrip("/")
 
 
 class Table(BaseModel):
@@ -96,6 +108,19 @@ class TenantConfig(TenantLimits):
     max_waiting: Count | None = None
 
 
+class WebhookConfig(Table):
+    url: str | None = None
+    url_env: Variable | None = None
+    secret_env: Variable | None = None
+    events: Annotated[list[EventType], Field(min_length=1)] = ["task.ended"]
+
+    @model_validator(mode="after")
+    def _one_address(self) -> Self:
+        if bool(self.url) == bool(self.url_env):
+            raise ValueError("give either url or url_env")
+        return self
+
+
 class Config(Table):
     imports: list[str] = []
     task_queue: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] = "sluicegate"
@@ -103,21 +128,22 @@ class Config(Table):
     require_tenant: bool = False
     on_final: str | None = None
     policy: str | None = None
-    encryption_keys_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    encryption_keys_env: Variable | None = None
     data_converter: Annotated[str, Field(min_length=1)] | None = None
     allow_private_urls: bool = False
     restored: bool = False
     """Temporal's database has gone back in time, so a waiting task may have been sent already."""
     files: Path | None = None
     """The folder of tasks' local files. In a file, it starts at that file's own folder."""
-    storage: Path = Path(".sluicegate/files")
-    """The folder of the files that commands and workers hand each other. It starts where `files`
-    does, but if unset, at the working directory."""
+    storage: Annotated[Path | str, BeforeValidator(_storage)] = DEFAULT_STORAGE
+    """Where results' files, uploads and vendors' batches are kept: an address in S3, or a folder.
+    That starts where `files` does, but if unset, at the working directory."""
     timezone: Timezone | None = None
     usage_retention: Annotated[Duration, Field(ge=_LONGEST_PERIOD)] = 400 * 86400.0
     temporal_ui_url: Annotated[str, Field(pattern=r"^https?://[^\s?#]+$")] | None = None
     providers: dict[Name, ProviderConfig] = {}
     tenants: dict[Name, TenantConfig] = {}
+    webhooks: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")], WebhookConfig] = {}
     handlers: dict[Name, dict[str, Any]] = {}
     """Checked when the handlers are built, since their keys depend on the kind of handler."""
 
@@ -165,7 +191,8 @@ class Config(Table):
         given = {
             name: getattr(config, name) for name in {"files", "storage"} & config.model_fields_set
         }
-        return config.model_copy(update={n: file.absolute().parent / p for n, p in given.items()})
+        folders = {n: file.absolute().parent / p for n, p in given.items() if isinstance(p, Path)}
+        return config.model_copy(update=folders)
 
     def with_files(self, folder: Path) -> Self:
         """For a command that is its own worker, `folder` serves where no `files` is set."""

@@ -60,6 +60,10 @@ class Unavailable(SluicegateError):
     """Temporal cannot be reached or started, or no worker answers."""
 
 
+class StorageError(Unavailable):
+    """The folder or the bucket that `storage` names cannot be used just now."""
+
+
 class Unconfirmed(Unavailable):
     """An order was sent and got no answer. It may still be carried out, and is in the log."""
 

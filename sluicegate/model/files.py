@@ -1,7 +1,8 @@
-"""How a task names a local file: by its path and its digest, never by its bytes."""
+"""How a task names a file: by its path and its digest, never by its bytes."""
 
 import mimetypes
 import os
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Annotated, Any, TypeGuard
 
@@ -12,16 +13,20 @@ from sluicegate.model.errors import InvalidInput, describe_invalid
 KEY = "$file"
 """In JSON, an object with this key is a `File`."""
 
+UPLOAD = "upload:"
+"""How the path of a file in `storage` begins."""
+
 MAX_TOTAL_BYTES = 2**31
 """Of several files of one task, since a worker keeps copies of them all while it sends them."""
 
+_UPLOAD = re.compile(UPLOAD + "[0-9a-f]{32}/[0-9a-f]{32}/[^/]+")
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _MORE_TYPES = {".webp": "image/webp", ".heic": "image/heic", ".md": "text/markdown"}
 """Older Pythons do not know these."""
 
 
 class File(BaseModel):
-    """A file in the folder that `files` names. A handler reads it with `ctx.open`."""
+    """An upload, or a file in the folder that `files` names. A handler reads it with `ctx.open`."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, serialize_by_alias=True, validate_by_name=True
@@ -50,11 +55,27 @@ class File(BaseModel):
         return self.path.rpartition("/")[2]
 
     @property
+    def is_upload(self) -> bool:
+        return bool(self.sha256 and _UPLOAD.fullmatch(self.path))
+
+    @property
     def media_type(self) -> str:
         """Told by the name's extension."""
         extension = "." + self.name.rpartition(".")[2].lower()
         known = _MORE_TYPES.get(extension) or mimetypes.guess_type(f"file{extension}")[0]
         return known or "application/octet-stream"
+
+
+class StoredFile(BaseModel):
+    """A file of a result, which `storage` keeps. Read it with `Task.open`."""
+
+    name: str
+    size: int
+    media_type: str
+    sha256: str
+    field: str = ""
+    """Where the result links to it, such as "video.url"."""
+    id: Annotated[str, Field(pattern="^[0-9a-f]+$")]
 
 
 def is_file(value: object) -> TypeGuard[File | dict[str, Any]]:

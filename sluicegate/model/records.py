@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from sluicegate.model.errors import BadInput, InvalidInput, describe_invalid
+from sluicegate.model.files import StoredFile
 from sluicegate.model.markdown import code
 from sluicegate.model.units import Duration
 from sluicegate.model.usage import Amount, GivenUsage
@@ -76,7 +77,7 @@ class ErrorCode(StrEnum):
     POLL_ERROR = "poll_error"
 
 
-WITH_PARTIAL_RESULT = (ErrorCode.TRUNCATED, ErrorCode.INVALID_OUTPUT)
+WITH_PARTIAL_RESULT = (ErrorCode.TRUNCATED, ErrorCode.INVALID_OUTPUT, ErrorCode.NO_RESULT)
 """A task that fails with one of these keeps the answer that was paid for."""
 
 
@@ -134,6 +135,8 @@ class TaskSpec(TaskFields):
 
     bundle: Bundle | None = None
     overlay: Overlay | None = None
+    trace: Annotated[str, Field(max_length=200)] | None = None
+    """The `traceparent` of the span that created it."""
 
     @classmethod
     def parse(cls, **fields: Any) -> Self:
@@ -217,3 +220,5 @@ class Record(TaskSummary):
     params: Any = None
     metadata: dict[str, Any] = {}
     result: Any = None
+    files: list[StoredFile] = []
+    """Those that the result links to, in its order."""

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from sluicegate.model.alerts import Alert
 from sluicegate.model.limits import Kind, Limit
 from sluicegate.model.records import Status
 from sluicegate.model.usage import TASKS, ZERO, Amount
@@ -134,6 +135,8 @@ class Bottleneck(BaseModel):
     reason: Reason
     message: str
     waiting: int
+    stuck: bool = False
+    """No job's end will let them start. It takes a new period, or a person."""
 
 
 class ProviderStatus(BaseModel):
@@ -155,12 +158,13 @@ class ProviderStatus(BaseModel):
     files_differ: bool = False
     """Live workers' files give it different limits. The strictest of each is shown and holds."""
     bottlenecks: list[Bottleneck] = []
-    """What holds back the most tasks comes first. At most five are listed."""
+    """What holds back the most tasks comes first. Five are listed, and some that are stuck."""
     drained_at: datetime | None = None
     """When the last task now waiting is likely to start. None if none waits, or nobody can tell."""
     submits_per_minute: list[int] = []
     """In each of the last 60 minutes, oldest first."""
     concurrency_source: Source | None = None
+    attention: list[Alert] = []
 
 
 class TenantStatus(BaseModel):
@@ -181,6 +185,26 @@ class DeploymentStatus(BaseModel):
     """Live workers' files give tenants different terms. The strictest of each holds."""
     waiting_for_worker: int = 0
     """About how many tasks no worker has taken up yet. No provider's `waiting` counts a new one."""
+    attention: list[Alert] = []
+    """All that needs a person, the gravest first."""
+
+
+SUCCEEDED = "succeeded"
+"""In counts of outcomes. Each other key is an error code."""
+
+
+class HealthRow(BaseModel):
+    """How jobs have fared in a quarter of an hour."""
+
+    start: datetime
+    provider: str
+    handler: str
+    succeeded: int = 0
+    failed: dict[str, int] = {}
+    """By error code. It includes the tasks that a budget or a full line has refused."""
+    started: int = 0
+    waited: float = 0
+    """The seconds that those which started had been due, in sum."""
 
 
 UsageKey = Literal["tenant", "provider", "account", "handler", "day"]

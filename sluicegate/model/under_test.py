@@ -5,7 +5,9 @@ The kit sets environment variables, so that this also holds in the processes tha
 
 import os
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
+from sluicegate.model.config import DEFAULT_STORAGE, Config
 from sluicegate.model.errors import ConfigError
 
 REAL_ADDRESS = "SLUICEGATE_TEST_AVOID"
@@ -23,6 +25,31 @@ class Redirect(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.task_queue}@{self.address}"
+
+
+def isolated(config: Config, task_queue: str) -> Config:
+    """The configuration for a test's deployment, which must reach no real webhook or bucket."""
+    webhooks = {
+        name: hook
+        for name, hook in config.webhooks.items()
+        if _is_local(hook.url or os.environ.get(hook.url_env or "", ""))
+    }
+    is_real = isinstance(config.storage, str) and not _is_local(os.getenv("AWS_ENDPOINT_URL", ""))
+    storage = DEFAULT_STORAGE if is_real else config.storage
+    changes = {"task_queue": task_queue, "webhooks": webhooks, "storage": storage}
+    return config.model_copy(update=changes)
+
+
+def may_reach(url: str) -> bool:
+    """In a test, a result's link to another machine is a made-up one, and is not followed."""
+    return REAL_ADDRESS not in os.environ or _is_local(url)
+
+
+def _is_local(url: str) -> bool:
+    try:
+        return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+    except ValueError:
+        return False
 
 
 def redirect(address: str) -> Redirect | None:

@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 from sluicegate.activities.track import Tracker
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.recovery import old_runs
+from sluicegate.recovery.alarm import Alarm
 from sluicegate.recovery.audit import Audit
 from sluicegate.recovery.fallback import Fallback, handlers_with_fallbacks
 from sluicegate.recovery.files import WorkerFile
@@ -54,8 +55,11 @@ class Supervisor:
         self._examined: dict[str, tuple[str, int]] = {}
         self._duties: list[asyncio.Task[None]] = []
 
-    async def start(self) -> None:
-        """Put this worker's file into force, and begin the checks."""
+    async def start(self, *, announces: bool) -> None:
+        """Put this worker's file into force, and begin the checks.
+
+        `announces` says that somebody is to hear of tasks' ends.
+        """
         providers = self._catalog.providers
         # The order tells a first start from a deletion: the ledger exists before any admission,
         # and hears of a provider only once that provider's admission exists.
@@ -79,7 +83,9 @@ class Supervisor:
         self.spawn(_every(_CHECK_INTERVAL, "probe workers' files", self.file.end_lapsed_files))
         shared = partial(in_turns, self._deployment, self._identity)
         self.spawn(shared("audit the slots", Audit(self._deployment).round))
-        if self._catalog.config.on_final:
+        if (alarm := Alarm(self._deployment, self._catalog.config)).is_wanted:
+            self.spawn(shared("see what needs attention", alarm.round))
+        if announces:
             self.spawn(shared("find terminated tasks", Terminated(self._deployment).round))
         if self._deployment.encrypted:
             renew = partial(old_runs.renew_old_runs, self._deployment)

@@ -1,4 +1,4 @@
-"""Finding the tasks that were terminated, which ran no code to tell `on_final` of their end."""
+"""Finding the tasks that were terminated, which ran no code to tell anybody of their end."""
 
 import time
 from contextlib import suppress
@@ -8,7 +8,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.finals import settle_on_final
+from sluicegate.store.events import settle_end
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.queries import all_tasks, at
@@ -45,7 +45,7 @@ class Terminated:
         runs = {run.execution.run_id: run for page in pages for run in page}
         self._found &= runs.keys()
         for id in runs.keys() - self._found:
-            with warning_on_failure("tell on_final of a terminated task"):
+            with warning_on_failure("tell of a terminated task"):
                 await self._report(runs[id])
                 self._found.add(id)
         ends = (run.close_time.ToSeconds() + 1 for run in runs.values())
@@ -57,11 +57,11 @@ class Terminated:
     async def _report(self, listed: WorkflowExecutionInfo) -> None:
         deployment, id = self._deployment, listed.execution
         handle = deployment.temporal.get_workflow_handle
-        if not await describe(handle(deployment.names.on_final(id.run_id))):
+        if not await describe(handle(deployment.names.on_final(f"batch/{id.run_id}"))):
             with unless_missing():
                 run = await handle(id.workflow_id, run_id=id.run_id).describe()
                 if not run.raw_description.workflow_extended_info.reset_run_id:
-                    await settle_on_final(deployment, run)
+                    await settle_end(deployment, run)
 
     async def _move_bookmark(self, until: float) -> None:
         with suppress(WorkflowAlreadyStartedError):  # by another worker, this very moment
@@ -71,6 +71,6 @@ class Terminated:
                 id=self._bookmark.id,
                 task_queue=self._deployment.names.task_queue,
                 memo={_MEMO: until},
-                static_summary="Records up to when on_final has been told of terminated tasks",
+                static_summary="Records up to when receivers have been told of terminated tasks",
             )
         self._since = until

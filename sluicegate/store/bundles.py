@@ -4,12 +4,10 @@ Both are JSON Lines. A bundle of direct calls keeps them packed in its history. 
 batch API keeps them in two files of the deployment's storage, since they may be large.
 """
 
-import os
+import asyncio
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from tempfile import mkstemp
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
@@ -19,6 +17,7 @@ from sluicegate.model.usage import Amount
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Answers, Ending
+from sluicegate.store.storage import Storage
 
 
 class BundledCall(NamedTuple):
@@ -52,39 +51,23 @@ CALL = TypeAdapter(BundledCall)
 
 
 class BatchFiles(NamedTuple):
-    """Those of one bundle for a batch API. The second appears whole, once its batch has ended."""
+    """The keys of those of one bundle for a batch API."""
 
-    calls: Path
-    answers: Path
+    folder: str
+    calls: str
+    unsent: str
+    """The answers of the calls that were left out of the upload, if there are any."""
+    answers: str
+    """It appears once the batch has ended."""
 
     @classmethod
-    def named(cls, storage: Path, name: str) -> "BatchFiles":
-        return cls(storage / f"{name}.calls", storage / f"{name}.answers")
+    def named(cls, name: str) -> "BatchFiles":
+        folder = f"batches/{name}"
+        return cls(folder, f"{folder}/calls", f"{folder}/unsent", f"{folder}/answers")
 
-    def read_answers(self) -> Iterator[Answer]:
-        with self.answers.open("rb") as lines:
-            yield from map(Answer.model_validate_json, lines)
-
-
-def write_whole(path: Path, lines: Iterable[bytes]) -> None:
-    """The file appears whole or not at all, also after a power cut. Only its owner can read it."""
-    descriptor, name = mkstemp(".part", f"{path.name}.", path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.writelines(line + b"\n" for line in lines)
-            file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-    for left in path.parent.glob(f"{path.name}.*.part"):  # A worker was killed as it wrote.
-        left.unlink(missing_ok=True)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    async def read_answers(self, storage: Storage) -> list[Answer]:
+        with await storage.copy(self.answers) as lines:
+            return await asyncio.to_thread(list, map(Answer.model_validate_json, lines))
 
 
 def pack(lines: Iterable[bytes]) -> str:

@@ -4,6 +4,8 @@ import dataclasses
 import uuid
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import filterfalse
+from pathlib import Path
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
@@ -29,12 +31,15 @@ from temporalio.converter import (
 )
 
 from sluicegate.admission.messages import Message
+from sluicegate.model.config import DEFAULT_STORAGE
 from sluicegate.model.errors import ConfigError
 from sluicegate.store.key_check import KeyCheck
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import Names
 from sluicegate.store.queries import with_id
 from sluicegate.store.singletons import Directory, read_directory
+from sluicegate.store.storage import Storage
+from sluicegate.store.traces import is_temporals_tracing
 
 Handle = WorkflowHandle[Any, Any]
 
@@ -63,7 +68,9 @@ class _Converter(CompositePayloadConverter):
 
 
 class Deployment:
-    def __init__(self, temporal: Client, task_queue: str) -> None:
+    def __init__(
+        self, temporal: Client, task_queue: str, storage: Path | str = DEFAULT_STORAGE
+    ) -> None:
         # The caller's connection, codec and storage, with a converter that knows our models.
         settings, converter = temporal.config(), temporal.data_converter
         failures = converter.failure_converter_class
@@ -73,10 +80,13 @@ class Deployment:
         settings["data_converter"] = dataclasses.replace(
             converter, payload_converter_class=_Converter, failure_converter_class=failures
         )
+        settings["interceptors"] = [*filterfalse(is_temporals_tracing, settings["interceptors"])]
         self.names = Names(task_queue)
         self.keys = KeyCheck(Client(**settings), self.names)
         settings["interceptors"] = [self.keys, *settings["interceptors"]]
         self.temporal = Client(**settings)
+        codec = self.converter(f"{task_queue}/files").payload_codec
+        self.storage = Storage(storage, task_queue, codec)
 
     @property
     def encrypted(self) -> bool:

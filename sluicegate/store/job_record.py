@@ -16,6 +16,8 @@ from pydantic import BaseModel
 
 from sluicegate.admission.messages import Outcome, Settle, Used
 from sluicegate.model.errors import BadInput
+from sluicegate.model.files import StoredFile
+from sluicegate.model.links import Link
 from sluicegate.model.records import (
     LONGEST_JOB_ID,
     ErrorCode,
@@ -24,6 +26,7 @@ from sluicegate.model.records import (
     TaskError,
     TaskSummary,
 )
+from sluicegate.model.reports import SUCCEEDED
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS, Amount
 
@@ -36,6 +39,7 @@ HEARTBEAT_TIMEOUT = 30.0
 
 OUT_OF_REACH = (ErrorCode.JOB_LOST, ErrorCode.NO_RESULT, ErrorCode.RESULT_TOO_LARGE)
 """The job was paid for, and its result is not to be had."""
+_CODES = frozenset(ErrorCode)
 _IN_MEMO: Any = {
     **dict.fromkeys(("grant", "attempt", "unknown_hold", "job_timeout"), True),
     "call": {"task_id", "handler", "provider", "account", "tenant", "idempotency_key"},
@@ -65,10 +69,22 @@ class Ending(BaseModel):
     provider_status: str | None = None
     result: Any = None
     result_pages: list[str] = []
+    links: list[Link] = []
+    """The result's files, if they have yet to be saved. A task never ends with any."""
+    files: list[StoredFile] = []
     usage: dict[str, Amount] | None = None
     """Set if the provider reported any, and then complete."""
     warning: str | None = None
     answers: Answers | None = None
+    outcomes: dict[str, int] | None = None
+    """Of a bundle's calls, by their `outcome`."""
+
+    @property
+    def outcome(self) -> str:
+        """What it is counted as. A handler's own codes could be any number."""
+        if self.error is None:
+            return SUCCEEDED
+        return self.error.code if self.error.code in _CODES else ErrorCode.JOB_FAILED.value
 
     @property
     def was_billed(self) -> bool:
@@ -102,6 +118,8 @@ class Call(BaseModel):
     estimate: dict[str, Amount] = {}
     refunded: tuple[str, ...] = ()
     overlay: Overlay | None = None
+    inputs: list[str] = []
+    """Marks the URLs among the task's parameters, which are no files of its result."""
 
     @property
     def mark(self) -> str:
@@ -112,9 +130,15 @@ class Call(BaseModel):
         """What a job has used, as far as is known."""
         return (ending and ending.usage) or self.estimate or {TASKS: Decimal(1)}
 
-    def used(self, usage: dict[str, Decimal]) -> Used | None:
+    def used(self, usage: dict[str, Decimal], ending: Ending | None = None) -> Used | None:
         """Tell admission of the usage. A job that an earlier format bought may name no purchase."""
-        return Used(self.purchase, usage, self.refunded) if self.purchase else None
+        if not self.purchase:
+            return None
+        if ending is None or ending.outcome == ErrorCode.NO_JOB:
+            return Used(self.purchase, usage, self.refunded)
+        outcomes = {ending.outcome: 1} if ending.outcomes is None else ending.outcomes
+        missing = self.task_id if ending.outcome in OUT_OF_REACH else ""
+        return Used(self.purchase, usage, self.refunded, outcomes, missing)
 
 
 class Misses(BaseModel):
@@ -148,6 +172,9 @@ class Tracking(BaseModel):
     """By the error code that the task fails with if they last."""
     finished: bool = False
     """The provider has said that the job is done, though its result is still to be had."""
+    unsaved: Ending | None = None
+    """How it has ended, while its files are being saved. A direct call has no `job_id` then,
+    unless its answer gave one."""
     freed: str | None = None
     """The grant whose slot was freed because of that."""
     told: str | None = None
@@ -174,7 +201,7 @@ class Tracking(BaseModel):
     def show(self, summary: TaskSummary) -> None:
         """Write what the polls have shown into a task's summary."""
         summary.status = Status.RUNNING if self.running else Status.SUBMITTED
-        summary.job_id = self.job_id
+        summary.job_id = self.job_id or None
         summary.provider_status = self.provider_status
         summary.progress = self.progress
         error = self.error
@@ -329,7 +356,9 @@ class JobRecord(BaseModel):
     @property
     def used(self) -> Used | None:
         """The last word for admission, once there is one."""
-        return self.call.used(self.usage) if self.ending else None
+        if self.ending is None:
+            return None
+        return self.call.used(self.usage, counting(self.ending, self.tracking))
 
     @property
     def submitted_at(self) -> datetime | None:
@@ -359,6 +388,11 @@ class JobRecord(BaseModel):
 
     def for_memo(self) -> dict[str, Any]:
         return self.model_dump(include=_IN_MEMO)
+
+
+def counting(ending: Ending, tracking: Tracking | None) -> Ending | None:
+    """The ending to count among the provider's outcomes. Our own cancel is no failure."""
+    return None if ending.error and tracking and tracking.cancel else ending
 
 
 def job_is_unwanted(task: Status) -> bool:

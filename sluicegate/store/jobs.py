@@ -97,6 +97,8 @@ async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescr
         order.job = JobRecord.model_validate(await read_outcome(deployment, handle))
     elif shown := await shown_job(watcher):
         # A memo has no result, so a job that has just ended is polled once more.
+        if shown.tracking and order.job.tracking:
+            shown.tracking.unsaved = order.job.tracking.unsaved
         order.job.tracking = shown.tracking
     return order
 

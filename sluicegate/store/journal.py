@@ -20,7 +20,16 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.admission.cost import Cost
-from sluicegate.admission.journal import BATCH, BOOK, SNAPSHOT, Book, Segment, Snapshot, Sums
+from sluicegate.admission.journal import (
+    BATCH,
+    BOOK,
+    HEALTH,
+    SNAPSHOT,
+    Book,
+    Segment,
+    Snapshot,
+    Sums,
+)
 from sluicegate.admission.packing import Packer
 from sluicegate.model.markdown import code
 from sluicegate.model.periods import QUARTER, period_of
@@ -34,6 +43,7 @@ from sluicegate.store.queries import OPEN, runs_on, with_prefix
 
 Row = tuple[str, int, Cost]
 """A payer, a quarter of an hour, and what it has spent then."""
+Together = Callable[[int, int], bool]
 
 _PAGES = "journal/"
 _SUMMARY = "Part of a provider's journal of usage"
@@ -227,12 +237,19 @@ class Journal:
         return journal
 
     def spent(
-        self, start: float, end: float, together: Callable[[int, int], bool] = lambda *_: True
+        self, start: float, end: float, together: Together = lambda *_: True
     ) -> Iterator[Row]:
-        """The rows of the quarters that begin in this time.
+        """The purchases of the quarters that begin in this time.
 
         If a page's first and last quarter may go `together`, its rows all come as its first.
         """
+        return (row for row in self._rows(start, end, together) if not row[0].startswith(HEALTH))
+
+    def health(self, start: float, end: float, together: Together) -> Iterator[Row]:
+        """As `spent`, for the outcomes and waits."""
+        return (row for row in self._rows(start, end, together) if row[0].startswith(HEALTH))
+
+    def _rows(self, start: float, end: float, together: Together) -> Iterator[Row]:
         for (_, first, last), data in self.pages.items():
             if last < start or first >= end:
                 continue

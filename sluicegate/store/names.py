@@ -22,7 +22,7 @@ UPGRADE_WORKFLOW = "SluicegateUpgrade"
 JOB_WORKFLOW = "SluicegateJob"
 PAGE_WORKFLOW = "SluicegatePage"
 CONFIRM_WORKFLOW = "SluicegateConfirm"
-FINAL_WORKFLOW = "SluicegateOnFinal"
+EVENT_WORKFLOW = "SluicegateEvent"
 FINAL_BATCH_WORKFLOW = "SluicegateOnFinalBatch"
 
 CHECK_ACTIVITY = "sluicegate.check"
@@ -30,7 +30,7 @@ SUBMIT_ACTIVITY = "sluicegate.submit"
 FIND_ACTIVITY = "sluicegate.find"
 TRACK_ACTIVITY = "sluicegate.track"
 ANNOUNCE_ACTIVITY = "sluicegate.announce"
-IS_SET_ACTIVITY = "sluicegate.on_final_is_set"
+RECEIVERS_ACTIVITY = "sluicegate.receivers"
 
 ADMISSION_WAIT = "sluicegate_admission_wait_seconds"
 """The one metric that a worker's runtime has to know by name, to give it buckets."""
@@ -138,6 +138,11 @@ class Names:
     def result_prefix(self, task_id: str) -> str:
         """How the names of a task's pages begin. An id may be too long to be part of another."""
         return f"result/{hashlib.sha256(task_id.encode()).hexdigest()[:32]}/"
+
+    def events_of(self, task_id: str | None) -> str:
+        """How the ids begin of the workflows that owe webhooks a task's end, or other events."""
+        whose = hashlib.sha256(task_id.encode()).hexdigest()[:32] if task_id else "-"
+        return f"{self.task_queue}/webhook/{whose}/"
 
     def receipt(self, run_id: str) -> str:
         return f"{self.task_queue}/receipt/{run_id}"

@@ -55,13 +55,17 @@ async def still_unanswered(deployment: Deployment) -> bool:
     return call is not None and call.history_length <= _FIRST_EVENTS
 
 
-async def describe_queue(deployment: Deployment, name: str) -> DescribeTaskQueueResponse:
-    """Its workflow tasks' pollers and backlog. The server may repeat the backlog for 5 s."""
+async def describe_queue(
+    deployment: Deployment,
+    name: str,
+    kind: TaskQueueType.ValueType = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+) -> DescribeTaskQueueResponse:
+    """Its pollers and backlog. The server may repeat the backlog for 5 s."""
     return await deployment.temporal.workflow_service.describe_task_queue(
         DescribeTaskQueueRequest(
             namespace=deployment.temporal.namespace,
             task_queue=TaskQueue(name=name),
-            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+            task_queue_type=kind,
             report_stats=True,
         )
     )

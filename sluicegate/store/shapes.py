@@ -13,6 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import POOL, Entry, Grant, Settle
+from sluicegate.model.files import StoredFile
 from sluicegate.model.records import Bundle, JobSummary, Record, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.model.usage import TASKS, Amount, total
@@ -87,8 +88,8 @@ class CheckOrder(BaseModel):
 class Verdict(BaseModel):
     """A worker's check of a task. With neither plan nor problem, the worker lacks its handler."""
 
-    announce: bool
-    """The run is to tell `on_final` of its end."""
+    announce: list[str]
+    """The receivers that the run is to tell of its end."""
     format: Literal[3] = 3
     """Every run begins with a verdict, which no other format can read. So a run is only ever
     advanced by workers of the format that began it."""
@@ -248,6 +249,8 @@ class Details(BaseModel):
     """Both are set once the task has moved to another handler."""
     deadline: datetime | None = None
     warning: str | None = None
+    accepted_at: float | None = None
+    """When the provider answered the last submit with a job."""
     jobs: list[JobSummary] = []
     purchases: list[Purchase] = []
 
@@ -282,6 +285,8 @@ class Details(BaseModel):
 
     def note(self, job_id: str, submitted_at: datetime | None, polls: int = 0) -> None:
         """List a job, or bring its entry up to date."""
+        if not job_id:
+            return
         job = next((job for job in self.jobs if job.id == job_id), None)
         if job is None:
             self.jobs.append(job := JobSummary(id=job_id, submitted_at=submitted_at))
@@ -291,7 +296,7 @@ class Details(BaseModel):
         jobs = [job.model_copy() for job in self.jobs]
         for job in jobs:
             job.usage = total(each.usage for each in self.purchases if each.job_id == job.id)
-        own = ("first_handler", "first_account", "purchases")
+        own = ("first_handler", "first_account", "purchases", "accepted_at")
         return {name: value for name, value in self if value and name not in own} | {
             "jobs": jobs,
             "polls": sum(job.polls for job in jobs),
@@ -321,6 +326,7 @@ class TaskOutcome(TaskSummary):
     usage: dict[str, Amount] = Field(default_factory=dict)
     result: Any = None
     result_pages: list[str] = Field(default_factory=list)
+    files: list[StoredFile] = Field(default_factory=list)
 
 
 class Waiting(BaseModel):

@@ -15,6 +15,7 @@ from temporalio.client import (
 
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import TaskNotFound
+from sluicegate.model.files import StoredFile
 from sluicegate.model.records import (
     WITH_PARTIAL_RESULT,
     ErrorCode,
@@ -125,7 +126,7 @@ def parse_request(request: Any) -> TaskSpec:
 
 async def read_record(deployment: Deployment, run: WorkflowExecutionDescription) -> Record:
     summary, details = await read_memos(deployment, run)
-    request, result = await asyncio.gather(
+    request, (result, files) = await asyncio.gather(
         read_request(deployment, summary.id, run.run_id),
         _read_result(deployment, summary, run.run_id),
     )
@@ -144,18 +145,23 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
         details.note(summary.job_id, summary.submitted_at)
     details.purchases = await read_purchases(deployment, run)
     fields = dict(summary) | details.for_record()
-    return Record(**fields, params=request.params, metadata=request.metadata, result=result)
+    return Record(
+        **fields, params=request.params, metadata=request.metadata, result=result, files=files
+    )
 
 
-async def _read_result(deployment: Deployment, task: TaskSummary, run_id: str) -> Any:
+async def _read_result(
+    deployment: Deployment, task: TaskSummary, run_id: str
+) -> tuple[Any, list[StoredFile]]:
     partial = task.error is not None and task.error.code in WITH_PARTIAL_RESULT
     if not (task.status is Status.SUCCEEDED or (partial and task.status.final)):
-        return None
+        return None, []
     if (stored := await read_outcome(deployment, deployment.task(task.id, run_id))) is None:
-        return None
+        return None, []
     outcome = TaskOutcome.model_validate(stored)
     pages = outcome.result_pages
-    return await read_result(deployment, pages, task.tenant) if pages else outcome.result
+    result = await read_result(deployment, pages, task.tenant) if pages else outcome.result
+    return result, outcome.files
 
 
 async def read_purchases(

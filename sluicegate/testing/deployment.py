@@ -13,7 +13,8 @@ from temporalio.api.testservice.v1 import SleepRequest
 from sluicegate.client import Client
 from sluicegate.client.connection import connect_local
 from sluicegate.handlers.contract import Handler
-from sluicegate.model.config import Config
+from sluicegate.model.config import DEFAULT_STORAGE, Config
+from sluicegate.model.under_test import isolated
 from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.worker import Worker
 
@@ -40,10 +41,12 @@ class Deploy:
         `config` is a `Config`, TOML text, or the same tables as dictionaries.
         """
         parsed = config if isinstance(config, Config) else Config.parse(config)
-        isolated = parsed.model_copy(update={"task_queue": self.task_queue})
         # A connection takes only one worker per task queue.
         temporal = await connect_local(self.address)
-        client = Client(temporal, config=isolated, handlers=handlers, **client_options)
+        parsed = isolated(parsed, self.task_queue)
+        client = Client(temporal, config=parsed, handlers=handlers, **client_options)
+        if parsed.storage == DEFAULT_STORAGE:  # Only this test's files are under its task queue.
+            self.workers.push_async_callback(client.deployment.storage.delete, "")
         if worker:
             await self.workers.enter_async_context(Worker(client))
         return client

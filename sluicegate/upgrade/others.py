@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from temporalio.client import WorkflowExecutionDescription
-from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 
 from sluicegate.admission.ledger import LEDGER
 from sluicegate.admission.state import STATE
@@ -12,6 +12,8 @@ from sluicegate.recovery.restart import start_singleton
 from sluicegate.store.changes import ENTRIES, Entries, merge, write_changes
 from sluicegate.store.controls import NOTES
 from sluicegate.store.deployment import Deployment, was_reset
+from sluicegate.store.events import ON_FINAL, start_event
+from sluicegate.store.events import Event as Owed
 from sluicegate.store.jobs import read_hand_over, read_progress
 from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import (
@@ -20,7 +22,6 @@ from sluicegate.store.names import (
     CONFIRM_WORKFLOW,
     CONTROLS_WORKFLOW,
     FINAL_BATCH_WORKFLOW,
-    FINAL_WORKFLOW,
     FORMAT,
     JOB_WORKFLOW,
     LEDGER_WORKFLOW,
@@ -29,6 +30,8 @@ from sluicegate.store.slots import hand_over
 from sluicegate.upgrade.earlier import Event, read_events
 from sluicegate.upgrade.states import admission_after, controls_after, ledger_after
 
+FINAL_WORKFLOW = "SluicegateOnFinal"
+"""What earlier formats had in place of an event's workflow."""
 KINDS = (
     ADMISSION_WORKFLOW,
     LEDGER_WORKFLOW,
@@ -44,9 +47,18 @@ KINDS = (
 
 async def restart(deployment: Deployment, run: WorkflowExecutionDescription) -> None:
     kind, names = run.workflow_type, deployment.names
-    if kind in (FINAL_WORKFLOW, FINAL_BATCH_WORKFLOW):
-        args = await deployment.input(deployment.handle(run))
-        await _replace(deployment, run, names.work_queue, args[:2])
+    if kind == FINAL_WORKFLOW:
+        task_id, run_id, *_ = await deployment.input(deployment.handle(run))
+        await start_event(
+            deployment,
+            Owed(receiver=ON_FINAL, id=run_id, task_id=task_id),
+            id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+            id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
+        )
+        return
+    if kind == FINAL_BATCH_WORKFLOW:
+        runs, *_ = await deployment.input(deployment.handle(run))
+        await _replace(deployment, run, names.work_queue, [runs])
         return
     # It is ended before it is read, so that no message comes in between and is lost.
     with unless_missing():

@@ -20,6 +20,7 @@ from temporalio.client import (
     WorkflowHistoryEventFilterType,
 )
 
+from sluicegate.model.links import inputs_in
 from sluicegate.model.records import TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.store.deployment import Deployment
@@ -102,6 +103,8 @@ def same_life(
     if not inherited:
         job = carried.earlier = trace.job
         carried.resumed = _resumed(job, events, carried.resumed) if job else None
+    if carried.earlier:
+        carried.earlier.call.inputs = inputs_in(trace.request)
     shown.created_at = utc(carried.created)
     return Inheritance(carried=carried, details=details, spec=None, shown=shown)
 

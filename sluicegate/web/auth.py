@@ -4,20 +4,23 @@ Every route but the callbacks, the sign-in and `/healthz` asks `identify` or `on
 annotations at the end of this file do. They raise `Unauthenticated` or `Forbidden`.
 """
 
+import hashlib
 import hmac
 import inspect
 import os
 import re
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Annotated, NamedTuple, Self
 
 from fastapi import Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from itsdangerous import BadData, URLSafeTimedSerializer
+from itsdangerous import BadData, URLSafeSerializer, URLSafeTimedSerializer
 from temporalio.service import RPCError
 
 from sluicegate.client.actions.base import Role
@@ -35,6 +38,7 @@ _CHECK_TIMEOUT = timedelta(seconds=10)
 _SHORT_CHECK_TIMEOUT = timedelta(seconds=2)
 """For a request that can be answered without the check."""
 _REMEMBERED_SESSIONS = 10_000
+_TENANT_TOKEN = "sgt_"
 _SAFE_METHODS = ("GET", "HEAD")
 
 
@@ -98,10 +102,35 @@ class Tokens:
     async def __call__(self, request: Request) -> Caller | None:
         if (token := _bearer(request)) is not None:
             role = self._role(token)
-            return Caller(role, _at_address("api", request)) if role else None
+            return (
+                Caller(role, _at_address("api", request)) if role else self._tenant(request, token)
+            )
         if (session := self._session(request)) and await self._is_open(request, session):
             return Caller(session.role, _at_address(session.name, request))
         return None
+
+    def for_tenant(self, request: Request, tenant: str, expires: int) -> str:
+        """It is signed with the operator's token, so nothing is stored and a new one ends it."""
+        return _TENANT_TOKEN + self._tenant_signer(request).dumps([tenant, expires])
+
+    def _tenant(self, request: Request, token: str) -> Caller | None:
+        if token.startswith(_TENANT_TOKEN):
+            with suppress(BadData):
+                signed = token.removeprefix(_TENANT_TOKEN)
+                tenant, expires = self._tenant_signer(request).loads(signed)
+                if time.time() < expires:
+                    return Caller.tenant(tenant)
+                raise Unauthenticated("the token has expired")
+        return None
+
+    def _tenant_signer(self, request: Request) -> URLSafeSerializer:
+        options = {"digest_method": hashlib.sha256}
+        return URLSafeSerializer(self._tenant_key, _salt(request, "tenant"), signer_kwargs=options)
+
+    @cached_property
+    def _tenant_key(self) -> bytes:
+        """Slow to work out, so that a tenant cannot test guesses at the operator's token fast."""
+        return hashlib.pbkdf2_hmac("sha256", self._tokens["operator"].encode(), b"tenants", 200_000)
 
     async def sign_in(
         self, request: Request, response: Response, token: str, name: str = ""
@@ -175,10 +204,13 @@ class Tokens:
         return None
 
     def _signer(self, request: Request, role: Role) -> URLSafeTimedSerializer:
-        """A cookie fits one deployment: another with the same token would not see its sign-out."""
-        deployment = _deployment(request)
-        salt = f"sluicegate.session/{deployment.temporal.namespace}/{deployment.names.task_queue}"
-        return URLSafeTimedSerializer(self._tokens[role], salt=salt)
+        return URLSafeTimedSerializer(self._tokens[role], salt=_salt(request, "session"))
+
+
+def _salt(request: Request, purpose: str) -> str:
+    """A signature fits one deployment: another with the same token would not see a sign-out."""
+    deployment = _deployment(request)
+    return f"sluicegate.{purpose}/{deployment.temporal.namespace}/{deployment.names.task_queue}"
 
 
 def _deployment(request: Request) -> Deployment:

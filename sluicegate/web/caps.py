@@ -54,6 +54,8 @@ class TenantCaps:
     """Tasks that were submitted here, and that no worker has taken yet."""
     search_share: float = 0.2
     """The share of the time for which its lists, counts and usage may be under way."""
+    upload_bytes: int = 100 * 2**20
+    """Of one upload. Each MiB of it counts as a request, and waits for its turn."""
 
     def __post_init__(self) -> None:
         if not all(0 < cap < math.inf for cap in astuple(self)):
@@ -79,10 +81,12 @@ class _TokenBucket:
         self._tokens -= cost
         return max(wait, 0)
 
-    def charge(self, cost: float) -> None:
+    def charge(self, cost: float) -> float:
+        """Return the seconds until the debt is paid."""
         now = time.monotonic()
         self._tokens = min(self._size, self._tokens + (now - self._filled_at) * self._rate) - cost
         self._filled_at = now
+        return max(0, -self._tokens / self._rate)
 
 
 class _Tenant:
@@ -221,6 +225,20 @@ def charge(request: Request, requests: float) -> None:
     if visit.tenant:
         visit.tenant.requests.take(requests, taken=visit.cost)
         visit.cost += requests
+
+
+def upload_bytes(request: Request) -> int | None:
+    """The caller's cap, if it is a tenant."""
+    tenant: _Tenant | None = request.state.sluicegate_visit.tenant
+    return tenant.caps.upload_bytes if tenant else None
+
+
+async def pace_upload(request: Request, size: int) -> None:
+    """An upload that has begun is slowed to its tenant's rate, and not refused."""
+    if tenant := request.state.sluicegate_visit.tenant:
+        await asyncio.sleep(tenant.requests.charge(size / _REPLY_BYTES_PER_REQUEST))
+    if still_sending := getattr(request.state, "sluicegate_still_sending", None):  # `server.py`
+        still_sending(size)
 
 
 async def search_in_turn(request: Request, search: Callable[[], Awaitable[T]]) -> T:

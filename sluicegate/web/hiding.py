@@ -18,6 +18,8 @@ from pydantic import BaseModel
 
 from sluicegate.client import Client
 from sluicegate.model import records, reports
+from sluicegate.model.alerts import Alert
+from sluicegate.model.files import StoredFile
 from sluicegate.model.records import Record, TaskError, TaskSummary
 from sluicegate.model.reports import Change, Explanation, UsageRow
 from sluicegate.model.usage import TASKS
@@ -70,6 +72,13 @@ class Viewer:
         if self.caller.role == "operator":
             return report
         return cast(T, self._allowed(report, ALLOWED[self.caller.role]))
+
+    def files(self, handler: str, files: list[StoredFile]) -> list[StoredFile]:
+        """A tenant has those that the parts of the result which it sees link to."""
+        if self.caller.role != "tenant":
+            return files if self.caller.role == "operator" else []
+        accesses = self.client.catalog.tenant_access(handler)
+        return [file for file in files if accesses and all(a.shows(file.field) for a in accesses)]
 
     def usage(self, usage: Mapping[str, Decimal]) -> dict[str, Decimal]:
         return {
@@ -171,11 +180,16 @@ _READER: Allowed = {
     ),
     UsageRow: _fields("group usage estimated"),
     reports.LimitUse: _LIMIT_USE | _fields("source"),
-    reports.DeploymentStatus: _fields("providers tenants tenant_files_differ waiting_for_worker"),
+    reports.DeploymentStatus: _fields(
+        "providers tenants tenant_files_differ waiting_for_worker attention"
+    ),
+    Alert: _fields(
+        "kind key level text provider account handler tenant task", detail=_masked("detail")
+    ),
     reports.ProviderStatus: _fields(
         "name rate rate_overridden concurrency running waiting oldest_wait pause stops accounts "
         "waiting_by_tenant limits files_differ bottlenecks drained_at submits_per_minute "
-        "concurrency_source",
+        "concurrency_source attention",
         problems=lambda provider, _: dict.fromkeys(provider.problems, HIDDEN),
     ),
     reports.WindowUse: _fields("rate limit used source"),
@@ -186,7 +200,7 @@ _READER: Allowed = {
         "name concurrency overridden running waiting limits pooled concurrency_source"
     ),
     reports.Bottleneck: _fields(
-        "reason waiting",
+        "reason waiting stuck",
         message=lambda limit, _: _STOPPED if limit.reason == "stopped" else limit.message,
     ),
     reports.TenantStatus: _fields(
@@ -241,7 +255,14 @@ _SUMMARY_FOR_TENANT = _fields(
 _TENANT: Allowed = {
     TaskSummary: _SUMMARY_FOR_TENANT,
     Record: _SUMMARY_FOR_TENANT
-    | _fields("deadline", usage=_usage, params=_params, metadata=_metadata, result=_result),
+    | _fields(
+        "deadline",
+        usage=_usage,
+        params=_params,
+        metadata=_metadata,
+        result=_result,
+        files=lambda task, viewer: viewer.files(task.handler, task.files),
+    ),
     records.TaskPage: _fields("tasks next_cursor"),
     Explanation: _fields(
         "id status place estimated_start",

@@ -20,6 +20,7 @@ _GRACE = 10
 """The seconds that requests under way get to finish when the server stops."""
 _PATIENCE = 30.0
 """The seconds that a client gets to send a whole request, or to read more of its reply."""
+_UPLOAD_PART = 2**18
 _MOST_CONNECTIONS = 4096
 _ACCEPTED_AT_ONCE = 16
 _BACKLOG = 2048
@@ -39,7 +40,11 @@ class _Connection(H11Protocol):
         self._awaited = awaited
         """All the server's connections that wait for their clients, the next to drop first."""
         self._patience, self._most = patience, most
-        self.app_state = self.app_state | {"sluicegate_drop_first": self._drop_first}
+        self.app_state = self.app_state | {
+            "sluicegate_drop_first": self._drop_first,
+            "sluicegate_still_sending": self._still_sending,
+        }
+        self._uploaded = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -81,6 +86,14 @@ class _Connection(H11Protocol):
         self._start_timer()
         if self in self._awaited:
             self._awaited.move_to_end(self, last=False)
+
+    def _still_sending(self, size: int) -> None:
+        """For the app to call as an upload arrives. Each part of that gets the whole patience."""
+        self._uploaded += size
+        if self._uploaded >= _UPLOAD_PART:
+            self._uploaded = 0
+            self._stop_timer()
+            self._time_client()
 
     def _start_timer(self) -> None:
         if self not in self._awaited and self in self.connections:

@@ -403,7 +403,7 @@ class AdmissionWorkflow:
         for account in admission.meters.busy_accounts()[:10]:
             if (slots := limits.slots(account)) is not None:
                 lines.append(f"Account {code(account)}: {running(account)} of {slots}")
-        for stop in shown_stops(admission, now)[:10]:
+        for _, stop in shown_stops(admission, now)[:10]:
             lines.append(f"Holding back {stop.scope} {code(stop.name)}: {code(stop.reason, 200)}")
         headline = "Admitting tasks. The signal `pause` stops that."
         if paused := state.pause(now):

@@ -305,18 +305,18 @@ class Life:
 
     def _check(self, order):
         random, plan, check = self.world.random, self.task.plan, self._activity
-        verdict = Verdict(announce=False, plan=plan)
+        verdict = Verdict(announce=[], plan=plan)
         if order.plan:
             check.result = verdict
             return
         if random.random() < 0.03:
-            verdict = Verdict(announce=False, problem="the handler refuses it")
+            verdict = Verdict(announce=[], problem="the handler refuses it")
         if not order.opening:
             self.world.after(random.uniform(0, 20), self.finish, verdict, check)
             return
         check.result = verdict
         if random.random() < 0.2:
-            check.result = Verdict(announce=False)
+            check.result = Verdict(announce=[])
         elif order.entry and verdict.plan and not plan.policy:
             # Unless the job is polled, a workflow task that failed may still have asked.
             self.post(Ask(plan.complete(order.entry)))

@@ -62,7 +62,7 @@ def in_line(plan=PLAN, **request):
     inputs = ({"handler": "ocr", **request},)
     m = Machine(Run("x", "run-1", START, inputs, prechecked=True, details=Details()), Random(0))
     run(m)
-    run(m, result=Verdict(announce=False, plan=plan))
+    run(m, result=Verdict(announce=[], plan=plan))
     return m
 
 

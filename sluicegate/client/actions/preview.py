@@ -23,6 +23,7 @@ from sluicegate.model.filters import Filters, check_filters, describes, statuses
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage, total
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.files import manifests
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.queries import all_tasks, at
 from sluicegate.store.tasks import describe_task, read_request, read_summary
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 
 MOST_CONFIRMED = 300_000
 """The confirmation of more tasks would not fit a request."""
+
+FORGOTTEN = "forgotten"
+"""In place of a run's id, for a task that Temporal no longer has."""
 
 _AT_ONCE = 16
 _INDEX_LAG = 10
@@ -196,6 +200,12 @@ async def by_filter(client: Client, action: type[TaskAction], given: Mapping[str
         for query, read in steps:
             async for runs in _in_groups(deployment.temporal.list_workflows(query)):
                 found |= {task.id: task for task in await asyncio.gather(*map(read, runs)) if task}
+        if action.forgets:  # Some tasks are left only as their files.
+            async for manifest in manifests(deployment.storage, filters.get("tenant")):
+                task = manifest.task
+                wanted = task.id not in found and describes(filters, task)
+                if wanted and not await describe(deployment.task(task.id)):
+                    found[task.id] = Seen(task.id, FORGOTTEN, task.status)
     return Preview(action, list(reversed(found.values())), filters)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
@@ -12,11 +13,13 @@ from sluicegate.client.connection import ask
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput, MovedOn
+from sluicegate.model.files import files_in
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.finals import settle_on_final
+from sluicegate.store.events import settle_end
+from sluicegate.store.files import upload_key
 from sluicegate.store.jobs import find_job, trace_job
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import FINAL_BATCH_WORKFLOW, FINAL_WORKFLOW
+from sluicegate.store.names import FINAL_BATCH_WORKFLOW
 from sluicegate.store.outcomes import read_outcome
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.queries import all_tasks, quoted
@@ -43,6 +46,8 @@ class Footprint:
     """The ids of its job workflows, its on_final workflows and the one that `resolve` starts."""
     old_pages: set[str] = field(default_factory=set)
     """Format 1 named a page after its content, so other tasks may have these too."""
+    uploads: set[str] = field(default_factory=set)
+    """Their keys in `storage`."""
 
 
 async def footprints(
@@ -79,11 +84,11 @@ async def footprints(
     await asyncio.gather(*map(examine, tasks))
     tasks = [task for task in tasks if task.id not in refusals]
 
-    pages = {task.id: names.page(names.result_prefix(task.id)) for task in tasks}
+    prefixes = {t.id: (names.page(names.result_prefix(t.id)), names.events_of(t.id)) for t in tasks}
     helpers = {id for task in tasks for id in task.helpers}
-    others = await list_runs(deployment, helpers, tuple(pages.values()))
+    others = await list_runs(deployment, helpers, sum(prefixes.values(), ()))
     for task in tasks:
-        found = [r for r in others if r.id in task.helpers or r.id.startswith(pages[task.id])]
+        found = [r for r in others if r.id in task.helpers or r.id.startswith(prefixes[task.id])]
         found += await _unshared_pages(deployment, task, tasks)
         task.runs = list(dict.fromkeys([*(Run(run.id, run.run_id) for run in found), *task.runs]))
     # The lists above may have the workflows of a life that has begun since, and that must go on.
@@ -115,10 +120,17 @@ async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowE
         jobs = [each for each in (trace.carried.earlier, trace.job) if each]
         task.grants |= trace.received | {g for each in jobs for g in (each.grant, each.attempt)}
         task.providers |= trace.providers | {each.call.provider for each in jobs}
-        finals += await settle_on_final(deployment, run)
+        finals += await settle_end(deployment, run)
         submits += filter(None, [trace.first_activity])
         task.runs.append(Run(run.id, run.run_id))
+        with suppress(BadInput):  # A plain Temporal client may have sent anything.
+            task.uploads |= {upload_key(file) for file in files_in(trace.request) if file.is_upload}
         for ending in (each.ending for each in jobs if each.ending):
+            if ending.files and deployment.storage.is_absent:
+                raise BadInput(
+                    f"task {task.id!r} has files, and they are not in {deployment.storage.where}; "
+                    "erase it where the workers' `storage` is"
+                )
             task.old_pages |= {page for page in ending.result_pages if "/" not in page}
     helpers = [names.confirmation(task.id), *map(names.job, task.grants), *finals]
 
@@ -140,7 +152,9 @@ async def _wound_up(deployment: Deployment, task: Footprint, id: str) -> Workflo
     while (run := await describe(handle)) and run.close_time is None:
         if time.time() < task.receipt.ended + _WINDING_UP:
             await asyncio.sleep(0.2)
-        elif run.workflow_type == FINAL_WORKFLOW:
+        elif run.workflow_type != FINAL_BATCH_WORKFLOW and id.startswith(
+            deployment.names.on_final("")
+        ):
             raise BadInput(
                 f"on_final has not yet taken task {task.id!r}; let it, or terminate the "
                 f"workflow {id}, then erase the task"

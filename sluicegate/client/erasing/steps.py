@@ -8,8 +8,9 @@ from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.erasing.admissions import Admissions
 from sluicegate.client.erasing.footprints import Footprint, footprints, started_again
 from sluicegate.client.runs import Run, list_runs, pauses
-from sluicegate.model.errors import BadInput
+from sluicegate.model.errors import BadInput, TaskNotFound
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.files import delete_results
 from sluicegate.store.missing import describe
 from sluicegate.store.purchases import write_receipt
 from sluicegate.store.tasks import read_details
@@ -34,8 +35,10 @@ async def erase(
         for start in range(0, len(ids), _AT_ONCE):
             some = {id: seen[id] for id in ids[start : start + _AT_ONCE]}
             tasks, refusals = await footprints(deployment, some)
-            for refusal in refusals.items():
-                yield refusal
+            for id, refusal in refusals.items():
+                # Its files outlast its record.
+                gone = isinstance(refusal, TaskNotFound)
+                yield id, None if gone and await delete_results(deployment.storage, id) else refusal
             if tasks:
                 batches.append((tasks, await _delete(deployment, tasks, admissions, deleting)))
         # Temporal takes a while to delete a run, so all are asked for before any is waited for.
@@ -57,7 +60,13 @@ async def _delete(
         for run in runs:
             await deployment.delete(*run)
 
+    async def delete_files(task: Footprint) -> None:
+        await delete_results(deployment.storage, task.id, task.receipt.tenant)
+        for key in task.uploads:
+            await deployment.storage.delete(key)
+
     deleting.update(task.id for task in tasks)
+    await asyncio.gather(*map(delete_files, tasks))
     await one_by_one(quoting)
     await asyncio.gather(*(one_by_one(task.runs) for task in tasks))
     return [*quoting, *(run for task in tasks for run in task.runs)]

@@ -1,7 +1,6 @@
 """Vendors' batch APIs, each as the handler of an ordinary job that carries a bundle's calls."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -16,12 +15,13 @@ from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.http.tables import Settings
 from sluicegate.handlers.presets.chat import AnthropicMessages, OpenAiChat
 from sluicegate.model.errors import InvalidTask
+from sluicegate.store.storage import Storage
 
 __all__ = ["batch_handler", "discounted"]
 
 
 def batch_handler(
-    direct: Configured, storage: Path, credentials: Credentials
+    direct: Configured, storage: Storage, credentials: Credentials
 ) -> "ConfiguredBatches":
     """The handler that sends the calls of `direct` in batches. Raises `InvalidTask`."""
     if isinstance(direct.inner, OpenAiChat):

@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Annotated, Any, ClassVar
 
@@ -37,6 +36,7 @@ from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.presets.chat import Chat
 from sluicegate.model.errors import BadInput, InvalidTask
 from sluicegate.model.records import ErrorCode
+from sluicegate.store.storage import Storage
 
 MOST_BYTES = 100_000_000
 """The smallest of the vendors' caps on a batch."""
@@ -81,6 +81,7 @@ class End:
 
 class BatchHandler(Handler[BatchParams]):
     single_request = True
+    keep_files = False
     job_timeout = "30h"
     result_wait = "10m"
 
@@ -88,7 +89,7 @@ class BatchHandler(Handler[BatchParams]):
     """Where batches are created and listed."""
     most_calls: ClassVar[int]
 
-    def __init__(self, direct: Configured, storage: Path, credentials: Credentials) -> None:
+    def __init__(self, direct: Configured, storage: Storage, credentials: Credentials) -> None:
         assert isinstance(direct.inner, Chat)
         self._direct = direct
         self._chat = direct.inner
@@ -120,7 +121,7 @@ class BatchHandler(Handler[BatchParams]):
     async def prepare(self, params: BatchParams, ctx: Context) -> Any:
         """Return `Prepared`, or a `Failed` that ends the task with nothing sent."""
         sheet = self._sheet(params.file)
-        if sheet.files.answers.exists():
+        if await sheet.is_answered():
             raise InvalidTask(f"the calls of {sheet.name} have been answered already")
         file = ctx.copies[f"batch {len(ctx.copies)}"] = TemporaryFile()  # noqa: SIM115
         count, room = 0, MOST_BYTES - _AROUND_A_BODY
@@ -141,7 +142,7 @@ class BatchHandler(Handler[BatchParams]):
         sheet, api = params.sheet, Api(self._chat, ctx)
         if params.create is None:
             await self._collect(End("empty"), sheet, api)
-            return await asyncio.to_thread(sheet.tally)
+            return await sheet.tally()
         reply = await api.send(params.create)
         if refused := self._refused(reply, "the batch"):
             return replace(refused, warning=await self.delete_upload(sheet.name, ctx))
@@ -152,7 +153,7 @@ class BatchHandler(Handler[BatchParams]):
             raise BadInput("a batch can be followed only by the task that has sent or found it")
         sheet, api = self._sheet(job.state["file"]), Api(self._chat, ctx)
         status, warnings = None, []
-        if not sheet.files.answers.exists():
+        if not await sheet.is_answered():
             try:
                 end = await self._ask(job, sheet, api)
             except NotFound as error:
@@ -168,7 +169,7 @@ class BatchHandler(Handler[BatchParams]):
                 warnings.append(f"{ignored:,} lines of the results are unreadable or not ours")
         if warning := await _try_to(lambda: self._delete(job, sheet.name, api)):
             warnings.append(warning)
-        tally = await asyncio.to_thread(sheet.tally)
+        tally = await sheet.tally()
         return replace(tally, provider_status=status, warning="; ".join(warnings) or None)
 
     async def cancel(self, job: Job, ctx: Context) -> None:

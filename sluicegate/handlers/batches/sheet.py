@@ -11,9 +11,8 @@ import re
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple, TypeVar
 
@@ -33,14 +32,15 @@ from sluicegate.handlers.contract import (
     describe_error,
 )
 from sluicegate.handlers.credentials import Credentials
-from sluicegate.handlers.endings import ended, inline, outcome_of
+from sluicegate.handlers.endings import Tallied, ended, inline, outcome_of
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.presets.chat import Chat
 from sluicegate.model.errors import InvalidTask, describe_invalid
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.usage import BATCHES, TASKS, ZERO, Usage, parse_amount, total
-from sluicegate.store.bundles import CALL, Answer, BatchFiles, BundledCall, write_whole
+from sluicegate.store.bundles import CALL, Answer, BatchFiles, BundledCall
 from sluicegate.store.job_record import Ending
+from sluicegate.store.storage import Storage, pieces_of
 
 T = TypeVar("T")
 
@@ -70,13 +70,11 @@ Absent = Callable[[int], Answer]
 
 class Sheet:
     def __init__(
-        self, name: str, storage: Path, direct: Configured, credentials: Credentials
+        self, name: str, storage: Storage, direct: Configured, credentials: Credentials
     ) -> None:
         assert isinstance(direct.inner, Chat)
         self.name = name
-        self.files = BatchFiles.named(storage, name)
-        self._unsent = self.files.calls.with_suffix(".unsent")
-        """The answers of the calls that were left out of the upload, if there are any."""
+        self._files, self._storage = BatchFiles.named(name), storage
         self._direct = direct
         self._chat = direct.inner
         self._credentials = credentials
@@ -86,16 +84,20 @@ class Sheet:
     def place_of(self, custom_id: str) -> int | None:
         return int(match[1]) if (match := self._ours.fullmatch(custom_id)) else None
 
+    async def is_answered(self) -> bool:
+        return await self._storage.exists(self._files.answers)
+
     async def count_sent(self) -> int:
-        with self._open_calls() as calls:
-            return await asyncio.to_thread(sum, (1 for _ in calls)) - len(self._read_unsent())
+        with await self._open_calls() as calls:
+            count = await asyncio.to_thread(sum, (1 for _ in calls))
+        return count - len(await self._read_unsent())
 
     async def requests(
         self, ctx: Context, most_bytes: int
     ) -> AsyncGenerator[tuple[str, bytes], None]:
         """Yield the id and the body of each call that can be sent, and note the others."""
         unsent = []
-        with self._open_calls() as calls:
+        with await self._open_calls() as calls:
             async for place, line in in_turns(enumerate(calls)):
                 try:
                     body = await self._body(CALL.validate_json(line), ctx, most_bytes)
@@ -105,9 +107,9 @@ class Sheet:
                 else:
                     yield f"{self.name}_{place}", body
         if unsent:
-            await asyncio.to_thread(write_whole, self._unsent, unsent)
+            await self._storage.put(self._files.unsent, b"\n".join(unsent))
         else:
-            self._unsent.unlink(missing_ok=True)
+            await self._storage.delete(self._files.unsent)
 
     async def write_answers(
         self,
@@ -121,10 +123,10 @@ class Sheet:
         `request` stands for those of the calls in messages.
         """
         with ExitStack() as stack:
-            calls = _Lines(stack.enter_context(self._open_calls()))
+            calls = _Lines(stack.enter_context(await self._open_calls()))
             answers = _Lines(stack.enter_context(TemporaryFile()))
             await asyncio.to_thread(calls.index)
-            unsent, ignored = self._read_unsent(), 0
+            unsent, ignored = await self._read_unsent(), 0
             ranks: dict[int, tuple[bool, ...]] = {}
             async for result in in_turns(results):
                 place = self.place_of(result.custom_id) if result else None
@@ -152,26 +154,27 @@ class Sheet:
                         answer.usage = _estimate(CALL.validate_json(calls[place]))
                     yield answer.line()
 
-            def write() -> None:
-                if not self.files.answers.exists():  # Another poll may have been quicker.
-                    write_whole(self.files.answers, in_order())
-                self._unsent.unlink(missing_ok=True)
-
-            await asyncio.to_thread(write)
+            whole = stack.enter_context(TemporaryFile())
+            await asyncio.to_thread(whole.writelines, (line + b"\n" for line in in_order()))
+            whole.seek(0)
+            if not await self.is_answered():  # Another poll may have been quicker.
+                await self._storage.put(self._files.answers, pieces_of(whole))
         return ignored
 
-    def tally(self) -> Succeeded:
+    async def tally(self) -> Succeeded:
         """The end of the job, from the answers alone."""
-        kinds: Counter[str] = Counter()
+        kinds, outcomes = Counter[str](), Counter[str]()
 
-        def usages() -> Iterator[Usage]:
+        def usages(lines: IO[bytes]) -> Iterator[Usage]:
             yield {TASKS: ZERO, BATCHES: parse_amount(1)}
-            for answer in self.files.read_answers():
+            for answer in map(Answer.model_validate_json, lines):
                 kinds[answer.ending.status.lower() if answer.ending else answer.outcome.value] += 1
+                outcomes.update([answer.ending.outcome] if answer.ending else ())
                 yield answer.usage
 
-        usage = total(usages())
-        return Succeeded(dict(kinds), usage=usage)
+        with await self._storage.copy(self._files.answers) as lines:
+            usage = await asyncio.to_thread(total, usages(lines))
+        return Tallied(dict(kinds), usage=usage, outcomes=dict(outcomes))
 
     def failed(self, code: ErrorCode, message: str) -> Answer:
         """The answer of a call that has ended at no cost. Its place is filled in later."""
@@ -181,21 +184,20 @@ class Sheet:
     def unanswered(self, outcome: Outcome, reason: str) -> Answer:
         return Answer(call=0, outcome=outcome, reason=self._credentials.scrub_message(reason))
 
-    def _open_calls(self) -> IO[bytes]:
+    async def _open_calls(self) -> IO[bytes]:
         try:
-            return self.files.calls.open("rb")
+            return await self._storage.copy(self._files.calls)
         except FileNotFoundError:
             raise InvalidTask(
-                f"the worker cannot find the file {self.files.calls.name}; the command and the "
-                "workers must share the folder `storage`"
+                f"the worker cannot find the calls of {self.name}; the command and the workers "
+                "must share one `storage`"
             ) from None
 
-    def _read_unsent(self) -> dict[int, bytes]:
-        try:
-            lines = self._unsent.read_bytes().splitlines()
-        except FileNotFoundError:
-            return {}
-        return {from_json(line)["call"]: line for line in lines}
+    async def _read_unsent(self) -> dict[int, bytes]:
+        with suppress(FileNotFoundError):
+            lines = (await self._storage.get(self._files.unsent)).splitlines()
+            return {from_json(line)["call"]: line for line in lines}
+        return {}
 
     def _params(self, call: BundledCall) -> BaseModel:
         return self._direct.params_model.model_validate_json(json.dumps(call.params), by_name=True)

@@ -170,6 +170,7 @@ class Settings(Table):
     lost_after: Duration = 60
     result_wait: Duration = 30
     find_wait: Duration = 30
+    keep_files: StrictBool = True
     on_unknown: Literal["wait", "resend"] = "wait"
     reasks: Annotated[StrictInt, Field(ge=0, le=10)] = 0
     fallback: tuple[Name, ...] = ()

@@ -120,6 +120,7 @@ class Chat(DirectHandler):
 
     table_model = ChatTable
     table: ChatTable
+    keep_files = False  # A URL in an answer is only text, whatever it points to.
     units = ("tokens",)
     unit_parts = MappingProxyType(dict.fromkeys(INPUT_PARTS, "input_tokens"))
 

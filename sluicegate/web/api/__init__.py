@@ -4,11 +4,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from sluicegate.web.api import actions, bulk, reports, tasks, waiting
+from sluicegate.web.api import actions, bulk, files, reports, tasks, tokens, waiting
 from sluicegate.web.auth import Anyone
 
 router = APIRouter(generate_unique_id_function=lambda route: route.name)
-for part in (tasks, waiting, actions, bulk, reports):
+for part in (tasks, waiting, actions, bulk, reports, files, tokens):
     router.include_router(part.router, prefix="/v1")
 
 

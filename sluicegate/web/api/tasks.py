@@ -7,6 +7,7 @@ from fastapi import Query, Request, Response
 
 from sluicegate.model.records import Record, TaskPage
 from sluicegate.model.reports import Explanation
+from sluicegate.store import traces
 from sluicegate.web.api import queries, shapes
 from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.auth import Anyone, OperatorOrTenant
@@ -36,7 +37,9 @@ async def submit(
     with submitting(client, caller, body):
         async with starting_task(request) as untaken:
             options = body.arguments("handler", "params")
-            if (task := await view.submit(body.handler, body.params, **options)).created:
+            with traces.within(request.headers.get("traceparent"), unless_traced=True):
+                task = await view.submit(body.handler, body.params, **options)
+            if task.created:
                 untaken.add(task)
     response.status_code = 201 if task.created else 200
     return await seen_by(request, await task.get())

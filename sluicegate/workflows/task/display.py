@@ -101,7 +101,9 @@ class Display:
             why = f": {task.error.code!r}" if task.error else ""
             log.info("task %s: %s%s", task.id, task.status, why, extra={"task_id": task.id})
         fields = dict(task) | life.details.for_record()
-        outcome = TaskOutcome(**fields, result=ending.result, result_pages=ending.result_pages)
+        outcome = TaskOutcome(
+            **fields, result=ending.result, result_pages=ending.result_pages, files=ending.files
+        )
         if task.status is Status.SUCCEEDED:
             return outcome
         if task.status is Status.CANCELED:

@@ -9,7 +9,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from sluicegate.activities.billed import PREPARE_TIMEOUT
-from sluicegate.activities.finals import Finals
+from sluicegate.activities.events import Events
 from sluicegate.activities.lookups import Lookups
 from sluicegate.activities.policy import POLICY_TIMEOUT, Policy
 from sluicegate.activities.submit import Submits
@@ -195,7 +195,7 @@ class TaskWorkflow:
                 step.result = await self._open(order)
             case Activity(InheritOrder()):
                 self._inbox.announces = await workflow.execute_local_activity_method(
-                    Finals.is_set, summary="Ask about on_final", **UNTIL_DONE
+                    Events.list_receivers, summary="Ask who hears of its end", **UNTIL_DONE
                 )
                 summary = "Find the job of earlier runs"
                 handle = workflow.start_activity_method(
@@ -227,7 +227,7 @@ class TaskWorkflow:
                 self._display.count(step)
             case Do.ANNOUNCE:
                 await workflow.execute_local_activity_method(
-                    Finals.announce, summary="Have on_final called", **UNTIL_DONE
+                    Events.announce, self._inbox.announces, summary="Tell of its end", **UNTIL_DONE
                 )
             case _:
                 assert_never(step)

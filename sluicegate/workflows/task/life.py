@@ -19,6 +19,7 @@ from sluicegate.admission.messages import (
 )
 from sluicegate.model.backoff import SUSPECT_AFTER, backoff
 from sluicegate.model.errors import describe_invalid
+from sluicegate.model.links import inputs_in
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.store.job_record import Call, Callback, Ending, JobRecord, Ruling, SubmitReport
@@ -46,8 +47,8 @@ class Inbox:
     cancelled: bool = False
     reset: bool = False
     history_is_long: bool = False
-    announces: bool = False
-    """`on_final` is to hear of the run's end from the run itself."""
+    announces: list[str] = field(default_factory=list)
+    """The receivers that are to hear of the run's end from the run itself."""
     paused: bool = False
     tenant_may_resume: bool = False
     """Nobody but its tenant has paused the task."""
@@ -260,6 +261,7 @@ class Life:
             estimate=earlier.estimate if earlier else plan.usage,
             refunded=plan.refunded,
             overlay=self.spec.overlay,
+            inputs=inputs_in(self.spec.params),
         )
         return grant, JobRecord(
             call=call,
@@ -309,6 +311,7 @@ class Life:
             tracking.show(self.summary)
             self.details.warning, self.summary.account = tracking.warning, job.call.account
             self.details.book(job, self.inbox.now)
+            self.details.accepted_at = tracking.submitted
             self.summary.submitted_at = self.summary.submitted_at or job.submitted_at
             self.details.note(tracking.job_id, self.summary.submitted_at, tracking.polls)
 

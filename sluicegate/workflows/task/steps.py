@@ -52,7 +52,7 @@ class Do(Enum):
     STOP_ACTIVITY = auto()
     """Cancel the look-ups or the polls, and take no answer from them."""
     ANNOUNCE = auto()
-    """Leave the run's id where `on_final` will be called for it once it has closed."""
+    """Leave the run's id where its receivers will be told once it has closed."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,161 @@
+"""Giving events to their receivers: `on_final`, webhooks and the exporter of traces."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import (
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowHistoryEventFilterType,
+)
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from sluicegate.activities.batches import Batches
+from sluicegate.activities.calls import Calls
+from sluicegate.activities.spans import export_spans, trace_of
+from sluicegate.activities.webhooks import WebhookFailed, load_webhooks, task_ended
+from sluicegate.handlers.contract import describe_error
+from sluicegate.handlers.loading import load_function
+from sluicegate.handlers.renewal import call_hook, needs_more_than
+from sluicegate.model.records import Record
+from sluicegate.store import traces
+from sluicegate.store.events import (
+    ON_FINAL,
+    TRACES,
+    WEBHOOK,
+    Ended,
+    Event,
+    start_batch,
+    start_event,
+)
+from sluicegate.store.missing import describe, unless_missing
+from sluicegate.store.names import ANNOUNCE_ACTIVITY, RECEIVERS_ACTIVITY
+from sluicegate.store.tasks import read_record
+
+_GATHER = 0.5
+"""How long a task may stay open so that others can share its batch. A lone one does not wait."""
+_FULL = 10
+"""A batch this large leaves at once, since each task in it holds a workflow task slot."""
+_CLOSE_PATIENCE = 10.0
+_CALLS_AT_ONCE = 1000
+"""Of `on_final`."""
+
+
+class Events:
+    def __init__(self, calls: Calls, context_for: Callable[[Callable[..., Any]], object]) -> None:
+        """`context_for` gives the second argument for an `on_final` that takes one."""
+        self._calls = calls
+        self._deployment = deployment = calls.deployment
+        config = calls.catalog.config
+        self._function = function = load_function(config.on_final, "on_final", config)
+        self._context = [context_for(function)] if function and needs_more_than(function, 1) else []
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._webhooks = load_webhooks(config)
+        self._batches = Batches[Ended, str](lambda _, runs: start_batch(deployment, runs), _GATHER)
+
+    @property
+    def receivers(self) -> list[str]:
+        """Those that this worker tells of a task's end."""
+        hooks = [name for name, each in self._webhooks.items() if "task.ended" in each.events]
+        return [ON_FINAL] * bool(self._function) + hooks + [TRACES] * bool(traces.tracer())
+
+    @activity.defn(name=RECEIVERS_ACTIVITY)
+    async def list_receivers(self) -> list[str]:
+        return self.receivers
+
+    @activity.defn(name=ANNOUNCE_ACTIVITY)
+    async def announce(self, receivers: list[str]) -> str:
+        """Returns the id of a workflow that waits for the calling run to close."""
+        info = activity.info()
+        task_id = self._deployment.names.task_id(info.workflow_id or "")
+        everyone = tuple(dict.fromkeys([*receivers, *self.receivers]))
+        run = Ended(task_id, info.workflow_run_id or "", everyone)
+        has_room = self._batches.gathered("") + 1 < _FULL
+        return await asyncio.shield(self._batches.add("", [run], can_wait=has_room))
+
+    @activity.defn(name="sluicegate.tell_each")
+    async def tell_each(self, runs: list[Ended]) -> None:
+        """Try each receiver once. An event that fails gets a workflow of its own."""
+        with self._calls.running():
+            for outcome in await asyncio.gather(*map(self._tell, runs), return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+
+    @activity.defn(name="sluicegate.deliver")
+    async def deliver(self, event: Event) -> None:
+        with self._calls.running():
+            if event.receiver != ON_FINAL:
+                await self._deliver(event)
+            elif ended := await self._read(event.task_id or "", event.id):
+                await self._deliver(event, *ended)
+
+    async def close(self) -> None:
+        await self._batches.close(0)
+        for webhook in self._webhooks.values():
+            await webhook.http.aclose()
+
+    async def _tell(self, ended: Ended) -> None:
+        task_id, run_id, receivers = ended
+        if (found := await self._read(task_id, run_id)) is None:
+            return
+        run, record = found
+        # Any call of a lost attempt may have hung or ended the worker, so none is repeated here.
+        is_first = activity.info().attempt == 1
+        if TRACES in receivers and is_first:
+            await export_spans(self._deployment, run, record)
+        body = task_ended(record) if any(each.startswith(WEBHOOK) for each in receivers) else ""
+
+        async def once(receiver: str) -> None:
+            event = Event(receiver=receiver, id=run_id, task_id=task_id)
+            event.body = "" if receiver == ON_FINAL else body
+            if is_first:
+                with suppress(ApplicationError):
+                    return await self._deliver(event, run, record)
+            return await start_event(self._deployment, event)
+
+        await asyncio.gather(*(once(each) for each in receivers if each != TRACES))
+
+    async def _deliver(
+        self,
+        event: Event,
+        run: WorkflowExecutionDescription | None = None,
+        record: Record | None = None,
+    ) -> None:
+        try:
+            if webhook := self._webhooks.get(event.receiver):
+                await webhook.send(event.id, event.body)
+            elif run and event.receiver == ON_FINAL and self._function:
+                # The tasks that it submits belong to this task's trace, and to no other's.
+                with traces.within(await trace_of(self._deployment, run)):
+                    async with self._turns:
+                        await call_hook(self._function, record, *self._context)
+            else:
+                raise WebhookFailed("this worker's file does not have it")
+        except Exception as error:
+            message = self._calls.text(describe_error(error))
+            self._calls.warn(event.task_id or "-", event.receiver, message)
+            # The SDK would log any other kind of failure again, message and all.
+            raise ApplicationError(message, category=ApplicationErrorCategory.BENIGN) from None
+
+    async def _read(
+        self, task_id: str, run_id: str
+    ) -> tuple[WorkflowExecutionDescription, Record] | None:
+        """None if the run has been deleted, or another follows it and tells of its own end."""
+        handle = self._deployment.task(task_id, run_id)
+        only = WorkflowHistoryEventFilterType.CLOSE_EVENT
+        while (run := await describe(handle)) and run.close_time is None:
+            with suppress(TimeoutError), unless_missing():
+                async with asyncio.timeout(_CLOSE_PATIENCE):
+                    events = handle.fetch_history_events(
+                        wait_new_event=True, event_filter_type=only
+                    )
+                    await anext(events)
+        if run is None or run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW:
+            return None
+        if not run.raw_description.workflow_extended_info.reset_run_id:
+            with unless_missing():
+                return run, await read_record(self._deployment, run)
+        return None

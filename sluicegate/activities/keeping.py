@@ -1,0 +1,85 @@
+"""Saving a result's files, which a job's polls do last. Its task succeeds only after that."""
+
+import asyncio
+import re
+from collections import defaultdict
+
+import httpx
+
+from sluicegate.activities.calls import Calls
+from sluicegate.handlers.downloads import PASSING, Download
+from sluicegate.model.backoff import backoff
+from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
+from sluicegate.model.units import utc
+from sluicegate.store.files import Manifest, result_key, write_manifest
+from sluicegate.store.job_record import Call, Ending, Tracking
+
+_AT_ONCE = 32
+"""Results of one handler. Each takes a few MiB, and for S3 up to 30."""
+_LONGEST_WAIT = 15.0
+"""Between tries. It is short, since the links are running out."""
+_WHOSE = {"handler", "provider", "account", "tenant"}
+
+
+class Keeper:
+    def __init__(self, calls: Calls, http: httpx.AsyncClient) -> None:
+        self._calls, self._http = calls, http
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_AT_ONCE))
+
+    async def save(self, call: Call, tracking: Tracking) -> Ending | None:
+        """Return how the job ends. None if a fault that may pass is in the way."""
+        calls = self._calls
+        try:
+            async with self._turns[call.handler]:
+                ending = await self._save(call, tracking)
+        except Exception as error:
+            tracking.error = calls.complain(call.task_id, "cannot save its files", error)
+            wait = backoff(tracking.errors, longest=_LONGEST_WAIT)
+            tracking.next_poll = calls.clock.earliest() + wait
+            tracking.errors += 1
+            return None
+        tracking.error, tracking.errors = None, 0
+        if ending.error is None:  # Otherwise it stays, for `retry` to go on with.
+            tracking.unsaved = None
+        return ending
+
+    async def _save(self, call: Call, tracking: Tracking) -> Ending:
+        calls, unsaved = self._calls, tracking.unsaved
+        assert unsaved
+        ending, handler = unsaved.model_copy(update={"links": []}), calls.catalog.for_call(call)
+        if not handler.keep_files:
+            return ending
+        ctx, storage = calls.context(call, self._http), calls.deployment.storage
+        download = Download(
+            handler,
+            ctx,
+            calls.catalog.credentials,
+            calls.job(tracking, ctx) if tracking.job_id else None,
+            call.inputs,
+            calls.catalog.config.allow_private_urls,
+            storage,
+            name=re.sub(r"[^\w-]+", "-", call.task_id, flags=re.ASCII).strip("-")[-80:] or "file",
+            key=lambda id, _: result_key(call.tenant, call.task_id, id),
+        )
+        failures = await download.fetch(unsaved.links)
+        ending.files = [link.file for link in unsaved.links if link.file]
+        if ending.files:
+            task = TaskSummary(
+                id=call.task_id,
+                status=Status.SUCCEEDED,
+                created_at=utc(tracking.submitted),
+                ended_at=utc(calls.clock.earliest()),
+                **call.model_dump(include=_WHOSE),
+            )
+            await write_manifest(storage, Manifest(task=task, files=ending.files))
+        for link, error in sorted(failures, key=lambda failure: not failure[0].required)[:1]:
+            problem = calls.text(f"cannot fetch the file in {link.field or 'the result'}: {error}")
+            if not link.required:
+                ending.warning = ending.warning or problem
+            elif isinstance(error, PASSING):
+                raise error
+            else:
+                advice = "`retry` asks for it again for nothing, and keep_files = false skips it"
+                ending.status = Status.FAILED
+                ending.error = TaskError(code=ErrorCode.NO_RESULT, message=f"{problem}; {advice}")
+        return ending

@@ -1,0 +1,174 @@
+"""Telling webhooks and the metrics what needs attention."""
+
+import asyncio
+import hashlib
+import time
+import uuid
+from collections import Counter
+from contextlib import suppress
+from typing import Literal
+
+from temporalio.client import WorkflowExecution
+from temporalio.common import MetricMeter
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.runtime import Runtime
+
+from sluicegate.activities.webhooks import (
+    LONGEST_WAIT,
+    TRIED_FOR,
+    Webhook,
+    WebhookFailed,
+    attention,
+    load_webhooks,
+)
+from sluicegate.client.attention import unanswered
+from sluicegate.client.connection import require_worker
+from sluicegate.client.explaining import status
+from sluicegate.model.alerts import ALERT_KINDS, Alert
+from sluicegate.model.backoff import backoff
+from sluicegate.model.config import Config
+from sluicegate.model.errors import ConfigError, SluicegateError, Unavailable
+from sluicegate.model.logs import log
+from sluicegate.store.deployment import Deployment
+from sluicegate.store.events import WEBHOOK, Event, start_event
+from sluicegate.store.missing import describe, unless_missing
+from sluicegate.store.names import PAGE_WORKFLOW
+from sluicegate.store.queries import OPEN, with_prefix
+
+State = Literal["started", "ended"]
+
+_PAGES = "alert/"
+_MEMO = "sluicegate.alert"
+_CONFIRM_AFTER = 3.0
+"""A change is told only if it still holds after this long."""
+_LISTS = 8
+"""What a round counts as. One worker then makes one every 8 s, and several take turns."""
+_WATCH_EVERY = 5.0
+_GONE_AFTER = 20.0
+"""A deploy may leave no worker for a moment."""
+
+
+class Alarm:
+    """An open page stands for each alert that has been told, so any worker can tell its end."""
+
+    def __init__(self, deployment: Deployment, config: Config) -> None:
+        self._deployment, self._providers = deployment, set(config.providers)
+        hooks = config.webhooks.items()
+        self._receivers = [WEBHOOK + name for name, hook in hooks if "attention" in hook.events]
+        runtime = deployment.temporal.service_client.config.runtime or Runtime.default()
+        self._meter = runtime.metric_meter
+        self._told: set[str] = set()
+        """The runs of the pages whose events this worker has made sure of."""
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._receivers) or self._meter is not MetricMeter.noop
+
+    async def round(self) -> int:
+        before = await self._read()
+        if not self._receivers:
+            return _LISTS
+        prefix = self._deployment.names.page(_PAGES)
+        listed = self._deployment.temporal.list_workflows(f"{with_prefix(prefix)} AND {OPEN}")
+        pages = {run.id: run async for run in listed if run.id.startswith(prefix)}
+        after = before
+        if before.keys() != pages.keys():
+            await asyncio.sleep(_CONFIRM_AFTER)
+            after = await self._read()
+        for id in pages.keys() - before.keys() - after.keys():
+            await self._tell(pages[id], "ended")
+            with unless_missing():
+                await self._deployment.handle(pages[id]).signal("discard")
+        for id in before.keys() & after.keys():
+            page = pages.get(id) or await self._open(id, after[id])
+            if page and page.run_id not in self._told:
+                await self._tell(page, "started")
+                self._told.add(page.run_id)
+        return _LISTS
+
+    async def _read(self) -> dict[str, Alert]:
+        """By the ids of their pages."""
+        deployment = self._deployment
+        alerts = (await status(deployment, self._providers)).attention
+        gauge = self._meter.create_gauge("sluicegate_attention", "What needs a person, by kind")
+        counts = Counter(alert.kind for alert in alerts)
+        for kind in ALERT_KINDS:
+            gauge.set(counts[kind], {"kind": kind, "task_queue": deployment.names.task_queue})
+        return {
+            deployment.names.page(_PAGES + hashlib.sha256(a.key.encode()).hexdigest()[:32]): a
+            for a in alerts
+        }
+
+    async def _open(self, id: str, alert: Alert) -> WorkflowExecution | None:
+        temporal = self._deployment.temporal
+        with suppress(WorkflowAlreadyStartedError):
+            await temporal.start_workflow(
+                PAGE_WORKFLOW,
+                args=[b"", True],
+                id=id,
+                task_queue=self._deployment.names.task_queue,
+                memo={_MEMO: alert.model_dump(exclude={"detail"})},
+                static_summary="Open while something needs attention",
+            )
+        return await describe(temporal.get_workflow_handle(id))
+
+    async def _tell(self, page: WorkflowExecution, state: State) -> None:
+        with suppress(ConfigError):  # It was written under a key that has been removed since.
+            body = attention(Alert.model_validate(await page.memo_value(_MEMO)), state)
+            for receiver in self._receivers:
+                event = Event(receiver=receiver, id=f"{page.run_id}-{state}", body=body)
+                await start_event(self._deployment, event)
+
+
+class Watchdog:
+    """For `serve`. With no worker, no workflow can deliver an event, so this sends it itself."""
+
+    def __init__(self, deployment: Deployment, config: Config) -> None:
+        self._deployment = deployment
+        self._webhooks = load_webhooks(config, "attention")
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                while self._webhooks:
+                    alert, id = await self._until_gone(), uuid.uuid4().hex
+                    self._tell(group, f"{id}-started", attention(alert, "started"))
+                    while await self._look():
+                        pass
+                    self._tell(group, f"{id}-ended", attention(alert, "ended"))
+        finally:
+            for webhook in self._webhooks.values():
+                await webhook.http.aclose()
+
+    async def _until_gone(self) -> Alert:
+        seen_at = time.monotonic()
+        while True:
+            if (alert := await self._look()) is None:
+                seen_at = time.monotonic()
+            elif time.monotonic() > seen_at + _GONE_AFTER:
+                return alert
+
+    async def _look(self) -> Alert | None:
+        await asyncio.sleep(_WATCH_EVERY)
+        try:
+            await require_worker(self._deployment)
+        except SluicegateError as error:
+            return unanswered(error if isinstance(error, Unavailable) else Unavailable(error))
+        return None
+
+    def _tell(self, group: asyncio.TaskGroup, id: str, body: str) -> None:
+        for name, webhook in self._webhooks.items():
+            group.create_task(_send_until_taken(name, webhook, id, body))
+
+
+async def _send_until_taken(name: str, webhook: Webhook, id: str, body: str) -> None:
+    give_up, failures = time.monotonic() + TRIED_FOR, 0
+    while time.monotonic() < give_up:
+        try:
+            return await webhook.send(id, body)
+        except WebhookFailed as error:
+            log.warning("%s: %s", name, error)
+        await asyncio.sleep(backoff(failures, longest=LONGEST_WAIT))
+        failures += 1
+    return None
