@@ -8,8 +8,9 @@ from itertools import groupby
 
 from temporalio.api.enums.v1 import TaskQueueType
 
-from sluicegate.client.connection import NoWorker
+from sluicegate.client.connection import NoWorker, reaching_temporal
 from sluicegate.client.counting import count_tasks
+from sluicegate.client.explaining import limits_and_use
 from sluicegate.model.alerts import ALERT_KINDS, Alert, budget_alerts
 from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Status
@@ -37,7 +38,15 @@ def unanswered(error: Unavailable) -> Alert:
     return Alert.of("no_worker", f"{cause}, so no task can start or end", detail=str(error))
 
 
-async def needs_attention(
+async def read_status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
+    status = await limits_and_use(deployment, configured)
+    with reaching_temporal():
+        handlers = (await deployment.directory()).handlers
+        status.attention = await _needs_attention(deployment, status, handlers)
+    return status
+
+
+async def _needs_attention(
     deployment: Deployment, status: DeploymentStatus, handlers: Iterable[str]
 ) -> list[Alert]:
     """The gravest first. Each provider's own list is rid of what has been mended meanwhile."""

@@ -19,6 +19,7 @@ from temporalio.service import RPCError
 
 import sluicegate.handlers
 from sluicegate.client import actions, connection, counting, explaining, listing, paging, starting
+from sluicegate.client.attention import read_status
 from sluicegate.client.callbacks import Callbacks
 from sluicegate.client.converters import configured_converter, with_converter
 from sluicegate.client.logbook import author
@@ -325,7 +326,7 @@ class Client:
     # Providers and limits.
 
     async def status(self) -> DeploymentStatus:
-        return await explaining.status(self.deployment, set(self.config.providers))
+        return await read_status(self.deployment, set(self.config.providers))
 
     async def usage(
         self,

@@ -12,7 +12,6 @@ from temporalio.service import RPCError
 
 from sluicegate.admission.explain import NO_LEDGER, Standing
 from sluicegate.admission.messages import Entry
-from sluicegate.client.attention import needs_attention
 from sluicegate.client.connection import NoWorker, ask, reaching_temporal
 from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Record
@@ -83,11 +82,11 @@ async def _waiting_for_worker(deployment: Deployment) -> int:
     return 0
 
 
-async def status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
+async def limits_and_use(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
+    """`status` but for what needs attention, which `attention.py` adds."""
     with reaching_temporal():
         ledger = await _served_ledger(deployment)
-        served = await read_directory(ledger)
-        names = sorted({*served.providers, *configured})
+        names = sorted({*(await read_directory(ledger)).providers, *configured})
         answers = await asyncio.gather(*(_status_if_started(deployment, name) for name in names))
         providers = [answer for answer in answers if answer]
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
@@ -99,15 +98,12 @@ async def status(deployment: Deployment, configured: set[str]) -> DeploymentStat
     for provider in providers:
         if shut_out & provider.waiting_by_tenant.keys():  # Only the ledger knows the quotas.
             provider.drained_at = None
-    report = DeploymentStatus(
+    return DeploymentStatus(
         providers=providers,
         tenants=tenants,
         tenant_files_differ=bool(files and files.differ),
         waiting_for_worker=await _waiting_for_worker(deployment),
     )
-    with reaching_temporal():
-        report.attention = await needs_attention(deployment, report, served.handlers)
-    return report
 
 
 async def why(deployment: Deployment, record: Record, id: str) -> Explanation:

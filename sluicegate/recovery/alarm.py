@@ -21,9 +21,8 @@ from sluicegate.activities.webhooks import (
     attention,
     load_webhooks,
 )
-from sluicegate.client.attention import unanswered
+from sluicegate.client.attention import read_status, unanswered
 from sluicegate.client.connection import require_worker
-from sluicegate.client.explaining import status
 from sluicegate.model.alerts import ALERT_KINDS, Alert
 from sluicegate.model.backoff import backoff
 from sluicegate.model.config import Config
@@ -89,7 +88,7 @@ class Alarm:
     async def _read(self) -> dict[str, Alert]:
         """By the ids of their pages."""
         deployment = self._deployment
-        alerts = (await status(deployment, self._providers)).attention
+        alerts = (await read_status(deployment, self._providers)).attention
         gauge = self._meter.create_gauge("sluicegate_attention", "What needs a person, by kind")
         counts = Counter(alert.kind for alert in alerts)
         for kind in ALERT_KINDS:
