@@ -162,3 +162,9 @@ async def events_of(handle, kind):
     field = f"{kind}_event_attributes"
     history = await handle.fetch_history()
     return [getattr(event, field) for event in history.events if event.HasField(field)]
+
+
+async def alerts(client, *kinds):
+    """Wait until what needs attention is of exactly these kinds, and return it."""
+    status = await answered(client.status, lambda s: {a.kind for a in s.attention} == {*kinds})
+    return status.attention

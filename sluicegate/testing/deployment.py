@@ -13,7 +13,7 @@ from temporalio.api.testservice.v1 import SleepRequest
 from sluicegate.client import Client
 from sluicegate.client.connection import connect_local
 from sluicegate.handlers.contract import Handler
-from sluicegate.model.config import DEFAULT_STORAGE, Config
+from sluicegate.model.config import Config
 from sluicegate.model.under_test import isolated
 from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.worker import Worker
@@ -45,8 +45,6 @@ class Deploy:
         temporal = await connect_local(self.address)
         parsed = isolated(parsed, self.task_queue)
         client = Client(temporal, config=parsed, handlers=handlers, **client_options)
-        if parsed.storage == DEFAULT_STORAGE:  # Only this test's files are under its task queue.
-            self.workers.push_async_callback(client.deployment.storage.delete, "")
         if worker:
             await self.workers.enter_async_context(Worker(client))
         return client

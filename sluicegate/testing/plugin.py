@@ -1,5 +1,6 @@
 """Fixtures for pytest with pytest-asyncio: `pytest_plugins = ["sluicegate.testing.plugin"]`."""
 
+import shutil
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
@@ -10,6 +11,7 @@ import pytest_asyncio
 
 from sluicegate.client.connection import configured_address
 from sluicegate.embedded import EmbeddedServer, embedded_server
+from sluicegate.model.config import DEFAULT_STORAGE
 from sluicegate.model.under_test import DEPLOYMENT, REAL_ADDRESS, Redirect
 from sluicegate.testing.deployment import Deploy, TimeSkipping
 from sluicegate.testing.provider import SimulatedProvider
@@ -88,3 +90,4 @@ async def _deployment(address: str, task_queue: str) -> AsyncIterator[Deploy]:
         patch.setenv(DEPLOYMENT, str(Redirect(task_queue, address)))
         async with AsyncExitStack() as workers:
             yield Deploy(address, task_queue, workers)
+    shutil.rmtree(DEFAULT_STORAGE / task_queue, ignore_errors=True)

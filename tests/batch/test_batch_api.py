@@ -38,7 +38,7 @@ async def test_three_rows_go_directly_and_the_rest_at_half_price(batch, serve, m
     assert [len(each.requests) for each in model.batches.created] == [197]
     assert Decimal(json.loads(result.stdout)["used"]["usd"]) == model.log.used("usd")
     assert vendor_keeps_nothing(model, preset)
-    assert not list(client.config.storage.iterdir())
+    assert not await client.deployment.storage.names("batches")
 
     async def journal_is_whole():
         used = [row.usage for row in await client.usage()]

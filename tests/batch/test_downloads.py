@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from sluicegate import Config, TaskSpec
-from sluicegate.batch.downloads import Downloads, result_urls
+from sluicegate.batch.downloads import Downloads
+from sluicegate.batch.state import Stored
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.testing import until
 from tests.handlers.stub import KEY, Answer, Stub, acme, in_turn, redirect
@@ -32,13 +33,6 @@ def storage():
         server.shutdown()
 
 
-def test_which_urls_of_a_result_are_files():
-    a, b = "https://a.example/1", "https://a.example/2"
-    assert result_urls({"files": [a], "raw": {"self": b}}, {}) == [a]
-    assert result_urls({"out": [{"url": a}, a], "in": b, "text": f"{b} x"}, {"url": b}) == [a]
-    assert result_urls(a, {}) == [a]
-
-
 async def test_files_are_saved_as_each_row_ends_and_missing_ones_later(
     batch, serve, provider, storage
 ):
@@ -52,11 +46,11 @@ async def test_files_are_saved_as_each_row_ends_and_missing_ones_later(
     await until(lambda: len(list(Path().glob("out.files/*.pdf"))) == 2 and provider.log.running)
     provider.finish()
     await until(process.poll)
-    assert batch.lines()[1]["download_error"].endswith("HTTP 404")
+    assert "HTTP 404" in batch.lines()[1]["error"]["message"]
 
     storage.missing.clear()
     storage.requests.clear()
-    await batch.run()
+    await batch.run("--retry-failed")
     paths = [Path(path) for line in batch.lines() for path in line["files"]]
     assert [path.read_text() for path in paths] == ["/quick/1", "/quick/2", "/slow/1", "/slow/2"]
     assert set(paths) == set(Path().rglob("*.pdf")) == set(Path("out.files").iterdir())
@@ -68,10 +62,13 @@ async def test_a_private_address_is_not_fetched(batch, serve, provider, storage)
     await serve(provider)
     provider.result_of = lambda job: f"{storage.url}/secret"
     batch.write("name", "a")
-    await batch.run("--no-download")
     assert "allow_private_urls" in (await batch.run(status=1)).stdout
-    assert batch.statuses() == ["SUCCEEDED"]
     assert not storage.requests
+
+
+def row(outcome):
+    """One whose files no worker has kept, as in a bundle."""
+    return Stored("SUCCEEDED", "t1", outcome, None, [])
 
 
 @pytest.fixture
@@ -84,7 +81,7 @@ def save(tmp_path, monkeypatch):
         catalog = Catalog(Config.parse({"handlers": {"x": table}, "allow_private_urls": True}))
         outcome = {"job_id": "j", "result": {"files": [url]}, "files": []}
         async with Downloads(tmp_path / "files", catalog) as downloads:
-            [path], error = await downloads.save("row", "t1", TaskSpec(handler="x"), outcome)
+            [path], error = await downloads.save(None, "row", row(outcome), TaskSpec(handler="x"))
         return path and (tmp_path / path).read_bytes(), error
 
     return save
@@ -167,5 +164,5 @@ async def test_a_file_is_fetched_by_the_handler_that_its_task_fell_back_to(
 async def test_a_handler_that_only_the_workers_have_costs_a_row_no_more_than_its_files(tmp_path):
     outcome = {"job_id": "j", "result": {"files": ["http://127.0.0.1:9/f"]}, "files": []}
     async with Downloads(tmp_path, Catalog(Config.parse({}))) as downloads:
-        paths, error = await downloads.save("row", "t1", TaskSpec(handler="theirs"), outcome)
-    assert (paths, "unknown handler 'theirs'" in error) == ([None], True)
+        paths, error = await downloads.save(None, "row", row(outcome), TaskSpec(handler="theirs"))
+    assert (paths, "unknown handler 'theirs'" in error) == ([], True)

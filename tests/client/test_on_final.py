@@ -19,7 +19,8 @@ HOOK = {"on_final": f"{__name__}:notify"}
 app = None
 
 
-async def notify(record):
+async def notify(record, ctx):
+    app.client = ctx.client
     app.calls[record.id] += 1
     if record.id in app.broken:
         raise ConnectionError("the application is down")
@@ -71,7 +72,7 @@ async def test_tasks_share_workflows_and_one_failing_call_repeats_no_other(deplo
     await until(lambda: len(app.delivered) == 19 and app.calls["7"] >= 3)
 
     assert {app.calls[id] for id in app.delivered} == {1}
-    assert await workflows(client, "SluicegateOnFinal") == 1
+    assert await workflows(client, "SluicegateEvent") == 1
     assert await workflows(client, "SluicegateOnFinalBatch") < 20
 
 
@@ -79,9 +80,9 @@ async def test_it_may_wait_for_its_task_and_retry_it(deploy, provider):
     client = await deploy(acme(provider) | HOOK)
 
     async def retry_once(record):
-        assert await client.task(record.id).wait() == record
+        assert await app.client.task(record.id).wait() == record
         if record.status is Status.FAILED:
-            await client.retry(record.id)
+            await app.client.retry(record.id)
 
     app.then = retry_once
     provider.on_poll.inject(Fault.ended())

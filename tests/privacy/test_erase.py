@@ -83,7 +83,7 @@ async def test_nothing_of_a_task_is_left_in_the_database(private_server, make_pr
     assert in_database(tmp_path / "server", marker.values(), files=False) == {marker["kept"]}
     assert [task.id async for task in client.list()] == ["kept"]
     kinds = [run.workflow_type async for run in client.temporal.list_workflows()]
-    assert (kinds.count("SluicegateOnFinal"), kinds.count("SluicegateJob")) == (0, 0)
+    assert (kinds.count("SluicegateEvent"), kinds.count("SluicegateJob")) == (0, 0)
     with pytest.raises(TaskNotFound):
         await client.get("retried")
     assert (await client.usage())[0].usage == {"tasks": len(provider.log.jobs)}

@@ -30,7 +30,7 @@ ADDED_AFTER = {
         "SluicegateControls",
         "SluicegateOnFinalBatch",
     },
-    "0.2.0": {"SluicegateJournal"},
+    "0.2.0": {"SluicegateEvent", "SluicegateJournal"},
 }
 """The types of workflow that the next release brought."""
 ENCRYPTED = "encrypted.*"

@@ -11,7 +11,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.contract import Job
 from sluicegate.model.records import Bundle
 from sluicegate.model.usage import BATCHES, total
-from sluicegate.store.bundles import CALL, BatchFiles, BundledCall
+from sluicegate.store.bundles import CALL, Answer, BatchFiles, BundledCall
 from sluicegate.testing import until
 from tests.handlers.stub import submit
 
@@ -31,6 +31,7 @@ class Rig:
         """Write the calls, which are so many or have these parameters, and return their task."""
         rows = [{"prompt": f"row {n}"} for n in range(rows)] if isinstance(rows, int) else rows
         calls = [BundledCall(f"r{n}", f"k{n}", row, self.estimate) for n, row in enumerate(rows)]
+        self.files(name).folder.mkdir(parents=True, exist_ok=True)
         with self.files(name).calls.open("wb") as file:
             file.writelines(CALL.dump_json(call) + b"\n" for call in calls)
         usage = total(call.estimate for call in calls) | {BATCHES: Decimal(1)}
@@ -42,7 +43,10 @@ class Rig:
         return spec
 
     def files(self, name=NAME):
-        return BatchFiles.named(self.folder, name)
+        """With paths in place of keys."""
+        return BatchFiles(
+            *(self.folder / self.config.task_queue / k for k in BatchFiles.named(name))
+        )
 
     async def submit(self, rows=4, name=NAME):
         spec = self.write(rows, name)
@@ -69,7 +73,9 @@ class Rig:
         return await self.follow(await self.submit(rows, name))
 
     def answers(self, name=NAME):
-        return list(self.files(name).read_answers())
+        return [
+            *map(Answer.model_validate_json, self.files(name).answers.read_bytes().splitlines())
+        ]
 
     def fates(self, name=NAME):
         """For each call its text, its error's code or its outcome."""

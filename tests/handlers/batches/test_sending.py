@@ -94,7 +94,7 @@ async def test_too_much_for_one_batch_fails_before_any_request(rig, provider, mo
 async def test_a_worker_with_another_storage_says_so(rig):
     spec = rig.write()
     rig.files().calls.unlink()
-    with pytest.raises(InvalidTask, match="must share the folder `storage`"):
+    with pytest.raises(InvalidTask, match="must share one `storage`"):
         await submit(rig.handler, spec.params, rig.ctx)
 
 

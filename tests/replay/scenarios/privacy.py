@@ -34,7 +34,7 @@ async def encrypted(stage):
     stage.work.lasting.clear()
     await stage.ends(stage.client.task("throughout"))
     await stage.settles(running=0)
-    await stage.newest("OnFinal")
+    await stage.newest("Event")
     await stage.pause(reason="secret")
     await stage.in_line("waiting", **pages(1))
     await stage.end_run("admission/acme", "ledger", "changes", "controls/ledger")

@@ -1,0 +1,186 @@
+"""A task succeeds only once its files are saved, and they stay until it is erased."""
+
+import asyncio
+import hashlib
+import subprocess
+import sys
+import threading
+
+import pytest
+from pydantic import BaseModel
+
+from sluicegate import BadInput, File, Handler, Status, Succeeded, TaskNotFound
+from sluicegate.store.encryption import new_key
+from sluicegate.testing import until
+from tests.handlers.stub import Answer, Stub, in_turn
+from tests.tasks import acme, alerts, delete, status_of, submit
+
+VIDEO = Answer(b"moving pictures", headers={"Content-Type": "video/mp4; x=1"})
+GONE = Answer(status=403)
+
+
+@pytest.fixture
+def cdn():
+    with Stub({"GET /v": VIDEO}) as server:
+        yield server
+
+
+@pytest.fixture
+def keeping(deploy, provider, cdn, tmp_path):
+    provider.result_of = lambda job: {"files": [f"{cdn.url}/v"]}
+
+    def keeping(handler=None, handlers=(), **top):
+        top = {"storage": tmp_path / "kept", "allow_private_urls": True} | top
+        return deploy(acme(provider, handler) | top, handlers)
+
+    return keeping
+
+
+def stored(tmp_path):
+    return [path for path in (tmp_path / "kept").rglob("*") if path.is_file()]
+
+
+async def content(task, file=0):
+    with await task.open(file) as copy:
+        return copy.read()
+
+
+async def test_a_file_outlasts_its_link_and_its_record_until_it_is_erased(
+    keeping, cdn, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KEYS", new_key())
+    client = await keeping(encryption_keys_env="KEYS")
+    acme_view, other = client.for_tenant("acme"), client.for_tenant("other")
+    tasks = [await acme_view.submit("ocr", id=id) for id in "abc"]
+    others = await other.submit("ocr", id="a")
+    [file], *_ = [(await task.wait()).files for task in (*tasks, others)]
+    cdn.routes["GET /v"] = GONE
+
+    assert (file.name, file.size, file.media_type) == ("acme-a-1.mp4", 15, "video/mp4")
+    assert file.sha256 == hashlib.sha256(await content(tasks[0], file)).hexdigest()
+    assert not any(
+        b"moving" in p.read_bytes() or b"acme" in p.read_bytes() for p in stored(tmp_path)
+    )
+
+    await delete(client, *map(client.deployment.task, ["acme/b", "acme/c"]))  # as retention does
+    [saved] = await tasks[1].save(tmp_path / "out")
+    assert saved.read_bytes() == await content(client.task("acme/b")) == VIDEO.body
+    with pytest.raises(TaskNotFound):
+        await other.erase("b")
+
+    await acme_view.erase("b")
+    assert sorted([id async for id in acme_view.erase_many()]) == ["a", "c"]
+    with pytest.raises(TaskNotFound):
+        await tasks[2].files()
+    assert (len(stored(tmp_path)), await content(others)) == (2, VIDEO.body)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+async def test_a_file_that_cannot_be_had_is_a_missing_result_and_retry_is_free(
+    keeping, provider, cdn, direct
+):
+    provider.direct, cdn.routes["GET /v"] = direct, GONE
+    client = await keeping({"result_wait": 0})
+
+    record = await (await submit(client, "x")).wait()
+    assert (record.status, record.error.code) == (Status.FAILED, "no_result")
+    assert ("HTTP 403" in record.error.message, record.result) == (
+        True,
+        {"files": [f"{cdn.url}/v"]},
+    )
+    await alerts(client, "missing_result")
+
+    cdn.routes["GET /v"] = VIDEO
+    record = await (task := await client.retry("x")).wait()
+    assert (record.status, await content(task)) == (Status.SUCCEEDED, VIDEO.body)
+    assert len(provider.log.submits) == record.usage["tasks"] == 1
+    await alerts(client)
+
+
+async def test_an_expired_link_is_replaced_and_a_mere_link_fails_nothing(keeping, provider, cdn):
+    cdn.routes |= {"GET /old.mp4": GONE, "GET /about": GONE}
+    links = in_turn(f"{cdn.url}/old.mp4", f"{cdn.url}/v")
+    site = {"by": "Acme", "site": f"{cdn.url}/about"}
+    provider.result_of = lambda job: {"video": links(job), **site, "from": job.params["url"]}
+    client = await keeping()
+
+    task = await submit(client, "x", params={"url": f"{cdn.url}/input.png"})
+    record = await task.wait()
+
+    assert ([file.field for file in record.files], await content(task)) == (["video"], VIDEO.body)
+    assert "the file in site" in record.warning
+    assert "GET /input.png" not in [request.route for request in cdn.requests]
+
+
+async def test_a_store_that_fails_needs_attention_and_loses_nothing(keeping, provider, tmp_path):
+    (tmp_path / "kept").write_text("in the way")
+    client = await keeping()
+    task = await submit(client, "x")
+
+    [alert] = await alerts(client, "polls")
+    assert f"cannot write to {tmp_path / 'kept'}" in alert.detail
+    assert ((await task.get()).status.final, (await status_of(client)).running) == (False, 0)
+
+    (tmp_path / "kept").unlink()
+    assert (await task.wait()).status is Status.SUCCEEDED
+    assert (await content(task), len(provider.log.jobs)) == (VIDEO.body, 1)
+    await alerts(client)
+
+
+async def test_a_direct_calls_file_is_kept_through_a_kill(
+    deploy, spawn_worker, provider, cdn, tmp_path, temporal_server, config_file
+):
+    killed = threading.Event()
+    cdn.routes["GET /v"] = lambda _: killed.wait(60) and VIDEO
+    provider.direct, provider.result_of = True, lambda job: f"{cdn.url}/v"
+    config = acme(provider) | {"storage": str(tmp_path / "kept"), "allow_private_urls": True}
+    worker = await spawn_worker(config)
+    task = await submit(await deploy(config, worker=False), "x")
+    await until(lambda: cdn.requests)
+
+    worker.kill()
+    killed.set()
+    await deploy(config)
+
+    assert (await task.wait()).status is Status.SUCCEEDED
+    command = [sys.executable, "-m", "sluicegate", "get", "x", "--save", tmp_path / "out"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEMPORAL_ADDRESS", temporal_server.address)
+        await asyncio.to_thread(subprocess.run, [*command, "-c", config_file(config)], check=True)
+    assert (tmp_path / "out/x-1.mp4").read_bytes() == VIDEO.body
+    assert len(provider.log.submits) == 1
+
+
+async def test_files_may_be_left_at_the_provider(keeping, cdn):
+    record = await (await submit(await keeping({"keep_files": False}), "x")).wait()
+    assert (record.status, record.files, cdn.requests) == (Status.SUCCEEDED, [], [])
+
+
+async def test_uploads_and_results_in_a_bucket(keeping, bucket):
+    class Scan(BaseModel):
+        file: File
+
+    class Read(Handler[Scan]):
+        key = "read"
+
+        async def submit(self, params, ctx):
+            with ctx.open(params.file) as file:
+                return Succeeded(f"{params.file.name}: {file.read().decode()}")
+
+    client = await keeping(handlers=[Read()], storage=bucket)
+    view = client.for_tenant("acme")
+    file = await view.upload(b"page one", "C:\\scans\\a.pdf")
+
+    assert (
+        await (await view.submit("read", {"file": file}, id="r")).wait()
+    ).result == "a.pdf: page one"
+    lying = await view.submit("read", {"file": file.model_copy(update={"size": 1})})
+    assert (await lying.wait()).error.code == "invalid_request"
+    with pytest.raises(BadInput, match="no such upload"):
+        await client.for_tenant("other").submit("read", {"file": file})
+    await (task := await view.submit("ocr")).wait()
+    assert await content(task) == VIDEO.body
+
+    await view.upload(b"unused", "b.pdf")
+    await view.erase("r")
+    assert [await view.delete_uploads(age) for age in ("1h", "0s", "0s")] == [0, 1, 0]
