@@ -85,12 +85,16 @@ MORE: dict[str, Scenario] = {
     "flood": flood,
     "hostile": hostile_requests,
 }
-_BY_NAME: dict[str, Scenario] = {
-    "interfaces": interfaces,
-    "million-rows": many.million_rows,
-    "running": running,
-    "whole-hour": partial(actions.hour, parts=1),
-}
+
+
+def _by_name(runs: int) -> dict[str, Scenario]:
+    return {
+        "interfaces": interfaces,
+        "million-rows": many.million_rows,
+        "running": running,
+        "webhook-and-file": partial(throughput.webhook_and_file, runs=runs),
+        "whole-hour": partial(actions.hour, parts=1),
+    }
 
 
 async def run(scenarios: Mapping[str, Scenario], quick: bool) -> bool:
@@ -126,7 +130,7 @@ async def run(scenarios: Mapping[str, Scenario], quick: bool) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = [*usual(1), *MORE, *_BY_NAME]
+    names = [*usual(1), *MORE, *_by_name(1)]
     parser.add_argument(
         "--only", nargs="+", action="extend", choices=names, metavar="NAME", help="%(choices)s"
     )
@@ -145,7 +149,7 @@ def main() -> int:
     if args.runs < 1:
         parser.error("--runs must be at least 1")
 
-    known = usual(args.runs) | MORE | _BY_NAME
+    known = usual(args.runs) | MORE | _by_name(args.runs)
     chosen = {name: known[name] for name in args.only or ()} | (MORE if args.more else {})
     if args.backlog:
         chosen["backlog"] = partial(backlog, size=args.backlog)

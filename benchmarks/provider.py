@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+from benchmarks.backend import Backend
 from sluicegate.testing import Fault, SimulatedProvider
 from sluicegate.testing.log import JobEntry, Log
 
@@ -18,6 +19,7 @@ STALL = 90.0
 
 # In the provider's process only.
 _served: SimulatedProvider
+_backend: Backend | None = None
 _seen_at: dict[str, float] = {}
 
 
@@ -27,7 +29,8 @@ class _Noting(SimulatedProvider):
     @staticmethod
     def result_of(job: JobEntry) -> dict[str, Any]:
         _seen_at.setdefault(job.id, time.monotonic())
-        return SimulatedProvider.result_of(job)
+        links = {"files": [f"{_backend.url}/{job.id}.png"]} if _backend else {}
+        return SimulatedProvider.result_of(job) | links
 
 
 class Provider:
@@ -50,6 +53,14 @@ class Provider:
     async def seen(self) -> dict[str, float]:
         """For each job that a poll has found done, when that was. The earliest come first."""
         return await self._call(_seen)
+
+    async def start_backend(self, secret: str) -> str:
+        """From now on each result links to a file. Returns the address for webhooks."""
+        return await self._call(_start_backend, secret)
+
+    async def heard(self) -> list[float]:
+        """When the backend had the webhook of each task, in order."""
+        return await self._call(_heard)
 
     async def unpolled_since(self, moment: float) -> int:
         """How many jobs have had no poll since then."""
@@ -108,6 +119,16 @@ def _serve(
         job_seconds=job_seconds, reply_seconds=reply_seconds, findable=findable, callbacks=callbacks
     ).__enter__()
     return _served.handler()
+
+
+def _start_backend(secret: str) -> str:
+    global _backend
+    _backend = Backend(secret)
+    return _backend.url
+
+
+def _heard() -> list[float]:
+    return sorted(_backend.heard.copy().values()) if _backend else []
 
 
 def _fail(seconds: float, only_submits: bool) -> float:

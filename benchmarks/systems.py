@@ -1,7 +1,9 @@
 """Sluicegate and its baselines, each started afresh and driven in the same way."""
 
 import asyncio
+import base64
 import json
+import os
 import sys
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -30,6 +32,7 @@ CALLERS = 8
 """Tasks that are being created at once, in a flood."""
 KEYS = "BENCHMARK_KEYS"
 """The variable with the key of a deployment that is encrypted."""
+_SECRET = "BENCHMARK_WEBHOOK_SECRET"
 _SLOWEST_DRAIN = 10
 """Tasks a second."""
 
@@ -58,6 +61,8 @@ class Setup:
     paused: tuple[str, ...] = ()
     """Further providers, which have no limit and begin paused."""
     on_final: bool = False
+    webhook_and_file: bool = False
+    """Each result links to a file that is kept, and each end is told in a signed webhook."""
     encrypted: bool = False
     program: str = "sluicegate"
     """The module whose command `worker` is run."""
@@ -186,6 +191,8 @@ class Sluicegate(OnTemporal):
     async def ends(self) -> list[float]:
         if self.setup.on_final:  # or its calls could fall ever further behind, and cost nothing
             return sorted(map(float, self._finals.read_text().split()))
+        if self.setup.webhook_and_file:  # likewise
+            return await self.provider.heard()
         return await super().ends()
 
     async def command(self, *arguments: str, status: int = 0) -> None:
@@ -230,6 +237,16 @@ class Sluicegate(OnTemporal):
         if setup.callbacks:
             listener = self._stack.enter_context(listen("127.0.0.1", 0))
             config["public_url"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        secret = base64.b64encode(os.urandom(32)).decode()
+        if setup.webhook_and_file:
+            url = await self.provider.start_backend(secret)
+            config |= {
+                "webhooks": {
+                    "backend": {"url": url, "secret_env": _SECRET, "events": ["task.ended"]}
+                },
+                "storage": str(self.server.directory / "files"),
+                "allow_private_urls": True,
+            }
         file = self.server.directory / "sluicegate.toml"
         file.write_text(tomlkit.dumps(config))
         self._finals = self.server.directory / "finals"
@@ -238,6 +255,7 @@ class Sluicegate(OnTemporal):
             "SLUICEGATE_CONFIG": str(file),
             "TEMPORAL_ADDRESS": self.server.address,
             on_final.FILE: str(self._finals),
+            _SECRET: secret,
         }
         await self._start_together(
             sys.executable, "-m", setup.program, "worker", "--log-level=warning", **self.environment

@@ -19,6 +19,7 @@ _SCALE = min(max(os.cpu_count() or 2, 2), 8) // 2
 """A faster machine needs more tasks at once to keep it busy."""
 _BARE, _PLAIN = "bare Temporal", "Sluicegate"
 _METERED, _ON_FINAL = "with a tenant quota and a budget", "with `on_final`"
+_DELIVERING = "with a webhook and a kept file"
 
 
 @dataclass(frozen=True)
@@ -60,18 +61,19 @@ class Cost:
 
 
 async def quick_jobs(quick: bool, runs: int) -> AsyncIterator[Row]:
-    flow = Flow(8, 3, quick) if quick else Flow(100 * _SCALE, 4, quick)
+    flow = _quick_flow(quick)
     systems = _pair(0) | {
         _METERED: partial(Sluicegate, replace(_LOOSE, tenants=10, quota=1000, budget=10**9)),
         _ON_FINAL: partial(Sluicegate, replace(_LOOSE, on_final=True)),
+        _DELIVERING: _delivering,
     }
     speeds, costs = await _in_turns(systems, flow, runs)
     title = "jobs that end at once"
     yield _ratio(f"Tasks/s against bare Temporal, {title}", speeds, _PLAIN, _BARE, 0.8)
-    for case, target in (_METERED, 0.9), (_ON_FINAL, 0.8):
+    for case, target in (_METERED, 0.9), (_ON_FINAL, 0.8), (_DELIVERING, 0.8):
         yield _ratio(f"The same {case}, against without", speeds, case, _PLAIN, target)
     yield Row(f"Per task, {title}", str(costs[_PLAIN]), baselines={_BARE: costs[_BARE]})
-    for case in _METERED, _ON_FINAL:
+    for case in _METERED, _ON_FINAL, _DELIVERING:
         yield Row(f"The same {case}", str(costs[case]))
     actions = costs[_PLAIN].actions
     yield Row("Temporal actions of a quick job, among many", f"{actions:.1f}", "10", actions <= 10)
@@ -83,12 +85,30 @@ async def quick_jobs(quick: bool, runs: int) -> AsyncIterator[Row]:
     yield Row(f"Tasks/s, {title}", ours, baselines={dbos.name: f"{speed:.1f}/s"})
 
 
+async def webhook_and_file(quick: bool, runs: int) -> AsyncIterator[Row]:
+    """Only this pair of `quick_jobs`."""
+    systems = {_PLAIN: _pair(0)[_PLAIN], _DELIVERING: _delivering}
+    speeds, costs = await _in_turns(systems, _quick_flow(quick), runs)
+    yield _ratio(f"Tasks/s {_DELIVERING}, against without", speeds, _DELIVERING, _PLAIN, 0.8)
+    yield Row(
+        f"Per task, {_DELIVERING}", str(costs[_DELIVERING]), baselines={"without": costs[_PLAIN]}
+    )
+
+
 async def longer_jobs(quick: bool, runs: int, seconds: int) -> AsyncIterator[Row]:
     flow = Flow(8 if quick else 50 * (seconds + 1) * _SCALE, 3, quick)
     speeds, costs = await _in_turns(_pair(seconds), flow, runs)
     title = f"jobs of {seconds} s that are seen running"
     yield _ratio(f"Tasks/s against bare Temporal, {title}", speeds, _PLAIN, _BARE, 0.7)
     yield Row(f"Per task, {title}", str(costs[_PLAIN]), baselines={_BARE: costs[_BARE]})
+
+
+def _quick_flow(quick: bool) -> Flow:
+    return Flow(8, 3, quick) if quick else Flow(100 * _SCALE, 4, quick)
+
+
+def _delivering() -> OnTemporal:
+    return Sluicegate(replace(_LOOSE, webhook_and_file=True))
 
 
 def _pair(job_seconds: float) -> dict[str, Callable[[], OnTemporal]]:
@@ -110,6 +130,8 @@ async def _in_turns(
                 starting = _cpu(system)
                 speeds[name].append(await flow.speed(system))
                 note(f"{name}: {speeds[name][-1]:.1f} tasks/s")
+                if system.setup.webhook_and_file:  # A run that loses an event gives no figure.
+                    await system.drain()
                 if name not in costs:
                     costs[name] = await _cost(system, starting)
     return speeds, costs
