@@ -9,10 +9,8 @@ from fastapi import APIRouter, FastAPI, HTTPException, Response
 from fastapi.responses import RedirectResponse
 
 from sluicegate.model.errors import unknown_name
-from sluicegate.model.records import Status
 from sluicegate.model.reports import Change, DeploymentStatus, LimitUse, Source, TenantStatus
 from sluicegate.web.dashboard import gauges
-from sluicegate.web.dashboard.gauges import NEARLY, Gauge
 from sluicegate.web.dashboard.page import AnyPage, Page, PageRoute, StaffPage, rows
 
 Order = Literal["waiting", "active", "budget", "name"]
@@ -38,16 +36,7 @@ router = APIRouter(route_class=PageRoute, lifespan=_lifespan)
 async def overview(page: AnyPage) -> Response:
     if page.role == "tenant":
         return RedirectResponse(page.url("tasks"), 303)
-    status, unknown = await asyncio.gather(
-        page.status(),
-        page.read("unknown", lambda: page.client.count(status=Status.SUBMIT_UNKNOWN), 5),
-    )
-    budgets = _nearly_spent(status) if status else []
-    spenders = [t for t in status.tenants if _is_nearly_spent(t)] if status else []
-    spenders.sort(key=_ORDERS["budget"])
-    return page.render(
-        "overview.html", status=status, unknown=unknown, budgets=budgets, spenders=spenders
-    )
+    return page.render("overview.html", status=await page.status())
 
 
 @router.get("/providers/{name:segment}")
@@ -123,18 +112,3 @@ async def budgets_of(page: Page, tenant: str) -> list[LimitUse] | None:
 
 async def _changes(page: Page) -> list[Change] | None:
     return await page.seen(await page.read("changes", page.client.changes, 3))
-
-
-def _is_nearly_spent(tenant: TenantStatus) -> bool:
-    return tenant.name != "*" and gauges.fullest_budget(tenant.limits) >= NEARLY
-
-
-def _nearly_spent(status: DeploymentStatus) -> list[Gauge]:
-    """The budgets of providers and their accounts, the fullest first."""
-    found = []
-    for each in status.providers:
-        found += gauges.of_provider(each)
-        for account in gauges.busiest_accounts(each):
-            found += gauges.of_account(each.name, account) if account.limits else ()
-    budgets = (gauge for gauge in found if gauge.kind == "budget" and gauge.share >= NEARLY)
-    return sorted(budgets, key=lambda gauge: -gauge.share)

@@ -16,8 +16,10 @@ from temporalio.service import RPCError
 
 from sluicegate.client import Client, TenantClient
 from sluicegate.client.actions.base import Role
-from sluicegate.model.errors import SluicegateError
-from sluicegate.model.records import Record
+from sluicegate.client.attention import unanswered
+from sluicegate.model.alerts import Alert
+from sluicegate.model.errors import SluicegateError, Unavailable
+from sluicegate.model.records import Record, Status
 from sluicegate.model.reports import DeploymentStatus
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
@@ -91,6 +93,7 @@ class Page:
         self.has_sign_in = isinstance(request.app.state.authenticate, Tokens)
         self.readings: list[Reading[Any]] = []
         """Those that the page shows. It says so if one is old, or has failed."""
+        self.alerts: list[Alert] = []
         self.span = charts.span_for(time.time() - (self.monitor.since or time.time()))
 
     @property
@@ -122,7 +125,27 @@ class Page:
         return await self.read(key, partial(search_in_turn, self.request, ask), every, wait=wait)
 
     async def status(self) -> DeploymentStatus | None:
-        return await self.seen(self._shown(await self.monitor.status()))
+        reading = await self.monitor.status()
+        status = await self.seen(self._shown(reading))
+        if isinstance(reading.error, Unavailable):
+            self.alerts = [await self.seen(unanswered(reading.error))]
+        elif status:
+            self.alerts = status.attention
+        return status
+
+    def link_for(self, alert: Alert) -> tuple[str, str] | None:
+        """The words and the address of the page on which an alert is dealt with."""
+        if alert.task:
+            return "Open the task", self.url("tasks", alert.task)
+        if alert.kind == "unknown_outcome":
+            return "Review", self.url("tasks", status=Status.SUBMIT_UNKNOWN)
+        if alert.kind == "failing":
+            return "See why", self.url("tasks", status=Status.FAILED, handler=alert.handler)
+        if alert.tenant and alert.kind != "stopped":
+            return f"Open {alert.tenant}", self.url("tenants", alert.tenant)
+        if alert.provider:
+            return f"Open {alert.provider}", self.url("providers", alert.provider)
+        return None
 
     def _shown(self, reading: Reading[T]) -> T | None:
         self.readings.append(reading)
