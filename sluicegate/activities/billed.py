@@ -24,7 +24,7 @@ from sluicegate.model.limits import Limit
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.units import parse_duration
 from sluicegate.model.usage import parse_amount, parse_unit
-from sluicegate.store.job_record import Call, SubmitReport, Tracking
+from sluicegate.store.job_record import Call, Ending, SubmitReport, Tracking
 from sluicegate.store.shapes import SubmitOrder
 
 PREPARE_TIMEOUT = 600.0
@@ -69,7 +69,17 @@ class BilledCall:
             rejected = isinstance(answer, Failed) and answer.usage is None and not answer.job_id
             seconds = time.monotonic() - started
             settle = Settle(grant, Outcome.ANSWERED, True, at, seconds, rejected=rejected)
-            report = await self._answered(answer, settle)
+            if isinstance(answer, Succeeded | Failed):
+                self.misconfigured = isinstance(answer, Failed) and answer.misconfigured
+                ctx = None if self.order.bundle else self.ctx  # Its command fetches a row's files.
+                ending = self.calls.ending(answer, ErrorCode.REJECTED, self.call, ctx)
+                del answer
+                report = self._ended(await ending, settle)
+            elif isinstance(answer, Submitted):
+                tracking = self.calls.tracking(answer, self.call, self.ctx)
+                report = SubmitReport(settle=settle, tracking=tracking)
+            else:
+                raise TypeError("submit must return Submitted, Succeeded or Failed")
         except Exception as error:
             report = SubmitReport(settle=self._failed(error, Settle(grant, at=at)))
         report.sent_at = sent_at if report.settle.sent else None
@@ -93,20 +103,13 @@ class BilledCall:
             self.calls.complain(self.ctx.task_id, "its stated limits are of no use", error)
             return ()
 
-    async def _answered(self, answer: object, settle: Settle) -> SubmitReport:
-        if isinstance(answer, Succeeded | Failed):
-            ctx = None if self.order.bundle else self.ctx  # A bundle's command fetches its files.
-            ending = await self.calls.ending(answer, ErrorCode.REJECTED, self.call, ctx)
-            self.misconfigured = isinstance(answer, Failed) and answer.misconfigured
-            if ending.links:  # From here on it is a job whose polls have only its files to save.
-                sent = self.calls.clock.earliest() - settle.seconds
-                tracking = Tracking(job_id=ending.job_id or "", submitted=sent, running=True)
-                tracking.finished, tracking.unsaved = True, ending
-                return SubmitReport(settle=settle, tracking=tracking)
+    def _ended(self, ending: Ending, settle: Settle) -> SubmitReport:
+        if not ending.links:
             return SubmitReport(settle=settle, ending=ending)
-        if not isinstance(answer, Submitted):
-            raise TypeError("submit must return Submitted, Succeeded or Failed")
-        tracking = self.calls.tracking(answer, self.call, self.ctx)
+        # From here on it is a job whose polls have only its files to save.
+        sent = self.calls.clock.earliest() - settle.seconds
+        tracking = Tracking(job_id=ending.job_id or "", submitted=sent, running=True)
+        tracking.finished, tracking.unsaved = True, ending
         return SubmitReport(settle=settle, tracking=tracking)
 
     def _failed(self, error: Exception, settle: Settle) -> Settle:

@@ -149,10 +149,13 @@ class Calls:
             raise TypeError("find must return Submitted or None")
         return self.tracking(answer, call, ctx) if answer else None
 
-    async def ending(
+    def ending(
         self, answer: Succeeded | Failed, failure: ErrorCode, call: Call, ctx: Context | None = None
-    ) -> Ending:
-        """With the call's `ctx`, the ending lists the files that are to be kept."""
+    ) -> Awaitable[Ending]:
+        """Let go of a large answer before awaiting this, which then holds no copy of it.
+
+        With the call's `ctx`, the ending lists the files that are to be kept.
+        """
         handler, credentials = self.catalog.for_call(call), self.catalog.credentials
         ending, result = ended(answer, failure, call.estimate, handler.estimator, credentials)
         if (
@@ -167,12 +170,10 @@ class Calls:
                 ending.warning = f"only {len(ending.links)} of its {len(links):,} files are kept"
         if ending.warning:
             self.warn(call.task_id, "ended", ending.warning)
-        if result is not None:
-            await self._keep(result, ending, call)
-        return ending
+        return _with_pages(ending, None if result is None else self._keep(result, ending, call))
 
-    async def _keep(self, data: bytes, ending: Ending, call: Call) -> None:
-        """Put a result into its ending, or on pages."""
+    def _keep(self, data: bytes, ending: Ending, call: Call) -> Awaitable[list[str]] | None:
+        """Put a result into its ending, or else begin to put it on pages."""
         if self.callback_secret:  # Some providers repeat the whole request in their answer.
             data = data.replace(make_token(self.callback_secret, call).encode(), b"[redacted]")
         if len(data) > MAX_RESULT:
@@ -183,12 +184,17 @@ class Calls:
             too_large = TaskError(code=ErrorCode.RESULT_TOO_LARGE, message=message)
             ending.links = []
             ending.status, ending.error = Status.FAILED, ending.error or too_large
-            return
+            return None
         if len(data) <= (_LINKS_BYTES if ending.links else PIECE):
             with suppress(ValueError):
                 ending.result = inline(data)
-                return
-        ending.result_pages = await write_result(self.deployment, call.task_id, data)
+                return None
+        return write_result(self.deployment, call.task_id, data)
+
+
+async def _with_pages(ending: Ending, pages: Awaitable[list[str]] | None) -> Ending:
+    ending.result_pages = await pages if pages else []
+    return ending
 
 
 def stored_params(handler: Handler[Any], stored: object) -> BaseModel:

@@ -60,7 +60,9 @@ class Poll:
                 ctx = calls.context(self._call, self._http)
                 answer = await handlers_own(self._handler.poll(calls.job(tracking, ctx), ctx))
             if end := self._note(answer, ctx):
-                return await calls.ending(end, ErrorCode.JOB_FAILED, self._call, ctx)
+                ending = calls.ending(end, ErrorCode.JOB_FAILED, self._call, ctx)
+                del answer, end
+                return await ending
         except Exception as error:
             self._note_error(error)
         if tracking.earlier_ending and tracking.errors >= _LASTING:

@@ -4,9 +4,12 @@ import asyncio
 import json
 import uuid
 import zlib
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from io import BytesIO
+from tempfile import TemporaryFile
+from typing import IO, Any
 from weakref import WeakValueDictionary
 
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -48,14 +51,35 @@ async def read_page(deployment: Deployment, name: str) -> bytes:
     return data
 
 
-async def write_result(deployment: Deployment, task_id: str, result: bytes) -> list[str]:
-    """Return the pages that hold `result`, which is JSON. They are this task's alone."""
-    packed = await asyncio.to_thread(zlib.compress, result, 1)
-    names = []
-    for start in range(0, len(packed), PIECE):
-        piece = packed[start : start + PIECE]
-        names.append(deployment.names.result_prefix(task_id) + uuid.uuid4().hex)
-        await write_page(deployment, names[-1], piece, keep=False)
+def write_result(deployment: Deployment, task_id: str, result: bytes) -> Awaitable[list[str]]:
+    """Gives the pages that hold `result`, which is JSON. They are this task's alone.
+
+    It lies on disk while they are written, so that many large results take little memory.
+    """
+    file: IO[bytes]
+    try:
+        file = TemporaryFile(buffering=0)  # noqa: SIM115
+        if file.write(result) < len(result):
+            raise OSError
+        file.seek(0)
+    except OSError:  # A full disk must not cost a paid result.
+        file = BytesIO(result)
+    return _write_pages(deployment, deployment.names.result_prefix(task_id), file)
+
+
+async def _write_pages(deployment: Deployment, prefix: str, file: IO[bytes]) -> list[str]:
+    packer, packed, names = zlib.compressobj(1), b"", []
+    with file:
+        while not file.closed:
+            if piece := file.read(PIECE):
+                packed += await asyncio.to_thread(packer.compress, piece)
+            else:
+                packed += packer.flush()
+                file.close()
+            while len(packed) >= PIECE or (packed and file.closed):
+                names.append(prefix + uuid.uuid4().hex)
+                await write_page(deployment, names[-1], packed[:PIECE], keep=False)
+                packed = packed[PIECE:]
     return names
 
 
