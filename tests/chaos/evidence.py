@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sluicegate import Record, TaskSpec
 from sluicegate.admission.provider import LONGEST_TERM
+from sluicegate.model.alerts import Alert
 from sluicegate.model.reports import DeploymentStatus, UsageRow
 from sluicegate.testing.log import Log
 
@@ -45,6 +46,35 @@ class Reading(NamedTuple):
     limit: int
     at: float
     task: str
+
+
+class Delivery(NamedTuple):
+    """A webhook that its receiver took."""
+
+    task: str
+    status: str
+    signed: bool
+
+
+class Look(NamedTuple):
+    """At the list of what needs attention."""
+
+    at: float
+    """When it was asked for, so that a slow answer counts against nothing."""
+    alerts: list[Alert]
+    answered: bool = True
+
+
+@dataclass
+class Lasting:
+    """A fault that was held, with the kind of alert and the word in its text that name it."""
+
+    name: str
+    kind: str
+    subject: str
+    since: float = math.inf
+    looks: list[Look] = field(default_factory=list)
+    """All that were taken while it was held."""
 
 
 @dataclass
@@ -92,6 +122,20 @@ class Evidence:
     """What `why` said of a stop in the polite tenant's way, by how many jobs that had got."""
     readable: bool = True
     """The database's files showed a task's parameter."""
+    files_url: str = ""
+    files: dict[str, list[tuple[int, str]] | str] = field(default_factory=dict)
+    """By task, the size and digest of each file as a client read it, or the error."""
+    deliveries: set[Delivery] = field(default_factory=set)
+    lasting: list[Lasting] = field(default_factory=list)
+    all_clears: dict[str, Look] = field(default_factory=dict)
+    """The last look, each time that all faults were over and a person had seen to the list."""
+    stalled: bool = False
+    """The run gave up waiting during or after the lasting faults."""
+    late_records: dict[str, Record] = field(default_factory=dict)
+    """Those of the tasks that came with the lasting faults. The logs do not have their jobs."""
+
+    def all_records(self):
+        return [*self.records.values(), *self.late_records.values()]
 
     def monotonic(self, moment):
         return moment.timestamp() - self.wall_lead

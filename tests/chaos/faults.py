@@ -80,6 +80,7 @@ class Faults:
             "rate changed": (self._change_rate, 2),
             "account limit changed": (self._change_account, 2),
             "quota changed": (self._change_quota, 2),
+            "webhook fails": (self._refuse_webhooks, 2),
         }
         """Each fault, and how often it strikes in a run of 2,000 tasks."""
 
@@ -155,6 +156,12 @@ class Faults:
         (switch := hooks.switch(self._stage.directory, hook)).touch()
         await asyncio.sleep(seconds := self._seconds(rng, 5, 12))
         switch.unlink()
+        return f"for {seconds:.0f} s"
+
+    async def _refuse_webhooks(self, rng):
+        self._stage.providers.refuse_webhooks(True)
+        await asyncio.sleep(seconds := self._seconds(rng, 5, 12))
+        self._stage.providers.refuse_webhooks(False)
         return f"for {seconds:.0f} s"
 
     # Providers.

@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from sluicegate import Status
 from sluicegate.model.records import ErrorCode
-from sluicegate.testing import SimulatedProvider
 from sluicegate.testing.log import Log
-from tests.chaos import contest_judge, direct_judge, usage_judge
+from tests.chaos import attention_judge, contest_judge, delivery_judge, direct_judge, usage_judge
+from tests.chaos.backend import result_of
 from tests.chaos.evidence import Reading, Violation
 from tests.chaos.plan import ACCOUNT, CONCURRENCY, CONTESTED, KEY, RATE, TENANT, UNPOLLED
 
@@ -22,7 +22,9 @@ def judge(evidence):
         _second_jobs,
         _endings,
         _results,
-        _finals,
+        delivery_judge.events,
+        delivery_judge.files,
+        attention_judge.attention,
         _held_slots,
         usage_judge.counts,
         _vanishing,
@@ -148,24 +150,8 @@ def _results(evidence):
         record = evidence.records.get(spec.id)
         if record and record.status.final and record.status not in _cut_short(evidence, spec):
             for job in (job for job in all_jobs[spec.id] if not job.error):
-                if record.result != SimulatedProvider.result_of(job):
+                if record.result != result_of(job, evidence.files_url):
                     yield Violation("result", f"{spec.id} lacks the result of job {job.id}")
-
-
-def untold(evidence):
-    """The ended tasks whose records `on_final` has still to take."""
-    return [
-        record
-        for record in evidence.records.values()
-        if record.status.final and (record.id, record.status) not in evidence.finals
-        # A task that is terminated before any worker has seen it has nobody to tell.
-        if not (record.error and record.error.code == ErrorCode.TERMINATED)
-    ]
-
-
-def _finals(evidence):
-    for record in untold(evidence):
-        yield Violation("on_final", f"it never took {record.id} as {record.status}")
 
 
 def held(status):

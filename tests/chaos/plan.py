@@ -7,6 +7,8 @@ from itertools import cycle
 
 from sluicegate import TaskSpec
 
+PATIENCE = 150
+"""Seconds without any progress after which we stop waiting. Every recovery is far shorter."""
 LONGEST_JOB = 8
 ACCOUNTS = [f"a{n}" for n in range(5)]
 TENANTS = [f"t{n:02}" for n in range(20)]
@@ -75,7 +77,13 @@ KEY_VARIABLE = "CHAOS_KEY"
 KEYS_URL_VARIABLE = "CHAOS_KEYS_URL"
 DIRECTORY_VARIABLE = "CHAOS_DIRECTORY"
 ENCRYPTION_VARIABLE = "CHAOS_ENCRYPTION_KEY"
+SECRET_VARIABLE = "CHAOS_WEBHOOK_SECRET"
+WEBHOOK = "backend"
+STORAGE = "kept"
+"""The folder for results' files, within the run's."""
 
+_WITH_FILE = 4
+"""One task in so many has a result that links to a file."""
 _LARGE = 20
 """The pages of a large task."""
 _SHARES = {"alpha": 47, "beta": 33, "gamma": 10, DIRECT: 10}
@@ -131,7 +139,7 @@ def rates(limits, provider, tasks):
     return [f"{tasks}/s", *([f"{pages} pages/s"] if pages else [])]
 
 
-def config(handlers, public_url, options):
+def config(handlers, public_url, webhook_url, directory, options):
     """The workers' file. A `broken` kind of limit is three times what the judge allows."""
     broken = options.broken
     given = {key: n * (3 if key[0] in broken else 1) for key, n in limits(options.count).items()}
@@ -162,6 +170,11 @@ def config(handlers, public_url, options):
         "timezone": _zone_in_mid_month(),
         "public_url": public_url,
         "on_final": "tests.chaos.hooks:on_final",
+        "webhooks": {
+            WEBHOOK: {"url": webhook_url, "secret_env": SECRET_VARIABLE, "events": ["task.ended"]}
+        },
+        "storage": str(directory / STORAGE),
+        "allow_private_urls": True,
         "providers": providers,
         "tenants": tenants,
         "handlers": _handlers(handlers, reports=COUNT not in broken),
@@ -227,7 +240,10 @@ def in_storm(id):
 def tasks(seed, count):
     rng = random.Random(f"tasks {seed}")
     opening = [_long_task(f"task-{n}", *labels) for n, labels in enumerate(_OPENING[:count])]
-    return opening + [_task(rng, f"task-{n}") for n in range(len(opening), count)]
+    specs = opening + [_task(rng, f"task-{n}") for n in range(len(opening), count)]
+    for spec in specs[::_WITH_FILE]:
+        spec.params["file"] = True
+    return specs
 
 
 def _long_task(name, provider, tenant, account):

@@ -1,4 +1,4 @@
-"""The simulated providers, in a process that does nothing else.
+"""The simulated providers and the backend, in a process that does nothing else.
 
 They enforce no limit, so that their logs show all that was sent.
 """
@@ -6,20 +6,22 @@ They enforce no limit, so that their logs show all that was sent.
 import multiprocessing
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from multiprocessing.managers import BaseManager
 
 import httpx
 
 from sluicegate.testing import Fault, SimulatedProvider
 from sluicegate.testing.log import RequestEntry
+from tests.chaos.backend import Backend, result_of
 from tests.chaos.plan import CALLING_BACK, CONTESTED, DIRECT, REFUSED, RENEWING, TRAITS, in_storm
 
 REQUESTS = ("submit", "poll", "result", "find", "cancel")
 
 
 class Providers:
-    def __init__(self, find):
+    def __init__(self, find, secret):
         # They serve until their process ends.
         self._all = {
             name: SimulatedProvider(
@@ -27,6 +29,10 @@ class Providers:
             ).__enter__()
             for name, its in TRAITS.items()
         }
+        self._backend = Backend(secret)
+        for provider in self._all.values():
+            provider.result_of = partial(result_of, files_url=self._backend.files_url)
+        self._holds = ExitStack()
         self._http = httpx.Client(trust_env=False)
         self._called_early = set()
         self.calm()
@@ -88,6 +94,29 @@ class Providers:
     def up(self, name):
         self._all[name].up()
 
+    def hold_submits(self, name):
+        self._holds.enter_context(self._all[name].on_submit.hold())
+
+    def release_submits(self):
+        self._holds.close()
+
+    def files_url(self):
+        return self._backend.files_url
+
+    def webhook_url(self):
+        return self._backend.webhook_url
+
+    def refuse_webhooks(self, refuses):
+        self._backend.refuses_webhooks = refuses
+
+    def deliveries(self):
+        return self._backend.deliveries.copy()
+
+    def mend(self):
+        """Behave well towards every task and tenant."""
+        for provider in self._all.values():
+            provider.calm()
+
     def calm(self):
         """Forget the faults that no request has met, and keep those that tasks ask for."""
         for provider in self._all.values():
@@ -108,6 +137,6 @@ _Manager.register("Providers", Providers)
 
 
 @contextmanager
-def providers_apart(find):
+def providers_apart(find, secret):
     with _Manager(ctx=multiprocessing.get_context("spawn")) as manager:
-        yield manager.Providers(find)
+        yield manager.Providers(find, secret)

@@ -1,25 +1,28 @@
 """One seed: push its tasks through its faults, and gather the evidence. Nothing is judged here."""
 
 import asyncio
+import hashlib
 import math
 import random
 import time
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 
-from sluicegate import Status, TaskNotFound
+from sluicegate import SluicegateError, Status, TaskNotFound
+from sluicegate.model.errors import StorageError
 from sluicegate.store.names import TASK_WORKFLOW
 from sluicegate.testing.log import Log
 from tests.chaos import hooks, plan
 from tests.chaos.contest import contest
+from tests.chaos.delivery_judge import untold, with_files
 from tests.chaos.evidence import Evidence
 from tests.chaos.faults import Faults
-from tests.chaos.judge import held, untold
+from tests.chaos.judge import held
+from tests.chaos.lasting import try_lasting_faults
+from tests.chaos.plan import PATIENCE
 from tests.chaos.retention import keep_records, spend_and_forget, wait_for_end
 from tests.chaos.stage import insist, paused, staged, until_waiting
 
-_PATIENCE = 150
-"""Seconds without any progress after which we stop waiting. Every recovery is far shorter."""
 _HEAD_START = 150
 """Tasks that wait before the first is sent, so that the limits bind from the start."""
 _BURST_SECONDS = 3
@@ -47,7 +50,7 @@ async def run(options, directory):
                 await asyncio.gather(*(_measure_rate(stage, provider) for provider in pair))
             await _wait_for_slots(stage)  # again, so that the journal has the bursts too
         except TimeoutError:
-            stage.note(f"no progress for {_PATIENCE} s")
+            stage.note(f"no progress for {PATIENCE} s")
             with suppress(TimeoutError):
                 evidence.status = await asyncio.wait_for(insist(stage.client.status), 30)
         evidence.logs = stage.providers.logs()
@@ -60,7 +63,36 @@ async def run(options, directory):
         }
         for specs in _batches([spec for spec in evidence.specs if spec.id not in evidence.records]):
             await asyncio.gather(*(_read_record(stage, spec.id) for spec in specs))
+        await _read_files(stage)
+        try:
+            await try_lasting_faults(stage, options.short)
+            await _wait_until_told(stage)
+        except TimeoutError:
+            evidence.stalled = True
+            stage.note(f"no progress for {PATIENCE} s")
+        await _read_files(stage)
         return _with_finals(stage)
+
+
+async def _read_files(stage):
+    """Through the client, and so from the task's manifest if its record has vanished."""
+
+    async def read(task):
+        found = []
+        try:
+            for file in await task.files():
+                with await task.open(file) as copy:
+                    found.append((len(content := copy.read()), hashlib.sha256(content).hexdigest()))
+        except StorageError as error:  # `insist` would take it for one that passes.
+            return repr(error)
+        return found
+
+    files = stage.evidence.files
+    for id in {record.id for record in with_files(stage.evidence)} - files.keys():
+        try:
+            files[id] = await asyncio.wait_for(insist(read, stage.client.task(id)), 30)
+        except (SluicegateError, TimeoutError) as error:
+            files[id] = repr(error)
 
 
 async def _read_record(stage, id):
@@ -74,7 +106,7 @@ def _batches(specs):
 
 async def _calm(stage, options):
     """What has to happen before the first fault."""
-    async with asyncio.timeout(_PATIENCE), asyncio.TaskGroup() as group:
+    async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as group:
         group.create_task(spend_and_forget(stage, options.retention))
         group.create_task(contest(stage))
 
@@ -98,7 +130,7 @@ async def _storm(stage, options):
         for name, (_, times) in faults.all.items()
         if options.rebuilds or name not in plan.REBUILDS
     }
-    async with asyncio.timeout(_PATIENCE) as patience, asyncio.TaskGroup() as group:
+    async with asyncio.timeout(PATIENCE) as patience, asyncio.TaskGroup() as group:
         group.create_task(_see_through(stage, specs, patience))
         async with asyncio.TaskGroup() as strikes:
             for strike in plan.schedule(options.seed, len(specs), often, options.short):
@@ -114,7 +146,7 @@ async def _see_through(stage, specs, patience):
     created = 0
 
     def progress():
-        patience.reschedule(asyncio.get_running_loop().time() + _PATIENCE)
+        patience.reschedule(asyncio.get_running_loop().time() + PATIENCE)
 
     async def create(up_to):
         nonlocal created
@@ -141,20 +173,25 @@ async def _see_through(stage, specs, patience):
 async def _wait_for_ends(stage):
     """The last faults may have started tasks again, and lists may not show those yet."""
     for specs in _batches(stage.evidence.specs):
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(PATIENCE):
             records = await asyncio.gather(*(wait_for_end(stage.client.task(s.id)) for s in specs))
         for spec, record in zip(specs, records, strict=True):
             if record:
                 stage.evidence.records[spec.id] = record
             else:
                 stage.evidence.vanished[spec.id] = time.monotonic()
-    async with asyncio.timeout(_PATIENCE):
+    await _wait_until_told(stage)
+
+
+async def _wait_until_told(stage):
+    async with asyncio.timeout(PATIENCE):
         while untold(_with_finals(stage)):  # noqa: ASYNC110
             await asyncio.sleep(1)
 
 
 def _with_finals(stage):
     stage.evidence.finals = {row[:2] for row in hooks.read(stage.directory, hooks.FINALS)}
+    stage.evidence.deliveries = stage.providers.deliveries()
     return stage.evidence
 
 
@@ -172,7 +209,7 @@ async def _count_running(stage):
 
 
 async def _wait_for_slots(stage):
-    async with asyncio.timeout(_PATIENCE):
+    async with asyncio.timeout(PATIENCE):
         while held(status := await insist(stage.client.status)):  # noqa: ASYNC110
             await asyncio.sleep(1)
     stage.evidence.status = status
@@ -184,7 +221,7 @@ async def _measure_rate(stage, provider):
     rate = plan.RATES[provider]
     for number in range(_BURSTS):
         names = [f"burst-{provider}-{number}-{n}" for n in range(rate * _BURST_SECONDS)]
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(PATIENCE):
             await _burst(stage.client, provider, names)
         submits = stage.providers.logs()[provider].submits
         burst = stage.evidence.bursts[provider] = Log([s for s in submits if s.name in names])

@@ -1,6 +1,7 @@
 """The deployment that the faults strike: a server, workers, `serve`, providers and a client."""
 
 import asyncio
+import base64
 import itertools
 import os
 import sys
@@ -92,7 +93,10 @@ class Stage:
 @asynccontextmanager
 async def staged(evidence, directory, options):
     async with AsyncExitStack() as stack:
-        providers = stack.enter_context(providers_apart(options.find))
+        secret = base64.b64encode(os.urandom(32)).decode()
+        stack.enter_context(patch.dict(os.environ, {plan.SECRET_VARIABLE: secret}))
+        providers = stack.enter_context(providers_apart(options.find, secret))
+        evidence.files_url = providers.files_url()
         settings = embedded._SETTINGS + _PROMPT_DELETION + _SHORT_RETENTIONS
         retention = timedelta(seconds=plan.FIRST_RETENTION)
         stack.enter_context(patch.multiple(embedded, _SETTINGS=settings, RETENTION=retention))
@@ -101,7 +105,9 @@ async def staged(evidence, directory, options):
             stack.enter_context(patch.dict(os.environ, {plan.ENCRYPTION_VARIABLE: key}))
         server = await stack.enter_async_context(PrivateServer(directory / "server", _TASK_QUEUE))
         stack.callback((serve := Serve(directory)).kill)
-        config = plan.config(providers.handlers(), serve.url, options)
+        config = plan.config(
+            providers.handlers(), serve.url, providers.webhook_url(), directory, options
+        )
         file = write_config(directory / "sluicegate.toml", config, _TASK_QUEUE)
         client = await Client.connect(server.address, config=file)
         stage = Stage(evidence, providers, server, serve, client, file, stack, options.seed)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from sluicegate import Status
 from sluicegate.testing.log import Log
+from tests.chaos.attention_judge import seconds_until_named
 from tests.chaos.judge import readings
 from tests.chaos.plan import ACCOUNT, CONCURRENCY, KEY, PAGE_RATE, PROVIDERS, RATE, TENANT
 from tests.chaos.usage_judge import billed_pages
@@ -27,6 +28,8 @@ _COLUMNS = [
     "Callbacks taken",
     "Vanished tasks",
     "Pages billed, counted",
+    "Files read",
+    "Lasting faults, slowest named",
     "Violations",
     "Seconds",
 ]
@@ -41,6 +44,8 @@ def row(seed, evidence, violations, seconds):
     statuses = Counter(record.status for id, record in evidence.records.items() if id in ids)
     # Peaks under a changed limit are judged too, but would not compare with the file's.
     usual = [r for r in readings(evidence) if r.limit == evidence.limits[r.kind, r.subject]]
+
+    named = [s for fault in evidence.lasting if (s := seconds_until_named(fault)) is not None]
 
     def peak(kind, subject=None):
         uses = ((r.used, r.limit) for r in usual if r.kind == kind and subject in (None, r.subject))
@@ -59,6 +64,8 @@ def row(seed, evidence, violations, seconds):
             sum(each.status == 200 for log in evidence.logs.values() for each in log.callbacks),
             len(evidence.vanished),
             f"{billed_pages(evidence)}, {sum(row.usage.get('pages', 0) for row in evidence.usage)}",
+            len(evidence.files),
+            f"{len(evidence.lasting)}, {max(named, default=0):.0f} s",
             len(violations),
             round(seconds),
         ]

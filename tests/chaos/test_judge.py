@@ -1,11 +1,16 @@
 """Each check passes evidence that is just within its promise, and names what is just past it."""
 
+import base64
+import hashlib
 import math
 from datetime import UTC, datetime
 
 import pytest
+from standardwebhooks import Webhook
 
 from sluicegate import Record, Status, TaskSpec
+from sluicegate.model.alerts import Alert
+from sluicegate.model.files import StoredFile
 from sluicegate.model.records import TaskError
 from sluicegate.model.reports import (
     DeploymentStatus,
@@ -16,8 +21,9 @@ from sluicegate.model.reports import (
 )
 from sluicegate.testing.log import JobEntry, Log, RequestEntry
 from tests.chaos import plan
+from tests.chaos.backend import content_of, is_signed, result_of
 from tests.chaos.contest import POLITE_TASKS
-from tests.chaos.evidence import Cut, Evidence, Span
+from tests.chaos.evidence import Cut, Delivery, Evidence, Lasting, Look, Span
 from tests.chaos.judge import judge
 from tests.chaos.plan import ACCOUNT, BUDGET, CONCURRENCY, COUNT, KEY, PAGE_RATE, RATE, TENANT
 
@@ -79,6 +85,7 @@ def add_task(run, at, seconds=0.01, provider="p", key="awake", **labels):
         result=params,
     )
     run.finals |= {(name, status) for status in Status}
+    run.deliveries |= {Delivery(name, status, True) for status in Status}
     return run.records[name]
 
 
@@ -487,3 +494,83 @@ def test_refusals_of_others_stop_the_polite_tenant_only_at_first(run, served, ch
 def test_jobs_that_outlive_their_tasks_take_no_more_slots_than_a_quota(run, end, checks):
     contend(run, plan.HASTY, plan.HASTY).jobs[0].end = end
     assert failed(run) == checks
+
+
+def test_every_end_must_reach_the_webhook_with_a_valid_signature(run):
+    record = add_task(run, 0)
+    run.deliveries = {Delivery(record.id, "FAILED", True)}
+    assert judge(run) == [("webhook", "it never took task-0 as SUCCEEDED")]
+    run.deliveries = {Delivery(record.id, "SUCCEEDED", True)}
+    assert failed(run) == []
+    run.deliveries.add(Delivery(record.id, "SUCCEEDED", False))
+    assert judge(run) == [("webhook", "that of task-0 as SUCCEEDED had no valid signature")]
+
+
+def test_a_signature_covers_the_secret_the_id_the_time_and_the_body():
+    secret, other = (base64.b64encode(byte * 32).decode() for byte in (b"a", b"b"))
+    headers = {"webhook-id": "id", "webhook-timestamp": str(WALL_LEAD)}
+    headers["webhook-signature"] = Webhook(secret).sign("id", wall(0), "{}")
+    assert is_signed(headers, b"{}", secret)
+    assert not is_signed(headers, b"{}", other)
+    assert not is_signed(headers, b"[]", secret)
+    assert not any(is_signed(headers | {name: "1"}, b"{}", secret) for name in headers)
+
+
+def test_a_file_must_be_whole_in_the_record_and_when_it_is_read(run):
+    record = add_task(run, 0, file=True)
+    record.result = result_of(run.logs["p"].jobs[0], run.files_url)
+    whole, cut = (
+        (len(content), hashlib.sha256(content).hexdigest())
+        for content in (content_of(record.id), content_of(record.id)[:-1])
+    )
+    for listed, read, checks in [
+        ([whole], [whole], []),
+        ([], [], ["file"]),
+        ([cut], [cut], ["file"]),
+        ([whole], [cut], ["file"]),
+        ([whole], "an error", ["file"]),
+    ]:
+        record.files = [
+            StoredFile(name="f", size=size, media_type="a/b", sha256=digest, id="0")
+            for size, digest in listed
+        ]
+        run.files[record.id] = read
+        assert failed(run) == checks
+
+
+def test_a_store_that_cannot_be_written_loses_no_task(run):
+    record = add_task(run, 0).model_copy(update={"status": Status.FAILED})
+    run.late_records[record.id] = record.model_copy(update={"params": {}})
+    assert failed(run) == []
+    run.late_records[record.id].params["file"] = True
+    assert failed(run) == ["file"]
+
+
+NAMED = [Alert.of("stopped", "gamma is held back")]
+NO_ANSWER = [Alert.of("no_worker", "No worker is running")]
+
+
+@pytest.mark.parametrize(
+    ("looks", "problem"),
+    [
+        ([Look(70, []), Look(71, NAMED)], None),
+        ([Look(70.1, []), Look(71, NAMED)], "not named after 60 s"),
+        ([Look(80, NO_ANSWER, False), Look(90, NAMED), Look(91, NO_ANSWER, False)], None),
+        ([Look(80, NO_ANSWER, False)], "never named"),
+        ([Look(71, [Alert.of("stopped", "beta is held back")])], "not named"),
+        ([Look(71, [Alert.of("paused", "gamma was paused")])], "not named"),
+        ([Look(11, NAMED), Look(12, []), Look(13, NAMED)], "no longer named after 2 s"),
+    ],
+)
+def test_a_lasting_fault_is_named_within_a_minute_and_while_it_lasts(run, looks, problem):
+    run.lasting.append(Lasting("key refused", "stopped", "gamma", 10, looks))
+    found = [(check, problem in message) for check, message in judge(run)]
+    assert found == ([("attention", True)] if problem else [])
+
+
+def test_the_list_is_empty_afterwards(run):
+    run.all_clears["after the storm"] = Look(0, [])
+    assert failed(run) == []
+    run.all_clears["after the lasting faults"] = Look(1, NAMED)
+    run.stalled = True
+    assert failed(run) == ["all clear", "unfinished"]
