@@ -1,98 +1,82 @@
-"""A service that reads and summarises documents.
+"""A service that reads a document, summarises it, and makes a video of the summary."""
 
-The tenant is whoever the token belongs to, never a field.
-"""
-
+import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-import customers
 import documents
-from documents import READING, Document
-from fastapi import Depends, FastAPI, HTTPException, Request
+from customers import authenticate
+from fastapi import Depends, FastAPI, HTTPException, Path, Query, Request
 from fastapi.responses import JSONResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import BaseModel, ConfigDict, Field, HttpUrl
+from standardwebhooks import Webhook, WebhookVerificationError
 
-from sluicegate import (
-    BadInput,
-    Client,
-    TaskConflict,
-    TaskNotFound,
-    TenantClient,
-    Unavailable,
-)
+from sluicegate import BadInput, Client, File, TaskNotFound, TenantClient, Unavailable
+from sluicegate.web import Caller, create_app
 
-
-class NewDocument(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    url: HttpUrl
-    pages: Annotated[int, Field(gt=0, le=1000)]
-    """It is reserved from the plan, and then corrected to what the provider has counted."""
+WEBHOOK = Webhook(os.environ["HOOK_SECRET"])
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    """Sluicegate's own API takes customers' uploads, and gives them their files and budgets."""
     app.state.client = await Client.connect()
+    app.mount("/gate", create_app(app.state.client, authenticate=authenticate))
     yield
 
 
 app = FastAPI(lifespan=lifespan)
 
 
-def authenticate(bearer: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]) -> str:
-    if name := customers.find_by_token(bearer.credentials):
-        return name
-    raise HTTPException(401, "unknown token", {"WWW-Authenticate": "Bearer"})
-
-
-Customer = Annotated[str, Depends(authenticate)]
-
-
-def own_tasks(customer: Customer, request: Request) -> TenantClient:
-    client: Client = request.app.state.client
-    return client.for_tenant(customer)
+def own_tasks(caller: Annotated[Caller | None, Depends(authenticate)]) -> TenantClient:
+    if caller is None:
+        raise HTTPException(401, "unknown token", {"WWW-Authenticate": "Bearer"})
+    client: Client = app.state.client
+    return client.for_tenant(caller.name)
 
 
 Tasks = Annotated[TenantClient, Depends(own_tasks)]
+Id = Annotated[str, Path(pattern=r"^[\w-]{1,60}$")]
 
 
 @app.put("/documents/{id}", status_code=202)
-async def submit(id: str, document: NewDocument, tasks: Tasks) -> Document:
-    """The caller names the document, so a repeated request buys no second job."""
-    await documents.start(tasks, id, str(document.url), document.pages)
+async def submit(id: Id, upload: File, tasks: Tasks) -> documents.Document:
+    """A document that is known stays as it is, so a repeat buys nothing, even years later."""
+    with suppress(TaskNotFound):
+        return await documents.get(tasks, id)
+    await tasks.submit("ocr", {"file": upload}, id=id)
     return await documents.get(tasks, id)
 
 
 @app.get("/documents/{id}")
-async def read(id: str, tasks: Tasks) -> Document:
+async def read(id: Id, tasks: Tasks) -> documents.Document:
     return await documents.get(tasks, id)
 
 
-@app.get("/documents")
-async def latest(tasks: Tasks) -> list[str]:
-    found = tasks.list(id_prefix=READING, limit=100)
-    return [task.id.removeprefix(READING) async for task in found]
+@app.get("/invoice")
+async def invoice(tasks: Tasks, months_ago: Annotated[int, Query(ge=0, le=12)] = 1) -> object:
+    since, until = datetime.now(UTC).date().replace(day=1), None
+    for _ in range(months_ago):
+        since, until = (since - timedelta(days=1)).replace(day=1), str(since)
+    rows = await tasks.usage(by="handler", since=str(since), until=until)
+    credits = {row.group["handler"]: row.usage["credits"] for row in rows}
+    return {"month": f"{since:%Y-%m}", "credits": credits}
 
 
-@app.delete("/documents/{id}", status_code=202)
-async def cancel(id: str, tasks: Tasks) -> None:
-    await tasks.cancel(READING + id)
-
-
-@app.get("/usage")
-async def usage(tasks: Tasks) -> dict[str, int]:
-    """The pages of this month, with those of the documents that are being read."""
-    [budget] = await tasks.budgets()
-    return {"pages": int(budget.used), "of": int(budget.limit)}
+@app.post("/hooks", status_code=204)
+async def task_ended(request: Request) -> None:
+    """Here you would mail the customer. A repeat of an event has the same `webhook-id`."""
+    try:
+        task = WEBHOOK.verify(await request.body(), dict(request.headers))["data"]
+    except (WebhookVerificationError, ValueError):
+        raise HTTPException(401, "wrong signature") from None
+    print(f"To {task['tenant']}: {task['id']} is {task['status']}", flush=True)
 
 
 @app.exception_handler(BadInput)
 def refuse(request: Request, error: BadInput) -> JSONResponse:
-    status = {TaskNotFound: 404, TaskConflict: 409}.get(type(error), 422)
-    return JSONResponse({"detail": str(error)}, status)
+    return JSONResponse({"detail": str(error)}, 404 if isinstance(error, TaskNotFound) else 422)
 
 
 @app.exception_handler(Unavailable)

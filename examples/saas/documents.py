@@ -1,62 +1,49 @@
-"""A document is two tasks: its text is read, and then summarised."""
+"""A document `17` is three tasks: `17` reads it, then `17.summary`, then `17.summary.video`."""
 
-import asyncio
+from contextlib import suppress
 
 from pydantic import BaseModel
 
-from sluicegate import Client, Record, Status, TaskNotFound, TenantClient
-
-READING = "read/"
-SUMMARY = "summary/"
-
-_LONGEST_PROMPT = 6000
-"""Characters. The estimate in sluicegate.toml allows for this many."""
-_clients: dict[asyncio.AbstractEventLoop, Client] = {}
+from sluicegate import FinalContext, Record, Status, TaskConflict, TaskNotFound, TenantClient
 
 
 class Document(BaseModel):
-    """What customers see: nothing of our providers, keys or prices."""
-
-    id: str
-    status: Status
+    status: str = "EXPIRED"
+    """It stays so if the document stopped halfway, and Temporal has since forgotten why."""
     error: str | None = None
-    text: str | None = None
     summary: str | None = None
+    text_url: str | None = None
+    video_url: str | None = None
 
 
-async def start(tasks: TenantClient, id: str, url: str, pages: int) -> None:
-    await tasks.submit(
-        "ocr", {"url": url, "pages": pages}, id=READING + id, metadata={"document": id}
-    )
-
-
-async def summarise(record: Record) -> None:
+async def next_step(record: Record, ctx: FinalContext) -> None:
     """The worker's `on_final`. It may get a record twice, and the id makes that harmless."""
-    if record.status is Status.SUCCEEDED and record.tenant and "document" in record.metadata:
-        tasks = (await _shared_client()).for_tenant(record.tenant)
-        prompt = f"Summarise this document.\n\n{record.result['text'][:_LONGEST_PROMPT]}"
-        await tasks.submit("summary", {"prompt": prompt}, id=SUMMARY + record.metadata["document"])
+    if record.status is not Status.SUCCEEDED or record.handler == "video":
+        return
+    if record.handler == "ocr":
+        with await ctx.client.task(record.id).open() as file:
+            handler, params = "summary", {"text": file.read(6000).decode(errors="ignore")}
+    else:
+        handler, params = "video", {"script": record.result["text"]}
+    with suppress(TaskConflict):  # The customer has given the id to another task.
+        await ctx.client.submit(handler, params, id=f"{record.id}.{handler}", tenant=record.tenant)
 
 
 async def get(tasks: TenantClient, id: str) -> Document:
-    reading = await tasks.get(READING + id)
-    if reading.status is not Status.SUCCEEDED:
-        return _at_step(id, reading)
-    text = reading.result["text"]
-    try:
-        summary = await tasks.get(SUMMARY + id)
-    except TaskNotFound:  # `summarise` is about to create it.
-        return Document(id=id, status=Status.RUNNING, text=text)
-    return _at_step(id, summary, text=text, summary=(summary.result or {}).get("text"))
-
-
-async def _shared_client() -> Client:
-    """One for each event loop: a worker has one, and each test has its own deployment and loop."""
-    if (loop := asyncio.get_running_loop()) not in _clients:
-        _clients[loop] = await Client.connect()
-    return _clients[loop]
-
-
-def _at_step(id: str, step: Record, **texts: str | None) -> Document:
-    error = step.error.code if step.error and step.status.final else None
-    return Document(id=id, status=step.status, error=error, **texts)
+    """Records last for Temporal's retention, and files until they are erased."""
+    document, video = Document(), f"{id}.summary.video"
+    if await tasks.task(id).files():  # Raises `TaskNotFound` if there is neither.
+        document.text_url = f"/gate/v1/tasks/{id}/files/0"
+    for step in (id, f"{id}.summary", video):
+        with suppress(TaskNotFound):
+            record = await tasks.get(step)
+            succeeded = record.status is Status.SUCCEEDED
+            document.status = Status.RUNNING if succeeded else record.status
+            document.error = record.error.code if record.error and record.status.final else None
+            if succeeded and record.handler == "summary":
+                document.summary = record.result["text"]
+    with suppress(TaskNotFound):
+        if await tasks.task(video).files():
+            document.status = Status.SUCCEEDED
+            document.video_url = f"/gate/v1/tasks/{video}/files/0"
+    return document

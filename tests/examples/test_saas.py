@@ -1,125 +1,231 @@
-"""examples/saas as its README runs it: the service, the worker and the script are processes."""
+"""examples/saas as its README runs it, with each program in a process of its own."""
 
 import asyncio
+import json
+import os
 import runpy
+import shlex
 import shutil
-import socket
 import subprocess
 import sys
 import tomllib
+from contextlib import AsyncExitStack, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
+from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 
+from sluicegate import Status, TaskNotFound
+from sluicegate.embedded import claim_port, find_program
 from sluicegate.testing import until
+from tests.support import PrivateServer
+from tests.web.support import TOKEN, ok
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "saas"
-KEYS = {"ACME_KEY_1": "made-up-key-1", "ACME_KEY_2": "made-up-key-2"}
+SECRETS = {
+    "APP_SECRET": "made-up-app-secret",
+    "HOOK_SECRET": "whsec_bWFkZS11cC13ZWJob29rLXNlY3JldA==",
+    "SLUICEGATE_TOKEN": TOKEN,
+}
+RETENTION = 10
+"""Seconds. Each step of a document has to be told of the last one's end within it."""
+SHORT_RETENTIONS = (
+    'system.namespaceMinRetentionLocal="1s"',
+    'history.retentionTimerJitterDuration="1ms"',
+    'system.namespaceCacheRefreshInterval="1s"',
+)
 
 
 @pytest.fixture
-def providers():
-    """The example's own, by handler. Acme's jobs last until the test ends them."""
-    kinds = runpy.run_path(str(EXAMPLE / "providers.py"))
-    with (
-        kinds["Ocr"](job_seconds=None, api_keys=KEYS.values()) as acme,
-        kinds["Ocr"]() as spare,
-        kinds["Model"]() as model,
-    ):
-        yield {"ocr": acme, "spare-ocr": spare, "summary": model}
+async def forgetful_server(tmp_path, task_queue, monkeypatch):
+    """A Temporal that allows a retention of seconds."""
+    settings = (f"--dynamic-config-value={each}" for each in SHORT_RETENTIONS)
+    (program := tmp_path / "bin" / "temporal").parent.mkdir()
+    program.write_text(f'#!/bin/sh\nexec "{find_program("temporal")}" "$@" {shlex.join(settings)}')
+    program.chmod(0o700)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+    async with PrivateServer(tmp_path / "server", task_queue) as server:
+        yield server
+
+
+async def retain(client, seconds):
+    """It holds for the tasks that end from now on."""
+    request = UpdateNamespaceRequest(namespace=client.temporal.namespace)
+    request.config.workflow_execution_retention_ttl.FromSeconds(seconds)
+    await client.temporal.workflow_service.update_namespace(request)
 
 
 @pytest.fixture
-async def service(providers, spawn_worker, temporal_server, tmp_path, monkeypatch):
-    """A client of the service, which runs from a copy so that it has a database of its own."""
-    shutil.copytree(
-        EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "*.db")
-    )
+async def example(tmp_path, monkeypatch):
+    """A copy of the example, with its providers running and its file moved to free ports."""
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TEMPORAL_ADDRESS", temporal_server.address)
-    config = tomllib.loads((EXAMPLE / "sluicegate.toml").read_text())
-    for key, provider in providers.items():
-        config["handlers"][key]["base_url"] = provider.url
-    config["handlers"]["ocr"]["fallback_after"] = "1s"
-    await spawn_worker(config, env=KEYS)
+    for name, value in SECRETS.items():
+        monkeypatch.setenv(name, value)
+    async with AsyncExitStack() as stack:
+        running = runpy.run_path("providers.py")["running"]
+        ocr, model, studio, files = stack.enter_context(running((0, 0, 0, 0)))
+        url = f"http://127.0.0.1:{claim_port(None, 'the service')}"
+        text = (EXAMPLE / "sluicegate.toml").read_text()
+        for port, new in {8000: url, 8100: ocr.url, 8102: studio.url, 8103: files}.items():
+            text = text.replace(f"http://127.0.0.1:{port}", new)
+        config = tomllib.loads(text)
+        del (summary := config["handlers"]["summary"])["base_url"]
+        config["handlers"]["summary"] = model.chat_handler(**summary)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        uvicorn = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "uvicorn", "app:app", f"--fd={listener.fileno()}"),
-            pass_fds=[listener.fileno()],
+        async def spawn(*command, **options):
+            process = await asyncio.create_subprocess_exec(*command, **options)
+            stack.push_async_callback(process.wait)
+            stack.callback(lambda: process.returncode is None and process.kill())
+            return process
+
+        http = httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=60)
+        yield SimpleNamespace(
+            config=config,
+            spawn=spawn,
+            port=str(http.base_url.port),
+            http=await stack.enter_async_context(http),
+            studio=studio,
+            jobs=lambda: [len(each.log.jobs) for each in (ocr, model, studio)],
         )
-    try:
-        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as client:
-            yield client
-    finally:
-        uvicorn.kill()
-        await uvicorn.wait()
 
 
-async def set_plan(customer, plan):
-    command = [sys.executable, "set_plan.py", customer, plan]
-    token = await asyncio.to_thread(subprocess.check_output, command, text=True)
-    return {"Authorization": f"Bearer {token.strip()}"}
+async def forged_webhook(http):
+    """The status of the answer to an event that would buy a video, once there is one."""
+    task = {"id": "ann/x", "tenant": "ann", "handler": "summary", "status": "SUCCEEDED"}
+    headers = {
+        "webhook-id": "msg_1",
+        "webhook-timestamp": str(int(datetime.now(UTC).timestamp())),
+        "webhook-signature": f"v1,{'A' * 43}=",
+    }
+
+    async def status():
+        with suppress(httpx.ConnectError):
+            event = {"data": task | {"result": {"text": "forged"}}}
+            return (await http.post("/hooks", json=event, headers=headers)).status_code
+
+    return await until(status, interval=0.2)
 
 
-async def test_the_service(service, providers):
-    acme, spare, model = providers.values()
-    first, second = await set_plan("first", "free"), await set_plan("second", "free")
+def months():
+    """The last and this one."""
+    first = datetime.now(UTC).replace(day=1)
+    return f"{first - timedelta(days=1):%Y-%m}", f"{first:%Y-%m}"
 
-    async def put(caller, id, file, pages=7, **fields):
-        body = {"url": f"https://files.example/{file}", "pages": pages, **fields}
-        return (await service.put(f"/documents/{id}", json=body, headers=caller)).status_code
+
+async def test_the_service_in_python(forgetful_server, example, spawn_worker, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_ADDRESS", forgetful_server.address)
+    client, http = await forgetful_server.deploy(example.config, worker=False), example.http
+    await retain(client, RETENTION)
+    await spawn_worker(example.config, address=forgetful_server.address)
+    with (mails := Path("mails")).open("w") as output:
+        uvicorn = "-m", "uvicorn", "app:app", "--port", example.port, "--no-access-log"
+        await example.spawn(sys.executable, *uvicorn, stdout=output)
+
+    async def set_plan(customer, plan):
+        command = [sys.executable, "customers.py", customer, plan]
+        token = await asyncio.to_thread(subprocess.check_output, command, text=True)
+        return {"Authorization": f"Bearer {token.strip()}"}
+
+    async def upload(caller, text):
+        return ok(await http.post("/gate/v1/files?name=a.txt", content=text, headers=caller), 201)
+
+    async def put(caller, id, text):
+        file = await upload(caller, text)
+        return ok(await http.put(f"/documents/{id}", json=file, headers=caller), 202)
 
     async def get(caller, path):
-        return (await service.get(path, headers=caller)).json()
+        return ok(await http.get(path, headers=caller))
 
-    async def shows(caller, path, **expected):
-        async def matches():
-            return expected.items() <= (await get(caller, path)).items()
+    async def reaches(caller, id, status):
+        async def document():
+            found = await get(caller, f"/documents/{id}")
+            return found["status"] == status and found
 
-        await until(matches, interval=0.25)
+        return await until(document, interval=0.25)
 
-    def jobs(owner):
-        return [job for job in acme.log.jobs if f"/{owner}-" in job.params["url"]]
+    ann, bob = await asyncio.gather(set_plan("ann", "free"), set_plan("bob", "business"))
+    assert await forged_webhook(http) == 401
+    await put(ann, "old", text := "page\n" * 9 + "ten")
+    old = await reaches(ann, "old", "SUCCEEDED")
+    await retain(client, 3600)
+    told = {f"To ann: ann/old{step} is SUCCEEDED" for step in ("", ".summary", ".summary.video")}
+    await until(lambda: set(mails.read_text().splitlines()) == told)
 
-    # The token alone names the tenant, and each tenant has ids of its own.
-    assert await put({"Authorization": "Bearer wrong"}, 0, "nobody-0") == 401
-    assert await put(first, 0, "first-0", tenant="second") == 422
-    for id in range(6):
-        assert await put(first, id, f"first-{id}") == 202
-    assert await put(first, 0, "first-0") == 202
-    assert await put(first, 0, "first-changed") == 409
-    assert await put(second, 0, "second-0", pages=30) == 202
-    for method in ("GET", "DELETE"):
-        assert (await service.request(method, "/documents/1", headers=second)).status_code == 404
-    await shows(second, "/documents/0", status="RUNNING")
-    assert await get(second, "/documents") == ["0"]
+    # The token alone names the tenant, who has ids, uploads and files of its own.
+    assert (await http.get("/documents/old", headers={"Authorization": "x"})).status_code == 401
+    for path in ("/documents/old", old["text_url"], old["video_url"]):
+        assert (await http.get(path, headers=bob)).status_code == 404
+    anns = await upload(ann, "hers")
+    assert (await http.put("/documents/old", json=anns, headers=bob)).status_code == 422
 
-    # The free plan runs one at a time. After an upgrade, the pool's two keys are the limit.
-    await until(lambda: jobs("first"))
-    assert len(jobs("first")) == 1
-    await set_plan("first", "team")
-    await until(lambda: len(acme.log.jobs) >= 4)
-    assert (await service.delete("/documents/5", headers=first)).status_code == 202
-    await shows(first, "/documents/5", status="CANCELED")
+    # The free plan's pages are used up. A better plan gets the refused document going.
+    budgets = {each["name"]: each["used"] for each in await get(ann, "/gate/v1/budgets")}
+    assert budgets == {"10 pages/month": "10", "50 credits/month": "32"}
+    await put(ann, "new", "one\ntwo")
+    assert (await reaches(ann, "new", "FAILED"))["error"] == "over_budget"
+    await until(lambda: client.count(status=Status.FAILED))
+    await set_plan("ann", "team")
+    assert (await reaches(ann, "new", "SUCCEEDED"))["summary"] == "In short: two"
 
-    acme.job_seconds = 0
-    acme.finish()
-    for id in range(5):
-        await shows(first, f"/documents/{id}", status="SUCCEEDED")
-    assert [acme.log.peak_running(api_key=key) for key in KEYS.values()] == [2, 2]
-    await shows(first, "/usage", pages=35, of=2000)
+    # Once Temporal has forgotten a document, its files are there and a repeat buys nothing.
+    async def forgotten():
+        try:
+            return not await client.get("ann/old.summary.video")
+        except TaskNotFound:
+            return True
 
-    # The free plan has 20 pages left.
-    await shows(second, "/documents/0", summary="In short: https://files.example/second-0")
-    assert await put(second, 1, "second-1", pages=21) == 202
-    await shows(second, "/documents/1", status="FAILED", error="over_budget")
+    await until(forgotten, interval=0.5)
+    assert await put(ann, "old", text) == await get(ann, "/documents/old")
+    assert await get(ann, "/documents/old") == old | {"summary": None}
+    assert (await http.get(old["text_url"], headers=ann)).text == text
+    assert (await http.get(old["video_url"], headers=ann)).text == "A film of: In short: ten"
+    assert example.jobs() == [2, 2, 2]
 
-    # While Acme is down, the spare provider reads, and its pages count against the same plan.
-    acme.down()
-    assert await put(second, 2, "second-2", pages=20) == 202
-    await shows(second, "/documents/2", summary="In short: https://files.example/second-2")
-    await shows(second, "/usage", pages=50, of=50)
-    assert [len(each.log.jobs) for each in (acme, spare, model)] == [6, 1, 7]
+    last, this = months()
+    credits = {"ocr": "12", "summary": "4", "video": "40"}
+    assert await get(ann, "/invoice?months_ago=0") == {"month": this, "credits": credits}
+    assert await get(ann, "/invoice") == {"month": last, "credits": {}}
+    assert (await get(bob, "/invoice?months_ago=0"))["credits"] == {}
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="it needs node")
+async def test_the_same_in_javascript(example, deploy, spawn_worker, temporal_server, monkeypatch):
+    assert len((EXAMPLE / "service.mjs").read_text().splitlines()) < 60
+    monkeypatch.setenv("TEMPORAL_ADDRESS", temporal_server.address)
+    del example.config["on_final"]
+    client = await deploy(example.config, worker=False)
+    await spawn_worker(example.config)
+    command = sys.executable, "-m", "sluicegate", "serve", "--port=0"
+    serve = await example.spawn(*command, stdout=subprocess.PIPE)
+    monkeypatch.setenv("GATE", (await serve.stdout.readline()).split()[-1].decode())
+    monkeypatch.setenv("PORT", example.port)
+
+    async def run(*arguments):
+        node = await example.spawn("node", "service.mjs", "ann", *arguments, stdout=subprocess.PIPE)
+        return json.loads((await node.communicate())[0])
+
+    last, this = months()
+    Path("a b.txt").write_text("page\n" * 9 + "zehn é")
+    Path("b.txt").write_text("one\ntwo")
+    example.studio.job_seconds = None
+    first = asyncio.create_task(run("free", "a b.txt", this))
+    assert await forged_webhook(example.http) == 401
+    await until(lambda: example.studio.log.running or first.done())
+    example.studio.job_seconds = 0
+    example.studio.finish()
+    credits = {"ocr": 10, "summary": 2, "video": 20}
+    assert await first == {"video": "a b.txt.mp4", "month": this, "credits": credits}
+    assert Path("a b.txt.mp4").read_text() == "A film of: In short: é"
+
+    refused = {"video": False, "error": "over_budget", "month": last, "credits": {}}
+    assert await run("free", "b.txt") == refused
+    await until(lambda: client.count(status=Status.FAILED))
+    credits = {"ocr": 12, "summary": 4, "video": 40}
+    done = {"video": "b.txt.mp4", "month": this, "credits": credits}
+    assert await run("team", "b.txt", this) == done
+    assert await run("business", "b.txt", this) == done
+    assert example.jobs() == [2, 2, 2]
