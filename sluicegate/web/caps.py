@@ -241,6 +241,12 @@ async def pace_upload(request: Request, size: int) -> None:
         still_sending(size)
 
 
+async def pace_download(request: Request) -> None:
+    """Wait until what was sent is paid for. A long file's debt would shut its tenant out."""
+    if tenant := request.state.sluicegate_visit.tenant:
+        await asyncio.sleep(tenant.requests.charge(0))
+
+
 async def search_in_turn(request: Request, search: Callable[[], Awaitable[T]]) -> T:
     """A search may read thousands of tasks. A tenant has one at a time, and pays for its length."""
     tenant: _Tenant | None = request.state.sluicegate_visit.tenant

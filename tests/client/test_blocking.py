@@ -29,6 +29,7 @@ from collections.abc import Iterator
 from typing import assert_type
 
 from sluicegate import BlockingClient, BlockingTask, BlockingTenantClient, Record, TaskSummary
+from sluicegate import File
 
 with BlockingClient.connect("localhost:7233", config="sluicegate.toml") as client:
     task = client.submit("ocr", {"url": "x"}, priority=1)
@@ -38,6 +39,8 @@ with BlockingClient.connect("localhost:7233", config="sluicegate.toml") as clien
     assert_type(client.cancel_many(tenant="t"), list[str])
     assert_type(client.retry_many(tenant="t"), list[BlockingTask])
     assert_type(client.count(), int)
+    assert_type(client.for_tenant("t").upload(b"a scan", "a.png"), File)
+    assert_type(task.open(task.files()[0]).read(), bytes)
 
     client.sumbit("ocr", {})  # attr-defined
     client.submit("ocr", {}, priority="high")  # arg-type

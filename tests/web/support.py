@@ -15,6 +15,7 @@ READ_TOKEN = "the-readers-token"
 FOR_TENANTS = {
     *("submit", "page", "count", "get", "wait", "watch", "why", "cancel", "retry"),
     *("pause_task", "resume_task", "erase", "usage", "budgets", "openapi"),
+    *("upload", "delete_uploads", "files", "open"),
 }
 """The API's operations that a tenant may call."""
 AMPLE = TenantCaps(1000, 1000, 1000, 1000, 1000)
@@ -43,6 +44,11 @@ class Site:
         )
         self.stack.push_async_callback(http.aclose)
         return http
+
+    async def tenant(self, name):
+        """A client with a token from `POST /v1/tokens`."""
+        made = ok(await self.operator.post("/v1/tokens", json={"tenant": name}), 201)
+        return self.http(made["token"])
 
 
 @asynccontextmanager

@@ -36,7 +36,7 @@ PAGES_FOR_TENANTS = {
 def routes(app, filler="a"):
     """The name, method and a path of every route that needs a caller."""
     found = [
-        (route.name, method, re.sub(r"\{[^}]+\}", filler, route.path))
+        (route.name, method, re.sub(r"\{[^}]+\}", filler, route.path.replace("{n}", "0")))
         for route in iter_route_contexts(app.routes)
         if not route.path.startswith(OPEN)
         for method in route.methods - {"HEAD"}
@@ -64,7 +64,10 @@ async def test_every_method_of_the_client_has_a_route(web, deploy):
     wanted |= {f"{name}_task" if name in ("pause", "resume") else name for name in methods(Task)}
     # `apply` and `control` take any action, and over HTTP each action has routes of its own.
     wanted |= {f"preview_{name.removesuffix('_many')}" for name in wanted if "_many" in name}
-    assert operations == wanted - {"apply", "control", "preview", "preview_submit"}
+    # `save` writes to the caller's disk, and only HTTP needs a `token`.
+    assert operations == wanted - {"apply", "control", "preview", "preview_submit", "save"} | {
+        "token"
+    }
 
 
 @pytest.mark.parametrize("prefix", ["", "/gate"])
@@ -92,9 +95,9 @@ async def test_every_route_refuses_a_missing_or_wrong_token(web, deploy, prefix)
 
 
 async def test_a_reader_or_another_origin_changes_nothing_and_a_tenant_only_its_tasks(web, deploy):
-    site = await web(await deploy(worker=False), authenticate=by_role)
-    reader, tenant = site.http("reader:ann"), site.http("tenant:t1")
-    foreign = site.http("operator:ann", Cookie="a=b", Origin="https://other.example")
+    site = await web(await deploy(worker=False))
+    reader, tenant = site.reader, await site.tenant("t1")
+    foreign = site.http(TOKEN, Cookie="a=b", Origin="https://other.example")
 
     for name, method, path in routes(site.app):
         body = BODIES.get(name, {})
@@ -160,8 +163,8 @@ async def test_a_tenant_has_its_own_view(web, deploy, provider):
     client = await deploy(
         acme(provider, open_to_tenants(), tenants={"t1": {"budget": "5 tasks/day"}})
     )
-    site = await web(client, authenticate=by_role)
-    t1, t2, operator = (site.http(token) for token in ("tenant:t1", "tenant:t2", "operator:ann"))
+    site = await web(client)
+    t1, t2, operator = await site.tenant("t1"), await site.tenant("t2"), site.operator
 
     for http, id in ((t1, "same"), (t2, "same"), (t1, "private")):
         record = ok(await http.post("/v1/tasks", json={"handler": "ocr", "id": id}), 201)

@@ -16,7 +16,7 @@ from sluicegate.web.tenant_messages import error_for_tenant, wait_for_tenant
 
 OF_THE_JOB = {"provider", "account", "job_id", "provider_status"}
 HIDDEN_FIELDS = {
-    "reader": {"Record": {"params", "metadata", "result"}},
+    "reader": {"Record": {"params", "metadata", "result", "files"}},
     "tenant": {
         "LimitUse": {"source"},
         "TaskSummary": OF_THE_JOB,

@@ -25,6 +25,7 @@ SETTINGS = """
 "path.provider" = "acme"
 "body.provider" = "acme"
 "body.handler" = "ocr"
+"query.older_than" = "1h"
 """
 
 

@@ -1,6 +1,7 @@
 """Routes for uploads, and for the files of results."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from typing import Annotated
 from urllib.parse import quote
 
@@ -8,6 +9,7 @@ from fastapi import Path, Query, Request
 from fastapi.responses import StreamingResponse
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from sluicegate.model.errors import BadInput
@@ -41,14 +43,14 @@ async def upload(
     most = caps.upload_bytes(request) or MAX_TOTAL_BYTES
     too_large = HTTPException(413, f"an upload may have at most {most:,} bytes")
     is_form = request.headers.get("content-type", "").startswith("multipart/form-data")
-    announced = int(request.headers.get("content-length", 0))
-    if announced > most + _AROUND_A_PART * is_form:
+    largest_body = most + _AROUND_A_PART * is_form
+    if int(request.headers.get("content-length", 0)) > largest_body:
         raise too_large
 
-    async def capped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async def body() -> AsyncGenerator[bytes, None]:
         size = 0
-        async for piece in pieces:
-            if (size := size + len(piece)) > most:
+        async for piece in request.stream():
+            if (size := size + len(piece)) > largest_body:
                 raise too_large
             await caps.pace_upload(request, len(piece))
             yield piece
@@ -57,15 +59,20 @@ async def upload(
         if not is_form:
             if not name:
                 raise BadInput("name the file in the address, as in ?name=scan.pdf")
-            return await view.upload(capped(request.stream()), name, tenant=tenant)
-        if not announced:
-            raise BadInput("a form needs a Content-Length")
-        async with request.form(max_files=1, max_fields=10) as form:
-            for part in form.values():
+            return await view.upload(body(), name, tenant=tenant)
+        form = await MultiPartParser(request.headers, body(), max_files=1, max_fields=10).parse()
+        try:
+            for _, part in form.multi_items():
                 if isinstance(part, UploadFile):
-                    content, name = capped(pieces_of(part.file)), name or part.filename or ""
-                    return await view.upload(content, name, tenant=tenant)
+                    if (part.size or 0) > most:
+                        raise too_large
+                    name = name or part.filename or ""
+                    return await view.upload(pieces_of(part.file), name, tenant=tenant)
+        finally:
+            await form.close()
         raise BadInput("the form has no file")
+    except MultiPartException as error:
+        raise BadInput(f"the form cannot be read: {error.message}") from None
     except ClientDisconnect:
         raise BadInput("the body was cut short") from None
 
@@ -103,9 +110,11 @@ async def open(
     first = await anext(pieces)  # A fault that is known by now still gets its status.
 
     async def body() -> AsyncIterator[bytes]:
-        yield first
-        async for piece in pieces:
-            yield piece
+        async with aclosing(pieces):
+            yield first
+            async for piece in pieces:
+                await caps.pace_download(request)
+                yield piece
 
     headers = {
         "Content-Length": str(file.size),
