@@ -62,7 +62,8 @@ class Cost:
 
 async def quick_jobs(quick: bool, runs: int) -> AsyncIterator[Row]:
     flow = _quick_flow(quick)
-    systems = _pair(0) | {
+    systems: dict[str, Callable[[], OnTemporal]] = {
+        **_pair(0),
         _METERED: partial(Sluicegate, replace(_LOOSE, tenants=10, quota=1000, budget=10**9)),
         _ON_FINAL: partial(Sluicegate, replace(_LOOSE, on_final=True)),
         _DELIVERING: _delivering,
