@@ -108,8 +108,8 @@ class BilledCall:
             return SubmitReport(settle=settle, ending=ending)
         # From here on it is a job whose polls have only its files to save.
         sent = self.calls.clock.earliest() - settle.seconds
-        tracking = Tracking(job_id=ending.job_id or "", submitted=sent, running=True)
-        tracking.finished, tracking.unsaved = True, ending
+        tracking = Tracking(job_id=ending.job_id or "", submitted=sent)
+        tracking.save_first(ending)
         return SubmitReport(settle=settle, tracking=tracking)
 
     def _failed(self, error: Exception, settle: Settle) -> Settle:

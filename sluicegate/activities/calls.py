@@ -44,8 +44,8 @@ T = TypeVar("T")
 _MAX_STATE = 32 * 1024
 """It is copied into heartbeats and memos."""
 _FIND_TIMEOUT = 120.0
-_LINKS_BYTES = 200_000
-"""A result with its links is copied into heartbeats, and twice into some messages."""
+_LINKS_BYTES, _UNSAVED_BYTES = 200_000, 50_000
+"""Of links, and of the result that waits for them. Heartbeats and messages have copies of both."""
 
 
 class Calls:
@@ -185,7 +185,7 @@ class Calls:
             ending.links = []
             ending.status, ending.error = Status.FAILED, ending.error or too_large
             return None
-        if len(data) <= (_LINKS_BYTES if ending.links else PIECE):
+        if len(data) <= (_UNSAVED_BYTES if ending.links else PIECE):
             with suppress(ValueError):
                 ending.result = inline(data)
                 return None

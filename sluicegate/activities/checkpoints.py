@@ -21,8 +21,6 @@ from sluicegate.store.tasks import read_life
 
 RPC_TIMEOUT = timedelta(seconds=10)
 _SIGN_OF_LIFE = 4.0
-_SLOW_AFTER = 4.0
-"""Most submits are over by then, so lists need not hear that they were ever submitting."""
 
 
 async def _save_heartbeat(deployment: Deployment, details: object) -> bool:
@@ -119,7 +117,7 @@ class Checkpoints:
 
     async def tell_when_slow(self) -> None:
         """Have the task publish that it is submitting. Cancel this once the submit is over."""
-        await asyncio.sleep(_SLOW_AFTER)
+        await asyncio.sleep(self._deployment.timings.slow_submit)
         with suppress(RPCError):
             await self._task.signal("slow", rpc_timeout=RPC_TIMEOUT)
 

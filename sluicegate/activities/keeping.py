@@ -3,19 +3,24 @@
 import asyncio
 import re
 from collections import defaultdict
+from contextlib import suppress
 
 import httpx
+from temporalio.service import RPCError
 
 from sluicegate.activities.calls import Calls
+from sluicegate.activities.poll import LASTING
 from sluicegate.handlers.downloads import PASSING, Download
+from sluicegate.handlers.endings import as_json, inline
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import utc
+from sluicegate.store.blobs import PIECE, read_result
 from sluicegate.store.files import Manifest, result_key, write_manifest
 from sluicegate.store.job_record import Call, Ending, Tracking
 
 _AT_ONCE = 32
-"""Results of one handler. Each takes a few MiB, and for S3 up to 30."""
+"""Files of one handler. Each takes a few MiB, and for S3 up to 30."""
 _LONGEST_WAIT = 15.0
 """Between tries. It is short, since the links are running out."""
 _WHOSE = {"handler", "provider", "account", "tenant"}
@@ -30,17 +35,25 @@ class Keeper:
         """Return how the job ends. None if a fault that may pass is in the way."""
         calls = self._calls
         try:
-            async with self._turns[call.handler]:
-                ending = await self._save(call, tracking)
+            ending = await self._save(call, tracking)
         except Exception as error:
             tracking.error = calls.complain(call.task_id, "cannot save its files", error)
             wait = backoff(tracking.errors, longest=_LONGEST_WAIT)
             tracking.next_poll = calls.clock.earliest() + wait
             tracking.errors += 1
-            return None
+            # After a `retry`, a host that only fails now leaves the result as missing as it was.
+            stands = isinstance(error, PASSING) and tracking.errors >= LASTING
+            return tracking.earlier_ending if stands else None
         tracking.error, tracking.errors = None, 0
-        if ending.error is None:  # Otherwise it stays, for `retry` to go on with.
-            tracking.unsaved = None
+        return ending if ending.error else await self._inlined(ending)
+
+    async def _inlined(self, ending: Ending) -> Ending:
+        """A result may be on a page only because it had to wait, and `run_task` cannot read one."""
+        if len(ending.result_pages) == 1:
+            with suppress(ValueError, RPCError):
+                data = as_json(await read_result(self._calls.deployment, ending.result_pages))
+                if len(data) <= PIECE:
+                    ending.result, ending.result_pages = inline(data), []
         return ending
 
     async def _save(self, call: Call, tracking: Tracking) -> Ending:
@@ -58,6 +71,7 @@ class Keeper:
             call.inputs,
             calls.catalog.config.allow_private_urls,
             storage,
+            self._turns[call.handler],
             name=re.sub(r"[^\w-]+", "-", call.task_id, flags=re.ASCII).strip("-")[-80:] or "file",
             key=lambda id, _: result_key(call.tenant, call.task_id, id),
         )

@@ -43,9 +43,6 @@ admission nearly as much for one message as for ten."""
 _LONG_LINE = 50
 """Behind so many tasks, a newcomer loses nothing if its ask gathers slowly."""
 _CLOCK_INTERVAL = 3.0
-_REPLY_PATIENCE = 3.0
-_PROMPT = 1.0
-"""An update that takes longer to reach admission brings no grants for other tasks."""
 _SIGNALS_FOR = 2.0
 """How long a worker keeps to signals once two updates in a row have failed."""
 _SLACK_HOLDS = 4.0
@@ -171,9 +168,10 @@ class Outbox:
 
     async def _exchange(self, provider: str, messages: Sequence[Message]) -> Exchanged | None:
         deployment, heard, asked_at = self._deployment, self._heard[provider], time.monotonic()
-        args, reply = (messages, max(self._clock.earliest() + _PROMPT, 0)), None
+        prompt_until = max(self._clock.earliest() + deployment.timings.prompt_update, 0)
+        args, reply = (messages, prompt_until), None
         with suppress(TimeoutError, RPCError):
-            async with asyncio.timeout(_REPLY_PATIENCE):
+            async with asyncio.timeout(deployment.timings.reply_patience):
                 admission = deployment.names.admission(provider)
                 reply = await update_once(deployment, admission, "exchange", args, Exchanged)
         if reply is None:

@@ -29,7 +29,7 @@ from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.job_record import Call, Ending, Misses, Tracking
 
 _CALL_TIMEOUT = 600.0
-_LASTING = 3
+LASTING = 3
 """So many polls must agree before anything is made of a failure."""
 
 
@@ -60,12 +60,15 @@ class Poll:
                 ctx = calls.context(self._call, self._http)
                 answer = await handlers_own(self._handler.poll(calls.job(tracking, ctx), ctx))
             if end := self._note(answer, ctx):
-                ending = calls.ending(end, ErrorCode.JOB_FAILED, self._call, ctx)
+                storing = calls.ending(end, ErrorCode.JOB_FAILED, self._call, ctx)
                 del answer, end
-                return await ending
+                if not (ending := await storing).links:
+                    return ending
+                tracking.save_first(ending)
+                return None
         except Exception as error:
             self._note_error(error)
-        if tracking.earlier_ending and tracking.errors >= _LASTING:
+        if tracking.earlier_ending and tracking.errors >= LASTING:
             return tracking.earlier_ending
         now = calls.clock.earliest()
         usual = poll_delay(self._handler, now - tracking.submitted, self._guide())
@@ -142,12 +145,12 @@ class Poll:
         if doubt.polls == 1:
             waiting = f"asking again for {format_duration(seconds)}"
             self._calls.warn(self._call.task_id, waiting, tracking.error)
-        if doubt.polls >= _LASTING:
+        if doubt.polls >= LASTING:
             self.symptom = self.symptom or Symptom.FAILING
         left = doubt.since + seconds - clock.earliest()
-        self._most_wait = max(1, left / max(1, _LASTING - doubt.polls))
+        self._most_wait = max(1, left / max(1, LASTING - doubt.polls))
         # An answer that was long on its way says nothing of the time since it was asked for.
-        return doubt.polls >= _LASTING and self._asked_at >= doubt.since + seconds
+        return doubt.polls >= LASTING and self._asked_at >= doubt.since + seconds
 
     def _note_error(self, error: Exception) -> None:
         tracking = self._tracking
@@ -158,7 +161,7 @@ class Poll:
         tracking.errors += 1
         if isinstance(error, AccountRejected):
             self.symptom = Symptom.KEY_REFUSED
-        elif tracking.errors >= _LASTING:
+        elif tracking.errors >= LASTING:
             self.symptom = Symptom.FAILING
 
     async def _cancel(self) -> None:

@@ -38,10 +38,10 @@ _STILL_RUNNING = "The job is still running. This is the wait before its next pol
 _POLL_RATE_HEADROOM = 1.1
 _REMINDER_SECONDS = 5.0
 _CHECK_SECONDS = 0.5
+_BRIEF_SAVE = 10.0
+"""How long a submit may stay for a result's files, before the polls begin them again."""
 _LAST_POLL = 4.0
 """How long past its task's deadline a poll may go on."""
-_SECOND_LOOK = 1.0
-"""The time for one poll of a job that has failed. A task's workflow waits for it meanwhile."""
 
 
 class Tracker:
@@ -109,7 +109,7 @@ class Tracker:
             report_news=False,
         )
         with suppress(TimeoutError):
-            async with asyncio.timeout(_SECOND_LOOK):
+            async with asyncio.timeout(self._calls.deployment.timings.second_look):
                 return await self._poll_in_turn(order, order.tracking, time.monotonic())
         return None
 
@@ -172,7 +172,9 @@ class Tracker:
         """None if the worker, or one of `stops`, cut the wait for the poll short."""
         if tracking.unsaved:
             waited = await unless_stopped(sleep_until(due), *stops)
-            return await self._save_files(order, tracking, *stops) if waited.done() else None
+            if not waited.done():
+                return None
+            return await self._save_files(order, tracking, briefly=bool(stops))
         with ExitStack() as permit:
             turn = self._paces[order.call.provider].turn(due, permit)
             if not (await unless_stopped(turn, *stops)).done():
@@ -182,30 +184,27 @@ class Tracker:
             ending = await poll.run(within=max(left, 0) + _LAST_POLL)
         if poll.symptom:
             self._observe(order, tracking, poll.symptom)
-        if ending and order.call.estimate:
+        if (ending or tracking.unsaved) and order.call.estimate:
             tracking.freed = None  # the slot may be free already, but the usage is news
-        if ending and ending.links:
-            tracking.finished, tracking.unsaved = True, ending
-            return await self._save_files(order, tracking, *stops)
-        over = ending or tracking.finished
-        if over and tracking.freed != order.grant and await self._release(order, tracking, ending):
-            tracking.freed = order.grant
+        if tracking.unsaved:
+            return await self._save_files(order, tracking, briefly=bool(stops))
+        if ending or tracking.finished:
+            await self._release(order, tracking, ending)
         if ending is None:
             return PollReport(tracking=tracking, overdue=left <= 0)
         return PollReport(tracking=tracking, ending=ending, released=tracking.freed == order.grant)
 
     async def _save_files(
-        self, order: TrackOrder, tracking: Tracking, *stops: asyncio.Event
+        self, order: TrackOrder, tracking: Tracking, *, briefly: bool
     ) -> PollReport | None:
         """The job's slot is freed meanwhile, since a large file takes long."""
-
-        async def free(ending: Ending | None) -> None:
-            if tracking.freed != order.grant and await self._release(order, tracking, ending):
-                tracking.freed = order.grant
-
         left, had_error = order.deadline - self._calls.clock.earliest(), bool(tracking.error)
+        over = asyncio.Event()
+        if briefly:
+            asyncio.get_running_loop().call_later(_BRIEF_SAVE, over.set)
         _, saving = await asyncio.gather(
-            free(tracking.unsaved), unless_stopped(self._keeper.save(order.call, tracking), *stops)
+            self._release(order, tracking, tracking.unsaved),
+            unless_stopped(self._keeper.save(order.call, tracking), over),
         )
         if not saving.done() or saving.cancelled():
             return None
@@ -231,8 +230,10 @@ class Tracker:
             self._outbox.observe(call, order.grant, symptom, reason, routine=routine)
             tracking.told = news
 
-    async def _release(self, order: TrackOrder, tracking: Tracking, ending: Ending | None) -> bool:
-        """False leaves it to the workflow: a stopping worker must not wait for admission."""
+    async def _release(self, order: TrackOrder, tracking: Tracking, ending: Ending | None) -> None:
+        """Free the slot once. A stopping worker does not wait, and leaves it to the workflow."""
+        if tracking.freed == order.grant:
+            return
         age = max(0, self._calls.clock.earliest() - tracking.submitted)
         # A job that was cut short says nothing of how long an unknown one may run. Its failure may
         # be our own cancel, which polls that outlive their task know nothing of.
@@ -243,12 +244,14 @@ class Tracker:
         release = Release(order.grant, tenant=False, job_seconds=seconds, used=used)
         mail: list[Message] = [order.settle, release] if order.settle else [release]
         telling = await unless_stopped(self._outbox.post(order.call.provider, mail))
-        return telling.done() and telling.exception() is None
+        if telling.done() and telling.exception() is None:
+            tracking.freed = order.grant
 
     async def _keep_if_deleted(self, order: TrackOrder, tracking: Tracking) -> None:
         """Once a workflow has been deleted, only this activity still knows its job."""
         deployment = self._calls.deployment
-        if not await describe(deployment.task(order.call.task_id)):
+        is_over = tracking.unsaved and tracking.freed  # An erased task's files must not return.
+        if not (is_over or await describe(deployment.task(order.call.task_id))):
             job = JobRecord(
                 call=order.call,
                 grant=order.grant,

@@ -14,7 +14,7 @@ from sluicegate.model.units import counted, format_duration
 
 _NEWS_FOR = 3600.0
 """How long failures and refusals are listed, if nothing follows them."""
-_MISSING_FOR = 86400.0
+MISSING_FOR = 86400.0
 """Few links outlast this, so a missing result is not listed for longer."""
 _REPEATED_WITHIN = 150.0
 """Polls and the policy report a lasting problem again within this time."""
@@ -46,8 +46,8 @@ def alerts_at(
         text = f"Polls of {name} for task {task}{more} keep running into a problem"
         yield alert("polls", text, task=task, detail=reason, about=())
     for task, at in health.missing.items():
-        if now < at + _MISSING_FOR:
-            yield alert("missing_result", f"Task {task} was paid for and has no result", task=task)
+        if now < at + MISSING_FOR:
+            yield missing_result(name, task)
     if now < health.policy_failed_at + _REPEATED_WITHIN:
         yield alert("policy", f"The policy fails, so tasks for {name} wait; see the workers' log")
     for tenant, (tasks, code, at) in health.refused.items():
@@ -67,6 +67,11 @@ def alerts_at(
     if status.files_differ:
         text = f"Workers' files differ on provider {name}; the strictest of each limit holds"
         yield alert("files_differ", text)
+
+
+def missing_result(provider: str, task: str) -> Alert:
+    text = f"Task {task} was paid for and has no result"
+    return Alert.of("missing_result", text, provider=provider, task=task)
 
 
 def current_problems(admission: Admission, now: float) -> list[Problem]:

@@ -225,6 +225,8 @@ class Release:
     job_seconds: Seconds | None = None
     used: Used | None = None
     """It names an earlier grant if the job was taken over from an earlier life of the task."""
+    timed_out: bool = False
+    """The task's deadline has passed while its job runs."""
     kind: Literal["release"] = "release"
 
 

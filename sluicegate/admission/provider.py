@@ -664,6 +664,9 @@ class Admission:
             self._correct(release.used)
         if (holder := self.state.holders.get(release.grant)) is None:
             return
+        if release.timed_out and not holder.withdrawn:
+            holder.withdrawn = True
+            self._count_outcomes(holder.lane.handler, {ErrorCode.DEADLINE.value: 1}, now)
         if release.job and holder.job and release.job_seconds is not None:
             self.state.job_seconds.append(release.job_seconds)
             del self.state.job_seconds[:-_RECENT_JOBS]
@@ -681,8 +684,11 @@ class Admission:
             keep(state.health.missing, used.missing, now)
         freed = holder.lane.handler if holder and holder.job and release.job else None
         if used.outcomes and (handler := freed or self.holders.awaits_last_word(used.grant)):
-            state.journal.tally(handler, used.outcomes, now)
-            state.health.ended(handler, used.outcomes, now)
+            self._count_outcomes(handler, used.outcomes, now)
+
+    def _count_outcomes(self, handler: str, counts: Mapping[str, int], now: float) -> None:
+        self.state.journal.tally(handler, counts, now)
+        self.state.health.ended(handler, counts, now)
 
     def _free_calls(self, grant: str, cost: str, now: float) -> None:
         if (holder := self.state.holders.get(grant)) is None or not cost:

@@ -31,7 +31,7 @@ class Downloads:
         self._folder = directory.name
         self._target = Storage(directory)
         self._catalog = catalog
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._turns = asyncio.Semaphore(_AT_ONCE)
         self._http = http_client(timeout=30)
 
     async def __aenter__(self) -> Self:
@@ -47,14 +47,14 @@ class Downloads:
         any that this process cannot find in its `storage`.
         """
         task_id, outcome = row.task_id, row.outcome
-        async with self._slots:
-            try:
-                if kept := [StoredFile(**each) for each in row.kept]:
-                    with suppress(FileNotFoundError):
+        try:
+            if kept := [StoredFile(**each) for each in row.kept]:
+                with suppress(FileNotFoundError):
+                    async with self._turns:
                         return await self._copy(storage, key, task_id, spec, kept), None
-                return await self._fetch(key, task_id, spec, outcome)
-            except SluicegateError as error:
-                return outcome["files"], str(error)
+            return await self._fetch(key, task_id, spec, outcome)
+        except SluicegateError as error:
+            return outcome["files"], str(error)
 
     async def _copy(
         self, storage: Storage, key: str, task_id: str, spec: TaskSpec, kept: list[StoredFile]
@@ -90,6 +90,7 @@ class Downloads:
             inputs,
             catalog.config.allow_private_urls,
             self._target,
+            self._turns,
             name=key,
             key=lambda _, name: name,
         )

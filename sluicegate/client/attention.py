@@ -4,18 +4,22 @@ import asyncio
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from itertools import groupby
+from itertools import compress, groupby
 
 from temporalio.api.enums.v1 import TaskQueueType
 
+from sluicegate.admission.attention import MISSING_FOR, missing_result
+from sluicegate.admission.health import MOST_KEPT
 from sluicegate.client.connection import NoWorker, reaching_temporal
 from sluicegate.client.counting import count_tasks
 from sluicegate.client.explaining import limits_and_use
+from sluicegate.client.listing import list_tasks
 from sluicegate.model.alerts import ALERT_KINDS, Alert, budget_alerts
 from sluicegate.model.errors import Unavailable
+from sluicegate.model.filters import Filters
 from sluicegate.model.records import Status
 from sluicegate.model.reports import DeploymentStatus
-from sluicegate.model.units import counted, format_duration
+from sluicegate.model.units import counted, format_duration, utc
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.events import overdue_events
 from sluicegate.store.job_record import OUT_OF_REACH
@@ -51,8 +55,9 @@ async def _needs_attention(
 ) -> list[Alert]:
     """The gravest first. Each provider's own list is rid of what has been mended meanwhile."""
     for provider in status.providers:
-        holds = await asyncio.gather(*(_holds(deployment, each) for each in provider.attention))
-        provider.attention = [a for a, yes in zip(provider.attention, holds, strict=True) if yes]
+        missing = [each for each in provider.attention if each.kind == "missing_result"]
+        others = [each for each in provider.attention if each not in missing]
+        provider.attention = others + await _still_missing(deployment, provider.name, missing)
     alerts = [*(a for p in status.providers for a in p.attention), *_of_tenants(status)]
     with unless_unsupported():
         for more in await asyncio.gather(
@@ -70,16 +75,27 @@ def _shortened(alerts: list[Alert]) -> Iterator[Alert]:
         alike = list(group)
         yield from alike[:_MOST_OF_A_KIND]
         if rest := alike[_MOST_OF_A_KIND:]:
-            yield Alert.of(kind, f"{rest[0].text}; {len(rest):,} in all are like this", about=["*"])
+            text = rest[0].text + f"; and {len(rest) - 1:,} more like it" * (len(rest) > 1)
+            yield Alert.of(kind, text, about=["*"]).model_copy(update={"count": len(rest)})
 
 
-async def _holds(deployment: Deployment, alert: Alert) -> bool:
-    """Admission does not hear that a task without its result was retried or erased."""
-    if alert.kind != "missing_result":
-        return True
-    run = await describe(deployment.task(alert.task or ""))
-    error = (await read_life(deployment, run)).error if run else None
-    return error is not None and error.code in OUT_OF_REACH
+async def _still_missing(deployment: Deployment, provider: str, alerts: list[Alert]) -> list[Alert]:
+    """Admission knows only the latest tasks without a result, and not that one was retried."""
+
+    async def holds(alert: Alert) -> bool:
+        run = await describe(deployment.task(alert.task or ""))
+        error = (await read_life(deployment, run)).error if run else None
+        return error is not None and error.code in OUT_OF_REACH
+
+    still = list(compress(alerts, await asyncio.gather(*map(holds, alerts))))
+    if still or len(alerts) < MOST_KEPT:
+        return still
+    since = utc(time.time() - MISSING_FOR)
+    filters: Filters = {"status": [Status.FAILED], "provider": provider, "ended_since": since}
+    async for task in list_tasks(deployment, filters, None):
+        if task.error and task.error.code in OUT_OF_REACH:
+            return [missing_result(provider, task.id)]
+    return []
 
 
 def _of_tenants(status: DeploymentStatus) -> Iterator[Alert]:

@@ -41,6 +41,7 @@ from sluicegate.model.logs import log
 from sluicegate.model.records import Record, TaskPage, TaskSpec, TaskSummary
 from sluicegate.model.reports import Change, DeploymentStatus, Explanation, UsageKey, UsageReport
 from sluicegate.model.times import Moment, parse_time
+from sluicegate.model.timings import Timings
 from sluicegate.model.units import DurationLike, parse_duration
 from sluicegate.model.usage import UsageLike
 from sluicegate.store import files, traces
@@ -61,6 +62,7 @@ class Changes(TypedDict, total=False):
     priority: int | None
     account: str | None
     handler: str | None
+    now: bool
 
 
 class Options(TypedDict, total=False):
@@ -84,6 +86,7 @@ class Client:
         *,
         handlers: Iterable[Handler[Any]] = (),
         selector: Selector | None = None,
+        timings: Timings | None = None,
     ) -> None:
         """Use a connection of your own, with its TLS, payload codec and interceptors.
 
@@ -91,7 +94,9 @@ class Client:
         """
         self.config = config if isinstance(config, Config) else Config.load(config)
         self.temporal = with_converter(temporal, self.config)
-        self.deployment = Deployment(self.temporal, self.config.task_queue, self.config.storage)
+        self.deployment = Deployment(
+            self.temporal, self.config.task_queue, self.config.storage, timings
+        )
         self._handlers = tuple(handlers)
         self._chooser = Chooser(self.deployment, selector)
         self.callbacks = Callbacks(self.deployment, lambda: self.catalog)

@@ -28,8 +28,6 @@ from sluicegate.store.tasks import (
 
 T = TypeVar("T", bound=TaskSummary)
 
-_WATCH_INTERVAL = 1.0
-
 
 @dataclass(frozen=True)
 class Scope:
@@ -160,7 +158,7 @@ class Task:
             ) from None
 
     async def _changed_from(self, shown: tuple[object, ...]) -> Record:
-        run = await until_changed(self, shown, lambda: _WATCH_INTERVAL)
+        run = await until_changed(self, shown, lambda: self._deployment.timings.watch_interval)
         with reaching_temporal():
             await self._describe()  # The id may be another tenant's by now.
             return await self._record(run)

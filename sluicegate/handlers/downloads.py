@@ -56,6 +56,7 @@ class Download:
     inputs: list[str]
     allow_private: bool
     storage: Storage
+    turns: asyncio.Semaphore
     name: str
     """What the files' names begin with."""
     key: Callable[[str, str], str]
@@ -78,7 +79,8 @@ class Download:
             for place in wanted:
                 errors.pop(place, None)
                 try:
-                    links[place].file = await self._fetch(links[place], place)
+                    async with self.turns:
+                        links[place].file = await self._fetch(links[place], place)
                 except StorageError:
                     raise
                 except (SluicegateError, NotSent) as error:

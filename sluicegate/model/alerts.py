@@ -46,6 +46,8 @@ class Alert(BaseModel):
     handler: str | None = None
     tenant: str | None = None
     task: str | None = None
+    count: int = 1
+    """More than 1 if it stands for the rest of its kind, which are too many to list."""
 
     @classmethod
     def of(
@@ -74,4 +76,4 @@ def budget_alerts(whose: str, limits: Iterable["LimitUse"], **names: str) -> Ite
         if each.kind == "budget" and 0 < NEARLY_SPENT * each.limit <= each.used:
             spent = "spent" if each.used >= each.limit else "nearly spent"
             text = f"{whose} has {spent} its budget: {format_amount(each.used)} of {each.name}"
-            yield Alert.of("budget", text, detail=None, about=[*names.values(), each.name], **names)
+            yield Alert.of("budget", text, about=[*names.values(), each.name], **names)

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from sluicegate.model.files import StoredFile
 
 _URL = re.compile(r"https?://[^\s/?#]+([^\s?#]*)\S*", re.IGNORECASE)
+_FILE_FIELD = re.compile(r"(?i)(?<!pro)file|video|image|audio|pdf|download|^(output.)?ur[li]s?$")
 _MOST_UNLISTED = 100
 """A result with more URLs than this, and no list `files`, has links as its data."""
 _MOST_INPUTS = 200
@@ -35,7 +36,7 @@ def links_in(result: Any, inputs: Collection[str] = ()) -> list[Link]:
     urls = {text: field for field, text in reversed(texts) if _URL.fullmatch(text)}
     only_urls = all(text in urls for _, text in texts)
     links = [
-        Link(url=url, field=urls[url], required=listed or only_urls or bool(type_by_name(url)))
+        Link(url=url, field=urls[url], required=listed or only_urls or _is_file(url, urls[url]))
         for url in dict.fromkeys(text for _, text in texts if text in urls)
         if listed or _mark(url) not in inputs
     ]
@@ -52,6 +53,10 @@ def type_by_name(url: str) -> str | None:
     path = match[1] if (match := _URL.fullmatch(url)) else ""
     kind = mimetypes.guess_type(f"file/{path.rpartition('/')[2]}", strict=False)[0]
     return None if kind is None or "html" in kind or "php" in kind else kind
+
+
+def _is_file(url: str, field: str) -> bool:
+    return bool(type_by_name(url) or _FILE_FIELD.search(field))
 
 
 def _mark(url: str) -> str:

@@ -1,10 +1,8 @@
 """Telling webhooks and the metrics what needs attention."""
 
 import asyncio
-import hashlib
 import time
 import uuid
-from collections import Counter
 from contextlib import suppress
 from typing import Literal
 
@@ -31,7 +29,7 @@ from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.events import WEBHOOK, Event, start_event
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import PAGE_WORKFLOW
+from sluicegate.store.names import PAGE_WORKFLOW, short
 from sluicegate.store.queries import OPEN, with_prefix
 
 State = Literal["started", "ended"]
@@ -74,7 +72,11 @@ class Alarm:
         if before.keys() != pages.keys():
             await asyncio.sleep(_CONFIRM_AFTER)
             after = await self._read()
+        # An alert that has only been pushed out of a long list has not ended.
+        crowded = tuple(f"{prefix}{a.kind}/" for a in after.values() if a.key == f"{a.kind}/*")
         for id in pages.keys() - before.keys() - after.keys():
+            if id.startswith(crowded):
+                continue
             await self._tell(pages[id], "ended")
             with unless_missing():
                 await self._deployment.handle(pages[id]).signal("discard")
@@ -90,13 +92,10 @@ class Alarm:
         deployment = self._deployment
         alerts = (await read_status(deployment, self._providers)).attention
         gauge = self._meter.create_gauge("sluicegate_attention", "What needs a person, by kind")
-        counts = Counter(alert.kind for alert in alerts)
         for kind in ALERT_KINDS:
-            gauge.set(counts[kind], {"kind": kind, "task_queue": deployment.names.task_queue})
-        return {
-            deployment.names.page(_PAGES + hashlib.sha256(a.key.encode()).hexdigest()[:32]): a
-            for a in alerts
-        }
+            count = sum(alert.count for alert in alerts if alert.kind == kind)
+            gauge.set(count, {"kind": kind, "task_queue": deployment.names.task_queue})
+        return {deployment.names.page(f"{_PAGES}{a.kind}/{short(a.key)}"): a for a in alerts}
 
     async def _open(self, id: str, alert: Alert) -> WorkflowExecution | None:
         temporal = self._deployment.temporal

@@ -13,15 +13,13 @@ from sluicegate.store.missing import unless_unsupported
 from sluicegate.store.retries import warning_on_failure
 
 _BETWEEN_PAGES = 0.25
-_INTERVAL = 5.0
-"""The least time between a worker's rounds."""
 _LISTS_PER_SECOND = 1.0
 """For one kind of round and all workers together: the more there are, the rarer each one's."""
 
 
-def interval(workers: int, pages: int) -> float:
+def interval(workers: int, pages: int, least: float) -> float:
     """Seconds until the next round. It varies, so that workers come to take turns."""
-    return max(_INTERVAL, workers * pages / _LISTS_PER_SECOND) * random.uniform(0.8, 1)
+    return max(least, workers * pages / _LISTS_PER_SECOND) * random.uniform(0.8, 1)
 
 
 async def in_turns(
@@ -30,7 +28,7 @@ async def in_turns(
     """Repeat a round that any worker can do for all. It returns how many pages it lists."""
     workers = pages = 1
     while True:
-        await asyncio.sleep(interval(workers, pages))
+        await asyncio.sleep(interval(workers, pages, deployment.timings.between_rounds))
         with warning_on_failure(what):
             workers = await count_workers(deployment, identity)
             pages = await round()

@@ -20,7 +20,6 @@ from sluicegate.store.names import (
 from sluicegate.store.queries import OPEN, at, runs_on
 
 INTERVAL = 600.0
-LONGEST_RUN = 86400.0
 _OPEN_FOR_GOOD = (
     ADMISSION_WORKFLOW,
     LEDGER_WORKFLOW,
@@ -31,7 +30,7 @@ _OPEN_FOR_GOOD = (
 
 
 async def renew_old_runs(deployment: Deployment) -> None:
-    before = time.time() - LONGEST_RUN
+    before = time.time() - deployment.timings.longest_run
     await store_secret_again(deployment, older_than=before)
     await store_segments_again(deployment)
     for kind in _OPEN_FOR_GOOD:  # Asked for all at once, SQLite would read every task.

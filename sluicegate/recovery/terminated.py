@@ -14,8 +14,6 @@ from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.queries import all_tasks, at
 from sluicegate.store.retries import warning_on_failure
 
-_INDEX_LAG = 3600.0
-"""Runs are taken to reach the search index at most this many seconds out of order."""
 _MEMO = "sluicegate.until"
 
 
@@ -49,7 +47,7 @@ class Terminated:
                 await self._report(runs[id])
                 self._found.add(id)
         ends = (run.close_time.ToSeconds() + 1 for run in runs.values())
-        old = [at for at in ends if at < time.time() - _INDEX_LAG]
+        old = [at for at in ends if at < time.time() - self._deployment.timings.index_lag]
         if old and self._found == runs.keys():
             await self._move_bookmark(max(old))
         return len(pages)
@@ -57,7 +55,7 @@ class Terminated:
     async def _report(self, listed: WorkflowExecutionInfo) -> None:
         deployment, id = self._deployment, listed.execution
         handle = deployment.temporal.get_workflow_handle
-        if not await describe(handle(deployment.names.on_final(f"batch/{id.run_id}"))):
+        if not await describe(handle(deployment.names.ends(id.run_id))):
             with unless_missing():
                 run = await handle(id.workflow_id, run_id=id.run_id).describe()
                 if not run.raw_description.workflow_extended_info.reset_run_id:

@@ -33,6 +33,7 @@ from temporalio.converter import (
 from sluicegate.admission.messages import Message
 from sluicegate.model.config import DEFAULT_STORAGE
 from sluicegate.model.errors import ConfigError
+from sluicegate.model.timings import Timings
 from sluicegate.store.key_check import KeyCheck
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import Names
@@ -69,7 +70,11 @@ class _Converter(CompositePayloadConverter):
 
 class Deployment:
     def __init__(
-        self, temporal: Client, task_queue: str, storage: Path | str = DEFAULT_STORAGE
+        self,
+        temporal: Client,
+        task_queue: str,
+        storage: Path | str = DEFAULT_STORAGE,
+        timings: Timings | None = None,
     ) -> None:
         # The caller's connection, codec and storage, with a converter that knows our models.
         settings, converter = temporal.config(), temporal.data_converter
@@ -82,7 +87,8 @@ class Deployment:
         )
         settings["interceptors"] = [*filterfalse(is_temporals_tracing, settings["interceptors"])]
         self.names = Names(task_queue)
-        self.keys = KeyCheck(Client(**settings), self.names)
+        self.timings = timings or Timings()
+        self.keys = KeyCheck(Client(**settings), self.names, self.timings.keys_trusted)
         settings["interceptors"] = [self.keys, *settings["interceptors"]]
         self.temporal = Client(**settings)
         codec = self.converter(f"{task_queue}/files").payload_codec

@@ -70,7 +70,7 @@ class Announcement:
 
 async def start_batch(deployment: Deployment, runs: list[Ended], name: str = "") -> str:
     """Returns the id of the workflow that will try each receiver once."""
-    id = deployment.names.on_final(f"batch/{name or uuid.uuid4().hex}")
+    id = deployment.names.ends(name or uuid.uuid4().hex)
     await _start(deployment, FINAL_BATCH_WORKFLOW, id, runs, "Tells of several tasks' ends")
     return id
 
@@ -100,7 +100,7 @@ async def overdue_events(deployment: Deployment, before: float) -> dict[str, int
 
 
 async def settle_end(deployment: Deployment, run: WorkflowExecution) -> list[str]:
-    """The ids of the workflows that may owe `on_final` a closed run, in the order of their starts.
+    """The ids of the workflows that may owe receivers a closed run, in the order of their starts.
 
     A run that was cut short has told nobody of its end, so this does it.
     """
@@ -111,7 +111,10 @@ async def settle_end(deployment: Deployment, run: WorkflowExecution) -> list[str
     if said.receivers and run.status in cut_short and not await describe(handle):
         ended = Ended(deployment.names.task_id(run.id), run.run_id, tuple(said.receivers))
         said.batches.append(await start_batch(deployment, [ended], run.run_id))
-    return [*said.batches, alone]
+    names, task_id = deployment.names, deployment.names.task_id(run.id)
+    hooks = (each for each in said.receivers if each.startswith(WEBHOOK))
+    events = (Event(receiver=each, id=run.run_id, task_id=task_id) for each in hooks)
+    return [*said.batches, alone, *(event.workflow_id(names) for event in events)]
 
 
 async def _read_announcement(deployment: Deployment, run: WorkflowExecution) -> Announcement:

@@ -6,7 +6,6 @@ uploads/TENANT/ID        an upload, whose id begins with its time
 """
 
 import asyncio
-import hashlib
 import time
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator
@@ -17,6 +16,7 @@ from pydantic import BaseModel
 from sluicegate.model.errors import InvalidInput
 from sluicegate.model.files import UPLOAD, File, StoredFile
 from sluicegate.model.records import TaskSummary, check_printable
+from sluicegate.store.names import short
 from sluicegate.store.storage import Storage
 
 _AT_ONCE = 16
@@ -28,21 +28,17 @@ class Manifest(BaseModel):
     files: list[StoredFile]
 
 
-def _short(name: str | None) -> str:
-    return hashlib.sha256((name or "").encode(errors="replace")).hexdigest()[:32]
-
-
 def result_key(tenant: str | None, task_id: str, file_id: str = "") -> str:
     """Without a file's id, the folder of all the task's files."""
-    return f"results/{_short(tenant)}/{_short(task_id)}/{file_id}".removesuffix("/")
+    return f"results/{short(tenant)}/{short(task_id)}/{file_id}".removesuffix("/")
 
 
 async def write_manifest(storage: Storage, manifest: Manifest) -> None:
-    await storage.put(f"tasks/{_short(manifest.task.id)}", manifest.model_dump_json().encode())
+    await storage.put(f"tasks/{short(manifest.task.id)}", manifest.model_dump_json().encode())
 
 
 async def read_manifest(storage: Storage, task_id: str) -> Manifest | None:
-    return await _read(storage, _short(task_id))
+    return await _read(storage, short(task_id))
 
 
 async def _read(storage: Storage, name: str) -> Manifest | None:
@@ -53,7 +49,7 @@ async def _read(storage: Storage, name: str) -> Manifest | None:
 
 async def manifests(storage: Storage, tenant: str | None) -> AsyncIterator[Manifest]:
     """Those of one tenant's tasks, or with None of all."""
-    names = await storage.names(f"results/{_short(tenant)}" if tenant else "tasks")
+    names = await storage.names(f"results/{short(tenant)}" if tenant else "tasks")
     for start in range(0, len(names), _AT_ONCE):
         some = (_read(storage, name) for name in names[start : start + _AT_ONCE])
         for manifest in filter(None, await asyncio.gather(*some)):
@@ -66,7 +62,7 @@ async def delete_results(storage: Storage, task_id: str, *tenants: str | None) -
     for tenant in {*tenants, *([manifest.task.tenant] if manifest else [])}:
         await storage.delete(result_key(tenant, task_id))
     if manifest:
-        await storage.delete(f"tasks/{_short(task_id)}")
+        await storage.delete(f"tasks/{short(task_id)}")
     return manifest is not None
 
 
@@ -81,11 +77,11 @@ async def write_upload(
     except ValueError as error:
         raise InvalidInput(f"the file's name {error}") from None
     id = f"{int(time.time() * 1000):0{_TIME_DIGITS}x}{uuid.uuid4().hex[_TIME_DIGITS:]}"
-    size, sha256 = await storage.put(key := f"uploads/{_short(tenant)}/{id}", content)
+    size, sha256 = await storage.put(key := f"uploads/{short(tenant)}/{id}", content)
     if not size:
         await storage.delete(key)
         raise InvalidInput(f"the file {name!r} is empty")
-    return File(path=f"{UPLOAD}{_short(tenant)}/{id}/{name}", sha256=sha256, size=size)
+    return File(path=f"{UPLOAD}{short(tenant)}/{id}/{name}", sha256=sha256, size=size)
 
 
 def upload_key(file: File) -> str:
@@ -94,7 +90,7 @@ def upload_key(file: File) -> str:
 
 async def check_upload(storage: Storage, file: File, tenant: str | None) -> None:
     """With a tenant, any other's upload is as good as missing."""
-    is_own = tenant is None or file.path.startswith(UPLOAD + _short(tenant))
+    is_own = tenant is None or file.path.startswith(UPLOAD + short(tenant))
     if not (is_own and await storage.exists(upload_key(file))):
         raise InvalidInput(f"there is no such upload as {file.name!r}; upload it again")
 
@@ -102,7 +98,7 @@ async def check_upload(storage: Storage, file: File, tenant: str | None) -> None
 async def delete_uploads(storage: Storage, tenant: str | None, before: float) -> int:
     """Those of one tenant, or with None of all. Returns how many there were."""
     count = 0
-    for owner in [_short(tenant)] if tenant else await storage.names("uploads"):
+    for owner in [short(tenant)] if tenant else await storage.names("uploads"):
         for id in await storage.names(f"uploads/{owner}"):
             if id[:_TIME_DIGITS] <= f"{int(before * 1000):0{_TIME_DIGITS}x}":
                 await storage.delete(f"uploads/{owner}/{id}")

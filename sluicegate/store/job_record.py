@@ -198,6 +198,10 @@ class Tracking(BaseModel):
         news = {"next_poll": 0, "called_back": now, "callbacks": self.callbacks + len(callbacks)}
         return latest.model_copy(update=news)
 
+    def save_first(self, ending: Ending) -> None:
+        """The job has ended, and its task is to end so once the result's files are saved."""
+        self.running, self.finished, self.unsaved, self.next_poll = True, True, ending, 0
+
     def show(self, summary: TaskSummary) -> None:
         """Write what the polls have shown into a task's summary."""
         summary.status = Status.RUNNING if self.running else Status.SUBMITTED
@@ -391,8 +395,8 @@ class JobRecord(BaseModel):
 
 
 def counting(ending: Ending, tracking: Tracking | None) -> Ending | None:
-    """The ending to count among the provider's outcomes. Our own cancel is no failure."""
-    return None if ending.error and tracking and tracking.cancel else ending
+    """The ending to count among the provider's outcomes. A cancelled job says nothing of it."""
+    return None if tracking and tracking.cancel else ending
 
 
 def job_is_unwanted(task: Status) -> bool:

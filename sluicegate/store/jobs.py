@@ -20,7 +20,7 @@ from temporalio.client import (
 from temporalio.converter import ActivitySerializationContext
 
 from sluicegate.model.errors import Unavailable
-from sluicegate.store.deployment import Deployment, was_reset
+from sluicegate.store.deployment import Deployment, Handle, was_reset
 from sluicegate.store.job_record import (
     Checkpoint,
     JobRecord,
@@ -97,10 +97,22 @@ async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescr
         order.job = JobRecord.model_validate(await read_outcome(deployment, handle))
     elif shown := await shown_job(watcher):
         # A memo has no result, so a job that has just ended is polled once more.
-        if shown.tracking and order.job.tracking:
-            shown.tracking.unsaved = order.job.tracking.unsaved
+        told = order.job.tracking or (shown.tracking and await _learnt(deployment, handle))
+        if shown.tracking and told:  # But no poll can give a direct call's result again.
+            shown.tracking.unsaved = told.unsaved
         order.job.tracking = shown.tracking
     return order
+
+
+async def _learnt(deployment: Deployment, watcher: Handle) -> Tracking | None:
+    """The job that a late report has told a job workflow of."""
+    async for event in watcher.fetch_history_events():
+        signal = event.workflow_execution_signaled_event_attributes
+        if signal.signal_name == "learn":
+            order: HandOver = (await deployment.decode(watcher, signal.input.payloads, HandOver))[0]
+            if order.job.tracking:
+                return order.job.tracking
+    return None
 
 
 async def read_progress(

@@ -67,6 +67,11 @@ def digest(name: str) -> str:
     return hashlib.sha512(name.encode()).hexdigest()
 
 
+def short(name: str | None) -> str:
+    """In place of a name within an id or a key, where it may be too long, unsafe or private."""
+    return hashlib.sha256((name or "").encode(errors="replace")).hexdigest()[:32]
+
+
 @dataclass(frozen=True)
 class Names:
     """The workflow ids and task queues of one deployment."""
@@ -136,13 +141,12 @@ class Names:
         return f"{self.task_queue}/page/{name}"
 
     def result_prefix(self, task_id: str) -> str:
-        """How the names of a task's pages begin. An id may be too long to be part of another."""
-        return f"result/{hashlib.sha256(task_id.encode()).hexdigest()[:32]}/"
+        """How the names of a task's pages begin."""
+        return f"result/{short(task_id)}/"
 
     def events_of(self, task_id: str | None) -> str:
         """How the ids begin of the workflows that owe webhooks a task's end, or other events."""
-        whose = hashlib.sha256(task_id.encode()).hexdigest()[:32] if task_id else "-"
-        return f"{self.task_queue}/webhook/{whose}/"
+        return f"{self.task_queue}/webhook/{short(task_id)}/"
 
     def receipt(self, run_id: str) -> str:
         return f"{self.task_queue}/receipt/{run_id}"
@@ -150,6 +154,10 @@ class Names:
     def beacon(self, digest: str) -> str:
         """A workflow, and its task queue, that only the workers with this file serve."""
         return f"{self.task_queue}/file/{digest}"
+
+    def ends(self, name: str) -> str:
+        """A workflow that tells of some tasks' ends."""
+        return self.on_final(f"batch/{name}")
 
     def on_final(self, run_id: str) -> str:
         return f"{self.task_queue}/on-final/{run_id}"

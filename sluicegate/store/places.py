@@ -18,6 +18,7 @@ PIECE = 2**20
 
 _ABANDONED_AFTER = 3600.0
 """A draft that nobody has written to for so long was left by a process that was killed."""
+_DRAFT = ".sluicegate-draft-"
 _PART = 8 * PIECE
 
 
@@ -34,7 +35,7 @@ class Directory:
         self._swept_at = -math.inf
 
     async def write(self, key: str, pieces: AsyncIterator[bytes]) -> None:
-        last, draft = await anext(pieces, b""), self._root / f".{uuid.uuid4().hex}.part"
+        last, draft = await anext(pieces, b""), self._root / f"{_DRAFT}{uuid.uuid4().hex}"
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             with open(draft, "xb", opener=_only_for_its_owner) as file:  # noqa: ASYNC230
@@ -61,7 +62,7 @@ class Directory:
                 os.close(folder)
         if time.monotonic() > self._swept_at + _ABANDONED_AFTER:
             self._swept_at = time.monotonic()
-            for left in self._root.glob(".*.part"):
+            for left in self._root.glob(f"{_DRAFT}*"):
                 with suppress(FileNotFoundError):
                     if left.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                         left.unlink()

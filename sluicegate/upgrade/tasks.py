@@ -39,7 +39,6 @@ from sluicegate.store.tasks import read_details, read_shown
 from sluicegate.upgrade.earlier import Event, first_old_step, read_events
 
 _REASON = f"Sluicegate starts this task again in format {FORMAT}"
-_RESTART_PATIENCE = 10.0
 
 
 async def restart(deployment: Deployment, run: WorkflowExecutionDescription) -> bool:
@@ -62,7 +61,7 @@ async def restart(deployment: Deployment, run: WorkflowExecutionDescription) -> 
     copy = deployment.temporal.get_workflow_handle(run.id, run_id=reply.run_id)
     only = WorkflowHistoryEventFilterType.CLOSE_EVENT
     with suppress(TimeoutError):
-        async with asyncio.timeout(_RESTART_PATIENCE):
+        async with asyncio.timeout(deployment.timings.restart_patience):
             await anext(copy.fetch_history_events(wait_new_event=True, event_filter_type=only))
     return True
 

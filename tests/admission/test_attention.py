@@ -3,6 +3,7 @@
 import math
 
 from sluicegate.admission.cost import add
+from sluicegate.admission.journal import HEALTH
 from sluicegate.admission.messages import Observed, Outcome, Release, Settle, Symptom, Used
 from sluicegate.admission.status import provider_status
 from sluicegate.admission.terms import TenantTerms
@@ -37,6 +38,16 @@ def test_most_jobs_failing_is_named_until_they_succeed_again():
     assert kinds(rig) == []
 
 
+def test_jobs_that_outlast_their_deadlines_count_as_failing():
+    rig = Rig()
+    rig.ask_many("t", 3)
+    for grant in rig.grants():
+        gave_up = Release(grant.id, job=False, timed_out=True)
+        rig.tell(Settle(grant.id, Outcome.ANSWERED, True), gave_up, gave_up)
+    [alert] = provider_status(rig.core, rig.now).attention
+    assert alert.text == "3 of the last 3 jobs of handler h have failed, most recently as deadline"
+
+
 def test_the_journal_counts_each_outcome_and_wait_once_and_apart_from_usage():
     rig = Rig()
     rig.now += 7
@@ -46,7 +57,7 @@ def test_the_journal_counts_each_outcome_and_wait_once_and_apart_from_usage():
     rig.grants()
 
     journal, health = Journal(rig.book, {}), {}
-    for _, _, amounts in journal.health(0, math.inf, lambda *_: True):
+    for amounts in rig.book.spent[f"{HEALTH}\th"].values():
         add(health, amounts)
     assert health == {"succeeded": 2, "refused": 1, "started": 3, "waited": 14}
     assert [amounts for _, _, amounts in journal.spent(0, math.inf)] == [{"tasks": 3}]

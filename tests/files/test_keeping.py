@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from sluicegate import BadInput, File, Handler, Status, Succeeded, TaskNotFound
 from sluicegate.store.encryption import new_key
-from sluicegate.testing import until
+from sluicegate.testing import Fault, until
 from tests.handlers.stub import Answer, Stub, in_turn
 from tests.tasks import acme, alerts, delete, status_of, submit
 
@@ -149,6 +149,19 @@ async def test_a_direct_calls_file_is_kept_through_a_kill(
         await asyncio.to_thread(subprocess.run, [*command, "-c", config_file(config)], check=True)
     assert (tmp_path / "out/x-1.mp4").read_bytes() == VIDEO.body
     assert len(provider.log.submits) == 1
+
+
+async def test_a_job_that_a_person_names_has_its_files_kept_too(keeping, provider, cdn):
+    long = {"files": [f"{cdn.url}/v"], "text": "word " * 100_000}
+    provider.result_of = lambda job: long
+    provider.on_submit.inject(Fault.dropped())
+    client = await keeping()
+    assert (await (await submit(client, "x")).wait()).status is Status.SUBMIT_UNKNOWN
+
+    task = await client.resolve("x", job_id=provider.log.jobs[0].id)
+
+    assert ((await task.wait()).result, await content(task)) == (long, VIDEO.body)
+    assert (await client.deployment.task("x").result())["result"] == long  # as `run_task` reads it
 
 
 async def test_files_may_be_left_at_the_provider(keeping, cdn):

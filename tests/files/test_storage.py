@@ -109,6 +109,7 @@ A, PAGE = "https://a.example/v.mp4?sig=1", "https://a.example/about"
     [
         ({"files": [PAGE], "raw": {"self": A}}, {"url": PAGE}, [(PAGE, "files", True)]),
         ({"out": [{"url": A}, A], "in": PAGE}, {"url": PAGE}, [(A, "out.url", True)]),
+        ({"video": {"url": PAGE, "type": "mp4"}}, {}, [(PAGE, "video.url", True)]),
         (PAGE, {}, [(PAGE, "", True)]),
         ({"name": "Acme", "site": PAGE}, {}, [(PAGE, "site", False)]),
         ({"text": f"see {A}", "files": []}, {}, []),

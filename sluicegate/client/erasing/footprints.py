@@ -17,6 +17,7 @@ from sluicegate.model.files import files_in
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.events import settle_end
 from sluicegate.store.files import upload_key
+from sluicegate.store.job_record import HEARTBEAT_TIMEOUT
 from sluicegate.store.jobs import find_job, trace_job
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import FINAL_BATCH_WORKFLOW
@@ -24,10 +25,7 @@ from sluicegate.store.outcomes import read_outcome
 from sluicegate.store.purchases import Receipt
 from sluicegate.store.queries import all_tasks, quoted
 from sluicegate.store.shapes import TaskOutcome
-from sluicegate.store.tasks import describe_task, read_life, read_purchases
-
-_WINDING_UP = 10.0
-"""For this long after a task's end, its job workflow and its on_final are waited for."""
+from sluicegate.store.tasks import describe_task, parse_request, read_life, read_purchases
 
 
 @dataclass
@@ -124,7 +122,11 @@ async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowE
         submits += filter(None, [trace.first_activity])
         task.runs.append(Run(run.id, run.run_id))
         with suppress(BadInput):  # A plain Temporal client may have sent anything.
-            task.uploads |= {upload_key(file) for file in files_in(trace.request) if file.is_upload}
+            task.uploads |= {
+                upload_key(file)
+                for file in files_in(parse_request(trace.request).params)
+                if file.is_upload
+            }
         for ending in (each.ending for each in jobs if each.ending):
             if ending.files and deployment.storage.is_absent:
                 raise BadInput(
@@ -150,19 +152,19 @@ async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowE
 async def _wound_up(deployment: Deployment, task: Footprint, id: str) -> WorkflowExecution | None:
     handle = deployment.temporal.get_workflow_handle(id)
     while (run := await describe(handle)) and run.close_time is None:
-        if time.time() < task.receipt.ended + _WINDING_UP:
+        if id.startswith(deployment.names.events_of(task.id)):
+            break  # A webhook that is down must not keep a task's data from being erased.
+        if time.time() < task.receipt.ended + deployment.timings.winding_up:
             await asyncio.sleep(0.2)
-        elif run.workflow_type != FINAL_BATCH_WORKFLOW and id.startswith(
-            deployment.names.on_final("")
-        ):
+        elif run.workflow_type == FINAL_BATCH_WORKFLOW:
+            raise BadInput(
+                f"on_final has not yet taken task {task.id!r} or one that ended with it, or a "
+                f"webhook is slow; erase it once the workflow {id} has ended"
+            )
+        elif id.startswith(deployment.names.on_final("")):
             raise BadInput(
                 f"on_final has not yet taken task {task.id!r}; let it, or terminate the "
                 f"workflow {id}, then erase the task"
-            )
-        elif run.workflow_type == FINAL_BATCH_WORKFLOW:
-            raise BadInput(
-                f"on_final has not yet taken task {task.id!r}, or one that ended with it; "
-                f"erase it once the workflow {id} has ended"
             )
         else:
             raise _may_be_alive(task)
@@ -173,7 +175,9 @@ async def _refuse_live_job(deployment: Deployment, task: Footprint) -> None:
     job = await find_job(deployment, task.last)
     if job is None or job.ending:
         return
-    if job.unknown:
+    # The polls of a terminated task save its files until their next heartbeat.
+    saving = job.tracking and job.tracking.unsaved
+    if job.unknown or (saving and time.time() < task.receipt.ended + HEARTBEAT_TIMEOUT):
         raise _may_be_alive(task)
     # No history has its end, as when the task was terminated. Its slot is held while it lives.
     admission = deployment.admission(job.call.provider)

@@ -36,9 +36,8 @@ async def erase(
             some = {id: seen[id] for id in ids[start : start + _AT_ONCE]}
             tasks, refusals = await footprints(deployment, some)
             for id, refusal in refusals.items():
-                # Its files outlast its record.
                 gone = isinstance(refusal, TaskNotFound)
-                yield id, None if gone and await delete_results(deployment.storage, id) else refusal
+                yield id, None if gone and await _delete_remains(deployment, id) else refusal
             if tasks:
                 batches.append((tasks, await _delete(deployment, tasks, admissions, deleting)))
         # Temporal takes a while to delete a run, so all are asked for before any is waited for.
@@ -70,6 +69,14 @@ async def _delete(
     await one_by_one(quoting)
     await asyncio.gather(*(one_by_one(task.runs) for task in tasks))
     return [*quoting, *(run for task in tasks for run in task.runs)]
+
+
+async def _delete_remains(deployment: Deployment, id: str) -> bool:
+    """Files and webhooks' events outlast a task's record. False if it has left none."""
+    events = await list_runs(deployment, (), (deployment.names.events_of(id),))
+    for run in events:
+        await deployment.delete(run.id, run.run_id)
+    return await delete_results(deployment.storage, id) or bool(events)
 
 
 async def _leave_receipts(deployment: Deployment, tasks: list[Footprint]) -> None:

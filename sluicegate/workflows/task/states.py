@@ -709,6 +709,8 @@ def _interrupt(life: Life, job: Job) -> State:
         cancelled = Ending.because(Status.CANCELED, ErrorCode.CANCELED, "the task was cancelled")
         return _end(life, job, cancelled)
     stage = "its job ended" if life.summary.job_id else "it could be submitted"
+    if job and job.record.tracking and job.record.tracking.unsaved:
+        stage = "its result's files were saved"
     last = f" (last error: {life.summary.error.message})" if life.summary.error else ""
     message = f"the deadline passed before {stage}{last}"
     return _end(life, job, Ending.because(Status.TRACKING_TIMED_OUT, ErrorCode.DEADLINE, message))
@@ -766,7 +768,8 @@ class HandedOver(State):
     ending: Ending
 
     def next(self, life: Life) -> State:
-        life.place.mail.append(Release(self.job.record.grant, job=False))
+        timed_out = self.ending.status is Status.TRACKING_TIMED_OUT
+        life.place.mail.append(Release(self.job.record.grant, job=False, timed_out=timed_out))
         _send_last_messages(life)
         return Closing(self.job, self.ending)
 

@@ -1,0 +1,34 @@
+"""The waits that our own tests shorten or lengthen. They are not settings for users.
+
+None of them decides a workflow's commands, which must be the same on every worker.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Each is in seconds."""
+
+    between_rounds: float = 5.0
+    """The least time between a worker's rounds of list calls, such as the audit's."""
+    second_look: float = 1.0
+    """The time for one poll of a job that has failed. A task's workflow waits for it meanwhile."""
+    slow_submit: float = 4.0
+    """Most submits are over by then, so lists need not hear that they were ever submitting."""
+    reply_patience: float = 3.0
+    """How long a worker waits for admission to answer an update, before it sends a signal."""
+    prompt_update: float = 1.0
+    """An update that takes longer to reach admission brings no grants for other tasks."""
+    watch_interval: float = 1.0
+    """The longest time between two looks at a task that is watched."""
+    winding_up: float = 10.0
+    """For this long after a task's end, `erase` waits for its job workflow and its on_final."""
+    index_lag: float = 3600.0
+    """Runs are taken to reach the search index at most this far out of order."""
+    keys_trusted: float = 5.0
+    """How long a client believes that its keys fit the deployment, before it checks again."""
+    longest_run: float = 86400.0
+    """With encryption, an older run of a workflow that stays open for good is ended."""
+    restart_patience: float = 10.0
+    """How long an upgrade waits for a task that it has reset to start again."""
