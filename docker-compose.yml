@@ -1,4 +1,4 @@
-# Temporal on PostgreSQL, its web UI, two workers and the dashboard. See docs/deployment.md.
+# Temporal on PostgreSQL, its web UI, two workers and the dashboard. See docs/operations.md.
 
 x-admin-tools: &admin-tools
   image: temporalio/admin-tools:${TEMPORAL_VERSION:-1.32.0}
@@ -77,8 +77,11 @@ services:
       - TEMPORAL_ADDRESS=temporal:7233
       # Name each variable that holds a provider's key. Its value comes from your shell or .env.
       # - ACME_KEY
+      # Likewise each that a webhook's url_env or secret_env names.
+      # - HOOK_SECRET
     volumes:
       - ${SLUICEGATE_APP:-./docker/app}:/app:ro
+      - storage:/storage
     depends_on:
       namespace:
         condition: service_completed_successfully
@@ -93,8 +96,11 @@ services:
       # Without a token from your shell or .env, `docker compose logs web` shows one.
       - SLUICEGATE_TOKEN
       - SLUICEGATE_READ_TOKEN
+      # It calls for help when no worker runs, so name the variables of `attention` webhooks too.
+      # - CHAT_URL
     volumes:
       - ${SLUICEGATE_APP:-./docker/app}:/app:ro
+      - storage:/storage
     ports:
       - "127.0.0.1:8240:8240"
     depends_on:
@@ -103,3 +109,5 @@ services:
 
 volumes:
   postgres-data:
+  # Results' files and uploads. /app is read-only, so sluicegate.toml needs storage = "/storage".
+  storage:
