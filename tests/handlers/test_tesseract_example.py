@@ -16,7 +16,7 @@ from examples.tesseract.make_scans import make_scans
 from sluicegate.testing import until
 
 EXAMPLE = Path(read_pages.__file__).parent
-README = (EXAMPLE.parents[1] / "README.md").read_text()
+GUIDE = (EXAMPLE.parents[1] / "docs/ocr.md").read_text()
 ROWS = 6
 
 pytestmark = pytest.mark.skipif(not shutil.which("tesseract"), reason="needs the tesseract program")
@@ -40,12 +40,12 @@ async def test_generated_pages_are_read(config, deploy, capsys):
 
 
 @pytest.mark.parametrize("source", ["--file", "--dir"])
-async def test_the_readmes_command_is_interrupted_and_resumed_with_no_second_job(
+async def test_the_guides_command_is_interrupted_and_resumed_with_no_second_job(
     service, config, tmp_path, source
 ):
     (tmp_path / "sluicegate.toml").write_text(config)
     make_scans(tmp_path, ROWS)
-    [line] = re.findall(rf"^\$ (sluicegate run tesseract {source} .*)", README, re.MULTILINE)
+    [line] = re.findall(rf"^\$ (sluicegate run tesseract {source} .*)", GUIDE, re.MULTILINE)
     words = shlex.split(line)
     out = tmp_path / words[words.index("--out") + 1]
 
