@@ -80,8 +80,8 @@ class Submits:
         if settle.outcome is Outcome.ANSWERED:  # ahead of the task, which may be slow to run
             self._outbox.hint(call.provider, settle)
         if job := report.tracking:
-            shown = self._calls.text(job.job_id)  # It may be a signed URL.
-            log.info("task %s: job %r", call.task_id, shown, extra={"task_id": call.task_id})
+            if shown := self._calls.text(job.job_id):  # It may be a signed URL.
+                log.info("task %s: job %r", call.task_id, shown, extra={"task_id": call.task_id})
             await self._poll_briefly(order, report, job, checkpoints)
         await checkpoints.deliver(report)
 
