@@ -1,6 +1,7 @@
 """Real processes that tests may stop, freeze and kill."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from contextlib import AsyncExitStack
 
 import tomlkit
 
-from sluicegate.embedded import embedded_server
+from sluicegate.embedded import embedded_server, find_program
 from sluicegate.testing import until
 from sluicegate.testing.deployment import Deploy
 
@@ -30,6 +31,21 @@ def build_library(source, directory):
     library = directory / f"{source.stem}.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
     return library
+
+
+def change_server(monkeypatch, directory, *, add="", drop="''"):
+    """Put a `temporal` first on PATH that starts servers with one more option, or without some."""
+    (program := directory / "bin" / "temporal").parent.mkdir()
+    program.write_text(
+        "#!/bin/sh\n"
+        'if [ "$1" = server ]; then\n'
+        f'  for each; do shift; case $each in {drop}) ;; *) set -- "$@" "$each";; esac; done\n'
+        f'  set -- "$@" {add}\n'
+        "fi\n"
+        f'exec {shlex.quote(find_program("temporal"))} "$@"\n'
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
 
 
 class WorkerProcess:

@@ -12,7 +12,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 
 from sluicegate import Status, Unavailable
-from sluicegate.recovery.supervisor import Supervisor
+from sluicegate.recovery.restart import Restarter
 from sluicegate.store.missing import describe
 from sluicegate.testing import until
 
@@ -147,7 +147,7 @@ async def delete(client, *handles):
         return not any([await describe(handle) for handle in handles])
 
     # Temporal terminates a run first, and a worker that saw it then would simply restart it.
-    with patch.object(Supervisor, "_check", AsyncMock()):
+    with patch.multiple(Restarter, start_admission=AsyncMock(), start_ledger=AsyncMock()):
         for handle in handles:
             request = DeleteWorkflowExecutionRequest(
                 namespace=client.temporal.namespace,

@@ -117,8 +117,7 @@ async def test_it_outlasts_ctrl_c_dies_with_its_command_and_carries_on(tmp_path)
     assert kept.status == WorkflowExecutionStatus.RUNNING
 
 
-async def test_a_directory_serves_one_command_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(embedded, "_LOCK_SECONDS", 0.1)
+async def test_a_directory_serves_one_command_at_a_time(tmp_path):
     (tmp_path / "lock").write_text("127.0.0.1:1")  # left by an earlier server
     async with embedded_server(tmp_path, ui=False) as first:
         with pytest.raises(AlreadyServing, match=f"running Temporal on {tmp_path}") as refusal:

@@ -29,7 +29,6 @@ from sluicegate.store.singletons import DIRECTORY_MEMO
 _OWN_CODEC = "custom"
 """Stands for the key of a codec that is not ours."""
 _MEMO = "sluicegate.keys"
-_TRUSTED_SECONDS = 5.0
 _WORKER_TIMEOUT = timedelta(seconds=5)
 _DOCS = 'see "Changing keys" in docs/privacy.md'
 
@@ -52,9 +51,10 @@ class KeyRecord(BaseModel):
 class KeyCheck(client.Interceptor):
     """As an interceptor, it checks before each call that sends a workflow something."""
 
-    def __init__(self, temporal: client.Client, names: Names) -> None:
+    def __init__(self, temporal: client.Client, names: Names, trusted_for: float) -> None:
         self._temporal = temporal
         self._names = names
+        self._trusted_for = trusted_for
         self._workers = 0
         self._at_connect: tuple[KeyRecord | None, float] = None, 0.0
         self._trusted_until = 0.0
@@ -110,7 +110,7 @@ class KeyCheck(client.Interceptor):
 
     async def _check_client(self) -> None:
         own, (record, read_at) = await self._own(), self._at_connect
-        stale = time.monotonic() > read_at + _TRUSTED_SECONDS
+        stale = time.monotonic() > read_at + self._trusted_for
         if stale or record is None or own.writes not in record.needed:  # so it may be rewritten
             record, read_at = await self._read(), time.monotonic()
         self._at_connect = None, 0.0  # After a refusal, the next try looks again.
@@ -128,7 +128,7 @@ class KeyCheck(client.Interceptor):
             if own.writes not in record.needed:
                 record.ahead.add(own.writes)
                 await self._write(record, WorkflowIDConflictPolicy.TERMINATE_EXISTING)
-        self._trusted_until = read_at + _TRUSTED_SECONDS
+        self._trusted_until = read_at + self._trusted_for
 
     async def _own(self) -> KeyRecord:
         codec = self._codec(self._names.keys)

@@ -8,10 +8,11 @@ import threading
 from contextlib import closing
 
 import pytest
+from temporalio.client import WorkflowHandle
 
-from sluicegate.batch.runner import Runner
 from sluicegate.batch.spending import Spending
 from sluicegate.testing import Fault, until
+from tests.interceptors import UnheardSubmit, intercepted
 from tests.support import record_calls
 from tests.tasks import let_jobs_end, settles, waits_for
 
@@ -128,14 +129,15 @@ async def test_a_row_that_is_sent_just_before_it_is_held_counts(
     config = {"handlers": {"ocr": provider.handler(**PRICED)}}
     client = await serve(provider, **config, providers={"acme": {"concurrency": 1}})
     await kill_while_all_wait(batch, client, 2)
-    hold, holding, sent = Runner._hold, threading.Event(), threading.Event()
+    signal, holding, sent = WorkflowHandle.signal, threading.Event(), threading.Event()
 
-    async def hold_late(runner, key):
-        holding.set()
-        await until(sent.is_set)
-        await hold(runner, key)
+    async def pause_late(handle, name, *args, **options):
+        if name == "pause":
+            holding.set()
+            await until(sent.is_set)
+        await signal(handle, name, *args, **options)
 
-    monkeypatch.setattr(Runner, "_hold", hold_late)
+    monkeypatch.setattr(WorkflowHandle, "signal", pause_late)
     reserves = record_calls(monkeypatch, Spending, "reserve")
     running = asyncio.create_task(batch.run("--max-usage", "1 usd"))
     try:
@@ -154,13 +156,13 @@ async def test_a_row_that_is_sent_just_before_it_is_held_counts(
 
 
 async def test_a_row_whose_submit_comes_back_unsent_is_held_to_it(
-    batch, serve, priced, provider, monkeypatch
+    batch, serve, deploy, priced, provider
 ):
     provider.on_submit.inject(Fault.error(429))
-    client = await serve(provider, handlers=priced)
+    client = await serve(provider, worker=False, handlers=priced)
+    await intercepted(deploy, client.config, unheard := UnheardSubmit())
     batch.write(*rows(1))
-    with monkeypatch.context() as patch:  # The task does not hear of the refusal yet.
-        patch.setattr("sluicegate.workflows.task.states._reported", lambda *_: 1 / 0)
+    with unheard:  # The task does not hear of the refusal yet.
         process = batch.spawn()
         await until(lambda: provider.log.submits)
         process.kill()

@@ -3,8 +3,7 @@
 from temporalio.bridge.services_generated import WorkflowService
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate import embedded
-from tests.support import PrivateServer
+from tests.support import PrivateServer, change_server
 from tests.tasks import acme
 
 
@@ -37,7 +36,7 @@ async def test_check_says_when_temporal_denies_updates(
     cli, config_file, provider, tmp_path, task_queue, monkeypatch
 ):
     setting = "--dynamic-config-value=frontend.enableUpdateWorkflowExecution=false"
-    monkeypatch.setattr(embedded, "_SETTINGS", (*embedded._SETTINGS, setting))
+    change_server(monkeypatch, tmp_path, add=setting)
     async with PrivateServer(tmp_path / "server", task_queue) as server:
         monkeypatch.setenv("TEMPORAL_ADDRESS", server.address)
         config_file(acme(provider))

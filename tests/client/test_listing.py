@@ -48,8 +48,7 @@ async def test_records_and_lists_need_no_worker(deploy, provider):
         await client.count(provider="acne")
 
 
-async def test_a_count_is_exact_although_the_index_has_every_run(deploy, provider, monkeypatch):
-    monkeypatch.setattr("sluicegate.client.counting._AT_ONCE", 2)
+async def test_a_count_is_exact_although_the_index_has_every_run(deploy, provider):
     client = await deploy(acme(provider))
     ids = ["Ab", "aB", "ab", "abé", 'ab"', "moved"]
     for id in ids:
@@ -76,8 +75,6 @@ async def test_a_count_is_exact_although_the_index_has_every_run(deploy, provide
 
     await lists(client, ids)
     await lists(client, ["ab", "abé"], status="CANCELED")
-    monkeypatch.setattr("sluicegate.client.counting._FEW", 0)
-    await lists(client, ids)
     await lists(client, ["ab", "abé", 'ab"'], id_prefix="ab")
     await lists(client, ["Ab"], id_prefix="A")
     await lists(client, ['ab"'], id_prefix='ab"')
@@ -94,16 +91,20 @@ async def test_a_count_is_exact_although_the_index_has_every_run(deploy, provide
 
 async def test_a_count_reads_no_task_that_has_run_once(deploy, provider, monkeypatch):
     client = await deploy(acme(provider, pool=["k"], accounts={"k": {"concurrency": 5}}))
-    provider.on_submit.inject(Fault.error(400), times=3)
-    assert set(await outcomes(await submit_each(client, "abc"))) == {Status.FAILED}
-    filters = {"status": "FAILED", "account": "k", "since": "1h", "until": "0s", "id_prefix": "b"}
-    await lists(client, "abc", status="FAILED")
+    ids = ["a", *map(str, range(50))]  # So many are counted in another way than a few.
+    provider.on_submit.inject(Fault.error(400), times=len(ids))
+    assert set(await outcomes([await submit(client, id) for id in ids])) == {Status.FAILED}
+    filters = {"status": "FAILED", "account": "k", "since": "1h", "until": "0s"}
+    await lists(client, ids, status="FAILED")
 
-    monkeypatch.setattr("sluicegate.client.counting._FEW", 0)
-    monkeypatch.delattr("sluicegate.client.listing.read_summary")
-    monkeypatch.delattr("sluicegate.client.counting.list_runs")
+    with monkeypatch.context() as patch:
+        patch.delattr("sluicegate.client.listing.read_summary")
+        patch.delattr("sluicegate.client.counting.list_runs")
+        assert await client.count() == await client.count(**filters) == len(ids)
 
-    assert (await client.count(), await client.count(**filters)) == (3, 1)
+    await all_succeed([await client.retry("a")])
+    await lists(client, ids)
+    await lists(client, ids[1:], status="FAILED")
 
 
 async def test_cancelling_by_filter_takes_waiting_tasks(deploy, make_provider):

@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from unittest.mock import Mock
 
 import httpx
-from temporalio.client import WorkflowHandle
+from temporalio.client import Client, WorkflowHandle
+from temporalio.runtime import MetricBuffer, Runtime, TelemetryConfig
 
 from sluicegate.recovery.gauges import Gauges
+from sluicegate.store.deployment import Deployment
 from sluicegate.testing import Fault, until
 from tests.support import record_calls
 from tests.tasks import acme, all_succeed, submit, submit_each
@@ -28,7 +29,8 @@ async def test_metrics(deploy, spawn_worker, provider, unused_tcp_port):
 
         async def scrape():
             text = (await http.get(f"http://127.0.0.1:{unused_tcp_port}/metrics")).text
-            return re.search(r"^sluicegate_backlog\{.*\} 2$", text, re.M) and text
+            waiting = re.search(r"^sluicegate_backlog\{.*\} 2$", text, re.M)
+            return waiting and "sluicegate_attention" in text and text
 
         text = await until(scrape)
 
@@ -68,8 +70,10 @@ async def test_metrics_of_usage(deploy, spawn_worker, provider, unused_tcp_port)
 
 async def test_the_gauges_of_a_provider_at_rest_cost_no_query(deploy, provider, monkeypatch):
     client = await deploy(acme(provider))
-    gauges, queries = Gauges(client.deployment), record_calls(monkeypatch, WorkflowHandle, "query")
-    gauges._meter = Mock()
+    measuring = Runtime(telemetry=TelemetryConfig(metrics=MetricBuffer(100_000)))
+    temporal = await Client.connect(deploy.address, runtime=measuring)
+    gauges = Gauges(Deployment(temporal, deploy.task_queue))
+    queries = record_calls(monkeypatch, WorkflowHandle, "query")
 
     async def asks():
         queries.clear()

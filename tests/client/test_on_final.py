@@ -6,13 +6,14 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+from temporalio.client import WorkflowHandle
 
 from sluicegate import BadInput, Status
-from sluicegate.client.erasing import footprints
-from sluicegate.recovery import terminated
+from sluicegate.model.timings import Timings
 from sluicegate.recovery.terminated import Terminated
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
+from tests.support import record_calls
 from tests.tasks import acme, all_succeed, nothing_is_held, one_at_a_time, submit, waits_for
 
 HOOK = {"on_final": f"{__name__}:notify"}
@@ -120,8 +121,7 @@ async def test_it_hears_of_tasks_that_were_cut_short_while_no_worker_ran(deploy,
 
 
 async def test_a_new_worker_looks_only_past_the_bookmark(deploy, provider, monkeypatch):
-    monkeypatch.setattr(terminated, "_INDEX_LAG", 0)
-    client = await deploy(acme(provider) | HOOK)
+    client = await deploy(acme(provider) | HOOK, timings=Timings(index_lag=0, between_rounds=0.3))
     await client.deployment.task((await waiting(client, "old")).id).terminate()
     await until(lambda: describe(client.deployment.page("terminated")))
     await until(lambda: app.delivered)
@@ -129,28 +129,22 @@ async def test_a_new_worker_looks_only_past_the_bookmark(deploy, provider, monke
     await deploy.workers.aclose()
     await client.deployment.task("new").terminate()
     await until(lambda: is_counted(client, 2))
-    looked_at = []
+    runs = {id: (await client.deployment.task(id).describe()).run_id for id in ("old", "new")}
+    looks = record_calls(monkeypatch, WorkflowHandle, "describe")
 
-    async def report(self, run):
-        looked_at.append(client.deployment.names.task_id(run.execution.workflow_id))
-
-    monkeypatch.setattr(Terminated, "_report", report)
     await Terminated(client.deployment).round()
 
-    assert looked_at == ["new"]
+    assert [id for id, run in runs.items() if any(run in each.id for (each,) in looks)] == ["new"]
 
 
 async def is_counted(client, ended):
     return await client.count(status=Status.CANCELED) == ended
 
 
-async def test_erase_waits_for_a_call_that_is_under_way_or_not_yet_begun(
-    deploy, provider, monkeypatch
-):
-    monkeypatch.setattr(footprints, "_WINDING_UP", 0)
+async def test_erase_waits_for_a_call_that_is_under_way_or_not_yet_begun(deploy, provider):
     go = asyncio.Event()
     app.then = lambda _: go.wait()
-    client = await deploy(acme(provider) | HOOK)
+    client = await deploy(acme(provider) | HOOK, timings=Timings(winding_up=0))
     await all_succeed([await submit(client, "done")])
     await client.deployment.task((await waiting(client, "terminated")).id).terminate()
 

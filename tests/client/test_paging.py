@@ -1,4 +1,5 @@
 import pytest
+from temporalio.service import WorkflowService
 
 from sluicegate import BadInput
 from sluicegate.client.paging import _cursor
@@ -18,31 +19,34 @@ async def pages(view, limit, between=None, **filters):
 
 
 async def test_pages_are_the_list_in_pieces(deploy, provider, monkeypatch):
-    # As for the tasks of release 0.1, the index finds more than the filter takes.
-    monkeypatch.setattr("sluicegate.client.listing._terms", lambda *_: ())
     client = await deploy(acme(provider))
     for n in range(24):
-        account = "rare" if n in (1, 2, 3, 13, 22) else "usual"
-        await client.for_tenant(f"t{n % 2}").submit(
-            "ocr", {}, id=str(n), account=account, delay="1h"
-        )
+        # The index ignores case, so it finds more than a filter by prefix takes.
+        id = f"x{n}" if n in (1, 2, 3, 13, 22) else f"X{n}"
+        await client.for_tenant(f"t{n % 2}").submit("ocr", {}, id=id, delay="1h")
 
     async def counts(number):
         return await client.count(status="PENDING_SUBMIT") == number
 
     await until(lambda: counts(24))
-    for view in (client, client.for_tenant("t1")):
-        for filters in ({}, {"account": "rare"}, {"account": "usual"}, {"account": "none"}):
+    for view, start in ((client, "t1/"), (client.for_tenant("t1"), "")):
+        for filters in ({}, *({"id_prefix": start + letter} for letter in "xXy")):
             whole = [task.id async for task in view.list(**filters)]
             for limit in (1, 2, 5, 24, 1000):
                 pieces = [whole[start : start + limit] for start in range(0, len(whole), limit)]
                 assert await pages(view, limit, **filters) in (pieces, [*pieces, []])
 
-    # A filter that matches little ends its page early, and still loses nothing.
-    monkeypatch.setattr("sluicegate.client.paging._MOST_SKIPPED", 2)
-    short = await pages(client, 3, account="rare")
+    # A filter that matches little ends its page early, and still loses nothing. Here Temporal
+    # gives one run for each page, so that a few runs stand for thousands.
+    async def short_pages(service, request, send=WorkflowService.list_workflow_executions, **how):
+        request.page_size = min(request.page_size, 1)
+        return await send(service, request, **how)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(WorkflowService, "list_workflow_executions", short_pages)
+        short = await pages(client, 1000, id_prefix="t1/x")
     assert len(short) > 2
-    assert [id for page in short for id in page] == ["t0/22", "t1/13", "t1/3", "t0/2", "t1/1"]
+    assert [id for page in short for id in page] == ["t1/x13", "t1/x3", "t1/x1"]
 
     # New tasks shift no page.
     whole, added = [task.id async for task in client.list()], []

@@ -5,7 +5,9 @@ from datetime import UTC, datetime, timedelta
 from pydantic import BaseModel
 
 from sluicegate import Handler, Running, Status, Submitted, Succeeded
+from sluicegate.model.timings import Timings
 from sluicegate.testing import Fault, until
+from tests.interceptors import UnheardSubmit, intercepted
 from tests.tasks import acme, all_succeed, events_of, reaches, submit
 
 
@@ -20,12 +22,8 @@ async def writes(client, id):
     )
 
 
-async def test_a_quick_job_takes_one_activity_and_publishes_only_its_end(
-    deploy, provider, monkeypatch
-):
-    monkeypatch.setattr("sluicegate.activities.checkpoints._SLOW_AFTER", 60)
-    monkeypatch.setattr("sluicegate.activities.outbox._REPLY_PATIENCE", 9)
-    client = await deploy(acme(provider))
+async def test_a_quick_job_takes_one_activity_and_publishes_only_its_end(deploy, provider):
+    client = await deploy(acme(provider), timings=Timings(slow_submit=60, reply_patience=9))
 
     await all_succeed([await submit(client, "x")])
 
@@ -48,10 +46,9 @@ class Stages(Handler[Nothing]):
         return self.answer
 
 
-async def test_a_job_that_runs_is_published_once_and_still_shows_its_progress(deploy, monkeypatch):
-    monkeypatch.setattr("sluicegate.activities.checkpoints._SLOW_AFTER", 60)
+async def test_a_job_that_runs_is_published_once_and_still_shows_its_progress(deploy):
     handler = Stages()
-    client = await deploy("", [handler])
+    client = await deploy("", [handler], timings=Timings(slow_submit=60))
     task = await client.submit("stages", id="x")
     await until(lambda: client.count(status=Status.RUNNING))
 
@@ -125,16 +122,15 @@ async def test_a_task_keeps_its_creation_and_its_jobs_through_retry_and_resolve(
 
 
 async def test_a_task_whose_workflow_has_not_heard_of_its_job_is_not_shown_as_waiting(
-    deploy, provider, monkeypatch
+    deploy, provider
 ):
-    client = await deploy(acme(provider))
+    client = await intercepted(deploy, acme(provider), unheard := UnheardSubmit())
 
     async def only_the_history_has_the_job():
         run = await client.deployment.task("x").describe()
         return not run.raw_description.pending_activities
 
-    with monkeypatch.context() as patch:
-        patch.setattr("sluicegate.workflows.task.states._reported", lambda *_: 1 / 0)
+    with unheard:
         task = await submit(client, "x")
         await until(lambda: provider.log.jobs)
         await until(only_the_history_has_the_job)

@@ -8,18 +8,18 @@ from dataclasses import replace
 import pytest
 from temporalio.service import OperatorService, RPCError, RPCStatusCode, TLSConfig
 
-from sluicegate import ConfigError, Unavailable, embedded
+from sluicegate import ConfigError, Unavailable
 from sluicegate.embedded import find_program
 from sluicegate.store.registration import register_search_attributes
 from sluicegate.testing import until
+from tests.support import change_server
 from tests.tasks import acme, all_succeed, submit
 
 
 @pytest.fixture(autouse=True)
-def _as_in_production(monkeypatch):
+def _as_in_production(monkeypatch, tmp_path):
     """The embedded server would have the search attributes from its start."""
-    settings = [s for s in embedded._SETTINGS if not s.startswith("--search-attribute")]
-    monkeypatch.setattr(embedded, "_SETTINGS", settings)
+    change_server(monkeypatch, tmp_path, drop="--search-attribute=*")
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from pydantic import BaseModel
 
 from sluicegate import Handler, Running, Submitted, Succeeded, TaskSpec
 from sluicegate.testing import Fault, until
-from sluicegate.workflows import common
 from tests.tasks import acme, all_succeed, settles, submit
 
 
@@ -49,14 +48,20 @@ async def test_a_days_polls_that_each_bring_news_fit_200_events(deploy):
     assert len((await client.deployment.task(task.id).fetch_history()).events) < 200
 
 
-async def test_a_task_that_is_refused_again_and_again_continues_as_new(
-    deploy, provider, monkeypatch
-):
-    monkeypatch.setattr(common, "_LONG_HISTORY", 30)
-    client = await deploy(acme(provider, tenants={"t": {"quota": 1}}))
+async def nearly_fill(handle, signal, *args):
+    """Harmless signals bring a history to just under the 400 events at which it is long."""
+    for _ in range(385 - (await handle.describe()).history_length):
+        await handle.signal(signal, args=args)
+
+
+async def test_a_task_that_is_refused_again_and_again_continues_as_new(deploy, provider):
+    config = acme(provider, tenants={"t": {"quota": 1}})
+    client = await deploy(config, worker=False)
     provider.on_submit.inject(Fault.throttled(1), times=3)
     task = await submit(client, "x", tenant="t", metadata={"row": 1})
     first = await client.deployment.task("x").describe()
+    await nearly_fill(client.deployment.task("x"), "resume")
+    await deploy(config)
 
     record = await task.wait()
 
@@ -67,16 +72,14 @@ async def test_a_task_that_is_refused_again_and_again_continues_as_new(
     assert await client.count() == 1
 
 
-async def test_tasks_all_due_at_a_cold_start_are_each_admitted_once(
-    deploy, provider, monkeypatch, caplog
-):
-    monkeypatch.setattr(common, "_LONG_HISTORY", 100)
+async def test_tasks_all_due_at_a_cold_start_are_each_admitted_once(deploy, provider, caplog):
     client = await deploy(acme(provider))
     await client.pause("acme")
     due = datetime.now(UTC) + timedelta(seconds=5)
     specs = [TaskSpec(handler="ocr", params={"name": n}, at=due) for n in range(60)]
     tasks = [task async for task in client.submit_many(specs)]
     await deploy.workers.aclose()
+    await nearly_fill(client.deployment.admission("acme"), "receive", [])
     await client.resume("acme")
     await until(lambda: datetime.now(UTC) > due)
 

@@ -2,14 +2,17 @@
 
 import asyncio
 
+from temporalio import activity
 from temporalio.service import RPCError, RPCStatusCode, WorkflowService
 
 from sluicegate import Status
 from sluicegate.activities.outbox import Outbox
 from sluicegate.admission.messages import Ask, Entry, Lane, Release, Ticket
-from sluicegate.recovery import listing
+from sluicegate.model.timings import Timings
+from sluicegate.store.deployment import Deployment
 from sluicegate.store.holders import read_holders
 from sluicegate.testing import until
+from tests.interceptors import Signals, intercepted
 from tests.tasks import acme, all_succeed, nothing_is_held, reaches, settles, submit, waits_for
 
 
@@ -17,9 +20,8 @@ async def test_rate_tokens_return_while_jobs_run_although_the_submits_word_is_lo
     deploy, make_provider, monkeypatch
 ):
     monkeypatch.setattr(Outbox, "hint", lambda *_: None)
-    monkeypatch.setattr(listing, "_INTERVAL", 0.3)
     provider = make_provider(job_seconds=None)
-    client = await deploy(acme(provider, rate="2/s"))
+    client = await deploy(acme(provider, rate="2/s"), timings=Timings(between_rounds=0.3))
 
     for name in "abcde":
         await submit(client, name)
@@ -41,16 +43,22 @@ async def test_a_submit_whose_word_is_lost_still_counts_once_its_task_has_ended(
 
 
 async def test_a_worker_stops_although_a_release_cannot_be_delivered(deploy, provider, monkeypatch):
-    send, stuck = Outbox._send, asyncio.Event()
+    tell, stuck = Deployment.tell_once, asyncio.Event()
 
-    async def send_no_release(self, name, messages):
+    async def tell_no_release(self, name, messages):
         if any(isinstance(message, Release) for message in messages):
             stuck.set()
             await asyncio.Future()
-        return await send(self, name, messages)
+        return await tell(self, name, messages)
+
+    async def update(service, request, send=WorkflowService.update_workflow_execution, **options):
+        if request.request.input.name == "exchange":
+            raise RPCError("only signals get through", RPCStatusCode.UNAVAILABLE, b"")
+        return await send(service, request, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Outbox, "_send", send_no_release)
+        patch.setattr(WorkflowService, "update_workflow_execution", update)
+        patch.setattr(Deployment, "tell_once", tell_no_release)
         client = await deploy(acme(provider))
         task = await submit(client, "a")
         await stuck.wait()
@@ -95,19 +103,19 @@ async def test_a_grant_whose_reply_was_lost_reaches_its_task(deploy, provider, m
     assert provider.log.names == ["a"]
 
 
-async def test_a_grant_that_a_worker_never_passed_on_reaches_its_task(
-    deploy, make_provider, monkeypatch
-):
+async def test_a_grant_that_a_worker_never_passed_on_reaches_its_task(deploy, make_provider):
     lost = []
 
-    async def lose(self, name, grants):
-        lost.extend(grant.entry.ticket.task for grant in grants)
+    async def lose(signal):
+        if activity.in_activity() and activity.info().activity_type == "sluicegate.notify":
+            return False  # Admission sends this one itself.
+        lost.append(signal.args[0].entry.ticket.task)
+        return True
 
-    monkeypatch.setattr(Outbox, "_pass_on", lose)
-    monkeypatch.setattr("sluicegate.activities.outbox._PROMPT", 60)
-    monkeypatch.setattr(listing, "_INTERVAL", 0.3)
+    timings = Timings(prompt_update=60, between_rounds=0.3)
     provider = make_provider(job_seconds=None)
-    client = await deploy(acme(provider, concurrency=1))
+    config = acme(provider, concurrency=1)
+    client = await intercepted(deploy, config, Signals("grant", lose), timings=timings)
     first = await submit(client, "a")
     await reaches(first, Status.RUNNING)
     second = await submit(client, "b", params={"seconds": 0})
@@ -126,8 +134,8 @@ async def test_denied_updates_are_logged_with_their_cause(deploy, provider, monk
     client = await deploy(acme(provider))
     with monkeypatch.context() as patch:
         patch.setattr(WorkflowService, "update_workflow_execution", denied)
-        patch.setattr("sluicegate.store.retries._warned_at", {})
         task = await submit(client, "a")
-        await until(lambda: "Request unauthorized. (permission denied)" in caplog.text)
+        # A process repeats a warning after a minute, and an earlier test may have caused this one.
+        await until(lambda: "Request unauthorized. (permission denied)" in caplog.text, timeout=120)
 
     await all_succeed([task])

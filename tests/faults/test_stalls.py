@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from sluicegate import Handler, Succeeded
 from sluicegate.testing import until
-from sluicegate.workflows.ledger import LedgerWorkflow
+from tests.interceptors import FailingUpdate, intercepted
 from tests.tasks import acme, all_succeed, status_of, submit, waits_for
 
 
@@ -71,14 +71,12 @@ async def test_an_explicit_concurrency_is_used_although_no_submit_has_answered(d
     await all_succeed(tasks)
 
 
-async def test_tasks_without_a_tenant_go_on_while_the_ledger_is_silent(
-    deploy, provider, monkeypatch
-):
-    client = await deploy(acme(provider))
+async def test_tasks_without_a_tenant_go_on_while_the_ledger_is_silent(deploy, provider):
+    silence = FailingUpdate("lend")
+    client = await intercepted(deploy, acme(provider), silence)
     await client.status()
 
-    with monkeypatch.context() as patch:
-        patch.setattr(LedgerWorkflow, "_publish", lambda _: 1 / 0)
+    with silence:
         held = await submit(client, "held", tenant="t", priority=1)
         why = await waits_for(client, held, "no_ledger")
         await all_succeed([await submit(client, "free")])

@@ -1,6 +1,5 @@
 import pytest
 
-from sluicegate.store import key_check
 from sluicegate.store.encryption import new_key
 from tests.cli.conftest import cli, no_server, serve  # noqa: F401
 
@@ -9,7 +8,6 @@ from tests.cli.conftest import cli, no_server, serve  # noqa: F401
 def keys(monkeypatch):
     """`keys(config, "a", "b")` is that configuration with these keys."""
     made = {"none": "none"}
-    monkeypatch.setattr(key_check, "_TRUSTED_SECONDS", 0)
 
     def with_keys(config, *names):
         variable = "KEYS_" + "_".join(names)

@@ -8,6 +8,7 @@ import pytest
 
 from sluicegate import BadInput, Status, TaskNotFound
 from sluicegate.client.erasing import footprints
+from sluicegate.model.timings import Timings
 from sluicegate.store import blobs
 from sluicegate.store.deployment import Deployment
 from sluicegate.testing import Fault, until
@@ -150,9 +151,8 @@ async def test_budgets_and_rates_count_an_erased_task_after_a_rebuild(deploy, pr
 
 
 async def test_a_task_that_is_not_over_is_refused(deploy, make_provider, monkeypatch):
-    monkeypatch.setattr(footprints, "_WINDING_UP", 0)
     provider = make_provider(job_seconds=None)
-    client = await deploy(acme(provider) | HOOK)
+    client = await deploy(acme(provider) | HOOK, timings=Timings(winding_up=0))
     await submit(client, "waiting", delay="1h")
     provider.on_submit.inject(Fault.dropped())
     await (await submit(client, "unknown")).wait()

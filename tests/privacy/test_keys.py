@@ -2,15 +2,15 @@
 
 import time
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 
 from sluicegate import ConfigError, Status, Worker
 from sluicegate.admission.journal import payer
+from sluicegate.model.timings import Timings
 from sluicegate.recovery import old_runs
-from sluicegate.store import key_check
 from sluicegate.store.addresses import read_secret
 from sluicegate.store.blobs import read_page
 from sluicegate.store.journal import into_pages, write_segment
@@ -109,9 +109,8 @@ async def test_a_task_from_before_the_first_worker_keeps_out_one_without_its_key
     await all_succeed([task])
 
 
-async def test_with_every_worker_stopped_one_step_turns_it_on(deploy, provider, keys, monkeypatch):
-    monkeypatch.setattr(key_check, "_WORKER_TIMEOUT", timedelta(seconds=1))
-    old = await deploy(acme(provider), worker=False)
+async def test_with_every_worker_stopped_one_step_turns_it_on(deploy, provider, keys):
+    old = await deploy(acme(provider), worker=False, timings=Timings(keys_trusted=0))
     async with Worker(old):
         await reaches(await submit(old, "x", params={"seconds": None}), Status.RUNNING)
 
@@ -161,7 +160,7 @@ async def test_rolling_restarts_turn_it_on_and_rotate_with_tasks_in_flight(
             await start(keys(config, "b"))
 
 
-async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, monkeypatch):
+async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys):
     config = acme(provider) | {"public_url": "https://gate.example"}
     old = await deploy(keys(config, "a", "b"), worker=False)
     async with Worker(old):
@@ -183,7 +182,7 @@ async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys, m
             query = f"WorkflowId STARTS_WITH '{new.config.task_queue}/'"
             runs = [r async for r in new.temporal.list_workflows(query) if r.start_time < rotated]
             runs = [run for run in runs if run.close_time or run.id != new.deployment.names.keys]
-            monkeypatch.setattr(old_runs, "LONGEST_RUN", time.time() - rotated.timestamp())
+            new.deployment.timings = Timings(longest_run=time.time() - rotated.timestamp())
             await old_runs.renew_old_runs(new.deployment)
             for run in runs:
                 if run.close_time:

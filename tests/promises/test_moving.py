@@ -5,9 +5,8 @@ import asyncio
 import pytest
 
 from sluicegate import BadInput, ConfigError, InvalidTask, Status
-from sluicegate.activities.delivery import Delivery
-from sluicegate.admission.messages import Grant
 from sluicegate.testing import Fault, until
+from tests.interceptors import Signals, intercepted
 from tests.tasks import (
     acme,
     all_succeed,
@@ -174,19 +173,16 @@ async def test_a_fallback_must_be_another_handler(deploy, provider, spare):
         await deploy(with_spare(provider, spare, {"fallback": ["orc2"]}))
 
 
-async def test_a_grant_that_crosses_a_move_goes_back_to_its_own_provider(
-    deploy, provider, spare, monkeypatch
-):
-    made, moved, notify = asyncio.Event(), asyncio.Event(), Delivery._notify
+async def test_a_grant_that_crosses_a_move_goes_back_to_its_own_provider(deploy, provider, spare):
+    made, moved = asyncio.Event(), asyncio.Event()
 
-    async def with_the_first_grant_delayed(self, name, notice):
-        if isinstance(notice, Grant) and not made.is_set():
+    async def delay_the_first(_):
+        if not made.is_set():
             made.set()
             await moved.wait()
-        return await notify(self, name, notice)
 
-    monkeypatch.setattr(Delivery, "_notify", with_the_first_grant_delayed)
-    client = await deploy(with_spare(provider, spare, tenants={"t": {"quota": 1}}, concurrency=1))
+    config = with_spare(provider, spare, tenants={"t": {"quota": 1}}, concurrency=1)
+    client = await intercepted(deploy, config, Signals("grant", delay_the_first))
     await client.pause("acme")
     task = await submit(client, "x", tenant="t")
     await waits_for(client, task, "provider_paused")
@@ -220,10 +216,7 @@ async def test_a_retried_task_whose_key_may_have_a_job_stays(deploy, make_provid
     assert (provider.log + spare.log).names == ["x", "behind"]
 
 
-async def test_tasks_whose_fallback_is_closed_hold_up_no_others(
-    deploy, provider, spare, monkeypatch
-):
-    monkeypatch.setattr("sluicegate.recovery.fallback._BATCH", 4)
+async def test_tasks_whose_fallback_is_closed_hold_up_no_others(deploy, provider, spare):
     config = with_spare(provider, spare, {"fallback": ["ocr3"], "fallback_after": 0})
     config["handlers"] |= {
         "ocr3": spare.handler("third"),
@@ -232,7 +225,8 @@ async def test_tasks_whose_fallback_is_closed_hold_up_no_others(
     client = await deploy(config)
     await client.pause("acme")
     await client.pause("third")
-    stuck = await submit_each(client, map(str, range(5)))
+    stuck = [await submit(client, str(n)) for n in range(41)]  # more than are moved at a time
+    await settles(client, waiting=41)
 
     await all_succeed([await submit(client, "x", "other")])
     await client.resume("third")

@@ -1,5 +1,7 @@
 """Promise 5: priority, then tenants' turns by weight, then due time."""
 
+from functools import partial
+
 from sluicegate import Status, TaskSpec
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.provider import Admission
@@ -62,7 +64,8 @@ async def test_a_blocked_task_blocks_nobody_whatever_its_priority(deploy, make_p
 
 
 async def test_order_and_cancellation_are_exact_across_pages(deploy, provider, monkeypatch):
-    monkeypatch.setattr(Admission.__init__, "__defaults__", (Sizes(front=4, slack=2, page=5),))
+    small = partial(Admission, sizes=Sizes(front=4, slack=2, page=5))
+    monkeypatch.setattr("sluicegate.workflows.admission.Admission", small)
     client = await paused(deploy, provider)
     specs = [
         TaskSpec(handler="ocr", params={"name": n}, id=f"{n:02}", priority=n % 3) for n in range(30)

@@ -1,9 +1,11 @@
 """`retry` polls a failed job once more before it buys another, and needs no slot for that."""
 
+from functools import partial
+
 import pytest
 
 from sluicegate import Status
-from sluicegate.activities import track
+from sluicegate.model.timings import Timings
 from sluicegate.store.jobs import find_job
 from sluicegate.testing import Fault, until
 from tests.tasks import (
@@ -16,10 +18,10 @@ from tests.tasks import (
 )
 
 
-@pytest.fixture(autouse=True)
-def _patient(monkeypatch):
+@pytest.fixture
+def deploy(deploy):
     """A busy machine must not make the look seem slow."""
-    monkeypatch.setattr(track, "_SECOND_LOOK", 7)
+    return partial(deploy, timings=Timings(second_look=7))
 
 
 async def failed(client, provider, fault, **options):
@@ -70,11 +72,9 @@ async def test_a_job_that_runs_after_all_gets_a_slot_and_is_not_bought_again(dep
     await nothing_is_held(client)
 
 
-async def test_a_slow_answer_is_waited_for_outside_the_check(deploy, provider, monkeypatch):
-    client = await deploy(one_at_a_time(provider))
+async def test_a_slow_answer_is_waited_for_outside_the_check(deploy, provider):
+    client = await deploy(one_at_a_time(provider), timings=Timings(second_look=0.2))
     await failed(client, provider, Fault.status("error"))
-
-    monkeypatch.setattr(track, "_SECOND_LOOK", 0.2)
 
     with provider.on_poll.hold():
         task = await client.retry("x")

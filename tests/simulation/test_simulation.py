@@ -7,7 +7,7 @@ from sluicegate.admission.holders import Holders
 from sluicegate.admission.journal import Book
 from sluicegate.admission.limits import InForce
 from sluicegate.admission.loans import Loans
-from sluicegate.admission.messages import Outcome, Release, Settle
+from sluicegate.admission.messages import Outcome, Settle
 from sluicegate.admission.meters import Meters
 from sluicegate.admission.parking import Parking
 from sluicegate.admission.provider import Admission
@@ -16,9 +16,7 @@ from sluicegate.admission.spending import Spending
 from sluicegate.admission.state import AdmissionState
 from sluicegate.admission.tenant_budgets import TenantBudgets
 from sluicegate.store.job_record import Checkpoint, JobRecord, SubmitReport
-from sluicegate.workflows.task import states
 from sluicegate.workflows.task.life import Life
-from sluicegate.workflows.task.place import Place
 from tests.simulation.episode import simulate
 from tests.simulation.judge import Violation
 from tests.task.test_manual import state_names
@@ -82,9 +80,9 @@ def _never_sent(cls, grant, heartbeat, *, sending):
     return SubmitReport(settle=Settle(grant, Outcome.UNREACHABLE, sent=bool(heartbeat)))
 
 
-def _free_the_slot_too(life, job, ending, hand_over=states._hand_over):
-    life.place.mail.append(Release(job.record.grant))
-    hand_over(life, job, ending)
+def _one_more_slot(self, tenant, terms=ledger.Ledger.terms):
+    given = terms(self, tenant)
+    return given._replace(quota=given.quota + 1) if given.quota else given
 
 
 def _without_reservations(self, tenant, terms, quarter):
@@ -128,23 +126,14 @@ BREAKAGES = [
     ("pool", InForce, "choices", lambda self, account: (account.strip("*"),)),
     ("same account", Life, "take_grant", _with_any_account),
     ("idle capacity", Parking, "free_from_provider", lambda self: []),
-    ("idle capacity", ledger.Ledger, "_wake", lambda self, tenant: None),
     ("rate", Sends, "earliest", lambda self, rate, out, amount=1: 0),
     ("rate", Holders, "spend_token", _count_at_grant_time),
     ("account concurrency", Meters, "opens", _one_more_at(("a", "b"))),
     ("provider concurrency", Meters, "opens", _one_more_at([""])),
-    ("tenant quota", ledger, "_room", lambda use, quota: quota),
+    ("tenant quota", ledger.Ledger, "terms", _one_more_slot),
     ("pause", AdmissionState, "pause", lambda self, now: None),
     ("pause", Admission, "quiet_in", lambda self, now: 0),
     ("one job per task", Checkpoint, "report_for", classmethod(_never_sent)),
-    ("concurrency", states, "_hand_over", _free_the_slot_too),
-    (("idle capacity", "leak"), Place, "_strays", lambda self: []),
-    (
-        "idle capacity",
-        Admission,
-        "_reconsider",
-        lambda self, t: self.loans.state.changed.update({t: None}),
-    ),
     ("idle capacity", Admission, "decide", _after_deciding(lambda a: setattr(a, "wake_at", None))),
     (
         ("idle capacity", "leak"),

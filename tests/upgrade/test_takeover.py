@@ -10,6 +10,7 @@ from temporalio import workflow
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from sluicegate import Status, Unavailable
+from sluicegate.model.timings import Timings
 from sluicegate.testing import until
 from sluicegate.upgrade import tasks as upgrade
 from sluicegate.upgrade.earlier import first_old_step
@@ -134,11 +135,11 @@ async def test_a_submit_that_a_stopping_worker_finishes_is_not_sent_again(
 
 @pytest.mark.timeout(240)
 async def test_a_cancel_and_a_job_are_kept_when_an_old_worker_takes_the_upgrades_reset(
-    release, deploy, provider, monkeypatch
+    release, deploy, provider
 ):
-    monkeypatch.setattr(upgrade, "_RESTART_PATIENCE", 0.1)
-    config = acme(provider, concurrency=1)
-    old_worker, client = await release.worker(config), await deploy(config, worker=False)
+    config, hasty = acme(provider, concurrency=1), Timings(restart_patience=0.1)
+    old_worker = await release.worker(config)
+    client = await deploy(config, worker=False, timings=hasty)
     provider.job_seconds = None
     first = await submit(client, "first")
     await reaches(first, Status.RUNNING)

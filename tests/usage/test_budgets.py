@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 
 from sluicegate import Status
+from sluicegate.model.timings import Timings
 from sluicegate.testing import Fault, until
 from tests.faults.test_rebuilding import damage, each_damage  # noqa: F401 (a fixture)
 from tests.tasks import all_succeed, nothing_is_held, reaches, reset, settles, waits_for
@@ -146,9 +147,8 @@ async def test_a_retry_that_buys_again_counts_both_jobs_exactly(deploy, provider
     await counts(client, used=Decimal("0.221"))
 
 
-async def test_a_grant_that_a_retried_task_never_used_is_refunded(deploy, provider, monkeypatch):
-    monkeypatch.setattr("sluicegate.activities.track._SECOND_LOOK", 7)
-    client = await deploy(metered(provider, budget="100 pages/day"))
+async def test_a_grant_that_a_retried_task_never_used_is_refunded(deploy, provider):
+    client = await deploy(metered(provider, budget="100 pages/day"), timings=Timings(second_look=7))
     await (await read(client, "x", 7, params={"fail": True})).wait()
     await client.pause("acme")
     await waits_for(client, await client.retry("x"), "provider_paused")

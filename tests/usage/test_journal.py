@@ -11,7 +11,6 @@ from temporalio.testing import ActivityEnvironment as Environment
 
 from sluicegate import MayPayTwice, Status, Worker
 from sluicegate.activities.journal import JournalActivities
-from sluicegate.admission import journal as journal_module
 from sluicegate.admission.journal import Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
 from sluicegate.model.periods import QUARTER, quarter_of
@@ -19,6 +18,7 @@ from sluicegate.store.journal import Journal, into_pages, read_book
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
 from tests.faults.test_rebuilding import damage  # noqa: F401 (a fixture)
+from tests.interceptors import FailingActivity, intercepted
 from tests.tasks import all_succeed, delete, nothing_is_held, reaches, waits_for
 from tests.usage.support import counts, metered, read
 
@@ -64,7 +64,8 @@ async def test_a_rebuild_finds_the_lost_report_of_a_job_that_outlived_its_task(
     monkeypatch,
 ):
     provider = make_provider(job_seconds=None)
-    client = await deploy(metered(provider, {"job_timeout": "10m"}))
+    no_writes = FailingActivity("sluicegate.write_journal")
+    client = await intercepted(deploy, metered(provider, {"job_timeout": "10m"}), no_writes)
     await reaches(task := await read(client, "x", 9, used=4), Status.RUNNING)
     await client.deployment.task("x").terminate()
     await task.wait()
@@ -73,11 +74,12 @@ async def test_a_rebuild_finds_the_lost_report_of_a_job_that_outlived_its_task(
     await until(lambda: describe(client.deployment.job(grant)), interval=0.2)
     await delete(client, client.deployment.task("x"))  # as retention does
 
-    monkeypatch.setattr(journal_module, "WRITE_INTERVAL", 3600)
-    provider.finish()
-    await client.deployment.job(grant).result()
-    assert await is_written(client, 9)
-    await damage(client, client.deployment.admission("acme"))
+    with no_writes:
+        provider.finish()
+        await client.deployment.job(grant).result()
+        await until(lambda: no_writes.run_id)
+        assert await is_written(client, 9)
+        await damage(client, client.deployment.admission("acme"))
 
     (row,) = await client.usage()
     assert (row.usage["pages"], row.estimated) == (4, {})
