@@ -1,1 +1,1 @@
-"""`python -m benchmarks`: docs/performance.md says how each figure is taken."""
+"""`python -m benchmarks`: README.md says how each figure is taken."""

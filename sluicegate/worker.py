@@ -179,7 +179,6 @@ class Worker:
                 upgrade.carry_out,
                 journal.write,
                 journal.write_segment,
-                journal.discard_segments,
                 journal.recount,
             ],
         )

@@ -60,7 +60,7 @@ class Delivery:
                 self._deployment.ledger, "lend", borrow, result_type=dict[str, Loan]
             )
         except RPCError as error:
-            warn_retrying("borrow tenants' slots from the ledger", error)
+            warn_retrying("check tenants' quotas and budgets", error)
             raise
         return loans
 

@@ -21,7 +21,7 @@ from sluicegate.store.journal import (
     read_snapshot,
     write_segment,
 )
-from sluicegate.store.missing import describe, unless_missing
+from sluicegate.store.missing import describe
 
 
 class JournalActivities:
@@ -38,12 +38,6 @@ class JournalActivities:
     @activity.defn(name="sluicegate.write_segment")
     async def write_segment(self, page: str, data: bytes) -> None:
         await write_segment(self._deployment, page, data)
-
-    @activity.defn(name="sluicegate.discard_segments")
-    async def discard_segments(self, pages: list[str]) -> None:
-        for page in pages:
-            with unless_missing():
-                await self._deployment.page(page).signal("discard")
 
     @activity.defn(name="sluicegate.recount")
     async def recount(self, packed: bytes) -> bytes:

@@ -187,7 +187,7 @@ class Outbox:
         return self._noted(provider, reply, asked_at)
 
     async def _pass_on(self, provider: str, grants: list[Grant]) -> None:
-        what = "pass grants on to their tasks"
+        what = "tell waiting tasks that it is their turn"
         with warning_on_failure(what):  # The audit then asks for them again.
             deliver = partial(self._delivery.deliver, provider, grants)
             if unused := await persistently(what, deliver):

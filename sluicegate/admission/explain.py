@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from pydantic import BaseModel
 
@@ -20,20 +20,9 @@ from sluicegate.model.reports import Reason
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS, Amount, format_amount
 
-NO_LEDGER = "the tenant ledger does not answer, so tasks that have a tenant wait for it"
+NO_LEDGER = "tenants' quotas and budgets cannot be checked just now, so their tasks wait"
 
-_FIRST_TO_NAME: tuple[Reason, ...] = (
-    "provider_paused",
-    "stopped",
-    "no_ledger",
-    "tenant_quota",
-    "tenant_budget",
-    "budget",
-    "account_concurrency",
-    "provider_concurrency",
-    "unanswered_submits",
-    "rate",
-)
+_FIRST_TO_NAME = get_args(Reason)
 _SOON = 300.0
 """Tasks that wait for a new period are not stuck if it begins within this time."""
 _NO_POOL = (

@@ -13,13 +13,6 @@ from sluicegate.model.params import MAX_BYTES
 from sluicegate.model.units import parse_duration
 
 TaskArgument = Annotated[str, typer.Argument(metavar="ID", help="The task's id.")]
-MayPayTwiceFlag = Annotated[
-    bool,
-    typer.Option(
-        "--may-pay-twice",
-        help="Also replace a job that was lost, gave no result, or may or may not exist.",
-    ),
-]
 
 
 def given(**options: Any) -> dict[str, Any]:

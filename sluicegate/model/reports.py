@@ -33,6 +33,7 @@ Reason = Literal[
     "in_line",
     "not_in_line",
 ]
+"""Of several that hold, the first is named."""
 
 
 Origin = Literal["file", "*", "plan", "operator", "provider", "refusals", "start"]
@@ -194,7 +195,7 @@ SUCCEEDED = "succeeded"
 
 
 class HealthRow(BaseModel):
-    """How jobs have fared in a quarter of an hour."""
+    """How a handler's jobs have fared in a quarter of an hour, an hour or a day."""
 
     start: datetime
     provider: str
@@ -205,6 +206,7 @@ class HealthRow(BaseModel):
     started: int = 0
     waited: float = 0
     """The seconds that those which started had been due, in sum."""
+    usage: dict[str, Amount] = {}
 
 
 UsageKey = Literal["tenant", "provider", "account", "handler", "day"]

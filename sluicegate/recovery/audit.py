@@ -90,7 +90,9 @@ class Audit:
             return False
         # A page is discarded when its last holder ends, which may have been a moment ago.
         if nameless & (await read_holders(self._deployment, provider)).keys():
-            await self._deployment.handle(run).terminate(reason="a page of its holders is gone")
+            await self._deployment.handle(run).terminate(
+                reason="part of its list of running tasks is gone"
+            )
         return True
 
     async def _open_workflows(self) -> dict[str, int]:

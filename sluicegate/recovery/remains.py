@@ -23,11 +23,11 @@ from temporalio.worker import (
 
 from sluicegate.model.logs import log
 from sluicegate.recovery.listing import first_page
+from sluicegate.store.controls import Note
 from sluicegate.store.deployment import Deployment, was_reset
 from sluicegate.store.missing import describe
 from sluicegate.store.queries import with_id
 from sluicegate.workflows.admission import AdmissionWorkflow
-from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
 
 Singleton = type[AdmissionWorkflow] | type[LedgerWorkflow]
@@ -103,7 +103,7 @@ async def _read(deployment: Deployment, kind: Singleton, history: WorkflowHistor
     return Remains(state, until, whole, controls_known=True)
 
 
-async def _signals(deployment: Deployment, history: WorkflowHistory, after: int) -> list[Signal]:
+async def _signals(deployment: Deployment, history: WorkflowHistory, after: int) -> list[Note]:
     """The signals and accepted updates that follow the event with the id `after`."""
     handle = deployment.temporal.get_workflow_handle(history.workflow_id)
     signals = []
@@ -112,7 +112,7 @@ async def _signals(deployment: Deployment, history: WorkflowHistory, after: int)
         update = event.workflow_execution_update_accepted_event_attributes.accepted_request.input
         if name := signal.signal_name or update.name:
             args = await deployment.decode(handle, signal.input.payloads or update.args.payloads)
-            signals.append(Signal(name, args, event.event_time.ToNanoseconds() / 1e9))
+            signals.append(Note(name, args, event.event_time.ToNanoseconds() / 1e9))
     return signals
 
 

@@ -41,7 +41,6 @@ from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import ADMISSION_WORKFLOW, LEDGER_WORKFLOW, PROVIDER
 from sluicegate.store.queries import OPEN, SENT, has_name, runs_on, with_name
 from sluicegate.workflows.admission import AdmissionWorkflow
-from sluicegate.workflows.common import Signal
 from sluicegate.workflows.ledger import LedgerWorkflow
 from sluicegate.workflows.singleton import LEDGER_SUMMARY, PURPOSE_MEMO, admission_summary
 
@@ -59,9 +58,10 @@ _ADMISSION_DELETED = (
     "its admission workflow was deleted and the copy of its controls is gone, so a pause or "
     "run-time limits may be lost; set them again, then resume"
 )
+_Borrowed = tuple[dict[str, int], dict[str, Dated]]
 _LEDGER_DELETED = (
-    "the tenant ledger was deleted and the copy of its controls is gone, so tenants' terms set "
-    "at run time may be lost; set them again, then resume"
+    "the workflow that keeps tenants' limits was deleted, and so was its copy, so plans, quotas "
+    "and budgets set at run time may be lost; set them again, then resume"
 )
 
 S = TypeVar("S", AdmissionState, LedgerState)
@@ -181,9 +181,8 @@ class Restarter:
         for provider in sorted({*listed, *old.providers, *self._file.limits}):
             with unless_missing():
                 admission = deployment.admission(provider)
-                borrowed[provider] = await admission.query("borrowed", rpc_timeout=_QUERY_TIMEOUT)
-                reserved[provider] = await admission.query(
-                    "reserved", result_type=dict[str, Dated], rpc_timeout=_QUERY_TIMEOUT
+                borrowed[provider], reserved[provider] = await admission.query(
+                    "borrowed", result_type=_Borrowed, rpc_timeout=_QUERY_TIMEOUT
                 )
         for provider in self._file.limits.keys() - borrowed.keys():
             if await has_admission(deployment, provider):
@@ -203,7 +202,7 @@ class Restarter:
         if remains and remains.controls_known:
             return old, True
         saved, notes = await read_controls(self._deployment, handle.id)
-        caught_up = kind.catch_up(saved or packer.pack(old), [Signal(*note) for note in notes])
+        caught_up = kind.catch_up(saved or packer.pack(old), notes)
         take_controls(old, packer.unpack(caught_up))
         return old, bool(saved)
 

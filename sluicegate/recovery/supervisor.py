@@ -63,7 +63,7 @@ class Supervisor:
         providers = self._catalog.providers
         # The order tells a first start from a deletion: the ledger exists before any admission,
         # and hears of a provider only once that provider's admission exists.
-        with warning_on_failure("start the ledger"):
+        with warning_on_failure("start counting tenants' quotas and budgets"):
             if await describe(self._deployment.ledger) is None:
                 await self._restarter.start_ledger(None)
         await self._watch(providers)
@@ -103,7 +103,7 @@ class Supervisor:
         """Check each from now on, and wait for the first checks. A failure affects no other."""
 
         async def watch(provider: str | None, checked: asyncio.Future[None]) -> None:
-            what = "check the ledger" if provider is None else f"check provider {provider}"
+            what = "check tenants' limits" if provider is None else f"check provider {provider}"
             with warning_on_failure(what):
                 await self._check(provider)
             checked.set_result(None)

@@ -31,7 +31,8 @@ def merge(entries: Entries, sent: Sequence[Any]) -> None:
         for id, change in _SENT.validate_python(sent[0]).items():
             known = entries.get(id, change)
             fuller = known if change.before is None else change
-            entries[id] = fuller.model_copy(update={"at": min(known.at, change.at)})
+            both = {"at": min(known.at, change.at), "reason": known.reason or change.reason}
+            entries[id] = fuller.model_copy(update=both)
     for id in list(entries)[:-KEPT]:
         del entries[id]
 
@@ -52,9 +53,9 @@ async def write_changes(deployment: Deployment, entries: Entries) -> None:
     )
 
 
-async def read_entries(deployment: Deployment) -> Entries:
+async def read_entries(deployment: Deployment, run_id: str | None = None) -> Entries:
     """They are read from the history, which needs no worker."""
-    handle = deployment.temporal.get_workflow_handle(deployment.names.changes)
+    handle = deployment.temporal.get_workflow_handle(deployment.names.changes, run_id=run_id)
     entries: Entries = {}
     with unless_missing():
         async for event in handle.fetch_history_events():

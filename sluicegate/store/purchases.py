@@ -5,15 +5,8 @@ from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_unsupported
-from sluicegate.store.names import PAGE_WORKFLOW, TENANT
-from sluicegate.store.queries import (
-    NOT_CONTINUED,
-    all_tasks,
-    at,
-    open_since,
-    with_name,
-    with_prefix,
-)
+from sluicegate.store.names import PAGE_WORKFLOW
+from sluicegate.store.queries import NOT_CONTINUED, all_tasks, at, open_since, with_prefix
 from sluicegate.store.shapes import Purchase
 
 _RECEIPT_MEMO = "sluicegate.receipt"
@@ -28,13 +21,9 @@ class Receipt(BaseModel):
     purchases: list[Purchase]
 
 
-def runs_since(deployment: Deployment, since: float, tenant: str | None = None) -> str:
-    """A list query for the runs of tasks that were still open at this time, or began later.
-
-    With a `tenant`, it may find the runs of others too.
-    """
-    query = f"{all_tasks(deployment.names)} AND {NOT_CONTINUED} AND {open_since(max(since, 1))}"
-    return query if tenant is None else f"{query} AND {with_name(TENANT, tenant)}"
+def runs_since(deployment: Deployment, since: float) -> str:
+    """A list query for the runs of tasks that were still open at this time, or began later."""
+    return f"{all_tasks(deployment.names)} AND {NOT_CONTINUED} AND {open_since(max(since, 1))}"
 
 
 async def write_receipt(deployment: Deployment, id: str, receipt: Receipt) -> None:

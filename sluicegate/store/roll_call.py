@@ -59,6 +59,8 @@ async def describe_queue(
     deployment: Deployment,
     name: str,
     kind: TaskQueueType.ValueType = TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    *,
+    stats: bool = True,
 ) -> DescribeTaskQueueResponse:
     """Its pollers and backlog. The server may repeat the backlog for 5 s."""
     return await deployment.temporal.workflow_service.describe_task_queue(
@@ -66,6 +68,6 @@ async def describe_queue(
             namespace=deployment.temporal.namespace,
             task_queue=TaskQueue(name=name),
             task_queue_type=kind,
-            report_stats=True,
+            report_stats=stats,
         )
     )

@@ -9,10 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
 from temporalio.api.common.v1 import Payload
-from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import WorkflowExecution, WorkflowQueryFailedError
 from temporalio.converter import ActivitySerializationContext
 from temporalio.service import RPCError
@@ -22,6 +19,7 @@ from sluicegate.store.jobs import activity_context
 from sluicegate.store.markers import local_result
 from sluicegate.store.missing import unless_unsupported
 from sluicegate.store.names import CHECK_ACTIVITY, FORMAT, Names
+from sluicegate.store.roll_call import describe_queue
 
 BY_AN_OLD_WORKER = "BuildIds = 'unversioned:sluicegate'"
 """A list query for the runs that a worker of an earlier format has advanced."""
@@ -63,13 +61,8 @@ def first_old_step(history: Sequence[HistoryEvent]) -> int | None:
 
 async def last_poll(deployment: Deployment) -> float:
     """When an old worker last asked for work. It is 0 if none has in the last five minutes."""
-    request = DescribeTaskQueueRequest(
-        namespace=deployment.temporal.namespace,
-        task_queue=TaskQueue(name=admission_queue(deployment.names)),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-    )
     with unless_unsupported():
-        queue = await deployment.temporal.workflow_service.describe_task_queue(request)
+        queue = await describe_queue(deployment, admission_queue(deployment.names), stats=False)
         return max((p.last_access_time.ToNanoseconds() / 1e9 for p in queue.pollers), default=0)
     return 0
 

@@ -9,7 +9,7 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from sluicegate.admission.ledger import LEDGER
 from sluicegate.admission.state import STATE
 from sluicegate.recovery.restart import start_singleton
-from sluicegate.store.changes import ENTRIES, Entries, merge, write_changes
+from sluicegate.store.changes import read_entries, write_changes
 from sluicegate.store.controls import NOTES
 from sluicegate.store.deployment import Deployment, was_reset
 from sluicegate.store.events import ON_FINAL, start_event
@@ -67,7 +67,7 @@ async def restart(deployment: Deployment, run: WorkflowExecutionDescription) -> 
     if kind == JOB_WORKFLOW:
         await _restart_job(deployment, run)
     elif kind == CHANGES_WORKFLOW:
-        await write_changes(deployment, _entries(await read_events(deployment, run)))
+        await write_changes(deployment, await read_entries(deployment, run.run_id))
     elif kind == CONTROLS_WORKFLOW:
         saved, at, notes = controls_after(await read_events(deployment, run))
         await _replace(deployment, run, names.admission_queue, [saved, at, NOTES.pack(notes)])
@@ -105,13 +105,6 @@ async def _restart_job(deployment: Deployment, run: WorkflowExecutionDescription
         if event.kind == "message" and event.name in ("learn", "dismiss"):
             with unless_missing():
                 await deployment.job(job.grant).signal(event.name, args=event.args)
-
-
-def _entries(events: list[Event]) -> Entries:
-    entries = ENTRIES.unpack(events[0].args[0])
-    for event in events[1:]:
-        merge(entries, event.args)
-    return entries
 
 
 async def _last_events(deployment: Deployment, run: WorkflowExecutionDescription) -> list[Event]:

@@ -45,11 +45,12 @@ from sluicegate.model.logs import log
 from sluicegate.model.markdown import code
 from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.changes import Entries
+from sluicegate.store.controls import Note
 from sluicegate.store.holders import TICKETS
 from sluicegate.store.names import ADMISSION_WORKFLOW
 from sluicegate.store.singletons import Exchanged, Renewed
 from sluicegate.workflows.boundary import Boundary
-from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
+from sluicegate.workflows.common import UNTIL_DONE, history_is_long
 from sluicegate.workflows.singleton import SingletonRun, admission_summary, fail_if_reset
 
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
@@ -197,12 +198,8 @@ class AdmissionWorkflow:
         return HOLDERS.pack(self._admission.state.holders)
 
     @workflow.query
-    def borrowed(self) -> dict[str, int]:
-        return self._admission.borrowed()[0]
-
-    @workflow.query
-    def reserved(self) -> dict[str, Dated]:
-        return self._admission.borrowed()[1]
+    def borrowed(self) -> tuple[dict[str, int], dict[str, Dated]]:
+        return self._admission.borrowed()
 
     @workflow.query
     def unwritten(self) -> bytes:
@@ -213,7 +210,7 @@ class AdmissionWorkflow:
         return STATE.pack(without_quotes(state) if self._forget else state)
 
     @staticmethod
-    def catch_up(state: bytes, unread: Iterable[Signal]) -> bytes:
+    def catch_up(state: bytes, unread: Iterable[Note]) -> bytes:
         """The state after signals that a terminated run never got to."""
         admission = Admission(STATE.unpack(state))
         for signal in unread:
@@ -337,7 +334,7 @@ class AdmissionWorkflow:
             workflow.execute_activity_method,
             Delivery.borrow,
             borrow,
-            summary="Settle tenants' slots with the ledger",
+            summary="Check tenants' quotas and budgets",
             **UNTIL_DONE,
         )
         try:

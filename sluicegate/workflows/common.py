@@ -1,10 +1,10 @@
 """What the workflows share."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -18,12 +18,6 @@ _LONG_HISTORY = 400
 that meets a continue-as-new causes one. This many replay before the grants in hand run out."""
 _BYTES_PER_EVENT = 500
 """A large state is worth carrying over less often."""
-
-
-class Signal(NamedTuple):
-    name: str
-    args: list[Any]
-    time: float
 
 
 class Options(TypedDict):
@@ -61,12 +55,3 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
         with suppress(asyncio.CancelledError):
             await asyncio.shield(task)
     return task.result()
-
-
-async def wait_until(condition: Callable[[], object], time: float | None, summary: str) -> None:
-    """Wait for the condition, but not past `time`."""
-    timeout = None if time is None else max(time - workflow.time(), 0.001)
-    with suppress(TimeoutError):
-        await workflow.wait_condition(
-            lambda: bool(condition()), timeout=timeout, timeout_summary=summary
-        )

@@ -1,5 +1,6 @@
 """A job that has outlived its task: stop it or watch it, and only then free its slot."""
 
+from contextlib import suppress
 from functools import partial
 
 from temporalio import workflow
@@ -10,7 +11,7 @@ from sluicegate.store.job_record import Callback, JobRecord, PollReport, Trackin
 from sluicegate.store.names import JOB_WORKFLOW
 from sluicegate.store.shapes import JOB_MEMO, HandOver, TrackOrder
 from sluicegate.workflows.calls import abandon, post, result_of, start_polling
-from sluicegate.workflows.common import uninterrupted, wait_until
+from sluicegate.workflows.common import uninterrupted
 
 
 @workflow.defn(name=JOB_WORKFLOW)
@@ -47,11 +48,12 @@ class JobWorkflow:
     async def _hold(self) -> None:
         if self._job.unknown:
             self._show("The submit may have created a job. `sluicegate resolve` settles that.")
-            await wait_until(
-                lambda: not self._job.unknown or self._dismissed or not self._job.unknown_hold,
-                workflow.time() + self._job.unknown_hold,
-                "Hold the slot of a job that may exist",
-            )
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: not self._job.unknown or self._dismissed or not self._job.unknown_hold,
+                    timeout=max(self._job.unknown_hold, 0.001),
+                    timeout_summary="Hold the slot of a job that may exist",
+                )
         if self._job.tracking and not (self._job.ending or self._dismissed):
             await self._watch(self._job.tracking)
         job = self._job

@@ -6,8 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio import workflow
 
+from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.journal import BOOK
+from sluicegate.admission.messages import Discard
 from sluicegate.model.periods import QUARTER, period_of, quarter_of
 from sluicegate.store.journal import Keeping, apply_signal, into_pages
 from sluicegate.store.names import JOURNAL_WORKFLOW
@@ -77,8 +79,8 @@ class JournalWorkflow:
         book = self._book
         if old := [segment for segment in book.segments if segment.last + QUARTER <= time]:
             await workflow.execute_activity_method(
-                JournalActivities.discard_segments,
-                [segment.page for segment in old],
+                Delivery.notify,
+                [Discard(segment.page) for segment in old],
                 summary="Discard the days past `usage_retention`",
                 **UNTIL_DONE,
             )

@@ -18,6 +18,7 @@ from sluicegate.admission.terms import UNSET, Layers, TenantTerms
 from sluicegate.model.config import TenantConfig
 from sluicegate.model.logs import log
 from sluicegate.model.reports import TenantStatus
+from sluicegate.store.controls import Note
 from sluicegate.store.names import LEDGER_WORKFLOW
 from sluicegate.store.singletons import (
     DIRECTORY_MEMO,
@@ -26,7 +27,7 @@ from sluicegate.store.singletons import (
     Replaced,
     TenantChanges,
 )
-from sluicegate.workflows.common import UNTIL_DONE, Signal, history_is_long
+from sluicegate.workflows.common import UNTIL_DONE, history_is_long
 from sluicegate.workflows.singleton import LEDGER_SUMMARY, SingletonRun, fail_if_reset
 
 _MOST_LISTED = 20
@@ -127,7 +128,7 @@ class LedgerWorkflow:
         return LEDGER.pack(self._ledger.dump())
 
     @staticmethod
-    def catch_up(state: bytes, unread: Iterable[Signal]) -> bytes:
+    def catch_up(state: bytes, unread: Iterable[Note]) -> bytes:
         """The state after signals and updates that it does not reflect yet."""
         ledger = Ledger(LEDGER.unpack(state))
         for signal in unread:
@@ -180,7 +181,7 @@ def _configure(ledger: Ledger, args: Sequence[Any]) -> None:
     try:
         settings = LedgerSettings.model_validate(args[0] if args else None)
     except ValidationError:
-        log.warning("the ledger dropped malformed settings: %.200r", args)
+        log.warning("ignored malformed settings for tenants: %.200r", args)
     else:
         ledger.configure(settings.tenants, settings.providers, settings.handlers, settings.digest)
 

@@ -85,9 +85,9 @@ class Display:
         if isinstance(step, CountSubmit):
             self._add("sluicegate_submits", "By outcome", outcome=step.outcome.value)
             return
-        self._add("sluicegate_grants", "Grants that tasks took")
+        self._add("sluicegate_grants", "Times that a task got its turn")
         waits = workflow.metric_meter().create_histogram_float(
-            ADMISSION_WAIT, "From due to granted"
+            ADMISSION_WAIT, "From when a task was due until its turn"
         )
         waits.record(max(0, step.waited), self._labels())
 

@@ -323,7 +323,7 @@ class Continuing(State):
 
 
 class InLine(Waiting):
-    why = "in_line", "waiting for its provider's grant"
+    why = "in_line", "waiting for its turn"
 
     def next(self, life: Life) -> State | None:
         job, answer = self.job, life.place.answer
