@@ -1,107 +1,92 @@
-"""What the dashboard costs with 100,000 tasks waiting for 5,000 tenants.
+"""How long the dashboard's pages take, with a year of usage and many tasks waiting.
 
-    python -m benchmarks.dashboard
+    python -m benchmarks.dashboard [WAITING] [TENANTS]
 
-Admission and the ledger are the pure core, and their answers pass through JSON as they do through
-Temporal. The app and its templates are the real ones, with a full hour of samples. The times are
-this process's CPU time. Pages that search Temporal's index, the tasks and usage, are not measured.
+The journal is filled directly, with every tenant active on every day. The server, the worker and
+the app are the real ones. "Opens" is the reply to a browser, which may say that a part is loading.
+"Whole" is until no part is, first with nothing remembered, and then with only the sums of the
+journal's pages, as when somebody comes back later.
 """
 
 import asyncio
-import statistics
+import random
+import sys
+import tempfile
 import time
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
 
 import httpx
-from pydantic import TypeAdapter
 
-from benchmarks.core import Loop
-from sluicegate import Client
-from sluicegate.admission.explain import standing
-from sluicegate.admission.messages import Configure, Entry, ProviderSettings
-from sluicegate.admission.status import provider_status
-from sluicegate.admission.terms import TenantTerms
+from sluicegate import Client, TaskSpec, Worker
+from sluicegate.admission.journal import HEALTH, STARTED, Sums, payer
+from sluicegate.cli.demo_web import write_past
+from sluicegate.client.connection import connect_local
+from sluicegate.embedded import embedded_server
 from sluicegate.model.config import Config
-from sluicegate.model.limits import parse_budget, parse_concurrency, parse_rate
-from sluicegate.model.reports import DeploymentStatus, ProviderStatus, TenantStatus
+from sluicegate.model.periods import QUARTER
+from sluicegate.testing import SimulatedProvider
 from sluicegate.web import Caller, create_app
-from sluicegate.web.dashboard.monitor import KEPT, STATUS_EVERY
 
-T = TypeVar("T")
-
-WAITING, TENANTS, RUNS = 100_000, 5000, 5
-PAGES = ("/", "/providers/provider", "/tenants", "/tenants?sort=budget", "/tenants?q=123")
-
-
-def timed(name: str, work: Callable[[], T]) -> T:
-    seconds = []
-    for _ in range(RUNS):
-        started = time.process_time()
-        result = work()
-        seconds.append(time.process_time() - started)
-    print(f"{name:40} {statistics.median(seconds) * 1000:6.0f} ms")
-    return result
+DAY = 86400
+PAGES = (
+    *("/", "/?range=1y", "/providers/acme", "/tasks", "/tasks?status=PENDING_SUBMIT"),
+    *("/tasks?status=FAILED", "/tasks/task-0", "/batches", "/tenants", "/tenants/tenant-1"),
+    *("/usage", "/usage?period=last_month", "/usage?period=1y", "/changes"),
+)
 
 
-def crowded_status() -> DeploymentStatus:
-    loop = Loop()
-    loop.load(WAITING, TENANTS)
-    admission, ledger, now = loop.admission, loop.ledger, loop.now
-    admission.receive(
-        Configure(
-            ProviderSettings(
-                {"rate": {"": parse_rate("5/s")}, "concurrency": {"main": parse_concurrency(30)}}
-            ),
-            "file",
-        ),
-        now,
-    )
-    ledger.configure(
-        {"*": TenantTerms(quota=100, budget=parse_budget("900/month"))}, (), (), "file"
-    )
-    for _ in range(20):
-        loop.step()
-    last = next(reversed(admission.backlog.queues.values()))
-    tenants, names = TypeAdapter(list[TenantStatus]), list(admission.backlog.by_tenant)
-
-    timed("worker: a task's place", lambda: standing(admission, Entry(last.lane, last.head), now))
-    one = timed(
-        "worker: admission's status", lambda: provider_status(admission, now).model_dump_json()
-    )
-    many = timed(
-        "worker: the ledger's tenants", lambda: tenants.dump_json(ledger.statuses(names, now))
-    )
-    status = timed(
-        "server: reading both",
-        lambda: DeploymentStatus(
-            providers=[ProviderStatus.model_validate_json(one)], tenants=tenants.validate_json(many)
-        ),
-    )
-    for tenant in status.tenants:
-        tenant.waiting = admission.backlog.by_tenant[tenant.name]
-    return status
+def year(tenants: int) -> Iterator[Sums]:
+    today, chance = int(time.time()) // DAY * DAY, random.Random(0)
+    used = {"tasks": Decimal(7), "pages": Decimal(70), "usd": Decimal("0.105")}
+    outcomes = {"succeeded": Decimal(7 * tenants // 96), STARTED: Decimal(7 * tenants // 96)}
+    for day in range(today - 365 * DAY, today, DAY):
+        quarters = range(day, day + DAY, QUARTER)
+        sums = {
+            payer(f"tenant-{n}", "", "ocr"): {chance.choice(quarters): used} for n in range(tenants)
+        }
+        yield sums | {f"{HEALTH}\tocr": dict.fromkeys(quarters, outcomes)}
 
 
-def main() -> None:
-    status = crowded_status()
+async def visit(http: httpx.AsyncClient, path: str) -> tuple[float, float]:
+    started = time.monotonic()
+    page = (await http.get(path, headers={"Accept": "text/html"})).raise_for_status()
+    opened = time.monotonic() - started
+    while 'data-every="0.3"' in page.text:  # The page's script asks again so soon.
+        await asyncio.sleep(0.3)
+        page = (await http.get(path)).raise_for_status()
+    return opened, time.monotonic() - started
 
-    def answering(value: object) -> Callable[..., Any]:
-        return lambda **_: asyncio.sleep(0, value)
 
-    answers = {"status": answering(status), "count": answering(0), "changes": answering([])}
-    client = cast(Client, SimpleNamespace(config=Config(), **answers))
-    app = create_app(client, authenticate=lambda _: Caller.operator("benchmark"))
-    few = status.model_copy(update={"tenants": status.tenants[:50]})
-    for age in range(KEPT, 0, -int(STATUS_EVERY)):
-        app.state.monitor.note(few, time.time() - age)
-    http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://dashboard")
-    with asyncio.Runner() as runner:
-        for path in PAGES:
-            page = timed(f"server: {path}", lambda path=path: runner.run(http.get(path)))
-            print(f"{'':40} {len(page.raise_for_status().content) / 1000:6.0f} kB")
+async def main(waiting: int = 5000, tenants: int = 500) -> None:
+    with tempfile.TemporaryDirectory() as folder, SimulatedProvider() as provider:
+        async with embedded_server(Path(folder), ui=False) as server:
+            handlers, providers = {"ocr": provider.handler("acme")}, {"acme": {"concurrency": 0}}
+            config = Config.parse({"handlers": handlers, "providers": providers})
+            client = Client(await connect_local(server.address), config=config)
+            await write_past(client.deployment, "acme", year(tenants))
+            async with Worker(client):
+                specs = (
+                    TaskSpec(handler="ocr", id=f"task-{n}", tenant=f"tenant-{n % tenants}")
+                    for n in range(waiting)
+                )
+                async for _ in client.submit_many(specs):
+                    pass
+                while (await client.status()).providers[0].waiting < waiting:  # noqa: ASYNC110
+                    await asyncio.sleep(1)
+                app = create_app(client, authenticate=lambda _: Caller.operator("benchmark"))
+                transport = httpx.ASGITransport(app)
+                async with httpx.AsyncClient(transport=transport, base_url="http://app") as http:
+                    print(f"{'':32}  opens  whole  again")
+                    for path in PAGES:
+                        app.state.readings.forget()
+                        opened, first = await visit(http, path)
+                        app.state.readings.forget()
+                        reopened, again = await visit(http, path)
+                        print(f"{path:32} {max(opened, reopened):6.2f} {first:6.2f} {again:6.2f}")
+                await app.state.readings.close()
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main(*map(int, sys.argv[1:])))

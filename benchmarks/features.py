@@ -86,7 +86,7 @@ def controls() -> list[Feature]:
         lambda client: client.limit_tenant("limited", 5),
         "limit tenant limited 5",
         ("/limits/tenant", {"tenant": "limited", "quota": 5}),
-        ("/limits/quota?tenant=limited", {"value": 5}),
+        ("/limits/quota?tenant=limited", {"amount": 5}),
     )
     return [*pausing, limit]
 

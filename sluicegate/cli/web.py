@@ -41,11 +41,13 @@ class Site:
         self._listener.close()
 
     @asynccontextmanager
-    async def serving(self, client: Client) -> AsyncIterator[None]:
+    async def serving(self, client: Client, banner: str = "") -> AsyncIterator[None]:
         from sluicegate.web import create_app
         from sluicegate.web.server import serving
 
-        async with serving(create_app(client, authenticate=self._tokens), self._listener) as url:
+        app = create_app(client, authenticate=self._tokens)
+        app.state.banner = banner
+        async with serving(app, self._listener) as url:
             link = f"{url}/sign-in?token={self._made_up}" if self._made_up else url
             say(f"Dashboard and API: {link}")
             if self._made_up:

@@ -56,7 +56,7 @@ async def ask_tenant(deployment: Deployment, name: str) -> TenantStatus:
     return await ask(deployment, deployment.ledger, "tenant", name, time.time(), kind=TenantStatus)
 
 
-async def _ask_tenants(deployment: Deployment, waiting: list[str]) -> list[TenantStatus]:
+async def ask_tenants(deployment: Deployment, waiting: list[str]) -> list[TenantStatus]:
     """A page at a time, since thousands of tenants' budgets do not fit one payload."""
     ask_page = partial(
         ask, deployment, deployment.ledger, "tenants", waiting, kind=list[TenantStatus]
@@ -91,7 +91,7 @@ async def limits_and_use(deployment: Deployment, configured: set[str]) -> Deploy
         providers = [answer for answer in answers if answer]
         waiting = sum((Counter(provider.waiting_by_tenant) for provider in providers), Counter())
         files = await files_in_force(ledger)
-        tenants = await _ask_tenants(deployment, list(waiting))
+        tenants = await ask_tenants(deployment, list(waiting))
     for tenant in tenants:
         tenant.waiting = waiting[tenant.name]
     shut_out = {tenant.name for tenant in tenants if tenant.quota == 0}

@@ -42,7 +42,7 @@ _IN_FLIGHT = 0.25
 """For a request that left at the last moment to arrive."""
 
 
-async def tell(deployment: Deployment, provider: str, order: Control) -> Change:
+async def tell(deployment: Deployment, provider: str, order: Control, reason: str = "") -> Change:
     """Once this returns, every later decision takes the order into account. It needs no worker."""
     admission = deployment.admission(provider)
     with reaching_temporal():
@@ -50,6 +50,7 @@ async def tell(deployment: Deployment, provider: str, order: Control) -> Change:
             known = (await directory(deployment)).providers
             raise BadInput(unknown_name("provider", provider, known))
     id, change = uuid.uuid4().hex, asked_for(provider, order, time.time())
+    change.reason = change.reason or reason
 
     async def signal() -> bool:
         async with sending(deployment, {id: change}):
@@ -98,6 +99,7 @@ async def set_tenants(
     *,
     replace: bool = False,
     keep_budgets: bool = False,
+    reason: str = "",
 ) -> list[Change]:
     """A value that is left out stays as it is, and None returns it to the layer below."""
     values: dict[str, dict[str, Any]] = {}
@@ -110,7 +112,7 @@ async def set_tenants(
     changes = TenantChanges.model_validate({"tenants": values, **how})
     # An update that waits for a worker cannot be taken back, so none is sent without one.
     await require_worker(deployment)
-    asked = with_ids(_entries(changes, None, by))
+    asked = with_ids(_entries(changes, None, by, reason))
     try:
         async with sending(deployment, asked), awaiting_worker(deployment):
             answer = await send_update(
@@ -118,7 +120,7 @@ async def set_tenants(
             )
     except WorkflowUpdateFailedError as error:
         raise BadInput(str(error.cause)) from None
-    entries = list(_entries(changes, answer, by))
+    entries = list(_entries(changes, answer, by, reason))
     await record(deployment, with_ids(entries))
     await _note(deployment, deployment.names.ledger, "set_tenants", changes)
     return entries
@@ -139,12 +141,12 @@ async def _note(deployment: Deployment, owner: str, name: str, argument: object)
         await note_change(deployment, owner, name, argument)
 
 
-def _entries(changes: TenantChanges, answer: object, by: str) -> Iterator[Change]:
+def _entries(changes: TenantChanges, answer: object, by: str, reason: str) -> Iterator[Change]:
     """Plans that are set again as they were get none, since applications do that routinely.
 
     Without the ledger's answer, they say only what was asked for.
     """
-    entry = partial(new_entry, by)
+    entry = partial(new_entry, by, reason=reason)
     replaced = Replaced.model_validate(answer or {"count": len(changes.tenants), "terms": {}})
     if changes.layer == "operator":
         for tenant, values in changes.tenants.items():

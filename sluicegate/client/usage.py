@@ -1,33 +1,49 @@
-"""`usage`: what jobs have used, added up from the providers' journals."""
+"""What jobs have used and how they have fared, added up from the providers' journals."""
 
 import asyncio
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, get_args
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, get_args
+from weakref import WeakKeyDictionary
 
 from temporalio.client import WorkflowQueryFailedError
 
 from sluicegate.admission.cost import add
-from sluicegate.admission.journal import Book, names_in
+from sluicegate.admission.journal import HEALTH, STARTED, WAITED, Book, Segment, names_in
 from sluicegate.client.connection import NoWorker, needing_a_worker, reaching_temporal
 from sluicegate.client.listing import check_names
 from sluicegate.model.errors import BadInput, Unavailable, unknown_name
-from sluicegate.model.periods import period_of, quarter_of
-from sluicegate.model.reports import UsageKey, UsageReport, UsageRow
+from sluicegate.model.periods import QUARTER, Period, period_of, quarter_of
+from sluicegate.model.reports import SUCCEEDED, HealthRow, UsageKey, UsageReport, UsageRow
 from sluicegate.model.units import utc
 from sluicegate.model.usage import Usage
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.journal import Journal, Row, providers_with_journals, read_book, read_latest
 from sluicegate.store.missing import describe
 
-Group = tuple[str | None, ...]
+Step = Literal["quarter", "hour", "day"]
+Sums = dict[tuple[Any, ...], Usage]
+"""By the values of a question's `by`."""
 
 _WORKER_PATIENCE = timedelta(seconds=5)
 _BACKFILL_PATIENCE = 10
+_BLOCK = 30 * 86400
+"""The pages of so many seconds are added up together, and that sum is kept."""
+_MOST_KEPT = 150_000
+"""Rows of such sums, which is about 100 MB."""
+
+_kept: WeakKeyDictionary[Deployment, dict[object, Sums]] = WeakKeyDictionary()
+
+
+class _Question(NamedTuple):
+    by: tuple[str, ...]
+    only: tuple[tuple[str, str], ...]
+    timezone: str | None
+    step: Step = "day"
 
 
 async def usage(
@@ -44,22 +60,79 @@ async def usage(
     await check_names(deployment, only.get("provider"), only.get("handler"))
     since, until = filters.get("since"), filters.get("until")
     start = quarter_of(since.timestamp()) if since else 0
-    end = until.timestamp() if until else math.inf
+    question = _Question(tuple(by), tuple(only.items()), timezone)
+    used, estimated, whole_since = await _add_up(
+        deployment, question, start, until.timestamp() if until else math.inf
+    )
+    report = UsageReport(
+        UsageRow(
+            group=dict(zip(by, group, strict=True)),
+            usage=dict(sorted(used[group].items())),
+            estimated=dict(sorted(estimated.get(group, {}).items())),
+        )
+        for group in sorted(used, key=lambda group: [name or "" for name in group])
+        if used[group]
+    )
+    report.whole_since = utc(whole_since) if whole_since > start else None
+    return report
+
+
+async def health(
+    deployment: Deployment, start: float, step: Step, timezone: str | None
+) -> list[HealthRow]:
+    """A row for each handler and each step since `start` in which something has happened."""
+    question = _Question(("start", "provider", "handler", "is_health"), (), timezone, step)
+    sums, _, _ = await _add_up(deployment, question, start, math.inf)
+    rows = []
+    for at, provider, handler in sorted({group[:3] for group in sums}, key=lambda g: g[0]):
+        counts = sums.get((at, provider, handler, True), {})
+        row = HealthRow(
+            start=utc(at),
+            provider=provider,
+            handler=handler or "",
+            succeeded=int(counts.pop(SUCCEEDED, 0)),
+            started=int(counts.pop(STARTED, 0)),
+            waited=float(counts.pop(WAITED, 0)),
+            failed={code: int(count) for code, count in counts.items()},
+            usage=sums.get((at, provider, handler, False), {}),
+        )
+        rows.append(row)
+    return rows
+
+
+def step_at(step: Step, timezone: str | None, time: float) -> Period:
+    """The quarter of an hour, the hour or the day that a time lies in."""
+    start = quarter_of(time)
+    if step == "quarter":
+        return Period("", start, start + QUARTER)
+    return period_of(step, timezone, start)
+
+
+async def _add_up(
+    deployment: Deployment, question: _Question, start: float, end: float
+) -> tuple[Sums, Sums, float]:
+    """The sums, the part of them that is estimates, and from when the journals are whole."""
+    used: Sums = {}
+    estimated: Sums = {}
     with reaching_temporal():
         ledger = await describe(deployment.ledger)
         if ledger is None or ledger.task_queue != deployment.names.admission_queue:
             raise NoWorker("no worker of this release has run here yet")
-        providers = await providers_with_journals(deployment)
-        providers = [each for each in providers if only.get("provider") in (None, each)]
+        providers, named = await providers_with_journals(deployment), dict(question.only)
+        providers = [each for each in providers if named.get("provider") in (None, each)]
         books = await asyncio.gather(*(_read(deployment, each) for each in providers))
-        journals = await asyncio.gather(*(Journal.open(deployment, b, start, end) for b in books))
-    table = _Table(by, only, timezone)
-    for provider, journal in zip(providers, journals, strict=True):
-        await asyncio.to_thread(table.add, provider, journal, start, end)
-    report = UsageReport(table.rows())
-    if (whole_since := max((book.whole_since for book in books), default=0)) > start:
-        report.whole_since = utc(whole_since)
-    return report
+        for provider, book in zip(providers, books, strict=True):
+            reader = _Reader(question, provider, start, end)
+            pages = sorted(
+                (s for s in book.segments if s.last >= start and s.first < end),
+                key=lambda segment: segment.first,
+            )
+            parts = [
+                await reader.of_pages(deployment, book, list(block))
+                for _, block in groupby(pages, lambda segment: segment.first // _BLOCK)
+            ]
+            await asyncio.to_thread(reader.finish, book, parts, used, estimated)
+    return used, estimated, max((book.whole_since for book in books), default=0)
 
 
 async def _read(deployment: Deployment, provider: str) -> Book:
@@ -80,51 +153,74 @@ async def _read(deployment: Deployment, provider: str) -> Book:
     return book
 
 
-class _Table:
-    def __init__(
-        self, by: Sequence[UsageKey], only: Mapping[UsageKey, str], timezone: str | None
-    ) -> None:
-        self._by, self._only, self._timezone = by, only, timezone
-        self._used: defaultdict[Group, Usage] = defaultdict(dict)
-        self._estimated: defaultdict[Group, Usage] = defaultdict(dict)
+class _Reader:
+    """Answers a question from one provider's journal."""
 
-    def add(self, provider: str, journal: Journal, start: float, end: float) -> None:
-        @cache
-        def day(quarter: int) -> str:
-            by_day = "day" in self._by
-            return period_of("day", self._timezone, quarter).name.partition(" ")[2] * by_day
+    def __init__(self, question: _Question, provider: str, start: float, end: float) -> None:
+        self._question, self._provider, self._start, self._end = question, provider, start, end
+        self._is_dated = not {"day", "start"}.isdisjoint(question.by)
+        self._facts, self._when = cache(self._facts_of), cache(self._when_is)
 
-        @cache
-        def group(payer: str, day: str) -> Group | None:
-            tenant, account, handler = names_in(payer)
-            facts: dict[UsageKey, str | None] = {
-                "tenant": tenant or None,
-                "provider": provider,
-                # Two providers may each have an account of one name.
-                "account": f"{provider}/{account}" if account else None,
-                "handler": handler or None,
-                "day": day,
-            }
-            matches = all(value == facts[key] for key, value in self._only.items())
-            return tuple(facts[key] for key in self._by) if matches else None
+    async def of_pages(self, deployment: Deployment, book: Book, pages: list[Segment]) -> Sums:
+        """Pages never change, so they are read once for each question."""
+        span = max(self._start, pages[0].first), min(self._end, max(p.last for p in pages) + 1)
+        kept, key = _kept.setdefault(deployment, {}), (self._question, span, *pages)
+        if (sums := kept.pop(key, None)) is None:
+            journal, sums = await Journal.open(deployment, Book(segments=pages), *span), {}
+            await asyncio.to_thread(self._add, sums, self._rows(journal))
+            if lost_until := journal.book.whole_since:
+                book.whole_since = max(book.whole_since, lost_until)
+                return sums
+        kept[key] = sums  # The one that was used last is dropped last.
+        size = sum(len(each) + 20 for each in kept.values())
+        while size > _MOST_KEPT:
+            size -= len(kept.pop(next(iter(kept)))) + 20
+        return sums
 
-        def add_up(sums: defaultdict[Group, Usage], rows: Iterable[Row]) -> None:
-            for payer, quarter, amounts in rows:
-                if (key := group(payer, day(quarter))) is not None:
-                    add(sums[key], amounts)
+    def finish(self, book: Book, parts: list[Sums], used: Sums, estimated: Sums) -> None:
+        """Add the pages' sums, and what is not on a page yet."""
+        for part in parts:
+            for group, amounts in part.items():
+                add(used.setdefault(group, {}), amounts)
+        self._add(used, self._rows(Journal(book, {})))
+        for (charge, reserved, _), cost in book.open_amounts():
+            if self._start <= charge.quarter < self._end:
+                row = [(charge.payer, charge.quarter, cost)]
+                self._add(estimated, row)
+                self._add(used, row if reserved else [])
 
-        add_up(self._used, journal.spent(start, end, lambda first, last: day(first) == day(last)))
-        for (charge, reserved, _), amounts in journal.book.open_amounts():
-            if start <= charge.quarter < end:
-                row = [(charge.payer, charge.quarter, amounts)]
-                add_up(self._estimated, row)
-                add_up(self._used, row if reserved else [])
+    def _rows(self, journal: Journal) -> Iterable[Row]:
+        return journal.rows(
+            self._start,
+            self._end,
+            together=lambda first, last: self._when(first) == self._when(last),
+            wanted=lambda payer: self._facts(payer) is not None,
+        )
 
-    def rows(self) -> Iterable[UsageRow]:
-        for group in sorted(self._used, key=lambda group: [name or "" for name in group]):
-            if used := self._used[group]:
-                yield UsageRow(
-                    group=dict(zip(self._by, group, strict=True)),
-                    usage=dict(sorted(used.items())),
-                    estimated=dict(sorted(self._estimated.get(group, {}).items())),
-                )
+    def _add(self, sums: Sums, rows: Iterable[Row]) -> None:
+        by = self._question.by
+        for payer, quarter, amounts in rows:
+            if facts := self._facts(payer):
+                facts = facts | self._when(quarter) if self._is_dated else facts
+                add(sums.setdefault(tuple(map(facts.get, by)), {}), amounts)
+
+    def _when_is(self, quarter: int) -> dict[str, Any]:
+        if not self._is_dated:
+            return {}
+        period = step_at(self._question.step, self._question.timezone, quarter)
+        return {"day": period.name.partition(" ")[2], "start": period.start}
+
+    def _facts_of(self, payer: str) -> dict[str, Any] | None:
+        """None if the question leaves this payer out."""
+        tenant, account, handler = names_in(payer)
+        facts = {
+            "tenant": tenant or None,
+            "provider": self._provider,
+            # Two providers may each have an account of one name.
+            "account": f"{self._provider}/{account}" if account else None,
+            "handler": handler or None,
+            "is_health": payer.startswith(HEALTH),
+        }
+        if facts["is_health"] and "is_health" not in self._question.by:
+            return None
+        return facts if all(facts[key] == value for key, value in self._question.only) else None

@@ -243,27 +243,28 @@ class Journal:
 
         If a page's first and last quarter may go `together`, its rows all come as its first.
         """
-        return (row for row in self._rows(start, end, together) if not row[0].startswith(HEALTH))
+        return self.rows(start, end, together, lambda payer: not payer.startswith(HEALTH))
 
-    def health(self, start: float, end: float, together: Together) -> Iterator[Row]:
-        """As `spent`, for the outcomes and waits."""
-        return (row for row in self._rows(start, end, together) if row[0].startswith(HEALTH))
-
-    def _rows(self, start: float, end: float, together: Together) -> Iterator[Row]:
+    def rows(
+        self, start: float, end: float, together: Together, wanted: Callable[[str], bool]
+    ) -> Iterator[Row]:
+        """As `spent`, for some payers. Those that begin with `HEALTH` have outcomes and waits."""
         for (_, first, last), data in self.pages.items():
             if last < start or first >= end:
                 continue
             split = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
             if start <= first and last < end and together(first, last):
                 for payer, amounts in _read(data[_LENGTH_BYTES:split]).items():
-                    yield payer, first, _amounts(amounts)
+                    if wanted(payer):
+                        yield payer, first, _amounts(amounts)
                 continue
             for payer, dated in _read(data[split:]).items():
-                for quarter, amounts in dated.items():
+                for quarter, amounts in dated.items() if wanted(payer) else ():
                     if start <= int(quarter) < end:
                         yield payer, int(quarter), _amounts(amounts)
         for payer, latest in self.book.spent.items():
-            yield from ((payer, q, amounts) for q, amounts in latest.items() if start <= q < end)
+            if wanted(payer):
+                yield from ((payer, q, sums) for q, sums in latest.items() if start <= q < end)
 
 
 def _read(packed: bytes) -> Any:

@@ -114,7 +114,7 @@ class Change(BaseModel):
     was: str
     had_account: str | None
     """The values were checked against this handler and account."""
-    fields: dict[Literal["handler", "provider", "account", "priority"], Any]
+    fields: dict[Literal["handler", "provider", "account", "priority", "delay", "at"], Any]
 
     @classmethod
     def between(cls, old: TaskSpec, new: TaskSpec) -> Self:
@@ -320,6 +320,7 @@ class Inheritance(BaseModel):
 class TaskOutcome(TaskSummary):
     """The result of a task's workflow, or the details of its failure or cancellation."""
 
+    warning: str | None = None
     deadline: datetime | None = None
     polls: int = 0
     jobs: list[JobSummary] = Field(default_factory=list)

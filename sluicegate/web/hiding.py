@@ -35,7 +35,7 @@ Allowed = Mapping[type[BaseModel], Mapping[str, Rule | None]]
 
 HIDDEN = "(hidden from readers)"
 _STOPPED = "submits are held back because of the provider's answers"
-_CURRENCIES = frozenset({"usd", "eur", "gbp", "cny", "jpy"})
+CURRENCIES = frozenset({"usd", "eur", "gbp", "cny", "jpy"})
 """These count as priced even where a provider reports them, and no `prices` derives them."""
 
 
@@ -89,13 +89,13 @@ class Viewer:
 
     async def _read_budget_units(self) -> frozenset[str]:
         """With no worker to ask there may be none, since a record is read without one."""
-        tenant, readings = self.caller.name, self._request.app.state.monitor.readings
+        tenant, readings = self.caller.name, self._request.app.state.readings
         ask = self.client.for_tenant(tenant).budgets
         budgets = await readings.read((tenant, ("budgets", tenant)), ask, 5, wait=True)
         return frozenset(budget.unit for budget in budgets.value or ())
 
     def _is_priced(self, unit: str) -> bool:
-        return unit != TASKS and (unit in _CURRENCIES or unit in self.client.catalog.priced_units)
+        return unit != TASKS and (unit in CURRENCIES or unit in self.client.catalog.priced_units)
 
     def _allowed(self, value: object, allowed: Allowed) -> object:
         if isinstance(value, list):
@@ -184,7 +184,7 @@ _READER: Allowed = {
         "providers tenants tenant_files_differ waiting_for_worker attention"
     ),
     Alert: _fields(
-        "kind key level text provider account handler tenant task", detail=_masked("detail")
+        "kind key level text provider account handler tenant task count", detail=_masked("detail")
     ),
     reports.ProviderStatus: _fields(
         "name rate rate_overridden concurrency running waiting oldest_wait pause stops accounts "

@@ -11,6 +11,7 @@ from sluicegate.model.records import Status
 from sluicegate.testing import JobEntry, Log, RequestEntry, until
 
 
+@pytest.mark.slow
 async def test_the_demo_keeps_its_limits_without_a_terminal(spawn, tmp_path, monkeypatch):
     (tmp_path / "sluicegate.toml").write_text("not read by the demo")
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "not-used-by-the-demo")
@@ -22,6 +23,7 @@ async def test_the_demo_keeps_its_limits_without_a_terminal(spawn, tmp_path, mon
     assert not (tmp_path / ".sluicegate").exists()
 
 
+@pytest.mark.slow
 async def test_the_demo_fails_when_a_limit_is_not_enforced(cli, monkeypatch):
     def without_limits(ocr, video):
         return Config(handlers={"ocr": ocr.handler("ocr"), "video": video.handler("video")})
@@ -59,6 +61,7 @@ def test_each_check_names_its_own_breach(capsys, ocr, video, check):
     assert check in line
 
 
+@pytest.mark.slow
 async def test_the_web_demo_is_busy_until_it_is_stopped(spawn):
     process = spawn("demo", "--web")
     await process.prints("Dashboard and API: ")
@@ -68,7 +71,8 @@ async def test_the_web_demo_is_busy_until_it_is_stopped(spawn):
 
         async def troubled():
             page = (await browser.get(link)).text
-            return "1 submit with an unknown outcome" in page and "Longest wait" in page
+            shown = ("outcome of 1 submit is unknown", "Longest wait", "had an error", "simulated")
+            return all(words in page for words in shown)
 
         await until(troubled, interval=0.5)
     assert await process.stop(signal.SIGINT) == 0, process.err

@@ -38,7 +38,7 @@ async def test_an_operator_gets_through_an_incident(
         main = page.locator("main")
         await expect(main).to_contain_text("Nothing needs attention")
         provider.on_submit.inject(Fault.dropped())
-        lost = await submit(client, "scans/17.pdf")
+        lost = await submit(client, "scans/17.pdf", params={"text": 'Dear "Zoë",\n'})
         await lost.wait()
         dry = Fault.answer({"message": "out of credit"}, 402)
         provider.on_submit.rule = lambda request: dry if request.account == "spare" else None
@@ -47,10 +47,11 @@ async def test_an_operator_gets_through_an_incident(
 
         # The trouble appears with no reload.
         attention = page.get_by_role("region", name="Needs attention")
-        await expect(attention).to_contain_text("Account spare at acme is held back")
+        await expect(attention).to_contain_text("acme (account spare) is held back")
         await expect(attention).to_contain_text("out of credit")
-        await expect(attention).to_contain_text("1 submit with an unknown outcome")
-        await expect(main).to_contain_text("Account main runs 1 of 1 jobs")
+        await expect(attention).to_contain_text("outcome of 1 submit is unknown")
+        await expect(page).to_have_title(re.compile(r"⚠ \(2\) Overview"))
+        await expect(main).to_contain_text("Account main runs 1 of 1 job")
 
         await follow(page, "Open acme")
         await expect(page.locator("tr[data-key=spare]")).to_contain_text("Held back")
@@ -61,9 +62,11 @@ async def test_an_operator_gets_through_an_incident(
         await expect(attention).to_contain_text("topping up")
         sent = len(provider.log.submits)
 
-        await follow(page, "Set concurrency: concurrency of account main at acme")
-        await expect(page.get_by_label("At once")).to_have_value("1")
-        await send(page, "Save", value="3")
+        await follow(page, "Set the concurrency of account main at acme")
+        await expect(page.get_by_label("Amount")).to_have_value("1")
+        await page.wait_for_load_state()
+        for key in ("Backspace", "3", "Enter"):
+            await page.keyboard.press(key)
         await expect(page.locator("tr[data-key=main]")).to_contain_text("1 of 3")
 
         await page.goto(f"{site.url}/tasks/c")
@@ -80,9 +83,13 @@ async def test_an_operator_gets_through_an_incident(
         await follow(page, "scans/17.pdf")
         await follow(page, "Resolve…")
         await send(page, "Resolve the task", job_id=provider.log.jobs[0].id)
-        await expect(page.locator("#jobs")).to_contain_text(provider.log.jobs[0].id)
+        await expect(page.locator("#timeline")).to_contain_text(provider.log.jobs[0].id)
         provider.finish("scans/17.pdf")
         await expect(page.get_by_role("group", name="Result")).to_contain_text("scans/17.pdf")
+        await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        await page.get_by_role("button", name="Copy").first.click()
+        await expect(page.get_by_role("button", name="Copied")).to_be_visible()
+        assert await page.evaluate("navigator.clipboard.readText()") == 'Dear "Zoë",\n'
 
         assert len(provider.log.submits) == sent
         provider.calm()
@@ -97,13 +104,18 @@ async def test_an_operator_gets_through_an_incident(
         await expect(page.locator("tbody tr")).to_have_text(
             [
                 re.compile(r"Resume\s+provider acme\s+paused → open\s+ann@\S+\s+credit is back"),
-                re.compile(r"Resolve\s+task scans/17.pdf\s+SUBMIT_UNKNOWN → job j1\s+ann@"),
+                re.compile(r"Resolve\s+task scans/17.pdf\s+“Unknown outcome” → job j1\s+ann@"),
                 re.compile(r"Concurrency\s+account main at acme\s+1 → 3\s+ann@"),
                 re.compile(r"Pause\s+provider acme\s+open → paused for 1h\s+ann@\S+\s+topping up"),
             ]
         )
         await follow(page, "Overview")
         await expect(main).to_contain_text("Nothing needs attention")
+        chart = page.get_by_role("group", name="Jobs that succeeded and failed")
+        await follow(page, "7 days")
+        await expect(chart).to_contain_text(re.compile(r"Succeeded\s*[1-9]"))
+        await chart.press("ArrowLeft")
+        await expect(chart).to_contain_text(re.compile(r"Succeeded\s*0"))
 
 
 async def test_a_page_updates_around_its_user_and_says_when_it_cannot(browser, deploy, provider):
@@ -130,7 +142,7 @@ async def test_a_page_updates_around_its_user_and_says_when_it_cannot(browser, d
         await expect(rows).to_have_text(["second", "first", "third"])
         await expect(page.get_by_role("link", name="third")).to_be_focused()
 
-        await field.press("Enter")
+        await page.get_by_role("button", name="Waiting 2").click()
         await expect(rows).to_have_text(["second"])
         assert "id_prefix=sec&tenant=&provider=acme" in page.url
 
@@ -140,11 +152,14 @@ async def test_a_page_updates_around_its_user_and_says_when_it_cannot(browser, d
         await server.enter_async_context(served(client, listener=listen("127.0.0.1", port)))
         await expect(page.get_by_role("alert")).to_have_count(0)
 
-        await follow(page, "Cancel waiting…")
+        await follow(page, "Clear")
+        await page.get_by_label("Choose second").check()
+        await page.get_by_role("button", name="Cancel ticked").click()
         await expect(page.get_by_role("heading")).to_have_text("Cancel 1 task")
         await send(page, "Cancel 1 task")
         await expect(page.get_by_role("status")).to_have_text("Canceled 1 task.")
         await reaches(client.task("second"), Status.CANCELED)
+        assert (await client.get("first")).status is Status.PENDING_SUBMIT
 
         await follow(page, "Back to the tasks")
         await page.context.clear_cookies()
@@ -186,6 +201,7 @@ async def test_users_text_stays_text_and_every_page_fits_a_phone(browser, web, d
         f"/tenants?q={segment(text)}": text,
         f"/tenants/{segment(name)}": name,
         "/usage": name,
+        "/tasks?status=FAILED": "<script>alert(1)</script>",
         "/changes": text,
     }
     async with signed_in(browser, site, name="<i>ann", viewport=PHONE) as page:

@@ -2,27 +2,31 @@
 
 import asyncio
 import csv
+import html
 import io
-import json
 import re
 import time
 from collections import Counter
+from decimal import Decimal
 from unittest.mock import AsyncMock
 
 from temporalio.client import WorkflowHandle
 
 from sluicegate import Outcome, Status
+from sluicegate.admission.journal import HEALTH, payer
+from sluicegate.cli.demo_web import write_past
 from sluicegate.client.actions.tasks import Cancel
 from sluicegate.client.connection import NoWorker
 from sluicegate.testing import Fault, until
-from sluicegate.web.dashboard import formats, readings
-from sluicegate.web.dashboard.monitor import STATUS_EVERY
+from sluicegate.web.dashboard.page import STATUS_EVERY
+from sluicegate.web.dashboard.readings import Readings
 from sluicegate.web.hiding import HIDDEN
 from tests.tasks import acme, all_succeed, reaches, settles, status_of, submit, waits_for
 from tests.web.pages import confirming, shows, words
 from tests.web.support import READ_TOKEN, TOKEN, by_role, open_to_tenants
 
 SECRET = "s3cr3t"
+AS_A_BROWSER = {"Accept": "text/html"}
 
 
 async def test_signing_in_leads_only_to_the_sites_own_pages(web, deploy):
@@ -80,11 +84,11 @@ async def test_five_thousand_tenants_are_paged_and_searched(web, deploy, provide
 
     first = await shows(http, "/tenants?sort=name", "of 5,001")
     assert first.text.count("<tr data-key") == 50
-    last = await shows(http, "/tenants?sort=name&p=999", "customer-4999", "0 of 999 tasks/month")
+    last = await shows(http, "/tenants?sort=name&p=999", "customer-4999", "jobs per month 0 of 999")
     assert last.text.count("<tr data-key") == 1
     found = await shows(http, "/tenants?q=MER-123", "customer-1239")
     assert found.text.count("<tr data-key") == 10
-    await shows(http, "/tenants/idle", "Quota none", "9 tasks/hour, 99 tasks/day")
+    await shows(http, "/tenants/idle", "with no limit", "per hour 0 of 9 The default for all")
 
 
 async def test_without_a_worker_pages_say_so_and_a_pause_still_works(
@@ -101,24 +105,24 @@ async def test_without_a_worker_pages_say_so_and_a_pause_still_works(
     assert "Nothing needs attention" not in old.text
     assert (await http.post("/providers/acme/pause", data={"reason": "down"})).status_code == 303
     assert "Nothing needs attention" not in words(await http.get("/"))
-    await shows(http, "/changes", "Pause provider acme", "down")
+    await shows(http, "/changes", "Pause provider acme", "down", "No worker is running")
+    for path in ("/tasks", "/usage"):
+        await shows(http, path, "⚠ (1)", "No worker is running")
 
 
 async def test_a_slow_answer_is_shown_as_loading_and_then_as_late(
     web, deploy, provider, monkeypatch
 ):
     client = await deploy(acme(provider, rate="7/s"))
-    http, answers, status = (await web(client)).operator, asyncio.Semaphore(0), client.status
+    (site := await web(client)).app.state.readings = Readings(late_after=0.1)
+    http, answers, status = site.operator, asyncio.Semaphore(0), client.status
 
     async def when_allowed():
         await answers.acquire()
         return await status()
 
     monkeypatch.setattr(client, "status", when_allowed)
-    monkeypatch.setattr(readings, "PATIENCE", 0.1)
-    monkeypatch.setattr(readings, "_REST", 0)
-    monkeypatch.setattr(readings, "_LATE", 0.1)
-    loading = words(await http.get("/"))
+    loading = words(await http.get("/", headers=AS_A_BROWSER))
     assert "Asking the workers" in loading
     answers.release()
     late = await shows(http, "/", "Waiting for an answer", "0 of 7")
@@ -163,6 +167,7 @@ async def test_a_reader_sees_no_payload_and_no_button(web, deploy, make_provider
         "/",
         "/providers/acme",
         "/tasks",
+        "/tasks?status=SUBMIT_UNKNOWN",
         "/tasks/done",
         "/tasks/unknown",
         "/tasks/stopped",
@@ -170,9 +175,10 @@ async def test_a_reader_sees_no_payload_and_no_button(web, deploy, make_provider
         own = await shows(site.operator, path, SECRET)
         theirs = await shows(site.reader, path, HIDDEN)
         assert SECRET not in theirs.text
-        button = r'href="/(limits|many|\w+/\w+)/'
+        button = r'(href|formaction)="/(limits|many|\w+/\w+)/'
         assert re.search(button, own.text)
         assert not re.search(button, theirs.text)
+    assert (await site.reader.get("/tasks/done?download=json")).status_code == 404
     for path in ("/tasks/unknown/retry", "/many/retry", "/limits/rate?provider=acme"):
         assert (await site.reader.get(path)).status_code == 403
 
@@ -187,12 +193,12 @@ async def test_a_tenant_sees_and_changes_only_its_own(web, deploy, provider):
     assert (await bob.get("/")).headers["location"] == "/tasks"
 
     # Her pages are read first, so that an answer shared with him would show.
-    await shows(ann, "/tasks", "2 tasks", "hers")
+    await shows(ann, "/tasks", "All 2", "hers")
     await shows(ann, "/tasks/same", SECRET)
-    await shows(ann, "/usage", "1 of 10 tasks/month", "1 tasks")
-    assert "hers" not in words(await shows(bob, "/tasks", "1 task"))
+    await shows(ann, "/usage", "per month 1 of 10", "1 job ")
+    assert "hers" not in words(await shows(bob, "/tasks", "All 1"))
     assert SECRET not in (await shows(bob, "/tasks/same", "Why it waits")).text
-    await shows(bob, "/usage", "0 of 10 tasks/month", "No job was submitted")
+    await shows(bob, "/usage", "per month 0 of 10", "No job was submitted")
     assert (await bob.get("/usage.csv")).text.splitlines()[1:] == []
     for path in ("/tasks?tenant=ann", "/usage?tenant=ann", "/usage.csv?tenant=ann"):
         await shows(bob, path, "is for tenant 'bob' alone")
@@ -253,54 +259,143 @@ async def test_no_unknown_submit_is_resolved_unseen(web, deploy, provider):
     reply = await http.post("/many/resolve", data=form | {"no_job": "true"})
     assert "Resolved 1 task." in words(reply)
     assert (await client.get("unseen")).status is Status.SUBMIT_UNKNOWN
-    await shows(http, "/tasks/seen", "It ended with no_job")
+    await shows(http, "/tasks/seen", "No job was created", "Correct its job…")
 
 
 async def test_each_limit_is_changed_and_reset(web, deploy, provider):
-    client = await deploy(acme(provider, rate="5/s", tenants={"t1": {"quota": 3}}))
+    client = await deploy(acme(provider, rate=["5/s", "99/h"], tenants={"t1": {"quota": 3}}))
     http = (await web(client)).operator
     await (await submit(client, "t")).wait()
-    for path, value, shown in [
-        ("/limits/rate?provider=acme", "2/s, 50/min", "Submits per minute"),
-        ("/limits/budget?provider=acme", "7 tasks/day", "Budget, tasks per day 1 of 7"),
-        ("/limits/budget?provider=acme&account=main", "6 tasks/week", "0 of 6 tasks/week"),
-        ("/limits/quota?tenant=t1", "9", "Quota 9"),
-        ("/limits/budget?tenant=t1", "8 tasks/month", "Budget 8 tasks/month"),
-        ("/limits/budget?tenant=t1", "none", "Budget none"),
+
+    async def save(path, *rows, **more):
+        form = await http.get(path)
+        was = re.findall(r'name="was" value="([^"]*)"', form.text)
+        fields = dict(
+            zip(("amount", "unit", "period"), map(list, zip(*rows, strict=True)), strict=False)
+        )
+        return await http.post(path, data={"was": was, **fields, **more})
+
+    rate, hourly = "/limits/rate?provider=acme", ("99", "tasks", "h")
+    for wrong in ("-1", "1,5", "0", "2.5", "five"):
+        refused = await save(rate, (wrong, "tasks", "s"))
+        assert (refused.status_code, f'value="{wrong}"' in refused.text) == (400, True)
+        assert "Write a whole number above 0" in words(refused)
+    assert "same unit and period" in words(await save(rate, hourly, hourly))
+    for path, rows, *shown in [
+        (rate, [("5", "tasks", "s"), hourly], "Nothing has changed"),
+        (rate, [("2", "tasks", "s"), hourly], "in place of 5/s", "of 99 From the configuration"),
+        (rate, [("2", "tasks", "s"), ("", "tasks", "h")], "→ 2/s."),
+        ("/limits/budget?provider=acme", [("1,000", "tasks", "day")], "per day 1 of 1,000"),
+        ("/limits/budget?provider=acme&account=main", [("6", "tasks", "week")], "week 0 of 6"),
+        ("/limits/concurrency?provider=acme", [("4", "tasks")], "Jobs at once 0 of 4"),
+        ("/limits/quota?tenant=t1", [("9",)], "Tasks at once 0 of 9", "a trial"),
+        ("/limits/budget?tenant=t1", [("8", "tasks", "month")], "month 0 of 8"),
+        ("/limits/budget?tenant=t1", [("", "tasks", "month")], "Budget None"),
     ]:
-        for wrong in ("", "-1", "1,5", "5 typos/day"):
-            refused = await http.post(path, data={"value": wrong})
-            assert (refused.status_code, f'value="{wrong}"' in refused.text) == (400, True)
-        reply = await http.post(path, data={"value": value})
-        await shows(http, reply.headers["location"], shown, "→")
+        reply = await save(path, *rows, reason="a trial")
+        await shows(http, reply.headers["location"], *shown)
+    assert {change.reason for change in await client.changes()} == {"a trial"}
 
-    await http.post("/limits/rate?provider=acme", data={"value": "1/s", "reset": "true"})
+    await shows(http, "/limits/quota?tenant=t1", "Reset to 3")
+    await save(rate, reset="true")
     await settles(client, rate_overridden=False)
-    assert [window.rate for window in (await status_of(client)).rate] == ["5/s"]
-    assert (await http.post("/limits/quota?provider=acme", data={"value": "1"})).status_code == 400
+    assert [window.rate for window in (await status_of(client)).rate] == ["5/s", "99/h"]
+    await shows(http, (await save(rate, reset="true")).headers["location"], "Nothing has changed")
+    assert (await http.post("/limits/quota?provider=acme", data={"amount": "1"})).status_code == 400
 
 
-async def test_usage_is_drawn_and_its_csv_holds_no_formula(web, deploy, provider):
-    tenants = {"*": {"budget": "100 pages/month"}, "=1+1": {"quota": 1}}
-    client = await deploy(acme(provider, {"usage": {"pages": "params.pages"}}, tenants=tenants))
+async def test_health_and_usage_come_from_the_journal(web, deploy, provider):
+    priced = {"usage": {"pages": "params.pages"}, "prices": {"usd": {"pages": 0.125}}}
+    config = acme(provider, priced, tenants={"*": {"budget": "100 pages/day"}})
+    client = await deploy(config, worker=False)
+    earlier = int(time.time()) // 900 * 900 - 3 * 86400
+    past = {
+        payer("Zoë, Inc", "", "ocr"): {"tasks": 9, "pages": 8000, "usd": 1000},
+        f"{HEALTH}\tocr": {"succeeded": 6, "job_lost": 3, "started": 9, "waited": 5400},
+    }
+    dated = {who: {earlier: {u: Decimal(n) for u, n in sums.items()}} for who, sums in past.items()}
+    await write_past(client.deployment, "acme", [dated])
+    await deploy(config)
     http = (await web(client)).reader
-    used = {"=1+1": 95, "Zoë, Inc": 0.5, **{f"t{n}": 1 for n in range(5)}}
-    await all_succeed(
-        [await submit(client, t, tenant=t, params={"pages": n}) for t, n in used.items()]
+    await all_succeed([await submit(client, "a", tenant="=1+1", params={"pages": 95})])
+    await (await submit(client, "b", tenant="=1+1", params={"pages": 50})).wait()
+
+    await shows(http, "/?range=1h", "Succeeded 50% 1 job", "11.88 USD", "over budget ocr 1")
+    await shows(
+        http, "/?range=7d", "63.6% 7 jobs", "start 9m", "1,011.88 USD", "lost the job ocr 3"
     )
-    await until(lambda: _all_ended(client, len(used)))
+    table = "Zoë, Inc 1,000.000 8,000 9 =1+1 11.875 95 1 Total 1,011.875 8,095 10"
+    await shows(http, "/usage?period=31d", table)
+    text = (await http.get("/usage.csv?period=31d")).content.decode("utf-8-sig")
+    assert list(csv.reader(io.StringIO(text))) == [
+        ["tenant", "USD", "pages", "jobs"],
+        ["Zoë, Inc", "1000.000", "8000", "9"],
+        ["'=1+1", "11.875", "95", "1"],
+    ]
+    await shows(http, "/usage?period=today&by=provider", "acme 11.875 95 1 Total")
+    await shows(http, "/usage?tenant=Zoe, Inc", "Did you mean “Zoë, Inc”?")
+    await shows(http, "/tasks?tenant=Zoe, Inc", "Did you mean “Zoë, Inc”?")
+    # It is idle, and its budget is that of "*".
+    await shows(http, "/tenants?sort=budget", "This month =1+1 0", "95 of 100")
+    await shows(http, "/tenants/%3D1%2B1", "Today 11.88 USD", "Refused: over budget ocr 1")
 
-    page = await shows(http, "/usage?unit=pages&days=7", "100.5 pages", "Others: 1.5 pages")
-    assert "=1+1: 95 pages" in words(page)
-    text = (await http.get("/usage.csv?days=7")).content.decode("utf-8-sig")
-    header, *rows = csv.reader(io.StringIO(text))
-    assert header == ["day", "tenant", "tasks", "pages"]
-    assert [row[1:] for row in rows[:2]] == [["'=1+1", "1", "95"], ["Zoë, Inc", "1", "0.5"]]
-    await shows(http, "/", "Tenant =1+1 has nearly spent its budget", "95 of 100 pages/month")
+
+async def test_a_batch_of_bundles_has_its_rows_and_price(
+    web, deploy, provider, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    provider.direct = True
+    client = await deploy(acme(provider, {"prices": {"usd": {"tasks": 0.5}}}))
+    http = (await web(client)).operator
+    await client.map("ocr", [{"id": f"r{n}", "fail": n == 3} for n in range(12)])
+    await client.map("ocr", [{"id": "other"}], name="second")
+
+    async def earlier():
+        return re.findall(r'href="(/batches/\w+)"', (await http.get("/batches")).text)[1:]
+
+    [first] = await until(earlier)
+    page = await shows(http, first, "Succeeded 11 rows Failed 1 Under way 0", "6.00 USD", " r3 ")
+    assert "-bundle-" in page.text
 
 
-async def _all_ended(client, count):
-    return await client.count(status="SUCCEEDED") == count
+async def test_a_delayed_task_starts_now_and_a_mistaken_answer_is_corrected(web, deploy, provider):
+    client = await deploy(acme(provider))
+    http = (await web(client)).operator
+    late = await submit(client, "late", delay="1h", params={"text": "Zoë\n" + "x" * 30_000})
+    await shows(http, "/tasks/late", "Start now…")
+    form = await confirming(http, "/tasks/late/change?now=true", "Start now")
+    assert (await http.post("/tasks/late/change?now=true", data=form | {"now": "1"})).is_redirect
+    await all_succeed([late])
+    page = await shows(http, "/tasks/late", "The first 20,000 characters", "Sent, as job j1")
+    assert "data-every" not in page.text
+    assert (await http.get("/tasks/late?download=text")).text == "Zoë\n" + "x" * 30_000
+
+    provider.on_submit.inject(Fault.dropped())
+    await (await submit(client, "lost")).wait()
+    await (await client.resolve("lost", job_id=None)).wait()
+    form = await confirming(http, "/tasks/lost/resolve", "Resolve the task")
+    await http.post("/tasks/lost/resolve", data=form | {"job_id": provider.log.jobs[1].id})
+    await all_succeed([client.task("lost")])
+    await shows(http, "/tasks/lost", "Resolved by", "no job", "job j2")
+
+
+async def test_tasks_are_paged_both_ways_and_the_line_is_in_its_order(web, deploy, provider):
+    client = await deploy(acme(provider))
+    http = (await web(client)).reader
+    provider.on_submit.always(Fault.answer({"message": "no such key"}, 401))
+    for number in range(52):
+        await submit(
+            client, f"n{number}", tenant="b" if number == 51 else "a", priority=int(number == 9)
+        )
+
+    await shows(http, "/", "acme Stopped")
+    line = await shows(http, "/tasks?status=PENDING_SUBMIT", "Waiting 52", "of 52")
+    assert re.findall(r'<tr data-key="(\w+)"', line.text)[:4] == ["n9", "n0", "n51", "n1"]
+    page = await shows(http, "/tasks", "Next")
+    for link, rows in (("next", 2), ("previous", 50)):
+        query = html.unescape(re.search(rf'id="{link}" class="button" href="(.*?)"', page.text)[1])
+        page = await shows(http, f"/tasks{query}")
+        assert page.text.count("<tr data-key") == rows
 
 
 async def test_a_wrong_address_gets_a_page_that_names_the_cause(web, deploy, provider):
@@ -313,10 +408,16 @@ async def test_a_wrong_address_gets_a_page_that_names_the_cause(web, deploy, pro
         ("/tasks?cursor=x", 400, "The cursor is not"),
         ("/tasks/none", 404, "No task has the id 'none'"),
         ("/providers/acne", 404, "the nearest known provider is 'acme'"),
-        ("/usage?days=9999", 400, "days"),
-        ("/many/cancel?status=FAILED", 400, "FAILED task cannot be canceled"),
+        ("/usage?first=2020-01-01", 400, "1 to 1,000 days"),
+        ("/usage?last=soon", 400, "Write a day as"),
+        ("/tasks?tenat=a", 400, "address is 'tenant'"),
+        ("/batches/0123456789ab", 404, "No task belongs"),
+        ("/many/cancel?status=FAILED", 400, "“Failed” task cannot be canceled"),
     ]:
         assert (await shows(http, path, cause)).status_code == code
+    lost = await http.get("/taks", headers=AS_A_BROWSER)
+    assert (lost.status_code, "No page has this address" in words(lost)) == (404, True)
+    assert (await http.get("/taks")).json()["error"]["code"] == "not_found"
     await shows(http, "/tasks?since=2027-01-31+14:00", "No task matches")
     await shows(http, "/tasks", "There is no task yet")
 
@@ -362,24 +463,10 @@ async def test_a_tenants_change_leaves_others_their_answers(web, deploy, provide
         await asyncio.Event().wait()
 
     monkeypatch.setattr(client, "usage", usage := AsyncMock(side_effect=endless))
-    monkeypatch.setattr(readings, "PATIENCE", 0.1)
 
-    await reader.get("/usage")
+    await reader.get("/usage", headers=AS_A_BROWSER)
     form = await confirming(ann, "/tasks/a/cancel", "Cancel task a")
     assert (await ann.post("/tasks/a/cancel", data=form)).status_code == 303
-    await reader.get("/usage")
+    await reader.get("/usage", headers=AS_A_BROWSER)
 
-    assert usage.await_count == 1
-
-
-def test_only_the_start_of_a_long_value_is_formatted():
-    text = formats.as_json([*range(1000), object()], 50)  # Its end cannot be formatted at all.
-    assert text[:50] == json.dumps([*range(1000)], indent=2)[:50]
-    assert len(text) > 50
-
-
-async def test_a_long_result_is_cut_short_and_not_fetched_again(web, deploy, provider):
-    client = await deploy(acme(provider))
-    await all_succeed([await submit(client, "a", params={"result_bytes": 30_000})])
-    page = await shows((await web(client)).operator, "/tasks/a", "The first 20,000 characters")
-    assert "data-every" not in page.text
+    assert usage.await_count == 2  # the table and the chart

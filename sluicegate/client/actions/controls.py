@@ -56,7 +56,12 @@ class Resume(Control):
         return [await orders.tell(actor.client.deployment, self.provider, order)]
 
 
-class LimitRate(Control):
+class _Limit(Control):
+    reason: Reason = ""
+    """For the log of changes."""
+
+
+class LimitRate(_Limit):
     """Set the rates of a provider, or of one of its accounts."""
 
     name, path = "limit_rate", "limits/rate"
@@ -69,10 +74,10 @@ class LimitRate(Control):
     """Remove the rates of other units or spans too."""
 
     async def apply(self, actor: Actor) -> list[Change]:
-        return await _set(actor, self.provider, self.account, "rate", self.rate, self.replace)
+        return await _set(actor, self, self.provider, "rate", self.rate)
 
 
-class LimitConcurrency(Control):
+class LimitConcurrency(_Limit):
     """Set how much a provider, or one of its accounts, runs at once."""
 
     name, path = "limit_concurrency", "limits/concurrency"
@@ -85,8 +90,7 @@ class LimitConcurrency(Control):
     """Remove the limits in other units too."""
 
     async def apply(self, actor: Actor) -> list[Change]:
-        limits = self.concurrency
-        return await _set(actor, self.provider, self.account, "concurrency", limits, self.replace)
+        return await _set(actor, self, self.provider, "concurrency", self.concurrency)
 
 
 class LimitAccount(LimitConcurrency):
@@ -97,7 +101,7 @@ class LimitAccount(LimitConcurrency):
     account: Name
 
 
-class LimitTenant(Control):
+class LimitTenant(_Limit):
     """Set a tenant's quota, over its plan."""
 
     name, path = "limit_tenant", "limits/tenant"
@@ -108,10 +112,12 @@ class LimitTenant(Control):
 
     async def apply(self, actor: Actor) -> list[Change]:
         terms = {self.tenant: TenantLimits(quota=self.quota)}
-        return await orders.set_tenants(actor.client.deployment, terms, "operator", actor.name)
+        return await orders.set_tenants(
+            actor.client.deployment, terms, "operator", actor.name, reason=self.reason
+        )
 
 
-class LimitBudget(Control):
+class LimitBudget(_Limit):
     """Set the budgets of a tenant, a provider, or a provider and one of its accounts."""
 
     name, path = "limit_budget", "limits/budget"
@@ -136,9 +142,14 @@ class LimitBudget(Control):
             _check_units(actor, f"tenant {self.tenant}", self.budget, None)
             terms = {self.tenant or "": TenantLimits(budget=self.budget)}
             return await orders.set_tenants(
-                deployment, terms, "operator", actor.name, keep_budgets=not self.replace
+                deployment,
+                terms,
+                "operator",
+                actor.name,
+                keep_budgets=not self.replace,
+                reason=self.reason,
             )
-        return await _set(actor, self.provider, self.account, "budget", self.budget, self.replace)
+        return await _set(actor, self, self.provider, "budget", self.budget)
 
 
 class SetTenants(Control):
@@ -180,13 +191,18 @@ CONTROLS = (
 
 
 async def _set(
-    actor: Actor, provider: str, account: str | None, kind: Kind, new: Limits | None, replace: bool
+    actor: Actor,
+    action: LimitRate | LimitConcurrency | LimitBudget,
+    provider: str,
+    kind: Kind,
+    new: Limits | None,
 ) -> list[Change]:
+    account = action.account
     if account not in (None, "*") and provider in actor.client.config.providers:
         actor.client.catalog.check_account(provider, account or "")
     _check_units(actor, f"provider {provider}", new, provider)
-    order = messages.SetLimits(kind, account or "", new, actor.name, replace=replace)
-    return [await orders.tell(actor.client.deployment, provider, order)]
+    order = messages.SetLimits(kind, account or "", new, actor.name, replace=action.replace)
+    return [await orders.tell(actor.client.deployment, provider, order, action.reason)]
 
 
 def _check_units(

@@ -1,5 +1,6 @@
 """The actions on tasks."""
 
+import time
 from collections.abc import AsyncGenerator, Collection
 from typing import Annotated, Any, Self
 
@@ -117,15 +118,18 @@ class ChangeTask(TaskAction):
     """The new account."""
     handler: Name | None = None
     """The new handler."""
+    now: StrictBool = False
+    """End the delay of a task that is not due yet, so that it joins the line."""
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
         if not self.describe():
-            raise BadInput("give a new priority, account or handler")
+            raise BadInput("give a new priority, account or handler, or start it now")
         return self
 
     def describe(self) -> str:
-        return ", ".join(f"{name} {value}" for name, value in self if value is not None)
+        new = [f"{name} {value}" for name, value in self if name != "now" and value is not None]
+        return ", ".join(new + ["no delay"] * self.now)
 
     async def prepare(self, actor: Actor) -> None:
         """An update that waits for a worker cannot be taken back, so none is sent without one."""
@@ -134,21 +138,26 @@ class ChangeTask(TaskAction):
     async def change(self, actor: Actor, target: Target) -> str:
         client, deployment, task = actor.client, actor.client.deployment, target.task
         new = old = await read_request(deployment, task.id)
+        began = (await read_life(deployment, target.run)).created_at
         # A new priority needs no catalog, so it works while a handler fails to import.
         if self.handler or self.account:
-            began = (await read_life(deployment, target.run)).created_at
             new = handlers.moved(client.catalog, old, began, self.handler, self.account)
         if self.priority is not None:
             new = new.model_copy(update={"priority": self.priority})
-        if not (change := Change.between(old, new)).fields:
+        change = Change.between(old, new)
+        words = [
+            f"{name} {_or_none(getattr(old, name))} → {_or_none(value)}"
+            for name, value in change.fields.items()
+        ]
+        if self.now and (due := old.again(began).at) and due.timestamp() > time.time():
+            # With no delay at all, it would go ahead of the tasks that have been due for longer.
+            change.fields |= {"at": None, "delay": max(0, time.time() - began.timestamp())}
+            words.append("due now")
+        if not change.fields:
             raise Unchanged(f"{task.id} had {self.describe()} already")
         async with awaiting_worker(deployment):
             if not await change_task(deployment, task.id, change):
                 raise BadInput(f"task {task.id!r} has a job or has moved on, so it was not changed")
-        words = (
-            f"{name} {_or_none(getattr(old, name))} → {_or_none(value)}"
-            for name, value in change.fields.items()
-        )
         return f"{task.id}: {', '.join(words)}"
 
 

@@ -1,11 +1,15 @@
-"""The stylesheet, the script and the icon. They need no token, since the sign-in page uses them."""
+"""The stylesheets, the scripts and the icon. They need no token: the sign-in page uses them."""
 
 import hashlib
 from importlib.resources import files
 
 from fastapi import APIRouter, HTTPException, Response
 
-_TYPES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_TYPES = {
+    **dict.fromkeys(("style.css", "uplot.css"), "text/css"),
+    **dict.fromkeys(("live.js", "charts.js", "uplot.js"), "text/javascript"),
+    "icon.svg": "image/svg+xml",
+}
 _CONTENTS = {name: (files(__package__) / "static" / name).read_bytes() for name in _TYPES}
 VERSION = hashlib.sha256(b"".join(_CONTENTS.values())).hexdigest()[:12]
 """In their addresses, so that browsers can keep them and yet notice an upgrade."""

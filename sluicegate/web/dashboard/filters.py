@@ -8,7 +8,7 @@ from sluicegate.model.errors import BadInput
 from sluicegate.model.filters import FILTERS, Filters, check_filters
 
 
-def _typed(request: Request) -> dict[str, str]:
+def typed_filters(request: Request) -> dict[str, str]:
     """The filters that are filled in. A form sends its empty fields too."""
     typed = {}
     for name, definition in FILTERS.items():
@@ -20,7 +20,7 @@ def _typed(request: Request) -> dict[str, str]:
     return typed
 
 
-Typed = Annotated[dict[str, str], Depends(_typed)]
+Typed = Annotated[dict[str, str], Depends(typed_filters)]
 
 
 def parse(typed: dict[str, str]) -> Filters:

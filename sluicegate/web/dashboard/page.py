@@ -1,12 +1,15 @@
 """What every page is made with: its caller, its readings, its links and its template."""
 
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
 from functools import partial
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
 from fastapi import Depends, Request, Response
+from fastapi.dependencies.models import Dependant
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
@@ -17,8 +20,16 @@ from temporalio.service import RPCError
 from sluicegate.client import Client, TenantClient
 from sluicegate.client.actions.base import Role
 from sluicegate.client.attention import unanswered
+from sluicegate.handlers.configured import Configured
 from sluicegate.model.alerts import Alert
-from sluicegate.model.errors import SluicegateError, Unavailable
+from sluicegate.model.errors import (
+    BadInput,
+    ConfigError,
+    SluicegateError,
+    Unavailable,
+    unknown_name,
+)
+from sluicegate.model.filters import FILTERS
 from sluicegate.model.records import Record, Status
 from sluicegate.model.reports import DeploymentStatus
 from sluicegate.model.segments import segment
@@ -26,17 +37,22 @@ from sluicegate.model.units import utc
 from sluicegate.web import errors
 from sluicegate.web.auth import Caller, Tokens, identify, one_of
 from sluicegate.web.caps import search_in_turn
-from sluicegate.web.dashboard import assets, charts, gauges
-from sluicegate.web.dashboard.formats import FILTERS
-from sluicegate.web.dashboard.gauges import Gauge, Owner
-from sluicegate.web.dashboard.monitor import BUSIEST, Monitor
-from sluicegate.web.dashboard.readings import Reading
+from sluicegate.web.dashboard import assets, formats, gauges
+from sluicegate.web.dashboard.filters import typed_filters
+from sluicegate.web.dashboard.gauges import Owner
+from sluicegate.web.dashboard.readings import PATIENCE, Reading, Readings
 from sluicegate.web.hiding import Viewer
 from sluicegate.web.tenants import check_query
 
 T = TypeVar("T")
 
 ROWS = 50
+MOST_READ = 500
+"""Putting tasks in order, or grouping them by cause, takes a reading of each."""
+STATUS_EVERY = 2.0
+_STATUS = None, "status"
+_OPENS_WITHIN = 0.3
+"""A browser gets a page after so long with what is known, and its script fetches the rest."""
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
@@ -54,13 +70,12 @@ templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.filters |= FILTERS
+templates.filters |= formats.FILTERS
 templates.globals |= {
     "gauges": gauges,
-    "stacked": charts.stacked,
     "utc": utc,
     "ASSETS": assets.VERSION,
-    "BUSIEST": BUSIEST,
+    "MOST_READ": MOST_READ,
 }
 
 
@@ -89,12 +104,21 @@ class Page:
         self._tenant = self.name if self.role == "tenant" else None
         self.client: Client = request.app.state.client
         self._viewer = Viewer(request, caller) if caller else None
-        self.monitor: Monitor = request.app.state.monitor
+        self.shared: Readings = request.app.state.readings
         self.has_sign_in = isinstance(request.app.state.authenticate, Tokens)
         self.readings: list[Reading[Any]] = []
         """Those that the page shows. It says so if one is old, or has failed."""
         self.alerts: list[Alert] = []
-        self.span = charts.span_for(time.time() - (self.monitor.since or time.time()))
+        """Those that the tab's title counts."""
+        is_opened = "text/html" in request.headers.get("accept", "")
+        self._due = time.monotonic() + (_OPENS_WITHIN if is_opened else 2 * PATIENCE)
+
+    @property
+    def handlers(self) -> Mapping[str, Configured]:
+        """An operator's configuration may have none, or some that do not import here."""
+        with suppress(ConfigError):
+            return self.client.catalog.handlers
+        return {}
 
     @property
     def view(self) -> Client | TenantClient:
@@ -115,8 +139,10 @@ class Page:
         self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
     ) -> T | None:
         """None while it is loading, or if it has failed."""
-        reading = await self.monitor.readings.read((self._tenant, key), ask, every, wait=wait)
-        return self._shown(reading)
+        left = self._due - time.monotonic()
+        reading = await self.shared.read((self._tenant, key), ask, every, wait=wait, within=left)
+        self.readings.append(reading)
+        return reading.value
 
     async def search(
         self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
@@ -124,14 +150,44 @@ class Page:
         """As `read`, for a question that may read many tasks."""
         return await self.read(key, partial(search_in_turn, self.request, ask), every, wait=wait)
 
-    async def status(self) -> DeploymentStatus | None:
-        reading = await self.monitor.status()
-        status = await self.seen(self._shown(reading))
-        if isinstance(reading.error, Unavailable):
-            self.alerts = [await self.seen(unanswered(reading.error))]
-        elif status:
-            self.alerts = status.attention
-        return status
+    async def status(self, *, wait: bool = False) -> DeploymentStatus | None:
+        left = self._due - time.monotonic()
+        reading = await self.shared.read(
+            _STATUS, self.client.status, STATUS_EVERY, wait=wait, within=left
+        )
+        self.readings.append(reading)
+        await self._note_alerts(reading)
+        return await self.seen(reading.value)
+
+    async def glance(self) -> None:
+        """Learn what needs attention, without waiting for it."""
+        await self._note_alerts(
+            await self.shared.read(_STATUS, self.client.status, STATUS_EVERY, within=0)
+        )
+
+    async def _note_alerts(self, status: Reading[DeploymentStatus]) -> None:
+        if isinstance(status.error, Unavailable):
+            self.alerts = await self.seen([unanswered(status.error)])
+        elif status.value:
+            self.alerts = await self.seen(status.value.attention)
+
+    async def doubt_about(self, tenant: str | None) -> str | None:
+        """A warning if nothing is known of a tenant, since any name gives an empty result."""
+
+        async def ask() -> str:
+            status = await self.shared.read(_STATUS, self.client.status, STATUS_EVERY, wait=True)
+            known = {each.name for each in status.value.tenants} if status.value else set()
+            if tenant in known or (await self.client.page(limit=1, tenant=tenant)).tasks:
+                return ""
+            report = await self.client.usage(by="tenant", since=None)
+            if tenant in (known := known | {row.group["tenant"] or "*" for row in report}):
+                return ""
+            near = "".join(
+                f" Did you mean “{n}”?" for n in get_close_matches(tenant or "", known, 1)
+            )
+            return f"No tenant “{tenant}” has limits of its own, tasks or usage.{near}"
+
+        return await self.read(("doubt", tenant), ask, 10) if tenant and not self._tenant else None
 
     def link_for(self, alert: Alert) -> tuple[str, str] | None:
         """The words and the address of the page on which an alert is dealt with."""
@@ -147,10 +203,6 @@ class Page:
             return f"Open {alert.provider}", self.url("providers", alert.provider)
         return None
 
-    def _shown(self, reading: Reading[T]) -> T | None:
-        self.readings.append(reading)
-        return reading.value
-
     @property
     def current(self) -> bool:
         return all(reading.current for reading in self.readings)
@@ -165,9 +217,6 @@ class Page:
         """When the oldest figure that is shown, and should have been renewed, was read."""
         return min((r.at for r in self.readings if r.at and not r.current), default=None)
 
-    def plot(self, gauge: Gauge) -> charts.Plot:
-        return charts.plot(self.monitor.samples(gauge), time.time(), self.span)
-
     def url(self, *segments: str, **query: object) -> str:
         path = f"{self.request.scope.get('root_path', '')}/{'/'.join(map(segment, segments))}"
         return path + _query(query)
@@ -179,7 +228,7 @@ class Page:
 
     def here(self, **changes: object) -> str:
         """This page, with some of its query changed."""
-        return _query({**self.request.query_params, "done": None, **changes}) or "?"
+        return _query({**self.request.query_params, "done": None, "id": None, **changes}) or "?"
 
     def html(self, template: str, **values: Any) -> str:
         text = templates.get_template(template).render(page=self, **values)
@@ -191,7 +240,7 @@ class Page:
 
     def changed(self, url: str, notice: str) -> Response:
         """Go on to a page that says what has changed. A link could forge that, but no cookie."""
-        self.monitor.readings.forget(self._tenant)
+        self.shared.forget(self._tenant)
         response = RedirectResponse(f"{url}?done", 303)
         words, path = quote(notice[:300], safe=""), self.request.scope.get("root_path") or "/"
         response.set_cookie(_NOTICE, words, max_age=30, path=path, httponly=True)
@@ -210,7 +259,10 @@ def _query(values: dict[str, object]) -> str:
 
 def _page_for(*roles: Role) -> Callable[[Request], Awaitable[Page]]:
     async def page(request: Request) -> Page:
-        return Page(request, await one_of(*roles)(request))
+        made = Page(request, await one_of(*roles)(request))
+        if made.role != "tenant" and request.method == "GET":
+            await made.glance()
+        return made
 
     return page
 
@@ -226,19 +278,43 @@ class PageRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
+        known = set(_query_names(self.dependant))
 
         async def handle(request: Request) -> Response:
             try:
                 if self.path != "/sign-in":  # FastAPI reads a form before it asks who calls.
                     await identify(request)
+                for name in request.query_params.keys() - known - {"done"}:
+                    raise BadInput(unknown_name("part of the address", name[:60], known))
                 return await handler(request)
             except (*EXPECTED, RequestValidationError, HTTPException) as error:
-                code, problem = errors.describe(error, request)
-            page = Page(request, getattr(request.state, "sluicegate_caller", None))
-            if code == 401 and page.has_sign_in:
-                wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
-                after = wanted.decode("latin-1").rstrip("?") if request.method == "GET" else ""
-                return page.render("sign_in.html", code, after=after, name="", problem=None)
-            return page.render("error.html", code, code=code, problem=problem)
+                return _error_page(request, error)
 
         return handle
+
+
+def _query_names(route: Dependant) -> Iterator[str]:
+    yield from FILTERS if route.call is typed_filters else (p.alias for p in route.query_params)
+    for each in route.dependencies:
+        yield from _query_names(each)
+
+
+async def unrouted(request: Request, error: Exception) -> Response:
+    """A browser that asks for an address which nothing has gets a page, and a program JSON."""
+    if "text/html" not in request.headers.get("accept", "") or "route" in request.scope:
+        return await errors.reply(request, error)
+    try:
+        await identify(request)
+    except (*EXPECTED, HTTPException) as refusal:
+        return _error_page(request, refusal)
+    return _error_page(request, HTTPException(404, "no page has this address"))
+
+
+def _error_page(request: Request, error: Exception) -> Response:
+    code, problem = errors.describe(error, request)
+    page = Page(request, getattr(request.state, "sluicegate_caller", None))
+    if code == 401 and page.has_sign_in:
+        wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
+        after = wanted.decode("latin-1").rstrip("?") if request.method == "GET" else ""
+        return page.render("sign_in.html", code, after=after, name="", problem=None)
+    return page.render("error.html", code, code=code, problem=problem)

@@ -21,8 +21,6 @@ PATIENCE = 2.0
 _PATIENCE_WITH_RECENT = 0.2
 _REST = 5
 """A slow question is not asked again for this many times as long as it took."""
-_LATE = 8.0
-"""An answer that was due for renewal this long ago is no longer shown as current."""
 _MOST_KEPT = 200
 _MOST_ASKED = 10
 """A question outlives its page's request, so a tenant may have only so many under way."""
@@ -51,15 +49,23 @@ class _Question:
 
 
 class Readings:
-    def __init__(self) -> None:
+    def __init__(self, late_after: float = 8.0) -> None:
+        """An answer that was due for renewal `late_after` seconds ago is no longer current."""
+        self._late = late_after
         self._questions: dict[Key, _Question] = {}
         self._asking: dict[asyncio.Task[None], str | None] = {}
         """The questions under way, each with its tenant."""
 
     async def read(
-        self, key: Key, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
+        self,
+        key: Key,
+        ask: Callable[[], Awaitable[T]],
+        every: float,
+        *,
+        wait: bool = False,
+        within: float = PATIENCE,
     ) -> Reading[T]:
-        """Ask at most once in `every` seconds. Unless told to `wait`, return soon in any case."""
+        """Ask at most once in `every` seconds. Unless told to `wait`, return `within` a time."""
         # Putting it back last keeps the questions in the order of their use.
         question = self._questions[key] = self._questions.pop(key, _Question(Reading()))
         if len(self._questions) > _MOST_KEPT:
@@ -73,10 +79,12 @@ class Readings:
             self._asking[question.asking] = key[0]
             question.asking.add_done_callback(self._asking.pop)
         if question.asking:
-            recent = question.reading.at and now < question.due + _LATE
+            recent = question.reading.at and now < question.due + self._late
             left = question.asked_at + (_PATIENCE_WITH_RECENT if recent else PATIENCE) - now
-            await asyncio.wait([question.asking], timeout=None if wait else max(0, left))
-        late = question.reading.value is not None and time.monotonic() > question.due + _LATE
+            await asyncio.wait(
+                [question.asking], timeout=None if wait else max(0, min(left, within))
+            )
+        late = question.reading.value is not None and time.monotonic() > question.due + self._late
         return replace(question.reading, late=late)
 
     def _may_ask(self, tenant: str | None) -> bool:

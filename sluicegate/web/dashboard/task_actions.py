@@ -1,20 +1,21 @@
-"""One form for every action on tasks: on one of them, or on all that some filters match."""
+"""One form for every action on tasks: on one, on some that were ticked, or on all that match."""
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from markupsafe import Markup
 
 from sluicegate.client import Outcome, Preview
 from sluicegate.client.actions.applying import apply
 from sluicegate.client.actions.base import Actor, TaskAction
-from sluicegate.client.actions.preview import Confirmation, by_filter, with_price
+from sluicegate.client.actions.preview import Confirmation, Seen, by_filter, by_id, with_price
 from sluicegate.client.actions.tasks import TASK_ACTIONS
-from sluicegate.model.errors import BadInput
+from sluicegate.model.errors import BadInput, TaskNotFound
 from sluicegate.model.filters import statuses_of
 from sluicegate.model.records import Status
 from sluicegate.web import errors
@@ -24,12 +25,15 @@ from sluicegate.web.dashboard.filters import Typed
 from sluicegate.web.dashboard.page import (
     EXPECTED,
     HEADERS,
+    ROWS,
     OperatorPage,
     OwnerPage,
     Page,
     PageRoute,
 )
 from sluicegate.web.sizes import LARGEST_BODY
+
+Ids = Annotated[list[str], Query(alias="id", default_factory=list, max_length=ROWS)]
 
 _PROGRESS = Markup("<!-- progress -->")
 _MOST_REFUSALS = 5
@@ -52,13 +56,14 @@ def for_filters(page: Page, typed: dict[str, str]) -> list[type[TaskAction]]:
 
 
 @router.get("/tasks/{id:segment}/{action}")
-async def form_for_one(page: OwnerPage, id: str, action: str) -> Response:
+async def form_for_one(page: OwnerPage, id: str, action: str, now: bool = False) -> Response:
     acting = await Acting.begin(page.request, _kind(action), id)
-    return await _form(page, await acting.preview(), id=id)
+    return await _form(page, await acting.preview(), id=id, typed={"now": now})
 
 
 @router.post("/tasks/{id:segment}/{action}")
-async def act_on_one(page: OwnerPage, id: str, action: str) -> Response:
+async def act_on_one(page: OwnerPage, id: str, action: str, now: bool = False) -> Response:
+    """The form is sent to its own address, where `now` has only ticked a box."""
     acting = await Acting.begin(page.request, _kind(action), id)
     try:
         outcome = await acting.apply(*await _answers(page, acting.kind))
@@ -71,25 +76,48 @@ async def act_on_one(page: OwnerPage, id: str, action: str) -> Response:
 
 
 @router.get("/many/{action}")
-async def form_for_many(page: OperatorPage, action: str, typed: Typed) -> Response:
-    preview = await by_filter(page.client, _kind(action), filters.parse(typed))
-    return await _form(page, preview, filters=typed)
+async def form_for_many(page: OperatorPage, action: str, typed: Typed, ids: Ids) -> Response:
+    preview = await _preview(page, _kind(action), typed, ids)
+    return await _form(page, preview, filters=typed, ids=ids)
 
 
 @router.post("/many/{action}")
-async def act_on_many(page: OperatorPage, action: str, typed: Typed) -> Response:
+async def act_on_many(page: OperatorPage, action: str, typed: Typed, ids: Ids) -> Response:
     kind = _kind(action)
     try:
         asked, confirmation = await _answers(page, kind)
-        preview = await confirmation.preview(page.client, kind)
-        asked.check_many(preview.statuses)
+        if ids:
+            now = await _preview(page, kind, typed, ids)
+            among = partial(
+                Seen.is_among,
+                digests=confirmation.digests,
+                deployment=page.client.deployment,
+                action=kind,
+            )
+            preview = Preview(kind, [task for task in now.tasks if await among(task)])
+        else:
+            preview = await confirmation.preview(page.client, kind)
+        asked.check_many(preview.statuses or preview.counts)
     except BadInput as error:
-        preview = await by_filter(page.client, kind, filters.parse(typed))
-        return await _form(page, preview, error, filters=typed)
+        preview = await _preview(page, kind, typed, ids)
+        return await _form(page, preview, error, filters=typed, ids=ids)
     values = {"action": kind, "count": len(confirmation.digests), "filters": typed}
     stream = _progress(page, apply(Actor(page.client, page.name), asked, preview), **values)
     headers = HEADERS | {"X-Accel-Buffering": "no"}
     return StreamingResponse(stream, media_type="text/html", headers=headers)
+
+
+async def _preview(
+    page: Page, kind: type[TaskAction], typed: dict[str, str], ids: list[str]
+) -> Preview:
+    """The chosen tasks that the action takes, or with none chosen, all that pass the filters."""
+    if not ids:
+        return await by_filter(page.client, kind, filters.parse(typed))
+    seen = []
+    for id in dict.fromkeys(ids):
+        with suppress(TaskNotFound):
+            seen += (await by_id(page.client, kind, id)).tasks
+    return Preview(kind, [task for task in seen if task.status in kind.takes])
 
 
 def _kind(name: str) -> type[TaskAction]:
@@ -151,5 +179,5 @@ async def _progress(
             problem = "the server is shutting down"
     finally:
         working.cancel()
-        page.monitor.readings.forget()
+        page.shared.forget()
     yield step(done=done, ended=True, problem=problem) + tail

@@ -1,106 +1,181 @@
-"""Usage by day and tenant, as a page and as CSV."""
+"""Usage over some days, as a page and as CSV."""
 
+import asyncio
 import csv
 import io
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Response
 
 from sluicegate.model.cells import defused
+from sluicegate.model.errors import BadInput
 from sluicegate.model.periods import zone_of
-from sluicegate.model.reports import UsageKey, UsageReport, UsageRow, units_of
-from sluicegate.model.usage import TASKS, ZERO, Usage, format_amount, total
-from sluicegate.web.dashboard import gauges
-from sluicegate.web.dashboard.limits import budgets_of
+from sluicegate.model.reports import UsageKey, UsageReport, UsageRow
+from sluicegate.model.usage import ZERO, total
+from sluicegate.web.dashboard import charts, formats, gauges
 from sluicegate.web.dashboard.page import AnyPage, Page, PageRoute, rows
 
+Period = Literal["today", "yesterday", "month", "last_month", "31d", "1y"]
+
+PERIODS: dict[Period, str] = {
+    "today": "Today",
+    "yesterday": "Yesterday",
+    "month": "This month",
+    "last_month": "Last month",
+    "31d": "31 days",
+    "1y": "1 year",
+}
+_MOST_DAYS = 1000
 _COLOURS = 5
-"""So many tenants have a part of each bar. All others share one."""
+"""So many handlers have a part of each bar. All others share one."""
 
 router = APIRouter(route_class=PageRoute)
 
 
 @dataclass(frozen=True)
 class Asked:
-    days: Annotated[int, Query(ge=1, le=366)] = 30
+    period: Period = "month"
+    first: str = ""
+    last: str = ""
+    """Either of these two days outweighs the period."""
     tenant: str = ""
     provider: str = ""
+    by: UsageKey | None = None
+    unit: str = ""
+    sort: Literal["amount", "name"] | None = None
+
+
+class Table:
+    """What the page and its CSV both show."""
+
+    def __init__(self, page: Page, asked: Asked) -> None:
+        self._page, self._asked = page, asked
+        self.only = {"tenant": asked.tenant.strip(), "provider": asked.provider.strip()}
+        self.by: UsageKey = asked.by or (
+            "day" if asked.tenant or page.role == "tenant" else "tenant"
+        )
+        self.sort = asked.sort or ("name" if self.by == "day" else "amount")
+        self.days = days_of(page, asked.period, asked.first, asked.last)
+
+    async def read(self, *, wait: bool = False) -> UsageReport | None:
+        report = await read(self._page, self.days, self.by, wait=wait, **self.only)
+        found = [(row.group[self.by] or "", row.usage) for row in report or ()]
+        self.totals = total(used for _, used in found)
+        self.units = formats.by_interest(self.totals)
+        self.unit = self._asked.unit if self._asked.unit in self.units else self.units[0]
+        self.places = {u: formats.places((x.get(u, 0) for _, x in found), u) for u in self.units}
+        if self.sort == "amount":
+            found.sort(key=lambda row: -row[1].get(self.unit, ZERO))
+        self.rows = found
+        return report
+
+    def cell(self, used: dict[str, Decimal], unit: str) -> str:
+        return f"{used.get(unit, ZERO):,.{self.places[unit]}f}"
 
 
 @router.get("/usage")
-async def usage(
-    page: AnyPage, asked: Annotated[Asked, Depends()], unit: str = TASKS, p: int = 1
-) -> Response:
-    found, whole_since = await _read(page, asked)
-    units = units_of(found or [])
-    unit = unit if unit in units else TASKS
-    by_tenant: defaultdict[str | None, Usage] = defaultdict(dict)
-    for row in found or ():
-        by_tenant[row.group["tenant"]] = total([by_tenant[row.group["tenant"]], row.usage])
-    tenants = sorted(by_tenant.items(), key=lambda pair: -pair[1].get(unit, ZERO))
-    named = {name: index for index, (name, _) in enumerate(tenants[:_COLOURS])}
-    series = [name or "No tenant" for name in named] + ["Others"] * (len(tenants) > _COLOURS)
-    days: dict[str | None, list[Decimal]] = {
-        str(day): [ZERO] * len(series) for day in _days(page, asked)
-    }
-    for row in found or ():
-        if parts := days.get(row.group["day"]):
-            parts[named.get(row.group["tenant"], _COLOURS)] += row.usage.get(unit, ZERO)
-    budgets = await budgets_of(page, page.name) if page.role == "tenant" else None
+async def usage(page: AnyPage, asked: Annotated[Asked, Depends()], p: int = 1) -> Response:
+    table, budgets = Table(page, asked), None
+    report, days = await asyncio.gather(
+        table.read(), read(page, table.days, "day", "handler", wait=False, **table.only)
+    )
+    if page.role == "tenant":
+        ask = page.client.for_tenant(page.name).budgets
+        budgets = await page.seen(await page.read(("budgets", page.name), ask, 5))
     return page.render(
         "usage.html",
         asked=asked,
-        loaded=found is not None,
-        whole_since=whole_since,
-        estimated=total(row.estimated for row in found or ()),
-        unit=unit,
-        units=units,
-        series=series,
-        days=days,
-        tenants=rows(tenants, p),
-        totals=total(by_tenant.values()),
+        periods=PERIODS,
+        table=table,
+        report=report,
+        shown=rows(table.rows, p),
+        estimated=total(row.estimated for row in report or ()),
+        chart=days and table.days[1:] and chart(days, table.days, table.unit),
+        doubt=await page.doubt_about(table.only["tenant"]) if report == [] else None,
         budgets=gauges.of_limits(gauges.Owner(tenant=page.name), budgets or ()),
     )
 
 
 @router.get("/usage.csv")
 async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Response:
-    found = (await _read(page, asked, wait=True))[0] or []
+    await (table := Table(page, asked)).read(wait=True)
     if error := page.readings[-1].error:
         raise error
-    units, file = units_of(found), io.StringIO()
-    writer = csv.writer(file)
-    writer.writerow(["day", "tenant", *units])
-    for row in found:
-        amounts = (format_amount(row.usage.get(unit, ZERO)) for unit in units)
-        writer.writerow([row.group["day"], defused(row.group["tenant"] or ""), *amounts])
-    headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
+    writer = csv.writer(file := io.StringIO())
+    writer.writerow([table.by, *map(formats.unit_name, table.units)])
+    for name, used in table.rows:
+        writer.writerow(
+            [defused(name), *(table.cell(used, u).replace(",", "") for u in table.units)]
+        )
+    name = f"usage-by-{table.by}-{table.days[0]}-to-{table.days[-1]}.csv"
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
     return Response(file.getvalue().encode("utf-8-sig"), headers=headers, media_type="text/csv")
 
 
-async def _read(
-    page: Page, asked: Asked, *, wait: bool = False
-) -> tuple[list[UsageRow] | None, datetime | None]:
-    """The rows, and from when the journal is whole if that is later than was asked."""
-    since = datetime.combine(_days(page, asked)[0], time(), zone_of(page.client.config.timezone))
-    tenant, provider = asked.tenant.strip() or None, asked.provider.strip() or None
-    await page.check_query({"tenant": tenant, "provider": provider})
+async def read(
+    page: Page,
+    when: Period | list[date],
+    *by: UsageKey,
+    tenant: str = "",
+    provider: str = "",
+    wait: bool = False,
+) -> UsageReport | None:
+    days, zone = days_of(page, when) if isinstance(when, str) else when, page.client.config.timezone
+    since = datetime.combine(days[0], time(), zone_of(zone))
+    until = datetime.combine(days[-1] + timedelta(days=1), time(), zone_of(zone))
+    await page.check_query({"by": by, "tenant": tenant, "provider": provider})
 
     async def ask() -> UsageReport:
-        by: list[UsageKey] = ["day", "tenant"]
-        return await page.view.usage(by=by, since=since, tenant=tenant, provider=provider)
+        return await page.view.usage(
+            by=by, since=since, until=until, tenant=tenant or None, provider=provider or None
+        )
 
-    found = await page.search(("usage", since, tenant, provider), ask, every=30, wait=wait)
+    found = await page.search(("usage", since, until, by, tenant, provider), ask, 10, wait=wait)
     if found is None:
-        return None, None
-    return await page.seen(list(found)), found.whole_since
+        return None
+    report = UsageReport(await page.seen(list(found)))
+    report.whole_since = found.whole_since
+    return report
 
 
-def _days(page: Page, asked: Asked) -> list[date]:
-    today = datetime.now(zone_of(page.client.config.timezone)).date()
-    return [today - timedelta(days=back) for back in reversed(range(asked.days))]
+def days_of(page: Page, period: Period, first: str = "", last: str = "") -> list[date]:
+    today, day = datetime.now(zone_of(page.client.config.timezone)).date(), timedelta(days=1)
+    month = today.replace(day=1)
+    start, end = {
+        "today": (today, today),
+        "yesterday": (today - day, today - day),
+        "month": (month, today),
+        "last_month": ((month - day).replace(day=1), month - day),
+        "31d": (today - 30 * day, today),
+        "1y": (today - 364 * day, today),
+    }[period]
+    try:
+        end = date.fromisoformat(last) if last else today if first else end
+        start = date.fromisoformat(first) if first else end.replace(day=1) if last else start
+    except ValueError:
+        raise BadInput(f"write a day as {today}") from None
+    if not (0 <= (end - start).days < _MOST_DAYS and 2000 <= end.year < 3000):
+        raise BadInput(f"choose 1 to {_MOST_DAYS:,} days of this age, with the earlier day first")
+    return [start + count * day for count in range((end - start).days + 1)]
+
+
+def chart(found: list[UsageRow], days: list[date], unit: str) -> str:
+    """A bar for each day, with a part for each handler."""
+    sizes = Counter[str | None]()
+    for row in found:
+        sizes[row.group["handler"]] += bool(row.usage.get(unit))
+    named = [name for name, size in sizes.most_common(_COLOURS) if size]
+    series: dict[str, dict[str | None, Decimal]] = {}
+    for row in found:
+        if used := row.usage.get(unit):
+            name = row.group["handler"] if row.group["handler"] in named else None
+            amounts = series.setdefault(name or "Others", {})
+            amounts[row.group["day"]] = amounts.get(row.group["day"], ZERO) + used
+    labels = list(map(str, days))
+    values = {name: [series[name].get(day, ZERO) for day in labels] for name in sorted(series)}
+    return charts.bars(labels, values, unit)

@@ -2,6 +2,7 @@
 // positions and whatever is being typed stay as they are. Every page also works without this.
 
 const PATIENCE = 15_000;
+const NOTICE_FOR = 10_000;
 const main = document.querySelector("main");
 const toggle = document.querySelector("#live");
 const offline = document.querySelector("#offline");
@@ -9,6 +10,7 @@ let updated = new Date();
 let timer;
 let round = 0;
 
+const clock = (date) => `${date.toISOString().slice(11, 19)} UTC`;
 const keyOf = (node) => `${node.nodeName} ${node.id ?? ""} ${node.dataset?.key ?? ""}`;
 
 function update(old, fresh) {
@@ -24,6 +26,7 @@ function update(old, fresh) {
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
+  if (old.matches(".plot")) return; // charts.js fills it
   // A row keeps its element when it moves, so a focused link never turns into another row's.
   const spare = new Map();
   for (const child of old.childNodes) {
@@ -66,7 +69,13 @@ async function refresh() {
   else if (!fresh) warn(`The server answered with status ${response.status}.`);
   else if (error && passing && !main.querySelector("#error")) warn(error.textContent);
   else {
-    update(main, fresh);
+    const state = main.querySelector("h1 .badge")?.textContent;
+    // A ticked row must not leave the list, or its action would be for all the others.
+    if (!main.querySelector("tbody :checked")) update(main, fresh);
+    dispatchEvent(new Event("refreshed"));
+    // The notice of a change goes before it can become untrue.
+    const movedOn = state && state !== main.querySelector("h1 .badge")?.textContent;
+    if (movedOn || performance.now() > NOTICE_FOR) document.querySelector("#notice")?.remove();
     document.title = page.title;
     updated = new Date();
     offline.hidden = true;
@@ -76,7 +85,7 @@ async function refresh() {
 }
 
 function warn(cause) {
-  const text = `${cause} What is shown is from ${updated.toLocaleTimeString()}.`;
+  const text = `${cause} What is shown is from ${clock(updated)}.`;
   if (offline.textContent !== text) offline.textContent = text;
   offline.hidden = false;
   main.classList.add("outdated");
@@ -101,7 +110,7 @@ if (main.dataset.every && toggle) {
   toggle.addEventListener("click", () => {
     const live = toggle.ariaPressed !== "true";
     toggle.ariaPressed = String(live);
-    toggle.textContent = live ? "Live" : `Frozen at ${updated.toLocaleTimeString()}`;
+    toggle.textContent = live ? "Live" : `Frozen at ${clock(updated)}`;
     round++;
     schedule(0);
   });
@@ -117,3 +126,21 @@ for (const form of document.querySelectorAll("form[method=post]")) {
   });
   addEventListener("pageshow", () => (form.ariaBusy = null));
 }
+
+// What is typed replaces the value that a form opens with.
+document.querySelector("input[autofocus]")?.select();
+
+// The page may show only the start of a result, so a copy fetches the whole.
+main.addEventListener("click", async ({ target }) => {
+  if (!target.dataset.copy) return;
+  try {
+    const response = await fetch(target.dataset.copy);
+    if (!response.ok) throw new Error(response.statusText);
+    await navigator.clipboard.writeText(await response.text());
+    target.textContent = "Copied";
+  } catch {
+    // A page that is not served over HTTPS may have no clipboard.
+    getSelection().selectAllChildren(target.closest("section").querySelector("pre"));
+    target.textContent = "Selected what is shown";
+  }
+});

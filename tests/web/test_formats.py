@@ -1,0 +1,53 @@
+"""The dashboard's rules that need no server."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from sluicegate.model.reports import Change, Source
+from sluicegate.web.dashboard import formats
+from sluicegate.web.dashboard.overview import expiries
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("give its id (--job-id), or `change` it", "give its id, or change it"),
+        ("2 PENDING_SUBMIT, not 'FAILED'", "2 “Waiting”, not 'FAILED'"),
+        ("1 pages, 21 pages, 0.1 pages", "1 page, 21 pages, 0.1 pages"),
+        ("begins again at 2030-01-02T03:00:00Z", "resets at 2030-01-02 03:00:00 UTC"),
+        ("the file is no PDF", "the file is no PDF"),
+    ],
+)
+def test_a_message_is_put_in_the_readers_words(message, shown):
+    assert formats.plain(message) == shown
+
+
+def test_amounts_line_up_and_a_limit_names_its_source():
+    assert formats.places([Decimal("1.5"), Decimal("0.0015")], "usd") == 4
+    assert formats.quantities({"tasks": 1, "usd": Decimal("1204.5")}) == "1,204.50 USD, 1 job"
+    assert formats.quantity(Decimal("0.0004"), "usd") == "0.0004 USD"
+    assert formats.origin(Source(origin="plan")) == "From its plan"
+    over = Source(origin="operator", by="ann", beneath="3")
+    assert formats.origin(over) == "Set by ann, in place of 3"
+
+
+def test_only_a_pause_that_ran_to_its_end_has_expired():
+    now = datetime.now(UTC)
+
+    def order(action, at, until=None):
+        at, until = (n and now + timedelta(minutes=n) for n in (at, until))
+        return Change(at=at, by="ann", action=action, provider="a", after="", until=until)
+
+    resumed = [order("pause", -50, -40), order("resume", -45)]
+    repeated = [order("pause", -30, -20), order("pause", -29, -20)]
+    log = [*resumed, *repeated, order("pause", -10, 10)][::-1]
+    assert [each.at for each in expiries(log)] == [repeated[0].until]
+
+
+def test_only_the_start_of_a_long_value_is_formatted():
+    text = formats.as_json([*range(1000), object()], 50)  # Its end cannot be formatted at all.
+    assert text[:50] == json.dumps([*range(1000)], indent=2)[:50]
+    assert len(text) > 50
