@@ -7,9 +7,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.client import (
-    WorkflowExecutionDescription,
     WorkflowExecutionStatus,
-    WorkflowHistoryEventFilterType,
 )
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
@@ -31,15 +29,14 @@ from sluicegate.store.events import (
     start_batch,
     start_event,
 )
-from sluicegate.store.missing import describe, unless_missing
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import ANNOUNCE_ACTIVITY, RECEIVERS_ACTIVITY
-from sluicegate.store.tasks import read_record
+from sluicegate.store.tasks import read_record, read_success
 
-_GATHER = 0.5
+_GATHER = 1.0
 """How long a task may stay open so that others can share its batch. A lone one does not wait."""
-_FULL = 10
+_FULL = 16
 """A batch this large leaves at once, since each task in it holds a workflow task slot."""
-_CLOSE_PATIENCE = 10.0
 _CALLS_AT_ONCE = 1000
 """Of `on_final`."""
 
@@ -89,8 +86,8 @@ class Events:
         with self._calls.running():
             if event.receiver != ON_FINAL:
                 await self._deliver(event)
-            elif ended := await self._read(event.task_id or "", event.id):
-                await self._deliver(event, *ended)
+            elif record := await self._read(event.task_id or "", event.id):
+                await self._deliver(event, record)
 
     async def close(self) -> None:
         await self._batches.close(0)
@@ -99,13 +96,12 @@ class Events:
 
     async def _tell(self, ended: Ended) -> None:
         task_id, run_id, receivers = ended
-        if (found := await self._read(task_id, run_id)) is None:
+        if (record := await self._read(task_id, run_id)) is None:
             return
-        run, record = found
         # Any call of a lost attempt may have hung or ended the worker, so none is repeated here.
         is_first = activity.info().attempt == 1
         if TRACES in receivers and is_first:
-            await export_spans(self._deployment, run, record)
+            await export_spans(self._deployment, self._deployment.task(task_id, run_id), record)
         body = task_ended(record) if any(each.startswith(WEBHOOK) for each in receivers) else ""
 
         async def once(receiver: str) -> None:
@@ -113,22 +109,18 @@ class Events:
             event.body = "" if receiver == ON_FINAL else body
             if is_first:
                 with suppress(ApplicationError):
-                    return await self._deliver(event, run, record)
+                    return await self._deliver(event, record)
             return await start_event(self._deployment, event)
 
         await asyncio.gather(*(once(each) for each in receivers if each != TRACES))
 
-    async def _deliver(
-        self,
-        event: Event,
-        run: WorkflowExecutionDescription | None = None,
-        record: Record | None = None,
-    ) -> None:
+    async def _deliver(self, event: Event, record: Record | None = None) -> None:
         try:
             if webhook := self._webhooks.get(event.receiver):
                 await webhook.send(event.id, event.body)
-            elif run and event.receiver == ON_FINAL and self._function:
+            elif record and event.receiver == ON_FINAL and self._function:
                 # The tasks that it submits belong to this task's trace, and to no other's.
+                run = self._deployment.task(record.id, event.id)
                 with traces.within(await trace_of(self._deployment, run)):
                     async with self._turns:
                         await call_hook(self._function, record, *self._context)
@@ -140,22 +132,14 @@ class Events:
             # The SDK would log any other kind of failure again, message and all.
             raise ApplicationError(message, category=ApplicationErrorCategory.BENIGN) from None
 
-    async def _read(
-        self, task_id: str, run_id: str
-    ) -> tuple[WorkflowExecutionDescription, Record] | None:
+    async def _read(self, task_id: str, run_id: str) -> Record | None:
         """None if the run has been deleted, or another follows it and tells of its own end."""
         handle = self._deployment.task(task_id, run_id)
-        only = WorkflowHistoryEventFilterType.CLOSE_EVENT
-        while (run := await describe(handle)) and run.close_time is None:
-            with suppress(TimeoutError), unless_missing():
-                async with asyncio.timeout(_CLOSE_PATIENCE):
-                    events = handle.fetch_history_events(
-                        wait_new_event=True, event_filter_type=only
-                    )
-                    await anext(events)
-        if run is None or run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW:
-            return None
-        if not run.raw_description.workflow_extended_info.reset_run_id:
-            with unless_missing():
-                return run, await read_record(self._deployment, run)
+        with unless_missing():
+            if record := await read_success(self._deployment, handle):
+                return record
+            run = await handle.describe()
+            was_reset = run.raw_description.workflow_extended_info.reset_run_id
+            if not (was_reset or run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW):
+                return await read_record(self._deployment, run)
         return None

@@ -4,23 +4,20 @@ import json
 from contextlib import suppress
 from datetime import datetime
 
-from temporalio.client import WorkflowExecutionDescription
-
 from sluicegate.model.records import Record
 from sluicegate.model.units import utc
 from sluicegate.store import traces
-from sluicegate.store.deployment import Deployment
-from sluicegate.store.missing import unless_missing
+from sluicegate.store.deployment import Deployment, Handle
+from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.tasks import parse_request, read_details, read_life
 
 _TEMPORALS_HEADER = "_tracer-data"
 
 
-async def trace_of(deployment: Deployment, run: WorkflowExecutionDescription) -> str | None:
+async def trace_of(deployment: Deployment, handle: Handle) -> str | None:
     """The caller's `traceparent`: from our client, or from a workflow or client of Temporal's."""
     if traces.tracer() is None:
         return None
-    handle = deployment.handle(run)
     with unless_missing(), suppress(ValueError, LookupError, TypeError):
         first = await anext(handle.fetch_history_events(page_size=1))
         start = first.workflow_execution_started_event_attributes
@@ -30,10 +27,9 @@ async def trace_of(deployment: Deployment, run: WorkflowExecutionDescription) ->
     return None
 
 
-async def export_spans(
-    deployment: Deployment, run: WorkflowExecutionDescription, record: Record
-) -> None:
-    if (tracer := traces.tracer()) is None or record.ended_at is None:
+async def export_spans(deployment: Deployment, handle: Handle, record: Record) -> None:
+    tracer, run = traces.tracer(), await describe(handle)
+    if not (tracer and run and record.ended_at):
         return
     from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 
@@ -51,7 +47,7 @@ async def export_spans(
     }
     task = tracer.start_span(
         f"task {record.handler}",
-        traces.context_of(await trace_of(deployment, run)),
+        traces.context_of(await trace_of(deployment, handle)),
         SpanKind.CONSUMER,
         traces.named(names | facts),
         start_time=_nanoseconds(began),

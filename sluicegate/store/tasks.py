@@ -28,7 +28,7 @@ from sluicegate.model.records import (
 from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.job_record import Ending, Search
 from sluicegate.store.jobs import find_job, has_unheard_submit, read_progress
 from sluicegate.store.missing import describe
@@ -148,6 +148,22 @@ async def read_record(deployment: Deployment, run: WorkflowExecutionDescription)
     return Record(
         **fields, params=request.params, metadata=request.metadata, result=result, files=files
     )
+
+
+async def read_success(deployment: Deployment, handle: Handle) -> Record | None:
+    """Wait for a run to close, and give its record if it has succeeded.
+
+    A success never changes, so its history says all in one call, where `read_record` takes three.
+    """
+    first, *_, last = [event async for event in handle.fetch_history_events(wait_new_event=True)]
+    if not (returned := last.workflow_execution_completed_event_attributes.result.payloads):
+        return None
+    given = first.workflow_execution_started_event_attributes.input.payloads
+    request = parse_request((await deployment.decode(handle, given[:1]))[0])
+    outcome: TaskOutcome = (await deployment.decode(handle, returned, TaskOutcome))[0]
+    if outcome.result_pages:
+        outcome.result = await read_result(deployment, outcome.result_pages, outcome.tenant)
+    return Record(**dict(outcome), params=request.params, metadata=request.metadata)
 
 
 async def _read_result(
