@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack
 
+from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.input.taskfile import TaskFile
 from sluicegate.batch.output import Columns, Tally, joined
 from sluicegate.batch.plan import Choice
@@ -107,10 +108,14 @@ async def _map(server: Server, key: str, rows: Any, options: MapOptions) -> Any:
             if "name" not in options:  # An earlier frame with the same ids may be another table.
                 plan.forget_outdated()
             run.forecast()  # It refuses a maximum that could not be kept.
-            await run.carry_out(server, state, None, host)
+            folder = path.with_suffix(".files")
+            async with Downloads(folder, catalog, folder.as_posix()) as downloads:
+                await run.carry_out(server, state, downloads, host)
             if run.spending and run.spending.stopped_at:
                 log.warning("the batch has stopped at its max_usage")
-            added = Columns(table.names, plan, state, files=False)
+            added = Columns(
+                table.names, plan, state, files=folder.exists() or bool(state.lacking_files())
+            )
             lines = joined(plan, state, Tally())
             return table.joined(added.names, [added.values(line) for line in lines])
 

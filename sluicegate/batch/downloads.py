@@ -27,8 +27,9 @@ Saved = tuple[list[str | None], str | None]
 class Downloads:
     """Use it with `async with`."""
 
-    def __init__(self, directory: Path, catalog: Catalog) -> None:
-        self._folder = directory.name
+    def __init__(self, directory: Path, catalog: Catalog, named: str = "") -> None:
+        """`named` is the folder as paths show it. By default they start beside it."""
+        self._folder = named or directory.name
         self._target = Storage(directory)
         self._catalog = catalog
         self._turns = asyncio.Semaphore(_AT_ONCE)

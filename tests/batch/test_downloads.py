@@ -58,6 +58,15 @@ async def test_files_are_saved_as_each_row_ends_and_missing_ones_later(
     assert len(provider.log.jobs) == 2
 
 
+async def test_map_saves_the_files_of_a_bundles_rows(batch, serve, provider, storage):
+    provider.direct, provider.result_of = True, lambda job: f"{storage.url}/{job.name}"
+    client = await serve(provider, allow_private_urls=True)
+
+    rows = await client.map("ocr", [{"name": "a"}, {"name": "b"}])
+
+    assert [Path(row["files"]).read_text() for row in rows] == ["/a", "/b"]
+
+
 async def test_a_private_address_is_not_fetched(batch, serve, provider, storage):
     await serve(provider)
     provider.result_of = lambda job: f"{storage.url}/secret"
