@@ -9,10 +9,14 @@ export PATH := $(PATH):$(CURDIR)/$(VENV)/bin
 # Tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint chaos simulate bench histories lock
+.PHONY: demo quick test lint chaos simulate bench histories lock
 
 demo: $(VENV)/installed
 	$(VENV)/bin/sluicegate demo
+
+# The tests that use no Temporal server and are not marked `slow`.
+quick: $(VENV)/installed
+	$(VENV)/bin/pytest --quick -n 3
 
 # More processes than cores, since a test mostly waits.
 test: $(VENV)/installed .venv-pygeoapi/installed

@@ -36,8 +36,22 @@ LONG = (
 """Where there are tests that take half a minute or more, the longest first."""
 
 
+SERVERS = {"temporal_server", "time_skipping", "private_server"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only tests that need no server")
+
+
+def is_quick(item):
+    return SERVERS.isdisjoint(item.fixturenames) and not item.get_closest_marker("slow")
+
+
 def pytest_collection_modifyitems(config, items):
     """In a parallel run, spread the long tests over the first half, so that none ends it alone."""
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
     if hasattr(config, "workerinput"):
         long = [item for path in LONG for item in items if item.nodeid.startswith(path)]
         places = {item: n for n, item in enumerate(items)}
@@ -57,6 +71,26 @@ def _own_environment(monkeypatch, tmp_path):
         if name.startswith(("TEMPORAL_", "SLUICEGATE_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-profiles.toml"))
+
+
+@pytest.fixture(scope="session")
+def refusing_temporal(tmp_path_factory):
+    """A `temporal` program that only notes that it was called."""
+    program = tmp_path_factory.mktemp("bin") / "temporal"
+    program.write_text('#!/bin/sh\ntouch "$0.called"\nexit 1\n')
+    program.chmod(0o755)
+    return program
+
+
+@pytest.fixture(autouse=True)
+def _no_server_if_quick(pytestconfig, monkeypatch, refusing_temporal):
+    """This also catches a server that a command starts in another process."""
+    if pytestconfig.getoption("quick"):
+        monkeypatch.setenv("PATH", str(refusing_temporal.parent), prepend=os.pathsep)
+    yield
+    if (called := refusing_temporal.with_suffix(".called")).exists():
+        called.unlink()
+        pytest.fail("this test starts a Temporal server; mark it with `pytest.mark.slow`")
 
 
 @pytest.fixture(autouse=True)

@@ -72,6 +72,7 @@ def listening_addresses(pid):
     return {r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in sockets}
 
 
+@pytest.mark.slow
 async def test_settings_and_web_ui(tmp_path):
     state = tmp_path / "new" / "state"
     async with embedded_server(state) as server:
@@ -96,11 +97,13 @@ async def test_settings_and_web_ui(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 async def test_every_port_is_on_loopback(tmp_path):
     async with embedded_server(tmp_path) as server:
         assert listening_addresses(server.pid) == {"0100007F"}
 
 
+@pytest.mark.slow
 async def test_it_outlasts_ctrl_c_dies_with_its_command_and_carries_on(tmp_path):
     async with command(tmp_path) as (process, address, pid):
         assert os.getpgid(pid) != process.pid
@@ -117,6 +120,7 @@ async def test_it_outlasts_ctrl_c_dies_with_its_command_and_carries_on(tmp_path)
     assert kept.status == WorkflowExecutionStatus.RUNNING
 
 
+@pytest.mark.slow
 async def test_a_directory_serves_one_command_at_a_time(tmp_path):
     (tmp_path / "lock").write_text("127.0.0.1:1")  # left by an earlier server
     async with embedded_server(tmp_path, ui=False) as first:
@@ -140,6 +144,7 @@ async def test_a_directory_that_cannot_be_made_is_named(tmp_path):
         await start(tmp_path / "file")
 
 
+@pytest.mark.slow
 async def test_a_first_start_that_was_cut_short_does_not_spoil_the_directory(tmp_path, monkeypatch):
     crashing = tmp_path / "crashing"
     crashing.write_text("#!/bin/sh\necho half a schema > temporal.db\necho it broke\n")
@@ -154,6 +159,7 @@ async def test_a_first_start_that_was_cut_short_does_not_spoil_the_directory(tmp
         assert not refuses(server.address)
 
 
+@pytest.mark.slow
 async def test_a_damaged_database_is_reported_and_kept(tmp_path):
     (tmp_path / "temporal.db").write_text("damaged" * 100)
     for _ in range(2):
@@ -189,6 +195,7 @@ async def test_a_failed_download_says_what_to_install(tmp_path, sdk_download):
         await start(tmp_path)
 
 
+@pytest.mark.slow
 async def test_a_downloaded_program_is_kept(tmp_path, sdk_download):
     def download(download_dest_dir, **_):
         Path(download_dest_dir, "temporal-sdk-python").symlink_to(find_program("temporal"))

@@ -5,6 +5,8 @@ import sqlite3
 from contextlib import closing
 from functools import partial
 
+import pytest
+
 from sluicegate import Client, Config
 from sluicegate.client.connection import connect_local
 from sluicegate.embedded import DATABASE, embedded_server
@@ -36,6 +38,7 @@ def plan(database, query):
         return set(re.findall(r"USING INDEX (\w+)", str(steps.fetchall()))) or {"no index"}
 
 
+@pytest.mark.slow
 async def test_a_search_reads_only_the_runs_that_may_match(tmp_path, monkeypatch):
     async with embedded_server(tmp_path, ui=False, sync=False) as server:
         client = Client(await connect_local(server.address), config=Config.parse(""))

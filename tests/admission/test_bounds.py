@@ -52,6 +52,7 @@ def an_id(random):
 
 
 @pytest.mark.parametrize("tenants", [1, 5000])
+@pytest.mark.slow
 def test_100_000_tasks_wait_in_exact_order(tenants):
     random, rig = Random(0), Rig(concurrency=0)
     entries = []
@@ -101,15 +102,15 @@ def fill_meters(state, random):
         state.uncorrected[f"0123456789ab-{n}"] = charge
 
 
-@pytest.mark.parametrize("metered", [False, True])
-def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
+@pytest.mark.slow
+def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again():
     """The longest random names, priorities and times, which do not compress."""
     random, rig = Random(0), Rig(tenants={"*": TenantTerms(weight=0.7)})
 
     def ask():
         tenant, account = noise(random, 100), noise(random, 100)
         options = {"priority": random.getrandbits(63), "due": random.getrandbits(42)}
-        cost = encode({"u": some_amount(random)}) if metered else ""
+        cost = encode({"u": some_amount(random)})
         rig.ask(noise(random, 200), tenant, account, cost=cost, **options)
 
     running = []
@@ -130,8 +131,7 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
             ask()
     rig.core.acknowledge(list(rig.core.state.unacknowledged)[-10:])
 
-    if metered:
-        fill_meters(rig.core.state, random)
+    fill_meters(rig.core.state, random)
     assert rig.core.fits_payload
     assert len(rig.core.breaker.stops) == MOST_STOPS
     assert rig.carry_over() < PAYLOAD
@@ -148,14 +148,15 @@ def test_a_flood_of_everything_at_once_fits_and_the_rest_ask_again(metered):
     assert rig.refusals == []
 
 
+@pytest.mark.slow
 def test_40_000_jobs_run_at_once_beside_a_backlog_and_their_tickets_can_be_had():
     random, rig = Random(0), Rig(concurrency=40_000)
     tenants = [an_id(random) for _ in range(1000)]
     running = {}
     for n in range(50_000):
         rig.ask(an_id(random), random.choice(tenants), "main", cost="pages=7,tasks=1")
-        if n % 500 == 499:
-            rig.now += 10
+        if n % 50 == 49:
+            rig.now += 1
             for grant in rig.grants():
                 rig.tell(Settle(grant.id, Outcome.ANSWERED, sent=True, at=rig.now))
                 running[grant.id] = grant.entry
@@ -172,6 +173,7 @@ def test_40_000_jobs_run_at_once_beside_a_backlog_and_their_tickets_can_be_had()
     assert (rig.core.backlog.lent, rig.ledger.state.tenants) == (0, {})
 
 
+@pytest.mark.slow
 def test_a_ledger_with_100_000_plans_and_all_the_counts_that_it_takes_fits():
     random, rig = Random(0), Rig()
     plans = [Layers(TenantTerms(n, budget=parse_budget(f"{n} pages/month"))) for n in range(1, 9)]

@@ -78,6 +78,7 @@ def test_a_refusal_that_all_tasks_meet_stops_every_tenant_and_fails_none(refusal
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(("size", "seconds"), [(1, 30), (2, 1), (100, 60)])
+@pytest.mark.slow
 def test_a_limit_that_nobody_stated_fails_no_task_however_they_arrive(seed, size, seconds):
     random, rig, bucket = Random(seed), Rig(), Bucket(size, seconds, START)
     world = World(

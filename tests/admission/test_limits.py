@@ -292,6 +292,7 @@ def test_sends_are_evenly_spaced_once_a_burst_has_been_refused(rate):
     assert 0.1 < min(gaps) <= max(gaps) < 0.11
 
 
+@pytest.mark.slow
 def test_a_provider_with_the_most_jobs_says_so_and_still_grants_a_resend():
     rig = Rig(concurrency=100_000)
     while rig.core.holders.room.is_free(spare=False):

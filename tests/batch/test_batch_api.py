@@ -206,6 +206,7 @@ async def test_finish_within_cancels_collects_and_sends_the_rest(batch, serve, m
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 async def test_a_batch_goes_on_while_no_command_runs(batch, model, config_file, stop):
     config_file({"handlers": model.handlers()})
     batch.write_reviews(50)

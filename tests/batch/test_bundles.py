@@ -350,6 +350,7 @@ async def test_answers_too_large_for_a_message_arrive_whole(batch, serve, make_p
     assert [line["result"] for line in batch.lines()] == [results[str(n)] for n in range(40)]
 
 
+@pytest.mark.slow
 async def test_a_handler_in_python_is_bundled(batch, config_file, monkeypatch):
     Path("shouting.py").write_text(
         "from pydantic import BaseModel\n"
@@ -372,6 +373,7 @@ async def test_a_handler_in_python_is_bundled(batch, config_file, monkeypatch):
     assert len(set(keys)) == 50 > len({line["task_id"] for line in batch.lines()})
 
 
+@pytest.mark.slow
 async def test_a_kill_keeps_the_answers_that_had_arrived(batch, make_provider, config_file):
     provider = make_provider(direct=True)
     config_file(acme(provider))
@@ -396,6 +398,7 @@ async def test_a_kill_keeps_the_answers_that_had_arrived(batch, make_provider, c
     assert {name for name, n in provider.log.jobs_per_name().items() if n > 1} == slow
 
 
+@pytest.mark.slow
 async def test_ctrl_c_waits_for_the_open_calls_and_loses_none(batch, make_provider, config_file):
     provider = make_provider(direct=True, job_seconds=0.5)
     config_file(acme(provider, rate="30/s"))
@@ -412,6 +415,7 @@ async def test_ctrl_c_waits_for_the_open_calls_and_loses_none(batch, make_provid
     assert set(batch.statuses()) == {"SUCCEEDED", "NOT_STARTED"}
 
 
+@pytest.mark.slow
 async def test_more_calls_are_open_than_a_shell_allows_files(batch, make_provider, config_file):
     provider = make_provider(direct=True, job_seconds=None)
     config_file(acme(provider, concurrency=300))

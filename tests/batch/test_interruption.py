@@ -5,6 +5,8 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
+
 from sluicegate import Client, Status
 from sluicegate.embedded import embedded_server
 from sluicegate.testing import until
@@ -19,6 +21,7 @@ async def ended(process):
     return process.returncode
 
 
+@pytest.mark.slow
 async def test_a_killed_embedded_batch_pays_only_for_what_the_next_run_asks(
     batch, make_provider, config_file
 ):
@@ -80,6 +83,7 @@ async def test_ctrl_c_holds_the_waiting_rows_of_a_shared_server(batch, serve, ma
     assert provider.log.jobs_per_name() == dict.fromkeys(["behind them", *"abc"], 1)
 
 
+@pytest.mark.slow
 async def test_a_batch_joins_the_dev_server_of_its_directory(batch, provider, config_file):
     config = config_file({"handlers": {"ocr": provider.handler()}})
     batch.write("name", "a")

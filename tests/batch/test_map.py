@@ -18,6 +18,7 @@ def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 async def test_it_needs_no_server_works_inside_an_event_loop_and_resumes(model, config_file):
     config_file({"handlers": model.handlers()})
     frame = pandas.DataFrame({"review": REVIEWS, "price": 1.5}, index=range(100, 130))

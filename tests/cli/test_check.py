@@ -1,5 +1,6 @@
 """What `check` and `status` say of a deployment that is running."""
 
+import pytest
 from temporalio.bridge.services_generated import WorkflowService
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -32,6 +33,7 @@ async def test_check_and_try_say_that_accounts_keys_are_no_pool(cli, serve, prov
     assert "pool" not in (await cli("check", "--json")).json
 
 
+@pytest.mark.slow
 async def test_check_says_when_temporal_denies_updates(
     cli, config_file, provider, tmp_path, task_queue, monkeypatch
 ):

@@ -62,6 +62,7 @@ async def test_dev_and_run_do_not_start(disk, cli, config, tmp_path, free_port):
         assert disk.is_named in outcome.err
 
 
+@pytest.mark.slow
 async def test_a_disk_that_fills_under_dev_is_named_and_the_tasks_go_on_once_it_has_room(
     disk, cli, spawn, config, free_port, monkeypatch
 ):
@@ -99,6 +100,7 @@ def test_a_failed_write_points_to_the_disk_where_the_directory_is_not_known(monk
     assert "disk" not in cause(RPCError("tcp connect error", RPCStatusCode.UNAVAILABLE, b""))
 
 
+@pytest.mark.slow
 async def test_a_server_that_ends_on_a_full_disk_is_reported(disk, caplog):
     async with embedded_server(disk.path, ui=False) as server:
         disk.fill()

@@ -68,6 +68,7 @@ async def practice(spawn, free_port):
     return provider, url
 
 
+@pytest.mark.slow
 async def test_the_first_table_runs(practice, spawn, monkeypatch, tmp_path):
     (provider, url), page = practice, guide("tables")
     monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
@@ -95,6 +96,7 @@ async def test_a_provider_is_described_in_toml_and_as_a_class(practice, cli, tmp
     await prints(cli, ["try", "ocr:acme", '{"name": "a"}'], {'succeeded: {"name": "a"}'})
 
 
+@pytest.mark.slow
 async def test_the_incident_and_the_first_task_run(
     practice, cli, spawn, free_port, monkeypatch, tmp_path
 ):

@@ -7,6 +7,7 @@ import pytest
 from sluicegate.testing import until
 
 
+@pytest.mark.slow
 async def test_dev_serves_and_carries_on_after_a_restart(
     cli, spawn, config_file, make_provider, free_port, monkeypatch
 ):

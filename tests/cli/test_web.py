@@ -31,6 +31,7 @@ async def test_serve_makes_up_a_token_and_needs_no_providers_key(serve, spawn, p
     assert "Traceback" not in server.err
 
 
+@pytest.mark.slow
 async def test_dev_serves_on_another_port_if_its_own_is_taken(
     spawn, config_file, provider, free_port, monkeypatch
 ):
@@ -68,6 +69,7 @@ def without_the_extra(tmp_path):
 
 
 @pytest.mark.usefixtures("without_the_extra")
+@pytest.mark.slow
 async def test_without_the_extra_dev_runs_and_serve_says_what_to_install(
     spawn, config_file, provider, free_port
 ):

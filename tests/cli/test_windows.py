@@ -33,6 +33,7 @@ def windows(tmp_path):
 @pytest.mark.parametrize(
     "command", [["dev"], ["run", "ocr", "--file", "rows.jsonl", "--out", "out.jsonl", "--yes"]]
 )
+@pytest.mark.slow
 def test_only_the_embedded_server_needs_another_system(
     windows, config_file, provider, tmp_path, command
 ):

@@ -58,6 +58,7 @@ def methods(kind):
     return [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"]
 
 
+@pytest.mark.slow
 def test_mypy_finds_each_mistake_and_knows_each_result(tmp_path):
     reveals = [
         f"def _{blocking.__name__}_{name}(it: {blocking.__name__}) -> None: reveal_type(it.{name})"

@@ -18,6 +18,7 @@ EXAMPLE = ROOT / "examples" / "testing"
 
 
 @pytest.mark.usefixtures("_on_linux")
+@pytest.mark.slow
 def test_the_example_tests_pass(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "app", ignore=shutil.ignore_patterns("__pycache__"))
     command = [sys.executable, "-m", "pytest", f"--basetemp={tmp_path / 'scratch'}"]

@@ -9,6 +9,7 @@ from tests.tasks import acme, all_succeed, settles, submit_each
 
 
 @pytest.mark.parametrize("trait", ["findable", "idempotent"])
+@pytest.mark.slow
 async def test_a_task_that_was_sent_since_the_copy_buys_no_second_job(
     tmp_path, make_provider, trait
 ):

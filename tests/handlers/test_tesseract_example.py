@@ -40,6 +40,7 @@ async def test_generated_pages_are_read(config, deploy, capsys):
 
 
 @pytest.mark.parametrize("source", ["--file", "--dir"])
+@pytest.mark.slow
 async def test_the_guides_command_is_interrupted_and_resumed_with_no_second_job(
     service, config, tmp_path, source
 ):

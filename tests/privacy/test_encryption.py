@@ -100,6 +100,7 @@ async def listed(cli):
     return (await cli("list", "--json")).lines
 
 
+@pytest.mark.slow
 async def test_run_encrypts_on_a_server_of_its_own(cli, config_file, provider, keys, tmp_path):
     config_file(keys(acme(provider), "a"))
     (tmp_path / "rows.jsonl").write_text('{"text": "marker-in-a-row"}\n')

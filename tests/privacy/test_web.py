@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import AsyncExitStack
 
+import pytest
 from playwright.async_api import expect
 
 from sluicegate.embedded import embedded_server, find_program
@@ -49,6 +50,7 @@ async def test_temporals_cli_reads_and_writes_with_an_operators_token(
     assert PRIVATE.encode() not in b"".join(each.SerializeToString() for each in history.events)
 
 
+@pytest.mark.slow
 async def test_temporals_ui_shows_payloads_to_a_signed_in_operator(
     tmp_path, task_queue, provider, keys
 ):

@@ -33,6 +33,7 @@ async def journal_is_filled(client):
 
 
 @SINCE_0_2
+@pytest.mark.slow
 async def test_the_database_gives_the_same_answers_and_no_row_is_paid_for_again(
     folder, tmp_path, monkeypatch
 ):

@@ -21,6 +21,7 @@ def test_a_release_is_never_recorded_over(tmp_path, kind):
     assert kept.read_text() == "released"
 
 
+@pytest.mark.slow
 def test_this_version_can_be_recorded(tmp_path):
     command = [sys.executable, "-m", "tests.replay.record", "--into", tmp_path, "unknown-job"]
 

@@ -33,6 +33,7 @@ ADDED_AFTER = {
     "0.2.0": {"SluicegateEvent", "SluicegateJournal"},
 }
 """The types of workflow that the next release brought."""
+REMOVED_AFTER = {"0.2.0": {"SluicegateOnFinal"}}
 ENCRYPTED = "encrypted.*"
 FIRST_OF_THIS_FORMAT = "0.3.0"
 FRESH = ("plain", "unknown-job", "encrypted")
@@ -129,6 +130,7 @@ async def replay_all(folder, pattern="*"):
     return await replay(plain) + await replay(others, data_converter=converter(keys.ROTATED))
 
 
+@pytest.mark.slow
 async def test_histories_of_this_format_replay_until_a_rule_changes(recordings, monkeypatch):
     for folder in recordings:
         kinds = {started(history).workflow_type.name for history in load(folder)}
@@ -141,6 +143,7 @@ async def test_histories_of_this_format_replay_until_a_rule_changes(recordings, 
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.slow
 async def test_no_task_that_an_earlier_format_has_checked_goes_on_as_it_is(release):
     """If one did, it would be run by rules that its history was not written under."""
 
@@ -161,9 +164,10 @@ async def test_a_page_is_the_same_in_every_format(folder):
 
 
 def types_in(folder):
-    """Those of today's types of workflow that a release had."""
+    """The types of workflow that a release had."""
+    gone = (kinds for last, kinds in REMOVED_AFTER.items() if number(last) >= number(folder.name))
     later = (kinds for after, kinds in ADDED_AFTER.items() if number(after) >= number(folder.name))
-    return set(map(name_of, WORKFLOWS)).difference(*later)
+    return set(map(name_of, WORKFLOWS)).union(*gone).difference(*later)
 
 
 @releases(HISTORIES)

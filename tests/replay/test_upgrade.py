@@ -24,6 +24,8 @@ from sluicegate.upgrade.tasks import same_life
 from tests.replay import keys
 from tests.replay.record import HISTORIES, id_after_reset, load, started
 
+pytestmark = pytest.mark.slow
+
 EARLIER = pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 
 

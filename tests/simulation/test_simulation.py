@@ -22,6 +22,7 @@ from tests.simulation.judge import Violation
 from tests.task.test_manual import state_names
 
 
+@pytest.mark.slow
 def test_every_promise_holds_on_an_unruly_network():
     counts = simulate(150_000, seed=1)
 
@@ -152,6 +153,7 @@ ALSO_SPOIL_USAGE = {"earliest", "spend_token", "report_for", "decide"}
     BREAKAGES,
     ids=[f"{promise}, {name}" for promise, _, name, _ in BREAKAGES],
 )
+@pytest.mark.slow
 def test_a_broken_mechanism_is_named(monkeypatch, promise, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
     metered = 0 if name in ALSO_SPOIL_USAGE else 0.8  # The rarest faults are those of budgets.
@@ -162,5 +164,6 @@ def test_a_broken_mechanism_is_named(monkeypatch, promise, owner, name, broken):
     assert caught.value.promise.endswith(promise)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_its_run():
     assert simulate(2000, seed=7) == simulate(2000, seed=7) != simulate(2000, seed=8)

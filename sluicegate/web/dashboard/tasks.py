@@ -61,7 +61,7 @@ async def tasks(
     is_line = wanted == Status.PENDING_SUBMIT and not cursor
 
     async def list_them() -> TaskPage:
-        if is_line:
+        if is_line and await page.view.count(**filters.parse(typed)) <= MOST_READ:
             line = await page.view.page(limit=MOST_READ, **filters.parse(typed))
             if not line.next_cursor:
                 return TaskPage(tasks=in_turn(line.tasks), next_cursor=None)
