@@ -89,7 +89,7 @@ class Bundler:
         """What kept the last round from making more bundles, if that was not the line."""
         self._server, self._state, self._plan = server, state, plan
         self._spending, self._handler, self._row_ended = spending, handler, row_ended
-        self._bundles = Bundles(server, state, handler)
+        self._bundles = Bundles(server, state, handler, plan.size)
         self._settler = Settler(state, plan, handler)
         self._open: dict[str, _Open] = {}
         self._following: set[asyncio.Task[None]] = set()

@@ -57,12 +57,13 @@ class Harvest(NamedTuple):
 
 
 class Bundles:
-    def __init__(self, server: Server, state: State, handler: Configured) -> None:
+    def __init__(self, server: Server, state: State, handler: Configured, rows: int) -> None:
         self._server = server
         self._deployment = server.client.deployment
         self._storage = self._deployment.storage
         self._state = state
         self._handler = handler
+        self._rows = rows
 
     async def start(
         self, bundle: OpenBundle, lane: Lane, calls: list[BundledCall], delay: float
@@ -80,6 +81,7 @@ class Bundles:
             delay=delay or None,
             timeout=lane.timeout or None,
             overlay=self._handler.overlay,
+            batch_rows=self._rows,
             bundle=Bundle(
                 handler=self._handler.key,
                 usage=usage | {BATCHES: Decimal(1)} if bundle.is_batch else usage,

@@ -192,6 +192,8 @@ class Plan:
             self._match_changed_rows()
         counts = dict(db.execute("SELECT need, count(*) FROM rows GROUP BY need"))
         self.counts = {need: counts.get(need, 0) for need in Need}
+        self.size = len(rows) - self.counts[Need.DUPLICATE] - self.counts[Need.SKIPPED]
+        """The rows that need an answer of their own, whether or not they have it yet."""
 
     def close(self) -> None:
         self._db.close()

@@ -235,6 +235,7 @@ class Runner:
         self._spending.set_aside(step)
         spec = entry.spec
         spec.id, spec.overlay = id, self._client.catalog.handler(spec.handler).overlay
+        spec.batch_rows = self._plan.size
         if spec.delay:
             # A delay counts from the start of the run, however late the window reaches its row.
             spec.delay = max(0, spec.delay - (time.monotonic() - began))

@@ -137,6 +137,8 @@ class TaskSpec(TaskFields):
     overlay: Overlay | None = None
     trace: Annotated[str, Field(max_length=200)] | None = None
     """The `traceparent` of the span that created it."""
+    batch_rows: int | None = None
+    """How many rows its batch had to get answers for, so that others can show the progress."""
 
     @classmethod
     def parse(cls, **fields: Any) -> Self:

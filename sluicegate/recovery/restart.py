@@ -8,7 +8,7 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -58,7 +58,7 @@ _ADMISSION_DELETED = (
     "its admission workflow was deleted and the copy of its controls is gone, so a pause or "
     "run-time limits may be lost; set them again, then resume"
 )
-_Borrowed = tuple[dict[str, int], dict[str, Dated]]
+_BORROWED: Any = tuple[dict[str, int], dict[str, Dated]]
 _LEDGER_DELETED = (
     "the workflow that keeps tenants' limits was deleted, and so was its copy, so plans, quotas "
     "and budgets set at run time may be lost; set them again, then resume"
@@ -182,7 +182,7 @@ class Restarter:
             with unless_missing():
                 admission = deployment.admission(provider)
                 borrowed[provider], reserved[provider] = await admission.query(
-                    "borrowed", result_type=_Borrowed, rpc_timeout=_QUERY_TIMEOUT
+                    "borrowed", result_type=_BORROWED, rpc_timeout=_QUERY_TIMEOUT
                 )
         for provider in self._file.limits.keys() - borrowed.keys():
             if await has_admission(deployment, provider):

@@ -9,7 +9,7 @@ from temporalio import workflow
 from sluicegate.activities.delivery import Delivery
 from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.journal import BOOK
-from sluicegate.admission.messages import Discard
+from sluicegate.admission.messages import Discard, Notice
 from sluicegate.model.periods import QUARTER, period_of, quarter_of
 from sluicegate.store.journal import Keeping, apply_signal, into_pages
 from sluicegate.store.names import JOURNAL_WORKFLOW
@@ -80,7 +80,7 @@ class JournalWorkflow:
         if old := [segment for segment in book.segments if segment.last + QUARTER <= time]:
             await workflow.execute_activity_method(
                 Delivery.notify,
-                [Discard(segment.page) for segment in old],
+                list[Notice](Discard(segment.page) for segment in old),
                 summary="Discard the days past `usage_retention`",
                 **UNTIL_DONE,
             )

@@ -347,14 +347,15 @@ async def test_a_batch_of_bundles_has_its_rows_and_price(
     provider.direct = True
     client = await deploy(acme(provider, {"prices": {"usd": {"tasks": 0.5}}}))
     http = (await web(client)).operator
-    await client.map("ocr", [{"id": f"r{n}", "fail": n == 3} for n in range(12)])
+    await client.map("ocr", [{"id": f"r{n}", "fail": n == 3} for n in range(20)], limit=12)
     await client.map("ocr", [{"id": "other"}], name="second")
 
     async def earlier():
         return re.findall(r'href="(/batches/\w+)"', (await http.get("/batches")).text)[1:]
 
     [first] = await until(earlier)
-    page = await shows(http, first, "Succeeded 11 rows Failed 1 Under way 0", "6.00 USD", " r3 ")
+    counts = "Succeeded 11 rows Failed 1 Under way 0 Not sent yet 8"
+    page = await shows(http, first, counts, "6.00 USD", " r3 ")
     assert "-bundle-" in page.text
 
 

@@ -1,6 +1,6 @@
 """The batches of `run` and `map`, as far as their tasks show them.
 
-A batch's own state is on the machine that runs it, so rows that it has yet to send are not known.
+A batch's own state is on the machine that runs it. Each of its tasks says how many rows it has.
 """
 
 import asyncio
@@ -44,6 +44,8 @@ class Tally:
 
     latest: TaskSummary | None = None
     began: datetime | None = None
+    rows: int | None = None
+    """None for a batch of a release that did not say."""
     succeeded: int = 0
     under_way: int = 0
     failed: dict[str, Failure] = field(default_factory=dict)
@@ -99,9 +101,8 @@ async def _list(deployment: Deployment) -> dict[str, TaskSummary]:
             async for run in deployment.temporal.list_workflows(
                 " AND ".join(terms), limit=50, page_size=50
             ):
-                if (match := BATCH.match(deployment.names.task_id(run.id))) and match[
-                    1
-                ] not in found:
+                match = BATCH.match(deployment.names.task_id(run.id))
+                if match and match[1] not in found:
                     found[match[1]] = await read_summary(deployment, run)
             if len(found) == before:
                 break
@@ -120,10 +121,14 @@ async def _read(deployment: Deployment, prefix: str) -> Tally:
             runs = [run async for run in found if run.run_id not in tally.counted]
             under_way = 0
             # A row is sent again only after its last try has ended, so the later try counts.
-            for run in sorted(runs, key=lambda run: run.start_time):
+            for run in (runs := sorted(runs, key=lambda run: run.start_time)):
                 await asyncio.sleep(0)
                 with unless_missing():
                     under_way += await _count(deployment, tally, run, prefix)
+            if runs:
+                with unless_missing():
+                    id = deployment.names.task_id(runs[-1].id)
+                    tally.rows = (await read_request(deployment, id, runs[-1].run_id)).batch_rows
         tally.under_way = under_way
     return tally
 
