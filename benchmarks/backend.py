@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import cache
 from typing import Any
 
 from standardwebhooks import Webhook
@@ -9,6 +10,12 @@ from standardwebhooks import Webhook
 from sluicegate.testing.http import Listener, Reply, Request
 
 FILE_BYTES = 100_000
+"""The size of a job's file, unless its parameter `file_bytes` asks for more."""
+
+
+@cache
+def _file(size: int) -> Reply:
+    return Reply(200, os.urandom(size), {"Content-Type": "image/png"})
 
 
 class Backend:
@@ -18,17 +25,16 @@ class Backend:
         self.heard: dict[str, float] = {}
         """By task, when the first signed event came that told of its success and its file."""
         self._verifier = Webhook(secret)
-        self._file = Reply(200, os.urandom(FILE_BYTES), {"Content-Type": "image/png"})
         (listener := Listener(self._answer)).serve()
         self.url = f"http://127.0.0.1:{listener.port}"
 
     def _answer(self, request: Request) -> Reply:
         if request.method == "GET":
-            return self._file
+            return _file(int(request.path.split("/")[1]))
         event: Any = self._verifier.verify(request.body, dict(request.headers))
         record = event["data"]
         sizes = [file["size"] for file in record["files"]]
-        if record["status"] != "SUCCEEDED" or sizes != [FILE_BYTES]:
+        if record["status"] != "SUCCEEDED" or len(sizes) != 1 or sizes[0] < FILE_BYTES:
             raise RuntimeError(f"{record['id']} ended {record['status']}, with files of {sizes}")
         self.heard.setdefault(record["id"], time.monotonic())
         return Reply(200, {})

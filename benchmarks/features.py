@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ class Feature:
     python: Callable[[Any], object] | None = None
     """It is given a `Client` or a `BlockingClient`."""
     command: str | None = None
-    api: tuple[str, Mapping[str, Any] | None] | None = None
+    api: tuple[str, Mapping[str, Any] | bytes | None] | None = None
     """A path, and the body if it is a POST."""
     page: tuple[str, Mapping[str, Any] | None] | None = None
     """A path, and the form if it is a POST."""
@@ -146,6 +147,25 @@ def changes(many: int, tenant: str, owner: str, folder: Path) -> list[Feature]:
             (f"/many/erase?tenant={owner}", {}),
             leaves=({"tenant": owner}, 0),
         ),
+    ]
+
+
+def files(size: int, task: str, folder: Path) -> list[Feature]:
+    """`task` has a kept file of this size."""
+    (file := folder / "upload.bin").write_bytes(content := os.urandom(size))
+    return [
+        Feature(
+            "upload 10 and 100 MiB",
+            lambda client: client.upload(file),
+            api=("/files?name=upload.bin", content),
+        ),
+        Feature(
+            "copy a kept file of 10 and 100 MiB",
+            lambda client: client.task(task).save(folder / "saved"),
+            f"get {task} --save {folder / 'saved'}",
+            (f"/tasks/{task}/files/0", None),
+        ),
+        Feature("make a tenant's token", api=("/tokens", {"tenant": "any"})),
     ]
 
 

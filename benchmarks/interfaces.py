@@ -34,6 +34,7 @@ _PYTHON = "Python"
 _OWNERS = 10
 """The tenants that own the ended tasks."""
 _RUN = "run 50 and 500 tasks to their end"
+_KEEP = "run a task that keeps a file of 10 and 100 MiB"
 
 
 async def interfaces(quick: bool) -> AsyncIterator[Row]:
@@ -46,6 +47,12 @@ async def interfaces(quick: bool) -> AsyncIterator[Row]:
     system = Sluicegate(Setup(workers=1, paused=(HELD,), encrypted=True))
     async with system.running():
         await _sweep(system, {"encrypted": partial(_python, system.client)}, sizes, times)
+    system = Sluicegate(Setup(workers=1, webhook_and_file=True))
+    async with system.running(), _all_interfaces(system) as ways:
+        await _files(system, ways, sizes, times)
+    system = Sluicegate(Setup(workers=1, webhook_and_file=True, encrypted=True))
+    async with system.running():
+        await _files(system, {"encrypted": partial(_python, system.client)}, sizes, times)
     for name, taken in times.items():
         figures = {way: ", ".join(f"{s * 1000:,.0f}" for s in each) for way, each in taken.items()}
         yield Row(f"Milliseconds to {name}", figures.pop(_PYTHON, ""), baselines=figures)
@@ -90,6 +97,18 @@ async def _sweep(
                 await use(way, feature)
 
 
+async def _files(
+    system: Sluicegate, ways: Mapping[str, Interface], sizes: tuple[int, ...], times: Times
+) -> None:
+    for size in (2 * many * 2**20 for many in sizes):
+        task = await system.client.submit("job", {"file_bytes": size})
+        times[_KEEP][next(iter(ways))].append(await timed(task.result()))
+        for feature in features.files(size, task.id, system.server.directory):
+            for way, use in ways.items():
+                if call := use(feature):
+                    times[feature.name][way].append(await timed(call))
+
+
 @asynccontextmanager
 async def _all_interfaces(system: Sluicegate) -> AsyncIterator[dict[str, Interface]]:
     token = secrets.token_hex(24)
@@ -129,7 +148,8 @@ def _block(call: Callable[[Any], object], client: BlockingClient) -> object:
 
 
 async def _request(http: httpx.AsyncClient, path: str, body: object) -> None:
-    reply = await http.request("GET" if body is None else "POST", f"/v1{path}", json=body)
+    sent: dict[str, Any] = {"content" if isinstance(body, bytes) else "json": body}
+    reply = await http.request("GET" if body is None else "POST", f"/v1{path}", **sent)
     assert reply.is_success, reply.text
 
 

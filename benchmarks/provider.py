@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from benchmarks.backend import Backend
+from benchmarks.backend import FILE_BYTES, Backend
 from sluicegate.testing import Fault, SimulatedProvider
 from sluicegate.testing.log import JobEntry, Log
 
@@ -29,7 +29,8 @@ class _Noting(SimulatedProvider):
     @staticmethod
     def result_of(job: JobEntry) -> dict[str, Any]:
         _seen_at.setdefault(job.id, time.monotonic())
-        links = {"files": [f"{_backend.url}/{job.id}.png"]} if _backend else {}
+        size = job.params.get("file_bytes", FILE_BYTES)
+        links = {"files": [f"{_backend.url}/{size}/{job.id}.png"]} if _backend else {}
         return SimulatedProvider.result_of(job) | links
 
 

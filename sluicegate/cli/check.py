@@ -34,7 +34,7 @@ async def check(as_json: AsJson = False, config: ConfigFile = None) -> int:
     status = 0
     try:
         async for subject, finding in _examine(config):
-            findings[subject] = finding
+            findings[subject] = f"{findings.get(subject, '')}\n{finding}".lstrip()
             if not as_json:
                 say(f"{subject:<12} {finding}")
     except SluicegateError as error:

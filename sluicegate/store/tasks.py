@@ -11,6 +11,7 @@ from temporalio.client import (
     WorkflowExecution,
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
+    WorkflowHistoryEventFilterType,
 )
 
 from sluicegate.model.backoff import backoff
@@ -155,7 +156,10 @@ async def read_success(deployment: Deployment, handle: Handle) -> Record | None:
 
     A success never changes, so its history says all in one call, where `read_record` takes three.
     """
-    first, *_, last = [event async for event in handle.fetch_history_events(wait_new_event=True)]
+    first, *_, last = (await handle.fetch_history()).events
+    if not last.HasField("workflow_execution_completed_event_attributes"):
+        only = WorkflowHistoryEventFilterType.CLOSE_EVENT
+        last = await anext(handle.fetch_history_events(wait_new_event=True, event_filter_type=only))
     if not (returned := last.workflow_execution_completed_event_attributes.result.payloads):
         return None
     given = first.workflow_execution_started_event_attributes.input.payloads

@@ -201,7 +201,7 @@ async def test_a_task_without_callbacks_has_the_same_history_as_without_an_addre
 
 
 async def test_a_result_that_repeats_the_address_is_stored_without_it(serve, provider, monkeypatch):
-    client = (await serve(provider)).client
+    client = (await serve(provider, {"keep_files": False})).client
     article = "https://docs.example/callbacks/how-to-receive-them-in-your-own-application"
     monkeypatch.setattr(provider, "result_of", lambda job: [job.callback_url, article])
     task = await polling(client, "a")

@@ -10,13 +10,14 @@ from tests.tasks import acme
 
 async def test_check_and_status_show_the_limits_in_force_when_files_differ(cli, serve, provider):
     await serve(acme(provider, rate="3/s", concurrency=4))
-    await serve(acme(provider))
+    await (await serve(acme(provider))).pause("acme", reason="an invoice")
 
     [report] = (await cli("check", "--json")).lines
 
     assert report["providers"] == "acme (no rate limit)"
     assert report["limits"] == "in force: acme (3/s, 4 at once)"
-    assert "files differ on provider acme" in report["files"]
+    assert "files differ on provider acme" in report["attention"]
+    assert "an invoice" in report["attention"]
     assert "files differ on provider acme" in (await cli("status")).out
 
 

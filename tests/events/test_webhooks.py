@@ -58,7 +58,11 @@ async def test_each_receiver_hears_of_each_end_whatever_the_others_do(deploy, pr
     failed, receiver.routes["POST /down"] = len(receiver.events("down")), Answer()
     await alerts(client)
 
-    assert {event["data"]["id"] for event in receiver.events("down")[failed:]} == {"a", "b"}
+    def heard():
+        return {event["data"]["id"] for event in receiver.events("down")[failed:]}
+
+    await until(lambda: heard() >= {"a", "b"})
+    assert heard() == {"a", "b"}
     assert len({each.headers["webhook-id"] for each in receiver.requests}) == 3
     assert len(receiver.events("up")) == 3
 

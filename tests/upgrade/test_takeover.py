@@ -11,7 +11,9 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from sluicegate import Status, Unavailable
 from sluicegate.model.timings import Timings
+from sluicegate.store.missing import describe
 from sluicegate.testing import until
+from sluicegate.upgrade import others
 from sluicegate.upgrade import tasks as upgrade
 from sluicegate.upgrade.earlier import first_old_step
 from sluicegate.workflows import run_task
@@ -147,6 +149,12 @@ async def test_a_cancel_and_a_job_are_kept_when_an_old_worker_takes_the_upgrades
     await until(lambda: is_old(client, "cancelled"))
     assert await old_worker.stop() == 0
     await client.deployment.task("cancelled").cancel()
+    # As in every upgrade, admission goes first, so that no old worker can let a task be sent.
+    names = client.deployment.names
+    owners = names.admission("acme"), names.ledger
+    for id in (*map(names.controls, owners), *owners):
+        if run := await describe(client.temporal.get_workflow_handle(id)):
+            await others.restart(client.deployment, run)
     copies = {}
     for id in ("first", "cancelled"):
         assert await upgrade.restart(client.deployment, await client.deployment.task(id).describe())

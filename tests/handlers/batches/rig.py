@@ -20,8 +20,9 @@ NAME = "bundle-1"
 
 
 class Rig:
-    def __init__(self, table, folder, ctx):
-        self.config = Config.parse({"handlers": {"x": table}, "storage": folder, "files": folder})
+    def __init__(self, table, folder, ctx, task_queue="sluicegate"):
+        places = {"storage": folder, "files": folder, "task_queue": task_queue}
+        self.config = Config.parse({"handlers": {"x": table}} | places)
         self.catalog, self.folder, self.ctx = Catalog(self.config), folder, ctx
         self.direct = self.catalog.handler("x")
         self.estimate = self.catalog.estimate(TaskSpec(handler="x", params={"prompt": "row 0"}))

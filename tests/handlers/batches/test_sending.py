@@ -71,8 +71,11 @@ async def test_a_call_that_cannot_be_built_is_left_out(rig, provider, monkeypatc
     assert rig.fates() == [bad, "Re: row 0", bad, bad, "Re: row 1"]
     assert "cannot be streamed" in rig.answers()[2].ending.error.message
     assert (ended.usage["tasks"], len(provider.batches.created[0].requests)) == (2, 2)
-    stored = (path.suffix for path in rig.folder.rglob("*") if path.is_file())
-    assert sorted(stored) == [".answers", ".calls"]
+    assert sorted(path.name for path in rig.files().folder.iterdir()) == [
+        "answers",
+        "calls",
+        "unsent",
+    ]
 
 
 async def test_nothing_is_sent_if_no_call_can_be(rig, provider):
