@@ -53,11 +53,11 @@ if TYPE_CHECKING:
     from sluicegate.model.errors import Unconfirmed as Unconfirmed
     from sluicegate.model.errors import WaitTimeout as WaitTimeout
     from sluicegate.model.files import File as File
-    from sluicegate.model.files import StoredFile as StoredFile
     from sluicegate.model.records import ErrorCode as ErrorCode
     from sluicegate.model.records import JobSummary as JobSummary
     from sluicegate.model.records import Record as Record
     from sluicegate.model.records import Status as Status
+    from sluicegate.model.records import StoredFile as StoredFile
     from sluicegate.model.records import TaskError as TaskError
     from sluicegate.model.records import TaskPage as TaskPage
     from sluicegate.model.records import TaskSpec as TaskSpec

@@ -15,6 +15,7 @@ from sluicegate.activities.pace import poll_delay
 from sluicegate.activities.schedule import End
 from sluicegate.admission.messages import Symptom
 from sluicegate.handlers.contract import (
+    CALL_TIMEOUT,
     AccountRejected,
     Context,
     Failed,
@@ -28,7 +29,6 @@ from sluicegate.model.records import ErrorCode
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.job_record import Call, Ending, Misses, Tracking
 
-_CALL_TIMEOUT = 600.0
 LASTING = 3
 """So many polls must agree before anything is made of a failure."""
 
@@ -48,7 +48,7 @@ class Poll:
         self._backoff = 0.0
         self._most_wait = float("inf")
 
-    async def run(self, within: float = _CALL_TIMEOUT) -> Ending | None:
+    async def run(self, within: float = CALL_TIMEOUT) -> Ending | None:
         """Poll, and note the answer in the tracking. No error ends a paid job."""
         calls, tracking = self._calls, self._tracking
         if tracking.cancel == "wanted" and not tracking.finished:
@@ -56,7 +56,7 @@ class Poll:
         tracking.polls, tracking.asked_wait = tracking.polls + 1, 0
         self._asked_at = calls.clock.earliest()
         try:
-            async with asyncio.timeout(min(within, _CALL_TIMEOUT)):
+            async with asyncio.timeout(min(within, CALL_TIMEOUT)):
                 ctx = calls.context(self._call, self._http)
                 answer = await handlers_own(self._handler.poll(calls.job(tracking, ctx), ctx))
             if end := self._note(answer, ctx):
@@ -166,7 +166,7 @@ class Poll:
 
     async def _cancel(self) -> None:
         try:
-            async with asyncio.timeout(_CALL_TIMEOUT):
+            async with asyncio.timeout(CALL_TIMEOUT):
                 ctx = self._calls.context(self._call, self._http)
                 await handlers_own(self._handler.cancel(self._calls.job(self._tracking, ctx), ctx))
             self._tracking.cancel = "asked"

@@ -11,10 +11,10 @@ from sluicegate.handlers.connections import http_client
 from sluicegate.handlers.contract import Job
 from sluicegate.handlers.credentials import unmask
 from sluicegate.handlers.downloads import Download, links_of
+from sluicegate.handlers.result_files import links_in
 from sluicegate.model.errors import SluicegateError
-from sluicegate.model.files import StoredFile
-from sluicegate.model.links import inputs_in, links_in
-from sluicegate.model.records import TaskSpec
+from sluicegate.model.links import inputs_in
+from sluicegate.model.records import StoredFile, TaskSpec
 from sluicegate.store.files import result_key
 from sluicegate.store.storage import Storage
 

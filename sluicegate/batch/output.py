@@ -45,6 +45,9 @@ _FORMATS = (".xlsx", ".csv", ".tsv", ".jsonl")
 @dataclass
 class Tally:
     statuses: Counter[str] = field(default_factory=Counter)
+    errors: Counter[str] = field(default_factory=Counter)
+    """By their codes, since each row may have a message of its own."""
+    first_message: dict[str, str] = field(default_factory=dict)
     download_errors: Counter[str] = field(default_factory=Counter)
     texts: int = 0
     """The rows whose text is in a file of the text folder."""
@@ -170,6 +173,9 @@ def joined(plan: Plan, state: State, tally: Tally) -> Iterator[dict[str, Any]]:
                 }
         line["files"] = [path for path in line["files"] if path]
         tally.statuses[line["status"]] += 1
+        if (error := line["error"]) and line["status"] != SKIPPED:
+            tally.errors[error["code"]] += 1
+            tally.first_message.setdefault(error["code"], error["message"])
         if line["download_error"]:
             tally.download_errors[line["download_error"]] += 1
         yield line

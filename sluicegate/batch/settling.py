@@ -9,7 +9,7 @@ from sluicegate.batch.plan import Need, Plan, Step
 from sluicegate.batch.state import OpenBundle, Settled, Stage, State
 from sluicegate.batch.tries import Sending, Tries, Verdict, is_stubborn, judge, key_lasts
 from sluicegate.handlers.configured import Configured
-from sluicegate.model.links import links_in
+from sluicegate.handlers.result_files import links_in
 from sluicegate.model.records import ErrorCode, Status, TaskSummary
 from sluicegate.model.usage import Usage
 from sluicegate.store.bundles import Answer

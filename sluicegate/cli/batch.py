@@ -313,6 +313,9 @@ def _report(tally: Tally, batch: Run, output: Output, as_json: bool) -> int:
         for status, count in tally.statuses.most_common():
             advice = f"  ({advices[status]})" if status in advices else ""
             say(f"{count:>8,}  {status}{advice}")
+        for code, count in tally.errors.most_common(3):
+            message = tally.first_message[code][:400]
+            say(f"{counted(count, 'row')} had the error {code}, such as: {message}")
         for error, count in tally.download_errors.most_common(3):
             rows = counted(count, "row")
             say(f"Files of {rows} are missing, and the next run tries again: {error}")

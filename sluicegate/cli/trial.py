@@ -24,6 +24,7 @@ from sluicegate.cli.transcript import Transcript
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.connections import http_client
 from sluicegate.handlers.contract import (
+    CALL_TIMEOUT,
     Context,
     Failed,
     Handler,
@@ -45,7 +46,6 @@ from sluicegate.model.units import parse_duration
 
 T = TypeVar("T")
 
-_CALL_TIMEOUT = 600.0
 _ERRORS_IN_A_ROW = 3
 _NEVER_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 
@@ -241,7 +241,7 @@ class _Trial:
         self.transcript.event("find", verdict)
 
 
-async def _bounded(call: Awaitable[T], seconds: float = _CALL_TIMEOUT) -> T:
+async def _bounded(call: Awaitable[T], seconds: float = CALL_TIMEOUT) -> T:
     try:
         return await asyncio.wait_for(call, seconds)
     except TimeoutError:

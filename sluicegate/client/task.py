@@ -12,8 +12,7 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
 from sluicegate.client import steering
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import BadInput, StorageError, TaskNotFound, WaitTimeout
-from sluicegate.model.files import StoredFile
-from sluicegate.model.records import Record, Status, TaskSummary
+from sluicegate.model.records import Record, Status, StoredFile, TaskSummary
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.files import Manifest, read_manifest, result_key

@@ -20,6 +20,9 @@ from sluicegate.model.usage import UsageLike
 
 P = TypeVar("P", bound=BaseModel)
 
+CALL_TIMEOUT = 600.0
+"""The longest that a handler may take to poll or cancel a job."""
+
 
 class Copies(dict[str, IO[bytes]]):
     """Temporary files by name. No call marks the end of a submit, so they last as long as this."""

@@ -12,14 +12,15 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from sluicegate.handlers.configured import Configured
-from sluicegate.handlers.contract import Context, Job, NotSent, Succeeded
+from sluicegate.handlers.contract import CALL_TIMEOUT, Context, Job, NotSent, Succeeded
 from sluicegate.handlers.credentials import Credentials, mask, unmask
 from sluicegate.handlers.fetch import FetchFailed, FileMissing
+from sluicegate.handlers.result_files import links_in, type_by_name
 from sluicegate.model import under_test
 from sluicegate.model.errors import SluicegateError, StorageError
-from sluicegate.model.files import StoredFile
-from sluicegate.model.links import Link, links_in, type_by_name
+from sluicegate.model.links import Link
 from sluicegate.model.logs import log
+from sluicegate.model.records import StoredFile
 from sluicegate.model.units import parse_duration
 from sluicegate.store.storage import Storage
 
@@ -27,7 +28,6 @@ MAX_FILE_BYTES = 4 * 2**30
 PASSING = (FetchFailed, NotSent)
 """After these errors, a link may work again however long it has failed."""
 
-_POLL_TIMEOUT = 600.0
 _MEDIA_TYPE = re.compile(r"[a-z]+/[\w.+-]{1,100}")
 _ANY_TYPE = "application/octet-stream"
 
@@ -100,7 +100,7 @@ class Download:
         if self.job is None or self.handler.direct:
             return []
         try:
-            async with asyncio.timeout(_POLL_TIMEOUT):
+            async with asyncio.timeout(CALL_TIMEOUT):
                 answer = await self.handler.poll(self.job, self.ctx)
             if isinstance(answer, Succeeded):
                 return links_of(answer.result, self.inputs, self.ctx, self.credentials)

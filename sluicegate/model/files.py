@@ -66,18 +66,6 @@ class File(BaseModel):
         return known or "application/octet-stream"
 
 
-class StoredFile(BaseModel):
-    """A file of a result, which `storage` keeps. Read it with `Task.open`."""
-
-    name: str
-    size: int
-    media_type: str
-    sha256: str
-    field: str = ""
-    """Where the result links to it, such as "video.url"."""
-    id: Annotated[str, Field(pattern="^[0-9a-f]+$")]
-
-
 def is_file(value: object) -> TypeGuard[File | dict[str, Any]]:
     return KEY in value if isinstance(value, dict) else type(value) is File
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from sluicegate.model.errors import BadInput, InvalidInput, describe_invalid
-from sluicegate.model.files import StoredFile
 from sluicegate.model.markdown import code
 from sluicegate.model.units import Duration
 from sluicegate.model.usage import Amount, GivenUsage
@@ -79,6 +78,18 @@ class ErrorCode(StrEnum):
 
 WITH_PARTIAL_RESULT = (ErrorCode.TRUNCATED, ErrorCode.INVALID_OUTPUT, ErrorCode.NO_RESULT)
 """A task that fails with one of these keeps the answer that was paid for."""
+
+
+class StoredFile(BaseModel):
+    """A file of a result, which `storage` keeps. Read it with `Task.open`."""
+
+    name: str
+    size: int
+    media_type: str
+    sha256: str
+    field: str = ""
+    """Where the result links to it, such as "video.url"."""
+    id: Annotated[str, Field(pattern="^[0-9a-f]+$")]
 
 
 class TaskError(BaseModel):

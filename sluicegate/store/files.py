@@ -14,8 +14,8 @@ from contextlib import suppress
 from pydantic import BaseModel
 
 from sluicegate.model.errors import InvalidInput
-from sluicegate.model.files import UPLOAD, File, StoredFile
-from sluicegate.model.records import TaskSummary, check_printable
+from sluicegate.model.files import UPLOAD, File
+from sluicegate.model.records import StoredFile, TaskSummary, check_printable
 from sluicegate.store.names import short
 from sluicegate.store.storage import Storage
 

@@ -16,13 +16,13 @@ from pydantic import BaseModel
 
 from sluicegate.admission.messages import Outcome, Settle, Used
 from sluicegate.model.errors import BadInput
-from sluicegate.model.files import StoredFile
 from sluicegate.model.links import Link
 from sluicegate.model.records import (
     LONGEST_JOB_ID,
     ErrorCode,
     Overlay,
     Status,
+    StoredFile,
     TaskError,
     TaskSummary,
 )

@@ -13,8 +13,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import POOL, Entry, Grant, Settle
-from sluicegate.model.files import StoredFile
-from sluicegate.model.records import Bundle, JobSummary, Record, TaskSpec, TaskSummary
+from sluicegate.model.records import Bundle, JobSummary, Record, StoredFile, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.model.usage import TASKS, Amount, total
 from sluicegate.store.job_record import DAY, Call, JobRecord, PollReport, Tracking

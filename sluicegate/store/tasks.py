@@ -16,12 +16,12 @@ from temporalio.client import (
 
 from sluicegate.model.backoff import backoff
 from sluicegate.model.errors import TaskNotFound
-from sluicegate.model.files import StoredFile
 from sluicegate.model.records import (
     WITH_PARTIAL_RESULT,
     ErrorCode,
     Record,
     Status,
+    StoredFile,
     TaskError,
     TaskSpec,
     TaskSummary,

@@ -19,8 +19,7 @@ from pydantic import BaseModel
 from sluicegate.client import Client
 from sluicegate.model import records, reports
 from sluicegate.model.alerts import Alert
-from sluicegate.model.files import StoredFile
-from sluicegate.model.records import Record, TaskError, TaskSummary
+from sluicegate.model.records import Record, StoredFile, TaskError, TaskSummary
 from sluicegate.model.reports import Change, Explanation, UsageRow
 from sluicegate.model.usage import TASKS
 from sluicegate.web.auth import Caller, identify

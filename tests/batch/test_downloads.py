@@ -71,7 +71,7 @@ async def test_a_private_address_is_not_fetched(batch, serve, provider, storage)
     await serve(provider)
     provider.result_of = lambda job: f"{storage.url}/secret"
     batch.write("name", "a")
-    await batch.run(status=1)
+    assert "allow_private_urls" in (await batch.run(status=1)).stdout
     assert "allow_private_urls" in batch.lines()[0]["error"]["message"]
     assert not storage.requests
 

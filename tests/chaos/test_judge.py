@@ -10,8 +10,7 @@ from standardwebhooks import Webhook
 
 from sluicegate import Record, Status, TaskSpec
 from sluicegate.model.alerts import Alert
-from sluicegate.model.files import StoredFile
-from sluicegate.model.records import TaskError
+from sluicegate.model.records import StoredFile, TaskError
 from sluicegate.model.reports import (
     DeploymentStatus,
     LimitUse,

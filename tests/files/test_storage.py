@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from sluicegate import Config, ConfigError
+from sluicegate.handlers.result_files import links_in
 from sluicegate.model.errors import StorageError
-from sluicegate.model.links import inputs_in, links_in
+from sluicegate.model.links import inputs_in
 from sluicegate.store.encryption import Encryption, new_key
 from sluicegate.store.places import PIECE
 from sluicegate.store.storage import _ENCODED, Storage

@@ -94,9 +94,12 @@ async def test_a_stream_goes_on_within_its_limits_through_a_deploy_and_a_late_ol
         assert {each.api_key for each in log.submits} == {OLD}
 
         taken_back = await cancel_with_jobs_running(old, new)
+        # Each client takes back a job that the other one's task left running.
+        await old.call("retry", "from-new")
         assert await old_worker.stop() == 0
         taken_over = len(log.submits)
-        await retry_across_versions(provider, old, new)
+        await new.retry("from-old")
+        await finish_jobs(provider, new, taken_back)
         await stream.serves(4)
 
         late_worker = await release.worker(config, env={KEY: OLD})
@@ -150,11 +153,7 @@ async def cancel_with_jobs_running(old, new):
     return names
 
 
-async def retry_across_versions(provider, old, new):
-    """Each client takes back a job that the other one's task left running."""
-    names = "from-old", "from-new"
-    await new.retry("from-old")
-    await old.call("retry", "from-new")
+async def finish_jobs(provider, new, names):
     for name in names:
         await reaches(new.task(name), Status.RUNNING, timeout=PATIENCE)
         provider.finish(name)

@@ -13,8 +13,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from sluicegate.model.errors import BadInput
-from sluicegate.model.files import MAX_TOTAL_BYTES, File, StoredFile
-from sluicegate.model.records import Name
+from sluicegate.model.files import MAX_TOTAL_BYTES, File
+from sluicegate.model.records import Name, StoredFile
 from sluicegate.store.files import Manifest
 from sluicegate.store.storage import pieces_of
 from sluicegate.web import caps

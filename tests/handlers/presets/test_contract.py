@@ -146,6 +146,8 @@ async def test_every_preset_through_a_real_worker(serve, deploy, monkeypatch):
         if isinstance(record.result, dict):
             record.result.pop("raw", None)
         assert record.result == peer.speaks.result
+        linked = str(record.result).count(peer.store.url)
+        assert len(record.files) == linked, name
         assert not any(KEY in str(request.headers) for request in peer.store.requests)
 
 

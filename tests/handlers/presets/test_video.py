@@ -5,7 +5,6 @@ import pytest
 from sluicegate.handlers.contract import AccountRejected
 from sluicegate.model.errors import InvalidTask
 from tests.handlers.presets.peer import Peer
-from tests.handlers.presets.protocols.common import VIDEO
 from tests.handlers.stub import Answer, submit
 
 FIRST, LAST = "https://files.example/1.png", "https://files.example/2.png"
@@ -32,8 +31,9 @@ async def test_runway_is_told_its_version_on_every_call(serve, ctx):
 
 async def test_gitee_may_call_the_video_video_url(serve, ctx):
     peer = Peer("gitee-video", serve)
-    peer.on_poll({"status": "success", "output": {"video_url": VIDEO}})
-    assert (await peer.poll(ctx)).result.files == [VIDEO]
+    video = f"{peer.store.url}/fox.mp4"
+    peer.on_poll({"status": "success", "output": {"video_url": video}})
+    assert (await peer.poll(ctx)).result.files == [video]
 
 
 async def test_unpaid_bills_stop_the_account_though_they_come_as_400(serve, ctx):

@@ -6,7 +6,8 @@ from tests.replay.scenarios.common import no_reply, pages, scenario, start_meter
 
 
 def on_final(record):
-    pass
+    if record.id == "failed":  # Only a call that fails gets a workflow of its own.
+        raise RuntimeError("secret")
 
 
 @scenario(singletons=True)

@@ -9,7 +9,6 @@ from tests.handlers.stub import KEY, Answer
 
 PDF = b"%PDF-1.7 \x00\xff scan"
 TEXT = "# 发票\n\nTotal: 17"
-VIDEO = "https://cdn.example/fox.mp4"
 LATER = {"Retry-After": "7"}
 
 
@@ -56,6 +55,8 @@ def files():
     return {
         "GET /scan.pdf": Answer(PDF, headers={"Content-Type": "application/pdf"}),
         "GET /out.md": Answer(TEXT.encode(), headers={"Content-Type": "application/octet-stream"}),
+        "GET /fox.mp4": Answer(b"frames", headers={"Content-Type": "video/mp4"}),
+        "GET /out.json": Answer(b"{}"),
         "GET /out.zip": Answer(archive.getvalue()),
     }
 

@@ -1,6 +1,6 @@
 """Providers that take their own JSON, written from their material and not from our presets."""
 
-from tests.handlers.presets.protocols.common import LATER, TEXT, VIDEO, Protocol
+from tests.handlers.presets.protocols.common import LATER, TEXT, Protocol
 from tests.handlers.stub import KEY, Answer
 
 
@@ -14,8 +14,8 @@ def replicate(api, store):
         poll="GET /predictions/j1",
         state=lambda status: {"id": "j1", "status": status, "output": None, "error": None},
         running=["starting", "processing"],
-        succeeded={"status": "succeeded", "output": [VIDEO]},
-        result=[VIDEO],
+        succeeded={"status": "succeeded", "output": [f"{store}/fox.mp4"]},
+        result=[f"{store}/fox.mp4"],
         empty={"status": "succeeded", "output": None, "data_removed": True},
         failed={"status": "failed", "error": "it broke"},
         throttled=Answer({"detail": "Request was throttled."}, 429, LATER),
@@ -64,8 +64,8 @@ def fal(api, store):
         state=lambda status: Answer({"status": status, "logs": None}, 202),
         running=["IN_QUEUE", "IN_PROGRESS"],
         succeeded={"status": "COMPLETED", "error": None},
-        more={f"GET /{job}": {"video": {"url": VIDEO}}},
-        result={"video": {"url": VIDEO}},
+        more={f"GET /{job}": {"video": {"url": f"{store}/fox.mp4"}}},
+        result={"video": {"url": f"{store}/fox.mp4"}},
         failed={"status": "COMPLETED", "error": "it broke", "error_type": "runner_error"},
         throttled=Answer({"detail": "slow down"}, 429, LATER),
         expired=Answer({"detail": "key expired"}, 401),

@@ -1,16 +1,16 @@
 """Video providers, written from their material and not from our presets."""
 
-from tests.handlers.presets.protocols.common import LATER, VIDEO, Protocol, gitee
+from tests.handlers.presets.protocols.common import LATER, Protocol, gitee
 from tests.handlers.stub import Answer
 
 
 def gitee_video(api, store):
     return gitee(
-        {"file_url": VIDEO},
+        {"file_url": f"{store}/fox.mp4"},
         params={"prompt": "a fox"},
         submit="POST /async/videos/generations",
         sent={"model": "Wan2.1-T2V-14B", "prompt": "a fox"},
-        result={"files": [VIDEO]},
+        result={"files": [f"{store}/fox.mp4"]},
     )
 
 
@@ -31,8 +31,8 @@ def dashscope_video(api, store):
         poll="GET /tasks/j1",
         state=state,
         running=["PENDING", "RUNNING", "SUSPENDED"],
-        succeeded=state("SUCCEEDED", video_url=VIDEO),
-        result={"files": [VIDEO]},
+        succeeded=state("SUCCEEDED", video_url=f"{store}/fox.mp4"),
+        result={"files": [f"{store}/fox.mp4"]},
         empty=state("SUCCEEDED"),
         failed=state("FAILED", code="InternalError", message="it broke"),
         throttled=Answer({"code": "Throttling.RateQuota"}, 429, LATER),
@@ -67,8 +67,8 @@ def ark_video(api, store):
         poll="GET /contents/generations/tasks/j1",
         state=lambda status: {"id": "j1", "status": status},
         running=["queued", "running"],
-        succeeded={"status": "succeeded", "content": {"video_url": VIDEO}},
-        result={"files": [VIDEO]},
+        succeeded={"status": "succeeded", "content": {"video_url": f"{store}/fox.mp4"}},
+        result={"files": [f"{store}/fox.mp4"]},
         empty={"status": "succeeded", "content": {"last_frame_url": image}},
         failed={"status": "expired", "error": {"code": "SetLimitExceeded", "message": "it broke"}},
         throttled=Answer({"error": {"code": "InflightBatchsizeExceeded"}}, 429, LATER),
@@ -88,8 +88,8 @@ def runway(api, store):
         poll="GET /tasks/j1",
         state=lambda status: {"id": "j1", "status": status},
         running=["PENDING", "THROTTLED", "RUNNING"],
-        succeeded={"status": "SUCCEEDED", "output": [VIDEO]},
-        result={"files": [VIDEO]},
+        succeeded={"status": "SUCCEEDED", "output": [f"{store}/fox.mp4"]},
+        result={"files": [f"{store}/fox.mp4"]},
         empty={"status": "SUCCEEDED", "output": []},
         failed={"status": "FAILED", "failure": "it broke", "failureCode": "INTERNAL"},
         throttled=Answer({"error": "daily limit reached"}, 429, LATER),
