@@ -102,7 +102,7 @@ async def _files(
 ) -> None:
     for size in (2 * many * 2**20 for many in sizes):
         task = await system.client.submit("job", {"file_bytes": size})
-        times[_KEEP][next(iter(ways))].append(await timed(task.result()))
+        times[_KEEP][next(iter(ways))].append(await timed(task.wait()))
         for feature in features.files(size, task.id, system.server.directory):
             for way, use in ways.items():
                 if call := use(feature):

@@ -27,6 +27,7 @@ def test_a_message_is_put_in_the_readers_words(message, shown):
 
 def test_amounts_line_up_and_a_limit_names_its_source():
     assert formats.places([Decimal("1.5"), Decimal("0.0015")], "usd") == 4
+    assert formats.quantity(Decimal("1819.265"), "usd") == "1,819.27 USD"
     assert formats.quantities({"tasks": 1, "usd": Decimal("1204.5")}) == "1,204.50 USD, 1 job"
     assert formats.quantity(Decimal("0.0004"), "usd") == "0.0004 USD"
     assert formats.origin(Source(origin="plan")) == "From its plan"

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from markupsafe import Markup
@@ -96,7 +96,8 @@ def unit_name(unit: str) -> str:
 def quantity(value: Decimal | int, unit: str) -> str:
     """Such as "1 page" or "1,204.50 USD". Only money below 1 keeps more than its cents."""
     if unit in CURRENCIES:
-        return f"{value:,.{places([value], unit) if value < 1 else 2}f} {unit_name(unit)}"
+        step = Decimal(10) ** -(places([value], unit) if value < 1 else 2)
+        return f"{Decimal(value).quantize(step, ROUND_HALF_UP):,f} {unit_name(unit)}"
     return plain(f"{amount(round(Decimal(value), _MOST_PLACES))} {unit_name(unit)}")
 
 
