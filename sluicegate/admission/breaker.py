@@ -123,6 +123,15 @@ class Stop:
         """Whether time alone will not end it."""
         return self.rule.then != "all"
 
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it is kept until a success, however long that takes."""
+        return self.needs_success and not (self.reach.suspects or self.passed)
+
+    def is_old(self, now: float) -> bool:
+        idle = self.probe is None and now > max(self.since, self.until) + _MEMORY
+        return idle and not self.is_lasting
+
     def opens(self, need: Need) -> float:
         behind = need in _SUSPECTS and not self.reach.suspects and self.rule.then == "probe"
         return self.until + (_HEAD_START if behind else 0)
@@ -232,8 +241,7 @@ class Breaker:
 
     def forget_old(self, now: float) -> None:
         for reach, stop in list(self.stops.items()):
-            lasting = stop.needs_success and not (reach.suspects or stop.passed)
-            if not lasting and stop.probe is None and now > max(stop.since, stop.until) + _MEMORY:
+            if stop.is_old(now):
                 del self.stops[reach]
                 self.eased = True
 

@@ -102,8 +102,9 @@ def shown_stops(admission: Admission, now: float) -> list[tuple[Stop, StopStatus
     # Where several fall together, the last stands for them.
     stops = sorted(admission.breaker.stops.values(), key=lambda s: (not s.reach.suspects, s.until))
     for stop in stops:
-        cause, scope, name, only, suspects = stop.reach
-        lasts = cause is Cause.NOT_SENT or (stop.needs_success and not (suspects or stop.passed))
+        cause, scope, name, only, _ = stop.reach
+        # An idle admission takes no step in which it would forget an old stop.
+        lasts = stop.is_lasting or (cause is Cause.NOT_SENT and not stop.is_old(now))
         if not stop.in_force or not (lasts or now < stop.until):
             continue
         unsent = "only its tasks that failed before sending: " if cause is Cause.NOT_SENT else ""

@@ -66,6 +66,18 @@ def test_failures_before_sending_never_hold_up_a_task_that_has_not_failed():
     assert (names([last]), last.term.not_before) == (["good"], START)
 
 
+def test_failures_before_sending_leave_the_list_although_nothing_follows_them():
+    rig = Rig()
+    for tenant in "ab":
+        rig.ask_many(f"bad-{tenant}", 3, tenant=tenant)
+    fail_hooks(rig, 1)
+
+    def listed(after):
+        return [alert.kind for alert in provider_status(rig.core, rig.now + after).attention]
+
+    assert (listed(60), listed(130)) == (["stopped"], [])
+
+
 def test_retries_are_paced_while_they_fail_and_all_go_once_one_succeeds():
     rig = Rig()
     rig.ask_many("bad", 5000, need=Need.SUSPECT)
