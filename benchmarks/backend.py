@@ -34,7 +34,8 @@ class Backend:
         event: Any = self._verifier.verify(request.body, dict(request.headers))
         record = event["data"]
         sizes = [file["size"] for file in record["files"]]
-        if record["status"] != "SUCCEEDED" or len(sizes) != 1 or sizes[0] < FILE_BYTES:
+        expected = record["params"].get("file_bytes", FILE_BYTES)
+        if record["status"] != "SUCCEEDED" or sizes != [expected]:
             raise RuntimeError(f"{record['id']} ended {record['status']}, with files of {sizes}")
         self.heard.setdefault(record["id"], time.monotonic())
         return Reply(200, {})

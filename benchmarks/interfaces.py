@@ -62,9 +62,7 @@ async def _sweep(
     system: Sluicegate, ways: Mapping[str, Interface], sizes: tuple[int, ...], times: Times
 ) -> None:
     client, folder = system.client, system.server.directory
-
-    async def holds(filters: Mapping[str, Any], tasks: int) -> bool:
-        return await client.count(**filters) == tasks
+    use, holds = partial(_use, client, ways, times), partial(_holds, client)
 
     async def run(tasks: int, tenant: str) -> None:
         """Each interface will erase the tasks of one of their tenants."""
@@ -72,15 +70,6 @@ async def _sweep(
         for number, name in enumerate(system.names(tasks)):
             await system.submit(name, tenant=f"{tenant}-{number % _OWNERS}")
         await until(partial(holds, {"status": Status.SUCCEEDED}, succeeded + tasks), interval=0.2)
-
-    async def use(way: str, feature: Feature) -> None:
-        if call := ways[way](feature):
-            times[feature.name][way].append(seconds := await timed(call))
-            note(f"{feature.name}, {way}: {seconds:.3f} s")
-        elif feature.leaves:  # The next feature may need what this one leaves.
-            await _finish(feature.python, client)
-        if feature.leaves:
-            await until(partial(holds, *feature.leaves), interval=0.2)
 
     for many in sizes:
         times[_RUN][next(iter(ways))].append(await timed(run(_OWNERS * many, f"owner-{many}")))
@@ -104,9 +93,24 @@ async def _files(
         task = await system.client.submit("job", {"file_bytes": size})
         times[_KEEP][next(iter(ways))].append(await timed(task.wait()))
         for feature in features.files(size, task.id, system.server.directory):
-            for way, use in ways.items():
-                if call := use(feature):
-                    times[feature.name][way].append(await timed(call))
+            for way in ways:
+                await _use(system.client, ways, times, way, feature)
+
+
+async def _use(
+    client: Client, ways: Mapping[str, Interface], times: Times, way: str, feature: Feature
+) -> None:
+    if call := ways[way](feature):
+        times[feature.name][way].append(seconds := await timed(call))
+        note(f"{feature.name}, {way}: {seconds:.3f} s")
+    elif feature.leaves:  # The next feature may need what this one leaves.
+        await _finish(feature.python, client)
+    if feature.leaves:
+        await until(partial(_holds, client, *feature.leaves), interval=0.2)
+
+
+async def _holds(client: Client, filters: Mapping[str, Any], tasks: int) -> bool:
+    return await client.count(**filters) == tasks
 
 
 @asynccontextmanager
