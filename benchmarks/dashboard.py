@@ -52,10 +52,10 @@ def year(tenants: int) -> Iterator[Sums]:
 async def visit(http: httpx.AsyncClient, path: str) -> tuple[float, float]:
     started = time.monotonic()
     page = (await http.get(path, headers={"Accept": "text/html"})).raise_for_status()
-    opened = time.monotonic() - started
-    while 'data-every="0.3"' in page.text:  # The page's script asks again so soon.
-        await asyncio.sleep(0.3)
-        page = (await http.get(path)).raise_for_status()
+    opened, pause = time.monotonic() - started, 0.0
+    while 'data-every="0.3"' in page.text:  # Its script asks again at once, then so often.
+        await asyncio.sleep(pause)
+        page, pause = (await http.get(path)).raise_for_status(), 0.3
     return opened, time.monotonic() - started
 
 

@@ -229,6 +229,15 @@ def add_sums(sums: Sums, more: Sums) -> None:
             add_dated(sums, name, quarter, amounts)
 
 
+def without_tenants(sums: Sums) -> Sums:
+    """The sums of each account and handler, for all tenants together."""
+    merged: Sums = {}
+    for name, dated in sums.items():
+        _, account, handler = names_in(name)
+        add_sums(merged, {name if name.startswith(HEALTH) else payer("", account, handler): dated})
+    return merged
+
+
 def split_grant(grant: str) -> tuple[str, int]:
     """Its epoch and its number. A purchase of format 1 has an id that is no grant's."""
     epoch, _, number = grant.rpartition("-")

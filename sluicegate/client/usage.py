@@ -195,6 +195,7 @@ class _Reader:
             self._end,
             together=lambda first, last: self._when(first) == self._when(last),
             wanted=lambda payer: self._facts(payer) is not None,
+            by_tenant="tenant" in (*self._question.by, *dict(self._question.only)),
         )
 
     def _add(self, sums: Sums, rows: Iterable[Row]) -> None:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
+from io import BytesIO
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -29,6 +30,7 @@ from sluicegate.admission.journal import (
     Segment,
     Snapshot,
     Sums,
+    without_tenants,
 )
 from sluicegate.admission.packing import Packer
 from sluicegate.model.markdown import code
@@ -177,9 +179,9 @@ def into_pages(id: str, sums: Sums, timezone: str | None) -> Iterator[tuple[Segm
     parts = list(days.values())
     while parts:
         part = parts.pop()
-        # The totals come first, so that a report of whole days need not open the rest.
-        totals = _TOTALS.pack({payer: total(dated.values()) for payer, dated in part.items()})
-        data = len(totals).to_bytes(_LENGTH_BYTES) + totals + _SUMS.pack(part)
+        # The sums are there in four degrees of detail, so that a report opens only what it needs.
+        sections = (*_packed(without_tenants(part)), *_packed(part))
+        data = b"".join(len(each).to_bytes(_LENGTH_BYTES) + each for each in sections)
         if len(data) > PIECE and len(part) > 1:
             items = list(part.items())
             parts += dict(items[::2]), dict(items[1::2])
@@ -187,6 +189,18 @@ def into_pages(id: str, sums: Sums, timezone: str | None) -> Iterator[tuple[Segm
         quarters = [quarter for dated in part.values() for quarter in dated]
         name = _PAGES + hashlib.sha256(id.encode() + data).hexdigest()[:32]
         yield Segment(name, min(quarters), max(quarters)), data
+
+
+def _packed(sums: Sums) -> tuple[bytes, bytes]:
+    """For the whole day, and by quarter."""
+    totals = {payer: total(dated.values()) for payer, dated in sums.items()}
+    return _TOTALS.pack(totals), _SUMS.pack(sums)
+
+
+def _sections(data: bytes) -> Iterator[bytes]:
+    file = BytesIO(data)
+    while length := file.read(_LENGTH_BYTES):
+        yield file.read(int.from_bytes(length))
 
 
 async def write_segment(deployment: Deployment, page: str, data: bytes) -> None:
@@ -246,19 +260,29 @@ class Journal:
         return self.rows(start, end, together, lambda payer: not payer.startswith(HEALTH))
 
     def rows(
-        self, start: float, end: float, together: Together, wanted: Callable[[str], bool]
+        self,
+        start: float,
+        end: float,
+        together: Together,
+        wanted: Callable[[str], bool],
+        *,
+        by_tenant: bool = True,
     ) -> Iterator[Row]:
-        """As `spent`, for some payers. Those that begin with `HEALTH` have outcomes and waits."""
+        """As `spent`, for some payers. Those that begin with `HEALTH` have outcomes and waits.
+
+        Unless it is `by_tenant`, a page gives all tenants' sums as one, which is far quicker.
+        """
         for (_, first, last), data in self.pages.items():
             if last < start or first >= end:
                 continue
-            split = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
+            sections = list(_sections(data))
+            totals, by_quarter = sections[2:] if by_tenant else sections[:2]
             if start <= first and last < end and together(first, last):
-                for payer, amounts in _read(data[_LENGTH_BYTES:split]).items():
+                for payer, amounts in _read(totals).items():
                     if wanted(payer):
                         yield payer, first, _amounts(amounts)
                 continue
-            for payer, dated in _read(data[split:]).items():
+            for payer, dated in _read(by_quarter).items():
                 for quarter, amounts in dated.items() if wanted(payer) else ():
                     if start <= int(quarter) < end:
                         yield payer, int(quarter), _amounts(amounts)

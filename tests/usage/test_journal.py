@@ -11,7 +11,7 @@ from temporalio.testing import ActivityEnvironment as Environment
 
 from sluicegate import MayPayTwice, Status, Worker
 from sluicegate.activities.journal import JournalActivities
-from sluicegate.admission.journal import Book, payer
+from sluicegate.admission.journal import HEALTH, Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
 from sluicegate.model.periods import QUARTER, quarter_of
 from sluicegate.store.journal import Journal, into_pages, read_book
@@ -253,3 +253,25 @@ def test_pages_give_the_same_sums_for_any_stretch_of_time(timezone):
             found = sum(amounts["usd"] for _, _, amounts in journal.spent(start, end))
             inside = (q for q in quarters if start <= q < end)
             assert found == 2 * sum(Decimal(q % 13) / 1000 + 1 for q in inside)
+
+
+@pytest.mark.parametrize("whole_days", [True, False])
+def test_a_page_has_the_sums_of_all_tenants_together(whole_days):
+    first, second = 1_800_000_000, 1_800_000_000 + QUARTER
+    one = {"usd": Decimal("0.1")}
+    sums = {
+        payer("a", "key", "h"): {first: one, second: one},
+        payer("b", "key", "h"): {second: one},
+        payer("b", "", "other"): {first: one},
+        f"{HEALTH}\th": {first: {"succeeded": Decimal(3)}},
+    }
+    journal = Journal(Book(), dict(into_pages("id", sums, None)))
+
+    rows = journal.rows(0, 1e10, lambda *_: whole_days, lambda _: True, by_tenant=False)
+
+    shared = {first: "0.3"} if whole_days else {first: "0.1", second: "0.2"}
+    assert list(rows) == [
+        *((payer("", "key", "h"), at, {"usd": Decimal(usd)}) for at, usd in shared.items()),
+        (payer("", "", "other"), first, one),
+        (f"{HEALTH}\th", first, {"succeeded": 3}),
+    ]

@@ -115,7 +115,8 @@ if (main.dataset.every && toggle) {
     schedule(0);
   });
   document.addEventListener("visibilitychange", () => schedule(0));
-  schedule();
+  // A page that opened with a part still loading asks at once, and the server waits for that part.
+  schedule(main.dataset.every < 1 ? 0 : undefined);
 }
 
 // A pause takes seconds to hold. Meanwhile its form shows that it is busy, and is not sent twice.
