@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import runpy
 import shlex
 import shutil
@@ -11,6 +10,7 @@ import sys
 import tomllib
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,9 +19,12 @@ import pytest
 from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 
 from sluicegate import Status, TaskNotFound
-from sluicegate.embedded import claim_port, find_program
+from sluicegate.admission.journal import payer
+from sluicegate.cli.demo_web import write_past
+from sluicegate.embedded import claim_port
+from sluicegate.model.periods import QUARTER
 from sluicegate.testing import until
-from tests.support import PrivateServer
+from tests.support import PrivateServer, change_server
 from tests.web.support import TOKEN, ok
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "saas"
@@ -43,10 +46,7 @@ SHORT_RETENTIONS = (
 async def forgetful_server(tmp_path, task_queue, monkeypatch):
     """A Temporal that allows a retention of seconds."""
     settings = (f"--dynamic-config-value={each}" for each in SHORT_RETENTIONS)
-    (program := tmp_path / "bin" / "temporal").parent.mkdir()
-    program.write_text(f'#!/bin/sh\nexec "{find_program("temporal")}" "$@" {shlex.join(settings)}')
-    program.chmod(0o700)
-    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+    change_server(monkeypatch, tmp_path, add=shlex.join(settings))
     async with PrivateServer(tmp_path / "server", task_queue) as server:
         yield server
 
@@ -116,10 +116,22 @@ def months():
     return f"{first - timedelta(days=1):%Y-%m}", f"{first:%Y-%m}"
 
 
+def videos_of_last_month():
+    """Ann's at the month's first and last moments, and two that are not for her invoice."""
+    start, end = (int(datetime.fromisoformat(f"{each}-01T00:00Z").timestamp()) for each in months())
+
+    def videos(count):
+        return {"tasks": Decimal(count), "credits": Decimal(20 * count)}
+
+    hers = {start - QUARTER: videos(4), start: videos(1), end - QUARTER: videos(2)}
+    return {payer("ann", "", "video"): hers, payer("bob", "", "video"): {start: videos(8)}}
+
+
 async def test_the_service_in_python(forgetful_server, example, spawn_worker, monkeypatch):
     monkeypatch.setenv("TEMPORAL_ADDRESS", forgetful_server.address)
     client, http = await forgetful_server.deploy(example.config, worker=False), example.http
     await retain(client, RETENTION)
+    await write_past(client.deployment, "studio", [videos_of_last_month()])
     await spawn_worker(example.config, address=forgetful_server.address)
     with (mails := Path("mails")).open("w") as output:
         uvicorn = "-m", "uvicorn", "app:app", "--port", example.port, "--no-access-log"
@@ -188,7 +200,7 @@ async def test_the_service_in_python(forgetful_server, example, spawn_worker, mo
     last, this = months()
     credits = {"ocr": "12", "summary": "4", "video": "40"}
     assert await get(ann, "/invoice?months_ago=0") == {"month": this, "credits": credits}
-    assert await get(ann, "/invoice") == {"month": last, "credits": {}}
+    assert await get(ann, "/invoice") == {"month": last, "credits": {"video": "60"}}
     assert (await get(bob, "/invoice?months_ago=0"))["credits"] == {}
 
 
