@@ -14,11 +14,14 @@ JOBS = 5000
 _BEYOND = 20
 """Tasks beyond the provider's concurrency, which must wait for a slot."""
 _STEP = 500
+_MOST_WITH_USUAL_POLLS, _SLOW_POLLS = 2000, 120
+"""The usual polls of more jobs would take the two cores that the benchmark is run on."""
 
 
 async def running(quick: bool, jobs: int | None = None) -> AsyncIterator[Row]:
     jobs = jobs or (40 if quick else JOBS)
-    system = Sluicegate(Setup(job_seconds=None, concurrency=jobs))
+    poll_wait = _SLOW_POLLS if jobs > _MOST_WITH_USUAL_POLLS else None
+    system = Sluicegate(Setup(job_seconds=None, concurrency=jobs, poll_wait=poll_wait))
     async with system.running():
         provider, began = system.provider, time.monotonic()
         while left := jobs + _BEYOND - system.created:
