@@ -33,6 +33,7 @@ from sluicegate.handlers.downloads import links_of
 from sluicegate.handlers.endings import as_json, ended, inline, label
 from sluicegate.model.errors import describe_invalid
 from sluicegate.model.logs import log, loggable
+from sluicegate.model.params import from_stored
 from sluicegate.model.records import ErrorCode, Status, TaskError
 from sluicegate.store.addresses import callback_url, make_token
 from sluicegate.store.blobs import MAX_RESULT, PIECE, write_result
@@ -198,9 +199,8 @@ async def _with_pages(ending: Ending, pages: Awaitable[list[str]] | None) -> End
 
 
 def stored_params(handler: Handler[Any], stored: object) -> BaseModel:
-    model: type[BaseModel] = handler.params_model
     try:
-        return model.model_validate_json(json.dumps(stored), by_name=True)
+        return from_stored(handler.params_model, stored)
     except ValidationError as error:
         # It passed when the task started, so this deploy is at fault, and the next may not be.
         raise NotSent(describe_invalid(error, "params")) from None

@@ -1,7 +1,6 @@
 """`try`: one job with no server, and every request and reply on the way to its result."""
 
 import asyncio
-import json
 import shlex
 import time
 from collections.abc import Awaitable
@@ -41,6 +40,7 @@ from sluicegate.handlers.folder import refuse_paths_as_text
 from sluicegate.handlers.watching import watcher
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask
+from sluicegate.model.params import from_stored
 from sluicegate.model.records import ErrorCode, TaskSpec
 from sluicegate.model.units import parse_duration
 
@@ -138,7 +138,7 @@ class _Trial:
     async def run(self, stored: object, patience: float) -> Succeeded | Failed:
         if self.job:
             return await self._follow(self.job, 0, patience)
-        params = self.handler.params_model.model_validate_json(json.dumps(stored), by_name=True)
+        params = from_stored(self.handler.params_model, stored)
         answer = await self._submit(params)
         if not isinstance(answer, Submitted):
             return answer

@@ -29,7 +29,6 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import PROMPT_CALLBACKS, Callback
 from sluicegate.store.jobs import find_job, read_progress
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.retries import warning_on_failure
 from sluicegate.store.shapes import JOB_MEMO
 from sluicegate.store.tasks import describe_task, read_details, read_life
@@ -174,13 +173,10 @@ async def _may_try(deployment: Deployment, run: WorkflowExecutionDescription) ->
     period = int(max(age, 0) // 10).bit_length()
     for number in range(_TRIES):
         with suppress(WorkflowAlreadyStartedError):
-            await deployment.temporal.start_workflow(
-                PAGE_WORKFLOW,
-                args=[b"", False],
-                id=deployment.names.page(f"callback/{run.run_id}/{period}/{number}"),
-                task_queue=deployment.names.task_queue,
+            await deployment.start_page(
+                deployment.names.page(f"callback/{run.run_id}/{period}/{number}"),
+                "Counts a callback's try at settling an unknown submit",
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                static_summary="Counts a callback's try at settling an unknown submit",
             )
             return True
     return False

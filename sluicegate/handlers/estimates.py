@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from sluicegate.handlers.contract import Handler
 from sluicegate.handlers.http.billed import TableHandler
+from sluicegate.handlers.http.expressions import search
 from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
 from sluicegate.model.usage import (
     MOST_UNITS,
@@ -146,7 +147,7 @@ class Estimator:
         if isinstance(source, Decimal):
             return source
         try:
-            value = source.search({"params": self._values(params)})
+            value = search(source, {"params": self._values(params)})
             if value is None:
                 raise BadInput("it finds nothing in the parameters")
             return parse_amount(value)

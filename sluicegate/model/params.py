@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 import math
 import os
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
@@ -34,6 +35,11 @@ _Place = str | tuple["_Place", object, bool]
 def check_storable(value: object, path: str) -> None:
     """Raise `InvalidInput`, naming the field, for anything that is not plain, small data."""
     _measure(value, path, 0)
+
+
+def from_stored(model: type[BaseModel], stored: object) -> BaseModel:
+    """Validate a task's parameters again, as the JSON that they were stored as."""
+    return model.model_validate_json(json.dumps(stored), by_name=True)
 
 
 def as_json(value: object) -> bytes:

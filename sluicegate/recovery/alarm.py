@@ -29,7 +29,7 @@ from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.events import WEBHOOK, Event, start_event
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import PAGE_WORKFLOW, short
+from sluicegate.store.names import short
 from sluicegate.store.queries import OPEN, with_prefix
 
 State = Literal["started", "ended"]
@@ -100,14 +100,9 @@ class Alarm:
     async def _open(self, id: str, alert: Alert) -> WorkflowExecution | None:
         temporal = self._deployment.temporal
         with suppress(WorkflowAlreadyStartedError):
-            await temporal.start_workflow(
-                PAGE_WORKFLOW,
-                args=[b"", True],
-                id=id,
-                task_queue=self._deployment.names.task_queue,
-                memo={_MEMO: alert.model_dump(exclude={"detail"})},
-                static_summary="Open while something needs attention",
-            )
+            summary = "Open while something needs attention"
+            memo = {_MEMO: alert.model_dump(exclude={"detail"})}
+            await self._deployment.start_page(id, summary, keep=True, memo=memo)
         return await describe(temporal.get_workflow_handle(id))
 
     async def _tell(self, page: WorkflowExecution, state: State) -> None:

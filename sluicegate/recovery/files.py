@@ -19,7 +19,6 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.logs import log
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe
-from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.singletons import FilesInForce, LedgerSettings, files_in_force
 
 _PROBE_TIMEOUT = timedelta(seconds=3)
@@ -97,17 +96,13 @@ class WorkerFile:
             await self._deployment.tell(provider, [Lapse(digest)])
 
     async def _answers(self, digest: str) -> bool:
-        temporal, name = self._deployment.temporal, self._deployment.names.beacon(digest)
-        beacon = temporal.get_workflow_handle(name)
+        name = self._deployment.names.beacon(digest)
+        beacon = self._deployment.temporal.get_workflow_handle(name)
         if (run := await describe(beacon)) is None or run.status not in _USABLE:
             with suppress(WorkflowAlreadyStartedError):
-                await temporal.start_workflow(
-                    PAGE_WORKFLOW,
-                    args=[b"", False],
-                    id=name,
-                    task_queue=name,
-                    execution_timeout=_BEACON_TIMEOUT,
-                    static_summary="Shows whether a worker with a certain file is alive",
+                summary = "Shows whether a worker with a certain file is alive"
+                await self._deployment.start_page(
+                    name, summary, task_queue=name, execution_timeout=_BEACON_TIMEOUT
                 )
         try:
             # Temporal Cloud does not bill this query.

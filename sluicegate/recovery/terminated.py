@@ -10,7 +10,6 @@ from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.events import settle_end
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.queries import all_tasks, at
 from sluicegate.store.retries import warning_on_failure
 
@@ -63,12 +62,6 @@ class Terminated:
 
     async def _move_bookmark(self, until: float) -> None:
         with suppress(WorkflowAlreadyStartedError):  # by another worker, this very moment
-            await self._deployment.temporal.start_workflow(
-                PAGE_WORKFLOW,
-                args=[b"", False],
-                id=self._bookmark.id,
-                task_queue=self._deployment.names.task_queue,
-                memo={_MEMO: until},
-                static_summary="Records up to when receivers have been told of terminated tasks",
-            )
+            summary = "Records up to when receivers have been told of terminated tasks"
+            await self._deployment.start_page(self._bookmark.id, summary, memo={_MEMO: until})
         self._since = until

@@ -19,7 +19,6 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import MARK_BYTES, Call
 from sluicegate.store.missing import describe
-from sluicegate.store.names import PAGE_WORKFLOW
 
 _SECRET_PAGE = "callback-secret"
 _SIGNATURE_BYTES = 16
@@ -85,14 +84,9 @@ async def _secret_in(deployment: Deployment, run: WorkflowExecution | None) -> b
 async def _write_secret(
     deployment: Deployment, secret: bytes, conflict: WorkflowIDConflictPolicy
 ) -> None:
-    await deployment.temporal.start_workflow(
-        PAGE_WORKFLOW,
-        args=[secret, True],
-        id=deployment.names.page(_SECRET_PAGE),
-        task_queue=deployment.names.task_queue,
-        id_conflict_policy=conflict,
-        static_summary="Keeps the secret that signs the addresses of callbacks",
-    )
+    id = deployment.names.page(_SECRET_PAGE)
+    summary = "Keeps the secret that signs the addresses of callbacks"
+    await deployment.start_page(id, summary, secret, keep=True, id_conflict_policy=conflict)
 
 
 def _sign(secret: bytes, plain: bytes) -> bytes:

@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.retries import persistently
 
 PIECE = 1024 * 1024
@@ -32,16 +31,9 @@ _turns: WeakValueDictionary[tuple[Deployment, str | None], asyncio.Semaphore] = 
 async def write_page(
     deployment: Deployment, name: str, data: bytes, *, keep: bool, summary: str = ""
 ) -> None:
-    """Store `data` until it is discarded if `keep`, and else for the namespace's retention."""
-    start = partial(
-        deployment.temporal.start_workflow,
-        PAGE_WORKFLOW,
-        args=[data, keep],
-        id=deployment.names.page(name),
-        task_queue=deployment.names.task_queue,
-        static_summary=summary
-        or ("Part of a provider's backlog" if keep else "Part of a large result"),
-    )
+    """As `Deployment.start_page`, but it tries until the page is there."""
+    summary = summary or ("Part of a provider's backlog" if keep else "Part of a large result")
+    start = partial(deployment.start_page, deployment.names.page(name), summary, data, keep=keep)
     with suppress(WorkflowAlreadyStartedError):
         await persistently("store a page", start)
 

@@ -36,7 +36,7 @@ from sluicegate.model.errors import ConfigError
 from sluicegate.model.timings import Timings
 from sluicegate.store.key_check import KeyCheck
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.names import Names
+from sluicegate.store.names import PAGE_WORKFLOW, Names
 from sluicegate.store.queries import with_id
 from sluicegate.store.singletons import Directory, read_directory
 from sluicegate.store.storage import Storage
@@ -117,6 +117,18 @@ class Deployment:
     @property
     def ledger(self) -> Handle:
         return self.temporal.get_workflow_handle(self.names.ledger)
+
+    async def start_page(
+        self, id: str, summary: str, data: bytes = b"", *, keep: bool = False, **options: Any
+    ) -> Handle:
+        """Store `data`, or only the id and a `memo`. The other options are Temporal's.
+
+        If `keep`, it stays until it is discarded, and else for the namespace's retention.
+        """
+        options.setdefault("task_queue", self.names.task_queue)
+        return await self.temporal.start_workflow(
+            PAGE_WORKFLOW, args=[data, keep], id=id, static_summary=summary, **options
+        )
 
     async def tell(self, provider: str, messages: Sequence[Message]) -> None:
         """Returns when the messages are in admission's history, which needs no worker."""

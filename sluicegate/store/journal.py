@@ -40,7 +40,7 @@ from sluicegate.store.blobs import PIECE, read_page, write_page
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.key_check import key_of
 from sluicegate.store.missing import describe, unless_missing, unless_unsupported
-from sluicegate.store.names import JOURNAL_WORKFLOW, PAGE_WORKFLOW
+from sluicegate.store.names import JOURNAL_WORKFLOW
 from sluicegate.store.queries import OPEN, runs_on, with_prefix
 
 Row = tuple[str, int, Cost]
@@ -219,14 +219,9 @@ async def store_segments_again(deployment: Deployment) -> None:
         # Its time would not tell, since workers with the old key go on for a while.
         start = await anext(deployment.handle(run).fetch_history_events(page_size=1))
         if key_of(start.workflow_execution_started_event_attributes.input.payloads[0]) in retired:
-            await temporal.start_workflow(
-                PAGE_WORKFLOW,
-                args=await deployment.input(deployment.handle(run)),
-                id=run.id,
-                task_queue=run.task_queue,
-                id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
-                static_summary=_SUMMARY,
-            )
+            data, _ = await deployment.input(deployment.handle(run))
+            anew = WorkflowIDConflictPolicy.TERMINATE_EXISTING
+            await deployment.start_page(run.id, _SUMMARY, data, keep=True, id_conflict_policy=anew)
 
 
 @dataclass

@@ -5,7 +5,6 @@ from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import unless_unsupported
-from sluicegate.store.names import PAGE_WORKFLOW
 from sluicegate.store.queries import NOT_CONTINUED, all_tasks, at, open_since, with_prefix
 from sluicegate.store.shapes import Purchase
 
@@ -28,14 +27,11 @@ def runs_since(deployment: Deployment, since: float) -> str:
 
 async def write_receipt(deployment: Deployment, id: str, receipt: Receipt) -> None:
     """It closes at once, so retention keeps it at least as long as it would have kept the task."""
-    await deployment.temporal.start_workflow(
-        PAGE_WORKFLOW,
-        args=[b"", False],
-        id=id,
-        task_queue=deployment.names.task_queue,
+    await deployment.start_page(
+        id,
+        "Says what an erased task used",
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         memo={_RECEIPT_MEMO: receipt},
-        static_summary="Says what an erased task used",
     )
 
 

@@ -17,7 +17,6 @@ from temporalio.common import WorkflowIDConflictPolicy
 
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe
-from sluicegate.store.names import PAGE_WORKFLOW
 
 _ANSWER_SECONDS = 1.0
 _LIFETIME = timedelta(minutes=1)
@@ -28,22 +27,19 @@ _FIRST_EVENTS = 2
 
 async def nobody_answers(deployment: Deployment) -> bool:
     """False in any doubt."""
-    temporal, names = deployment.temporal, deployment.names
-    handle = await temporal.start_workflow(
-        PAGE_WORKFLOW,
-        args=[b"", False],
-        id=names.roll_call,
-        task_queue=names.admission_queue,
+    handle = await deployment.start_page(
+        deployment.names.roll_call,
+        "Shows whether any worker is running",
+        task_queue=deployment.names.admission_queue,
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         execution_timeout=_LIFETIME,
-        static_summary="Shows whether any worker is running",
     )
     await asyncio.sleep(_ANSWER_SECONDS)
     call = await handle.describe()
     if call.history_length > _FIRST_EVENTS:
         return False
     # A slow server may not have offered the page yet, or not have noted that a worker took it.
-    queue = await describe_queue(deployment, names.admission_queue)
+    queue = await describe_queue(deployment, deployment.names.admission_queue)
     began = call.raw_info.start_time.ToNanoseconds()
     polled = any(each.last_access_time.ToNanoseconds() >= began for each in queue.pollers)
     return queue.stats.approximate_backlog_count > 0 and not polled

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
-from sluicegate.model.errors import BadInput, describe_invalid
-from sluicegate.testing.chat import Share, SimulatedChat, input_tokens
+from sluicegate.testing.chat import Settings, Share, SimulatedChat, input_tokens
 from sluicegate.testing.chat_protocols import Protocol
 from sluicegate.testing.faults import Faults
 from sluicegate.testing.log import JobEntry, RequestEntry
@@ -18,9 +17,7 @@ from sluicegate.testing.log import JobEntry, RequestEntry
 Status = Literal["in_progress", "completed", "expired", "cancelled", "failed"]
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Settings(Settings):
     seconds: Annotated[float, Field(ge=0)] | None = 0
     expiries: Share = 0
     done_at_expiry: Share = 0.5
@@ -114,10 +111,7 @@ class SimulatedBatches:
     def set(self, /, **changes: Any) -> None:
         """Change these settings from now on, and keep the others. Raises `BadInput`."""
         with self._lock:
-            try:
-                self._settings = _Settings.model_validate(dict(self._settings) | changes)
-            except ValidationError as error:
-                raise BadInput(describe_invalid(error)) from None
+            self._settings = self._settings.changed(changes)
 
     def advance(self, share: float, id: str | None = None) -> None:
         """Answer the lines of a running batch, or of all, until this share of them is done."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import jmespath
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -48,9 +48,19 @@ _Limits = Annotated[Rate, AfterValidator(_in_its_units)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class _Settings(BaseModel):
+class Settings(BaseModel):
+    """What a test may change while the provider runs."""
+
     model_config = ConfigDict(extra="forbid")
 
+    def changed(self, changes: dict[str, Any]) -> Self:
+        try:
+            return self.model_validate(dict(self) | changes)
+        except ValidationError as error:
+            raise BadInput(describe_invalid(error)) from None
+
+
+class _Settings(Settings):
     stated: _Limits = ()
     hidden: _Limits = ()
     shared: _Limits = ()
@@ -76,10 +86,7 @@ class SimulatedChat:
     def set(self, /, **changes: Any) -> None:
         """Change these settings from now on, and keep the others. Raises `BadInput`."""
         with self._lock:
-            try:
-                self._settings = _Settings.model_validate(dict(self._settings) | changes)
-            except ValidationError as error:
-                raise BadInput(describe_invalid(error)) from None
+            self._settings = self._settings.changed(changes)
             for buckets in self._buckets.values():
                 self._resize(buckets)
 

@@ -17,7 +17,7 @@ from tempfile import TemporaryFile
 from typing import IO, NamedTuple, TypeVar
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import from_json
 
 from sluicegate.admission.messages import Outcome
@@ -36,6 +36,7 @@ from sluicegate.handlers.endings import Tallied, ended, inline, outcome_of
 from sluicegate.handlers.http.replies import Reply
 from sluicegate.handlers.presets.chat import Chat
 from sluicegate.model.errors import InvalidTask, describe_invalid
+from sluicegate.model.params import from_stored
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.usage import BATCHES, TASKS, ZERO, Usage, parse_amount, total
 from sluicegate.store.bundles import CALL, Answer, BatchFiles, BundledCall
@@ -199,12 +200,9 @@ class Sheet:
             return {from_json(line)["call"]: line for line in lines}
         return {}
 
-    def _params(self, call: BundledCall) -> BaseModel:
-        return self._direct.params_model.model_validate_json(json.dumps(call.params), by_name=True)
-
     async def _body(self, call: BundledCall, ctx: Context, most_bytes: int) -> bytes:
         try:
-            params = self._params(call)
+            params = from_stored(self._direct.params_model, call.params)
         except ValidationError as error:
             raise InvalidTask(describe_invalid(error, "params")) from None
         own = replace(ctx, task_id=call.id, idempotency_key=call.idempotency_key, copies=Copies())
@@ -224,7 +222,8 @@ class Sheet:
             text = result.body if isinstance(result.body, str) else json.dumps(result.body)
             response = httpx.Response(result.status, content=text.encode(), request=request)
             reply = Reply(response, ctx.api_key, max_bytes=self._chat.table.max_reply_bytes)
-            judged = await self._chat.judge(reply, self._params(call), ctx)
+            params = from_stored(self._direct.params_model, call.params)
+            judged = await self._chat.judge(reply, params, ctx)
             assert not isinstance(judged, Submitted)
             return self._answered(judged, estimate)
         except Exception as error:

@@ -11,6 +11,7 @@ from jmespath.exceptions import JMESPathError
 from sluicegate.handlers.bodies import Unusable
 from sluicegate.handlers.contract import Context
 from sluicegate.handlers.documents import parse
+from sluicegate.handlers.http.expressions import search
 from sluicegate.handlers.http.jobs import with_built_ins
 from sluicegate.handlers.http.tables import BilledCall, Callback, EndpointTable, SubmitCallback
 from sluicegate.handlers.http.templates import Values, fill
@@ -69,7 +70,7 @@ def named_job(callback: Callback | None, body: bytes, headers: Mapping[str, str]
     with suppress(ValueError, Unusable):
         document["body"] = parse(body)
     with suppress(JMESPathError):
-        if type(value := callback.job_id.search(document)) in (str, int):
+        if type(value := search(callback.job_id, document)) in (str, int):
             id = str(value)
             return id if id.strip() and id.isprintable() and len(id) <= LONGEST_JOB_ID else None
     return None

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 from sluicegate.handlers.contract import Context, Submitted
 from sluicegate.handlers.http.endpoint import Endpoint
-from sluicegate.handlers.http.expressions import mismatch, reaches_an_item
+from sluicegate.handlers.http.expressions import mismatch, reaches_an_item, search
 from sluicegate.handlers.http.jobs import named_job, why_no_job
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import Call, EndpointTable, Find, HttpTable
@@ -53,7 +53,7 @@ def _says_none(reply: Reply, call: Find) -> bool:
     document = reply.document
     return not _reports_an_error(document["body"]) and all(
         not mismatch(expression, document)
-        and expression.search(document) in (None, [])
+        and search(expression, document) in (None, [])
         and not reaches_an_item(expression, document)
         for expression in (call.job_id, call.poll_url)
         if expression

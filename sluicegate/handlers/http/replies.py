@@ -196,13 +196,14 @@ class Reply:
             reason = "the reply is not JSON" if self.response.content else "the reply has no body"
         elif not (reason := mismatch(expression, self.document | more) or ""):
             with suppress(JMESPathTypeError):
-                reason = f"it picks {self.excerpt([expression.search(self.document | more)])[1:-1]}"
+                picked = search(expression, self.document | more)
+                reason = f"it picks {self.excerpt([picked])[1:-1]}"
         source = " ".join(expression.expression.split())
         return f"{name} = {source[:150]!r} finds nothing of use ({self.excerpt(reason)})"
 
     def words(self, expression: ParsedResult | None) -> str | None:
         """Return the provider's explanation, from where the table or common usage puts it."""
-        words = self.pick(expression) or _USUAL_WORDS.search(self.document)
+        words = self.pick(expression) or search(_USUAL_WORDS, self.document)
         return self.excerpt(words) if words else None
 
     @property

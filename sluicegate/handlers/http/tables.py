@@ -25,6 +25,7 @@ from pydantic import (
 )
 
 from sluicegate.handlers.bodies import MAX_REPLY_BYTES
+from sluicegate.handlers.http.expressions import search
 from sluicegate.handlers.http.templates import as_text, header_value, placeholders
 from sluicegate.model.config import Table
 from sluicegate.model.limits import Rate
@@ -59,7 +60,7 @@ def _compile(source: object, roots: tuple[str, ...] = _REPLY) -> ParsedResult:
     if node["type"] == "field" and node["value"] not in roots:
         raise ValueError(f'{source!r} must start at {start}, as in "{example}"')
     try:
-        expression.search({})
+        search(expression, {})
     except UnknownFunctionError as error:
         raise ValueError(str(error)) from None
     except JMESPathError:

@@ -119,9 +119,10 @@ async def _read(deployment: Deployment, prefix: str) -> Tally:
         with searching():
             found = deployment.temporal.list_workflows(_runs_of(deployment, prefix))
             runs = [run async for run in found if run.run_id not in tally.counted]
-            under_way = 0
             # A row is sent again only after its last try has ended, so the later try counts.
-            for run in (runs := sorted(runs, key=lambda run: run.start_time)):
+            runs.sort(key=lambda run: run.start_time)
+            under_way = 0
+            for run in runs:
                 await asyncio.sleep(0)
                 with unless_missing():
                     under_way += await _count(deployment, tally, run, prefix)
@@ -144,10 +145,8 @@ async def _count(deployment: Deployment, tally: Tally, run: WorkflowExecution, p
             return 0
         if not run.close_time:
             return int(bundle.usage.get(TASKS, 0))
-        job, ended = (
-            await find_job(deployment, await describe_task(deployment, task.id, run.run_id)),
-            {},
-        )
+        job = await find_job(deployment, await describe_task(deployment, task.id, run.run_id))
+        ended = {}
         if job and job.ending and job.ending.answers:
             calls = unpack_calls(bundle.calls)
             answers = await read_answers(deployment, job.ending.answers)

@@ -61,11 +61,12 @@ async def tasks(
     is_line = wanted == Status.PENDING_SUBMIT and not cursor
 
     async def list_them() -> TaskPage:
-        if is_line and await page.view.count(**filters.parse(typed)) <= MOST_READ:
-            line = await page.view.page(limit=MOST_READ, **filters.parse(typed))
+        given = filters.parse(typed)
+        if is_line and await page.view.count(**given) <= MOST_READ:
+            line = await page.view.page(limit=MOST_READ, **given)
             if not line.next_cursor:
                 return TaskPage(tasks=in_turn(line.tasks), next_cursor=None)
-        return await page.view.page(limit=ROWS, cursor=cursor or None, **filters.parse(typed))
+        return await page.view.page(limit=ROWS, cursor=cursor or None, **given)
 
     async def count_them() -> dict[str, int]:
         given = (filters.parse(others | {"status": tab}) for tab in TABS)
