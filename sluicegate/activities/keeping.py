@@ -14,7 +14,7 @@ from sluicegate.handlers.downloads import PASSING, Download
 from sluicegate.handlers.endings import as_json, inline
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
-from sluicegate.model.units import utc
+from sluicegate.model.units import parse_duration, utc
 from sluicegate.store.blobs import PIECE, read_result
 from sluicegate.store.files import Manifest, result_key, write_manifest
 from sluicegate.store.job_record import Call, Ending, Tracking
@@ -31,8 +31,11 @@ class Keeper:
         self._calls, self._http = calls, http
         self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_AT_ONCE))
 
-    async def save(self, call: Call, tracking: Tracking) -> Ending | None:
-        """Return how the job ends. None if a fault that may pass is in the way."""
+    async def save(self, call: Call, tracking: Tracking, *, overdue: bool) -> Ending | None:
+        """Return how the job ends. None if a fault that may pass is in the way.
+
+        Past its task's deadline it is `overdue`, and goes on only until its `job_timeout`.
+        """
         calls = self._calls
         try:
             ending = await self._save(call, tracking)
@@ -41,6 +44,10 @@ class Keeper:
             wait = backoff(tracking.errors, longest=_LONGEST_WAIT)
             tracking.next_poll = calls.clock.earliest() + wait
             tracking.errors += 1
+            patience = parse_duration(calls.catalog.for_call(call).job_timeout)
+            if overdue and calls.clock.earliest() >= tracking.submitted + patience:
+                assert tracking.unsaved
+                return _missing(tracking.unsaved, tracking.error)
             # After a `retry`, a host that only fails now leaves the result as missing as it was.
             stands = isinstance(error, PASSING) and tracking.errors >= LASTING
             return tracking.earlier_ending if stands else None
@@ -93,7 +100,11 @@ class Keeper:
             elif isinstance(error, PASSING):
                 raise error
             else:
-                advice = "`retry` asks for it again for nothing, and keep_files = false skips it"
-                ending.status = Status.FAILED
-                ending.error = TaskError(code=ErrorCode.NO_RESULT, message=f"{problem}; {advice}")
+                return _missing(ending, problem)
         return ending
+
+
+def _missing(ending: Ending, problem: str) -> Ending:
+    advice = "`retry` asks for it again for nothing, and keep_files = false skips it"
+    error = TaskError(code=ErrorCode.NO_RESULT, message=f"{problem}; {advice}")
+    return ending.model_copy(update={"links": [], "status": Status.FAILED, "error": error})

@@ -204,7 +204,7 @@ class Tracker:
             asyncio.get_running_loop().call_later(_BRIEF_SAVE, over.set)
         _, saving = await asyncio.gather(
             self._release(order, tracking, tracking.unsaved),
-            unless_stopped(self._keeper.save(order.call, tracking), over),
+            unless_stopped(self._keeper.save(order.call, tracking, overdue=left <= 0), over),
         )
         if not saving.done() or saving.cancelled():
             return None

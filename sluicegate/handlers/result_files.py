@@ -9,7 +9,7 @@ from sluicegate.model.links import URL, Link, mark, texts_in
 
 _FILE_FIELD = re.compile(r"(?i)(?<!pro)file|video|image|audio|pdf|download|^(output.)?ur[li]s?$")
 _MOST_UNLISTED = 100
-"""A result with more URLs than this, and no list `files`, has links as its data."""
+"""With more URLs than this and no list `files`, those that do not look like files are data."""
 
 
 def links_in(result: Any, inputs: Collection[str] = ()) -> list[Link]:
@@ -23,7 +23,14 @@ def links_in(result: Any, inputs: Collection[str] = ()) -> list[Link]:
         for url in dict.fromkeys(text for _, text in texts if text in urls)
         if listed or mark(url) not in inputs
     ]
-    return links if listed or len(links) <= _MOST_UNLISTED else []
+    if listed or len(links) <= _MOST_UNLISTED:
+        return links
+    return [link for link in links if _is_file(link.url, link.field)]
+
+
+def is_for_files(field: str) -> bool:
+    """Whether a field's name says that it holds files, and not text that may happen to be a URL."""
+    return bool(_FILE_FIELD.search(field))
 
 
 def type_by_name(url: str) -> str | None:
@@ -34,4 +41,4 @@ def type_by_name(url: str) -> str | None:
 
 
 def _is_file(url: str, field: str) -> bool:
-    return bool(type_by_name(url) or _FILE_FIELD.search(field))
+    return bool(type_by_name(url)) or is_for_files(field)

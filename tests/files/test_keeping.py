@@ -97,6 +97,37 @@ async def test_a_file_that_cannot_be_had_is_a_missing_result_and_retry_is_free(
     await alerts(client)
 
 
+async def test_a_file_whose_host_stays_down_is_a_missing_result(keeping, provider, cdn):
+    cdn.routes["GET /v"] = Answer(status=503)
+    client = await keeping({"job_timeout": "2s", "result_wait": 0})
+
+    record = await (await submit(client, "x")).wait()
+    assert (record.status, record.error.code) == (Status.FAILED, "no_result")
+    assert record.result == {"files": [f"{cdn.url}/v"]}
+    await alerts(client, "missing_result")
+
+    cdn.routes["GET /v"] = VIDEO
+    await (task := await client.retry("x")).wait()
+    assert (await content(task), len(provider.log.submits)) == (VIDEO.body, 1)
+
+
+@pytest.mark.parametrize(
+    ("field", "tenant", "is_sent"),
+    [("text", "t", False), ("video", "t", True), ("text", None, True)],
+)
+async def test_what_a_tenant_has_a_model_say_is_not_fetched_with_the_key(
+    keeping, provider, cdn, monkeypatch, field, tenant, is_sent
+):
+    monkeypatch.setenv("KEY", "the-operators-key")
+    provider.result_of = lambda job: {field: f"{cdn.url}/v"}
+    client = await keeping({"api_key_env": "KEY", "trusted_origins": [cdn.url]})
+
+    await (await submit(client, "x", tenant=tenant)).wait()
+
+    [request] = cdn.requests
+    assert ("the-operators-key" in str(dict(request.headers))) == is_sent
+
+
 async def test_an_expired_link_is_replaced_and_a_mere_link_fails_nothing(keeping, provider, cdn):
     cdn.routes |= {"GET /old.mp4": GONE, "GET /about": GONE}
     links = in_turn(f"{cdn.url}/old.mp4", f"{cdn.url}/v")

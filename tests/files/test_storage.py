@@ -115,6 +115,7 @@ A, PAGE = "https://a.example/v.mp4?sig=1", "https://a.example/about"
         ({"name": "Acme", "site": PAGE}, {}, [(PAGE, "site", False)]),
         ({"text": f"see {A}", "files": []}, {}, []),
         ([f"{PAGE}/{n}" for n in range(101)], {}, []),
+        ([A, *(f"{PAGE}/{n}" for n in range(101))], {}, [(A, "", True)]),
     ],
 )
 def test_which_urls_of_a_result_are_files(result, params, links):
