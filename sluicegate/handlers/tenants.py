@@ -29,6 +29,11 @@ class TenantAccess:
         if any(name.partition(".")[0] == _RAW for name in table.results):
             raise BadInput(f"tenants.results: {_RAW} is the provider's own reply, and is not shown")
         self._results = _names(table.results)
+        if isinstance(handler, TableHandler) and handler.gives_whole_reply and not table.results:
+            raise BadInput(
+                "tenants.results: list the fields that a tenant may see, since the result is the "
+                "provider's whole reply, which may hold a job's id or a price"
+            )
         try:
             self._params = _with_aliases(_names(table.params), handler.params_model)
             if isinstance(handler, TableHandler):

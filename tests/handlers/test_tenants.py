@@ -30,8 +30,8 @@ class Scanner(Handler[Scan]):
 
 
 CHAT = {"preset": "openai-chat"}
-PLAIN = {"base_url": "https://api.example", "call": {"path": "/a"}}
-WITH_BODY = PLAIN | {"call": {"path": "/a", "body": {"text": "{prompt}"}}}
+PLAIN = {"base_url": "https://api.example", "call": {"path": "/a", "result": "body.text"}}
+WITH_BODY = PLAIN | {"call": PLAIN["call"] | {"body": {"text": "{prompt}"}}}
 
 
 def catalog(table, **others):
@@ -55,6 +55,8 @@ def catalog(table, **others):
         ({"preset": "datalab"}, {"params": ["prompt"]}, "unknown parameter 'prompt'"),
         ({"preset": "datalab"}, {"params": ["options"]}, "list each option"),
         ({"preset": "datalab"}, {"params": ["options.callback_url"]}, "would replace"),
+        ({"preset": "assemblyai"}, {}, "tenants.results: list the fields"),
+        (PLAIN | {"call": {"path": "/a"}}, {}, "provider's whole reply"),
         (PLAIN, {"params": ["idempotency_key"]}, "would replace"),
         (WITH_BODY, {"params": ["promt"]}, "nearest known parameter is 'prompt'"),
     ],

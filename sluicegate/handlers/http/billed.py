@@ -172,6 +172,11 @@ class TableHandler(Handler[Any], Generic[T]):
             if not files_in(params):
                 self._check(params.model_copy(update=urls))
 
+    @property
+    @abstractmethod
+    def gives_whole_reply(self) -> bool:
+        """Whether a task's result is all that the provider says of its job."""
+
     def check_open_to_tenants(self, param: str) -> None:
         """Raise `BadInput` for a parameter that cannot be sent, or gives a tenant too much say."""
         call, has_options = self._billed[1], issubclass(self.params_model, MediaRequest)

@@ -24,6 +24,10 @@ class DirectHandler(TableHandler[DirectTable]):
     def _billed(self) -> tuple[str, DirectCall]:
         return "call", self.table.call
 
+    @property
+    def gives_whole_reply(self) -> bool:
+        return self.table.call.result.expression == "body"
+
     async def submit(self, params: Any, ctx: Context) -> Submitted | Succeeded | Failed:
         try:
             return await super().submit(params, ctx)

@@ -40,6 +40,11 @@ class HttpHandler(TableHandler[HttpTable]):
         return "submit", self.table.submit
 
     @property
+    def gives_whole_reply(self) -> bool:
+        poll = self.table.poll
+        return poll.result.expression == "body" and not (poll.result_path or poll.result_url)
+
+    @property
     def can_find(self) -> bool:
         return self.table.find is not None
 
