@@ -25,6 +25,8 @@ LONGEST_WAIT = 900.0
 
 _TIMEOUT = 15.0
 _AT_ONCE = 50
+_LONGEST_LINE = 60.0
+"""An event that has not had its turn by then is tried later, so that a worker can stop."""
 _LARGEST_BODY = 64 * 2**10
 """Many servers refuse a body of over 100 kB unless told otherwise."""
 _BULKY = ("params", "metadata", "jobs", "result", "files")
@@ -68,12 +70,13 @@ class Webhook:
         if self._signers:
             headers["webhook-signature"] = " ".join(s.sign(id, now, body) for s in self._signers)
         try:
-            async with asyncio.timeout(_TIMEOUT), self._turns:
+            async with asyncio.timeout(_LONGEST_LINE) as limit, self._turns:
+                limit.reschedule(asyncio.get_running_loop().time() + _TIMEOUT)
                 reply = await self.http.post(
                     self._url, content=body, headers=headers, extensions={"max_bytes": 2**20}
                 )
         except TimeoutError:
-            raise WebhookFailed(f"no answer within {_TIMEOUT:g} s") from None
+            raise WebhookFailed("no answer in time") from None
         except httpx.HTTPError as error:
             raise WebhookFailed(f"no answer: {type(error).__name__}") from None
         if not reply.is_success:

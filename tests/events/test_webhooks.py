@@ -1,10 +1,12 @@
 """Webhooks are signed, come at least once, and wait for no other receiver."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from standardwebhooks import Webhook
@@ -99,6 +101,17 @@ async def test_serve_raises_the_alarm_when_no_worker_runs(
             serve.terminate()
     told = [(event["data"]["kind"], event["data"]["state"]) for event in receiver.events("up")]
     assert (told, serve.returncode) == ([("no_worker", "started"), ("no_worker", "ended")], 0)
+
+
+@pytest.mark.slow
+async def test_the_wait_for_a_turn_is_not_counted_against_a_slow_receiver(receiver):
+    receiver.routes["POST /up"] = lambda _: time.sleep(8) or Answer()
+    [webhook] = load_webhooks(Config.parse({"webhooks": {"x": receiver.hook("up")}})).values()
+
+    async with webhook.http:  # One more than are sent at once, so the last ends after 16 s.
+        await asyncio.gather(*(webhook.send(str(n), "{}") for n in range(51)))
+
+    assert len(receiver.events("up")) == 51
 
 
 def test_users_text_stays_text_in_a_chat():

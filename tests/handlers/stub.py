@@ -54,6 +54,8 @@ class Request:
 class Stub(ThreadingHTTPServer):
     """`routes` maps "GET /path" to an Answer, a JSON body or a function of the request."""
 
+    request_queue_size = 128
+
     def __init__(self, routes):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.routes = dict(routes)
