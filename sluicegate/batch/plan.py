@@ -61,6 +61,7 @@ _EARLIER = """(
     ) AND {} ORDER BY age DESC
 )"""
 """The latest of those that are the same row: by id, by parameters, or as written."""
+_LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _STEP = f"place, {NAMES}, need, lane, estimate"
 _TO_START = "need IN ('new', 'changed', 'retry', 'unfinished')"
 
@@ -131,11 +132,15 @@ def retried(*, may_pay_twice: bool) -> tuple[Status, ...]:
 def shape_of(catalog: Catalog, handler: str) -> str:
     """A digest of all that the user's file adds to a row's request.
 
-    A preset's own values are left out, since they may change from one release to the next.
+    A preset's own values are left out, since they may change from one release to the next. So is
+    a language model's `max_tokens`, or raising it for a few cut-off answers would buy all again.
     """
     table, overlay = catalog.config.handlers.get(handler, {}), catalog.handler(handler).overlay
     call = table.get("call") or table.get("submit") or {}
-    own = table.get("defaults") or None, table.get("prompt"), call.get("body"), call.get("query")
+    defaults = table.get("defaults") or {}
+    if overlay:
+        defaults = {name: value for name, value in defaults.items() if name not in _LENGTH_LIMITS}
+    own = defaults or None, table.get("prompt"), call.get("body"), call.get("query")
     return digest(own, overlay and overlay.table.get("output"))[:8]
 
 

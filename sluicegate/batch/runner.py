@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sluicegate.batch.feed import feed
 from sluicegate.batch.plan import Plan, Step, retried
@@ -21,10 +21,10 @@ from sluicegate.client.starting import start
 from sluicegate.model.errors import BadInput, MayPayTwice, TaskNotFound
 from sluicegate.model.files import files_in
 from sluicegate.model.logs import log
-from sluicegate.model.records import ErrorCode, Record, Status
+from sluicegate.model.records import ErrorCode, Overlay, Record, Status
 from sluicegate.store.jobs import find_job
 from sluicegate.store.missing import unless_missing
-from sluicegate.store.tasks import describe_task, step_ended
+from sluicegate.store.tasks import describe_task, read_request, step_ended
 
 T = TypeVar("T")
 
@@ -227,14 +227,19 @@ class Runner:
             return
         self._open[key] = Status.PENDING_SUBMIT
         entry = self._plan.spool[step.place]
-        if key in self.tasks and (record := await self._get(key)):
-            moved = files_in(record.params) != files_in(entry.task["params"])
-            if not (moved and await self._erase_if_unsent(record)):  # A retry keeps the old path.
-                await self._restart(key, record)
-                return
-        self._spending.set_aside(step)
         spec = entry.spec
         spec.id, spec.overlay = id, self._client.catalog.handler(spec.handler).overlay
+        if key in self.tasks and (record := await self._get(key)):
+            if not await self._would_fail_again(record, entry.task["params"], spec.overlay):
+                await self._restart(key, record)
+                return
+            try:
+                await self._client.erase(id)
+            except BadInput as error:
+                log.warning("left alone, since it needs a new task: %s", error)
+                self._state.mark(key, Stage.STARTED)
+                return
+        self._spending.set_aside(step)
         spec.batch_rows = self._plan.size
         if spec.delay:
             # A delay counts from the start of the run, however late the window reaches its row.
@@ -243,21 +248,17 @@ class Runner:
         await start(self._client.deployment, spec)
         self._state.mark(key, Stage.STARTED)
 
-    async def _erase_if_unsent(self, record: Record) -> bool:
-        if not record.error or record.error.code != ErrorCode.INVALID_REQUEST:
-            return False
-        # A retried task can fail its check while it holds the job of its earlier life.
-        deployment = self._client.deployment
+    async def _would_fail_again(self, record: Record, params: Any, overlay: Overlay | None) -> bool:
+        """A retry keeps the task's request, with a file's old path and the old `max_tokens`."""
+        deployment, code = self._client.deployment, record.error and record.error.code
         with reaching_temporal():
+            if code == ErrorCode.TRUNCATED:
+                return (await read_request(deployment, record.id)).overlay != overlay
+            if code != ErrorCode.INVALID_REQUEST or files_in(record.params) == files_in(params):
+                return False
+            # A retried task can fail its check while it holds the job of its earlier life.
             job = await find_job(deployment, await describe_task(deployment, record.id))
-        if job and not (job.ending and job.ending.failed_for_good):
-            return False
-        try:
-            await self._client.erase(record.id)
-        except BadInput as error:
-            log.warning("its file has moved, but %s", error)
-            return False
-        return True
+        return not job or bool(job.ending and job.ending.failed_for_good)
 
     async def _restart(self, key: str, record: Record) -> None:
         """Run a failed or withdrawn task again, unless somebody already has."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 
+from sluicegate.admission.cost import add
 from sluicegate.batch.plan import Plan, Step
 from sluicegate.batch.state import Stage, State
 from sluicegate.model.records import Record
@@ -17,7 +18,7 @@ _FORGOTTEN = " forgotten "
 class Spending:
     """Counts an estimate from a row's start, and what the provider has reported from its end."""
 
-    def __init__(self, plan: Plan, state: State, maximum: Usage) -> None:
+    def __init__(self, plan: Plan, state: State, maximum: Usage, reasks: int = 0) -> None:
         self.maximum = maximum
         self.stopped_at: Usage | None = None
         """The estimate of the row that did not fit."""
@@ -31,6 +32,10 @@ class Spending:
         self._open: set[str] = set()
         """Those that are counted by their estimates, and whose end this run will see."""
         self._ended = asyncio.Event()
+        self._reasks = reasks if maximum else 0
+        self._spare: dict[str, Usage] = {}
+        """Room for the further answers that an open task may buy without asking this run."""
+        self._all_spare: Usage = {}
 
     @property
     def settled(self) -> bool:
@@ -45,10 +50,11 @@ class Spending:
     def expect(self, key: str) -> None:
         """Note a task that an earlier run has sent and counted, and that this run now follows."""
         self._open.add(key)
+        self._keep_room(key, self._for_reasks(_estimate(self._plan, key)))
 
     def fitting(self, estimates: Sequence[Usage]) -> int:
         """How many of these fit the maximum now, from the first on."""
-        used = self.used
+        used = total([self.used, self._all_spare])
         for count, estimate in enumerate(estimates if self.maximum else ()):
             if not fits(used := total([used, estimate]), self.maximum):
                 return count
@@ -67,13 +73,15 @@ class Spending:
         One whose submit is under way is `counted` already, but may yet come back unsent.
         """
         more = {} if counted else step.estimate
-        while not self.fitting([more]):
+        spare = {} if step.key in self._spare else self._for_reasks(step.estimate)
+        while not self.fitting([total([more, spare])]):
             if not self._open:
-                self.stopped_at = step.estimate
+                self.stopped_at = total([step.estimate, spare])
                 return False
             self._ended.clear()
             await self._ended.wait()
         self._open.add(step.key)
+        self._keep_room(step.key, self._for_reasks(step.estimate))
         self._charge(step.key, total([self.charges.get(step.key, {}), more]))
         return True
 
@@ -82,6 +90,7 @@ class Spending:
         if record:
             self._charge(key, _completed(record.usage, _estimate(self._plan, key)))
         self._open.discard(key)
+        self._keep_room(key, {})
         self._ended.set()
 
     def forget(self, key: str) -> None:
@@ -95,6 +104,15 @@ class Spending:
         if any(earlier.values()):
             self._charge(f"{key}{_FORGOTTEN}{time.time()}", earlier)
             self._charge(key, own)
+
+    def _for_reasks(self, estimate: Usage) -> Usage:
+        return {unit: amount * self._reasks for unit, amount in estimate.items() if self._reasks}
+
+    def _keep_room(self, key: str, usage: Usage) -> None:
+        add(self._all_spare, self._spare.pop(key, {}), -1)
+        add(self._all_spare, usage)
+        if usage:
+            self._spare[key] = usage
 
     # Bundles. The state has their amounts with their rows.
 

@@ -16,7 +16,7 @@ _WORTH_SAYING = 60
 def describe(run: Run, forecast: Forecast, likely: Likely | None) -> Iterator[str]:
     maximum = run.options.maximum
     if usage := spoken(forecast.usage):
-        yield f"Estimated usage{', at most' if likely else ''}: {usage}."
+        yield f"Estimated usage{', at most' if likely else ''}: {usage}{_but_for_reasks(run)}."
     if likely:
         yield f"Expected: {expected(run, likely)}"
     if (slowest := run.slowest(forecast)) and slowest[1] > _WORTH_SAYING:
@@ -29,6 +29,10 @@ def describe(run: Run, forecast: Forecast, likely: Likely | None) -> Iterator[st
             f"By the estimates, {forecast.within:,} of the {rows:,} rows fit the "
             f"batch's maximum of {format_usage(maximum)}."
         )
+
+
+def _but_for_reasks(run: Run) -> str:
+    return " unless answers have to be asked for again" if run.handler.reasks else ""
 
 
 def expected(run: Run, likely: Likely) -> str:
@@ -48,6 +52,7 @@ def price_tag(run: Run, forecast: Forecast, likely: Likely | None) -> str:
     usage, maximum = spoken(forecast.usage), run.options.maximum
     if likely:
         usage = f"about {_roughly(run, likely.usage)} and at most {_roughly(run, forecast.usage)}"
+        usage += _but_for_reasks(run)
     stop = f", stopping at {format_usage(maximum)}" if maximum else ""
     return (f", estimated at {usage}" if usage else "") + stop
 

@@ -183,6 +183,39 @@ async def test_an_answer_of_the_wrong_form_is_asked_for_again_and_each_is_counte
     assert f'"usd": "{model.log.used("usd").normalize():f}"' in result.stdout
 
 
+@pytest.mark.parametrize("how", [[], ["--task-per-row"]])
+async def test_raising_max_tokens_pays_only_for_the_answers_that_were_cut_off(
+    batch, serve, model, how
+):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(3)
+    short = model.provider.chat.answer
+    model.provider.chat.answer = lambda body: (
+        short(body) | ({"stars": 10**250} if model.review_in(body) == "r1" else {})
+    )
+    await batch.run(*how, status=1)
+    assert batch.lines()[1]["error"]["code"] == "truncated"
+
+    longer = model.handlers(defaults={"model": "simulated", "max_tokens": 500})
+    await serve(model.provider, handlers=longer, worker=False)
+    result = await batch.run(*how, "--retry-failed", "--json")
+
+    assert batch.has_own_answers()
+    assert model.bills == {"r0": 1, "r1": 2, "r2": 1}
+    assert f'"usd": "{model.log.used("usd").normalize():f}"' in result.stdout
+
+
+async def test_max_usage_holds_while_rows_own_tasks_ask_again(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(8)
+    model.provider.chat.answer = lambda _: "{"
+
+    result = await batch.run("--task-per-row", "--max-usage", "7 tasks", status=1)
+
+    assert sorted(model.bills.values()) == [3, 3]
+    assert "unless answers have to be asked for again" in result.output
+
+
 async def test_a_lost_reply_is_sent_again_under_its_idempotency_key(batch, serve, make_provider):
     provider = make_provider(direct=True, idempotent=True)
     await serve(provider)
