@@ -71,8 +71,8 @@ services:
     restart: unless-stopped
     deploy:
       replicas: 2
-    # Longer than any preset's submit_timeout, so that a submit in flight keeps its job id.
-    stop_grace_period: 11m
+    # Longer than any preset's submit with its upload, up to a max_tokens of 40,000, so none is cut off.
+    stop_grace_period: 25m
     environment:
       - TEMPORAL_ADDRESS=temporal:7233
       # Name each variable that holds a provider's key. Its value comes from your shell or .env.

@@ -105,7 +105,8 @@ def test_compose_lets_every_presets_submit_finish():
     grace = parse_duration(re.search(r"stop_grace_period: (\S+)", compose)[1])
     for preset in PRESETS:
         handler = load({"preset": preset, "base_url": "http://127.0.0.1"})
-        assert parse_duration(handler.submit_timeout) < grace, preset
+        upload = 200
+        assert handler.submit_seconds({"output_tokens": 40_000}) + upload < grace, preset
 
 
 async def test_a_table_may_end_jobs_on_a_status_that_its_preset_calls_running(serve, ctx):
