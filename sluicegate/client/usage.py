@@ -59,11 +59,11 @@ async def usage(
     only = {key: filters[key] for key in get_args(UsageKey) if key in filters}
     await check_names(deployment, only.get("provider"), only.get("handler"))
     since, until = filters.get("since"), filters.get("until")
+    # Both are rounded down, so that two reports which meet at any time count no job twice.
     start = quarter_of(since.timestamp()) if since else 0
+    end = quarter_of(until.timestamp()) if until else math.inf
     question = _Question(tuple(by), tuple(only.items()), timezone)
-    used, estimated, whole_since = await _add_up(
-        deployment, question, start, until.timestamp() if until else math.inf
-    )
+    used, estimated, whole_since = await _add_up(deployment, question, start, end)
     report = UsageReport(
         UsageRow(
             group=dict(zip(by, group, strict=True)),
@@ -79,10 +79,13 @@ async def usage(
 
 async def health(
     deployment: Deployment, start: float, step: Step, timezone: str | None
-) -> list[HealthRow]:
-    """A row for each handler and each step since `start` in which something has happened."""
+) -> tuple[list[HealthRow], float]:
+    """A row for each handler and each step since `start` in which something has happened.
+
+    With them comes the time from which the journals are whole.
+    """
     question = _Question(("start", "provider", "handler", "is_health"), (), timezone, step)
-    sums, _, _ = await _add_up(deployment, question, start, math.inf)
+    sums, _, whole_since = await _add_up(deployment, question, start, math.inf)
     rows = []
     for at, provider, handler in sorted({group[:3] for group in sums}, key=lambda g: g[0]):
         counts = sums.get((at, provider, handler, True), {})
@@ -97,7 +100,7 @@ async def health(
             usage=sums.get((at, provider, handler, False), {}),
         )
         rows.append(row)
-    return rows
+    return rows, whole_since
 
 
 def step_at(step: Step, timezone: str | None, time: float) -> Period:

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -236,6 +236,15 @@ async def test_days_go_to_pages_and_leave_after_the_retention(time_skipping, pro
         return days == [2, 4] and whole_since > now
 
     await until(forgotten, interval=0.2)
+
+
+async def test_two_reports_that_meet_within_a_quarter_count_no_job_twice(deploy, provider):
+    client = await deploy(metered(provider))
+    await all_succeed([await read(client, "a", 3)])
+    await until(lambda: pages_used(client))
+    cut = datetime.now(UTC)
+
+    assert await pages_used(client, until=cut) + await pages_used(client, since=cut) == 3
 
 
 @pytest.mark.parametrize("timezone", [None, "Asia/Kathmandu"])

@@ -154,6 +154,10 @@ async def test_a_page_updates_around_its_user_and_says_when_it_cannot(browser, d
 
         await follow(page, "Clear")
         await page.get_by_label("Choose second").check()
+        # The rows stand still while one is ticked, and the rest of the page goes on.
+        await submit(client, "fourth")
+        await expect(page.get_by_role("button", name="Waiting 3")).to_be_visible()
+        await expect(rows).to_have_text(["second", "first", "third"])
         await page.get_by_role("button", name="Cancel ticked").click()
         await expect(page.get_by_role("heading")).to_have_text("Cancel 1 task")
         await send(page, "Cancel 1 task")

@@ -239,6 +239,19 @@ async def test_a_change_to_many_takes_only_what_was_counted(web, deploy, provide
     await all_succeed([late, *map(client.task, ["a", "b", "other"])])
 
 
+async def test_a_change_to_ticked_tasks_is_logged(web, deploy, provider):
+    client = await deploy(acme(provider))
+    http = (await web(client)).operator
+    for name in "abc":
+        await submit(client, name, delay="1h")
+
+    form = await confirming(http, path := "/many/cancel?id=a&id=b", "Cancel 2 tasks")
+    assert "Canceled 2 tasks." in words(await http.post(path, data=form))
+
+    await shows(http, "/changes", "Cancel", "2 “Waiting”")
+    assert (await client.get("c")).status is Status.PENDING_SUBMIT
+
+
 async def test_no_unknown_submit_is_resolved_unseen(web, deploy, provider):
     client = await deploy(acme(provider))
     http = (await web(client)).operator
@@ -357,6 +370,10 @@ async def test_a_batch_of_bundles_has_its_rows_and_price(
     counts = "Succeeded 11 rows Failed 1 Under way 0 Not sent yet 8"
     page = await shows(http, first, counts, "6.00 USD", " r3 ")
     assert "-bundle-" in page.text
+
+    async for _ in client.erase_many(id_prefix=f"batch-{first.rpartition('/')[2]}-"):
+        pass
+    await shows(http, first, "No task belongs")
 
 
 async def test_a_delayed_task_starts_now_and_a_mistaken_answer_is_corrected(web, deploy, provider):

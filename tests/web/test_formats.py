@@ -6,8 +6,11 @@ from decimal import Decimal
 
 import pytest
 
+from sluicegate.client.actions.preview import FORGOTTEN, Seen
+from sluicegate.model.records import Status
 from sluicegate.model.reports import Change, Source
 from sluicegate.web.dashboard import formats
+from sluicegate.web.dashboard.batches import Tally
 from sluicegate.web.dashboard.overview import expiries
 
 
@@ -19,6 +22,8 @@ from sluicegate.web.dashboard.overview import expiries
         ("1 pages, 21 pages, 0.1 pages", "1 page, 21 pages, 0.1 pages"),
         ("begins again at 2030-01-02T03:00:00Z", "resets at 2030-01-02 03:00:00 UTC"),
         ("the file is no PDF", "the file is no PDF"),
+        ("3, as in the file", "3, as in the configuration"),
+        ("no page from the file a.pdf", "no page from the file a.pdf"),
     ],
 )
 def test_a_message_is_put_in_the_readers_words(message, shown):
@@ -52,3 +57,33 @@ def test_only_the_start_of_a_long_value_is_formatted():
     text = formats.as_json([*range(1000), object()], 50)  # Its end cannot be formatted at all.
     assert text[:50] == json.dumps([*range(1000)], indent=2)[:50]
     assert len(text) > 50
+
+
+def test_a_providers_words_stay_as_they_are():
+    said = "`scan.pdf` has 1 pages and is FAILED"
+    assert {formats.error_text(said, code) for code in ("job_failed", "E42")} == {said}
+    assert formats.error_text("it needs 1 pages", "over_budget") == "it needs 1 page"
+
+
+def test_no_currency_is_left_out_of_what_was_spent():
+    usage = {"eur": Decimal("0.1"), "usd": Decimal(900), "pages": Decimal(5000)}
+    assert formats.main_unit(usage) == "usd"
+    assert formats.spent(usage, "usd") == "0.10 EUR, 900.00 USD"
+    assert [formats.main_unit(each) for each in ({"tasks": 9, "pages": 1}, {})] == [
+        "pages",
+        "tasks",
+    ]
+    assert formats.spent({}, "usd") == "0.00 USD"
+
+
+@pytest.mark.parametrize(
+    ("rows", "succeeded", "failed"), [(100, 90, 10), (100, 100, 0), (None, 100, 10)]
+)
+def test_rows_of_a_vendors_batch_that_succeed_later_are_no_failures(rows, succeeded, failed):
+    tally = Tally(rows=rows, succeeded=succeeded)
+    tally.unnamed["truncated"] = 10
+    assert tally.still_unnamed.total() == failed
+
+
+def test_confirming_one_task_past_retention_confirms_no_other():
+    assert len({Seen(id, FORGOTTEN, Status.SUCCEEDED).digest for id in "ab"}) == 2

@@ -57,7 +57,7 @@ class Seen(NamedTuple):
 
     @property
     def digest(self) -> bytes:
-        state = f"{self.run_id} {self.status and stage(self.status)}"
+        state = f"{self.id} {self.run_id} {self.status and stage(self.status)}"
         return hashlib.blake2b(state.encode(), digest_size=_DIGEST_BYTES).digest()
 
     async def is_among(

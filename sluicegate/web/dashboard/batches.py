@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from fastapi import APIRouter, HTTPException, Response
@@ -54,6 +55,17 @@ class Tally:
     """By error code, the failures in a vendor's batch, whose rows only the output names."""
     purchases: dict[str, Usage] = field(default_factory=dict)
     counted: set[str] = field(default_factory=set)
+
+    @property
+    def still_unnamed(self) -> Counter[str]:
+        """Nothing says which of them have been run again, but they are no more than are left."""
+        left = self.rows and self.rows - self.succeeded - self.under_way - len(self.failed)
+        return Counter(islice(self.unnamed.elements(), left and max(left, 0)))
+
+
+@dataclass
+class _Kept:
+    tally: Tally = field(default_factory=Tally)
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -110,15 +122,19 @@ async def _list(deployment: Deployment) -> dict[str, TaskSummary]:
 
 
 @lru_cache(maxsize=8)
-def _tally_of(deployment: Deployment, prefix: str) -> Tally:
-    return Tally()
+def _kept_for(deployment: Deployment, prefix: str) -> _Kept:
+    return _Kept()
 
 
 async def _read(deployment: Deployment, prefix: str) -> Tally:
-    async with (tally := _tally_of(deployment, prefix)).turn:
+    async with (kept := _kept_for(deployment, prefix)).turn:
         with searching():
             found = deployment.temporal.list_workflows(_runs_of(deployment, prefix))
-            runs = [run async for run in found if run.run_id not in tally.counted]
+            listed = {run.run_id: run async for run in found}
+            if not kept.tally.counted <= listed.keys():  # What was erased must not show.
+                kept.tally = Tally()
+            tally = kept.tally
+            runs = [run for id, run in listed.items() if id not in tally.counted]
             # A row is sent again only after its last try has ended, so the later try counts.
             runs.sort(key=lambda run: run.start_time)
             under_way = 0

@@ -40,13 +40,17 @@ CAUSES: dict[str, str] = {
     ErrorCode.POLL_ERROR: "The job's status cannot be read",
 }
 """Any other code reads well enough with spaces for its underscores."""
+_QUOTING = (
+    *(ErrorCode.JOB_FAILED, ErrorCode.REJECTED, ErrorCode.POLICY_REJECTED, ErrorCode.SERVER_ERROR),
+    *(ErrorCode.REFUSED, ErrorCode.INVALID_OUTPUT, ErrorCode.POLL_ERROR),
+)
 
 _REWORDED = {
     r" \(--[\w-]+\)": "",
     r"--may-pay-twice|`?may_pay_twice`?(=True)?": "“May pay twice”",
     r"held by the signal `pause`, until `resume`": "paused until somebody resumes it",
     r"`([\w .-]{1,40})`": r"\1",
-    r"\b(from|as in) the file\b": r"\1 the configuration",
+    r"\b(from|as in) the file(?! ?[\w`'\"])": r"\1 the configuration",
     r"\b([Ww]orker(?:'s|s')) file": r"\1 configuration",
     r"\bbegins again\b": "resets",
     r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)Z": r"\1 \2 UTC",
@@ -60,6 +64,11 @@ def plain(message: str) -> str:
     for pattern, words in _REWORDED.items():
         message = re.sub(pattern, words, message)
     return _STATUS_CODE.sub(lambda code: f"“{status_name(Status(code[0]))}”", message)
+
+
+def error_text(message: str, code: str) -> str:
+    """A task's error. One that may quote a provider or the application stays as it is."""
+    return plain(message) if code in CAUSES and code not in _QUOTING else message
 
 
 def sentence(text: object) -> str:
@@ -105,6 +114,17 @@ def quantities(usage: Mapping[str, Decimal]) -> str:
     return ", ".join(quantity(usage[unit], unit) for unit in by_interest(usage) if unit in usage)
 
 
+def spent(usage: Mapping[str, Decimal], unit: str) -> str:
+    """The amount in each currency, or if there is none, that of `unit`."""
+    money = {each: amount for each, amount in usage.items() if each in CURRENCIES}
+    return quantities(money) or quantity(usage.get(unit, 0), unit)
+
+
+def main_unit(usage: Mapping[str, Decimal]) -> str:
+    """What a chart or an order goes by: the currency with the largest sum, if there is one."""
+    return max(by_interest(usage), key=lambda unit: usage[unit] if unit in CURRENCIES else 0)
+
+
 def places(values: Iterable[Decimal | int], unit: str) -> int:
     """How many decimals a column needs, so that its amounts line up."""
     needed = (len(amount(value).partition(".")[2]) for value in set(values))
@@ -147,7 +167,7 @@ def as_json(value: object, longest: int) -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     each.__name__: each
     for each in (
-        *(plain, sentence, status_name, cause, origin, as_json, duration, stamp, relative),
-        *(amount, counted, unit_name, quantity, quantities),
+        *(plain, error_text, sentence, status_name, cause, origin, as_json),
+        *(duration, stamp, relative, amount, counted, unit_name, quantity, quantities, spent),
     )
 }

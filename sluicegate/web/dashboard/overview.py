@@ -14,6 +14,7 @@ from fastapi.responses import RedirectResponse
 from sluicegate.client.usage import Step, health, step_at
 from sluicegate.handlers.catalog import provider_of
 from sluicegate.model.errors import unknown_name
+from sluicegate.model.periods import zone_of
 from sluicegate.model.reports import Change, HealthRow, ProviderStatus
 from sluicegate.model.units import utc
 from sluicegate.model.usage import total
@@ -133,13 +134,14 @@ async def _health(page: Page, range: Range, provider: str | None = None) -> dict
         return shown
     by_step: dict[float, list[HealthRow]] = {each.start: [] for each in steps}
     causes = Counter[tuple[str, str]]()
-    for row in found:
+    figures, whole_since = found
+    for row in figures:
         if provider in (None, row.provider) and row.start.timestamp() in by_step:
             by_step[row.start.timestamp()].append(row)
             causes.update({(code, row.handler): count for code, count in row.failed.items()})
     parts = list(map(_summed, by_step.values()))
     sums = _summed(parts)
-    unit = formats.by_interest(sums.usage)[0]
+    unit = formats.main_unit(sums.usage)
     labels = [each.name[4:] if step == "day" else f"{utc(each.start):%H:%M}" for each in steps]
     outcomes = {
         "Succeeded": [part.succeeded for part in parts],
@@ -150,7 +152,8 @@ async def _health(page: Page, range: Range, provider: str | None = None) -> dict
     return shown | {
         "sums": sums,
         "unit": unit,
-        "first_day": labels[0] if step == "day" else None,
+        "first_day": utc(start).astimezone(zone_of(zone)).date(),
+        "whole_since": utc(whole_since) if whole_since > start else None,
         "causes": causes.most_common(),
         "outcomes": charts.bars(labels, outcomes, tones=["good", "bad"]),
         "waits": charts.bars(labels, {"Average wait": waits}, "seconds"),

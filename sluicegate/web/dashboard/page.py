@@ -30,7 +30,7 @@ from sluicegate.model.errors import (
     unknown_name,
 )
 from sluicegate.model.filters import FILTERS
-from sluicegate.model.records import Record, Status
+from sluicegate.model.records import ErrorCode, Record, Status
 from sluicegate.model.reports import DeploymentStatus
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
@@ -50,7 +50,6 @@ ROWS = 50
 MOST_READ = 500
 """Putting tasks in order, or grouping them by cause, takes a reading of each."""
 STATUS_EVERY = 2.0
-_STATUS = None, "status"
 _OPENS_WITHIN = 0.3
 """A browser gets a page after so long with what is known, and its script fetches the rest."""
 HEADERS = {
@@ -135,6 +134,10 @@ class Page:
         assert self.caller is not None
         await check_query(self.client, self.caller, query)
 
+    def may_filter_by(self, code: str) -> bool:
+        """A tenant sees all of a handler's own error codes as one, which is no filter."""
+        return not self._tenant or code in [*ErrorCode]
+
     async def read(
         self, key: Hashable, ask: Callable[[], Awaitable[T]], every: float, *, wait: bool = False
     ) -> T | None:
@@ -151,19 +154,17 @@ class Page:
         return await self.read(key, partial(search_in_turn, self.request, ask), every, wait=wait)
 
     async def status(self, *, wait: bool = False) -> DeploymentStatus | None:
-        left = self._due - time.monotonic()
-        reading = await self.shared.read(
-            _STATUS, self.client.status, STATUS_EVERY, wait=wait, within=left
-        )
+        reading = await self._read_status(wait=wait, within=self._due - time.monotonic())
         self.readings.append(reading)
         await self._note_alerts(reading)
         return await self.seen(reading.value)
 
     async def glance(self) -> None:
         """Learn what needs attention, without waiting for it."""
-        await self._note_alerts(
-            await self.shared.read(_STATUS, self.client.status, STATUS_EVERY, within=0)
-        )
+        await self._note_alerts(await self._read_status(within=0))
+
+    async def _read_status(self, **how: Any) -> Reading[DeploymentStatus]:
+        return await self.shared.read((None, "status"), self.client.status, STATUS_EVERY, **how)
 
     async def _note_alerts(self, status: Reading[DeploymentStatus]) -> None:
         if isinstance(status.error, Unavailable):
@@ -175,7 +176,7 @@ class Page:
         """A warning if nothing is known of a tenant, since any name gives an empty result."""
 
         async def ask() -> str:
-            status = await self.shared.read(_STATUS, self.client.status, STATUS_EVERY, wait=True)
+            status = await self._read_status(wait=True)
             known = {each.name for each in status.value.tenants} if status.value else set()
             if tenant in known or (await self.client.page(limit=1, tenant=tenant)).tasks:
                 return ""
@@ -228,7 +229,9 @@ class Page:
 
     def here(self, **changes: object) -> str:
         """This page, with some of its query changed."""
-        return _query({**self.request.query_params, "done": None, "id": None, **changes}) or "?"
+        given = self.request.query_params
+        query = {name: ",".join(filter(None, given.getlist(name))) for name in given}
+        return _query({**query, "done": None, "id": None, **changes}) or "?"
 
     def html(self, template: str, **values: Any) -> str:
         text = templates.get_template(template).render(page=self, **values)

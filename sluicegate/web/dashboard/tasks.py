@@ -136,7 +136,7 @@ async def task(page: AnyPage, id: str, download: Literal["text", "json"] | None 
     if not record.status.final:
         why = await page.read(("why", id, record.status), lambda: page.view.why(id), every=3)
     log = await read_changes(page) if page.role != "tenant" else None
-    changes = [change for change in log or () if change.task == id]
+    changes = [change for change in log or () if (change.task, change.action) == (id, "resolve")]
     actions = task_actions.for_task(page, record.status)
     had_none = record.error and record.error.code == ErrorCode.NO_JOB
     if page.role == "operator" and (changes or had_none) and "resolve" not in actions:

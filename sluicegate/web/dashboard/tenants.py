@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -22,7 +23,7 @@ router = APIRouter(route_class=PageRoute)
 async def tenants(page: StaffPage, q: str = "", sort: Order = "waiting", p: int = 1) -> Response:
     status, report = await asyncio.gather(page.status(), usage.read(page, "month", "tenant"))
     spent: dict[str | None, Usage] = {row.group["tenant"]: row.usage for row in report or ()}
-    unit, found = formats.by_interest(unit for each in spent.values() for unit in each)[0], None
+    unit, found = formats.main_unit(total(spent.values())), None
     orders: dict[Order, Callable[[TenantStatus], float]] = {
         "waiting": lambda tenant: tenant.waiting,
         "active": lambda tenant: tenant.active,
@@ -35,7 +36,8 @@ async def tenants(page: StaffPage, q: str = "", sort: Order = "waiting", p: int 
         # A status leaves out a tenant that is idle and has no limits of its own.
         named = (*spent, *(alert.tenant for alert in status.attention))
         if idle := [name for name in named if name and name not in listed]:
-            more = await page.read("idle", lambda: ask_tenants(page.client.deployment, idle), 10)
+            ask = partial(ask_tenants, page.client.deployment, idle)
+            more = await page.read(("idle", report is None), ask, 10)
             listed = {tenant.name: tenant for tenant in await page.seen(more) or ()} | listed
         matches = (listed[n] for n in sorted(listed) if q.strip().casefold() in n.casefold())
         found = rows(sorted(matches, key=orders[sort], reverse=True), p)
@@ -57,7 +59,7 @@ async def tenant(page: StaffPage, name: str) -> Response:
         label: total(r.usage for r in days or () if str(r.group["day"]).startswith(start))
         for label, start in (("Today", f"{dates[-1]}"), ("This month", f"{dates[-1]:%Y-%m}"))
     }
-    unit = formats.by_interest(unit for row in days or () for unit in row.usage)[0]
+    unit = formats.main_unit(total(row.usage for row in days or ()))
     return page.render(
         "tenant.html",
         name=name,

@@ -3,7 +3,7 @@
 import asyncio
 import csv
 import io
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -66,7 +66,8 @@ class Table:
         found = [(row.group[self.by] or "", row.usage) for row in report or ()]
         self.totals = total(used for _, used in found)
         self.units = formats.by_interest(self.totals)
-        self.unit = self._asked.unit if self._asked.unit in self.units else self.units[0]
+        asked = self._asked.unit
+        self.unit = asked if asked in self.units else formats.main_unit(self.totals)
         self.places = {u: formats.places((x.get(u, 0) for _, x in found), u) for u in self.units}
         if self.sort == "amount":
             found.sort(key=lambda row: -row[1].get(self.unit, ZERO))
@@ -102,7 +103,7 @@ async def usage(page: AnyPage, asked: Annotated[Asked, Depends()], p: int = 1) -
 
 @router.get("/usage.csv")
 async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Response:
-    await (table := Table(page, asked)).read(wait=True)
+    report = await (table := Table(page, asked)).read(wait=True)
     if error := page.readings[-1].error:
         raise error
     writer = csv.writer(file := io.StringIO())
@@ -111,8 +112,10 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
         writer.writerow(
             [defused(name), *(table.cell(used, u).replace(",", "") for u in table.units)]
         )
-    name = f"usage-by-{table.by}-{table.days[0]}-to-{table.days[-1]}.csv"
-    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    name = f"usage-by-{table.by}-{table.days[0]}-to-{table.days[-1]}"
+    if report is not None and report.whole_since:
+        name += f"-whole-only-from-{report.whole_since.date()}"
+    headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
     return Response(file.getvalue().encode("utf-8-sig"), headers=headers, media_type="text/csv")
 
@@ -166,10 +169,10 @@ def days_of(page: Page, period: Period, first: str = "", last: str = "") -> list
 
 def chart(found: list[UsageRow], days: list[date], unit: str) -> str:
     """A bar for each day, with a part for each handler."""
-    sizes = Counter[str | None]()
+    sizes = defaultdict[str | None, Decimal](Decimal)
     for row in found:
-        sizes[row.group["handler"]] += bool(row.usage.get(unit))
-    named = [name for name, size in sizes.most_common(_COLOURS) if size]
+        sizes[row.group["handler"]] += row.usage.get(unit, ZERO)
+    named = sorted(sizes, key=lambda name: -sizes[name])[:_COLOURS]
     series: dict[str, dict[str | None, Decimal]] = {}
     for row in found:
         if used := row.usage.get(unit):

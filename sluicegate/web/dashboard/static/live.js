@@ -20,6 +20,8 @@ function update(old, fresh) {
     return;
   }
   if (old.matches("input:not([type=hidden]), select")) return;
+  // A ticked row must not leave the list, or its action would be for all the others.
+  if (old.matches("#rows:has(tbody :checked)")) return;
   for (const name of old.getAttributeNames()) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -70,8 +72,7 @@ async function refresh() {
   else if (error && passing && !main.querySelector("#error")) warn(error.textContent);
   else {
     const state = main.querySelector("h1 .badge")?.textContent;
-    // A ticked row must not leave the list, or its action would be for all the others.
-    if (!main.querySelector("tbody :checked")) update(main, fresh);
+    update(main, fresh);
     dispatchEvent(new Event("refreshed"));
     // The notice of a change goes before it can become untrue.
     const movedOn = state && state !== main.querySelector("h1 .badge")?.textContent;
