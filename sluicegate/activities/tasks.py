@@ -1,4 +1,4 @@
-"""A task's dealings with things other than its provider and admission."""
+"""A task's check, which also joins the line, and passing its job from one run to another."""
 
 from collections.abc import Awaitable, Callable
 

@@ -1,4 +1,4 @@
-"""`cancel`, `change`, `retry`, `resolve` and `erase`: a command for each action on tasks."""
+"""`cancel`, `change`, `retry`, `resolve` and `erase`: the commands that act on tasks."""
 
 import inspect
 from collections.abc import Callable

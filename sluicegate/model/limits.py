@@ -1,4 +1,4 @@
-"""The one kind of limit, and the ways in which people write it."""
+"""The one type for every limit, and the ways in which people write it."""
 
 import re
 from collections.abc import Iterable

@@ -219,6 +219,7 @@ class JobSummary(BaseModel):
     usage: dict[str, Amount] = {}
 
 
+# A new field also belongs in `TaskOutcome` and `Details` of store/shapes.py, which carry it.
 class Record(TaskSummary):
     """All that is known of a task."""
 
