@@ -172,7 +172,8 @@ class Bundler:
 
     async def direct_size(self) -> int:
         """The size that admission would now name for a bundle of direct calls."""
-        step = next(self._plan.chosen(), None)
+        sent = (self._plan.step(key) for id in self._open for key, _ in self._state.calls_of(id))
+        step = next(self._plan.chosen(), None) or next(filter(None, sent), None)
         with reaching_temporal():
             sizing = await self._sizing(DIRECT, [[step]] if step else [])
         return min([DIRECT.calls, *sizing.sizes]) if sizing else 1

@@ -43,15 +43,20 @@ class Likely:
 
 
 def forecast(
-    plan: Plan, state: State | None, maximum: Usage, priced: Callable[[Usage], Usage]
+    plan: Plan, state: State | None, maximum: Usage, priced: Callable[[Usage], Usage], reasks: int
 ) -> Forecast:
-    """Of the rows that the plan has chosen. Raises `BadInput` if the maximum cannot count one."""
+    """Of the rows that the plan has chosen. Raises `BadInput` if the maximum cannot count one.
+
+    A row fits the maximum only with room for so many `reasks`.
+    """
     used: Usage = {}
     if state:
         spending = Spending(plan, state, maximum)
         again = {step.key for step in plan.chosen(Need.UNFINISHED)}
-        again.update(each.id for each in state.open_bundles() if again)
-        kept = (usage for key, usage in spending.charges.items() if key not in again)
+        bundles = {each.id for each in state.open_bundles()}
+        own = (each for each in spending.charges.items() if each[0] not in bundles)
+        charges = chain(own, *map(state.calls_of, bundles))
+        kept = (usage for key, usage in charges if key not in again)
         used = total([spending.bundled, *kept])
     needs: Counter[Need] = Counter()
     usage: Usage = {}
@@ -65,7 +70,9 @@ def forecast(
                 "give the handler `usage` or `prices`"
             )
         usage = total([usage, step.estimate])
-        within += not maximum or fits(total([used, priced(usage)]), maximum)
+        within += not maximum or fits(
+            total([used, priced(usage), *[step.estimate] * reasks]), maximum
+        )
     return Forecast(used, needs, priced(usage), within)
 
 

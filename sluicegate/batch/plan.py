@@ -18,6 +18,8 @@ from sluicegate.batch.input.taskfile import Entry, digest
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import NAMES, Names, State, read_usage, write_usage
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.presets.chat import Chat
+from sluicegate.model.config import PRACTICE_PORT
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import OUT_OF_REACH
@@ -53,6 +55,14 @@ CREATE TABLE gone AS SELECT *, substr(key, 1, instr(key || '~', '~') - 1) AS bas
 WHERE status != 'WITHDRAWN' AND key NOT IN (SELECT key FROM rows)
 """
 """The rows that were started, and that the file no longer has as they were."""
+_INHERITED = """
+UPDATE rows SET key = answers.key FROM (
+    SELECT content, max(key) AS key FROM gone WHERE status = 'SUCCEEDED' GROUP BY content
+) AS answers
+WHERE answers.content = rows.content AND need != 'skipped'
+AND rows.key NOT IN (SELECT key FROM known WHERE status != 'WITHDRAWN')
+"""
+"""Equal rows keep their shared answer when the one that bought it is edited or removed."""
 _EARLIER = """(
     SELECT key FROM gone WHERE age IN (
         SELECT age FROM gone WHERE row_id = rows.row_id
@@ -61,6 +71,7 @@ _EARLIER = """(
     ) AND {} ORDER BY age DESC
 )"""
 """The latest of those that are the same row: by id, by parameters, or as written."""
+_PRACTICE = re.compile(rf"http://(127\.0\.0\.1|localhost):{PRACTICE_PORT}\b")
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _STEP = f"place, {NAMES}, need, lane, estimate"
 _TO_START = "need IN ('new', 'changed', 'retry', 'unfinished')"
@@ -135,13 +146,15 @@ def shape_of(catalog: Catalog, handler: str) -> str:
     A preset's own values are left out, since they may change from one release to the next. So is
     a language model's `max_tokens`, or raising it for a few cut-off answers would buy all again.
     """
-    table, overlay = catalog.config.handlers.get(handler, {}), catalog.handler(handler).overlay
+    table, loaded = catalog.config.handlers.get(handler, {}), catalog.handler(handler)
     call = table.get("call") or table.get("submit") or {}
     defaults = table.get("defaults") or {}
-    if overlay:
+    if isinstance(loaded.inner, Chat):
         defaults = {name: value for name, value in defaults.items() if name not in _LENGTH_LIMITS}
     own = defaults or None, table.get("prompt"), call.get("body"), call.get("query")
-    return digest(own, overlay and overlay.table.get("output"))[:8]
+    # An address may change freely, but simulated answers must not pass for a real provider's.
+    is_practice = bool(_PRACTICE.match(str(table.get("base_url"))))
+    return digest(own, loaded.overlay and loaded.overlay.table.get("output"), is_practice)[:8]
 
 
 def task_key(entry: Entry, row_id: str | None) -> str:
@@ -193,6 +206,9 @@ class Plan:
         if self.dedupes:
             self._share_answers()
         if state:
+            db.execute(_GONE)
+            if self.dedupes:
+                db.execute(_INHERITED)
             db.execute(_NEEDS, {"retry": json.dumps(list(retry)), "paid": json.dumps(OUT_OF_REACH)})
             self._match_changed_rows()
         counts = dict(db.execute("SELECT need, count(*) FROM rows GROUP BY need"))
@@ -351,7 +367,6 @@ class Plan:
     def _match_changed_rows(self) -> None:
         """Give each changed row its earlier task, and count the tasks that are left over."""
         db = self._db
-        db.execute(_GONE)
         if not db.execute("SELECT 1 FROM gone").fetchone():
             return
         for name in ("age", "row_id", "base", "source"):

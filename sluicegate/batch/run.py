@@ -91,7 +91,8 @@ class Run:
             raise BadInput(f"--window: at most {MOST_TASKS:,} rows can be tasks at once")
         retry = retried(may_pay_twice=options.may_pay_twice) if options.retry_failed else ()
         self.plan = Plan(rows, state, shape_of(catalog, handler), retry, dedupe=options.dedupe)
-        self.plan.choose(options.choice)
+        cut_off = self.plan.bundled_with(Status.SUBMIT_UNKNOWN) if options.may_pay_twice else []
+        self.plan.choose(options.choice, also=cut_off)
         self.spending: Spending | None = None
         self._state = state
         self._outcomes: Counter[Status] = Counter()
@@ -100,7 +101,10 @@ class Run:
         self._caught_up: dict[str, Status] | None = {}
 
     def forecast(self) -> Forecast:
-        return forecast(self.plan, self._state, self.options.maximum, self._priced)
+        options, reasks = self.options, 0 if self.bundles else self.handler.reasks
+        # To finish in time, every row may have to go at full price.
+        priced = (lambda usage: usage) if options.finish_within else self._priced
+        return forecast(self.plan, self._state, options.maximum, priced, reasks)
 
     def rest(self) -> Likely | None:
         """After a sample, what the rows that are left are likely to use."""

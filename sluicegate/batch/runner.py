@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from sluicegate.batch.feed import feed
 from sluicegate.batch.plan import Plan, Step, retried
@@ -16,12 +16,13 @@ from sluicegate.batch.server import Server
 from sluicegate.batch.spending import Spending
 from sluicegate.batch.state import TASK_ID, Stage, State
 from sluicegate.client.connection import reaching_temporal
+from sluicegate.client.erasing import erase
 from sluicegate.client.pressure import BackPressure
 from sluicegate.client.starting import start
-from sluicegate.model.errors import BadInput, MayPayTwice, TaskNotFound
+from sluicegate.model.errors import MayPayTwice, TaskNotFound
 from sluicegate.model.files import files_in
 from sluicegate.model.logs import log
-from sluicegate.model.records import ErrorCode, Overlay, Record, Status
+from sluicegate.model.records import ErrorCode, Record, Status
 from sluicegate.store.jobs import find_job
 from sluicegate.store.missing import unless_missing
 from sluicegate.store.tasks import describe_task, read_request, step_ended
@@ -61,6 +62,8 @@ class Runner:
         self.tasks = state.tasks()
         self._paid: list[str] = []
         self._unpaid: list[Step] = []
+        self._left_alone: set[str] = set()
+        """The ids of failed tasks that a retry would only fail again, and that cannot be erased."""
 
     async def catch_up(self) -> tuple[list[str], list[str]]:
         """Learn what became of started rows. Return those that still wait, and the others."""
@@ -111,6 +114,7 @@ class Runner:
         ended: Callable[[Status], None],
         download: Callable[[str], Awaitable[None]],
     ) -> None:
+        await self._erase_outdated()
         began = time.monotonic()
         room, pressure = asyncio.Semaphore(window), BackPressure(self._client.deployment)
 
@@ -226,20 +230,12 @@ class Runner:
             await self._client.task(id).resume()
             return
         self._open[key] = Status.PENDING_SUBMIT
-        entry = self._plan.spool[step.place]
-        spec = entry.spec
-        spec.id, spec.overlay = id, self._client.catalog.handler(spec.handler).overlay
         if key in self.tasks and (record := await self._get(key)):
-            if not await self._would_fail_again(record, entry.task["params"], spec.overlay):
-                await self._restart(key, record)
-                return
-            try:
-                await self._client.erase(id)
-            except BadInput as error:
-                log.warning("left alone, since it needs a new task: %s", error)
-                self._state.mark(key, Stage.STARTED)
-                return
+            await self._restart(key, record)
+            return
         self._spending.set_aside(step)
+        spec = self._plan.spool[step.place].spec
+        spec.id, spec.overlay = id, self._client.catalog.handler(spec.handler).overlay
         spec.batch_rows = self._plan.size
         if spec.delay:
             # A delay counts from the start of the run, however late the window reaches its row.
@@ -248,13 +244,31 @@ class Runner:
         await start(self._client.deployment, spec)
         self._state.mark(key, Stage.STARTED)
 
-    async def _would_fail_again(self, record: Record, params: Any, overlay: Overlay | None) -> bool:
-        """A retry keeps the task's request, with a file's old path and the old `max_tokens`."""
+    async def _erase_outdated(self) -> None:
+        """Make way for new tasks where a retry would keep a file's old path or old `max_tokens`."""
+        outdated: dict[str, None] = {}
+
+        async def look(step: Step) -> None:
+            if (record := await self._get(step.key)) and await self._is_outdated(step, record):
+                outdated[record.id] = None
+
+        failed = {key for key, task in self.tasks.items() if task.status is Status.FAILED}
+        await _each([step for step in self._unpaid if step.key in failed], look)
+        if outdated:
+            async for id, refusal in erase(self._client.deployment, outdated, set()):
+                if refusal:
+                    log.warning("left alone, since it needs a new task: %s", refusal)
+                    self._left_alone.add(id)
+
+    async def _is_outdated(self, step: Step, record: Record) -> bool:
         deployment, code = self._client.deployment, record.error and record.error.code
+        task = self._plan.spool[step.place].task
         with reaching_temporal():
             if code == ErrorCode.TRUNCATED:
+                overlay = self._client.catalog.handler(task["handler"]).overlay
                 return (await read_request(deployment, record.id)).overlay != overlay
-            if code != ErrorCode.INVALID_REQUEST or files_in(record.params) == files_in(params):
+            moved = files_in(record.params) != files_in(task["params"])
+            if not (moved and code == ErrorCode.INVALID_REQUEST):
                 return False
             # A retried task can fail its check while it holds the job of its earlier life.
             job = await find_job(deployment, await describe_task(deployment, record.id))
@@ -268,7 +282,7 @@ class Runner:
             await self._client.cancel(record.id)
             record, again = await self._client.task(record.id).wait(), (Status.CANCELED,)
         self._state.mark(key, Stage.STARTED)
-        if record.status in again:
+        if record.status in again and record.id not in self._left_alone:
             try:
                 await self._client.retry(record.id, may_pay_twice=self._may_pay_twice)
             except MayPayTwice as error:

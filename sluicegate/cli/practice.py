@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sluicegate.cli.common import command, on_stop, say
+from sluicegate.model.config import PRACTICE_PORT
 from sluicegate.model.errors import BadInput
 from sluicegate.model.usage import format_amount
 from sluicegate.testing import Fault, RequestEntry, SimulatedProvider
@@ -19,7 +20,7 @@ def _chat(metavar: str, help: str) -> Any:
 
 @command
 async def practice(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = 8250,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = PRACTICE_PORT,
     stated: Annotated[str | None, _chat("RATE", "Limits that its headers state.")] = None,
     hidden: Annotated[str | None, _chat("RATE", "Limits that only its 429s show.")] = None,
     shared: Annotated[str | None, _chat("RATE", "What another program takes of them.")] = None,

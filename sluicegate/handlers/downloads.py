@@ -15,7 +15,7 @@ from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import CALL_TIMEOUT, Context, Job, NotSent, Succeeded
 from sluicegate.handlers.credentials import Credentials, mask, unmask
 from sluicegate.handlers.fetch import FetchFailed, FileMissing, stream
-from sluicegate.handlers.result_files import is_for_files, links_in, type_by_name
+from sluicegate.handlers.result_files import is_for_links, links_in, type_by_name
 from sluicegate.model import under_test
 from sluicegate.model.errors import SluicegateError, StorageError
 from sluicegate.model.links import Link
@@ -121,7 +121,7 @@ class Download:
             )
 
         caps: dict[str, Any] = {"max_bytes": MAX_FILE_BYTES, "allow_private": self.allow_private}
-        if not self.ctx.tenant or is_for_files(link.field):
+        if not self.ctx.tenant or is_for_links(link.field):
             return await self.handler.download(url, store, self.ctx, **caps)
         # A tenant may have made a model answer with an address in the provider's API. With the
         # key, that would give it other tenants' jobs.

@@ -8,6 +8,9 @@ from typing import Any
 from sluicegate.model.links import URL, Link, mark, texts_in
 
 _FILE_FIELD = re.compile(r"(?i)(?<!pro)file|video|image|audio|pdf|download|^(output.)?ur[li]s?$")
+_LINK_FIELD = re.compile(
+    r"(?i)^files\.|((\b|_)(file|video|image|audio|pdf|download)|ur[li]|link|href)s?$"
+)
 _MOST_UNLISTED = 100
 """With more URLs than this and no list `files`, those that do not look like files are data."""
 
@@ -28,9 +31,9 @@ def links_in(result: Any, inputs: Collection[str] = ()) -> list[Link]:
     return [link for link in links if _is_file(link.url, link.field)]
 
 
-def is_for_files(field: str) -> bool:
-    """Whether a field's name says that it holds files, and not text that may happen to be a URL."""
-    return bool(_FILE_FIELD.search(field))
+def is_for_links(field: str) -> bool:
+    """Whether a field's name says that it holds links, and not text that may happen to be one."""
+    return bool(_LINK_FIELD.search(field))
 
 
 def type_by_name(url: str) -> str | None:
@@ -41,4 +44,4 @@ def type_by_name(url: str) -> str | None:
 
 
 def _is_file(url: str, field: str) -> bool:
-    return bool(type_by_name(url)) or is_for_files(field)
+    return bool(type_by_name(url) or _FILE_FIELD.search(field))

@@ -27,6 +27,7 @@ from sluicegate.model.units import Duration
 
 DEFAULT_FILE = Path("sluicegate.toml")
 DEFAULT_STORAGE = Path(".sluicegate/files")
+PRACTICE_PORT = 8250
 _LONGEST_PERIOD = 32 * 86400
 """The journal must reach back through the period of any budget."""
 

@@ -154,6 +154,8 @@ async def test_one_rows_trouble_touches_no_other(batch, serve, model):
 
     asked = await batch.run("--retry-failed", "--yes", status=1)
     assert "Cut off, and perhaps billed: 1 call, estimated at" in asked.stderr
+    assert "Estimated usage" in (await batch.run("--dry-run", "--may-pay-twice")).stdout
+    assert "Estimated usage" not in (await batch.run("--dry-run")).stdout
     await batch.run(answer="n\n", status=1)
     assert model.billed_once(60)
 
@@ -213,6 +215,7 @@ async def test_max_usage_holds_while_rows_own_tasks_ask_again(batch, serve, mode
     result = await batch.run("--task-per-row", "--max-usage", "7 tasks", status=1)
 
     assert sorted(model.bills.values()) == [3, 3]
+    assert "5 of the 8 rows fit" in result.output
     assert "unless answers have to be asked for again" in result.output
 
 

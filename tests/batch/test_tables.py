@@ -1,12 +1,16 @@
 """A table through a language model: what is paid for, what it will cost, and the columns."""
 
 import json
+import re
 from decimal import Decimal
 
 import openpyxl
 import pytest
 
+from sluicegate import Config
+from sluicegate.batch.plan import shape_of
 from sluicegate.batch.progress import Standing
+from sluicegate.handlers.catalog import Catalog
 
 
 @pytest.mark.parametrize("way", [(), ("--task-per-row",), ("--batch-api",)])
@@ -79,6 +83,45 @@ async def test_dedupe_pays_once_for_equal_rows_and_a_dry_run_counts_them(batch, 
     await batch.run()
     assert batch.has_own_answers()
     assert model.billed_once(5)
+
+
+async def test_an_equal_row_keeps_its_answer_when_the_row_that_bought_it_is_edited(
+    batch, serve, model
+):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("id,review", "1,r0", "2,r0", "3,r0")
+    await batch.run("--dedupe")
+
+    batch.write("id,review", "1,r1", "2,r0", "3,r0")
+    await batch.run("--limit", "0")
+    assert batch.statuses() == ["OUTDATED", "SUCCEEDED", "SUCCEEDED"]
+    for _ in range(2):
+        await batch.run("--yes")
+        assert batch.has_own_answers()
+        assert model.billed_once(2)
+
+
+def test_only_leaving_practice_makes_a_new_address_change_the_rows():
+    def shape(address):
+        table = {"preset": "openai-chat", "base_url": address, "defaults": {"model": "m"}}
+        return shape_of(Catalog(Config.parse({"handlers": {"h": table}})), "h")
+
+    assert shape("https://a.example") == shape("http://127.0.0.1:8000")
+    assert shape("https://a.example") != shape("http://127.0.0.1:8250")
+
+
+async def test_the_ceiling_of_a_batch_that_must_finish_in_time_is_the_full_price(
+    batch, serve, model
+):
+    await serve(model.provider, handlers=model.handlers(), worker=False)
+    batch.write_reviews(10)
+
+    async def ceiling(*options):
+        said = (await batch.run("--dry-run", *options)).stdout
+        return Decimal(re.search(r"at most: .*?([\d.]+) usd", said)[1])
+
+    in_time = await ceiling("--batch-api", "--finish-within", "6h")
+    assert in_time == await ceiling() == 2 * await ceiling("--batch-api")
 
 
 async def test_a_sample_comes_from_all_over_and_prices_the_rest(batch, serve, model):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from sluicegate import Config, ConfigError
-from sluicegate.handlers.result_files import links_in
+from sluicegate.handlers.result_files import is_for_links, links_in
 from sluicegate.model.errors import StorageError
 from sluicegate.model.links import inputs_in
 from sluicegate.store.encryption import Encryption, new_key
@@ -120,3 +120,10 @@ A, PAGE = "https://a.example/v.mp4?sig=1", "https://a.example/about"
 )
 def test_which_urls_of_a_result_are_files(result, params, links):
     assert [(k.url, k.field, k.required) for k in links_in(result, inputs_in(params))] == links
+
+
+def test_only_a_fields_last_word_says_that_it_holds_links():
+    for field in ("files", "files.thumb", "data.url", "resultUrl", "output.video", "audio_file"):
+        assert is_for_links(field), field
+    for field in ("", "text", "output", "image_caption", "video.transcript", "profile"):
+        assert not is_for_links(field), field

@@ -319,7 +319,7 @@ class Chat(DirectHandler):
         if truncated:
             message = (
                 f"the answer was cut off ({stop}); raise max_tokens, which counts a model's "
-                f"reasoning too, or set allow_truncated = true: {reply}"
+                f"reasoning too, in the handler's defaults, or set allow_truncated = true: {reply}"
             )
         partial = None
         with suppress(NotNow, Unusable):
