@@ -62,7 +62,7 @@ async def tasks(
 
     async def list_them() -> TaskPage:
         given = filters.parse(typed)
-        if is_line and await page.view.count(**given) <= MOST_READ:
+        if is_line:
             line = await page.view.page(limit=MOST_READ, **given)
             if not line.next_cursor:
                 return TaskPage(tasks=in_turn(line.tasks), next_cursor=None)
