@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowFailureError
+from temporalio.service import RPCError
 
 from sluicegate.client import steering
 from sluicegate.client.connection import reaching_temporal
@@ -57,7 +58,11 @@ class Task:
     async def get(self) -> Record:
         """The record as it is now."""
         with reaching_temporal():
-            return await self._record(await self._describe())
+            try:
+                return await self._record(await self._describe())
+            except RPCError:  # Retention may have removed the task between two of those calls.
+                await self._describe()
+                raise
 
     async def wait(self, timeout: DurationLike | None = None) -> Record:
         """The record once the task has ended, whatever its final status.

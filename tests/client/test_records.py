@@ -2,13 +2,15 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from pydantic import BaseModel
+from temporalio.client import WorkflowHandle
 
-from sluicegate import Handler, Running, Status, Submitted, Succeeded
+from sluicegate import Handler, Running, Status, Submitted, Succeeded, TaskNotFound
 from sluicegate.model.timings import Timings
 from sluicegate.testing import Fault, until
 from tests.interceptors import UnheardSubmit, intercepted
-from tests.tasks import acme, all_succeed, events_of, reaches, submit
+from tests.tasks import acme, all_succeed, delete, events_of, reaches, submit
 
 
 async def writes(client, id):
@@ -139,3 +141,21 @@ async def test_a_task_whose_workflow_has_not_heard_of_its_job_is_not_shown_as_wa
         assert [id async for id in client.cancel_many()] == []
 
     await all_succeed([task])
+
+
+async def test_a_task_that_is_removed_while_it_is_read_is_not_found(deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+    await all_succeed([await submit(client, "x", tenant="t")])
+    handle, describe = client.deployment.task("x"), WorkflowHandle.describe
+
+    async def then_removed(self, **options):
+        run = await describe(self, **options)
+        if self.id == handle.id:
+            patch.undo()
+            await delete(client, handle)  # as retention does
+        return run
+
+    with monkeypatch.context() as patch:
+        patch.setattr(WorkflowHandle, "describe", then_removed)
+        with pytest.raises(TaskNotFound):
+            await client.get("x")
