@@ -27,7 +27,7 @@ from sluicegate.handlers.contract import (
 from sluicegate.handlers.credentials import mask, unmask
 from sluicegate.handlers.documents import check_result
 from sluicegate.handlers.estimates import Estimator
-from sluicegate.handlers.fetch import FileMissing, Take, stream
+from sluicegate.handlers.fetch import FetchRefused, FileMissing, Take, stream
 from sluicegate.handlers.folder import Folder
 from sluicegate.handlers.http.billed import JsonParams, TableHandler
 from sluicegate.handlers.http.tables import EndpointTable, LimitHeaders, Settings, TenantsTable
@@ -45,6 +45,10 @@ Hook = Callable[[Any, Context], Any]
 ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage", "callback"}
 
 _ISSUED = "issued key"
+_NOT_TRUSTED = (
+    "a tenant's task does not send the key to the provider's API for a link that may be a model's "
+    "words; if it cannot be, list that origin in trusted_origins"
+)
 
 
 class Configured(Handler[Any]):
@@ -221,8 +225,14 @@ class Configured(Handler[Any]):
     async def cancel(self, job: Job, ctx: Context) -> None:
         await self._keyed(lambda ctx: self.inner.cancel(_shown(job, ctx), ctx), ctx)
 
-    async def download(self, url: str, take: Take[T], ctx: Context, **options: Any) -> T:
-        """Fetch a file that a result links to, with the key wherever the handler sends it."""
+    async def download(
+        self, url: str, take: Take[T], ctx: Context, *, may_be_text: bool, **options: Any
+    ) -> T:
+        """Fetch a file that a result links to, with the key wherever the handler sends it.
+
+        But a link that `may_be_text` could be a model's words. A tenant could have chosen them to
+        be an address in the provider's API, where the key would read other tenants' jobs.
+        """
 
         async def attempt(ctx: Context) -> T:
             return await stream(
@@ -233,7 +243,16 @@ class Configured(Handler[Any]):
             wants_key = self.inner.file_headers(httpx.URL(url), ctx) is not None
         except (httpx.InvalidURL, UnicodeError):
             wants_key = False
+        if wants_key and may_be_text and ctx.tenant and self._is_api(url):
+            try:
+                return await stream(url, take, **options)
+            except FetchRefused as error:
+                raise FetchRefused(f"{error}; {_NOT_TRUSTED}") from None
         return await (self._keyed(attempt, ctx) if wants_key else attempt(ctx))
+
+    def _is_api(self, url: str) -> bool:
+        """A handler in Python says in `file_headers` which URLs may have the key."""
+        return isinstance(self.inner, TableHandler) and self.inner.endpoint.is_api(httpx.URL(url))
 
     async def _keyed(
         self, call: Callable[[Context], Awaitable[T]], ctx: Context, *, repeat: bool = True

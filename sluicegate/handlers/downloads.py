@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.contract import CALL_TIMEOUT, Context, Job, NotSent, Succeeded
 from sluicegate.handlers.credentials import Credentials, mask, unmask
-from sluicegate.handlers.fetch import FetchFailed, FileMissing, stream
+from sluicegate.handlers.fetch import FetchFailed, FileMissing
 from sluicegate.handlers.result_files import is_for_links, links_in, type_by_name
 from sluicegate.model import under_test
 from sluicegate.model.errors import SluicegateError, StorageError
@@ -120,16 +120,14 @@ class Download:
                 name=name, size=size, media_type=kind, sha256=sha256, field=link.field, id=id
             )
 
-        caps: dict[str, Any] = {"max_bytes": MAX_FILE_BYTES, "allow_private": self.allow_private}
-        if not self.ctx.tenant or is_for_links(link.field):
-            return await self.handler.download(url, store, self.ctx, **caps)
-        # A tenant may have made a model answer with an address in the provider's API. With the
-        # key, that would give it other tenants' jobs.
-        try:
-            return await stream(url, store, **caps)
-        except FileMissing as error:
-            advice = "a tenant's task sends the key only for links in a field such as `files`"
-            raise FileMissing(f"{error} ({advice})", error.status) from None
+        return await self.handler.download(
+            url,
+            store,
+            self.ctx,
+            may_be_text=not is_for_links(link.field),
+            max_bytes=MAX_FILE_BYTES,
+            allow_private=self.allow_private,
+        )
 
 
 def _may_come(link: Link, error: Exception) -> bool:

@@ -112,20 +112,28 @@ async def test_a_file_whose_host_stays_down_is_a_missing_result(keeping, provide
 
 
 @pytest.mark.parametrize(
-    ("field", "tenant", "is_sent"),
-    [("text", "t", False), ("video", "t", True), ("text", None, True)],
+    ("field", "tenant", "is_listed", "is_sent"),
+    [
+        ("text", "t", False, False),
+        ("video", "t", False, True),
+        ("text", None, False, True),
+        ("text", "t", True, True),
+    ],
 )
 async def test_what_a_tenant_has_a_model_say_is_not_fetched_with_the_key(
-    keeping, provider, cdn, monkeypatch, field, tenant, is_sent
+    deploy, cdn, monkeypatch, tmp_path, field, tenant, is_listed, is_sent
 ):
     monkeypatch.setenv("KEY", "the-operators-key")
-    provider.result_of = lambda job: {field: f"{cdn.url}/v"}
-    client = await keeping({"api_key_env": "KEY", "trusted_origins": [cdn.url]})
+    cdn.routes["POST /ask"] = {field: f"{cdn.url}/v"}
+    table = {"base_url": cdn.url, "api_key_env": "KEY", "call": {"path": "/ask"}}
+    table["trusted_origins"] = [cdn.url] * is_listed
+    top = {"storage": tmp_path / "kept", "allow_private_urls": True}
+    client = await deploy({"handlers": {"ocr": table}} | top)
 
-    await (await submit(client, "x", tenant=tenant)).wait()
+    await (await client.submit("ocr", tenant=tenant)).wait()
 
-    [request] = cdn.requests
-    assert ("the-operators-key" in str(dict(request.headers))) == is_sent
+    has_key = {r.route: "the-operators-key" in str(dict(r.headers)) for r in cdn.requests}
+    assert has_key == {"POST /ask": True, "GET /v": is_sent}
 
 
 async def test_an_expired_link_is_replaced_and_a_mere_link_fails_nothing(keeping, provider, cdn):

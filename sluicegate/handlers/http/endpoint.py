@@ -84,6 +84,10 @@ class Endpoint:
     def trusts(self, url: httpx.URL) -> bool:
         return origin_of(url) in self._origins
 
+    def is_api(self, url: httpx.URL) -> bool:
+        """Whether a URL is trusted only for being where the table's requests go."""
+        return self.trusts(url) and origin_of(url) not in self._table.trusted_origins
+
     def key_header(self, ctx: Context) -> dict[str, str]:
         if not ctx.api_key:
             return {}
