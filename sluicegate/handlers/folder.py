@@ -17,6 +17,7 @@ from sluicegate.handlers.contract import Handler
 from sluicegate.model.errors import ConfigError, InvalidInput, InvalidTask
 from sluicegate.model.files import KEY, File, check_total, files_in, replace_files
 from sluicegate.model.params import check_storable, strings_in
+from sluicegate.model.pdf import count_pages
 from sluicegate.store.files import upload_key
 from sluicegate.store.storage import Storage
 
@@ -121,24 +122,25 @@ class Folder:
         file = File.of(given)
         if file.is_upload:  # The client checks whose it is.
             return given
-        if file.sha256:  # It has been attached before, so its path starts at the root.
-            root = self._real_root
-            if self._within:
-                self._locate(file.path, root)
-            elif not Path(os.path.normpath(root / file.path)).is_relative_to(root):
-                raise InvalidInput(f"the file {file.path[:200]!r} is outside {self._named(root)}")
+        # One that has been attached before has a path from the root. A tenant's is read again.
+        start = self._real_root if file.sha256 else self._base
+        if file.sha256 and not self._within:
+            if not Path(os.path.normpath(start / file.path)).is_relative_to(start):
+                raise InvalidInput(f"the file {file.path[:200]!r} is outside {self._named(start)}")
             return given
-        path = self._locate(file.path, self._base)
+        path = self._locate(file.path, start)
         with self._open(path, file.path) as source:
             sizes.append(os.fstat(source.fileno()).st_size)
             if self._check_size:
                 self._check_size(File(path=file.path, size=sizes[-1]))
             check_total(sizes)
             digest, size = hashlib.file_digest(source, "sha256").hexdigest(), source.tell()
+            pages = count_pages(source)
         if not size:
             raise InvalidInput(f"the file {file.path!r} is empty")
-        stored = {KEY: path.relative_to(self._real_root).as_posix(), "sha256": digest, "size": size}
-        return File.of(stored) if isinstance(given, File) else stored
+        from_root = path.relative_to(self._real_root).as_posix()
+        stored = File(path=from_root, sha256=digest, size=size, pages=pages)
+        return stored if isinstance(given, File) else stored.model_dump()
 
     def _locate(self, written: str, start: Path) -> Path:
         """Return the path with its folders resolved. Its last part may be a link that stays in."""

@@ -36,6 +36,8 @@ class File(BaseModel):
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     """The client adds this and the size when the task is submitted."""
     size: Annotated[int, Field(ge=0)] | None = None
+    pages: Annotated[int | None, Field(ge=1, exclude_if=lambda pages: pages is None)] = None
+    """Of a PDF, as the client has counted them."""
 
     @model_validator(mode="before")
     @classmethod

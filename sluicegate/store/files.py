@@ -2,7 +2,7 @@
 
 tasks/TASK               the task's manifest, which outlasts its record
 results/TENANT/TASK/ID   a file of its result
-uploads/TENANT/ID        an upload, whose id begins with its time
+uploads/TENANT/ID        an upload, whose id begins with its time; a PDF's is ID-PAGES
 """
 
 import asyncio
@@ -15,9 +15,10 @@ from pydantic import BaseModel
 
 from sluicegate.model.errors import InvalidInput
 from sluicegate.model.files import UPLOAD, File
+from sluicegate.model.pdf import count_pages
 from sluicegate.model.records import StoredFile, TaskSummary, check_printable
 from sluicegate.store.names import short
-from sluicegate.store.storage import Storage
+from sluicegate.store.storage import Storage, pieces_of, spooled
 
 _AT_ONCE = 16
 _TIME_DIGITS = 12
@@ -77,22 +78,30 @@ async def write_upload(
     except ValueError as error:
         raise InvalidInput(f"the file's name {error}") from None
     id = f"{int(time.time() * 1000):0{_TIME_DIGITS}x}{uuid.uuid4().hex[_TIME_DIGITS:]}"
-    size, sha256 = await storage.put(key := f"uploads/{short(tenant)}/{id}", content)
-    if not size:
-        await storage.delete(key)
-        raise InvalidInput(f"the file {name!r} is empty")
-    return File(path=f"{UPLOAD}{short(tenant)}/{id}/{name}", sha256=sha256, size=size)
+    with await spooled(content) as copy:
+        if not copy.read(1):
+            raise InvalidInput(f"the file {name!r} is empty")
+        pages = await asyncio.to_thread(count_pages, copy)
+        file = File(path=f"{UPLOAD}{short(tenant)}/{id}/{name}", pages=pages)
+        copy.seek(0)
+        stored = await storage.put(upload_key(file), pieces_of(copy))
+    return file.model_copy(update=stored._asdict())
 
 
 def upload_key(file: File) -> str:
-    return f"uploads/{file.path.removeprefix(UPLOAD).rpartition('/')[0]}"
+    """It has the pages, so a task that claims fewer than it will be billed for finds no upload."""
+    key = f"uploads/{file.path.removeprefix(UPLOAD).rpartition('/')[0]}"
+    return f"{key}-{file.pages}" if file.pages else key
 
 
 async def check_upload(storage: Storage, file: File, tenant: str | None) -> None:
     """With a tenant, any other's upload is as good as missing."""
     is_own = tenant is None or file.path.startswith(UPLOAD + short(tenant))
     if not (is_own and await storage.exists(upload_key(file))):
-        raise InvalidInput(f"there is no such upload as {file.name!r}; upload it again")
+        raise InvalidInput(
+            f"there is no such upload as {file.name!r}; give the upload's reply unchanged, or "
+            "upload it again"
+        )
 
 
 async def delete_uploads(storage: Storage, tenant: str | None, before: float) -> int:

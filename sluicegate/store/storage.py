@@ -80,13 +80,7 @@ class Storage:
 
     async def copy(self, key: str, sha256: str | None = None) -> IO[bytes]:
         """A temporary file with the content, ready to be read."""
-        with ExitStack() as on_failure:
-            file = on_failure.enter_context(TemporaryFile())
-            async for piece in self.read(key, sha256):
-                await asyncio.to_thread(file.write, piece)
-            file.seek(0)
-            on_failure.pop_all()
-        return file
+        return await spooled(self.read(key, sha256))
 
     async def exists(self, key: str) -> bool:
         with self._reaching("read from"):
@@ -151,6 +145,17 @@ class Storage:
                         "workers' encryption_keys_env or data_converter"
                     )
                 yield payload.data
+
+
+async def spooled(source: bytes | AsyncIterable[bytes]) -> IO[bytes]:
+    """A temporary file with these bytes, ready to be read."""
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(TemporaryFile())
+        async for piece in _evened(source):
+            await asyncio.to_thread(file.write, piece)
+        file.seek(0)
+        on_failure.pop_all()
+    return file
 
 
 async def pieces_of(file: IO[bytes]) -> AsyncIterator[bytes]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sluicegate.handlers.http.templates import as_text
+from sluicegate.model.files import files_in
 
 INPUT_PARTS = ("cached_input_tokens", "cache_write_tokens")
 """These are counted in `input_tokens` too."""
@@ -13,7 +14,9 @@ _COUNTS = ("input_tokens", "output_tokens", "tokens", *INPUT_PARTS)
 _BYTES_PER_TOKEN = 3
 """English takes about four and Chinese about three, so this errs on the side of too many."""
 _PER_ATTACHMENT = 2000
-"""About a large picture or a page. Its size in bytes says little, and a URL's says nothing."""
+"""About a large picture. Its size in bytes says little, and a URL's says nothing."""
+_PER_PAGE = 3000
+"""A model is given each page of a PDF both as text and as a picture."""
 _ATTACHMENTS = ("image", "image_url", "input_audio", "file", "document")
 _PER_TABLE = 2
 
@@ -22,7 +25,7 @@ def estimate_tokens(value: object) -> int:
     """Count the text in any JSON value, with something for its structure."""
     if isinstance(value, dict):
         if value.get("type") in _ATTACHMENTS and not _holds_text(value):
-            return _PER_ATTACHMENT
+            return _PER_PAGE * sum(file.pages or 0 for file in files_in(value)) or _PER_ATTACHMENT
         count, items = _PER_TABLE, [*value, *value.values()]
     else:
         count, items = 0, value if isinstance(value, list) else [value]
