@@ -116,7 +116,8 @@ class Output:
                 case ".xlsx":
                     write_workbook(draft, _table(plan, state, lines), self._set_aside)
                 case ".csv":
-                    write_csv(draft, _table(plan, state, lines), separator or ",")
+                    # A spreadsheet splits a .csv at one of these, as its language has it.
+                    write_csv(draft, _table(plan, state, lines), ";" if separator == ";" else ",")
                 case ".tsv":
                     write_csv(draft, _table(plan, state, lines), "\t")
                 case _:

@@ -21,7 +21,7 @@ from sluicegate.batch.progress import Standing
 from sluicegate.batch.run import Options, Run
 from sluicegate.batch.server import batch_server
 from sluicegate.batch.spool import spooled
-from sluicegate.batch.state import Stage, State, open_state
+from sluicegate.batch.state import Stage, open_state
 from sluicegate.cli import costs
 from sluicegate.cli.arguments import naming, typed_duration
 from sluicegate.cli.common import (
@@ -164,7 +164,7 @@ async def run(
                 "priority": priority,
                 "timeout": None if timeout is None else typed_duration("--timeout", timeout),
             },
-            leave_out=_no_input(output, state, settings),
+            leave_out=[*output.own_paths, *map(Path, state.texts() if state else ())],
             legacy=bool(state and state.began_in == 1),
         )
         spool = stack.enter_context(spooled(checking(source)))
@@ -232,12 +232,6 @@ class _Terminal:
         if not (answer := read_answer()):
             err.print()
         return answer.strip().lower() in ("y", "yes")
-
-
-def _no_input(output: Output, state: State | None, config: Config) -> list[Path]:
-    """What is never a row of --dir. That includes the texts of earlier runs."""
-    texts = map(Path, state.texts() if state else ())
-    return [*output.own_paths, *texts, *filter(None, [config.path])]
 
 
 def _describe(plan: Plan) -> str:

@@ -9,8 +9,10 @@ import logging
 import re
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ParamSpec
 
 import typer
@@ -109,9 +111,7 @@ def say(line: str, style: str | None = None) -> None:
     if style:
         out.print(safe(line), style=style, soft_wrap=True)
     else:  # rich would measure every character, and would write across a progress bar.
-        # The output may be in an encoding that lacks a character, as a pipe is on Windows.
-        encoding = out.encoding
-        print(safe(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(safe(line), flush=True)
 
 
 def show(report: RenderableType) -> None:
@@ -150,12 +150,19 @@ def confirm(question: str, *, yes: bool) -> None:
 
 
 def read_answer() -> str:
-    if not sys.stdin.isatty():
+    with interruptible():
         return sys.stdin.readline()
-    # asyncio's own handler would put off Ctrl-C until the line has been read.
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Around blocking work. asyncio's own handler would put off Ctrl-C until that has ended."""
+    if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
+        yield
+        return
     deferring = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        return sys.stdin.readline()
+        yield
     finally:
         signal.signal(signal.SIGINT, deferring)
 

@@ -1,7 +1,7 @@
 """The options that say where `run` and `submit` find their rows, and how they read them."""
 
 import inspect
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -11,7 +11,7 @@ import typer
 
 from sluicegate.batch.input.json_rows import parse_value
 from sluicegate.batch.input.taskfile import Entry, TaskFile
-from sluicegate.cli.common import err, note, set_parameters
+from sluicegate.cli.common import err, interruptible, note, set_parameters
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.prompts import Prompt
 from sluicegate.model.errors import BadInput
@@ -92,7 +92,9 @@ class RowOptions:
         """Where local files are, for a command with a worker of its own."""
         return self.dir or (self.file or Path()).parent
 
-    def source(self, handler: str, catalog: Catalog, **more: Any) -> TaskFile:
+    def source(
+        self, handler: str, catalog: Catalog, leave_out: Iterable[Path] = (), **more: Any
+    ) -> TaskFile:
         root = catalog.config.files
         if self.dir and root and not self.dir.resolve().is_relative_to(root.resolve()):
             raise BadInput(f"--dir: {self.dir} is outside {root}, which `files` names")
@@ -115,6 +117,7 @@ class RowOptions:
             no_header=self.no_header,
             dir=self.dir,
             glob="*" if self.glob is None else self.glob,
+            leave_out=[*leave_out, *filter(None, [catalog.config.path])],
             **more,
         )
 
@@ -137,7 +140,7 @@ def with_rows(
 
 
 def checking(source: TaskFile) -> Iterator[Entry]:
-    with err.status("Checking the rows"):
+    with err.status("Checking the rows"), interruptible():
         yield from source
 
 

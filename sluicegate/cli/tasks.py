@@ -18,6 +18,8 @@ Wait = Annotated[
     bool, typer.Option("--wait", help="Wait for the end; exit with 1 unless it is a success.")
 ]
 
+_NO_FILES = "The task has no files."
+
 
 @command
 async def get(
@@ -38,8 +40,8 @@ async def get(
             raise
         note("The task's record is past retention, and its files are still kept.")
     if save is not None:
-        paths = await task.save(save)
-        note("\n".join(f"Saved {path}" for path in paths) or "The task has no files.")
+        for line in [f"Saved {path}" for path in await task.save(save)] or [_NO_FILES]:
+            note(line)
     return status
 
 

@@ -8,7 +8,7 @@ from sluicegate.handlers.http.templates import as_text
 from sluicegate.model.errors import InvalidInput
 from sluicegate.model.files import is_file
 
-_NAME = r"""\w(?:[^{}"':,\n]*[^{}"':,\s])?"""
+_NAME = r"""\w(?:[^{}":,\n]*[^{}":,\s])?"""
 """It may be a column's heading, with spaces. An example of JSON in a prompt does not match."""
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
 
@@ -19,6 +19,12 @@ class Prompt:
         self._pieces = list(zip(rest[::3], rest[1::3], rest[2::3], strict=True))
         """Each placeholder, as an escaped one or a name, with the text that follows it."""
         self.names = list(dict.fromkeys(name for _, name, _ in self._pieces if name))
+
+    @property
+    def unfilled(self) -> list[str]:
+        """What else stands in braces. It is sent as it is."""
+        texts = self._start, *(after for _, _, after in self._pieces)
+        return [name for text in texts for name in re.findall(r"\{([^{}]+)\}", text)]
 
     def apply(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Return the parameters with `prompt` in place of those that went into it."""

@@ -444,3 +444,35 @@ def test_rows_in_memory_each_give_an_entry_whatever_their_other_fields_hold(read
     assert blank.skipped == "the column 'review' is empty"
     with pytest.raises(BadInput, match=r"^row 2: the column 'review' .* not JSON \(bytes\)"):
         from_memory(read, [records[0], {"product": "Rug", "review": b"Soft"}], "rate")
+
+
+def test_a_heading_in_braces_is_filled_in_or_refused(read):
+    rows = "Customer's review,Q1: Comments\nfine,late\n"
+    [spec] = read(rows, handler="chat", prompt=Prompt("""{Customer's review} as {"a": 1}"""))
+    assert spec.params["prompt"] == 'fine as {"a": 1}'
+    with pytest.raises(BadInput, match=r"\{Q1: Comments\} names a column.*--map text='Q1: Co"):
+        read(rows, handler="chat", prompt=Prompt("{Customer's review} {Q1: Comments}"))
+    [spec] = read(rows, handler="chat", prompt=Prompt("{text}"), mapping={"text": "Q1: Comments"})
+    assert spec.params["prompt"] == "late"
+
+
+def test_rows_without_a_header_are_not_split_by_a_guess(read):
+    rows, told = "Lamp\tCheap, dim\nDesk\tSolid, big\n", {"no_header": True, "columns": ["a", "b"]}
+    with pytest.raises(BadInput, match=r"line 1 .* say which with --separator"):
+        read(rows, **told)
+    assert read(rows, separator="\t", **told)[0].params == {"a": "Lamp", "b": "Cheap, dim"}
+
+
+def test_an_empty_text_in_json_is_skipped_like_an_empty_cell(read):
+    rows = [{"product": "Lamp", "review": review} for review in ("dim", "", " ", 0)]
+    assert len(read(json.dumps(rows), "a.json", "rate")) == 2
+    assert reasons(read) == [None, *["the column 'review' is empty"] * 2, None]
+
+
+def test_a_value_that_equals_its_only_heading_keeps_its_line(read):
+    assert len(read("word\ncat\nword\ndog\n")) == 2
+    assert reasons(read) == [None, "it repeats the header", None]
+
+
+def test_a_file_that_says_it_is_utf_8_is_read_so(read):
+    assert read("\ufeff" + CLEAN, encoding="cp1252") == read(CLEAN)

@@ -137,6 +137,14 @@ def test_a_sum_is_refused_in_a_used_column_and_skipped_in_another(read, last):
     assert read.notes == ["Skipping 1 row (row 4): it looks like a row of totals."]
 
 
+def test_a_summary_beside_the_table_takes_no_row_away(read):
+    rows = [
+        [*row, None, beside]
+        for row, beside in zip(PROMPTS, ["mean", "=AVERAGE(T[seed])", None], strict=True)
+    ]
+    assert len(read(workbook(rows), "a.xlsx", columns=["prompt"])) == 2
+
+
 def test_last_rows_that_only_differ_a_little_are_no_footer(read):
     for rows in (
         [*PROMPTS, ["a cat"]],

@@ -64,12 +64,17 @@ class Columns:
         }
 
     def params(self, fields: dict[str, Any], *, table: bool, nulls: bool) -> dict[str, Any]:
-        """A table's empty cells are left out, and so is None unless `nulls` are values."""
+        """Empty cells and a template's blanks are left out. So is None, unless it is a value."""
         uses = self._uses(tuple(fields)).params
         if table:
             params = {name: cell for name, field in uses if (cell := fields[field])}
         else:
-            params = {name: fields[f] for name, f in uses if nulls or fields[f] is not None}
+            params = {
+                name: fields[field]
+                for name, field in uses
+                if (nulls or fields[field] is not None)
+                and not (name in self._wanted and _is_blank(fields[field]))
+            }
         whole = {}
         if "params" in params and not (self.chosen and self._legacy):
             whole = _parsed(_usable("params", params.pop("params")), table)

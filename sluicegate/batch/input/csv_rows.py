@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
+from typing import Any
 
 from sluicegate.batch.input.rows import MAX_ROW, Hints, Rows, too_large
 from sluicegate.batch.input.table import HEAD, Head, Record, table_rows
@@ -28,16 +29,21 @@ def _choose(heads: dict[str, list[Record]], hints: Hints) -> tuple[str, bool]:
     """Return the separator that reads the start best, and whether it gives several columns."""
     if (names := hints.names) is not None:
         fitting = {s: sum(len(r.cells) == len(names) for r in rows) for s, rows in heads.items()}
-        return max(fitting, key=fitting.__getitem__), len(names) > 1
-    fits = {separator: Head(records, hints.known).fit for separator, records in heads.items()}
-    best, *rivals = [separator for separator, fit in fits.items() if fit == max(fits.values())]
-    _, wide, *_ = fits[best]
-    if wide and rivals:
+        best, *rivals = _greatest(fitting)
+        wide, first = len(names) > 1, heads[best][0] if fitting[best] else None
+    else:
+        starts = {separator: Head(records, hints.known) for separator, records in heads.items()}
+        best, *rivals = _greatest({separator: head.fit for separator, head in starts.items()})
+        wide, first = starts[best].fit[1], starts[best].header
+    if wide and rivals and first:
         raise BadInput(
-            f"{Head(heads[best], hints.known).header} may be separated by {best!r} or by"
-            f" {rivals[0]!r}; say which with --separator"
+            f"{first} may be separated by {best!r} or by {rivals[0]!r}; say which with --separator"
         )
     return best, wide
+
+
+def _greatest(scores: dict[str, Any]) -> list[str]:
+    return [separator for separator, score in scores.items() if score == max(scores.values())]
 
 
 def _readable(lines: list[str], separator: str) -> list[Record]:

@@ -61,6 +61,8 @@ def _lines(file: Path, encoding: str | None) -> Iterator[str]:
                 raise BadInput(
                     "this is a workbook or a zip file; a workbook's name must end in .xlsx"
                 )
+            if raw.peek(3).startswith(codecs.BOM_UTF8):  # It may have been saved again since.
+                encoding = "utf-8"
             encoding = encoding or ("utf-16" if raw.peek(2)[:2] in _BYTE_ORDER_MARKS else "utf-8")
             with io.TextIOWrapper(raw, encoding) as text:
                 while line := text.readline(MAX_ROW + 2):

@@ -73,15 +73,18 @@ def table_rows(records: Iterator[Record], hints: Hints, *, ragged: bool = False)
     # The label of a total stands in the first named column or before it, and never in the last.
     labels = min(len(list(takewhile(not_, names))) + 1, len(names) - 1)
     tail: deque[Record] = deque(maxlen=_FOOT)
-    # Exports that were joined end to end repeat their header.
-    body = (record for record in chain(head, records) if record.cells != header.cells)
+    # Exports that were joined end to end repeat their header. In one column, it may be a value.
+    body = (each for each in chain(head, records) if each.cells != header.cells or len(names) == 1)
     for record, following in pairwise(chain(body, [None])):
         assert record
         tail.append(record)
-        cells, skipped = record.cells, None
+        cells = record.cells
+        skipped = "it repeats the header" if hints.names is None and cells == header.cells else None
         totals = _label_of_totals(cells, labels, _TOTAL)
         if not hints.header_accepted:
-            totals += record.sums
+            # A sum beside a whole row in the middle belongs to a summary next to the table.
+            is_whole = following and all(record.fills([column]) for column in used)
+            totals += [column for column in record.sums if column in used or not is_whole]
             if following is None and record.filled > 1:
                 totals += _label_of_totals(cells, labels, _SUM)
         # A name that is merged over two rows comes again in the second.

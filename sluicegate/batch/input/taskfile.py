@@ -98,7 +98,7 @@ class TaskFile:
         if self.prompt and "prompt" not in fields:
             raise BadInput(f"--prompt: handler {self.handler!r} takes no prompt")
         template = self.prompt or handler.prompt
-        wanted = template.names if template else []
+        wanted, self._unfilled = (template.names, template.unfilled) if template else ([], [])
         self._file_params = handler.file_params
         self._caveats: set[str] = set()
         self._skipped = _Skipped()
@@ -267,6 +267,11 @@ class TaskFile:
 
     def _check_columns(self) -> None:
         self._columns.check_all_found()
+        for name in self._columns.named_in(self._unfilled):
+            raise BadInput(
+                f"the prompt's {{{name}}} names a column, but a placeholder has no comma, colon or"
+                f" quote and begins with a letter or digit; write {{text}} and --map text={name!r}"
+            )
         if self.legacy or "prompt" not in self._handler.params_model.model_fields:
             return
         for name, value in self.constants.items():
