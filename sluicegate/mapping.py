@@ -4,11 +4,11 @@ import asyncio
 import re
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.input.taskfile import TaskFile
@@ -75,6 +75,8 @@ def map(
     """
     settings = config if isinstance(config, Config) else Config.load(config)
     given = tuple(handlers)
+    if isinstance(rows, Iterator):  # A database's cursor may be read only in the caller's thread.
+        rows = list(rows)
 
     async def work() -> Any:
         async with batch_server(settings.with_files(Path()), given) as server:
@@ -89,6 +91,7 @@ async def map_with(client: Client, handler: str, rows: Any, options: MapOptions)
 
 
 async def _map(server: Server, key: str, rows: Any, options: MapOptions) -> Any:
+    options = cast(MapOptions, {k: v for k, v in options.items() if v is not None})
     catalog, settings, path = server.client.catalog, _options(options), _state_path(key, options)
     if not (table := _Table(rows)).length:
         return table.joined([], [])
@@ -126,6 +129,10 @@ def _options(given: MapOptions) -> Options:
     for name, least in (("limit", 0), ("sample", 1), ("window", 1)):
         if type(count := given.get(name, least)) is not int or count < least:
             raise BadInput(f"{name} must be a whole number of at least {least}")
+    for name, value in given.items():
+        kind = MapOptions.__annotations__[name]
+        if kind in (bool, str) and not isinstance(value, kind):
+            raise BadInput(f"{name} must be a {kind.__name__}, and is {value!r:.40}")
     if "sample" in given and "limit" in given:
         raise BadInput("give sample or limit, not both")
     within = given.get("finish_within")

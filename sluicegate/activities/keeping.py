@@ -87,7 +87,9 @@ class Keeper:
         if ending.files:
             task = TaskSummary(
                 id=call.task_id,
-                status=Status.SUCCEEDED,
+                status=Status.FAILED
+                if any(link.required for link, _ in failures)
+                else ending.status,
                 created_at=utc(tracking.submitted),
                 ended_at=utc(calls.clock.earliest()),
                 **call.model_dump(include=_WHOSE),

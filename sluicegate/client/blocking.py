@@ -9,7 +9,8 @@ import builtins
 import functools
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import temporalio.client
@@ -19,6 +20,7 @@ from sluicegate.client.client import Client
 from sluicegate.client.task import Task
 from sluicegate.client.tenant import TenantClient
 from sluicegate.model.config import Config
+from sluicegate.model.records import TaskSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,6 +48,8 @@ def _blocking(method: Callable[..., Any]) -> Any:
 
     @functools.wraps(method)
     def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
+        # A generator belongs to the caller's thread, and may call this client.
+        args = tuple([*each] if isinstance(each, Iterator) else each for each in args)
         return self._adapt(method(self._target, *args, **kwargs))
 
     return call
@@ -54,23 +58,25 @@ def _blocking(method: Callable[..., Any]) -> Any:
 def _completed(
     method: Callable[Concatenate[Any, P], AsyncIterator[T]],
 ) -> _Method[P, builtins.list[T]]:
-    """For an iterator that changes tasks: a caller who ignored it would change none.
-
-    Whatever interrupts it takes along the list so far, as `done`.
-    """
+    """For an iterator that changes tasks: a caller who ignored it would change none."""
 
     @functools.wraps(method)
     def call(self: "_Blocking[Any]", *args: Any, **kwargs: Any) -> Any:
-        done: builtins.list[Any] = []
-        try:
-            done.extend(self._adapt(method(self._target, *args, **kwargs)))
-        except BaseException as error:  # also Ctrl-C, or a fault in the caller's own iterator
-            vars(error)["done"] = done
-            error.add_note(f"{method.__name__} had done {len(done):,} tasks, listed in `done`.")
-            raise
-        return done
+        return _listed(method.__name__, self._adapt(method(self._target, *args, **kwargs)))
 
     return cast("_Method[P, builtins.list[T]]", call)
+
+
+def _listed(name: str, items: Iterator[T]) -> builtins.list[T]:
+    """Whatever interrupts this takes along the list so far, as `done`."""
+    done: builtins.list[T] = []
+    try:
+        done.extend(items)
+    except BaseException as error:  # also Ctrl-C, or a fault in the caller's own iterator
+        vars(error)["done"] = done
+        error.add_note(f"{name} had done {len(done):,} tasks, listed in `done`.")
+        raise
+    return done
 
 
 # These two differ only in their types. As overloads, they would make some results `Any`.
@@ -197,6 +203,18 @@ class BlockingClient(_Blocking[Client]):
     def temporal(self) -> temporalio.client.Client:
         return self._target.temporal
 
+    def submit_many(self, specs: Iterable[TaskSpec]) -> builtins.list[BlockingTask]:
+        """Create tasks in order, as they are iterated, and no faster than workers take them up."""
+        handed = deque[TaskSpec]()
+        tasks = self._adapt(self._target.submit_many(iter(handed.popleft, None)))
+
+        def submit(spec: TaskSpec) -> BlockingTask:
+            """Each is taken in this thread, since a generator of them may call this client."""
+            handed.append(spec)
+            return cast(BlockingTask, next(tasks))
+
+        return _listed("submit_many", map(submit, specs))
+
     for_tenant = _blocking(Client.for_tenant)
     submit = _task(Client.submit)
     upload = _blocking(Client.upload)
@@ -217,7 +235,6 @@ class BlockingClient(_Blocking[Client]):
     count = _blocking(Client.count)
     preview = _blocking(Client.preview)
     apply = _completed(Client.apply)
-    submit_many = _tasks(Client.submit_many)
     cancel_many = _completed(Client.cancel_many)
     change_many = _completed(Client.change_many)
     retry_many = _tasks(Client.retry_many)

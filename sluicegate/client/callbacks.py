@@ -161,7 +161,7 @@ async def _settle(
         raise Unavailable("too many callbacks have named a job for this task")
     try:
         # A person who still takes the task for unknown must not discard its job and its result.
-        await resolve(deployment, run, job_id, correct=False, correctable=False)
+        await resolve(deployment, run, job_id, correctable=False)
     except BadInput as error:
         words = loggable(str(error), encrypted=deployment.encrypted)
         log.warning("task %s: a callback did not settle it: %s", id, words)

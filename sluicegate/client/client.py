@@ -230,7 +230,7 @@ class Client:
 
         `may_pay_twice` also replaces a job that was lost, gave no result, or may or may not exist.
         """
-        outcome = await self._one(actions.tasks.Retry(may_pay_twice=bool(may_pay_twice)), id)
+        outcome = await self._one(actions.tasks.Retry.parse({"may_pay_twice": may_pay_twice}), id)
         return Task(self.deployment, id, created=outcome.changed)
 
     async def resolve(self, id: str, *, job_id: str | None, by: str | None = None) -> Task:
@@ -310,9 +310,8 @@ class Client:
 
         A `SUBMIT_UNKNOWN` takes both its status and `may_pay_twice`.
         """
-        async for id in self._many(
-            actions.tasks.Retry(may_pay_twice=bool(may_pay_twice)), filters, by
-        ):
+        action = actions.tasks.Retry.parse({"may_pay_twice": may_pay_twice})
+        async for id in self._many(action, filters, by):
             yield Task(self.deployment, id, created=True)
 
     async def resolve_many(
@@ -445,7 +444,7 @@ class Client:
 
         `replace` removes all other plans. What an operator has set with `limit` stays.
         """
-        given = {"tenants": tenants, "replace": bool(replace)}
+        given = {"tenants": tenants, "replace": replace}
         return await self.control(actions.controls.SetTenants.parse(given), by)
 
     async def control(self, action: Control, by: str | None = None) -> builtins.list[Change]:

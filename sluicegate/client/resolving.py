@@ -30,16 +30,13 @@ async def resolve(
     seen: WorkflowExecutionDescription,
     job_id: str | None,
     *,
-    correct: bool = True,
     correctable: bool = True,
     by: str | None = None,
 ) -> bool:
     """False if the task had this answer already.
 
-    Unless it may `correct`, this leaves a task alone that somebody has just resolved.
-
-    Unless it is `correctable`, the answer stands like a submit's own, and no later call undoes it.
-    It goes into the log of changes if `by` says who asks.
+    Unless it is `correctable`, the answer is like a submit's own: it corrects no earlier one, and
+    no later call undoes it. It goes into the log of changes if `by` says who asks.
     """
     id = deployment.names.task_id(seen.id)
     if job_id is not None:
@@ -48,7 +45,7 @@ async def resolve(
         run, life = await same_life(deployment, seen)
         job = await find_job(deployment, run)
         open_question = job and (life.status is Status.SUBMIT_UNKNOWN or job.unknown)
-        if not (job and ((job.resolved and correct) or (life.status.final and open_question))):
+        if not (job and ((job.resolved and correctable) or (life.status.final and open_question))):
             raise BadInput(f"task {id!r} is {life.status}; only a SUBMIT_UNKNOWN is resolved")
         had = job.tracking and job.tracking.job_id
         if job.resolved and job_id == had:

@@ -1,7 +1,8 @@
 """Starting the workflows of tasks."""
 
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -10,9 +11,9 @@ from temporalio.common import SearchAttributePair, TypedSearchAttributes, Workfl
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate.client.connection import describe_failure, reaching_temporal
+from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.task import Task
-from sluicegate.model.errors import TaskConflict, Unavailable
+from sluicegate.model.errors import TaskConflict, Unavailable, Unconfirmed
 from sluicegate.model.files import by_content
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
@@ -24,7 +25,7 @@ from sluicegate.store.tasks import describe_task, read_details, read_request
 async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] = ()) -> Task:
     """Start a checked task, or return the first with its id. `alike` handlers count as the same."""
     id = spec.id or uuid.uuid4().hex
-    with reaching_temporal():
+    with in_doubt(id, given=spec.id), reaching_temporal():
         try:
             await start_run(deployment, spec, id)
         except WorkflowAlreadyStartedError:
@@ -42,13 +43,19 @@ async def start(deployment: Deployment, spec: TaskSpec, alike: Collection[str] =
                     f"the id {id!r} belongs to a task with another {' and '.join(different)}"
                 ) from None
             return Task(deployment, id)
-        except RPCError as error:
-            if spec.id:
-                raise
-            # The caller could not otherwise find out, and a second submit would have another id.
-            doubt = f"the task may have been created all the same, with the id {id!r}"
-            raise Unavailable(f"{describe_failure(error)}; {doubt}") from error
     return Task(deployment, id, created=True)
+
+
+@contextmanager
+def in_doubt(id: str, given: str | None) -> Iterator[None]:
+    """Around a submit. Unless its caller has `given` the id, repeating it could pay twice."""
+    try:
+        yield
+    except Unavailable as error:
+        if given:
+            raise
+        doubt = f"the task may have been created all the same, with the id {id!r}"
+        raise Unconfirmed(f"{error}; {doubt}") from error
 
 
 async def start_run(

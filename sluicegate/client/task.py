@@ -13,7 +13,7 @@ from temporalio.service import RPCError
 from sluicegate.client import steering
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.model.errors import BadInput, StorageError, TaskNotFound, WaitTimeout
-from sluicegate.model.records import Record, Status, StoredFile, TaskSummary
+from sluicegate.model.records import Record, Status, StoredFile, TaskSummary, check_text
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.files import Manifest, read_manifest, result_key
@@ -45,7 +45,7 @@ class Task:
     def __init__(
         self, deployment: Deployment, id: str, *, created: bool = False, scope: Scope | None = None
     ) -> None:
-        self.id = id
+        self.id = check_text("id", id)
         self.created = created
         """Whether the call that returned this handle started the task."""
         self._deployment = deployment

@@ -11,11 +11,12 @@ from pydantic import BaseModel
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.explaining import ask_tenant
+from sluicegate.client.starting import in_doubt
 from sluicegate.client.task import Scope, Task
-from sluicegate.model.errors import BadInput
+from sluicegate.model.errors import BadInput, TaskNotFound
 from sluicegate.model.files import File
 from sluicegate.model.filters import Filters
-from sluicegate.model.records import Record, TaskPage, TaskSummary
+from sluicegate.model.records import Record, TaskPage, TaskSummary, check_text
 from sluicegate.model.reports import Explanation, LimitUse, UsageKey, UsageReport
 from sluicegate.model.times import Moment
 from sluicegate.model.units import DurationLike
@@ -34,9 +35,7 @@ class TenantClient:
     """
 
     def __init__(self, client: "Client", tenant: str) -> None:
-        if not tenant:
-            raise BadInput("the tenant is empty")
-        self.tenant = tenant
+        self.tenant = check_text("tenant", tenant)
         self._client = client
         self._scope = Scope(tenant, f"{tenant.translate(_ESCAPES)}/")
 
@@ -44,12 +43,15 @@ class TenantClient:
         self, handler: str | BaseModel, params: Any = None, **options: "Unpack[Options]"
     ) -> Task:
         self._refuse_other(options.get("tenant"))
-        id = options.get("id")
-        id = uuid.uuid4().hex if id is None else id
-        options["id"], options["tenant"] = id and self._scope.prefix + id, self.tenant
+        given = options.get("id")
+        id = uuid.uuid4().hex if given is None else given
+        # Any other id stays as it is, for the task's check to refuse.
+        options["id"] = self._scope.prefix + id if id and isinstance(id, str) else id
+        options["tenant"] = self.tenant
         # A tenant's files are those in the folder of its name, which "." must not make the whole.
         folder = re.sub(r"^\.", "%2E", self._scope.prefix)
-        task = await self._client._submit(handler, params, options, within=folder)
+        with in_doubt(id, given):
+            task = await self._client._submit(handler, params, options, within=folder)
         return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
     async def upload(
@@ -80,8 +82,7 @@ class TenantClient:
         return Task(self._client.deployment, id, created=task.created, scope=self._scope)
 
     async def erase(self, id: str) -> None:
-        await self.task(id)._manifest()  # Its files may be all that is left of it.
-        await self._client.erase(self._scope.prefix + id)
+        await self._client.erase(await self._global_id(id, or_its_files=True))
 
     async def erase_many(self, **filters: Unpack[Filters]) -> AsyncIterator[str]:
         if filters.get("id_prefix") == "":
@@ -135,10 +136,15 @@ class TenantClient:
         with reaching_temporal():
             return (await ask_tenant(self._client.deployment, self.tenant)).limits
 
-    async def _global_id(self, id: str) -> str:
+    async def _global_id(self, id: str, *, or_its_files: bool = False) -> str:
         """The id that a task has outside this view. Raises unless the task is the tenant's."""
-        with reaching_temporal():
-            await self.task(id)._describe()
+        try:
+            with reaching_temporal():
+                await self.task(id)._describe()
+        except TaskNotFound:
+            if not or_its_files:
+                raise
+            await self.task(id).files()
         return self._scope.prefix + id
 
     def _own(self, filters: Filters) -> Filters:

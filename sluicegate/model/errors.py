@@ -65,7 +65,7 @@ class StorageError(Unavailable):
 
 
 class Unconfirmed(Unavailable):
-    """An order was sent and got no answer. It may still be carried out, and is in the log."""
+    """An order was sent and got no answer. It may still be carried out."""
 
 
 class WaitTimeout(SluicegateError, TimeoutError):

@@ -24,6 +24,14 @@ def check_printable(text: str, limit: int) -> str:
     return text
 
 
+def check_text(name: str, value: object) -> str:
+    """For an argument that a database may have given as a number, or an unset variable as ""."""
+    if not (isinstance(value, str) and value):
+        problem = "is empty" if value == "" else f"must be text, and is {value!r:.40}"
+        raise BadInput(f"the {name} {problem}")
+    return value
+
+
 TaskId = Annotated[str, AfterValidator(lambda text: check_printable(text, LONGEST_ID))]
 Name = Annotated[str, AfterValidator(lambda text: check_printable(text, LONGEST_NAME))]
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from sluicegate.model.errors import InvalidInput
 from sluicegate.model.files import UPLOAD, File
 from sluicegate.model.pdf import count_pages
-from sluicegate.model.records import StoredFile, TaskSummary, check_printable
+from sluicegate.model.records import StoredFile, TaskSummary, check_printable, check_text
 from sluicegate.store.names import short
 from sluicegate.store.storage import Storage, pieces_of, spooled
 
@@ -35,6 +35,10 @@ def result_key(tenant: str | None, task_id: str, file_id: str = "") -> str:
 
 
 async def write_manifest(storage: Storage, manifest: Manifest) -> None:
+    """It replaces that of an earlier task with the id, whose files nothing could then find."""
+    earlier = await read_manifest(storage, manifest.task.id)
+    if earlier and earlier.task.tenant != manifest.task.tenant:
+        await storage.delete(result_key(earlier.task.tenant, earlier.task.id))
     await storage.put(f"tasks/{short(manifest.task.id)}", manifest.model_dump_json().encode())
 
 
@@ -107,7 +111,8 @@ async def check_upload(storage: Storage, file: File, tenant: str | None) -> None
 async def delete_uploads(storage: Storage, tenant: str | None, before: float) -> int:
     """Those of one tenant, or with None of all. Returns how many there were."""
     count = 0
-    for owner in [short(tenant)] if tenant else await storage.names("uploads"):
+    named = [] if tenant is None else [short(check_text("tenant", tenant))]
+    for owner in named or await storage.names("uploads"):
         for id in await storage.names(f"uploads/{owner}"):
             if id[:_TIME_DIGITS] <= f"{int(before * 1000):0{_TIME_DIGITS}x}":
                 await storage.delete(f"uploads/{owner}/{id}")

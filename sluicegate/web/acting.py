@@ -39,9 +39,8 @@ class Acting:
         if kind.buys:
             check_handler(client, caller, (await view.get(id)).handler)
         # Files outlast their task's record, and can still be erased.
-        known = (await view.task(id)._manifest()).task.id if kind.forgets else None
-        actor = Actor(client, caller.name, is_tenant=True)
-        return cls(request, actor, kind, id, known or await view._global_id(id))
+        global_id = await view._global_id(id, or_its_files=kind.forgets)
+        return cls(request, Actor(client, caller.name, is_tenant=True), kind, id, global_id)
 
     async def preview(self) -> Preview:
         return await by_id(self.actor.client, self.kind, self.global_id)

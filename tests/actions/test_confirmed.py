@@ -213,6 +213,8 @@ async def test_an_erase_that_fails_midway_says_so_and_is_logged(deploy, provider
     preview = await previewed(client, "erase", 2)
     with pytest.raises(BadInput, match="id_prefix: it is empty"):
         await anext(client.erase_many(id_prefix=""))
+    with pytest.raises(BadInput, match="status: it is empty"):
+        await anext(client.erase_many(status=[]))
     monkeypatch.setattr(client.deployment, "delete", lost)
 
     with pytest.raises(Unconfirmed, match="2 more tasks may be erased"):

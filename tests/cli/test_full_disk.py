@@ -78,7 +78,7 @@ async def test_a_disk_that_fills_under_dev_is_named_and_the_tasks_go_on_once_it_
 
     async def submit_until_refused():
         for n in range(200):
-            await client.submit("ocr", large(str(n)))
+            await client.submit("ocr", large(str(n)), id=str(n))
 
     with pytest.raises(Unavailable, match=disk.is_named) as refusal:
         await submit_until_refused()

@@ -90,7 +90,7 @@ def test_mypy_finds_each_mistake_and_knows_each_result(tmp_path):
 def test_it_has_each_method_of_the_async_client(blocking, original):
     public = {name for name in dir(original) if not name.startswith("_")}
     assert public - set(dir(blocking)) == set()
-    for name in methods(original):
+    for name in set(methods(original)) - {"submit_many"}:  # That one takes no async iterable.
         assert getattr(blocking, name).__wrapped__ is getattr(original, name)
         completes = getattr(blocking, name).__code__.co_qualname.startswith("_completed")
         assert completes == name.endswith(("_many", "apply")), name
@@ -109,7 +109,8 @@ async def test_methods_for_many_tasks_are_done_when_they_return(deploy, provider
             await asyncio.to_thread(sync.submit_many, [specs[0], TaskSpec(handler="orc"), specs[1]])
         [first] = midway.value.done
         assert (type(first), first.id, first.created) == (BlockingTask, "a", True)
-        await asyncio.to_thread(sync.submit_many, specs[1:])
+        # A generator may call the client.
+        await asyncio.to_thread(sync.submit_many, (spec for spec in specs[1:] if sync.get("a")))
         await until(lambda: listed(Status.PENDING_SUBMIT))
         await asyncio.to_thread(sync.cancel_many, tenant="t")
         assert await outcomes([client.task(id) for id in "ab"]) == [Status.CANCELED] * 2

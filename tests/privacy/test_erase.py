@@ -191,19 +191,20 @@ async def test_a_task_that_is_not_over_is_refused(deploy, make_provider, monkeyp
 
 async def test_an_erase_that_was_cut_short_can_be_repeated(deploy, provider):
     client = await deploy(acme(provider))
-    await all_succeed([await submit(client, "x", params={"result_bytes": 1_500_000})])
+    view = client.for_tenant("t")
+    await all_succeed([await submit(view, "x", params={"result_bytes": 1_500_000})])
     delete_run = Deployment.delete
 
     async def all_but_the_task(deployment, id, run_id):
-        if id == deployment.names.task("x"):
+        if id == deployment.names.task("t/x"):
             raise ConnectionError
         await delete_run(deployment, id, run_id)
 
     with patch.object(Deployment, "delete", all_but_the_task), pytest.raises(ConnectionError):
-        await client.erase("x")
+        await view.erase("x")
     assert (await client.usage())[0].usage == {"tasks": 1}
 
-    await client.erase("x")
+    await view.erase("x")
 
     assert (await client.usage())[0].usage == {"tasks": 1}
     assert await pages(client) == 0

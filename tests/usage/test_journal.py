@@ -21,6 +21,7 @@ from tests.faults.test_rebuilding import damage  # noqa: F401 (a fixture)
 from tests.interceptors import FailingActivity, intercepted
 from tests.tasks import all_succeed, delete, nothing_is_held, reaches, waits_for
 from tests.usage.support import counts, metered, read
+from tests.web.support import served
 
 
 async def pages_used(client, **filters):
@@ -150,8 +151,11 @@ async def test_a_terminated_journal_goes_on_and_a_deleted_one_says_what_it_lacks
     await all_succeed([await read(client, "b", 2)])
     await until(lambda: is_written(client, 3), interval=0.2)
 
-    await delete(client, journal)
-    assert (await client.usage()).whole_since
+    async with served(client) as site:
+        assert "Sluicegate-Whole-Since" not in (await site.operator.get("/v1/usage")).headers
+        await delete(client, journal)
+        assert (await client.usage()).whole_since
+        assert (await site.operator.get("/v1/usage")).headers["Sluicegate-Whole-Since"]
     await all_succeed([await read(client, "c", 4)])
     await until(lambda: is_written(client, 4), interval=0.2)
     assert (await client.usage()).whole_since

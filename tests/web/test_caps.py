@@ -5,6 +5,7 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
+from sluicegate.model.reports import UsageReport
 from sluicegate.testing import until
 from sluicegate.web.dashboard.readings import Readings
 from tests.tasks import acme
@@ -110,7 +111,7 @@ async def test_a_tenants_searches_go_one_at_a_time_and_are_charged_by_their_leng
         most = max(most, len(running))
         await asyncio.sleep(0.4)
         running.remove(asyncio.current_task())
-        return []
+        return UsageReport()
 
     monkeypatch.setattr(client, "usage", slow)
     http = site.http("tenant:t1")

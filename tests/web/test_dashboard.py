@@ -341,8 +341,8 @@ async def test_health_and_usage_come_from_the_journal(web, deploy, provider):
     await shows(http, "/usage?period=31d", table)
     text = (await http.get("/usage.csv?period=31d")).content.decode("utf-8-sig")
     assert list(csv.reader(io.StringIO(text))) == [
-        ["tenant", "USD", "pages", "jobs"],
-        ["Zoë, Inc", "1000.000", "8000", "9"],
+        ["tenant", "usd", "pages", "tasks"],
+        ["Zoë, Inc", "1000", "8000", "9"],
         ["'=1+1", "11.875", "95", "1"],
     ]
     await shows(http, "/usage?period=today&by=provider", "acme 11.875 95 1 Total")

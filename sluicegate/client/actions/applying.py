@@ -61,15 +61,17 @@ async def apply(
     if not preview.tasks:
         return
     await action.prepare(actor)
-    statuses, changed = {task.id: task.status for task in preview.tasks}, Counter[str]()
+    statuses = {task.id: task.status or "named" for task in preview.tasks}
+    changed = Counter[str]()
+    logged = preview.filters is not None or (len(statuses) > 1 and not action.logs_each)
     try:
         async with aclosing(action.change_all(actor, preview)) as outcomes:
             async for outcome in outcomes:
                 changed[str(statuses[outcome.id])] += outcome.changed
                 yield outcome
     finally:
-        if preview.filters is not None and (changed := +changed):
-            await _log(actor, action, preview.filters, changed)
+        if logged and (changed := +changed):
+            await _log(actor, action, preview.filters or {}, changed)
 
 
 async def _log(

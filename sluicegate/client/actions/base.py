@@ -86,6 +86,8 @@ class TaskAction(Action):
     """A waiting task that was changed since its preview, as by a fallback, is still meant."""
     forgets: ClassVar[bool] = False
     """The tasks are gone afterwards, so the log of changes must not name their owners."""
+    logs_each: ClassVar[bool] = False
+    """Each task that is named gets an entry in the log. Otherwise only a change of many has one."""
     single: ClassVar[tuple[str, ...]] = ()
     """The arguments that can only be given for one task."""
 

@@ -7,7 +7,7 @@ import base64
 import hashlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Container, Iterable, Mapping
+from collections.abc import AsyncIterator, Container, Iterable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -172,8 +172,9 @@ async def by_id(client: Client, action: type[TaskAction], id: str) -> Preview:
 
 async def by_filter(client: Client, action: type[TaskAction], given: Mapping[str, Any]) -> Preview:
     """All tasks are read before any is changed, since changes reorder the pages of a list."""
-    if given.get("id_prefix") == "":  # An unset variable must not widen a change to every task.
-        raise BadInput("id_prefix: it is empty")
+    for name, value in given.items():
+        if isinstance(value, Sized) and not value:  # It must not widen a change to every task.
+            raise BadInput(f"{name}: it is empty")
     filters = check_filters(given, client.config.timezone)
     filters["status"] = statuses = action.statuses(statuses_of(filters))
     deployment, began, found = client.deployment, time.time(), dict[str, Seen]()

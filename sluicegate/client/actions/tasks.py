@@ -40,6 +40,7 @@ class Resolve(TaskAction):
     name, done = "resolve", "resolved"
     takes = usual = (Status.SUBMIT_UNKNOWN,)
     warning = "If a task that is declared to have no job does have one, a retry pays twice."
+    logs_each = True
     single = ("job_id",)
 
     job_id: Annotated[str, Field(max_length=LONGEST_JOB_ID)] | None = None

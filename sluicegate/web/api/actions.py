@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel
 
 from sluicegate.client.actions import tasks
 from sluicegate.client.actions.base import Action, Control, TaskAction
@@ -16,7 +16,7 @@ from sluicegate.model.records import Record
 from sluicegate.model.reports import Change
 from sluicegate.web.acting import Acting
 from sluicegate.web.api.common import View, WholeClient, new_router
-from sluicegate.web.api.shapes import Given
+from sluicegate.web.api.shapes import derived
 from sluicegate.web.auth import Anyone, one_of
 from sluicegate.web.hiding import seen_by
 
@@ -54,7 +54,7 @@ def body_of(action: type[Action], name: str, without: Collection[str] = (), **mo
     own: dict[str, Any] = {
         n: (f.annotation, f) for n, f in action.model_fields.items() if n not in without
     }
-    return create_model(name, __base__=Given, **own, **more)
+    return derived(name, **own, **more)
 
 
 def given(body: BaseModel | None) -> dict[str, Any]:

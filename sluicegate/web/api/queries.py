@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import BeforeValidator, Field
 
 from sluicegate.client.listing import LARGEST_PAGE
 from sluicegate.model.errors import BadInput
 from sluicegate.model.filters import FILTERS, USAGE_FILTERS, Definition
 from sluicegate.model.records import Status
 from sluicegate.model.reports import UsageKey
-from sluicegate.web.api.shapes import Given
+from sluicegate.web.api.shapes import Given, derived
 
 
 def _field(definition: Definition, description: str) -> Any:
@@ -25,14 +25,15 @@ def _field(definition: Definition, description: str) -> Any:
         return value if definition.kind == "time" else checked
 
     if definition.kind == "status":
-        return Annotated[list[Status], BeforeValidator(check)], Field([], description=description)
-    kind = str | float | None if definition.kind == "time" else str | None
+        kind: Any = list[Status] | None
+    else:
+        kind = str | float | None if definition.kind == "time" else str | None
     return Annotated[kind, BeforeValidator(check)], Field(None, description=description)
 
 
 def _model(descriptions: Mapping[str, str]) -> type[Given]:
     fields = {name: _field(FILTERS[name], text) for name, text in descriptions.items()}
-    return create_model("Filters", __base__=Given, **fields)
+    return derived("Filters", **fields)
 
 
 if TYPE_CHECKING:  # mypy takes no base class that is made at run time
@@ -49,8 +50,7 @@ class Filter(_OfTasks):
 
 class PageQuery(Filter):
     limit: Annotated[int, Field(ge=1, le=LARGEST_PAGE)] = 100
-    cursor: str | None = None
-    """The `next_cursor` of the page before."""
+    cursor: Annotated[str | None, Field(description="The `next_cursor` of the page before.")] = None
 
 
 class UsageQuery(_OfUsage):

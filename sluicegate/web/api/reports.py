@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated
 
-from fastapi import Query, Request
+from fastapi import Query, Request, Response
 
 from sluicegate.client import TenantClient
 from sluicegate.model.errors import BadInput
@@ -33,10 +33,20 @@ async def changes(request: Request, client: WholeClient, caller: OperatorOrReade
     return await seen_by(request, await client.changes())
 
 
-@router.get("/usage")
+_WHOLE_SINCE = "Sluicegate-Whole-Since"
+_HEADERS = {
+    _WHOLE_SINCE: {
+        "description": "Sent if jobs from before this time may be missing from the sums",
+        "schema": {"type": "string", "format": "date-time"},
+    }
+}
+
+
+@router.get("/usage", responses={200: {"headers": _HEADERS}})
 async def usage(
     query: Annotated[queries.UsageQuery, Query()],
     request: Request,
+    response: Response,
     client: WholeClient,
     view: View,
     caller: Anyone,
@@ -44,14 +54,19 @@ async def usage(
     """Add up the jobs submitted in a time, with a row for each group."""
     asked = {name: value for name, value in query if value is not None}
     await check_query(client, caller, asked)
-    return await seen_by(request, list(await search_in_turn(request, partial(view.usage, **asked))))
+    report = await search_in_turn(request, partial(view.usage, **asked))
+    if report.whole_since:
+        response.headers[_WHOLE_SINCE] = report.whole_since.isoformat()
+    return await seen_by(request, list(report))
 
 
 @router.get("/budgets")
 async def budgets(request: Request, view: View, tenant: Name | None = None) -> list[LimitUse]:
     """A tenant's budgets, and how much of each it has used. A tenant need not name itself."""
-    if not isinstance(view, TenantClient):
-        view = view.for_tenant(tenant or "")
-    elif tenant not in (None, view.tenant):
-        raise BadInput(f"this view is for tenant {view.tenant!r} alone")
+    if isinstance(view, TenantClient):
+        view._refuse_other(tenant)
+    elif tenant:
+        view = view.for_tenant(tenant)
+    else:
+        raise BadInput("tenant: say whose budgets, as in /budgets?tenant=ann")
     return await seen_by(request, await view.budgets())

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, PlainValidator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, PlainValidator, create_model
 from pydantic_core import CoreSchema
 
 from sluicegate.client.actions.arguments import Priority
@@ -53,6 +53,12 @@ class Given(BaseModel):
 
     def arguments(self, *without: str) -> dict[str, Any]:
         return {name: value for name, value in self if name not in without}
+
+
+def derived(name: str, /, **fields: Any) -> type[Given]:
+    """It has no source, and pydantic would search long for the docstrings there."""
+    config = {"use_attribute_docstrings": False}
+    return create_model(name, __base__=Given, __cls_kwargs__=config, **fields)
 
 
 class NewTask(TaskFields, Given):

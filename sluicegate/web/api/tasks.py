@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
+from sluicegate.client.starting import in_doubt
 from sluicegate.model.records import Record, TaskPage
 from sluicegate.model.reports import Explanation
 from sluicegate.store import traces
@@ -42,7 +43,8 @@ async def submit(
             if task.created:
                 untaken.add(task)
     response.status_code = 201 if task.created else 200
-    return await seen_by(request, await task.get())
+    with in_doubt(task.id, given=body.id):
+        return await seen_by(request, await task.get())
 
 
 @router.get("/tasks")

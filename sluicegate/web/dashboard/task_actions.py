@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -96,8 +95,6 @@ async def act_on_many(page: OperatorPage, action: str, typed: Typed, ids: Ids) -
                 action=kind,
             )
             preview = Preview(kind, [task for task in now.tasks if await among(task)])
-            if preview.tasks:  # Only a change by filter is logged as one of many tasks.
-                preview = replace(preview, filters={"status": list(preview.counts)})
         else:
             preview = await confirmation.preview(page.client, kind)
         asked.check_many(preview.statuses or preview.counts)

@@ -15,7 +15,7 @@ from sluicegate.model.cells import defused
 from sluicegate.model.errors import BadInput
 from sluicegate.model.periods import zone_of
 from sluicegate.model.reports import UsageKey, UsageReport, UsageRow
-from sluicegate.model.usage import ZERO, total
+from sluicegate.model.usage import ZERO, format_amount, total
 from sluicegate.web.dashboard import charts, formats, gauges
 from sluicegate.web.dashboard.page import AnyPage, Page, PageRoute, rows
 
@@ -107,11 +107,9 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
     if error := page.readings[-1].error:
         raise error
     writer = csv.writer(file := io.StringIO())
-    writer.writerow([table.by, *map(formats.unit_name, table.units)])
+    writer.writerow([table.by, *table.units])
     for name, used in table.rows:
-        writer.writerow(
-            [defused(name), *(table.cell(used, u).replace(",", "") for u in table.units)]
-        )
+        writer.writerow([defused(name), *(format_amount(used.get(u, 0)) for u in table.units)])
     name = f"usage-by-{table.by}-{table.days[0]}-to-{table.days[-1]}"
     if report is not None and report.whole_since:
         name += f"-whole-only-from-{report.whole_since.date()}"
