@@ -164,8 +164,7 @@ class _Tally:
         add(self.over, call.estimate)
         usage = call.estimate if settle.outcome is Outcome.UNKNOWN else {}
         if ending:
-            usage = (ending.usage or call.estimate) if ending.was_billed else {}
-            ending.usage = None
+            usage = ending.take_usage(call.estimate)
             self._outcomes[ending.outcome] += 1
         self._counts[ending.status if ending else settle.outcome] += 1
         self._counts["accepted"] += settle.outcome is Outcome.ANSWERED

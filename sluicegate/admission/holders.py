@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from decimal import Decimal
 
 from sluicegate.admission.backlog import Backlog
-from sluicegate.admission.cost import Cost, add, counted, decode, purchase, requests_in
+from sluicegate.admission.cost import Cost, add, counted, decode, encode, purchase, requests_in
 from sluicegate.admission.journal import Charge, Estimate, task_key
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import Arrivals, Entry, Need, Term, Ticket, Used
@@ -21,6 +21,7 @@ from sluicegate.model.periods import quarter_of
 from sluicegate.model.usage import TASKS
 
 _ONE_REQUEST = {TASKS: Decimal(1)}
+_NOTHING = encode({TASKS: Decimal(0)})
 
 
 class Holders:
@@ -183,6 +184,8 @@ class Holders:
         if change:
             self._spend(charge, change)
         self.returned |= any(amount < 0 for amount in change.values())
+        if used.doubtful:
+            self._await_report(used.grant, charge._replace(cost=_NOTHING))
         # While the grant has its tenant's slot, the news can go with the release of that.
         return "" if holder and holder.tenant else charge.tenant
 
@@ -195,10 +198,13 @@ class Holders:
         self.room.count(holder, -1)
         self.end_reservation(grant, holder)
         if holder.quarter:
-            state.uncorrected[grant] = holder.charge
-            self._uncorrected_size += charge_size(holder.charge)
-            while self._uncorrected_size > UNCORRECTED_BYTES:
-                self._forget_charge(next(iter(state.uncorrected)))
+            self._await_report(grant, holder.charge)
+
+    def _await_report(self, grant: str, charge: Charge) -> None:
+        self._state.uncorrected[grant] = charge
+        self._uncorrected_size += charge_size(charge)
+        while self._uncorrected_size > UNCORRECTED_BYTES:
+            self._forget_charge(next(iter(self._state.uncorrected)))
 
     def _count(self, grant: str, holder: Holder) -> None:
         lane = holder.lane

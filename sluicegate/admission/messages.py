@@ -213,6 +213,8 @@ class Used:
     """How many of its calls have succeeded, and how many have failed with each error code."""
     missing: str = ""
     """The task, if its job was paid for and its result is not to be had."""
+    doubtful: bool = False
+    """Only a look-up or a person says that there is no job, so one may yet turn up and report."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,6 +47,8 @@ _AHEAD = 4
 _SHORTEST_ROUND = 0.1
 _LONGEST_ROUND = 0.4
 _TIME_TO_STOP = 3.0
+_REFUSAL_HOLDS = 5.0
+"""After this long, a budget may have been raised or have begun a new period."""
 
 
 class Way(NamedTuple):
@@ -98,7 +100,7 @@ class Bundler:
         self._resends: list[Step] = []
         self._download: Callable[[str], Awaitable[None]] | None = None
         self._room = Room()
-        self._over_budget: dict[str, tuple[Usage, TaskSummary]] = {}
+        self._over_budget: dict[str, tuple[Usage, TaskSummary, float]] = {}
         """By tenant, the estimate of a row that was refused alone, and its task."""
         self._turns: Counter[Owner] = Counter()
         self._is_proven = False
@@ -342,9 +344,9 @@ class Bundler:
     def _fail_over_budget(self, lane: Lane) -> bool:
         """Spare admission the rows that need no less than one which it has refused."""
         assert self._queues is not None
-        if lane.tenant not in self._over_budget:
+        refused, task, at = self._over_budget.get(lane.tenant, ({}, None, 0))
+        if not refused or time.monotonic() > at + _REFUSAL_HOLDS:
             return False
-        refused, task = self._over_budget[lane.tenant]
         rows: list[tuple[Step, Usage, Tries]] = []
         for step in self._queues[lane].first(BATCH_API.calls):
             if any(step.estimate.get(unit, 0) < amount for unit, amount in refused.items()):
@@ -386,7 +388,7 @@ class Bundler:
         refused = task and task.error and task.error.code == ErrorCode.OVER_BUDGET
         if task and refused and open.lane and open.rows == 1 and not harvest.is_final:
             [(_, estimate)] = self._state.calls_of(bundle.id)
-            self._over_budget[open.lane.tenant] = estimate, task
+            self._over_budget[open.lane.tenant] = estimate, task, time.monotonic()
         done = self._settler.settle(bundle, harvest, was_stopped=open.was_stopped)
         self._state.close_bundle(bundle.id, done.rows)
         self._spending.close_bundle(bundle.id, total(row.usage for row in done.rows))

@@ -180,8 +180,6 @@ class Plan:
         """Rows that were started, and that have left the file with none in their place."""
         # Keys name the shape only once it differs from that of the batch's first run.
         self._suffix = "" if (state and state.first_shape) in (None, shape) else f"~{shape}"
-        self.units = next((set(entry.estimate) for entry in rows if entry.estimate), set())
-        """Those of the rows' estimates."""
         self.fields: dict[str, object] = {}
         """Its keys are the names of the rows' fields."""
         self._lanes: dict[Lane, int] = {}

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 from sluicegate.admission.cost import add
@@ -24,9 +24,11 @@ class Spending:
         """The estimate of the row that did not fit."""
         self._plan = plan
         self._state = state
-        self.charges = _charges(plan, state)
+        self.charges = _charges(plan, state, maximum)
         """By the key of each task of a row's own, and by the id of each open bundle."""
-        self.bundled = total(_bundled_charges(plan, state))
+        self.bundled = total(
+            _completed(usage, plan, key, maximum) for key, usage in state.charges()
+        )
         """Of the bundles that have ended."""
         self.used = total([self.bundled, *self.charges.values()])
         self._open: set[str] = set()
@@ -88,7 +90,7 @@ class Spending:
     def settle(self, key: str, record: Record | None) -> None:
         """Count what a task's jobs have used so far. Without a record, its estimate stays."""
         if record:
-            self._charge(key, _completed(record.usage, _estimate(self._plan, key)))
+            self._charge(key, _completed(record.usage, self._plan, key, self.maximum))
         self._open.discard(key)
         self._keep_room(key, {})
         self._ended.set()
@@ -140,13 +142,13 @@ def fits(usage: Mapping[str, Decimal], maximum: Usage) -> bool:
     return all(usage.get(unit, ZERO) <= most for unit, most in maximum.items())
 
 
-def _charges(plan: Plan, state: State) -> dict[str, Usage]:
+def _charges(plan: Plan, state: State, maximum: Usage) -> dict[str, Usage]:
     """What each task counts for, also those whose rows have changed or left the file."""
     stored = state.usage()
     charges = {key: usage for key, usage in stored.items() if _FORGOTTEN in key}
     for key, task in state.tasks().items():
         if key in stored:
-            charges[key] = _completed(stored[key], _estimate(plan, key))
+            charges[key] = _completed(stored[key], plan, key, maximum)
         elif task.status is not Stage.WITHDRAWN:  # 0.1.0 kept no usage.
             charges[key] = _estimate(plan, key)
     for bundle in state.open_bundles():
@@ -154,15 +156,12 @@ def _charges(plan: Plan, state: State) -> dict[str, Usage]:
     return charges
 
 
-def _bundled_charges(plan: Plan, state: State) -> Iterator[Usage]:
-    for key, usage in state.charges():
-        yield usage if plan.units <= usage.keys() else _completed(usage, _estimate(plan, key))
-
-
 def _estimate(plan: Plan, key: str) -> Usage:
     return step.estimate if (step := plan.step(key)) else {}
 
 
-def _completed(usage: Usage, estimate: Usage) -> Usage:
-    """A unit or a price that was configured after a row had run counts by the row's estimate."""
-    return estimate | usage if usage else usage
+def _completed(usage: Usage, plan: Plan, key: str, maximum: Usage) -> Usage:
+    """A row that ran without a unit of the maximum, such as a later price, counts by estimate."""
+    if not usage or maximum.keys() <= usage.keys():
+        return usage
+    return {unit: n for unit, n in _estimate(plan, key).items() if unit in maximum} | usage

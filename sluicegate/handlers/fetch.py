@@ -10,7 +10,6 @@ from typing import IO, Any, TypeVar
 
 import httpx
 
-from sluicegate.handlers.bodies import TooLarge as TooLarge
 from sluicegate.handlers.connections import Proxies, http_client
 from sluicegate.model.errors import SluicegateError
 

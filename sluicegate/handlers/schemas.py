@@ -40,6 +40,8 @@ def _schema_of(kind: object) -> Schema:
             return schema_of_table(kind)
         case [dict() | list() as item]:
             return {"type": "array", "items": _schema_of(item)}
+        case [str() as only] if only in _TYPES:  # As the only choice, it would be every answer.
+            raise ValueError(f'a list holds choices; for many values, write "list[{only}]"')
         case [first, *_] if type(first) in (str, int) and {*map(type, kind)} == {type(first)}:
             return {"type": _TYPES[type(first).__name__], "enum": kind}
         case str():

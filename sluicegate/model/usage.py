@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from decimal import ROUND_UP, Decimal, InvalidOperation
+from decimal import ROUND_UP, Context, Decimal, InvalidOperation
 from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer
@@ -138,6 +138,10 @@ def unit_prices(price: UsageLike, parts: Mapping[str, str]) -> Usage:
     }
 
 
+_TRUE_DIGITS = Context(prec=24)
+"""A price per 60 or 3,600 is off in its last digits, which must not be rounded up into a cost."""
+
+
 def priced(known: Usage, prices: Prices, estimate: Usage | None = None) -> Usage:
     """Add `tasks` and the derived units. What is `known` outweighs a price and the `estimate`."""
     usage = (estimate or {}) | known | {TASKS: Decimal(1)}
@@ -146,7 +150,7 @@ def priced(known: Usage, prices: Prices, estimate: Usage | None = None) -> Usage
         news = known if unit in usage else usage
         if unit not in known and price.keys() & news.keys():
             cost = sum((usage.get(u, ZERO) * each for u, each in price.items()), ZERO)
-            usage[unit] = parse_amount(cost)
+            usage[unit] = parse_amount(_TRUE_DIGITS.plus(cost))
     return usage
 
 

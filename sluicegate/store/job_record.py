@@ -93,6 +93,12 @@ class Ending(BaseModel):
             return True
         return self.error.code in (*OUT_OF_REACH, ErrorCode.JOB_FAILED)
 
+    def take_usage(self, estimate: dict[str, Decimal]) -> dict[str, Decimal]:
+        """What one of many calls counts for. Its answer keeps that, so the ending need not."""
+        usage = (self.usage or estimate) if self.was_billed else {}
+        self.usage = None
+        return usage
+
     @property
     def failed_for_good(self) -> bool:
         """Whether another job is the only way to a result. One that is out of reach may return."""
@@ -130,12 +136,14 @@ class Call(BaseModel):
         """What a job has used, as far as is known."""
         return (ending and ending.usage) or self.estimate or {TASKS: Decimal(1)}
 
-    def used(self, usage: dict[str, Decimal], ending: Ending | None = None) -> Used | None:
+    def used(
+        self, usage: dict[str, Decimal], ending: Ending | None = None, *, doubtful: bool = False
+    ) -> Used | None:
         """Tell admission of the usage. A job that an earlier format bought may name no purchase."""
         if not self.purchase:
             return None
         if ending is None or ending.outcome == ErrorCode.NO_JOB:
-            return Used(self.purchase, usage, self.refunded)
+            return Used(self.purchase, usage, self.refunded, doubtful=doubtful and not usage)
         outcomes = {ending.outcome: 1} if ending.outcomes is None else ending.outcomes
         missing = self.task_id if ending.outcome in OUT_OF_REACH else ""
         return Used(self.purchase, usage, self.refunded, outcomes, missing)
@@ -362,7 +370,9 @@ class JobRecord(BaseModel):
         """The last word for admission, once there is one."""
         if self.ending is None:
             return None
-        return self.call.used(self.usage, counting(self.ending, self.tracking))
+        return self.call.used(
+            self.usage, counting(self.ending, self.tracking), doubtful=self.resolved
+        )
 
     @property
     def submitted_at(self) -> datetime | None:

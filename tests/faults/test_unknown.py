@@ -180,6 +180,7 @@ async def test_resolve_can_be_corrected(deploy, make_provider, wrong):
     assert (record.result["name"], [job.id for job in record.jobs]) == ("lost", ["j2"])
     assert provider.log.cancels == []
     await nothing_is_held(client)
+    assert [row.usage for row in await client.usage()] == [{"tasks": 1}]
 
     async def counted_once():
         return await client.count() == 1

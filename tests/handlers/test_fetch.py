@@ -4,7 +4,8 @@ from io import BytesIO
 import pytest
 
 from sluicegate.handlers import fetch
-from sluicegate.handlers.fetch import FetchFailed, FetchRefused, TooLarge, download, is_public
+from sluicegate.handlers.bodies import TooLarge
+from sluicegate.handlers.fetch import FetchFailed, FetchRefused, download, is_public
 from tests.handlers.stub import Answer, redirect
 
 

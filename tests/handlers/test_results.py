@@ -122,6 +122,17 @@ async def test_pages_by_token_and_by_link_header(collect):
     assert answer.result == [1, 2]
 
 
+async def test_false_is_no_next_page(collect):
+    first, last = DONE | {"output": [1], "more": True, "next": "/2"}, {"output": [2], "more": False}
+    answer = await collect(first, {"GET /2": last}, {"next_page": "body.more && body.next"})
+    assert answer.result == [1, 2]
+
+
+async def test_a_status_that_is_taken_for_a_failure_keeps_its_report(collect):
+    answer = await collect({"state": "expired", "n": 0}, poll={"usage": {"pages": "body.n"}})
+    assert (type(answer), answer.usage) == (Failed, {"pages": 0})
+
+
 @pytest.mark.parametrize(
     ("second", "kind"),
     [

@@ -200,9 +200,12 @@ async def test_a_late_report_outweighs_look_ups_that_found_nothing(deploy, provi
     await client.pause("acme")
     await waits_for(client, task, "provider_paused")
 
+    assert await client.usage() == []
+
     await report_late(client)
     await client.resume("acme")
 
     await all_succeed([task])
     assert provider.log.names == ["x"]
     await nothing_is_held(client)
+    assert [row.usage for row in await client.usage()] == [{"tasks": 1}]

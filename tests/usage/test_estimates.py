@@ -34,6 +34,14 @@ def test_prices_are_exact_and_the_callers_estimate_wins():
     assert estimate(priced, {}, usage={"pages": "0.5"})["usd"] == Decimal("0.05000015")
 
 
+@pytest.mark.parametrize("per", [3, 7, 60, 3600])
+def test_a_price_by_the_minute_or_hour_is_exact_for_whole_ones(per):
+    for cents in range(1, 100, 3):
+        price = Decimal(cents) / 100
+        priced = catalog(PAGES | {"prices": {"usd": {"per": per, "pages": price}}})
+        assert estimate(priced, {"pages": 5 * per})["usd"] == 5 * price
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

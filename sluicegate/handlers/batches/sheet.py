@@ -235,8 +235,7 @@ class Sheet:
         ending, data = ended(
             judged, ErrorCode.REJECTED, estimate, self._estimator, self._credentials
         )
-        usage = (ending.usage or estimate) if ending.was_billed else {}
-        ending.usage = None
+        usage = ending.take_usage(estimate)
         if data is not None:
             try:
                 ending.result = inline(data)

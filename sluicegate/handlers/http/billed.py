@@ -160,6 +160,12 @@ class TableHandler(Handler[Any], Generic[T]):
                 f"the prices of handler {self.key!r} are those of the model {model!r}; "
                 f"give {named!r:.100} a handler of its own"
             )
+        tier = self.table.defaults.get("service_tier", "default")
+        if self.table.prices and getattr(params, "service_tier", None) not in (None, tier):
+            raise InvalidTask(
+                f"the prices of handler {self.key!r} are those of the service tier {tier!r}; "
+                "give any other a handler of its own"
+            )
         if not self.table.prepare:
             self._check(params)
         elif isinstance(params, MediaRequest):

@@ -72,9 +72,8 @@ class HttpHandler(TableHandler[HttpTable]):
                 return Failed(message, code, label, usage=reply.usage(poll.usage))
             case Meaning.SEEMS_FAILED:
                 message = reply.words(poll.error) or f"the provider reports {label!r}"
-                return Failed(
-                    f"{message}; {unlisted}, and was taken for the end: {reply}", None, label
-                )
+                message += f"; {unlisted}, and was taken for the end: {reply}"
+                return Failed(message, None, label, usage=reply.usage(poll.usage))
             case Meaning.SEEMS_SUCCEEDED:
                 # The result is probably there, and `retry` fetches it once the table is corrected.
                 return NoResult(f"{unlisted}, and was taken for the end: {reply}", label)

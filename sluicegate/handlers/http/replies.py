@@ -126,9 +126,11 @@ class Reply:
         watcher.get().picked(expression.expression, value)
         return value
 
-    def word(self, expression: ParsedResult | None) -> str | None:
-        """Return an id, URL, status or code as text."""
+    def word(self, expression: ParsedResult | None, *, flags: bool = True) -> str | None:
+        """Return an id, URL, status or code as text. Without `flags`, false stands for none."""
         value = self.pick(expression)
+        if isinstance(value, bool) and not flags:
+            return None
         if isinstance(value, LongNumber) or (isinstance(value, float) and math.isinf(value)):
             return None
         return as_text(value) if isinstance(value, str | int | float) and value != "" else None
@@ -140,7 +142,7 @@ class Reply:
 
     def link(self, expression: ParsedResult | None) -> str | None:
         """Return a URL that the reply names, made absolute."""
-        url = self.word(expression)
+        url = self.word(expression, flags=False)
         return url and urljoin(str(self.response.url), url)
 
     def listed(self, errors: Errors) -> Refusal | None:

@@ -74,7 +74,7 @@ class Collector:
         poll, page = self.table.poll, first
         result, size, memory = self.reader.value(first), len(first.response.content), first.memory
         seen: set[str] = set()
-        while marker := page.word(poll.next_page):
+        while marker := page.word(poll.next_page, flags=False):
             if marker in seen or len(seen) + 1 >= MAX_PAGES:
                 raise Unusable(
                     f"poll.next_page leads in a circle, or past {MAX_PAGES:,} pages: {page}"

@@ -430,7 +430,12 @@ class AnthropicMessages(Chat):
             unknown += ["temperature", "top_p", "top_k"]
         for name in unknown:
             values.pop(name, None)
-        return super().adapt(values)
+        call = super().adapt(values)
+        # Left out, these would change the answer. Refused here, a fallback passes this handler by.
+        for name in ("response_format", "reasoning_effort", "n"):
+            if values.pop(name, None) not in (None, 1):
+                raise ValueError(f"Anthropic's API has no {name}")
+        return call
 
     def _set_format(self, values: dict[str, Any], schema: Schema | None) -> None:
         if schema:

@@ -9,13 +9,13 @@ from sluicegate.model.markdown import code
 from sluicegate.model.records import ErrorCode, Status
 from sluicegate.model.segments import segment
 from sluicegate.model.units import utc
-from sluicegate.store.job_record import Ending
+from sluicegate.store.job_record import Ending, JobRecord
 from sluicegate.store.names import ACCOUNT, ADMISSION_WAIT, FIRST_RUN, digest, search_attributes
 from sluicegate.store.shapes import DETAILS_MEMO, JOB_MEMO, SUMMARY_MEMO, TaskOutcome, Waiting
 from sluicegate.workflows.task.life import Earlier, Held
 from sluicegate.workflows.task.machine import Machine
 from sluicegate.workflows.task.states import BackingOff, InLine
-from sluicegate.workflows.task.steps import CountGrant, CountSubmit
+from sluicegate.workflows.task.steps import Count, CountSubmit, CountUsage
 
 
 class Display:
@@ -81,7 +81,10 @@ class Display:
         own = ACCOUNT.name, FIRST_RUN.name
         return TypedSearchAttributes([pair for pair in current if pair.key.name not in own])
 
-    def count(self, step: CountGrant | CountSubmit) -> None:
+    def count(self, step: Count) -> None:
+        if isinstance(step, CountUsage):
+            self._count_usage(step.job)
+            return
         if isinstance(step, CountSubmit):
             self._add("sluicegate_submits", "By outcome", outcome=step.outcome.value)
             return
@@ -95,7 +98,10 @@ class Display:
         """Return or raise what makes the workflow's status match the task's."""
         life, task = self._life, self._life.summary
         self._add("sluicegate_tasks", "By final status", status=task.status.value)
-        self._count_usage(ending)
+        if isinstance(held := self._machine.state.job, Held):
+            self._count_usage(held.record)
+        if ending.error and ending.error.code == ErrorCode.OVER_BUDGET:
+            self._add("sluicegate_over_budget", "Tasks that their tenant's budget refused")
         message = task.error.message if task.error else ""
         if not workflow.unsafe.is_replaying():
             why = f": {task.error.code!r}" if task.error else ""
@@ -116,12 +122,8 @@ class Display:
             category=ApplicationErrorCategory.BENIGN,
         )
 
-    def _count_usage(self, ending: Ending) -> None:
-        held = self._machine.state.job
-        job = held.record if isinstance(held, Held) else None
-        if ending.error and ending.error.code == ErrorCode.OVER_BUDGET:
-            self._add("sluicegate_over_budget", "Tasks that their tenant's budget refused")
-        if job and job.call.estimate and job.call.purchase == job.grant:
+    def _count_usage(self, job: JobRecord) -> None:
+        if job.call.estimate and job.call.purchase == job.grant:
             # Temporal's counters take only whole numbers.
             used = workflow.metric_meter().create_histogram_float("sluicegate_usage", "By unit")
             for unit, amount in job.usage.items():

@@ -52,6 +52,7 @@ from sluicegate.workflows.task.steps import (
     ContinueAsNew,
     CountGrant,
     CountSubmit,
+    CountUsage,
     Do,
     InheritOrder,
     Step,
@@ -223,7 +224,7 @@ class TaskWorkflow:
             case ContinueAsNew(request, carried, memo):
                 kept = self._display.for_next_run()
                 workflow.continue_as_new(args=[request, carried], memo=memo, search_attributes=kept)
-            case CountGrant() | CountSubmit():
+            case CountGrant() | CountSubmit() | CountUsage():
                 self._display.count(step)
             case Do.ANNOUNCE:
                 await workflow.execute_local_activity_method(

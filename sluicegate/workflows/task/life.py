@@ -25,7 +25,7 @@ from sluicegate.model.units import utc
 from sluicegate.store.job_record import Call, Callback, Ending, JobRecord, Ruling, SubmitReport
 from sluicegate.store.shapes import Carried, Details, Plan
 from sluicegate.workflows.task.place import Place
-from sluicegate.workflows.task.steps import Activity, CountGrant, Step
+from sluicegate.workflows.task.steps import Activity, CountGrant, CountUsage, Step
 
 A = TypeVar("A", bound=Activity[Any, Any])
 
@@ -321,10 +321,10 @@ class Life:
         self.summary.account, self.summary.status = self.spec.account, Status.PENDING_SUBMIT
         self.carried.buy_after = "nothing"
 
-    def void(self, job: JobRecord) -> None:
+    def void(self, job: JobRecord, *, doubtful: bool = False) -> None:
         """It has turned out that there is no job, so nothing was bought."""
         self.details.unbook(job)
-        self.give_back(Release(job.grant, used=job.call.used({})))
+        self.give_back(Release(job.grant, used=job.call.used({}, doubtful=doubtful)))
 
     def write_off(self, job: JobRecord) -> None:
         """A job will give no result, and another is to be bought."""
@@ -332,6 +332,7 @@ class Life:
             self.carried.idempotency_key = self.carried.account = None
         self.carried.key_in_doubt, self.carried.buy_after = False, "nothing"
         self.details.book(job, self.inbox.now)
+        self.do(CountUsage(job))
 
 
 def _parse(request: Any = None, *more: Any) -> tuple[TaskSpec, Carried, str | None]:

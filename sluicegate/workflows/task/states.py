@@ -564,7 +564,7 @@ def _note_lookups(life: Life, job: Held, answer: SubmitReport | NoReport) -> boo
         life.show(found)
     else:
         life.denied, life.carried.denials = job.record, life.carried.denials + 1
-        life.void(job.record)
+        life.void(job.record, doubtful=True)
         life.do(Do.PUBLISH)
         return False
     return True

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
 from sluicegate.admission.messages import Grant, Outcome
-from sluicegate.store.job_record import NoReport, PollReport, Ruling, SubmitReport
+from sluicegate.store.job_record import JobRecord, NoReport, PollReport, Ruling, SubmitReport
 from sluicegate.store.shapes import (
     Carried,
     CheckOrder,
@@ -80,4 +80,10 @@ class CountSubmit:
     outcome: Outcome
 
 
-Step = Do | Activity[Any, Any] | HandOver | TakeBack | ContinueAsNew | CountGrant | CountSubmit
+@dataclass(frozen=True)
+class CountUsage:
+    job: JobRecord
+
+
+Count = CountGrant | CountSubmit | CountUsage
+Step = Do | Activity[Any, Any] | HandOver | TakeBack | ContinueAsNew | Count

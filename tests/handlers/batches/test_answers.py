@@ -103,6 +103,16 @@ async def test_repeated_unknown_and_unreadable_lines_change_nothing(rig, provide
     assert ended.warning == "10 lines of the results are unreadable or not ours"
 
 
+async def test_results_that_cannot_be_read_at_all_are_asked_for_again(rig, provider):
+    provider.batches.set(seconds=None)
+    job = await rig.submit(3)
+    provider.batches.finish()
+    provider.batches.on_download.inject(Fault.answer(b"<html>Please sign in</html>"))
+    assert isinstance(await rig.poll(job), NoResult)
+    await rig.follow(job)
+    assert rig.fates() == replies(3)
+
+
 async def test_of_a_repeated_id_the_first_success_counts(openai, provider):
     first, second = (line(0, body=completion(content=text)) for text in ("first", "second"))
     provider.batches.on_download.inject(results(line(0, 500), first, second, line(0, 429)))

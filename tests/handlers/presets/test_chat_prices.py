@@ -108,6 +108,23 @@ def test_prices_hold_only_for_the_default_model():
         estimate(OPENAI, priced, prompt="p", model="dear")
 
 
+def test_prices_are_those_of_one_service_tier():
+    flex = {"prices": {"usd": FULL}, "defaults": {"model": "m", "service_tier": "flex"}}
+    assert estimate(OPENAI, flex, prompt="p", service_tier="flex")["usd"]
+    for table, tier in ((flex, "default"), ({"prices": {"usd": FULL}}, "priority")):
+        with pytest.raises(InvalidTask, match="those of the service tier"):
+            estimate(OPENAI, table, prompt="p", service_tier=tier)
+
+
+@pytest.mark.parametrize(
+    "field", [{"n": 2}, {"reasoning_effort": "low"}, {"response_format": {"type": "json_object"}}]
+)
+def test_anthropic_refuses_what_only_openai_takes_so_that_no_task_falls_back_with_it(field):
+    assert estimate(OPENAI, prompt="p", **field)
+    with pytest.raises(InvalidTask, match="Anthropic's API has no"):
+        estimate(ANTHROPIC, prompt="p", **field)
+
+
 @pytest.mark.parametrize("price", [FULL | {"per": 0}, {"per": 1000}])
 def test_a_price_needs_a_unit_and_a_quantity(price):
     with pytest.raises(ConfigError, match="price"):
