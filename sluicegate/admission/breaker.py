@@ -233,6 +233,10 @@ class Breaker:
     def awaits_polls(self) -> bool:
         return any(reach.cause in _BY_POLL for reach in self.stops)
 
+    @property
+    def remembers_throttle(self) -> bool:
+        return any(reach.cause is Cause.THROTTLED for reach in self.stops)
+
     def probe_now(self, now: float) -> None:
         """A worker has started, perhaps with the key or the configuration fixed."""
         for stop in self.stops.values():

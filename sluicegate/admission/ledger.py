@@ -33,9 +33,12 @@ class Use:
     line: list[str] = field(default_factory=list)
     """Providers that were told "full", in the order of their turns."""
     offered: list[str] = field(default_factory=list)
-    """Providers with a slot set aside until they next borrow."""
-    needed: int = 1
-    """The room that is worth an offer. It is more than one slot if a bundle was turned down."""
+    """Providers with room set aside until they next borrow."""
+    needed: dict[str, int] = field(default_factory=dict)
+    """By provider, the slots of a bundle that was turned down. Any other offer is of one slot."""
+
+    def needed_by(self, provider: str) -> int:
+        return self.needed.get(provider, 1)
 
 
 class LastAnswer(NamedTuple):
@@ -237,10 +240,14 @@ class Ledger:
         if ahead := use.line.index(provider):
             self._offer(tenant, use, quota, ahead)
         slots = want.more if quota is None else min(want.more, _room(use, quota))
-        use.needed = 1
+        if use.line[0] != provider:  # What room there is gathers for a bundle that is ahead.
+            slots = 0
+        use.needed.pop(provider, None)
         if slots < want.more and want.costs:  # Only whole tasks are lent slots.
             lent = covered(want.costs, slots)
-            slots, use.needed = sum(map(slots_for, lent)), slots_for(want.costs[len(lent)])
+            slots = sum(map(slots_for, lent))
+            if (needed := slots_for(want.costs[len(lent)])) > 1:
+                use.needed[provider] = needed
         use.held[provider] += slots
         if slots or not want.more:
             use.line.remove(provider)
@@ -275,7 +282,9 @@ class Ledger:
 
     def _offer(self, tenant: str, use: Use, quota: int | None, providers: int) -> None:
         for _ in range(providers):
-            if quota is not None and _room(use, quota) < max(1, min(use.needed, quota)):
+            if quota is not None and _room(use, quota) < max(
+                1, min(use.needed_by(use.line[0]), quota)
+            ):
                 return
             use.offered.append(provider := use.line.pop(0))
             self._tell(provider, tenant)
@@ -286,4 +295,4 @@ class Ledger:
 
 
 def _room(use: Use, quota: int) -> int:
-    return max(0, quota - sum(use.held.values()) - len(use.offered))
+    return max(0, quota - sum(use.held.values()) - sum(map(use.needed_by, use.offered)))

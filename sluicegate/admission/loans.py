@@ -53,6 +53,9 @@ class Loans:
         self.weights = dict(state.weights)
         self.last_quotas: dict[str, int] = {}
         """Of the tenants in the ledger's answers to this run."""
+        self.unlent = 0
+        """How many tasks that need no loan were chosen together with those that have credit now."""
+        self._asked_unlent = 0
         self._reserved: dict[str, Dated] = {}
         self._provider = provider
         self._epoch = epoch
@@ -125,10 +128,11 @@ class Loans:
         state = self.state
         tenants = [*state.credit, *(tenant for tenant, left in state.lent.items() if left)]
         state.credit, state.weights, state.allowances, state.lent = {}, {}, {}, {}
+        self.unlent = 0
         return tenants
 
-    def ask(self, wanted: Mapping[str, Sequence[Cost]], quarter: int) -> None:
-        state = self.state
+    def ask(self, wanted: Mapping[str, Sequence[Cost]], quarter: int, unlent: int) -> None:
+        state, self._asked_unlent = self.state, unlent
         tenants = {}
         for tenant in dict.fromkeys((*wanted, *islice(state.changed, _CHANGES_AT_ONCE))):
             costs = tuple(map(dict, wanted.get(tenant, ())))
@@ -170,4 +174,4 @@ class Loans:
                 state.allowances[tenant] = allowance._replace(short=allowance.short and current)
             if slots < (allowance.fitting if allowance else want.more) and current:
                 self.full.add(tenant)
-        state.borrow = None
+        state.borrow, self.unlent = None, self._asked_unlent

@@ -17,6 +17,7 @@ _SLACK_IN_WINDOW = 0.3
 """The longest that evenly spread bundles leave a window full, and so keep others waiting."""
 _EVEN_FOR = 3600.0
 _CUT = 0.9
+_DEEP_CUT = 0.7
 _DOUBLES_IN = 30.0
 _FOUND_FOR = 300.0
 _FIRST_PER_SECOND = 2.0
@@ -89,7 +90,10 @@ class Pace:
             and now < round.first_start + _LONGEST_ROUND
         ):
             accepted = max(round.requests - 1, 1) / max(start - round.first_start, _SHORTEST_ROUND)
-            self.found, self.found_at = min(accepted, _CUT * self.per_second(now) or accepted), now
+            # If only the first request got through, the pace may be many times too fast.
+            cut = _CUT if round.requests > 2 else _DEEP_CUT
+            self.found, self.found_at = min(accepted, cut * self.per_second(now) or accepted), now
+            self.is_start = False
         self.round = Round(now, last_grant)
 
     def forget_found(self) -> None:

@@ -89,6 +89,10 @@ class Picker:
             self.queue.offer_account(account)
         return picks
 
+    def pass_over(self, lane: Lane) -> None:
+        """For the rest of this pass."""
+        self._passed[lane] = None
+
     def granted(self, entry: Entry) -> None:
         self._take(entry)
         if self._state.claiming_since:

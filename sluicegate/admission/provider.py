@@ -387,8 +387,10 @@ class Admission:
             self._notify(Discard(page))
 
     def _review_paces(self, now: float) -> None:
+        # Tasks that were refused are out of the line for a moment, but still wait.
+        waits = self.backlog.queues or self.breaker.remembers_throttle
         for owner, pace in list(self.state.paces.items()):
-            if not self.backlog.queues:
+            if not waits:
                 pace.forget_found()
             if owner and pace.is_idle(now):
                 del self.state.paces[owner]
@@ -457,7 +459,7 @@ class Admission:
             if entry.lane.borrows:
                 wanted[entry.lane.tenant].append(purchase(entry))
         start = next((pick.start for pick in picks if purchase(pick.entry)), now)
-        self.loans.ask(wanted, quarter_of(start))
+        self.loans.ask(wanted, quarter_of(start), sum(not p.entry.lane.borrows for p in picks))
 
     def _dry_run(self) -> list[Pick]:
         return self._picker.dry_run() if self._needs_loan else []
@@ -515,13 +517,19 @@ class Admission:
             self._reconsider(tenant)  # so that the ledger stops keeping room for the tenant
 
     def _grant(self, pick: Pick) -> bool:
-        """False if the task's tenant needs a loan first."""
-        state, now = self.state, self._picker.now
+        """False if the task's tenant needs a loan first, and all behind it must wait for that."""
+        state, now, loans = self.state, self._picker.now, self.loans
         entry, start, account = pick
         tenant = entry.lane.tenant
-        if entry.lane.borrows and not self.loans.spend(tenant, quarter_of(start), purchase(entry)):
+        if entry.lane.borrows:
+            may_go = loans.spend(tenant, quarter_of(start), purchase(entry))
+        elif may_go := not self._needs_loan or loans.unlent > 0:
+            loans.unlent -= 1
+        if not may_go:
+            # Those that were chosen before this one came still go, or a stream would starve them.
             self._needs_loan = True
-            return False
+            self._picker.pass_over(entry.lane)
+            return bool(state.loans.credit) or loans.unlent > 0
         self._picker.granted(entry)
         state.grants += 1
         grant = f"{state.epoch}-{state.grants}"
@@ -571,7 +579,8 @@ class Admission:
         if self.breaker.stops:
             probe = self.breaker.is_probe(lane, holder.number)
             busy = self.meters.running(lane.account) > self.holders.attempts
-            limited = self.state.paces.get(lane.account, Pace()).has_met_limit(start)
+            pace = self.state.paces.get(stated_for(lane.account, lane.handler))
+            limited = bool(pace and pace.has_met_limit(start))
             blamed = self.breaker.blame(lane, loaded=busy or limited)
         owners = owners_of(lane.account, lane.handler)
         gaps = {owner: gap for owner in owners if (gap := self.fit.even_gap(owner, start))}
@@ -596,24 +605,19 @@ class Admission:
         self.holders.set_token(holder, False)
         if settle.made_no_job:
             self._correct(Used(settle.grant))
-        at = holder.sent_at or now
+        at, pace = holder.sent_at or now, state.paces.get(stated_for(lane.account, lane.handler))
         if settle.stated and self.meters.read(lane.account, lane.handler, settle.stated, at):
             self._limits_changed()
-            if pace := state.paces.get(stated_for(lane.account, lane.handler)):
+            if pace:
                 pace.found = 0
         if settle.outcome is Outcome.THROTTLED:
             self._slow_down(holder, settle, now)
         elif settle.outcome is Outcome.ANSWERED:
-            pace = state.paces.get(stated_for(lane.account, lane.handler))
             if pace and pace.is_start and settle.accepted and not settle.rejected:
                 pace.found = 0  # It states no limit, and bundles would outrun the start for long.
             state.answering = state.answering.after(settle.seconds, now)
             state.health.answered(lane.handler, settle.seconds, now)
-            if (
-                lane.need is Need.SUSPECT
-                and not settle.rejected
-                and (pace := state.paces.get(lane.account))
-            ):
+            if pace and lane.need is Need.SUSPECT and not settle.rejected:
                 pace.retry_accepted_at = now
         self.breaker.settled(lane, holder.number, settle, state.grants, now)
         self.holders.forget_if_done(settle.grant, holder)
@@ -632,7 +636,7 @@ class Admission:
             )
             if gap and near > 1:
                 paces.setdefault(owner, Pace(start)).burst_refused(now)
-            if owner == lane.account:
+            if owner == stated_for(lane.account, lane.handler):
                 pace = paces.setdefault(owner, Pace(start))
                 if settle.accepted:
                     pace.retry_accepted_at = now

@@ -8,7 +8,7 @@ from sluicegate.admission.attention import alerts_at, current_problems
 from sluicegate.admission.breaker import Cause, Stop
 from sluicegate.admission.explain import waits_for
 from sluicegate.admission.forecast import Lines, seconds_to_start
-from sluicegate.admission.limits import Rule, differ
+from sluicegate.admission.limits import differ
 from sluicegate.admission.messages import POOL, Entry
 from sluicegate.admission.provider import Admission
 from sluicegate.model.reports import (
@@ -132,10 +132,12 @@ def _other_limits(admission: Admission, account: str, now: float) -> list[LimitU
     """All that have no field of their own in a status."""
     limits = admission.limits
     stated = (owner for owner in limits.state.stated if owner.partition("\t")[0] == account)
-    rules: list[Rule | None] = [rule for each in (account, *stated) for rule in limits.of(each)]
-    rules.append(admission.fit.found_rate(account, now))
+    rules = [rule for each in (account, *stated) for rule in limits.of(each)]
+    paced = (owner for owner in admission.state.paces if owner.partition("\t")[0] == account)
+    found = (admission.fit.found_rate(owner, now) for owner in paced)
+    rules += (rule for rule in found if rule and rule.origin == "refusals")
     alike = limits.per_call(account)
-    return [admission.meters.use(rule, now) for rule in rules if rule and rule not in alike]
+    return [admission.meters.use(rule, now) for rule in rules if rule not in alike]
 
 
 def _bottlenecks(admission: Admission, lines: Lines, now: float) -> tuple[list[Bottleneck], float]:

@@ -63,14 +63,15 @@ def set_budget(account, budget, **how):
 
 
 class Rig:
-    def __init__(self, rate=(), tenants=None, sizes=Sizes(), **limits):  # noqa: B008 (immutable)
+    def __init__(self, rate=(), tenants=None, sizes=None, name="acme", ledger=None, **limits):
         self.now = START
-        self.sizes = sizes
+        self.sizes = sizes = sizes or Sizes()
         files = {FILE: settings(parse_rate(rate), **limits)}
-        state = AdmissionState("acme", "0123456789ab", limits=LimitsState(files))
+        state = AdmissionState(name, "0123456789ab", limits=LimitsState(files))
         self.core = Admission(state, sizes)
-        self.ledger = Ledger(LedgerState())
-        self.ledger.configure(tenants or {}, [], [], FILE)
+        self.ledger = ledger or Ledger(LedgerState())
+        if ledger is None:
+            self.ledger.configure(tenants or {}, [], [], FILE)
         self.pages, self.refusals, self.book = {}, [], Book()
         self._created = count(int(START * 1000))
 

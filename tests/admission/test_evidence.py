@@ -122,3 +122,29 @@ def test_an_outage_that_follows_refusals_burns_few_tasks(refusal):
     world.run(3600)
 
     assert len(world.times(Outcome.UNKNOWN)) < 40
+
+
+def limited(size, seconds):
+    bucket = Bucket(size, seconds, START)
+
+    def answer(entry, now):
+        is_free = entry.lane.handler == "free"
+        return Answer(Outcome.ANSWERED if is_free or bucket.take(1, now) else Outcome.THROTTLED)
+
+    return answer
+
+
+@pytest.mark.parametrize("seconds", [0.5, 1, 2])
+def test_a_pace_is_found_also_for_tasks_that_all_go_at_once(seconds):
+    world = World(rig := Rig(), limited(1, seconds))
+    rig.ask_many("t", 40)
+    world.run(2.5 * 40 * seconds)
+    assert len(world.times()) == 40
+
+
+def test_a_pace_that_is_found_for_one_model_does_not_slow_another():
+    world = World(rig := Rig("20/s"), limited(1, 1))
+    rig.ask_many("slow", 100, tenant="a")
+    rig.ask_many("free", 500, tenant="b", handler="free")
+    world.run(40)
+    assert len(world.times(prefix="free")) == 500

@@ -7,6 +7,7 @@ from itertools import count
 
 from sluicegate.admission.cost import decode
 from sluicegate.admission.messages import Ask, Need, Outcome, Release, Sent, Settle, Used
+from sluicegate.model.backoff import SUSPECT_AFTER, backoff
 
 _TRAVEL = 0.01
 """How long any message or request takes to arrive."""
@@ -83,5 +84,7 @@ class World:
             self.failed[ticket.task] = rig.now
         elif outcome not in (Outcome.ANSWERED, Outcome.UNKNOWN):
             again = lane._replace(need=Need.SUSPECT), ticket._replace(attempt=ticket.attempt + 1)
-            self._at(rig.now + _TRAVEL, rig.tell, Ask(grant.entry._make(again)))
+            beyond = ticket.attempt + 1 - SUSPECT_AFTER  # as a task backs off by itself
+            wait = _TRAVEL + (backoff(beyond) if beyond >= 0 else 0)
+            self._at(rig.now + wait, rig.tell, Ask(grant.entry._make(again)))
         self._last_outcome[ticket.task] = outcome
