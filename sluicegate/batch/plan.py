@@ -18,8 +18,8 @@ from sluicegate.batch.input.taskfile import Entry, digest
 from sluicegate.batch.spool import Spool
 from sluicegate.batch.state import NAMES, Names, State, read_usage, write_usage
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.http.billed import TableHandler
 from sluicegate.handlers.presets.chat import Chat
-from sluicegate.model.config import PRACTICE_PORT
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage
 from sluicegate.store.job_record import OUT_OF_REACH
@@ -71,7 +71,6 @@ _EARLIER = """(
     ) AND {} ORDER BY age DESC
 )"""
 """The latest of those that are the same row: by id, by parameters, or as written."""
-_PRACTICE = re.compile(rf"http://(127\.0\.0\.1|localhost):{PRACTICE_PORT}\b")
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _STEP = f"place, {NAMES}, need, lane, estimate"
 _TO_START = "need IN ('new', 'changed', 'retry', 'unfinished')"
@@ -152,9 +151,10 @@ def shape_of(catalog: Catalog, handler: str) -> str:
     if isinstance(loaded.inner, Chat):
         defaults = {name: value for name, value in defaults.items() if name not in _LENGTH_LIMITS}
     own = defaults or None, table.get("prompt"), call.get("body"), call.get("query")
-    # An address may change freely, but simulated answers must not pass for a real provider's.
-    is_practice = bool(_PRACTICE.match(str(table.get("base_url"))))
-    return digest(own, loaded.overlay and loaded.overlay.table.get("output"), is_practice)[:8]
+    # The provider's address may change freely.
+    is_practice = isinstance(loaded.inner, TableHandler) and loaded.inner.is_practice
+    who = table.get("preset"), call.get("path"), is_practice
+    return digest(own, loaded.overlay and loaded.overlay.table.get("output"), who)[:8]
 
 
 def task_key(entry: Entry, row_id: str | None) -> str:

@@ -55,6 +55,7 @@ class Options:
     batch_api: bool = False
     finish_within: float | None = None
     window: int | None = None
+    download: bool = True
 
 
 class Host(Protocol):
@@ -77,9 +78,11 @@ class Run:
         self.handler, self.options = catalog.handler(handler), options
         self._catalog = catalog
         config = catalog.config
-        # Both hooks are promised each row as a task.
+        # Both hooks are promised each row as a task. Only this command saves a bundle's files.
+        needs_tasks = config.policy or config.on_final
+        leaves_files = self.handler.keep_files and not options.download
         self.bundles = self.handler.direct and not (
-            options.task_per_row or config.policy or config.on_final
+            options.task_per_row or needs_tasks or leaves_files
         )
         if options.finish_within and not options.batch_api:
             raise BadInput("--finish-within goes with --batch-api")

@@ -145,6 +145,7 @@ async def run(
         batch_api=batch_api,
         finish_within=within,
         window=window,
+        download=download,
     )
     configured = Config.load(config)
     settings = configured.with_files(rows.folder)

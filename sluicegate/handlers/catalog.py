@@ -263,6 +263,8 @@ class Catalog:
 
     def plan(self, spec: TaskSpec, created: datetime, *, accepted: bool = False) -> Plan:
         spec, (usage, lacking) = self.check_and_estimate(spec, created, accepted=accepted)
+        if spec.overlay and spec.overlay.handler == spec.handler:
+            self.handler(spec.handler).check_same_kind(spec.overlay)
         if spec.bundle and (self.config.policy or self.config.on_final):
             raise InvalidTask(
                 "the workers have a `policy` or `on_final`, which must see each row; "

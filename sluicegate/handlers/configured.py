@@ -44,6 +44,7 @@ Hook = Callable[[Any, Context], Any]
 
 ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage", "callback"}
 
+RESTART_WORKERS = "restart them with the command's file"
 _ISSUED = "issued key"
 _NOT_TRUSTED = (
     "a tenant's task does not send the key to the provider's API for a link that may be a model's "
@@ -94,20 +95,32 @@ class Configured(Handler[Any]):
         if not isinstance(self.inner, TableHandler):
             return None
         prices = self._settings.model_dump(mode="json", include={"prices", "batch_discount"})
-        return Overlay(handler=self.key, table=self.inner.shape() | prices)
+        table = self.inner.shape() | prices | {"reasks": self.reasks}
+        return Overlay(handler=self.key, table=table, kind=self.inner.kind)
+
+    def check_same_kind(self, overlay: Overlay) -> None:
+        """Before a task is taken on. One that has a job goes on, whatever the file says by now."""
+        if not (self.overlay and self.overlay.kind == overlay.kind):
+            raise self._other_kind()
+
+    def _other_kind(self) -> InvalidTask:
+        return InvalidTask(
+            f"the workers have another kind of handler under the key {self.key!r}, or another "
+            f"provider for it; {RESTART_WORKERS}"
+        )
 
     def under(self, overlay: Overlay) -> "Configured":
         """This handler as another file has it. Raises `InvalidTask` if that is of another kind."""
         if overlay == self.overlay:
             return self
         if not (self.overlay and self.overlay.table.keys() == overlay.table.keys()):
-            raise InvalidTask(
-                f"the workers have another kind of handler under the key {self.key!r}; "
-                "restart them with the command's file"
-            )
+            raise self._other_kind()
         assert isinstance(self.inner, TableHandler)
         prices = Settings(prices=overlay.table["prices"]).prices
-        fields = self.inner.reshaped(overlay.table) | {"prices": prices}
+        fields = self.inner.reshaped(overlay.table) | {
+            "prices": prices,
+            "reasks": overlay.table["reasks"],
+        }
         table = self.inner.table.model_copy(update=fields)
         return Configured(self.inner.with_table(table), table, self._folder, self._hook, self._keys)
 

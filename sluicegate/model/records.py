@@ -127,6 +127,8 @@ class Overlay(BaseModel):
 
     handler: str
     table: dict[str, Any]
+    kind: str = ""
+    """Of where the requests go. That stays the worker's to say, so the two must agree."""
 
 
 class TaskFields(BaseModel):

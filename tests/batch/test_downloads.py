@@ -67,6 +67,17 @@ async def test_map_saves_the_files_of_a_bundles_rows(batch, serve, provider, sto
     assert [Path(row["files"]).read_text() for row in rows] == ["/a", "/b"]
 
 
+async def test_files_that_the_command_leaves_are_kept_by_workers(batch, serve, provider, storage):
+    provider.direct, provider.result_of = True, lambda job: f"{storage.url}/{job.name}"
+    client = await serve(provider, allow_private_urls=True)
+    batch.write("name", "a", "b")
+
+    await batch.run("--no-download")
+
+    kept = [await client.task(line["task_id"]).files() for line in batch.lines()]
+    assert [[file.size for file in files] for files in kept] == [[2], [2]]
+
+
 async def test_a_private_address_is_not_fetched(batch, serve, provider, storage):
     await serve(provider)
     provider.result_of = lambda job: f"{storage.url}/secret"

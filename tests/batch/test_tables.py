@@ -101,6 +101,24 @@ async def test_an_equal_row_keeps_its_answer_when_the_row_that_bought_it_is_edit
         assert model.billed_once(2)
 
 
+@pytest.mark.parametrize("way", [(), ("--task-per-row",)])
+async def test_workers_with_another_provider_for_the_handler_send_nothing(batch, serve, model, way):
+    await serve(model.provider, handlers=model.handlers())
+    await serve(model.provider, False, handlers=model.handlers(base_url="http://127.0.0.1:8250"))
+    batch.write_reviews(2)
+
+    result = await batch.run(*way, status=1)
+
+    assert ("restart them with the command's file" in result.output, model.log.jobs) == (True, [])
+    assert way or "FAILED" not in batch.statuses()  # Bundled rows stay for the next run.
+
+
+def test_another_preset_or_path_changes_the_rows():
+    tables = [{"preset": "datalab"}, {"preset": "mineru"}]
+    tables += ({"preset": "datalab", "submit": {"path": path}} for path in ("/small", "/large"))
+    assert len({shape_of(Catalog(Config(handlers={"h": each})), "h") for each in tables}) == 4
+
+
 def test_only_leaving_practice_makes_a_new_address_change_the_rows():
     def shape(address):
         table = {"preset": "openai-chat", "base_url": address, "defaults": {"model": "m"}}

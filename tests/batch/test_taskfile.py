@@ -476,3 +476,13 @@ def test_a_value_that_equals_its_only_heading_keeps_its_line(read):
 
 def test_a_file_that_says_it_is_utf_8_is_read_so(read):
     assert read("\ufeff" + CLEAN, encoding="cp1252") == read(CLEAN)
+
+
+def test_columns_beside_a_template_that_become_options_are_named(read):
+    advice = "add --columns 'id,product,review'"
+    with pytest.raises(BadInput, match=f"priority: .*options of the tasks: Priority.*{advice}"):
+        read("id,product,review,Priority\n1,a,b,High\n", handler="rate")
+    rows = "id,product,review,Delay\n1,a,b,3 days\n"
+    read(rows, handler="rate")
+    assert read.notes[0].endswith(advice)
+    assert read(rows, handler="rate", columns=["id", "product", "review"])[0].delay is None

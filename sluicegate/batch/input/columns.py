@@ -152,8 +152,22 @@ class Columns:
             return []
         return [n for n in OPTIONS if n in self._seen and n not in self._sources.values()]
 
+    @property
+    def options_by_chance(self) -> str:
+        """Beside a template, a table may have columns of these names that mean something else."""
+        names = [n for n in OPTIONS[2:] if n in self._seen and self._wanted and not self.chosen]
+        if not names:
+            return ""
+        wanted = ",".join([*(n for n in OPTIONS[:2] if n in self._seen), *self._wanted])
+        return (
+            f"Taken as options of the tasks: {', '.join(self._seen[name] for name in names)}. "
+            f"To have them only pass through, add --columns {wanted!r}"
+        )
+
     def report(self, warn: Callable[[str], None]) -> None:
-        """Name the fields that a user may think are used, and that are not."""
+        """Name the fields that a user may think are used, and that are not, and the reverse."""
+        if self.options_by_chance:
+            warn(self.options_by_chance)
         if linked := ", ".join(self._links.left_out):
             warn(f"Sent as the words that they show, without their links: {linked}")
         if self._beside_params:

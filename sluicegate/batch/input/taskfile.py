@@ -143,7 +143,8 @@ class TaskFile:
         if places:
             problems = (f"{', '.join(at)}: {what}" if at else what for what, at in places.items())
             source = f"{self.path or self.dir}: " if self.records is None else ""
-            raise BadInput(source + ". Also ".join(problems))
+            said = source + ". Also ".join(problems), self._columns.options_by_chance
+            raise BadInput(". ".join(filter(None, said)))
         self._columns.report(self.warn)
         for note in (*self._surprises(), *self._skipped.notes(), *sorted(self._caveats)):
             self.warn(note)

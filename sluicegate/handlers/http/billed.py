@@ -44,6 +44,7 @@ from sluicegate.handlers.http.templates import (
 )
 from sluicegate.handlers.media import MediaRequest, MediaResult, OcrRequest, VideoRequest
 from sluicegate.handlers.prompts import Prompt
+from sluicegate.model.config import PRACTICE_PORT
 from sluicegate.model.errors import BadInput, InvalidTask, unknown_name
 from sluicegate.model.files import File, check_total, files_in, is_file, replace_files
 from sluicegate.model.records import ErrorCode
@@ -52,6 +53,7 @@ from sluicegate.model.usage import Usage
 
 T = TypeVar("T", bound=EndpointTable)
 
+_PRACTICE = re.compile(rf"http://(127\.0\.0\.1|localhost):{PRACTICE_PORT}\b")
 _NO_SUCH_MODEL = re.compile(
     r"(unknown|no such|invalid|unsupported|access to)[ _]model\b"
     r"|model.{0,80}?(not[ _]?(found|exist)|retired)",
@@ -132,6 +134,16 @@ class TableHandler(Handler[Any], Generic[T]):
         """The keys of the table that decide what is asked for, as JSON."""
         call = self._billed[1]
         return {"defaults": self.table.defaults, "body": call.body, "query": call.query}
+
+    @property
+    def is_practice(self) -> bool:
+        """Whether it calls `sluicegate practice`, whose answers must not pass for real ones."""
+        return bool(_PRACTICE.match(self.table.base_url))
+
+    @property
+    def kind(self) -> str:
+        """Who answers its requests, whichever address the provider has from here."""
+        return f"{type(self).__name__} {self._billed[1].path}{' practice' * self.is_practice}"
 
     def reshaped(self, shape: Mapping[str, Any]) -> dict[str, Any]:
         """The table's fields that give it another `shape`."""

@@ -10,7 +10,7 @@ from sluicegate.handlers.contract import Context, Failed, Submitted, Succeeded, 
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.replies import Reply, UnexpectedReply
 from sluicegate.handlers.http.tables import Call, Submit
-from sluicegate.handlers.presets.parameters import moved, uploading
+from sluicegate.handlers.presets.parameters import default_model, moved, uploading
 from sluicegate.model.files import is_file
 
 _REFUSAL = jmespath.compile("body.status == 'failure' && body.output.error")
@@ -43,9 +43,9 @@ class GiteeVideo(Gitee):
 
     def adapt(self, values: dict[str, Any]) -> Submit:
         if "image_url" not in values:
-            values.setdefault("model", "Wan2.1-T2V-14B")
+            default_model(values, "Wan2.1-T2V-14B", self.table)
             return self.table.submit
-        values.setdefault("model", "Wan2_2-I2V-A14B")
+        default_model(values, "Wan2_2-I2V-A14B", self.table)
         submit = moved(self.table.submit, "/generations", "/image-to-video")
         if is_file(values["image_url"]):
             return uploading(submit, values, "image_url", "image")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sluicegate.handlers.http.tables import Submit
+from sluicegate.handlers.http.tables import EndpointTable, Submit
 
 
 def require_model(values: dict[str, Any], example: str | None = None) -> None:
@@ -10,6 +10,14 @@ def require_model(values: dict[str, Any], example: str | None = None) -> None:
     if not values.get("model"):
         such = f", such as {example!r}" if example else ""
         raise ValueError(f"it needs a model{such}; give each task one, or set defaults.model")
+
+
+def default_model(values: dict[str, Any], model: str, table: EndpointTable) -> str:
+    """For a preset that chooses the model itself. Its table's prices are then that model's."""
+    named = str(values.setdefault("model", model))
+    if table.prices and named != table.defaults.get("model", model):
+        raise ValueError(f"its prices are those of {model}; give {named} a handler of its own")
+    return named
 
 
 def make_list(values: dict[str, Any], name: str) -> None:

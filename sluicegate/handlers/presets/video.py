@@ -4,7 +4,7 @@ from typing import Any
 
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.tables import Submit
-from sluicegate.handlers.presets.parameters import moved, require_model
+from sluicegate.handlers.presets.parameters import default_model, moved, require_model
 
 _WAN_SIZES = {
     "480p": {"16:9": "832*480", "9:16": "480*832", "1:1": "624*624"},
@@ -39,7 +39,7 @@ class DashScope(HttpHandler):
     def adapt(self, values: dict[str, Any]) -> Submit:
         families = {"t2v": "wan2.6-t2v", "i2v": "wan2.6-i2v-flash", "kf2v": "wan2.2-kf2v-flash"}
         family = "kf2v" if "last_frame_url" in values else "i2v" if "image_url" in values else "t2v"
-        model = str(values.setdefault("model", families[family]))
+        model = default_model(values, families[family], self.table)
         if family not in model and any(other in model for other in families):
             raise ValueError(f"the frames given need a {family} model, and {model} is not one")
         if family == "t2v":

@@ -147,3 +147,16 @@ async def test_a_cache_write_is_estimated_until_the_report_shows_none(ask):
     assert cost(ANTHROPIC, CACHED, await ask(ANTHROPIC, message("a")), **marked) == Decimal(
         "128e-7"
     )
+
+
+@pytest.mark.parametrize("preset", ["dashscope-video", "gitee-video"])
+def test_prices_are_also_those_of_a_model_that_a_preset_chooses(preset):
+    priced = {"prices": {"usd": {"tasks": 1}}, "defaults": {}}
+    assert estimate(preset, priced, prompt="p")["usd"] == 1
+    with pytest.raises(InvalidTask, match="give dear a handler of its own"):
+        estimate(preset, priced, prompt="p", model="dear")
+
+
+def test_a_list_of_one_type_is_not_taken_for_a_choice():
+    with pytest.raises(ConfigError, match=r'write "list\[str\]"'):
+        catalog_of(OPENAI, {"output": {"topics": ["str"]}})
