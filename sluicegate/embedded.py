@@ -208,8 +208,8 @@ async def _create_database(
     unfinished = directory / "first-start"
     if unfinished.exists() or not (directory / DATABASE).exists():
         unfinished.touch()
-        for file in directory.glob(f"{DATABASE}*"):  # noqa: ASYNC240
-            file.unlink()
+        for suffix in ("", "-wal", "-shm", "-journal"):  # Any other may be the user's backup.
+            (directory / f"{DATABASE}{suffix}").unlink(missing_ok=True)
         async with running():
             unfinished.unlink()
 

@@ -155,8 +155,10 @@ async def test_a_first_start_that_was_cut_short_does_not_spoil_the_directory(tmp
             await start(tmp_path)
     assert "it broke" in (tmp_path / "temporal.log").read_text()
 
+    (backup := tmp_path / "temporal.db.bak").write_text("the user's own")
     async with embedded_server(tmp_path, ui=False) as server:
         assert not refuses(server.address)
+    assert backup.exists()
 
 
 @pytest.mark.slow

@@ -84,6 +84,7 @@ class Attempt:
         await guard.wait()
         report = await billed.send(prepared)
         report.settle = replace(report.settle, stated=billed.stated())
+        guard.route.probes_failed_since.pop(self._call.handler, None)
         if billed.misconfigured and report.ending and report.ending.error:
             self.misconfigured = report.ending.error.message
         return report

@@ -31,6 +31,7 @@ from sluicegate.store.events import (
 )
 from sluicegate.store.missing import unless_missing
 from sluicegate.store.names import ANNOUNCE_ACTIVITY, RECEIVERS_ACTIVITY
+from sluicegate.store.outcomes import ended_by_reset
 from sluicegate.store.tasks import read_record, read_success
 
 _GATHER = 1.0
@@ -139,7 +140,9 @@ class Events:
             if record := await read_success(self._deployment, handle):
                 return record
             run = await handle.describe()
-            was_reset = run.raw_description.workflow_extended_info.reset_run_id
+            was_reset = run.raw_description.workflow_extended_info.reset_run_id or (
+                run.status == WorkflowExecutionStatus.TERMINATED and await ended_by_reset(handle)
+            )
             if not (was_reset or run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW):
                 return await read_record(self._deployment, run)
         return None

@@ -108,6 +108,8 @@ class Poll:
         tracking.provider_status = self._calls.label(answer.provider_status)
         tracking.doubts.pop(ErrorCode.JOB_LOST, None)
         self._note_age(answer)
+        if tracking.had_failed and not isinstance(answer, Failed):
+            tracking.earlier_ending = None
         if isinstance(answer, NoResult):
             return self._note_no_result(answer)
         tracking.error, tracking.errors = None, 0

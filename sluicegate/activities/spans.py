@@ -7,7 +7,7 @@ from datetime import datetime
 from sluicegate.model.records import Record
 from sluicegate.model.units import utc
 from sluicegate.store import traces
-from sluicegate.store.deployment import Deployment, Handle
+from sluicegate.store.deployment import Deployment, Handle, start_of
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.tasks import parse_request, read_details, read_life
 
@@ -19,8 +19,7 @@ async def trace_of(deployment: Deployment, handle: Handle) -> str | None:
     if traces.tracer() is None:
         return None
     with unless_missing(), suppress(ValueError, LookupError, TypeError):
-        first = await anext(handle.fetch_history_events(page_size=1))
-        start = first.workflow_execution_started_event_attributes
+        start = await start_of(handle)
         request, *_ = await deployment.decode(handle, start.input.payloads)
         header = start.header.fields[_TEMPORALS_HEADER]
         return parse_request(request).trace or str(json.loads(header.data)["traceparent"])

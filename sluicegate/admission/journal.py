@@ -191,6 +191,8 @@ class Book:
     at: float = 0
     """When the last batch was made."""
     whole_since: float = 0
+    retention: float = 0
+    """As the last batch's worker had it, so that the days of a provider at rest expire too."""
     backfill: Backfill | None = None
 
     def add(self, batch: Batch) -> None:

@@ -40,7 +40,7 @@ def _deal_with(job: JobRecord, carried: Carried, may_pay_twice: bool) -> None:
         if job.tracking:
             job.tracking.earlier_ending = ending or job.tracking.earlier_ending
         job.ending = None
-        carried.buy_after = "anything" if may_pay_twice or failed else "failure"
+        carried.buy_after = "anything" if may_pay_twice else "failure"
     elif failed or may_pay_twice:
         carried.earlier = None
     elif job.unknown and job.settled_by == "resend":

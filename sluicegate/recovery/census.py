@@ -7,10 +7,11 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionSta
 from sluicegate.admission.cost import encode, slots_for
 from sluicegate.admission.messages import Entry, Lane, Ticket
 from sluicegate.admission.rebuild import Census
+from sluicegate.model.records import Status
 from sluicegate.recovery.listing import list_pages
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import JobRecord
-from sluicegate.store.jobs import find_job, read_hand_over
+from sluicegate.store.jobs import forget_partial_ending, read_hand_over, trace_job
 from sluicegate.store.missing import describe
 from sluicegate.store.names import JOB_WORKFLOW, PROVIDER
 from sluicegate.store.purchases import read_receipts
@@ -52,9 +53,10 @@ class _Counter:
         self._sends_since = sends_since
 
     async def count_task(self, run: WorkflowExecutionDescription) -> None:
-        job = await find_job(self._deployment, run)
-        if job is None or job.call.provider != self._provider:
+        trace = await trace_job(self._deployment, run)
+        if (job := trace.job) is None or job.call.provider != self._provider:
             return
+        forget_partial_ending(job, run)
         life, is_open = await read_life(self._deployment, run), run.close_time is None
         sent = job.tracking.submitted if job.tracking else None
         if sent is None and run.close_time:
@@ -67,9 +69,11 @@ class _Counter:
 
         if watcher := await describe(self._deployment.job(job.grant)):
             await self.count_job_workflow(watcher)
-        else:
+        # A task that waits after a retry, or to buy another job, would never release the old grant.
+        elif job.grant in trace.received or not is_open:
             entry = _entry(job, created=round(life.created_at.timestamp() * 1000))
-            self.census.hold(job.grant, entry, job=not job.ending, tenant=is_open)
+            waits = job.ending and life.status is Status.PENDING_SUBMIT
+            self.census.hold(job.grant, entry, job=not job.ending, tenant=is_open and not waits)
 
     async def count_job_workflow(self, run: WorkflowExecutionDescription) -> None:
         if run.status != WorkflowExecutionStatus.COMPLETED:

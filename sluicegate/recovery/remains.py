@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from temporalio import workflow as current
 from temporalio.api.common.v1 import Payload
+from temporalio.api.history.v1 import WorkflowExecutionStartedEventAttributes
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus, WorkflowHistory
 from temporalio.converter import (
     ActivitySerializationContext,
@@ -51,7 +52,7 @@ async def read_remains(
     reset = None
     if last:
         history = await deployment.handle(last).fetch_history()
-        if not was_reset(last, history.events[0]):
+        if not was_reset(last, _start(history)):
             return await _read(deployment, kind, history)
         reset = history
 
@@ -63,7 +64,7 @@ async def read_remains(
         if run.task_queue != deployment.names.admission_queue:
             break  # This run and those before it are of an earlier format.
         history = await handle.fetch_history()
-        if was_reset(run, history.events[0]):
+        if was_reset(run, _start(history)):
             continue
         remains = await _read(deployment, kind, history)
         if reset:
@@ -162,3 +163,7 @@ class _OnQueue(PayloadCodec, WithSerializationContext):
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return await self.codec.decode(payloads)
+
+
+def _start(history: WorkflowHistory) -> WorkflowExecutionStartedEventAttributes:
+    return history.events[0].workflow_execution_started_event_attributes

@@ -75,6 +75,14 @@ async def _write_pages(deployment: Deployment, prefix: str, file: IO[bytes]) -> 
     return names
 
 
+async def copy_result(deployment: Deployment, task_id: str, pages: list[str]) -> list[str]:
+    """Retention counts from when a page was written, so a task's new life needs new ones."""
+    names = [deployment.names.result_prefix(task_id) + uuid.uuid4().hex for _ in pages]
+    for old, new in zip(pages, names, strict=True):
+        await write_page(deployment, new, await read_page(deployment, old), keep=False)
+    return names
+
+
 async def read_result(deployment: Deployment, pages: list[str], tenant: str | None = None) -> Any:
     async with _turns.setdefault((deployment, tenant), asyncio.Semaphore(_READ_AT_ONCE)):
         packed = b"".join([await read_page(deployment, name) for name in pages])

@@ -10,7 +10,7 @@ from typing import Any
 
 from temporalio.api.common.v1 import Payload
 from temporalio.api.common.v1 import WorkflowExecution as RunId
-from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import WorkflowExecutionStartedEventAttributes
 from temporalio.api.workflowservice.v1 import (
     DeleteWorkflowExecutionRequest,
     SignalWorkflowExecutionRequest,
@@ -188,16 +188,18 @@ class Deployment:
 
     async def input(self, handle: Handle, *types: Any) -> list[Any]:
         """A run's arguments, read from its history."""
-        event = await anext(handle.fetch_history_events(page_size=1))
-        payloads = event.workflow_execution_started_event_attributes.input.payloads
-        return await self.decode(handle, payloads, *types)
+        return await self.decode(handle, (await start_of(handle)).input.payloads, *types)
 
     def converter(self, workflow_id: str) -> DataConverter:
         context = WorkflowSerializationContext(self.temporal.namespace, workflow_id)
         return self.temporal.data_converter.with_context(context)
 
 
-def was_reset(run: WorkflowExecution, first_event: HistoryEvent) -> bool:
+async def start_of(handle: Handle) -> WorkflowExecutionStartedEventAttributes:
+    first = await anext(handle.fetch_history_events(page_size=1))
+    return first.workflow_execution_started_event_attributes
+
+
+def was_reset(run: WorkflowExecution, start: WorkflowExecutionStartedEventAttributes) -> bool:
     """Whether a reset made this run, so that its history begins as a copy of another's."""
-    original = first_event.workflow_execution_started_event_attributes.original_execution_run_id
-    return original not in ("", run.run_id)
+    return start.original_execution_run_id not in ("", run.run_id)

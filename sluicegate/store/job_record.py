@@ -206,6 +206,11 @@ class Tracking(BaseModel):
         news = {"next_poll": 0, "called_back": now, "callbacks": self.callbacks + len(callbacks)}
         return latest.model_copy(update=news)
 
+    @property
+    def had_failed(self) -> bool:
+        """The job had failed for good in an earlier life, and no poll has since shown otherwise."""
+        return self.earlier_ending is not None and self.earlier_ending.failed_for_good
+
     def save_first(self, ending: Ending) -> None:
         """The job has ended, and its task is to end so once the result's files are saved."""
         self.running, self.finished, self.unsaved, self.next_poll = True, True, ending, 0
@@ -270,7 +275,7 @@ class PollReport(BaseModel):
 
     @property
     def failed(self) -> bool:
-        return self.ending is not None and self.ending.error is not None
+        return failed_for_good(self.ending, self.tracking)
 
 
 @dataclass(frozen=True)
@@ -402,6 +407,13 @@ class JobRecord(BaseModel):
 
     def for_memo(self) -> dict[str, Any]:
         return self.model_dump(include=_IN_MEMO)
+
+
+def failed_for_good(ending: Ending | None, tracking: Tracking | None) -> bool:
+    """As `Ending.failed_for_good`. A provider may also have forgotten a job that had failed."""
+    if ending is None or ending.error is None:
+        return False
+    return ending.failed_for_good or (tracking is not None and tracking.had_failed)
 
 
 def counting(ending: Ending, tracking: Tracking | None) -> Ending | None:

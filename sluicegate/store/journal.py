@@ -37,7 +37,7 @@ from sluicegate.model.markdown import code
 from sluicegate.model.periods import QUARTER, period_of
 from sluicegate.model.usage import Amount, total
 from sluicegate.store.blobs import PIECE, read_page, write_page
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.deployment import Deployment, start_of
 from sluicegate.store.key_check import key_of
 from sluicegate.store.missing import describe, unless_missing, unless_unsupported
 from sluicegate.store.names import JOURNAL_WORKFLOW
@@ -217,8 +217,7 @@ async def store_segments_again(deployment: Deployment) -> None:
         if not latest or latest.close_time:
             continue
         # Its time would not tell, since workers with the old key go on for a while.
-        start = await anext(deployment.handle(run).fetch_history_events(page_size=1))
-        if key_of(start.workflow_execution_started_event_attributes.input.payloads[0]) in retired:
+        if key_of((await start_of(deployment.handle(run))).input.payloads[0]) in retired:
             data, _ = await deployment.input(deployment.handle(run))
             anew = WorkflowIDConflictPolicy.TERMINATE_EXISTING
             await deployment.start_page(run.id, _SUMMARY, data, keep=True, id_conflict_policy=anew)

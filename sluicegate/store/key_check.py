@@ -70,7 +70,10 @@ class KeyCheck(client.Interceptor):
     async def retired(self) -> set[str]:
         """The keys that no longer write. None of them, if this process still writes with one."""
         own, record = await self._own(), await self._read()
-        return set(record.retired) if record and record.writes == own.writes else set()
+        if not (record and record.retired and record.writes == own.writes):
+            return set()
+        # What was stored in plain text is as old, and would keep a retired key from being dropped.
+        return {*record.retired, PLAIN} - {own.writes}
 
     async def before_write(self) -> None:
         """A client may outlive a change of keys, so its check is repeated now and then."""

@@ -3,9 +3,11 @@
 from temporalio.client import WorkflowExecutionDescription
 
 from sluicegate.model.records import Status, TaskSummary
+from sluicegate.store.blobs import copy_result
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.job_record import Call, JobRecord
 from sluicegate.store.jobs import trace_job
+from sluicegate.store.missing import unless_missing
 from sluicegate.store.repeats import repeated_run
 from sluicegate.store.shapes import Carried, Details, HandOver, Inheritance
 from sluicegate.store.slots import keep_watching
@@ -45,6 +47,9 @@ async def inherit(deployment: Deployment, run: WorkflowExecutionDescription) -> 
     carried.key_in_doubt = trace.carried.key_in_doubt and job is None
     if job:
         await keep_watching(deployment, job.grant, HandOver(job=job, cancel=False))
+        for ending in filter(None, (job.ending, job.tracking.unsaved if job.tracking else None)):
+            with unless_missing():
+                ending.result_pages = await copy_result(deployment, life.id, ending.result_pages)
     if job and (tracking := job.tracking):
         # Its job workflow may have cancelled it already, but the new life must not.
         tracking.cancel = None if life.status is Status.SUBMIT_UNKNOWN else "asked"

@@ -30,6 +30,12 @@ async def read_outcome(deployment: Deployment, handle: Handle) -> Any:
     return (await deployment.decode(handle, payloads))[0] if payloads else None
 
 
+async def ended_by_reset(handle: Handle) -> bool:
+    """Whether a closed run was terminated to make way for a reset, to itself or an earlier run."""
+    ended = (await _close_event(handle)).workflow_execution_terminated_event_attributes
+    return ended.identity == "history-resetter"
+
+
 async def _close_event(handle: Handle) -> HistoryEvent:
     """A run may show its final status a moment before it closes, so this may have to ask again."""
     only, looks = WorkflowHistoryEventFilterType.CLOSE_EVENT, count()

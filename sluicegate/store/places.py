@@ -36,7 +36,9 @@ class Directory:
 
     async def write(self, key: str, pieces: AsyncIterator[bytes]) -> None:
         last, draft = await anext(pieces, b""), self._root / f"{_DRAFT}{uuid.uuid4().hex}"
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # `parents=True` would leave those above open to all, and one may come to hold the database.
+        for folder in () if self._root.is_dir() else (*reversed(self._root.parents), self._root):
+            folder.mkdir(mode=0o700, exist_ok=True)
         try:
             with open(draft, "xb", opener=_only_for_its_owner) as file:  # noqa: ASYNC230
                 async for piece in pieces:

@@ -13,9 +13,10 @@ must therefore check each run of the answer.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+from temporalio.client import WorkflowExecution
 from temporalio.common import SearchAttributeKey
 from temporalio.converter import decode_typed_search_attributes
 
@@ -97,3 +98,16 @@ def has_name(run: WorkflowExecutionInfo, key: SearchAttributeKey[str], name: str
 def is_exact(name: str) -> bool:
     """Whether `with_name` can ask for the whole of this name."""
     return searchable(stored := keyword(name)) == stored
+
+
+async def in_groups(
+    runs: AsyncIterator[WorkflowExecution],
+) -> AsyncIterator[list[WorkflowExecution]]:
+    """A list's runs, as many at a time as can be read together."""
+    group = []
+    async for run in runs:
+        group.append(run)
+        if len(group) == 16:
+            yield group
+            group = []
+    yield group

@@ -5,7 +5,7 @@ Unless its starter says otherwise, Temporal lets a workflow follow a closed one 
 
 from temporalio.client import WorkflowExecutionDescription
 
-from sluicegate.store.deployment import Deployment, was_reset
+from sluicegate.store.deployment import Deployment, start_of, was_reset
 from sluicegate.store.jobs import find_job
 from sluicegate.store.missing import describe, unless_unsupported
 from sluicegate.store.names import FIRST_RUN
@@ -37,9 +37,8 @@ async def _began_without_a_past(deployment: Deployment, run: WorkflowExecutionDe
     )
     if created or (await read_details(run)).created_at:
         return False
-    event = await anext(deployment.handle(run).fetch_history_events(page_size=1))
-    start = event.workflow_execution_started_event_attributes
-    follows = start.continued_execution_run_id or was_reset(run, event)
+    start = await start_of(deployment.handle(run))
+    follows = start.continued_execution_run_id or was_reset(run, start)
     return not (follows or SUMMARY_MEMO in start.memo.fields)
 
 

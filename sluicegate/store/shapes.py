@@ -16,7 +16,7 @@ from sluicegate.admission.messages import POOL, Entry, Grant, Settle
 from sluicegate.model.records import Bundle, JobSummary, Record, StoredFile, TaskSpec, TaskSummary
 from sluicegate.model.reports import Reason
 from sluicegate.model.usage import TASKS, Amount, total
-from sluicegate.store.job_record import DAY, Call, JobRecord, PollReport, Tracking
+from sluicegate.store.job_record import DAY, Call, Ending, JobRecord, PollReport, Tracking
 
 SUMMARY_MEMO = "sluicegate.task"
 JOB_MEMO = "sluicegate.custody"
@@ -204,6 +204,8 @@ class Carried(BaseModel):
     reasks: int = 0
     server_errors: int = 0
     """These three count what the handler allows only so often in one life."""
+    last_answer: Ending | None = None
+    """A model's answer that did not fit, while another is being asked for."""
     earlier: JobRecord | None = None
     """A job to take back from its job workflow, instead of buying another."""
     buy_after: Literal["nothing", "failure", "anything"] = "nothing"

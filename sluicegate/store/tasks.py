@@ -31,7 +31,7 @@ from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment, Handle
 from sluicegate.store.job_record import Ending, Search
-from sluicegate.store.jobs import find_job, has_unheard_submit, read_progress
+from sluicegate.store.jobs import find_job, forget_partial_ending, has_unheard_submit, read_progress
 from sluicegate.store.missing import describe
 from sluicegate.store.outcomes import read_outcome
 from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, Purchase, TaskOutcome
@@ -197,6 +197,7 @@ async def read_purchases(
     if (cut_off or outlived) if run.close_time else unpublished:
         described = await describe(deployment.task(life.id, run.run_id))
         if described and (job := await find_job(deployment, described)):
+            forget_partial_ending(job, described)
             # A job that has no time yet is being sent just now, however long its task has waited.
             details.book(job, run.close_time.timestamp() if run.close_time else time.time())
             return details.purchases

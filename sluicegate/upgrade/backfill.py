@@ -1,8 +1,10 @@
 """Filling the journals with what was bought before the upgrade, from the records that remain."""
 
+import asyncio
 import time
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import WorkflowExecution
 
 from sluicegate.admission.cost import add_dated, decode
 from sluicegate.admission.journal import Backfill, Book, Sums, payer, split_grant
@@ -12,7 +14,7 @@ from sluicegate.store.deployment import Deployment
 from sluicegate.store.journal import fill, into_pages, write_segment
 from sluicegate.store.names import FIRST_RUN, STATUS, digest
 from sluicegate.store.purchases import read_receipts, runs_since
-from sluicegate.store.queries import quoted
+from sluicegate.store.queries import in_groups, quoted
 from sluicegate.store.shapes import Purchase
 from sluicegate.store.tasks import read_life, read_purchases
 
@@ -55,12 +57,16 @@ async def _bought(deployment: Deployment) -> dict[str, Bought]:
     sent = f"{STATUS.name} != {quoted(Status.PENDING_SUBMIT)} OR ExecutionStatus != 'Running'"
     query = f"{runs_since(deployment, 0)} AND ({FIRST_RUN.name} IS NULL OR {sent})"
     latest: dict[str, tuple[float, list[Bought]]] = {}
-    async for run in deployment.temporal.list_workflows(query):
+
+    async def read(run: WorkflowExecution) -> None:
+        life = await read_life(deployment, run)
+        jobs = await read_purchases(deployment, run, unpublished=True)
         # A task's last run lists the jobs of all its earlier ones.
         if (began := run.start_time.timestamp()) > latest.get(run.id, (0, []))[0]:
-            life = await read_life(deployment, run)
-            jobs = await read_purchases(deployment, run, unpublished=True)
             latest[run.id] = began, [(life.id, life.tenant, job) for job in jobs]
+
+    async for runs in in_groups(deployment.temporal.list_workflows(query)):
+        await asyncio.gather(*map(read, runs))
     bought = {each[2].grant: each for _, jobs in latest.values() for each in jobs}
     for receipt in await read_receipts(deployment, 0):
         bought |= {job.grant: ("", receipt.tenant, job) for job in receipt.purchases}

@@ -11,7 +11,7 @@ from sluicegate.admission.state import STATE
 from sluicegate.recovery.restart import start_singleton
 from sluicegate.store.changes import read_entries, write_changes
 from sluicegate.store.controls import NOTES
-from sluicegate.store.deployment import Deployment, was_reset
+from sluicegate.store.deployment import Deployment, start_of, was_reset
 from sluicegate.store.events import ON_FINAL, start_event
 from sluicegate.store.events import Event as Owed
 from sluicegate.store.jobs import read_hand_over, read_progress
@@ -110,7 +110,6 @@ async def _restart_job(deployment: Deployment, run: WorkflowExecutionDescription
 async def _last_events(deployment: Deployment, run: WorkflowExecutionDescription) -> list[Event]:
     """A run that a reset made has a copy of an old past, so the one before it counts."""
     for each in (run, *await deployment.runs_of(run.id)):
-        first = await anext(deployment.handle(each).fetch_history_events(page_size=1))
-        if not was_reset(each, first):
+        if not was_reset(each, await start_of(deployment.handle(each))):
             return await read_events(deployment, each)
     return await read_events(deployment, run)

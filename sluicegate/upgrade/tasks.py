@@ -23,7 +23,7 @@ from temporalio.client import (
 from sluicegate.model.links import inputs_in
 from sluicegate.model.records import TaskSummary
 from sluicegate.model.units import utc
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.deployment import Deployment, start_of
 from sluicegate.store.job_record import JobRecord
 from sluicegate.store.jobs import Trace, before_reset, scan
 from sluicegate.store.missing import describe
@@ -163,8 +163,7 @@ async def _ended_before(
     deployment: Deployment, run: WorkflowExecutionDescription
 ) -> WorkflowExecutionDescription | None:
     """The run that an upgrade ended, if this one continues the copy that was made of it."""
-    start = await anext(deployment.handle(run).fetch_history_events(page_size=1))
-    continued = start.workflow_execution_started_event_attributes.continued_execution_run_id
+    continued = (await start_of(deployment.handle(run))).continued_execution_run_id
     copy = await _run(deployment, run.id, continued) if continued else None
     reset = await _upgrades_reset(deployment, copy) if copy else None
     return await _run(deployment, run.id, reset.base_run_id) if reset else None

@@ -13,6 +13,9 @@ from sluicegate.store.shapes import JOB_MEMO, HandOver, TrackOrder
 from sluicegate.workflows.calls import abandon, post, result_of, start_polling
 from sluicegate.workflows.common import uninterrupted
 
+_TIME_TO_STOP = 60.0
+"""A job that is past its `job_timeout` keeps its slot for this long, to be cancelled and end."""
+
 
 @workflow.defn(name=JOB_WORKFLOW)
 class JobWorkflow:
@@ -65,7 +68,8 @@ class JobWorkflow:
         self._show(f"Waiting for job {code(tracking.job_id)} to end.")
         if self._cancel:
             tracking = tracking.model_copy(update={"cancel": "wanted", "next_poll": 0})
-        deadline = tracking.submitted + job.job_timeout
+        soonest = workflow.time() + min(job.job_timeout, _TIME_TO_STOP)
+        deadline = max(tracking.submitted + job.job_timeout, soonest)
         order = partial(TrackOrder, call=job.call, grant=job.grant, deadline=deadline)
         while True:
             if self._callbacks:

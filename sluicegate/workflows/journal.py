@@ -35,7 +35,9 @@ class JournalWorkflow:
             rows = sum(map(len, self._book.spent.values()))
             if self._new_day() or rows > _MOST_ROWS or len(BOOK.pack(self._book)) > _MOST_BYTES:
                 await self._move_to_pages(keeping)
-            await self._forget_before(workflow.time() - keeping.retention)
+            self._book.retention = keeping.retention
+        if self._book.retention:
+            await self._forget_before(workflow.time() - self._book.retention)
         workflow.continue_as_new(BOOK.pack(self._book))
 
     @workflow.signal

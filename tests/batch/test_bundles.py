@@ -11,8 +11,9 @@ import openpyxl
 import pytest
 
 from sluicegate import Status
+from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
-from tests.tasks import acme, waits_for
+from tests.tasks import acme, delete, settles, waits_for
 
 
 def limited(**limits):
@@ -71,15 +72,35 @@ async def test_slots_are_kept_and_a_slow_call_holds_only_its_own(
 ):
     provider = make_provider(direct=True, job_seconds=0.2)
     await serve(provider, **limits)
-    batch.write("name,seconds", *(f"{n},{3600 if n % 10 == 5 else ''}" for n in range(120)))
+    batch.write("name,seconds", *(f"{n},{3600 if n % 5 == 2 else ''}" for n in range(60)))
 
     running = asyncio.create_task(batch.run("--yes", "--tenant", "t"))
-    await until(lambda: len(provider.log.jobs) == 120 and len(provider.log.running) == 12)
+    await until(lambda: len(provider.log.jobs) == 60 and len(provider.log.running) == 12)
     provider.finish()
     await running
 
     assert provider.log.peak_running() <= 24
-    assert batch.statuses() == ["SUCCEEDED"] * 120
+    assert batch.statuses() == ["SUCCEEDED"] * 60
+
+
+async def test_a_rebuild_counts_the_calls_of_a_bundle_that_is_under_way(batch, serve, model):
+    client = await serve(model.provider, handlers=model.handlers(provider="acme"))
+    batch.write_reviews(1)
+    await batch.run()  # A handler's first call goes alone.
+    batch.write_reviews(3)
+
+    with model.provider.on_submit.hold():
+        running = asyncio.create_task(batch.run())
+        await until(lambda: len(model.log.submits) == 3)
+        await delete(client, admission := client.deployment.admission("acme"))
+        await until(lambda: describe(admission))
+        await settles(client, running=2)
+    await running
+
+    async def is_the_bill():
+        return [row.usage["usd"] for row in await client.usage()] == [model.log.used("usd")]
+
+    await until(is_the_bill)
 
 
 async def test_a_budget_is_used_up_and_never_passed(batch, serve, make_provider):

@@ -14,7 +14,7 @@ from sluicegate.recovery.terminated import Terminated
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
 from tests.support import record_calls
-from tests.tasks import acme, all_succeed, nothing_is_held, one_at_a_time, submit, waits_for
+from tests.tasks import acme, all_succeed, nothing_is_held, one_at_a_time, reset, submit, waits_for
 
 HOOK = {"on_final": f"{__name__}:notify"}
 app = None
@@ -156,3 +156,19 @@ async def test_erase_waits_for_a_call_that_is_under_way_or_not_yet_begun(deploy,
         go.set()
 
     await until(lambda: len(app.delivered) == 2)
+
+
+async def test_a_reset_to_an_earlier_run_is_no_end(deploy, provider):
+    client = await deploy(acme(provider) | HOOK)
+    task = await waiting(client, "x")
+    first = (await client.deployment.task("x").describe()).run_id
+    await client.change("x", priority=1)
+    await waits_for(client, task, "delayed")
+    second = (await client.deployment.task("x").describe()).run_id
+
+    await reset(client, "x", 0, first)
+    told = client.temporal.get_workflow_handle(client.deployment.names.ends(second))
+    await until(lambda: describe(told))
+    await told.result()
+
+    assert (second != first, app.calls) == (True, {})

@@ -21,7 +21,7 @@ from sluicegate.admission.provider import Admission
 from sluicegate.recovery.restart import Restarter
 from sluicegate.store.missing import describe
 from sluicegate.store.shapes import Waiting
-from sluicegate.testing import until
+from sluicegate.testing import Fault, until
 from sluicegate.workflows import admission as admission_workflow
 from sluicegate.workflows.singleton import SingletonRun
 from tests.tasks import (
@@ -93,19 +93,35 @@ async def test_admission_counts_its_jobs_and_gets_its_line_back(deploy, make_pro
     provider = make_provider(job_seconds=None)
     client = await deploy(acme(provider, concurrency=3, tenants={"t": {"quota": 2}}))
     await client.limit_rate("acme", "50/h")
-    tasks = [await submit(client, str(n), tenant="t" if n % 2 else None) for n in range(11)]
-    await settles(client, running=3, waiting=8)
+    tasks = [await submit(client, str(n), tenant="t" if n % 2 else None) for n in range(7)]
+    await settles(client, running=3, waiting=4)
     await until(lambda: len(provider.log.running) == 3)
 
     await damage(client, client.deployment.admission("acme"))
 
-    status = await settles(client, running=3, waiting=8)
+    status = await settles(client, running=3, waiting=4)
     assert (status.pause, status.rate[0].limit) == (None, 50)
     assert status.rate[0].used >= 3
     await let_finish(provider, tasks)
-    assert len(provider.log.submits) == 11
+    assert len(provider.log.submits) == 7
     assert provider.log.peak_running() == 3
     assert provider.log.peak_running(tenant="t") <= 2
+    await nothing_is_held(client)
+
+
+async def test_a_retried_task_that_waits_holds_no_slot_of_its_old_job(deploy, provider):
+    client = await deploy(acme(provider, concurrency=1, tenants={"t": {"quota": 1}}))
+    provider.on_poll.inject(Fault.ended())
+    await (await submit(client, "x", tenant="t")).wait()
+    await client.pause("acme")
+    await waits_for(client, task := await client.retry("x"), "provider_paused")
+
+    await delete(client, admission := client.deployment.admission("acme"))
+    await until(partial(describe, admission))
+    await settles(client, waiting=1)
+    await client.resume("acme")
+
+    await all_succeed([task])
     await nothing_is_held(client)
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from sluicegate import BadInput, File, Handler, Status, Succeeded, TaskNotFound
 from sluicegate.store.encryption import new_key
+from sluicegate.store.queries import with_prefix
 from sluicegate.testing import Fault, until
 from tests.handlers.stub import Answer, Stub, in_turn
 from tests.tasks import acme, alerts, delete, status_of, submit
@@ -95,6 +96,35 @@ async def test_a_file_that_cannot_be_had_is_a_missing_result_and_retry_is_free(
     assert (record.status, await content(task)) == (Status.SUCCEEDED, VIDEO.body)
     assert len(provider.log.submits) == record.usage["tasks"] == 1
     await alerts(client)
+
+
+async def test_a_large_result_lasts_as_long_as_the_life_that_takes_it_over(keeping, provider, cdn):
+    result = {"files": [f"{cdn.url}/v"], "text": "x" * 1_500_000}
+    provider.direct, provider.result_of, cdn.routes["GET /v"] = True, lambda job: result, GONE
+    client = await keeping({"result_wait": 0})
+    await (await submit(client, "x")).wait()
+    pages = with_prefix(client.deployment.names.page(client.deployment.names.result_prefix("x")))
+
+    async def listed():
+        return [run async for run in client.temporal.list_workflows(pages)]
+
+    older = await until(listed)
+    cdn.routes["GET /v"] = VIDEO
+    await (task := await client.retry("x")).wait()
+
+    await delete(client, *map(client.deployment.handle, older))  # as retention would
+    assert (await task.get()).result == result
+
+
+async def test_the_files_of_a_task_that_had_the_id_before_do_not_escape_erase(keeping, tmp_path):
+    client = await keeping()
+    await (await submit(client, "x", tenant="earlier")).wait()
+    await delete(client, client.deployment.task("x"))
+    await (await submit(client, "x", tenant="later")).wait()
+
+    await client.erase("x")
+
+    assert stored(tmp_path) == []
 
 
 async def test_a_file_whose_host_stays_down_is_a_missing_result(keeping, provider, cdn):

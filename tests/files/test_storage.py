@@ -127,3 +127,8 @@ def test_only_a_fields_last_word_says_that_it_holds_links():
         assert is_for_links(field), field
     for field in ("", "text", "output", "image_caption", "video.transcript", "profile"):
         assert not is_for_links(field), field
+
+
+async def test_every_folder_that_is_made_for_it_is_private(tmp_path):
+    await Storage(tmp_path / ".sluicegate" / "files", "queue").put("a", b"a")
+    assert (tmp_path / ".sluicegate").stat().st_mode & 0o777 == 0o700

@@ -9,6 +9,7 @@ from sluicegate.model.timings import Timings
 from sluicegate.store.jobs import find_job
 from sluicegate.testing import Fault, until
 from tests.tasks import (
+    acme,
     all_succeed,
     nothing_is_held,
     one_at_a_time,
@@ -94,3 +95,25 @@ async def test_a_retry_after_in_that_answer_is_kept(deploy, provider):
 
     _, throttled, following = polls_of(provider, "j1")
     assert following.at - throttled.at >= 2
+
+
+async def test_a_job_that_has_not_failed_after_all_is_not_replaced_for_lacking_a_result(
+    deploy, provider
+):
+    client = await deploy(acme(provider, {"result_wait": 0}))
+    await failed(client, provider, Fault.status("error"))
+    provider.on_poll.always(Fault.empty_result())
+
+    record = await (await client.retry("x")).wait()
+
+    assert (record.error.code, provider.log.names) == ("no_result", ["x"])
+
+
+async def test_a_failed_job_that_its_provider_has_forgotten_is_replaced(deploy, provider):
+    client = await deploy(acme(provider, {"lost_after": 0}))
+    await failed(client, provider, Fault.ended())
+    provider.on_poll.rule = lambda poll: Fault.not_found() if poll.job_id == "j1" else None
+
+    await all_succeed([await client.retry("x")])
+
+    assert provider.log.names == ["x", "x"]

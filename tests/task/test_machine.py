@@ -149,18 +149,37 @@ def test_a_task_that_may_pay_twice_keeps_the_first_slot_and_takes_a_late_answer(
     assert not [step for step in steps if isinstance(step, SubmitOrder)]
 
 
-def test_an_answer_is_kept_if_another_cannot_be_bought():
-    m = in_line(PLAN.model_copy(update={"reasks": 2}))
+def asking_again():
+    m = in_line(PLAN.model_copy(update={"reasks": 2}), timeout=600)
     grant(m)
     misfit = Ending.because(Status.FAILED, "invalid_output", "not JSON")
     misfit.result, misfit.job_id = "{", "j1"
     run(m, result=SubmitReport(settle=Settle("g1", Outcome.ANSWERED, True), ending=misfit))
+    return m
+
+
+def test_an_answer_is_kept_if_another_cannot_be_bought():
+    m = asking_again()
 
     m.life.place.refused(Refusal(m.life.place.ticket, "nothing is left", False, "over_budget"))
     run(m)
 
     assert (m.state.ending.result, m.life.summary.error.code) == ("{", "invalid_output")
     assert m.life.summary.error.message.endswith("again: nothing is left")
+
+
+def test_an_answer_is_kept_past_the_deadline_or_a_rejection_and_in_a_new_run():
+    late, rejected, changed = asking_again(), asking_again(), asking_again()
+
+    run(late, now=START + 601)
+    grant(rejected, "g2")
+    refusal = Ending.because(Status.FAILED, "rejected", "too long")
+    run(rejected, result=SubmitReport(settle=Settle("g2", Outcome.ANSWERED, True), ending=refusal))
+    steps = run(changed, change={"priority": 1})
+
+    for m in (late, rejected):
+        assert (m.state.ending.result, m.life.summary.error.code) == ("{", "invalid_output")
+    assert only(ContinueAsNew, steps).carried.last_answer.result == "{"
 
 
 def test_a_report_that_comes_during_the_hand_over_follows_the_job():

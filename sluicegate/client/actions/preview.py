@@ -7,7 +7,7 @@ import base64
 import hashlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Container, Iterable, Mapping, Sized
+from collections.abc import Container, Iterable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -22,10 +22,10 @@ from sluicegate.model.errors import BadInput, ConfigError, InvalidTask
 from sluicegate.model.filters import Filters, check_filters, describes, statuses_of
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage, total
-from sluicegate.store.deployment import Deployment
+from sluicegate.store.deployment import Deployment, start_of
 from sluicegate.store.files import manifests
 from sluicegate.store.missing import describe, unless_missing
-from sluicegate.store.queries import all_tasks, at
+from sluicegate.store.queries import all_tasks, at, in_groups
 from sluicegate.store.tasks import describe_task, read_request, read_summary
 
 if TYPE_CHECKING:
@@ -74,12 +74,8 @@ class Seen(NamedTuple):
             # A waiting task goes on in a new run when it is changed.
             earlier = ""
             with unless_missing():
-                first = await anext(
-                    deployment.task(self.id, state.run_id).fetch_history_events(page_size=1)
-                )
-                earlier = (
-                    first.workflow_execution_started_event_attributes.continued_execution_run_id
-                )
+                start = await start_of(deployment.task(self.id, state.run_id))
+                earlier = start.continued_execution_run_id
             if not earlier:
                 return False
             state = state._replace(run_id=earlier)
@@ -199,7 +195,7 @@ async def by_filter(client: Client, action: type[TaskAction], given: Mapping[str
             )
             steps.append((f"{all_tasks(deployment.names)} AND {continued}", note_next))
         for query, read in steps:
-            async for runs in _in_groups(deployment.temporal.list_workflows(query)):
+            async for runs in in_groups(deployment.temporal.list_workflows(query)):
                 found |= {task.id: task for task in await asyncio.gather(*map(read, runs)) if task}
         if action.forgets:  # Some tasks are left only as their files.
             async for manifest in manifests(deployment.storage, filters.get("tenant")):
@@ -230,13 +226,3 @@ async def with_price(client: Client, preview: Preview) -> Preview:
             price = total([price, *await asyncio.gather(*estimates)])
         return replace(preview, price=price)
     return preview
-
-
-async def _in_groups(runs: AsyncIterator[WorkflowExecution]) -> AsyncIterator[list[Any]]:
-    group = []
-    async for run in runs:
-        group.append(run)
-        if len(group) == _AT_ONCE:
-            yield group
-            group = []
-    yield group

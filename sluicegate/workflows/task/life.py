@@ -22,10 +22,10 @@ from sluicegate.model.errors import describe_invalid
 from sluicegate.model.links import inputs_in
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
-from sluicegate.store.job_record import Call, Callback, Ending, JobRecord, Ruling, SubmitReport
+from sluicegate.store.job_record import Call, Callback, JobRecord, Ruling, SubmitReport
 from sluicegate.store.shapes import Carried, Details, Plan
 from sluicegate.workflows.task.place import Place
-from sluicegate.workflows.task.steps import Activity, CountGrant, CountUsage, Step
+from sluicegate.workflows.task.steps import Activity, CountGrant, Step
 
 A = TypeVar("A", bound=Activity[Any, Any])
 
@@ -157,8 +157,6 @@ class Life:
         self.setbacks = Setbacks()
         self.denied: JobRecord | None = None
         """A job that the task no longer counts on, though its submit may yet report it."""
-        self.last_answer: Ending | None = None
-        """A model's answer that did not fit, while another is being asked for."""
 
     def do(self, *steps: Step) -> None:
         self.steps += steps
@@ -332,7 +330,6 @@ class Life:
             self.carried.idempotency_key = self.carried.account = None
         self.carried.key_in_doubt, self.carried.buy_after = False, "nothing"
         self.details.book(job, self.inbox.now)
-        self.do(CountUsage(job))
 
 
 def _parse(request: Any = None, *more: Any) -> tuple[TaskSpec, Carried, str | None]:

@@ -24,6 +24,7 @@ from sluicegate.store.job_record import (
     Search,
     SubmitReport,
     Tracking,
+    failed_for_good,
     job_is_unwanted,
 )
 from sluicegate.store.shapes import (
@@ -46,6 +47,7 @@ from sluicegate.workflows.task.steps import (
     Check,
     ContinueAsNew,
     CountSubmit,
+    CountUsage,
     Do,
     Find,
     Inherit,
@@ -148,8 +150,8 @@ class NoWorker(Waiting):
 
 def _has_failed(life: Life, job: JobRecord) -> bool:
     """`retry` has passed on a job that had failed for good, and allows another if it still has."""
-    ending = job.tracking.earlier_ending if job.tracking and job.running else None
-    return life.carried.buy_after == "anything" and ending is not None and ending.failed_for_good
+    had_failed = job.tracking is not None and job.running and job.tracking.had_failed
+    return life.carried.buy_after != "nothing" and had_failed
 
 
 def _check_order(life: Life) -> CheckOrder:
@@ -616,6 +618,7 @@ def _buy_again(life: Life, job: JobRecord, *, keep_slot: bool = False) -> State:
     if job.ending and job.ending.job_id:
         life.details.note(job.ending.job_id, job.submitted_at)
     life.write_off(job)
+    life.do(CountUsage(job))
     life.give_back(Release(job.grant, job=not keep_slot, used=job.used))
     life.summary = TaskSummary.of(life.spec, life.summary.id, life.summary.created_at)
     life.summary.provider = life.plan.provider
@@ -632,13 +635,14 @@ def _may_ask_again(life: Life, ending: Ending) -> bool:
 def _with_job(life: Life, job: Held) -> State:
     record, inbox, allowed = job.record, life.inbox, life.carried.buy_after
     if (ending := record.ending) and _may_ask_again(life, ending):
-        life.carried.reasks, life.last_answer = life.carried.reasks + 1, ending
+        life.carried.reasks, life.carried.last_answer = life.carried.reasks + 1, ending
         state = _buy_again(life, record)
         # The provider would answer the same key with the same answer.
         life.carried.idempotency_key = f"{life.run.id}-{life.carried.reasks}"
         return state
     if ending:
-        may_buy = allowed == "anything" or (allowed == "failure" and ending.failed_for_good)
+        failed = failed_for_good(ending, record.tracking)
+        may_buy = allowed == "anything" or (allowed == "failure" and failed)
         return _buy_again(life, record) if may_buy and ending.error else _end(life, job, ending)
     if inbox.cancelled:
         return _interrupt(life, job)
@@ -724,8 +728,9 @@ def _end_unknown(life: Life, job: Held) -> State:
 
 def _end(life: Life, job: Job, ending: Ending) -> State:
     """Publish first, so that a task whose job goes on is final before its tenant's slot is free."""
-    task, mail, last = life.summary, life.place.mail, life.last_answer
-    if last and last.error and ending.error and job is None and ending.status is Status.FAILED:
+    task, mail, last = life.summary, life.place.mail, life.carried.last_answer
+    unanswered = job is None or not job.record.usage
+    if last and last.error and ending.error and unanswered and not life.inbox.cancelled:
         message = f"{last.error.message}; it could not be asked for again: {ending.error.message}"
         ending = last.model_copy(update={"error": TaskError(code=last.error.code, message=message)})
     task.status, task.error, task.ended_at = ending.status, ending.error, utc(life.inbox.now)
