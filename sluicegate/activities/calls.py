@@ -167,8 +167,7 @@ class Calls:
         ):
             links, room = links_of(answer.result, call.inputs, ctx, credentials), _LINKS_BYTES
             ending.links = [link for link in links if (room := room - len(link.url) - 300) > 0]
-            if len(ending.links) < len(links):
-                ending.warning = f"only {len(ending.links)} of its {len(links):,} files are kept"
+            ending.more_links = sum(link.required for link in links[len(ending.links) :])
         if ending.warning:
             self.warn(call.task_id, "ended", ending.warning)
         return _with_pages(ending, None if result is None else self._keep(result, ending, call))

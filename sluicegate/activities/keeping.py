@@ -85,11 +85,10 @@ class Keeper:
         failures = await download.fetch(unsaved.links)
         ending.files = [link.file for link in unsaved.links if link.file]
         if ending.files:
+            lacks_one = ending.more_links or any(link.required for link, _ in failures)
             task = TaskSummary(
                 id=call.task_id,
-                status=Status.FAILED
-                if any(link.required for link, _ in failures)
-                else ending.status,
+                status=Status.FAILED if lacks_one else ending.status,
                 created_at=utc(tracking.submitted),
                 ended_at=utc(calls.clock.earliest()),
                 **call.model_dump(include=_WHOSE),
@@ -103,6 +102,9 @@ class Keeper:
                 raise error
             else:
                 return _missing(ending, problem)
+        if more := ending.more_links:
+            kept = f"a task keeps {len(ending.files)} of these files"
+            return _missing(ending, f"{kept}, so fetch the other {more:,} by the result's links")
         return ending
 
 

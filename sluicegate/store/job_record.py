@@ -71,6 +71,8 @@ class Ending(BaseModel):
     result_pages: list[str] = []
     links: list[Link] = []
     """The result's files, if they have yet to be saved. A task never ends with any."""
+    more_links: int = 0
+    """How many more of its files there are than a task has room to list."""
     files: list[StoredFile] = []
     usage: dict[str, Amount] | None = None
     """Set if the provider reported any, and then complete."""

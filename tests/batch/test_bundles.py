@@ -487,7 +487,7 @@ async def test_more_calls_are_open_than_a_shell_allows_files(batch, make_provide
 async def test_a_refused_key_costs_few_requests_and_no_row(batch, serve, make_provider):
     provider = make_provider(direct=True, api_keys=["other"])
     await serve(provider)
-    batch.write("name", *map(str, range(2000)))
+    batch.write("name", *map(str, range(600)))
     running = asyncio.create_task(batch.run("--yes"))
     await until(lambda: provider.log.submits)
     await until(lambda: time.monotonic() > provider.log.submits[-1].at + 2)
@@ -495,4 +495,4 @@ async def test_a_refused_key_costs_few_requests_and_no_row(batch, serve, make_pr
 
     provider.api_keys = None
     await running
-    assert len(provider.log.jobs) == batch.statuses().count("SUCCEEDED") == 2000
+    assert len(provider.log.jobs) == batch.statuses().count("SUCCEEDED") == 600

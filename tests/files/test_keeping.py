@@ -127,6 +127,21 @@ async def test_the_files_of_a_task_that_had_the_id_before_do_not_escape_erase(ke
     assert stored(tmp_path) == []
 
 
+async def test_a_task_does_not_succeed_with_more_files_than_it_can_keep(keeping, provider, cdn):
+    links = [f"{cdn.url}/v?{n}={'x' * 30_000}" for n in range(8)]
+    provider.result_of = lambda job: {"files": links}
+    client = await keeping()
+
+    record = await (await submit(client, "x")).wait()
+
+    assert (record.error.code, len(record.files), record.result) == (
+        "no_result",
+        6,
+        {"files": links},
+    )
+    assert "fetch the other 2" in record.error.message
+
+
 async def test_a_file_whose_host_stays_down_is_a_missing_result(keeping, provider, cdn):
     cdn.routes["GET /v"] = Answer(status=503)
     client = await keeping({"job_timeout": "2s", "result_wait": 0})

@@ -115,11 +115,12 @@ async def _record(names, scratch):
     return failed
 
 
-def load(folder, pattern="*"):
+def load(folder, pattern="*", kind=None):
     for file in sorted(folder.glob(f"{pattern}.json.gz")):
         history = json.loads(gzip.decompress(file.read_bytes()))
-        id = history["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"]
-        yield WorkflowHistory.from_json(id, history)
+        start = history["events"][0]["workflowExecutionStartedEventAttributes"]
+        if kind in (None, start["workflowType"]["name"]):
+            yield WorkflowHistory.from_json(start["workflowId"], history)
 
 
 def started(history):

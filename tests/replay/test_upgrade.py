@@ -76,8 +76,7 @@ async def temporal():
 
 
 def runs(release, kind):
-    histories = load(HISTORIES / release)
-    return [each for each in histories if started(each).workflow_type.name == kind]
+    return list(load(HISTORIES / release, kind=kind))
 
 
 async def followed(temporal, release, kind):

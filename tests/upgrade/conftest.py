@@ -4,6 +4,7 @@ A test that takes the fixture `release` runs once for each, unless it names some
 """
 
 import asyncio
+import fcntl
 import json
 import os
 import shutil
@@ -30,8 +31,23 @@ def install(tmp_path_factory):
 
 def _install(tmp_path_factory, version):
     """Return the variables under which Python imports the release. It shares our dependencies."""
-    folder, commit = tmp_path_factory.mktemp("release"), COMMITS[version]
-    source, target = folder / "source.tar.gz", folder / "installed"
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+    target = shared / f"release-{version}"
+    with (shared / f"release-{version}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The first process of a run installs it for all.
+        if not target.exists():
+            _build(version, target)
+    # Without the second variable, `python -m` would find today's code in the working directory.
+    variables = {"PYTHONPATH": str(target), "PYTHONSAFEPATH": "1"}
+    ask = [sys.executable, "-c", "import sluicegate; print(sluicegate.__file__)"]
+    imported = subprocess.check_output(ask, env=os.environ | variables, text=True)
+    assert Path(imported.strip()).is_relative_to(target)
+    return variables
+
+
+def _build(version, target):
+    source, commit = f"{target}.tar.gz", COMMITS[version]
     archive = ["git", "archive", "--prefix=sluicegate/", "-o", source, commit]
     if not shutil.which("git") or subprocess.call(archive, cwd=Path(__file__).parents[2]):
         pytest.fail(
@@ -42,13 +58,6 @@ def _install(tmp_path_factory, version):
     offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"
     pip = sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
     subprocess.run([*pip, *offline, "--target", target, source], check=True)
-
-    # Without the second variable, `python -m` would find today's code in the working directory.
-    variables = {"PYTHONPATH": str(target), "PYTHONSAFEPATH": "1"}
-    ask = [sys.executable, "-c", "import sluicegate; print(sluicegate.__file__)"]
-    imported = subprocess.check_output(ask, env=os.environ | variables, text=True)
-    assert Path(imported.strip()).is_relative_to(target)
-    return variables
 
 
 class ReleasedClient:

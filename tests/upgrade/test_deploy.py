@@ -70,7 +70,7 @@ async def test_a_stream_goes_on_within_its_limits_through_a_deploy_and_a_late_ol
     provider = make_provider(reply_seconds=0.05)
     config = acme(
         provider,
-        {"api_key_env": KEY},
+        {"api_key_env": KEY, "poll_interval": "400ms"},
         tenants={"*": {"quota": PER_TENANT}},
         rate=f"{RATE}/s",
         concurrency=CONCURRENCY,
@@ -129,10 +129,10 @@ async def test_a_stream_goes_on_within_its_limits_through_a_deploy_and_a_late_ol
 
 async def begins_a_task(stream, client):
     async def begun():
-        for name in stream.names[-IN_FLIGHT:]:
+        for name in set(stream.names[-IN_FLIGHT:]) - earlier:
             with unless_missing():
                 history = await client.deployment.task(name).fetch_history()
-                if first_old_step(history.events) and name not in earlier:
+                if first_old_step(history.events):
                     return True
         return False
 
