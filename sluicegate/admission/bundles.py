@@ -5,6 +5,7 @@ so that little capacity idles while room gathers for it, and other tasks soon ha
 """
 
 import math
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _SHARE_AT_ONCE = 1 / 8
 _SHARE_OF_WINDOW = 1 / 40
 _SHARE_AT_MOST = 1 / 2
 _UNLIMITED = 10**9
+_QUICKEST_CALL, _USUAL_CALL = 0.5, 5.0
+"""In seconds. The second stands until the handler has answered."""
 
 
 class Sizing(NamedTuple):
@@ -33,6 +36,8 @@ class Sizing(NamedTuple):
     """Those of its bundles that wait no longer."""
     unanswered: int
     """How many calls may be open before any has shown that the provider answers."""
+    speeds: list[float]
+    """For each kind of call, how many a second the limits let through."""
 
 
 def best_size(fit: Fit, lane: Lane, cost: str, now: float) -> int:
@@ -40,6 +45,25 @@ def best_size(fit: Fit, lane: Lane, cost: str, now: float) -> int:
     accounts = fit.limits.choices(lane.account)
     sizes = (_size_at(fit, lane._replace(account=account), cost, now) for account in accounts)
     return max(1, int(max(sizes, default=1)))
+
+
+def calls_a_second(fit: Fit, lane: Lane, cost: str, now: float) -> float:
+    """Of direct calls like these, if nothing else were sent. Budgets are left out."""
+    amounts, answers = decode(cost), fit.state.health.answers.get(lane.handler)
+    seconds = max(answers.slowest, _QUICKEST_CALL) if answers else _USUAL_CALL
+
+    def at(account: str) -> Iterator[float]:
+        yield _UNLIMITED
+        found = (fit.found_rate(owner, now) for owner in owners_of(account, lane.handler))
+        paces = (rule for rule in found if rule and rule.origin == "refusals")
+        for rule in (*fit.limits.on(account, lane.handler), *paces):
+            if rule.limit.kind != "budget" and (amount := amounts.get(rule.limit.unit)):
+                calls = float(rule.limit.amount * amounts[TASKS] / amount)
+                yield calls / (rule.limit.seconds or seconds)
+        if quota := fit.loans.last_quotas.get(lane.tenant):
+            yield quota / seconds
+
+    return max((min(at(account)) for account in fit.limits.choices(lane.account)), default=0)
 
 
 def is_too_large(fit: Fit, lane: Lane, cost: str, now: float) -> bool:

@@ -80,7 +80,7 @@ class Fit:
             yield Obstacle("unanswered_submits")
         if rules := self.limits.per_call(""):
             yield from self.under(rules, need, "", now)
-        if rules and (gap := self.gap_after("", now)):
+        if (rules or self.state.paces[""].found) and (gap := self.gap_after("", now)):
             yield gap
 
     def at_account(self, lane: Lane, now: float) -> Obstacle | None:

@@ -50,6 +50,7 @@ class Pace:
     round: Round | None = None
     retry_accepted_at: float = 0
     """When a refused task last got through, which shows that a limit was at fault."""
+    refused_at: float = 0
 
     @classmethod
     def gentle_start(cls, now: float) -> "Pace":
@@ -66,6 +67,9 @@ class Pace:
 
     def is_idle(self, now: float) -> bool:
         return now > max(self.even_until, max(self.last_start, self.found_at) + _FOUND_FOR)
+
+    def was_just_refused(self, now: float) -> bool:
+        return now < self.refused_at + _LONGEST_ROUND
 
     def has_met_limit(self, now: float) -> bool:
         return now < self.retry_accepted_at + _EVEN_FOR

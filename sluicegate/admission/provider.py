@@ -10,7 +10,7 @@ from typing import assert_never
 
 from sluicegate.admission.backlog import Backlog, Sizes
 from sluicegate.admission.breaker import Breaker, clipped
-from sluicegate.admission.bundles import Sizing, best_size, is_too_large, schedule
+from sluicegate.admission.bundles import Sizing, best_size, calls_a_second, is_too_large, schedule
 from sluicegate.admission.cost import Cost, clear_of_edge, decode, last_use, purchase, requests_in
 from sluicegate.admission.fit import LONGEST_SPREAD, LOOKAHEAD, Fit
 from sluicegate.admission.health import Problem, keep
@@ -157,6 +157,7 @@ class Admission:
             [best_size(self.fit, lane, cost, now) for lane, cost in calls],
             [task for task in tasks if task.startswith(prefix)],
             self.fit.most_unanswered(now),
+            [calls_a_second(self.fit, lane, cost, now) for lane, cost in calls],
         )
 
     def slack(self, now: float) -> Slack:
@@ -513,8 +514,9 @@ class Admission:
         if entry.lane in self.backlog.queues:
             self._queue.offer(entry.lane)  # it may have been parked for this task
         tenant = entry.lane.tenant
-        if self.loans.is_full(tenant) and self.backlog.by_tenant[tenant] <= 0:
-            self._reconsider(tenant)  # so that the ledger stops keeping room for the tenant
+        needs_less = is_bundle(entry.ticket) or self.backlog.by_tenant[tenant] <= 0
+        if self.loans.is_full(tenant) and needs_less:
+            self._reconsider(tenant)  # so that the ledger stops keeping room for it
 
     def _grant(self, pick: Pick) -> bool:
         """False if the task's tenant needs a loan first, and all behind it must wait for that."""
@@ -579,8 +581,7 @@ class Admission:
         if self.breaker.stops:
             probe = self.breaker.is_probe(lane, holder.number)
             busy = self.meters.running(lane.account) > self.holders.attempts
-            pace = self.state.paces.get(stated_for(lane.account, lane.handler))
-            limited = bool(pace and pace.has_met_limit(start))
+            limited = any(pace.has_met_limit(start) for pace in self._paces_of(lane))
             blamed = self.breaker.blame(lane, loaded=busy or limited)
         owners = owners_of(lane.account, lane.handler)
         gaps = {owner: gap for owner in owners if (gap := self.fit.even_gap(owner, start))}
@@ -617,16 +618,25 @@ class Admission:
                 pace.found = 0  # It states no limit, and bundles would outrun the start for long.
             state.answering = state.answering.after(settle.seconds, now)
             state.health.answered(lane.handler, settle.seconds, now)
-            if pace and lane.need is Need.SUSPECT and not settle.rejected:
-                pace.retry_accepted_at = now
+            if lane.need is Need.SUSPECT and not settle.rejected:
+                for each in self._paces_of(lane):
+                    each.retry_accepted_at = now
         self.breaker.settled(lane, holder.number, settle, state.grants, now)
         self.holders.forget_if_done(settle.grant, holder)
+
+    def _paces_of(self, lane: Lane) -> Iterator[Pace]:
+        owners = lane.account, stated_for(lane.account, lane.handler)
+        return filter(None, map(self.state.paces.get, owners))
 
     def _slow_down(self, holder: Holder, settle: Settle, now: float) -> None:
         """Learn from a throttled request."""
         paces, lane, start = self.state.paces, holder.lane, holder.term.not_before
         if len(settle.each) > 1:  # A bundle stops at its first refusal, which shows when that was.
             start = holder.sent_at
+        # The limit is taken for the handler's own, unless the account's others are refused too.
+        own, siblings = stated_for(lane.account, lane.handler), stated_for(lane.account, "")
+        refused = {owner for owner, pace in paces.items() if pace.was_just_refused(now)} - {own}
+        at_fault = lane.account if any(each.startswith(siblings) for each in refused) else own
         for owner in owners_of(lane.account, lane.handler):
             if owner not in paces and len(paces) >= _MOST_PACES:
                 continue
@@ -636,7 +646,9 @@ class Admission:
             )
             if gap and near > 1:
                 paces.setdefault(owner, Pace(start)).burst_refused(now)
-            if owner == stated_for(lane.account, lane.handler):
+            if owner == own:
+                paces.setdefault(owner, Pace(start)).refused_at = now
+            if owner == at_fault:
                 pace = paces.setdefault(owner, Pace(start))
                 if settle.accepted:
                     pace.retry_accepted_at = now

@@ -47,6 +47,8 @@ _AHEAD = 4
 _SHORTEST_ROUND = 0.1
 _LONGEST_ROUND = 0.4
 _TIME_TO_STOP = 3.0
+_FASTEST = 250
+"""The rows a second that a plan may count on where no limit is known."""
 _REFUSAL_HOLDS = 5.0
 """After this long, a budget may have been raised or have begun a new period."""
 
@@ -84,6 +86,8 @@ class Bundler:
         spending: Spending,
         handler: Configured,
         row_ended: Callable[[str, Ending], None],
+        *,
+        may_pay_twice: bool,
     ) -> None:
         self.stubborn: list[Step] = []
         """The rows that are to have tasks of their own."""
@@ -92,6 +96,7 @@ class Bundler:
         self._server, self._state, self._plan = server, state, plan
         self._spending, self._handler, self._row_ended = spending, handler, row_ended
         self._bundles = Bundles(server, state, handler, plan.size)
+        self._may_pay_twice = may_pay_twice
         self._settler = Settler(state, plan, handler)
         self._open: dict[str, _Open] = {}
         self._following: set[asyncio.Task[None]] = set()
@@ -115,6 +120,10 @@ class Bundler:
     @property
     def open_batches(self) -> int:
         return sum(each.bundle.is_batch for each in self._open.values())
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._queues)
 
     def next_in_line(self) -> str | None:
         """The id of a bundle that waits for its grant, or else of the oldest."""
@@ -172,13 +181,14 @@ class Bundler:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _LONGEST_ROUND - _SHORTEST_ROUND)
 
-    async def direct_size(self) -> int:
-        """The size that admission would now name for a bundle of direct calls."""
+    async def direct_speed(self) -> float:
+        """How many rows a second could go as direct calls."""
         sent = (self._plan.step(key) for id in self._open for key, _ in self._state.calls_of(id))
         step = next(self._plan.chosen(), None) or next(filter(None, sent), None)
         with reaching_temporal():
-            sizing = await self._sizing(DIRECT, [[step]] if step else [])
-        return min([DIRECT.calls, *sizing.sizes]) if sizing else 1
+            while not (sizing := await self._sizing(DIRECT, [[step]] if step else [])):  # noqa: ASYNC110
+                await asyncio.sleep(_LONGEST_ROUND)
+        return min([_FASTEST, *sizing.speeds])
 
     async def cancel_batches(self) -> None:
         """What the vendor has finished of them is kept."""
@@ -363,6 +373,13 @@ class Bundler:
         async def follow() -> None:
             with reaching_temporal():
                 harvest = await self._bundles.wait(open.bundle)
+            task = harvest.task if harvest.may_be_at_vendor(open.bundle) else None
+            if task and task.job_id and task.error and not self._may_pay_twice:
+                raise SluicegateError(
+                    f"the vendor may have the answers of its batch {task.job_id}, but they cannot "
+                    f"be read: {task.error.message}. Run this again with the key that sent it, or "
+                    "give them up with --may-pay-twice"
+                )
             done = self._settle(open, harvest)
             await asyncio.shield(self._bundles.discard(open.bundle))
             if done.setback is Setback.HOPELESS and open.lane:

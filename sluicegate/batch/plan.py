@@ -7,7 +7,7 @@ import json
 import re
 import sqlite3
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from enum import StrEnum
@@ -55,21 +55,21 @@ CREATE TABLE gone AS SELECT *, substr(key, 1, instr(key || '~', '~') - 1) AS bas
 WHERE status != 'WITHDRAWN' AND key NOT IN (SELECT key FROM rows)
 """
 """The rows that were started, and that the file no longer has as they were."""
-_INHERITED = """
-UPDATE rows SET key = answers.key FROM (
-    SELECT content, max(key) AS key FROM gone WHERE status = 'SUCCEEDED' GROUP BY content
-) AS answers
-WHERE answers.content = rows.content AND need != 'skipped'
-AND rows.key NOT IN (SELECT key FROM known WHERE status != 'WITHDRAWN')
+_ADOPTED = """
+UPDATE rows SET key = old.key, base = old.base, row_id = old.row_id FROM (
+    SELECT place, content, row_number() OVER (PARTITION BY content ORDER BY need, place) AS turn
+    FROM rows WHERE content IN (SELECT content FROM gone)
+    AND key NOT IN (SELECT key FROM known WHERE status != 'WITHDRAWN')
+) AS new JOIN (
+    SELECT *, row_number() OVER (PARTITION BY content ORDER BY status != 'SUCCEEDED', age) AS turn
+    FROM gone
+) AS old USING (content, turn) WHERE rows.place = new.place
 """
-"""Equal rows keep their shared answer when the one that bought it is edited or removed."""
-_EARLIER = """(
-    SELECT key FROM gone WHERE age IN (
-        SELECT age FROM gone WHERE row_id = rows.row_id
-        UNION SELECT age FROM gone WHERE base = rows.base
-        UNION SELECT age FROM gone WHERE source = rows.source
-    ) AND {} ORDER BY age DESC
-)"""
+"""A row takes over what was bought for an equal one that has gone, as when ids are renumbered."""
+_LATEST = "ifnull((SELECT max(age) FROM gone WHERE {0} = rows.{0} AND {{0}}), 0)"
+_EARLIER = "(SELECT key FROM gone WHERE age = max({}))".format(
+    ", ".join(map(_LATEST.format, ("row_id", "base", "source")))
+)
 """The latest of those that are the same row: by id, by parameters, or as written."""
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _STEP = f"place, {NAMES}, need, lane, estimate"
@@ -200,13 +200,13 @@ class Plan:
             "INSERT INTO known VALUES (NULL, ?,?,?,?,?,?,?,?,?)", state.known() if state else ()
         )
         if state:
-            self._adopt_renamed_rows()
+            self._adopt_ids_as_numbers()
+            db.execute(_GONE)
+            db.execute(_ADOPTED)
+            db.execute("DELETE FROM gone WHERE key IN (SELECT key FROM rows)")
         if self.dedupes:
             self._share_answers()
         if state:
-            db.execute(_GONE)
-            if self.dedupes:
-                db.execute(_INHERITED)
             db.execute(_NEEDS, {"retry": json.dumps(list(retry)), "paid": json.dumps(OUT_OF_REACH)})
             self._match_changed_rows()
         counts = dict(db.execute("SELECT need, count(*) FROM rows GROUP BY need"))
@@ -236,10 +236,17 @@ class Plan:
     def forget_outdated(self) -> None:
         self._db.execute("UPDATE rows SET outdated = NULL WHERE outdated IS NOT NULL")
 
-    def choose(self, choice: Choice, also: Iterable[str] = (), without: Iterable[str] = ()) -> int:
+    def choose(
+        self,
+        choice: Choice,
+        also: Iterable[str] = (),
+        without: Iterable[str] = (),
+        but: Sequence[str] = (),
+    ) -> int:
         """Mark the rows that the run may pay for, and count them.
 
-        Until told otherwise, it takes every unfinished row to be still waiting.
+        Until told otherwise, it takes every unfinished row to be still waiting. `also` and
+        `without` hold from now on, and `but` leaves rows out only this time.
         """
         db = self._db
         db.execute("DROP INDEX IF EXISTS by_lane")
@@ -250,10 +257,11 @@ class Plan:
                 ((need, key) for key in keys),
             )
         order = "shuffled(key)" if choice.sample else "place"
-        chosen = f"SELECT place FROM rows WHERE {_TO_START} ORDER BY {order} LIMIT ?"
+        wanted = f"{_TO_START} AND key NOT IN (SELECT value FROM json_each(?))"
+        chosen = f"SELECT place FROM rows WHERE {wanted} ORDER BY {order} LIMIT ?"
         limit = -1 if choice.limit is None else choice.limit
         count = db.execute(
-            f"UPDATE rows SET chosen = 1 WHERE place IN ({chosen})", [limit]
+            f"UPDATE rows SET chosen = 1 WHERE place IN ({chosen})", [json.dumps(but), limit]
         ).rowcount
         db.execute("CREATE INDEX by_lane ON rows (lane, place) WHERE chosen")
         return count
@@ -329,20 +337,20 @@ class Plan:
         number = self._lanes.setdefault(lane, len(self._lanes))
         return place, *names, number, write_usage(entry.estimate), need
 
-    def _adopt_renamed_rows(self) -> None:
-        """A row whose id alone has changed keeps its task, as when a spreadsheet makes 007 a 7."""
+    def _adopt_ids_as_numbers(self) -> None:
+        """An earlier format kept no digest of a row's content, so there 007 is known again as 7."""
         db = self._db
         left = (
             "row_id IS NOT NULL AND row_id NOT IN (SELECT row_id FROM {} WHERE row_id IS NOT NULL)"
         )
         old_ids: dict[object, deque[str]] = {}
-        query = f"SELECT row_id, content FROM known WHERE status != 'WITHDRAWN' AND {left}"
-        for row_id, content in db.execute(query.format("rows")):
-            if (name := content or _as_number(row_id)) is not None:
-                old_ids.setdefault(name, deque()).append(row_id)
-        new = db.execute(f"SELECT place, row_id, content FROM rows WHERE {left}".format("known"))
-        for place, row_id, content in new.fetchall() if old_ids else ():
-            if ids := old_ids.get(content) or old_ids.get(_as_number(row_id)):
+        older = "SELECT row_id FROM known WHERE status != 'WITHDRAWN' AND content IS NULL"
+        for (row_id,) in db.execute(f"{older} AND {left}".format("rows")):
+            if (number := _as_number(row_id)) is not None:
+                old_ids.setdefault(number, deque()).append(row_id)
+        new = db.execute(f"SELECT place, row_id FROM rows WHERE {left}".format("known"))
+        for place, row_id in new.fetchall() if old_ids else ():
+            if ids := old_ids.get(_as_number(row_id)):
                 old = ids.popleft()
                 base = task_key(self.spool[place], old)
                 db.execute(
@@ -368,7 +376,7 @@ class Plan:
         if not db.execute("SELECT 1 FROM gone").fetchone():
             return
         for name in ("age", "row_id", "base", "source"):
-            db.execute(f"CREATE INDEX gone_by_{name} ON gone ({name})")
+            db.execute(f"CREATE INDEX gone_by_{name} ON gone ({name}, age)")
         outdated = _EARLIER.format("status = 'SUCCEEDED' AND ifnull(tenant = rows.tenant, true)")
         succeeded = "SELECT key FROM known WHERE status = 'SUCCEEDED'"
         lacking = f"need != 'skipped' AND key NOT IN ({succeeded})"
@@ -398,7 +406,6 @@ class Plan:
 
 
 def _as_number(id: str) -> Decimal | None:
-    """An earlier format kept no digest of a row's content, so there only equal numbers match."""
     with suppress(InvalidOperation):
         if (number := Decimal(id)).is_finite():
             return number

@@ -35,8 +35,8 @@ _PROVING_ROWS = 3
 _FEWEST_MEASURED = 10
 _LONGEST_CANCEL = 600.0
 """How long a vendor may take to cancel a batch."""
-_BUNDLES_A_SECOND = 2
-"""Admission sizes them for three, so this leaves a margin."""
+_SURE_SHARE = 0.8
+"""Of the speed that the limits allow. The rest is left for rows that are sent again."""
 _SHOW_SECONDS = 0.5
 _EXPLAIN_SECONDS = 5
 _SPEED_OVER = 60
@@ -95,7 +95,7 @@ class Run:
         retry = retried(may_pay_twice=options.may_pay_twice) if options.retry_failed else ()
         self.plan = Plan(rows, state, shape_of(catalog, handler), retry, dedupe=options.dedupe)
         cut_off = self.plan.bundled_with(Status.SUBMIT_UNKNOWN) if options.may_pay_twice else []
-        self.plan.choose(options.choice, also=cut_off)
+        self.plan.choose(options.choice, also=cut_off, but=state.at_vendor() if state else ())
         self.spending: Spending | None = None
         self._state = state
         self._outcomes: Counter[Status] = Counter()
@@ -105,8 +105,12 @@ class Run:
 
     def forecast(self) -> Forecast:
         options, reasks = self.options, 0 if self.bundles else self.handler.reasks
-        # To finish in time, every row may have to go at full price.
-        priced = (lambda usage: usage) if options.finish_within else self._priced
+        # Every row may go at full price: to finish in time, or since it has had a task of its own.
+        own_tasks = self._state.tasks() if self._state and options.batch_api else {}
+        at_full_price = options.finish_within or (
+            own_tasks and any(step.key in own_tasks for step in self.plan.chosen())
+        )
+        priced = (lambda usage: usage) if at_full_price else self._priced
         return forecast(self.plan, self._state, options.maximum, priced, reasks)
 
     def rest(self) -> Likely | None:
@@ -133,7 +137,15 @@ class Run:
         self.spending = spending = Spending(plan, state, options.maximum, self.handler.reasks)
         download = partial(self._download, server, downloads)
         runner = Runner(server, state, plan, spending, may_pay_twice=options.may_pay_twice)
-        bundler = Bundler(server, state, plan, spending, self.handler, self._row_ended)
+        bundler = Bundler(
+            server,
+            state,
+            plan,
+            spending,
+            self.handler,
+            self._row_ended,
+            may_pay_twice=options.may_pay_twice,
+        )
         await self._catch_up(runner, bundler, host)
         own_tasks = runner.tasks if self.bundles else None
         lacking_files = state.lacking_files() if downloads else []
@@ -189,13 +201,15 @@ class Run:
     async def _run_bundles(self, bundler: Bundler, host: Host) -> None:
         options, window, began = self.options, self.options.window or WINDOW, time.monotonic()
         if options.batch_api:
-            if not (bundler.open_batches or self.plan.count_known(Status.SUCCEEDED)):
+            is_proven = bundler.open_batches or self.plan.count_known(Status.SUCCEEDED)
+            if bundler.has_rows and not is_proven:
                 await bundler.run(DIRECT, window, most=_PROVING_ROWS)
                 self._check_proven()
-            speed = _BUNDLES_A_SECOND * await bundler.direct_size()
+            within = options.finish_within
+            speed = _SURE_SHARE * await bundler.direct_speed() if within else 0
 
             def time_is_up() -> bool:
-                if (within := options.finish_within) is None:
+                if not (within and speed):  # With a limit of 0, going direct would not help.
                     return False
                 needed = min(_LONGEST_CANCEL, within / 4) + self._rows_left() / speed
                 return time.monotonic() > began + within - needed

@@ -278,6 +278,11 @@ class State:
         [(calls,)] = self._db.execute("SELECT calls FROM bundles WHERE id = ?", (bundle,))
         return [(key, read_usage(usage)) for key, usage in json.loads(calls)]
 
+    def at_vendor(self) -> list[str]:
+        """The rows of the vendor's batches that earlier runs have sent."""
+        sent = self._db.execute("SELECT id FROM bundles WHERE is_batch AND created").fetchall()
+        return [key for (bundle,) in sent for key, _ in self.calls_of(bundle)]
+
     def tries(self, key: str) -> str | None:
         found = self._db.execute("SELECT tries FROM tasks WHERE key = ?", (key,)).fetchone()
         return found[0] if found else None

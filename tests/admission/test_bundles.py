@@ -166,3 +166,16 @@ def test_a_vendors_batch_is_one_request_and_one_job_but_pays_for_each_call():
     rig.ask("too much", cost=encode({"tasks": Decimal(10_001), BATCHES: Decimal(1)}))
     assert rig.grants() == []
     assert [each.ticket.task for each in rig.refusals] == ["too much"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "speed"),
+    [
+        ({"rate": ["500/min", "200000 tokens/min"]}, 500 / 60),
+        ({"rate": "200000 tokens/min"}, 1000 / 60),
+        ({"concurrency": 40}, 8),
+    ],
+)
+def test_the_speed_of_direct_calls_is_that_of_the_tightest_limit(limits, speed):
+    sizing = Rig(**limits).core.sizing([(Lane("", "", "h"), cost(3, tokens=200))], "", START)
+    assert sizing.speeds == [pytest.approx(speed)]

@@ -148,3 +148,11 @@ def test_a_pace_that_is_found_for_one_model_does_not_slow_another():
     rig.ask_many("free", 500, tenant="b", handler="free")
     world.run(40)
     assert len(world.times(prefix="free")) == 500
+
+
+def test_handlers_that_share_an_unstated_limit_share_its_pace():
+    world = World(rig := Rig(), limited(1, 1))
+    for n in range(300):
+        rig.ask(f"t{n}", handler="ab"[n % 2])
+    world.run(300)
+    assert len(world.times()) > 240 > len(world.times(Outcome.THROTTLED))

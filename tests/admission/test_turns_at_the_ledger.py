@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from sluicegate.admission.messages import Grant, Release, Room
+from sluicegate.admission.messages import Grant, Release, Room, Withdraw
 from sluicegate.admission.terms import TenantTerms
 from tests.admission.rig import Rig
 
@@ -56,3 +56,16 @@ def test_bundles_at_one_provider_share_a_quota_with_single_tasks_at_another():
         start_all()
         assert 31 <= sum(2 if rig is bundles else 1 for rig, _ in running) <= 32
     assert min(started["acme"], started["other"]) >= 30
+
+
+def test_no_room_gathers_for_a_bundle_that_has_left_the_line():
+    rig = Rig(tenants={"t": TenantTerms(quota=32)})
+    rig.ask_many("long", 31, tenant="t")
+    rig.grants()
+    bundle = rig.ask("bundle", tenant="t", cost="tasks=4")
+    rig.ask("single", tenant="t")
+    assert rig.grants() == []
+
+    rig.tell(Withdraw(bundle))
+
+    assert [grant.entry.ticket.task for grant in rig.grants()] == ["single"]

@@ -157,12 +157,12 @@ async def test_a_batch_whose_task_has_given_up_is_still_collected(batch, serve, 
 
 async def test_a_missing_line_is_not_resent_on_the_strength_of_a_key(batch, serve, model):
     await serve(model.provider, handlers=model.handlers(idempotency_header="Idempotency-Key"))
-    batch.write_reviews(5)
-    model.batches.set(missing=1)
+    batch.write_reviews(33)
+    model.batches.set(missing=0.5)
 
     await batch.run(*BATCH_API, status=1)
 
-    assert model.billed_once(5)
+    assert model.billed_once(33)
 
 
 async def test_a_batch_that_fails_for_a_full_queue_is_split(batch, serve, model):
@@ -225,3 +225,29 @@ async def test_a_batch_goes_on_while_no_command_runs(batch, model, config_file, 
     assert batch.has_own_answers()
     assert model.billed_once(50)
     assert not list(Path(".sluicegate").rglob("bundle-*"))
+
+
+async def test_a_batch_that_cannot_be_read_for_a_while_is_not_given_up(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers(result_wait=0))
+    batch.write_reviews(20)
+    model.batches.on_download.always(Fault.answer(b"<html>Please sign in</html>"))
+    assert "the vendor may have the answers" in (await batch.run(*BATCH_API, status=1)).stderr
+
+    # What is at the vendor is paid for, so a limit counts other rows.
+    batch.write_reviews(22)
+    dry = json.loads((await batch.run("--dry-run", "--json", "--limit", "17")).stdout)
+    assert dry["estimate"]["tasks"] == "2"
+
+    model.batches.on_download.clear()
+    await batch.run(*BATCH_API)
+    assert (batch.has_own_answers(), model.billed_once(22)) == (True, True)
+
+
+async def test_a_batch_whose_answers_are_gone_can_be_given_up(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers(result_wait=0))
+    batch.write_reviews(5)
+    model.batches.set(missing=1)
+
+    await batch.run(*BATCH_API, "--may-pay-twice", status=1)
+
+    assert batch.statuses().count("SUBMIT_UNKNOWN") == 2

@@ -94,7 +94,7 @@ async def test_an_equal_row_keeps_its_answer_when_the_row_that_bought_it_is_edit
 
     batch.write("id,review", "1,r1", "2,r0", "3,r0")
     await batch.run("--limit", "0")
-    assert batch.statuses() == ["OUTDATED", "SUCCEEDED", "SUCCEEDED"]
+    assert batch.statuses() == ["NOT_STARTED", "SUCCEEDED", "SUCCEEDED"]
     for _ in range(2):
         await batch.run("--yes")
         assert batch.has_own_answers()
@@ -208,3 +208,17 @@ def test_the_progress_line_gives_speed_spending_time_left_and_the_limit():
         "1,200 of 20,000 rows, 3 unsuccessful, 160.0/s, 0.123 usd, about 1m 58s left; "
         "the rate is 10000/min"
     )
+
+
+async def test_rows_that_are_renumbered_or_lose_their_ids_keep_their_answers(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("id,review", "0,r1", "1,r2", "2,r3")
+    await batch.run()
+
+    batch.write("id,review", "0,r0", "1,r1", "2,r2", "3,r3")
+    assert "3 done, 1 new, 0 changed" in (await batch.run()).stderr
+    assert batch.has_own_answers()
+    batch.write_reviews(4)
+    assert "4 done" in (await batch.run()).stderr
+
+    assert (batch.has_own_answers(), model.billed_once(4)) == (True, True)

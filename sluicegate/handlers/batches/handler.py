@@ -45,7 +45,15 @@ CLOCK_MARGIN = 600.0
 
 _AROUND_A_BODY = 200
 """The bytes that a line needs beside its request's body, at most."""
-_INHERITED = ("key", "provider", "api_key_env", "poll_interval", "lost_after", "find_wait")
+_INHERITED = (
+    "key",
+    "provider",
+    "api_key_env",
+    "poll_interval",
+    "lost_after",
+    "result_wait",
+    "find_wait",
+)
 _DELETE_TRIES = 3
 _DELETE_SECONDS = 30.0
 
@@ -83,7 +91,6 @@ class BatchHandler(Handler[BatchParams]):
     single_request = True
     keep_files = False
     job_timeout = "30h"
-    result_wait = "10m"
 
     path: ClassVar[str]
     """Where batches are created and listed."""
