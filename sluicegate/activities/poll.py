@@ -27,7 +27,7 @@ from sluicegate.handlers.contract import (
 from sluicegate.model.backoff import backoff
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.units import DurationLike, format_duration, parse_duration
-from sluicegate.store.job_record import Call, Ending, Misses, Tracking
+from sluicegate.store.job_record import OUT_OF_REACH, Call, Ending, Misses, Tracking
 
 LASTING = 3
 """So many polls must agree before anything is made of a failure."""
@@ -108,7 +108,8 @@ class Poll:
         tracking.provider_status = self._calls.label(answer.provider_status)
         tracking.doubts.pop(ErrorCode.JOB_LOST, None)
         self._note_age(answer)
-        if tracking.had_failed and not isinstance(answer, Failed):
+        still_fails = isinstance(answer, Failed) and answer.code not in OUT_OF_REACH
+        if tracking.had_failed and not still_fails:
             tracking.earlier_ending = None
         if isinstance(answer, NoResult):
             return self._note_no_result(answer)

@@ -77,6 +77,8 @@ class TaskActivities:
             return verdict
         if spec.handler in catalog.handlers:
             try:
+                if not order.has_job:
+                    catalog.check_same_kind(spec)
                 verdict.plan = catalog.plan(spec, order.created, accepted=order.prechecked)
             except InvalidTask as error:
                 verdict.problem = self._calls.text(error)

@@ -8,9 +8,18 @@ import asyncio
 import builtins
 import functools
 import inspect
+import itertools
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import temporalio.client
@@ -203,10 +212,14 @@ class BlockingClient(_Blocking[Client]):
     def temporal(self) -> temporalio.client.Client:
         return self._target.temporal
 
-    def submit_many(self, specs: Iterable[TaskSpec]) -> builtins.list[BlockingTask]:
+    def submit_many(
+        self, specs: Iterable[TaskSpec] | AsyncIterable[TaskSpec]
+    ) -> builtins.list[BlockingTask]:
         """Create tasks in order, as they are iterated, and no faster than workers take them up."""
+        if isinstance(specs, AsyncIterable):
+            return _listed("submit_many", self._adapt(self._target.submit_many(specs)))
         handed = deque[TaskSpec]()
-        tasks = self._adapt(self._target.submit_many(iter(handed.popleft, None)))
+        tasks = self._adapt(self._target.submit_many(handed.pop() for _ in itertools.count()))
 
         def submit(spec: TaskSpec) -> BlockingTask:
             """Each is taken in this thread, since a generator of them may call this client."""

@@ -13,7 +13,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.task import Task
-from sluicegate.model.errors import TaskConflict, Unavailable, Unconfirmed
+from sluicegate.model.errors import StorageError, TaskConflict, Unavailable, UnconfirmedSubmit
 from sluicegate.model.files import by_content
 from sluicegate.model.records import TaskSpec, TaskSummary
 from sluicegate.store.deployment import Deployment
@@ -52,10 +52,9 @@ def in_doubt(id: str, given: str | None) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:
-        if given:
+        if given or isinstance(error, StorageError):  # That comes before anything is created.
             raise
-        doubt = f"the task may have been created all the same, with the id {id!r}"
-        raise Unconfirmed(f"{error}; {doubt}") from error
+        raise UnconfirmedSubmit(str(error), id) from error
 
 
 async def start_run(

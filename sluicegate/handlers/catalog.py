@@ -17,7 +17,7 @@ from sluicegate.admission.messages import POOL, Lane, ProviderSettings
 from sluicegate.admission.refusals import never_fits
 from sluicegate.admission.terms import UNSET, TenantTerms
 from sluicegate.handlers.batches import batch_handler
-from sluicegate.handlers.configured import Configured
+from sluicegate.handlers.configured import Configured, other_kind
 from sluicegate.handlers.contract import Context, Handler
 from sluicegate.handlers.credentials import Credentials
 from sluicegate.handlers.estimates import Estimate
@@ -261,10 +261,15 @@ class Catalog:
                 "the task does not name it; list it in `pool`, or `change` the task's account"
             )
 
+    def check_same_kind(self, spec: TaskSpec) -> None:
+        """Refuse a command's task that would be sent to another provider than its file names."""
+        if spec.overlay and spec.overlay.handler == spec.handler:
+            own = self.handler(spec.handler).overlay
+            if not (own and own.kind == spec.overlay.kind):
+                raise other_kind(spec.handler)
+
     def plan(self, spec: TaskSpec, created: datetime, *, accepted: bool = False) -> Plan:
         spec, (usage, lacking) = self.check_and_estimate(spec, created, accepted=accepted)
-        if spec.overlay and spec.overlay.handler == spec.handler:
-            self.handler(spec.handler).check_same_kind(spec.overlay)
         if spec.bundle and (self.config.policy or self.config.on_final):
             raise InvalidTask(
                 "the workers have a `policy` or `on_final`, which must see each row; "

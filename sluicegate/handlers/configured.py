@@ -52,6 +52,13 @@ _NOT_TRUSTED = (
 )
 
 
+def other_kind(key: str) -> InvalidTask:
+    return InvalidTask(
+        f"the workers have another kind of handler under the key {key!r}, or another provider for "
+        f"it; {RESTART_WORKERS}"
+    )
+
+
 class Configured(Handler[Any]):
     """Also ends a job whose reply or result can never be used, whichever handler polled it."""
 
@@ -98,23 +105,12 @@ class Configured(Handler[Any]):
         table = self.inner.shape() | prices | {"reasks": self.reasks}
         return Overlay(handler=self.key, table=table, kind=self.inner.kind)
 
-    def check_same_kind(self, overlay: Overlay) -> None:
-        """Before a task is taken on. One that has a job goes on, whatever the file says by now."""
-        if not (self.overlay and self.overlay.kind == overlay.kind):
-            raise self._other_kind()
-
-    def _other_kind(self) -> InvalidTask:
-        return InvalidTask(
-            f"the workers have another kind of handler under the key {self.key!r}, or another "
-            f"provider for it; {RESTART_WORKERS}"
-        )
-
     def under(self, overlay: Overlay) -> "Configured":
         """This handler as another file has it. Raises `InvalidTask` if that is of another kind."""
         if overlay == self.overlay:
             return self
         if not (self.overlay and self.overlay.table.keys() == overlay.table.keys()):
-            raise self._other_kind()
+            raise other_kind(self.key)
         assert isinstance(self.inner, TableHandler)
         prices = Settings(prices=overlay.table["prices"]).prices
         fields = self.inner.reshaped(overlay.table) | {

@@ -68,6 +68,12 @@ class Unconfirmed(Unavailable):
     """An order was sent and got no answer. It may still be carried out."""
 
 
+class UnconfirmedSubmit(Unconfirmed):
+    def __init__(self, cause: str, id: str) -> None:
+        self.doubt = f"the task may have been created all the same, with the id {id!r}"
+        super().__init__(f"{cause}; {self.doubt}")
+
+
 class WaitTimeout(SluicegateError, TimeoutError):
     """The task did not end in the time that `wait` was given. It goes on."""
 

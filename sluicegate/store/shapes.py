@@ -82,6 +82,7 @@ class CheckOrder(BaseModel):
     """The job of an earlier life, to poll once. `entry` holds only if that shows it failed."""
     plan: Plan | None = None
     """The one that the task's job was bought under. It stands, whatever the file says now."""
+    has_job: bool = False
 
 
 class Verdict(BaseModel):

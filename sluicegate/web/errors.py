@@ -20,6 +20,7 @@ from sluicegate.model.errors import (
     TaskNotFound,
     Unavailable,
     Unconfirmed,
+    UnconfirmedSubmit,
     describe_invalid,
 )
 from sluicegate.store.retries import warn_retrying
@@ -132,6 +133,7 @@ def describe(error: Exception, request: Request) -> tuple[int, Problem]:
         # The cause is for operators, and may name the deployment's hosts, files or modules.
         warn_retrying("serve tenants or providers' callbacks", error)
         message = "the service cannot do this just now"
+        message += f"; {error.doubt}" if isinstance(error, UnconfirmedSubmit) else ""
     # A message may quote input that is huge, or is not valid Unicode.
     return status, Problem(code=code, message=message[:2000].encode(errors="replace").decode())
 

@@ -5,7 +5,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate import BadInput, Unavailable, Unconfirmed
 from tests.tasks import acme
-from tests.web.support import refusal, served
+from tests.web.support import open_to_tenants, refusal, served
 
 
 async def test_an_argument_of_the_wrong_kind_changes_nothing(deploy, provider):
@@ -31,7 +31,7 @@ async def test_an_argument_of_the_wrong_kind_changes_nothing(deploy, provider):
 async def test_a_submit_without_an_id_is_never_called_safe_to_repeat(
     deploy, provider, monkeypatch, call
 ):
-    client = await deploy(acme(provider), worker=False)
+    client = await deploy(acme(provider, open_to_tenants()), worker=False)
     await client.submit("ocr", {})
     service = client.temporal.workflow_service
     answered = getattr(service, call)
@@ -47,6 +47,8 @@ async def test_a_submit_without_an_id_is_never_called_safe_to_repeat(
         for given, code in (({}, "unconfirmed"), ({"id": "a"}, "unavailable")):
             reply = await site.operator.post("/v1/tasks", json={"handler": "ocr"} | given)
             assert refusal(reply) == (503, code)
+        reply = await (await site.tenant("ann")).post("/v1/tasks", json={"handler": "ocr"})
+        assert "with the id" in reply.text
     if call == "start_workflow_execution":
         with pytest.raises(Unconfirmed, match="may have been created"):
             await client.for_tenant("ann").submit("ocr", {})

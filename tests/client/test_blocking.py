@@ -90,7 +90,7 @@ def test_mypy_finds_each_mistake_and_knows_each_result(tmp_path):
 def test_it_has_each_method_of_the_async_client(blocking, original):
     public = {name for name in dir(original) if not name.startswith("_")}
     assert public - set(dir(blocking)) == set()
-    for name in set(methods(original)) - {"submit_many"}:  # That one takes no async iterable.
+    for name in set(methods(original)) - {"submit_many"}:  # That one is written out.
         assert getattr(blocking, name).__wrapped__ is getattr(original, name)
         completes = getattr(blocking, name).__code__.co_qualname.startswith("_completed")
         assert completes == name.endswith(("_many", "apply")), name

@@ -161,6 +161,7 @@ def _check_order(life: Life) -> CheckOrder:
         prechecked=life.run.prechecked,
         entry=life.place.entry,
         plan=life.carried.resumed and life.carried.resumed.plan,
+        has_job=life.carried.earlier is not None,
     )
 
 
