@@ -1,7 +1,6 @@
 """A request has a stated size, and one past it is refused before a route looks at it."""
 
 import json
-import tracemalloc
 
 import pytest
 from pydantic import ValidationError
@@ -26,19 +25,21 @@ def keys(count, value=0):
     return {f"{number:x}": value for number in range(count)}
 
 
-async def test_a_huge_list_is_refused_without_being_parsed(site):
-    http = site.http("tenant:t1")
+async def test_a_huge_list_is_refused_without_being_parsed(site, monkeypatch):
+    http, loads, parsed = site.http("tenant:t1"), json.loads, []
+
+    def recording(text, **options):
+        parsed.append(len(text))
+        return loads(text, **options)
+
+    # Stopping `tracemalloc` beside a worker's native threads can crash Python 3.11.
+    monkeypatch.setattr(json, "loads", recording)
     for item in (b"0", b"[]", b'""'):
         body = b'{"only": [%s]}' % b",".join([item] * 1_300_000)
-        tracemalloc.start()
-        try:
-            reply = await http.post("/v1/tasks/a/cancel", content=body, headers=JSON)
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        reply = await http.post("/v1/tasks/a/cancel", content=body, headers=JSON)
         assert refusal(reply) == (400, "bad_input")
         assert "more than 350,000 keys and values" in reply.text
-        assert peak < 30 * 2**20
+        assert max(parsed) < len(body)
 
 
 async def test_each_limit_is_named_when_a_body_is_past_it(site):
