@@ -23,6 +23,7 @@ _SHARE_AT_ONCE = 1 / 8
 _SHARE_OF_WINDOW = 1 / 40
 _SHARE_AT_MOST = 1 / 2
 _UNLIMITED = 10**9
+_LONGEST_STEADY = 3600
 _QUICKEST_CALL, _USUAL_CALL = 0.5, 5.0
 """In seconds. The second stands until the handler has answered."""
 
@@ -48,7 +49,10 @@ def best_size(fit: Fit, lane: Lane, cost: str, now: float) -> int:
 
 
 def calls_a_second(fit: Fit, lane: Lane, cost: str, now: float) -> float:
-    """Of direct calls like these, if nothing else were sent. Budgets are left out."""
+    """Of direct calls like these, if nothing else were sent.
+
+    Budgets and long windows are left out, since all that they allow can be used at once.
+    """
     amounts, answers = decode(cost), fit.state.health.answers.get(lane.handler)
     seconds = max(answers.slowest, _QUICKEST_CALL) if answers else _USUAL_CALL
 
@@ -57,7 +61,8 @@ def calls_a_second(fit: Fit, lane: Lane, cost: str, now: float) -> float:
         found = (fit.found_rate(owner, now) for owner in owners_of(account, lane.handler))
         paces = (rule for rule in found if rule and rule.origin == "refusals")
         for rule in (*fit.limits.on(account, lane.handler), *paces):
-            if rule.limit.kind != "budget" and (amount := amounts.get(rule.limit.unit)):
+            is_steady = rule.limit.kind != "budget" and rule.limit.seconds <= _LONGEST_STEADY
+            if is_steady and (amount := amounts.get(rule.limit.unit)):
                 calls = float(rule.limit.amount * amounts[TASKS] / amount)
                 yield calls / (rule.limit.seconds or seconds)
         if quota := fit.loans.last_quotas.get(lane.tenant):

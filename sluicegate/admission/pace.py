@@ -23,6 +23,8 @@ _FOUND_FOR = 300.0
 _FIRST_PER_SECOND = 2.0
 _LONGEST_ROUND = 60.0
 """Refusals that are further apart than this show no pace."""
+LATELY = 60.0
+"""A handler that had an answer within this time is in use."""
 _SHORTEST_ROUND = 0.1
 
 
@@ -67,9 +69,6 @@ class Pace:
 
     def is_idle(self, now: float) -> bool:
         return now > max(self.even_until, max(self.last_start, self.found_at) + _FOUND_FOR)
-
-    def was_just_refused(self, now: float) -> bool:
-        return now < self.refused_at + _LONGEST_ROUND
 
     def has_met_limit(self, now: float) -> bool:
         return now < self.retry_accepted_at + _EVEN_FOR

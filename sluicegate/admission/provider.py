@@ -54,7 +54,7 @@ from sluicegate.admission.messages import (
     Withdraw,
 )
 from sluicegate.admission.meters import Meters, owners_of
-from sluicegate.admission.pace import Pace, even_gap
+from sluicegate.admission.pace import LATELY, Pace, even_gap
 from sluicegate.admission.pages import Rewritten
 from sluicegate.admission.parking import Parking
 from sluicegate.admission.payload import notices_fit
@@ -628,15 +628,20 @@ class Admission:
         owners = lane.account, stated_for(lane.account, lane.handler)
         return filter(None, map(self.state.paces.get, owners))
 
+    def _others_are_refused_too(self, lane: Lane, now: float) -> bool:
+        """Whether a limit seems the account's, and not one handler's: all in use are refused."""
+        answers = self.state.health.answers
+        others = (h for h in answers if h != lane.handler and now < answers[h].last_at + LATELY)
+        paces = [self.state.paces.get(stated_for(lane.account, each)) for each in others]
+        return bool(paces) and all(pace and now < pace.refused_at + LATELY for pace in paces)
+
     def _slow_down(self, holder: Holder, settle: Settle, now: float) -> None:
         """Learn from a throttled request."""
         paces, lane, start = self.state.paces, holder.lane, holder.term.not_before
         if len(settle.each) > 1:  # A bundle stops at its first refusal, which shows when that was.
             start = holder.sent_at
-        # The limit is taken for the handler's own, unless the account's others are refused too.
-        own, siblings = stated_for(lane.account, lane.handler), stated_for(lane.account, "")
-        refused = {owner for owner, pace in paces.items() if pace.was_just_refused(now)} - {own}
-        at_fault = lane.account if any(each.startswith(siblings) for each in refused) else own
+        own = stated_for(lane.account, lane.handler)
+        at_fault = lane.account if self._others_are_refused_too(lane, now) else own
         for owner in owners_of(lane.account, lane.handler):
             if owner not in paces and len(paces) >= _MOST_PACES:
                 continue

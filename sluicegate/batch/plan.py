@@ -50,13 +50,15 @@ UPDATE rows SET need = CASE
     ELSE 'done' END
 FROM known WHERE known.key = rows.key AND status != 'WITHDRAWN' AND need = 'new'
 """
-_GONE = """
-CREATE TABLE gone AS SELECT *, substr(key, 1, instr(key || '~', '~') - 1) AS base FROM known
-WHERE status != 'WITHDRAWN' AND key NOT IN (SELECT key FROM rows)
+_UNSHAPED = "substr({0}, 1, instr({0} || '~', '~') - 1)"
+_GONE = f"""
+CREATE TABLE gone AS SELECT *, {_UNSHAPED.format("key")} AS base,
+    {_UNSHAPED.format("content")} AS plain
+FROM known WHERE status != 'WITHDRAWN' AND key NOT IN (SELECT key FROM rows)
 """
 """The rows that were started, and that the file no longer has as they were."""
 _ADOPTED = """
-UPDATE rows SET key = old.key, base = old.base, row_id = old.row_id FROM (
+UPDATE rows SET key = old.key, base = old.base FROM (
     SELECT place, content, row_number() OVER (PARTITION BY content ORDER BY need, place) AS turn
     FROM rows WHERE content IN (SELECT content FROM gone)
     AND key NOT IN (SELECT key FROM known WHERE status != 'WITHDRAWN')
@@ -71,6 +73,11 @@ _EARLIER = "(SELECT key FROM gone WHERE age = max({}))".format(
     ", ".join(map(_LATEST.format, ("row_id", "base", "source")))
 )
 """The latest of those that are the same row: by id, by parameters, or as written."""
+_EQUAL = f"""(
+    SELECT key FROM gone WHERE plain = {_UNSHAPED.format("rows.content")} AND status = 'SUCCEEDED'
+    ORDER BY age DESC
+)"""
+"""The latest success of these very parameters. Their id may have been another row's."""
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _STEP = f"place, {NAMES}, need, lane, estimate"
 _TO_START = "need IN ('new', 'changed', 'retry', 'unfinished')"
@@ -233,6 +240,14 @@ class Plan:
         query = "SELECT 1 FROM rows WHERE outdated IS NOT NULL"
         return bool(self._db.execute(query).fetchone())
 
+    def renamed(self) -> Iterator[Names]:
+        """The rows that the state has under another id, or without the digest of their content."""
+        query = f"""SELECT {NAMES} FROM rows WHERE need != 'duplicate' AND EXISTS (
+            SELECT 1 FROM known WHERE key = rows.key
+            AND (row_id IS NOT rows.row_id OR content IS NULL)
+        )"""
+        return map(Names._make, self._db.execute(query))
+
     def forget_outdated(self) -> None:
         self._db.execute("UPDATE rows SET outdated = NULL WHERE outdated IS NOT NULL")
 
@@ -375,12 +390,12 @@ class Plan:
         db = self._db
         if not db.execute("SELECT 1 FROM gone").fetchone():
             return
-        for name in ("age", "row_id", "base", "source"):
+        for name in ("age", "row_id", "base", "source", "plain"):
             db.execute(f"CREATE INDEX gone_by_{name} ON gone ({name}, age)")
         outdated = _EARLIER.format("status = 'SUCCEEDED' AND ifnull(tenant = rows.tenant, true)")
         succeeded = "SELECT key FROM known WHERE status = 'SUCCEEDED'"
         lacking = f"need != 'skipped' AND key NOT IN ({succeeded})"
-        db.execute(f"UPDATE rows SET outdated = {outdated} WHERE {lacking}")
+        db.execute(f"UPDATE rows SET outdated = coalesce({_EQUAL}, {outdated}) WHERE {lacking}")
         db.execute(f"UPDATE rows SET replaces = {_EARLIER.format('true')} WHERE need = 'new'")
         left_over = db.execute("""
             SELECT key, row_id IS NULL FROM gone

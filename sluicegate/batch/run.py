@@ -134,6 +134,7 @@ class Run:
     ) -> None:
         plan, options, self._state = self.plan, self.options, state
         state.bind(server.identity, plan.shape, dedupe=plan.dedupes)
+        state.rename(plan.renamed())
         self.spending = spending = Spending(plan, state, options.maximum, self.handler.reasks)
         download = partial(self._download, server, downloads)
         runner = Runner(server, state, plan, spending, may_pay_twice=options.may_pay_twice)

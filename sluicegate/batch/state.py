@@ -190,6 +190,13 @@ class State:
             f"SELECT {NAMES}, {_STATUS}, {error}, bundle IS NOT NULL FROM tasks ORDER BY rowid"
         )
 
+    def rename(self, rows: Iterable[Names]) -> None:
+        with self._transaction():
+            self._db.executemany(
+                "UPDATE tasks SET row_id = ?, content = ?, source = ? WHERE key = ?",
+                ((row.row_id, row.content, row.source, row.key) for row in rows),
+            )
+
     def stored(self, key: str) -> Stored | None:
         query = f"SELECT {_STATUS}, outcome, files, download_error FROM tasks WHERE key = ?"
         if not (found := self._db.execute(query, (key,)).fetchone()):

@@ -29,6 +29,10 @@ def save_texts(folder: Path, plan: Plan, state: State) -> int:
     """Return how many rows have a text. No file is replaced that somebody else wrote or edited."""
     saved, count = state.texts(), 0
 
+    def name_now(key: str) -> str | None:
+        step = plan.step(key)
+        return str(_input_name(plan.spool[step.place], key)) if step else None
+
     def save(key: str, source: PurePosixPath, content: bytes) -> None:
         stem = str(source).removesuffix(source.suffix)
         for name in (f"{stem}.txt", f"{source}.txt", f"{stem}-{key}.txt"):
@@ -36,8 +40,8 @@ def save_texts(folder: Path, plan: Plan, state: State) -> int:
             if path.exists():
                 if (old := saved.get(str(path))) and old.key == key:
                     return
-                # Only what the row had before it changed gives way.
-                outdated = old and old.input == str(source) and not plan.step(old.key)
+                # Only what the row had before it changed, or was renumbered, gives way.
+                outdated = old and old.input == str(source) != name_now(old.key)
                 if not (old and outdated and _digest(path.read_bytes()) == old.sha256):
                     continue
                 path.unlink()  # First, or after a failure it would pass for the new text.

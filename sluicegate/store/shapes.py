@@ -83,6 +83,7 @@ class CheckOrder(BaseModel):
     plan: Plan | None = None
     """The one that the task's job was bought under. It stands, whatever the file says now."""
     has_job: bool = False
+    """It is to take back a job that has not failed, and so buys none."""
 
 
 class Verdict(BaseModel):

@@ -173,6 +173,7 @@ def test_a_vendors_batch_is_one_request_and_one_job_but_pays_for_each_call():
     [
         ({"rate": ["500/min", "200000 tokens/min"]}, 500 / 60),
         ({"rate": "200000 tokens/min"}, 1000 / 60),
+        ({"rate": ["500/min", "10000/day"]}, 500 / 60),
         ({"concurrency": 40}, 8),
     ],
 )

@@ -142,11 +142,13 @@ def test_a_pace_is_found_also_for_tasks_that_all_go_at_once(seconds):
     assert len(world.times()) == 40
 
 
-def test_a_pace_that_is_found_for_one_model_does_not_slow_another():
+@pytest.mark.parametrize("slow", ["a", "ab"])
+def test_a_pace_that_is_found_for_some_models_does_not_slow_another(slow):
     world = World(rig := Rig("20/s"), limited(1, 1))
-    rig.ask_many("slow", 100, tenant="a")
+    for handler in slow:
+        rig.ask_many(f"slow-{handler}", 100, tenant="a", handler=handler)
     rig.ask_many("free", 500, tenant="b", handler="free")
-    world.run(40)
+    world.run(50)
     assert len(world.times(prefix="free")) == 500
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from decimal import Decimal
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -213,11 +214,19 @@ def test_the_progress_line_gives_speed_spending_time_left_and_the_limit():
 async def test_rows_that_are_renumbered_or_lose_their_ids_keep_their_answers(batch, serve, model):
     await serve(model.provider, handlers=model.handlers())
     batch.write("id,review", "0,r1", "1,r2", "2,r3")
-    await batch.run()
+    await batch.run("--text-dir", "texts")
 
     batch.write("id,review", "0,r0", "1,r1", "2,r2", "3,r3")
-    assert "3 done, 1 new, 0 changed" in (await batch.run()).stderr
+    assert "3 done, 1 new, 0 changed" in (await batch.run("--text-dir", "texts")).stderr
     assert batch.has_own_answers()
+    texts = {path.name: json.loads(path.read_text())["about"] for path in Path("texts").iterdir()}
+    assert texts == {f"{n}.txt": f"r{n}" for n in range(4)}
+
+    batch.write("id,review", "0,r0", "1,edited", "2,changed", "3,r3")
+    await batch.run("--limit", "0")
+    shown = [(line["status"], line["result"]["data"]["about"]) for line in batch.lines()]
+    assert shown[1:3] == [("OUTDATED", "r1"), ("OUTDATED", "r2")]
+
     batch.write_reviews(4)
     assert "4 done" in (await batch.run()).stderr
 

@@ -155,13 +155,14 @@ def _has_failed(life: Life, job: JobRecord) -> bool:
 
 
 def _check_order(life: Life) -> CheckOrder:
+    earlier = life.carried.earlier
     return CheckOrder(
         spec=None if life.problem else life.spec,
         created=life.summary.created_at,
         prechecked=life.run.prechecked,
         entry=life.place.entry,
         plan=life.carried.resumed and life.carried.resumed.plan,
-        has_job=life.carried.earlier is not None,
+        has_job=earlier is not None and not _has_failed(life, earlier),
     )
 
 
