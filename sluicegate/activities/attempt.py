@@ -84,7 +84,6 @@ class Attempt:
         await guard.wait()
         report = await billed.send(prepared)
         report.settle = replace(report.settle, stated=billed.stated())
-        guard.route.probes_failed_since.pop(self._call.handler, None)
         if billed.misconfigured and report.ending and report.ending.error:
             self.misconfigured = report.ending.error.message
         return report
@@ -111,12 +110,17 @@ class Attempt:
 
     async def _probe(self, ctx: Context) -> Settle | None:
         """The outcome of the attempt, if a request that costs nothing shows it to be hopeless."""
-        since, handler = self._guard.route.probes_failed_since, self._call.handler
+        failing, handler = self._guard.route.failed_probes, self._call.handler
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT):
                 await handlers_own(self._handler.probe(ctx))
         except Exception as error:
-            if time.monotonic() < since.setdefault(handler, time.monotonic()) + _PROBES_TRUSTED:
+            now = time.monotonic()
+            first, last = failing.get(handler, (now, now))
+            if now > last + _PROBES_TRUSTED:  # That was another outage.
+                first = now
+            failing[handler] = first, now
+            if now < first + _PROBES_TRUSTED:
                 refused = isinstance(error, AccountRejected)
                 return replace(
                     self._unused,
@@ -124,7 +128,7 @@ class Attempt:
                     reason=self._calls.complain(self._call.task_id, "not sent", error),
                     harmless=not refused,
                 )
-        since.pop(handler, None)
+        failing.pop(handler, None)
         return None
 
     async def _job_from_before_restore(self, ctx: Context) -> SubmitReport | None:

@@ -33,8 +33,8 @@ class Route:
     def __init__(self, margin: float) -> None:
         self.margin = margin
         self.replies: deque[float] = deque(maxlen=50)
-        self.probes_failed_since: dict[str, float] = {}
-        """By handler, since a task was last spent on trying it."""
+        self.failed_probes: dict[str, tuple[float, float]] = {}
+        """By handler, the first and the last since a task was spent on trying it."""
         self.last_sent: dict[str, float] = {}
         """By the owners whose requests must keep a gap."""
         self._held_until: dict[Lane, float] = {}

@@ -24,8 +24,9 @@ _SHARE_OF_WINDOW = 1 / 40
 _SHARE_AT_MOST = 1 / 2
 _UNLIMITED = 10**9
 _LONGEST_STEADY = 3600
-_QUICKEST_CALL, _USUAL_CALL = 0.5, 5.0
-"""In seconds. The second stands until the handler has answered."""
+_QUICKEST_CALL = 0.5
+_USUAL_CALL = 5.0
+"""The seconds that a call is taken to last until its handler has had an answer."""
 
 
 class Sizing(NamedTuple):

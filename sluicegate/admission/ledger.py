@@ -282,9 +282,8 @@ class Ledger:
 
     def _offer(self, tenant: str, use: Use, quota: int | None, providers: int) -> None:
         for _ in range(providers):
-            if quota is not None and _room(use, quota) < max(
-                1, min(use.needed_by(use.line[0]), quota)
-            ):
+            needed = use.needed_by(use.line[0])
+            if quota is not None and _room(use, quota) < max(1, min(needed, quota)):
                 return
             use.offered.append(provider := use.line.pop(0))
             self._tell(provider, tenant)

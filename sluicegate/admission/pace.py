@@ -53,6 +53,7 @@ class Pace:
     retry_accepted_at: float = 0
     """When a refused task last got through, which shows that a limit was at fault."""
     refused_at: float = 0
+    """When its handler was last refused, whichever owner's pace that has slowed."""
 
     @classmethod
     def gentle_start(cls, now: float) -> "Pace":

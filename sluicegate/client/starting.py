@@ -54,7 +54,10 @@ def in_doubt(id: str, given: str | None) -> Iterator[None]:
     except Unavailable as error:
         if given or isinstance(error, StorageError):  # That comes before anything is created.
             raise
-        raise UnconfirmedSubmit(str(error), id) from error
+        doubt = f"the task may have been created all the same, with the id {id!r}"
+        unconfirmed = UnconfirmedSubmit(f"{error}; {doubt}")
+        unconfirmed.doubt = doubt
+        raise unconfirmed from error
 
 
 async def start_run(

@@ -69,9 +69,10 @@ class Unconfirmed(Unavailable):
 
 
 class UnconfirmedSubmit(Unconfirmed):
-    def __init__(self, cause: str, id: str) -> None:
-        self.doubt = f"the task may have been created all the same, with the id {id!r}"
-        super().__init__(f"{cause}; {self.doubt}")
+    """A task may have been created under an id that its caller has not chosen."""
+
+    doubt: str
+    """The part of the message that names the id, which a tenant may be shown."""
 
 
 class WaitTimeout(SluicegateError, TimeoutError):

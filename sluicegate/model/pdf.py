@@ -15,6 +15,6 @@ def count_pages(file: IO[bytes]) -> int | None:
     from pypdf import PdfReader  # It takes a tenth of a second to import.
 
     try:
-        return int(PdfReader(file).get_num_pages()) or None
+        return max(int(PdfReader(file).get_num_pages()), 0) or None
     except Exception:  # Damage shows as errors of every kind, and the provider may yet read it.
         return None
