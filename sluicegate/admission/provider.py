@@ -363,12 +363,12 @@ class Admission:
         self._review_budgets(now)
         self._split_bundles(now)
 
-        self._needs_loan = False
-        picker.fitting(self._grant)
-        while self._clear_the_way():
-            picker.fitting(self._grant)
+        had_loan = bool(state.loans.credit) or self.loans.unlent > 0
+        self._grant_all()
         for tenant in self.loans.return_credit():
             self._reconsider(tenant)
+        if had_loan and self._needs_loan:  # The task that was passed over may no longer be next.
+            self._grant_all()
         if state.loans.borrow is None:
             self._borrow(now)
 
@@ -382,6 +382,12 @@ class Admission:
             times += picker.wake_at, paused.until if paused else None, breaker.next_opening(now)
             times.append(self._parking.next_opening)
         self.wake_at = min((t for t in times if t and t < math.inf), default=None)
+
+    def _grant_all(self) -> None:
+        self._needs_loan = False
+        self._picker.fitting(self._grant)
+        while self._clear_the_way():
+            self._picker.fitting(self._grant)
 
     def _file_and_discard(self) -> None:
         for page in self.holders.room.plan():

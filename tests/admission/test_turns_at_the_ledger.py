@@ -7,7 +7,7 @@ import pytest
 
 from sluicegate.admission.messages import Grant, Release, Room, Withdraw
 from sluicegate.admission.terms import TenantTerms
-from tests.admission.rig import Rig
+from tests.admission.rig import Rig, names
 
 
 @pytest.mark.parametrize("tenant", ["bulk", ""])
@@ -69,3 +69,16 @@ def test_no_room_gathers_for_a_bundle_that_has_left_the_line():
     rig.tell(Withdraw(bundle))
 
     assert [grant.entry.ticket.task for grant in rig.grants()] == ["single"]
+
+
+def test_a_task_that_no_longer_fits_needs_no_loan_and_so_holds_up_nobody():
+    rig = Rig(accounts={"small": 1, "large": 9})
+    rig.ask("lent", tenant="a", account="small")
+    rig.core.decide(rig.now)
+    rig.ask("urgent", tenant="b", account="small", priority=1)  # while the ledger is being asked
+    rig.ask("plain", account="large", priority=-1)
+    rig.lend()
+
+    rig.core.decide(rig.now)
+
+    assert names(rig.core.state.unacknowledged.values()) == ["lent", "plain"]

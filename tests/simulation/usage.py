@@ -111,10 +111,10 @@ class Usage:
             most = self.budgets.get(owner)
             if pages and most and self.counted(owner, _hour(now)) + pages > most:
                 return True
-        rivals = dict.fromkeys(owners[:2], waiting)
+        rivals = dict.fromkeys(owners[:2], in_line)
         if shared := self.windows[provider.name]:
             # A task that has long waited for its account's window claims the provider's too.
-            old = [e for e in waiting if e.ticket.due / 1000 + shared.seconds < now]
+            old = [e for e in in_line if e.ticket.due / 1000 + shared.seconds < now]
             for other in set(ACCOUNTS) - {account}:
                 rivals[provider.name, other] = [e for e in old if e.lane.account in (other, POOL)]
         return any(self._claimed(provider, owner, each) for owner, each in rivals.items())
