@@ -8,7 +8,7 @@ from decimal import Decimal
 from sluicegate.admission.cost import decode, purchase
 from sluicegate.admission.journal import names_in
 from sluicegate.admission.limits import Rule
-from sluicegate.admission.messages import POOL, Need
+from sluicegate.admission.messages import POOL, Entry, Need
 from sluicegate.admission.terms import TenantTerms
 from sluicegate.model.limits import Limit, parse_rate
 from sluicegate.model.periods import QUARTER
@@ -111,6 +111,9 @@ class Usage:
             most = self.budgets.get(owner)
             if pages and most and self.counted(owner, _hour(now)) + pages > most:
                 return True
+        # Until its grant comes back, admission cannot know that a ticket's task has gone.
+        heads = (Entry(each, queue.head) for each, queue in provider.core.backlog.queues.items())
+        in_line += (head for head in heads if head.lane.need is not Need.TRACK)
         rivals = dict.fromkeys(owners[:2], in_line)
         if shared := self.windows[provider.name]:
             # A task that has long waited for its account's window claims the provider's too.
