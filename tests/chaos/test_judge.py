@@ -25,6 +25,7 @@ from tests.chaos.contest import POLITE_TASKS
 from tests.chaos.evidence import Cut, Delivery, Evidence, Lasting, Look, Span
 from tests.chaos.judge import judge
 from tests.chaos.plan import ACCOUNT, BUDGET, CONCURRENCY, COUNT, KEY, PAGE_RATE, RATE, TENANT
+from tests.chaos.usage_judge import could_not_fit
 
 WALL_LEAD = 1_000_000
 
@@ -348,6 +349,20 @@ def test_a_task_is_over_budget_only_if_it_does_not_fit(run, pages, checks):
     drop_last_job(run)
     give_budget(run, 3)
     assert failed(run) == checks
+
+
+@pytest.mark.parametrize(
+    ("cancelled", "at", "may_be_refused"), [(True, 2, True), (True, 20, False), (False, 2, False)]
+)
+def test_a_cancelled_job_counts_as_its_estimate_only_until_it_reports(
+    run, cancelled, at, may_be_refused
+):
+    first = add_task(run, 0, seconds=4, tenant="b", pages=8, used=3)
+    run.stopped = {first.id} if cancelled else set()
+    add_task(run, at, tenant="b", pages=7)
+    drop_last_job(run)
+    give_budget(run, 3)
+    assert could_not_fit(run, run.specs[-1]) == may_be_refused
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,9 @@ from sluicegate.testing.log import Log
 from tests.chaos.evidence import Reading, Violation
 from tests.chaos.plan import BUDGET, COUNT, PAGE_RATE
 
+_REPORTED_WITHIN = 5
+"""The seconds from a job's end until a poll has seen it and the ledger has heard."""
+
 
 @dataclass(frozen=True)
 class _Sum:
@@ -52,7 +55,14 @@ def could_not_fit(evidence, spec):
     """Whether the task's tenant may have had too little of its budget left."""
     if (limit := evidence.limits.get((BUDGET, spec.tenant))) is None:
         return False
-    billed = sum(map(_used, _jobs_by_payer(evidence)[spec.tenant]))
+    refused_at = evidence.records[spec.id].ended_at.timestamp() - evidence.wall_lead
+
+    def counted(job):
+        """The job of a task that was cancelled counts as its estimate until it reports."""
+        unreported = job.start <= refused_at <= job.end + _REPORTED_WITHIN
+        return _estimate(job) if unreported and job.name in evidence.stopped else _used(job)
+
+    billed = sum(map(counted, _jobs_by_payer(evidence)[spec.tenant]))
     doubted = sum(_estimate(each) for each in _in_doubt(evidence) if each.tenant == spec.tenant)
     return billed + doubted + _estimate(spec) > limit
 
