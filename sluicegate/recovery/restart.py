@@ -112,9 +112,12 @@ class Restarter:
         lately = time.time() - _LATE_REPORTS
         recent = (q for each in book.estimates.values() if (q := each.charge.quarter) >= lately)
         oldest = min(since, book.at - _INDEX_DOUBT, *recent)
+        # The census comes first, so that a submit which ends between the two readings leaves a
+        # slot for the audit to free, and not an estimate that no holder would ever correct.
+        census = await take_census(self._deployment, provider, since)
         records = await records_since(self._deployment, provider, oldest)
         refill_windows(old, since, records.bought)
-        state = rebuilt_admission(old, epoch, await take_census(self._deployment, provider, since))
+        state = rebuilt_admission(old, epoch, census)
         records.bought |= await outlived(self._deployment, book, records.bought)
         complete_journal(state, book, records)
         if not whole:
