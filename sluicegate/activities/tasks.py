@@ -1,6 +1,8 @@
 """A task's check, which also joins the line, and passing its job from one run to another."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
 
 from temporalio import activity
 from temporalio.client import WorkflowExecutionDescription
@@ -12,8 +14,9 @@ from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.track import Tracker
 from sluicegate.admission.messages import Ask
 from sluicegate.handlers.contract import describe_error
-from sluicegate.model.errors import InvalidTask, unknown_name
-from sluicegate.model.records import ErrorCode
+from sluicegate.model.errors import InvalidTask, WorkersDiffer, unknown_name
+from sluicegate.model.records import ErrorCode, TaskSpec, TaskSummary
+from sluicegate.store.files import Manifest, own_uploads, write_manifest
 from sluicegate.store.jobs import read_progress
 from sluicegate.store.lives import inherit
 from sluicegate.store.missing import unless_missing
@@ -48,6 +51,8 @@ class TaskActivities:
         if may_run and order.opening and not order.prechecked and await self._is_repeat():
             verdict.repeats = True
             return verdict
+        if order.spec and not order.plan:
+            await self._list_uploads(order.spec, order.created)
         if (plan := verdict.plan) is None:
             return verdict
         if order.failed:
@@ -59,6 +64,19 @@ class TaskActivities:
             ask = Ask(plan.complete(order.entry), plan.max_waiting)
             verdict.grant = await self._outbox.ask(plan.provider, ask)
         return verdict
+
+    async def _list_uploads(self, spec: TaskSpec, created: datetime) -> None:
+        """Put them into the task's manifest, so that `erase` finds them past retention too."""
+        storage, id = self._deployment.storage, activity.info().workflow_id or ""
+        with suppress(InvalidTask):  # A plain Temporal client may have sent anything.
+            uploads = own_uploads(spec.params, spec.tenant)
+            # A worker with the wrong `storage` must not begin to fill it.
+            if uploads and not storage.is_absent:
+                whose = spec.model_dump(include={"handler", "provider", "account", "tenant"})
+                task = TaskSummary(
+                    id=self._deployment.names.task_id(id), created_at=created, **whose
+                )
+                await write_manifest(storage, Manifest(task=task, uploads=uploads))
 
     async def _is_repeat(self) -> bool:
         info, deployment = activity.info(), self._deployment
@@ -80,6 +98,8 @@ class TaskActivities:
                 if not order.has_job:
                     catalog.check_same_kind(spec)
                 verdict.plan = catalog.plan(spec, order.created, accepted=order.prechecked)
+            except WorkersDiffer as error:
+                verdict.problem, verdict.code = str(error), ErrorCode.WORKERS_DIFFER
             except InvalidTask as error:
                 verdict.problem = self._calls.text(error)
             except Exception as error:  # a validator's own bug must not leave the task hanging

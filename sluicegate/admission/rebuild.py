@@ -33,30 +33,24 @@ class Bought(NamedTuple):
 
 
 @dataclass
-class Records:
-    """Those of every task that was open at the book's last batch, or began later."""
-
-    bought: dict[str, Bought] = field(default_factory=dict)
-    """By grant."""
-    created: dict[str, float] = field(default_factory=dict)
-    """By `task_key`."""
-
-    def deny(self, estimate: Estimate) -> bool:
-        """Whether the task of an estimate is among these, so that it would list any purchase.
-
-        A missing record proves nothing, and nor does that of a later task with the same id.
-        """
-        created = self.created.get(estimate.task, math.inf)
-        return estimate.reserved or created < estimate.charge.quarter + QUARTER
-
-
-@dataclass
 class Census:
     """What the records of a provider's tasks and jobs show."""
 
     holders: dict[str, Holder] = field(default_factory=dict)
     sends: list[float] = field(default_factory=list)
     untimed_sends: int = 0
+    bought: dict[str, Bought] = field(default_factory=dict)
+    """By grant, the jobs of every task that was open at the book's last batch, or began later."""
+    created: dict[str, float] = field(default_factory=dict)
+    """When each of those tasks was created, by `task_key`."""
+
+    def deny(self, estimate: Estimate) -> bool:
+        """Whether the task of an estimate was read, so that it would list any purchase.
+
+        A missing record proves nothing, and nor does that of a later task with the same id.
+        """
+        created = self.created.get(estimate.task, math.inf)
+        return estimate.reserved or created < estimate.charge.quarter + QUARTER
 
     def hold(self, grant: str, entry: Entry, *, job: bool, tenant: bool) -> None:
         """Count the slots of a grant. It counts as settled, so it cannot be renewed."""
@@ -112,12 +106,12 @@ def refill_windows(old: AdmissionState, until: float, bought: Mapping[str, Bough
             windows.fill_windows(job.charge.account, job.charge.handler, cost, job.at)
 
 
-def complete_journal(state: AdmissionState, book: Book, records: Records) -> None:
+def complete_journal(state: AdmissionState, book: Book, census: Census) -> None:
     """Have a rebuilt admission write what its predecessor had not, and go on with its estimates.
 
     The book says which purchases it has: those with an estimate, and those up to its last grants.
     """
-    journal, bought = state.journal, records.bought
+    journal, bought = state.journal, census.bought
 
     def follow(grant: str, charge: Charge, task: str) -> None:
         """Count an estimate as spent, and keep it until its job reports."""
@@ -132,7 +126,7 @@ def complete_journal(state: AdmissionState, book: Book, records: Records) -> Non
     for grant, entry in book.estimates.items():
         charge, reserved, task = entry
         job, estimate = bought.get(grant), decode(charge.cost)
-        over = job.final if job else records.deny(entry)
+        over = job.final if job else census.deny(entry)
         change = dict(estimate if not over else decode(job.charge.cost) if job else {})
         add(change, {} if reserved else estimate, -1)
         journal.spend(charge, change)

@@ -255,7 +255,8 @@ class Runner:
         failed = {key for key, task in self.tasks.items() if task.status is Status.FAILED}
         await _each([step for step in self._unpaid if step.key in failed], look)
         if outdated:
-            async for id, refusal in erase(self._client.deployment, outdated, set()):
+            erased = erase(self._client.deployment, outdated, set(), keep_uploads=True)
+            async for id, refusal in erased:
                 if refusal:
                     log.warning("left alone, since it needs a new task: %s", refusal)
                     self._left_alone.add(id)

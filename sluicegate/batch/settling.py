@@ -8,7 +8,7 @@ from sluicegate.batch.bundles import Harvest
 from sluicegate.batch.plan import Need, Plan, Step
 from sluicegate.batch.state import OpenBundle, Settled, Stage, State
 from sluicegate.batch.tries import Sending, Tries, Verdict, is_stubborn, judge, key_lasts
-from sluicegate.handlers.configured import RESTART_WORKERS, Configured
+from sluicegate.handlers.configured import Configured
 from sluicegate.handlers.result_files import links_in
 from sluicegate.model.records import ErrorCode, Status, TaskSummary
 from sluicegate.model.usage import Usage
@@ -128,5 +128,5 @@ def _setback(bundle: OpenBundle, harvest: Harvest, calls: int) -> Setback | None
         return Setback.LINE_FULL
     if code in (ErrorCode.TOO_MANY_CALLS, ErrorCode.OVER_BUDGET):
         return Setback.TOO_LARGE if calls > 1 else None
-    may_be_its_row = calls == 1 and not task.error.message.endswith(RESTART_WORKERS)
+    may_be_its_row = calls == 1 and code != ErrorCode.WORKERS_DIFFER
     return None if may_be_its_row and not bundle.is_batch else Setback.HOPELESS

@@ -193,7 +193,7 @@ class Client:
     ) -> File:
         """Put a file into `storage`, by its path or its content, for tasks to take as a parameter.
 
-        It stays until such a task is erased, or `delete_uploads` removes it.
+        It stays until such a task of its `tenant` is erased, or `delete_uploads` removes it.
         """
         if not isinstance(content, str | Path):
             return await files.write_upload(self.deployment.storage, tenant, name or "", content)

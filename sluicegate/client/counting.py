@@ -5,6 +5,7 @@ from temporalio.client import WorkflowExecution
 from sluicegate.client.listing import LATER_RUN, Search, searching
 from sluicegate.client.runs import list_runs
 from sluicegate.model.filters import Filters
+from sluicegate.model.groups import batched
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.queries import all_tasks, one_of
 
@@ -41,20 +42,16 @@ async def _count_replaced(search: Search, query: str) -> int:
         ids |= {run.id async for run in deployment.temporal.list_workflows(shorter)}
 
     replaced: list[str] = []
-    for some in _in_parts(list(ids)):
+    for some in batched(ids, _AT_ONCE):
         runs = sorted(await list_runs(deployment, set(some)), key=_ending)
         latest = {run.id: run.run_id for run in runs}
         replaced += [run.run_id for run in runs if run.run_id != latest[run.id]]
-    parts = (f"{query} AND RunId IN {one_of(some)}" for some in _in_parts(replaced))
+    parts = (f"{query} AND RunId IN {one_of(some)}" for some in batched(replaced, _AT_ONCE))
     return sum([await _count(deployment, part) for part in parts])
 
 
 async def _count(deployment: Deployment, query: str) -> int:
     return (await deployment.temporal.count_workflows(query)).count
-
-
-def _in_parts(ids: list[str]) -> list[list[str]]:
-    return [ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE)]
 
 
 def _ending(run: WorkflowExecution) -> tuple[object, ...]:

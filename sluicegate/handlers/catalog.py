@@ -31,6 +31,7 @@ from sluicegate.model.errors import (
     ConfigError,
     InvalidInput,
     InvalidTask,
+    WorkersDiffer,
     describe_invalid,
     unknown_name,
 )
@@ -271,7 +272,7 @@ class Catalog:
     def plan(self, spec: TaskSpec, created: datetime, *, accepted: bool = False) -> Plan:
         spec, (usage, lacking) = self.check_and_estimate(spec, created, accepted=accepted)
         if spec.bundle and (self.config.policy or self.config.on_final):
-            raise InvalidTask(
+            raise WorkersDiffer(
                 "the workers have a `policy` or `on_final`, which must see each row; "
                 "run with --task-per-row"
             )

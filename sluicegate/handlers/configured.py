@@ -33,7 +33,13 @@ from sluicegate.handlers.http.billed import JsonParams, TableHandler
 from sluicegate.handlers.http.tables import EndpointTable, LimitHeaders, Settings, TenantsTable
 from sluicegate.handlers.renewal import KeySource, call_hook
 from sluicegate.handlers.tenants import TenantAccess
-from sluicegate.model.errors import BadInput, ConfigError, InvalidTask, describe_invalid
+from sluicegate.model.errors import (
+    BadInput,
+    ConfigError,
+    InvalidTask,
+    WorkersDiffer,
+    describe_invalid,
+)
 from sluicegate.model.files import File, check_total, files_in, replace_files
 from sluicegate.model.records import Overlay
 from sluicegate.model.units import parse_duration
@@ -44,7 +50,6 @@ Hook = Callable[[Any, Context], Any]
 
 ATTRIBUTES = Settings.model_fields.keys() - {"prepare", "credential", "usage", "callback"}
 
-RESTART_WORKERS = "restart them with the command's file"
 _ISSUED = "issued key"
 _NOT_TRUSTED = (
     "a tenant's task does not send the key to the provider's API for a link that may be a model's "
@@ -52,10 +57,10 @@ _NOT_TRUSTED = (
 )
 
 
-def other_kind(key: str) -> InvalidTask:
-    return InvalidTask(
+def other_kind(key: str) -> WorkersDiffer:
+    return WorkersDiffer(
         f"the workers have another kind of handler under the key {key!r}, or another provider for "
-        f"it; {RESTART_WORKERS}"
+        "it; restart them with the command's file"
     )
 
 

@@ -33,6 +33,10 @@ class InvalidInput(InvalidTask):
     """
 
 
+class WorkersDiffer(InvalidTask):
+    """The workers cannot run a command's tasks as the command's own file describes them."""
+
+
 class TaskConflict(BadInput):
     """The id belongs to a task with another handler, tenant or parameters."""
 

@@ -19,6 +19,8 @@ UPLOAD = "upload:"
 MAX_TOTAL_BYTES = 2**31
 """Of several files of one task, since a worker keeps copies of them all while it sends them."""
 
+MOST_PAGES = 10**9
+
 _UPLOAD = re.compile(UPLOAD + "[0-9a-f]{32}/[0-9a-f]{32}/[^/]+")
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _MORE_TYPES = {".webp": "image/webp", ".heic": "image/heic", ".md": "text/markdown"}
@@ -36,7 +38,9 @@ class File(BaseModel):
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     """The client adds this and the size when the task is submitted."""
     size: Annotated[int, Field(ge=0)] | None = None
-    pages: Annotated[int | None, Field(ge=1, exclude_if=lambda pages: pages is None)] = None
+    pages: Annotated[
+        int | None, Field(ge=1, le=MOST_PAGES, exclude_if=lambda pages: pages is None)
+    ] = None
     """Of a PDF, as the client has counted them."""
 
     @model_validator(mode="before")

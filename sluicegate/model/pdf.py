@@ -3,6 +3,8 @@
 import logging
 from typing import IO
 
+from sluicegate.model.files import MOST_PAGES
+
 # It would warn on the terminal of every flaw that it can read past.
 logging.getLogger("pypdf").setLevel(logging.CRITICAL)
 
@@ -15,6 +17,6 @@ def count_pages(file: IO[bytes]) -> int | None:
     from pypdf import PdfReader  # It takes a tenth of a second to import.
 
     try:
-        return max(int(PdfReader(file).get_num_pages()), 0) or None
+        return min(max(int(PdfReader(file).get_num_pages()), 0), MOST_PAGES) or None
     except Exception:  # Damage shows as errors of every kind, and the provider may yet read it.
         return None

@@ -58,6 +58,7 @@ class Status(StrEnum):
 class ErrorCode(StrEnum):
     # Why a task ended.
     INVALID_REQUEST = "invalid_request"
+    WORKERS_DIFFER = "workers_differ"
     BACKLOG_FULL = "backlog_full"
     OVER_BUDGET = "over_budget"
     REJECTED = "rejected"

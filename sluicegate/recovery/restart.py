@@ -31,7 +31,6 @@ from sluicegate.model.logs import log
 from sluicegate.recovery.census import take_census
 from sluicegate.recovery.files import WorkerFile
 from sluicegate.recovery.listing import first_page
-from sluicegate.recovery.recount import outlived, records_since
 from sluicegate.recovery.remains import Remains, Singleton, read_remains
 from sluicegate.store.controls import has_admission, read_controls
 from sluicegate.store.deployment import Deployment, Handle
@@ -112,14 +111,12 @@ class Restarter:
         lately = time.time() - _LATE_REPORTS
         recent = (q for each in book.estimates.values() if (q := each.charge.quarter) >= lately)
         oldest = min(since, book.at - _INDEX_DOUBT, *recent)
-        # The census comes first, so that a submit which ends between the two readings leaves a
-        # slot for the audit to free, and not an estimate that no holder would ever correct.
-        census = await take_census(self._deployment, provider, since)
-        records = await records_since(self._deployment, provider, oldest)
-        refill_windows(old, since, records.bought)
+        census = await take_census(
+            self._deployment, provider, book, sends_since=since, open_since=oldest
+        )
+        refill_windows(old, since, census.bought)
         state = rebuilt_admission(old, epoch, census)
-        records.bought |= await outlived(self._deployment, book, records.bought)
-        complete_journal(state, book, records)
+        complete_journal(state, book, census)
         if not whole:
             log.warning("provider %s is paused: %s", provider, _ADMISSION_DELETED)
             state.paused = Paused(_BY, _ADMISSION_DELETED, time.time(), None)

@@ -1,7 +1,7 @@
 """Where `storage` keeps results' files and uploads. No key gives a name away.
 
 tasks/TASK               the task's manifest, which outlasts its record
-results/TENANT/TASK/ID   a file of its result
+results/TENANT/TASK/ID   a file of its result, or an empty mark that it has uploads
 uploads/TENANT/ID        an upload, whose id begins with its time; a PDF's is ID-PAGES
 """
 
@@ -13,8 +13,9 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
-from sluicegate.model.errors import InvalidInput
-from sluicegate.model.files import UPLOAD, File
+from sluicegate.model.errors import ConfigError, InvalidInput
+from sluicegate.model.files import UPLOAD, File, files_in
+from sluicegate.model.groups import batched
 from sluicegate.model.pdf import count_pages
 from sluicegate.model.records import StoredFile, TaskSummary, check_printable, check_text
 from sluicegate.store.names import short
@@ -26,7 +27,10 @@ _TIME_DIGITS = 12
 
 class Manifest(BaseModel):
     task: TaskSummary
-    files: list[StoredFile]
+    """It is not final if the task has uploads and has kept no file."""
+    files: list[StoredFile] = []
+    uploads: set[str] = set()
+    """The keys of those that go when the task is erased."""
 
 
 def result_key(tenant: str | None, task_id: str, file_id: str = "") -> str:
@@ -35,11 +39,18 @@ def result_key(tenant: str | None, task_id: str, file_id: str = "") -> str:
 
 
 async def write_manifest(storage: Storage, manifest: Manifest) -> None:
-    """It replaces that of an earlier task with the id, whose files nothing could then find."""
-    earlier = await read_manifest(storage, manifest.task.id)
-    if earlier and earlier.task.tenant != manifest.task.tenant:
-        await storage.delete(result_key(earlier.task.tenant, earlier.task.id))
-    await storage.put(f"tasks/{short(manifest.task.id)}", manifest.model_dump_json().encode())
+    """Add to what is listed under the task's id."""
+    task, earlier = manifest.task, None
+    with suppress(ConfigError):  # The key that wrote it has been dropped.
+        earlier = await read_manifest(storage, task.id)
+    if earlier and earlier.task.tenant != task.tenant:  # Nothing could find its files any more.
+        await storage.delete(result_key(earlier.task.tenant, task.id))
+    elif earlier:
+        uploads = manifest.uploads | earlier.uploads
+        manifest = (manifest if manifest.files else earlier).model_copy(update={"uploads": uploads})
+    if not manifest.files:  # A tenant's manifests are found by their folders.
+        await storage.put(result_key(task.tenant, task.id, "uploads"), b"")
+    await storage.put(f"tasks/{short(task.id)}", manifest.model_dump_json().encode())
 
 
 async def read_manifest(storage: Storage, task_id: str) -> Manifest | None:
@@ -55,15 +66,19 @@ async def _read(storage: Storage, name: str) -> Manifest | None:
 async def manifests(storage: Storage, tenant: str | None) -> AsyncIterator[Manifest]:
     """Those of one tenant's tasks, or with None of all."""
     names = await storage.names(f"results/{short(tenant)}" if tenant else "tasks")
-    for start in range(0, len(names), _AT_ONCE):
-        some = (_read(storage, name) for name in names[start : start + _AT_ONCE])
+    for group in batched(names, _AT_ONCE):
+        some = (_read(storage, name) for name in group)
         for manifest in filter(None, await asyncio.gather(*some)):
             yield manifest
 
 
-async def delete_results(storage: Storage, task_id: str, *tenants: str | None) -> bool:
+async def delete_files(
+    storage: Storage, task_id: str, *tenants: str | None, keep_uploads: bool = False
+) -> bool:
     """The manifest goes last, so that this can be repeated. False if there was none."""
     manifest = await read_manifest(storage, task_id)
+    for key in manifest.uploads if manifest and not keep_uploads else ():
+        await storage.delete(key)
     for tenant in {*tenants, *([manifest.task.tenant] if manifest else [])}:
         await storage.delete(result_key(tenant, task_id))
     if manifest:
@@ -96,6 +111,16 @@ def upload_key(file: File) -> str:
     """It has the pages, so a task that claims fewer than it will be billed for finds no upload."""
     key = f"uploads/{file.path.removeprefix(UPLOAD).rpartition('/')[0]}"
     return f"{key}-{file.pages}" if file.pages else key
+
+
+def own_uploads(params: object, tenant: str | None) -> set[str]:
+    """The keys of a task's uploads, but for an operator's that a tenant's task only borrows."""
+    own = (file for file in files_in(params) if file.path.startswith(UPLOAD + short(tenant)))
+    return {upload_key(file) for file in own if file.is_upload}
+
+
+async def uploaded_bytes(storage: Storage, tenant: str) -> int:
+    return await storage.size(f"uploads/{short(tenant)}")
 
 
 async def check_upload(storage: Storage, file: File, tenant: str | None) -> None:

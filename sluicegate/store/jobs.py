@@ -76,14 +76,6 @@ async def find_job(deployment: Deployment, run: WorkflowExecutionDescription) ->
     return (await trace_job(deployment, run)).job
 
 
-def forget_partial_ending(job: JobRecord, run: WorkflowExecutionDescription) -> None:
-    """A bundle's checkpoints say how it would end if it were cut off, while its calls go on."""
-    submits = (each.activity_type.name for each in run.raw_description.pending_activities)
-    is_bundle = job.ending is not None and job.ending.answers is not None
-    if is_bundle and not run.close_time and SUBMIT_ACTIVITY in submits:
-        job.ending = None
-
-
 async def trace_job(deployment: Deployment, run: WorkflowExecutionDescription) -> Trace:
     trace = await scan(deployment, run)
     if trace.was_reset:

@@ -79,8 +79,17 @@ class Directory:
 
     async def names(self, folder: str) -> list[str]:
         with suppress(FileNotFoundError):
-            return await asyncio.to_thread(os.listdir, self._root / folder)
+            names = await asyncio.to_thread(os.listdir, self._root / folder)
+            return [name for name in names if not name.startswith(".")]  # such as .DS_Store
         return []
+
+    async def size(self, folder: str) -> int:
+        def size_of(name: str) -> int:
+            with suppress(FileNotFoundError):
+                return (self._root / folder / name).stat().st_size
+            return 0
+
+        return await asyncio.to_thread(sum, map(size_of, await self.names(folder)))
 
     async def delete(self, key: str) -> None:
         path = self._root / key
@@ -140,6 +149,10 @@ class Bucket:
         found = await self._store.list_with_delimiter_async(folder)
         paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
         return [path.rpartition("/")[2] for path in paths]
+
+    async def size(self, folder: str) -> int:
+        found = await self._store.list_with_delimiter_async(folder)
+        return sum(each["size"] for each in found["objects"])
 
     async def delete(self, key: str) -> None:
         async for within in self._store.list_async(key):

@@ -13,7 +13,15 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from sluicegate.admission.cost import encode
 from sluicegate.admission.messages import POOL, Entry, Grant, Settle
-from sluicegate.model.records import Bundle, JobSummary, Record, StoredFile, TaskSpec, TaskSummary
+from sluicegate.model.records import (
+    Bundle,
+    ErrorCode,
+    JobSummary,
+    Record,
+    StoredFile,
+    TaskSpec,
+    TaskSummary,
+)
 from sluicegate.model.reports import Reason
 from sluicegate.model.usage import TASKS, Amount, total
 from sluicegate.store.job_record import DAY, Call, Ending, JobRecord, PollReport, Tracking
@@ -96,6 +104,8 @@ class Verdict(BaseModel):
     advanced by workers of the format that began it."""
     plan: Plan | None = None
     problem: str | None = None
+    code: ErrorCode = ErrorCode.INVALID_REQUEST
+    """Of the problem."""
     grant: Grant | None = None
     repeats: bool = False
     """A plain Temporal client has started the task again, so it must take over its past."""

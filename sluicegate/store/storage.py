@@ -91,6 +91,11 @@ class Storage:
         with self._reaching("read from"):
             return await self._place.names(folder)
 
+    async def size(self, folder: str) -> int:
+        """The bytes of the files directly within."""
+        with self._reaching("read from"):
+            return await self._place.size(folder)
+
     async def delete(self, key: str) -> None:
         """A file, or a folder with all that is in it. A missing one is no error."""
         with self._reaching("delete from"):

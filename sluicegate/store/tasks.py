@@ -30,8 +30,8 @@ from sluicegate.model.units import utc
 from sluicegate.model.usage import TASKS
 from sluicegate.store.blobs import read_result
 from sluicegate.store.deployment import Deployment, Handle
-from sluicegate.store.job_record import Ending, Search
-from sluicegate.store.jobs import find_job, forget_partial_ending, has_unheard_submit, read_progress
+from sluicegate.store.job_record import Ending, JobRecord, Search
+from sluicegate.store.jobs import find_job, has_unheard_submit, read_progress
 from sluicegate.store.missing import describe
 from sluicegate.store.outcomes import read_outcome
 from sluicegate.store.shapes import DETAILS_MEMO, SUMMARY_MEMO, Details, Purchase, TaskOutcome
@@ -185,22 +185,24 @@ async def _read_result(
 
 
 async def read_purchases(
-    deployment: Deployment, run: WorkflowExecution, *, unpublished: bool = False
+    deployment: Deployment, run: WorkflowExecution, *, job: JobRecord | None = None
 ) -> list[Purchase]:
     """What each of the task's jobs has used, also one that went on after the task had ended.
 
-    With `unpublished`, the history of an open run is read too, for a job that it has just bought.
+    An open run may not have published its latest `job` yet, which only its history shows.
     """
     life, details = await read_life(deployment, run), await read_details(run)
     cut_off = run.status in (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
     outlived = details.purchases and not details.purchases[-1].final
-    if (cut_off or outlived) if run.close_time else unpublished:
+    if run.close_time and not (cut_off or outlived):
+        job = None  # It has published all.
+    elif run.close_time and job is None:
         described = await describe(deployment.task(life.id, run.run_id))
-        if described and (job := await find_job(deployment, described)):
-            forget_partial_ending(job, described)
-            # A job that has no time yet is being sent just now, however long its task has waited.
-            details.book(job, run.close_time.timestamp() if run.close_time else time.time())
-            return details.purchases
+        job = await find_job(deployment, described) if described else None
+    if job:
+        # A job that has no time yet is being sent just now, however long its task has waited.
+        details.book(job, run.close_time.timestamp() if run.close_time else time.time())
+        return details.purchases
     paid = life.job_id or life.status in (Status.SUCCEEDED, Status.SUBMIT_UNKNOWN)
     if details.purchases or not paid:
         return details.purchases

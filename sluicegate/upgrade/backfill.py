@@ -11,7 +11,9 @@ from sluicegate.admission.journal import Backfill, Book, Sums, payer, split_gran
 from sluicegate.model.periods import quarter_of
 from sluicegate.model.records import Status
 from sluicegate.store.deployment import Deployment
+from sluicegate.store.jobs import find_job
 from sluicegate.store.journal import fill, into_pages, write_segment
+from sluicegate.store.missing import describe
 from sluicegate.store.names import FIRST_RUN, STATUS, digest
 from sluicegate.store.purchases import read_receipts, runs_since
 from sluicegate.store.queries import in_groups, quoted
@@ -60,7 +62,9 @@ async def _bought(deployment: Deployment) -> dict[str, Bought]:
 
     async def read(run: WorkflowExecution) -> None:
         life = await read_life(deployment, run)
-        jobs = await read_purchases(deployment, run, unpublished=True)
+        still_open = None if run.close_time else await describe(deployment.handle(run))
+        latest_job = await find_job(deployment, still_open) if still_open else None
+        jobs = await read_purchases(deployment, run, job=latest_job)
         # A task's last run lists the jobs of all its earlier ones.
         if (began := run.start_time.timestamp()) > latest.get(run.id, (0, []))[0]:
             latest[run.id] = began, [(life.id, life.tenant, job) for job in jobs]

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from fastapi import Request
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sluicegate.client.task import Task, is_taken
@@ -39,7 +40,7 @@ _FREE_SEARCH_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class TenantCaps:
-    """What each tenant may ask of one server. Past any of these, the answer is 429.
+    """What each tenant may ask of one server. Past these the answer is 429, or for bytes 413.
 
     Higher caps let one tenant keep more of the server and the workers from the others.
     """
@@ -56,6 +57,8 @@ class TenantCaps:
     """The share of the time for which its lists, counts and usage may be under way."""
     upload_bytes: int = 100 * 2**20
     """Of one upload. Each MiB of it counts as a request, and waits for its turn."""
+    stored_bytes: int = 10 * 2**30
+    """Once its uploads have this many together, it can add none until some are deleted."""
 
     def __post_init__(self) -> None:
         if not all(0 < cap < math.inf for cap in astuple(self)):
@@ -99,6 +102,8 @@ class _Tenant:
         self.searching = asyncio.Lock()
         self.open = 0
         self.seen_at = 0.0
+        self.stored = math.inf
+        """Its uploads' bytes when they were last measured, and all that it has sent since."""
         self._retry_at = 0.0
         self._delayed = 0
         self._submitting = 0
@@ -233,9 +238,23 @@ def upload_bytes(request: Request) -> int | None:
     return tenant.caps.upload_bytes if tenant else None
 
 
+async def refuse_if_full(request: Request, measure: Callable[[], Awaitable[int]]) -> None:
+    """One tenant's uploads must not fill the disk that the others' results go to."""
+    tenant: _Tenant | None = request.state.sluicegate_visit.tenant
+    if tenant and tenant.stored >= (most := tenant.caps.stored_bytes):
+        tenant.stored = await search_in_turn(request, measure)
+        if tenant.stored >= most:
+            raise HTTPException(
+                413,
+                f"a tenant's uploads may have {most:,} bytes together; delete old ones with "
+                "DELETE /v1/files?older_than=7d",
+            )
+
+
 async def pace_upload(request: Request, size: int) -> None:
     """An upload that has begun is slowed to its tenant's rate, and not refused."""
     if tenant := request.state.sluicegate_visit.tenant:
+        tenant.stored += size
         await asyncio.sleep(tenant.requests.charge(size / _REPLY_BYTES_PER_REQUEST))
     if still_sending := getattr(request.state, "sluicegate_still_sending", None):  # `server.py`
         still_sending(size)

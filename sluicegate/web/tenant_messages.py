@@ -10,6 +10,7 @@ _CLOSED = "the provider is not taking submits just now"
 
 _ERRORS: dict[str, str] = {
     ErrorCode.INVALID_REQUEST: "the task cannot be run as it is described",
+    ErrorCode.WORKERS_DIFFER: "the task cannot be run as it is described",
     ErrorCode.BACKLOG_FULL: "too many tasks are waiting; try again later",
     ErrorCode.OVER_BUDGET: "too little of your budget is left for this task",
     ErrorCode.REJECTED: "the provider rejected the request",

@@ -16,7 +16,6 @@ from sluicegate.admission.provider import Admission
 from sluicegate.admission.rebuild import (
     Bought,
     Census,
-    Records,
     complete_journal,
     rebuilt_admission,
     rebuilt_ledger,
@@ -142,12 +141,12 @@ def test_a_rebuild_counts_each_purchase_once_wherever_the_last_batch_ended(writt
             ("runs", "pages=10,tasks=1", False),
         ]
     }
-    census, old = Census(), rig.core.dump()
+    census, old = Census(bought=records, created={task_key("void"): rig.now}), rig.core.dump()
     census.hold(grants["runs"].id, grants["runs"].entry, job=True, tenant=True)
     rig.book.end_epochs([old.epoch])
 
     state = rebuilt_admission(old, "another", census)
-    complete_journal(state, rig.book, Records(records, {task_key("void"): rig.now}))
+    complete_journal(state, rig.book, census)
     rig.core = Admission(state)
     rig.book.add(old.journal.gathering)  # A frozen worker brings it late.
 
@@ -167,10 +166,10 @@ def test_a_rebuild_takes_back_an_estimate_only_on_its_own_tasks_word(created, pa
     rig = spending_rig()
     rig.tell(Release(buy(rig, "unknown", 30).id))
     assert counted(rig) == (30,) * 3
-    records = Records({}, {task_key(id): rig.now + later for id, later in created.items()})
+    census = Census(created={task_key(id): rig.now + later for id, later in created.items()})
 
-    state = rebuilt_admission(rig.core.dump(), "another", Census())
-    complete_journal(state, rig.book, records)
+    state = rebuilt_admission(rig.core.dump(), "another", census)
+    complete_journal(state, rig.book, census)
     rig.core = Admission(state)
 
     assert counted(rig) == (pages,) * 3

@@ -322,10 +322,10 @@ async def test_workers_with_a_policy_take_no_bundle(batch, serve, model):
     await serve(model.provider, handlers=model.handlers(), worker=False)
     batch.write_reviews(1)
 
-    await batch.run(status=1)
+    result = await batch.run(status=1)
 
-    assert "--task-per-row" in batch.lines()[0]["error"]["message"]
-    assert not model.log.submits
+    assert ("--task-per-row" in result.output, model.log.submits) == (True, [])
+    assert "FAILED" not in batch.statuses()  # The row is not at fault.
 
 
 async def test_a_row_that_is_skipped_since_its_bundle_was_made_is_not_sent(batch, serve, model):

@@ -14,7 +14,7 @@ from sluicegate.store.encryption import new_key
 from sluicegate.store.queries import with_prefix
 from sluicegate.testing import Fault, until
 from tests.handlers.stub import Answer, Stub, in_turn
-from tests.tasks import acme, alerts, delete, status_of, submit
+from tests.tasks import acme, alerts, all_succeed, delete, status_of, submit
 
 VIDEO = Answer(b"moving pictures", headers={"Content-Type": "video/mp4; x=1"})
 GONE = Answer(status=403)
@@ -253,17 +253,50 @@ async def test_files_may_be_left_at_the_provider(keeping, cdn):
     assert (record.status, record.files, cdn.requests) == (Status.SUCCEEDED, [], [])
 
 
+class Scan(BaseModel):
+    file: File
+
+
+class Read(Handler[Scan]):
+    key = "read"
+
+    async def submit(self, params, ctx):
+        with ctx.open(params.file) as file:
+            return Succeeded(f"{params.file.name}: {file.read().decode()}")
+
+
+async def test_erase_finds_uploads_past_retention_and_leaves_an_operators(keeping, tmp_path):
+    client = await keeping(handlers=[Read()])
+    view, shared = client.for_tenant("acme"), await client.upload(b"a form", "form.txt")
+    tasks = [await client.submit("read", {"file": shared}, id="borrows", tenant="acme")]
+    for id in ("one", "other"):
+        tasks.append(await view.submit("read", {"file": await view.upload(b"own", "a")}, id=id))
+    await all_succeed(tasks)
+    await delete(client, *map(client.deployment.task, ["acme/one", "acme/other"]))
+    (tmp_path / "kept" / client.config.task_queue / "tasks" / ".DS_Store").write_bytes(b"\0")
+
+    await view.erase("one")
+    assert [id async for id in client.erase_many(status="FAILED")] == []
+    assert sorted([id async for id in client.erase_many(tenant="acme")]) == [
+        "acme/other",
+        "borrows",
+    ]
+
+    assert sorted(path.read_bytes() for path in stored(tmp_path)) == [b"\0", b"a form"]
+
+
+async def test_an_erase_away_from_the_storage_keeps_the_way_to_an_upload(keeping, tmp_path):
+    client = await keeping(handlers=[Read()])
+    await all_succeed(
+        [await client.submit("read", {"file": await client.upload(b"a", "a")}, id="x")]
+    )
+    (tmp_path / "kept").rename(tmp_path / "elsewhere")
+
+    with pytest.raises(BadInput, match="erase it where the workers' `storage` is"):
+        await client.erase("x")
+
+
 async def test_uploads_and_results_in_a_bucket(keeping, bucket):
-    class Scan(BaseModel):
-        file: File
-
-    class Read(Handler[Scan]):
-        key = "read"
-
-        async def submit(self, params, ctx):
-            with ctx.open(params.file) as file:
-                return Succeeded(f"{params.file.name}: {file.read().decode()}")
-
     client = await keeping(handlers=[Read()], storage=bucket)
     view = client.for_tenant("acme")
     file = await view.upload(b"page one", "C:\\scans\\a.pdf")

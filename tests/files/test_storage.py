@@ -47,6 +47,7 @@ async def behaves(where):
             await plain.put("a/cut", in_pieces(large[:size], ConnectionResetError()))
     await plain.put("ab/c", b"x")
     assert (await plain.names("a"), await plain.exists("a/cut")) == (["b"], False)
+    assert (await plain.size("ab"), await plain.size("never")) == (1, 0)
 
     await plain.delete("a")
     await plain.delete("never")

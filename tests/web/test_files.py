@@ -174,6 +174,19 @@ async def test_an_upload_past_its_cap_is_refused_before_it_is_read(web, deploy, 
     assert [path.stat().st_size for path in stored(storage)] == [most] * 4
 
 
+async def test_a_tenant_stores_only_so_much_whichever_server_it_asks(web, deploy, config, storage):
+    client, caps = await deploy(config, worker=False), TenantCaps(stored_bytes=100)
+    one, other = [await web(client, authenticate=by_role, tenant_caps=caps) for _ in range(2)]
+
+    async def upload(site, caller="tenant:t1"):
+        return (await site.http(caller).post("/v1/files?name=a", content=bytes(60))).status_code
+
+    assert [await upload(site) for site in (one, one, one, other)] == [201, 201, 413, 413]
+    assert await upload(one, "tenant:t2") == 201
+    await client.delete_uploads("0s", tenant="t1")
+    assert await upload(one) == 201
+
+
 async def test_a_slow_or_large_upload_arrives_and_a_stalled_one_leaves_nothing(
     deploy, config, storage, caplog
 ):

@@ -16,6 +16,7 @@ from sluicegate.client.logbook import new_entry, record, sending
 from sluicegate.client.pressure import BackPressure
 from sluicegate.model.errors import BadInput, ConfigError, MovedOn, Unchanged
 from sluicegate.model.filters import describes
+from sluicegate.model.groups import batched
 from sluicegate.model.records import TaskSummary
 from sluicegate.store.changes import with_ids
 from sluicegate.store.deployment import Deployment
@@ -96,10 +97,8 @@ async def one_by_one(
     actor: Actor, action: TaskAction, preview: Preview
 ) -> AsyncGenerator[Outcome, None]:
     pressure = BackPressure(actor.client.deployment)
-    for start in range(0, len(preview.tasks), _AT_ONCE):
-        group = (
-            _attempt(actor, action, preview, t) for t in preview.tasks[start : start + _AT_ONCE]
-        )
+    for tasks in batched(preview.tasks, _AT_ONCE):
+        group = (_attempt(actor, action, preview, task) for task in tasks)
         results = await asyncio.gather(*group, return_exceptions=True)
         outcomes = [result for result in results if isinstance(result, Outcome)]
         for outcome in outcomes:  # before any error, so that the caller hears of them

@@ -20,6 +20,7 @@ from sluicegate.client.connection import reaching_temporal
 from sluicegate.client.listing import Search, searching
 from sluicegate.model.errors import BadInput, ConfigError, InvalidTask
 from sluicegate.model.filters import Filters, check_filters, describes, statuses_of
+from sluicegate.model.groups import batched
 from sluicegate.model.records import Status
 from sluicegate.model.usage import Usage, total
 from sluicegate.store.deployment import Deployment, start_of
@@ -198,11 +199,15 @@ async def by_filter(client: Client, action: type[TaskAction], given: Mapping[str
             async for runs in in_groups(deployment.temporal.list_workflows(query)):
                 found |= {task.id: task for task in await asyncio.gather(*map(read, runs)) if task}
         if action.forgets:  # Some tasks are left only as their files.
+            # Nobody knows how a task ended that is left only as its uploads.
+            unknown = [Status.PENDING_SUBMIT] if set(statuses) == set(action.takes) else []
+            wider = filters | {"status": [*statuses, *unknown]}
             async for manifest in manifests(deployment.storage, filters.get("tenant")):
                 task = manifest.task
-                wanted = task.id not in found and describes(filters, task)
+                wanted = task.id not in found and describes(wider, task)
                 if wanted and not await describe(deployment.task(task.id)):
-                    found[task.id] = Seen(task.id, FORGOTTEN, task.status)
+                    status = task.status if task.status.final else None
+                    found[task.id] = Seen(task.id, FORGOTTEN, status)
     return Preview(action, list(reversed(found.values())), filters)
 
 
@@ -221,8 +226,7 @@ async def with_price(client: Client, preview: Preview) -> Preview:
     # The workers may accept a task that this process cannot estimate. A price without it would be
     # too low, so there is none.
     with reaching_temporal(), suppress(ConfigError, InvalidTask):
-        for start in range(0, len(preview.tasks), _AT_ONCE):
-            estimates = map(estimate, preview.tasks[start : start + _AT_ONCE])
-            price = total([price, *await asyncio.gather(*estimates)])
+        for tasks in batched(preview.tasks, _AT_ONCE):
+            price = total([price, *await asyncio.gather(*map(estimate, tasks))])
         return replace(preview, price=price)
     return preview

@@ -13,10 +13,9 @@ from sluicegate.client.connection import ask
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
 from sluicegate.model.errors import BadInput, MovedOn
-from sluicegate.model.files import files_in
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.events import settle_end
-from sluicegate.store.files import upload_key
+from sluicegate.store.files import own_uploads
 from sluicegate.store.job_record import HEARTBEAT_TIMEOUT
 from sluicegate.store.jobs import find_job, trace_job
 from sluicegate.store.missing import describe, unless_missing
@@ -122,18 +121,14 @@ async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowE
         submits += filter(None, [trace.first_activity])
         task.runs.append(Run(run.id, run.run_id))
         with suppress(BadInput):  # A plain Temporal client may have sent anything.
-            task.uploads |= {
-                upload_key(file)
-                for file in files_in(parse_request(trace.request).params)
-                if file.is_upload
-            }
-        for ending in (each.ending for each in jobs if each.ending):
-            if ending.files and deployment.storage.is_absent:
-                raise BadInput(
-                    f"task {task.id!r} has files, and they are not in {deployment.storage.where}; "
-                    "erase it where the workers' `storage` is"
-                )
-            task.old_pages |= {page for page in ending.result_pages if "/" not in page}
+            task.uploads |= own_uploads(parse_request(trace.request).params, task.receipt.tenant)
+        endings = [each.ending for each in jobs if each.ending]
+        task.old_pages |= {page for e in endings for page in e.result_pages if "/" not in page}
+        if (task.uploads or any(each.files for each in endings)) and deployment.storage.is_absent:
+            raise BadInput(
+                f"task {task.id!r} has files, and they are not in {deployment.storage.where}; "
+                "erase it where the workers' `storage` is"
+            )
     helpers = [names.confirmation(task.id), *map(names.job, task.grants), *finals]
 
     ends = [task.receipt.ended]

@@ -9,8 +9,9 @@ from sluicegate.client.erasing.admissions import Admissions
 from sluicegate.client.erasing.footprints import Footprint, footprints, started_again
 from sluicegate.client.runs import Run, list_runs, pauses
 from sluicegate.model.errors import BadInput, TaskNotFound
+from sluicegate.model.groups import batched
 from sluicegate.store.deployment import Deployment
-from sluicegate.store.files import delete_results
+from sluicegate.store.files import delete_files
 from sluicegate.store.missing import describe
 from sluicegate.store.purchases import write_receipt
 from sluicegate.store.tasks import read_details
@@ -20,7 +21,11 @@ _AT_ONCE = 40
 
 
 async def erase(
-    deployment: Deployment, seen: Mapping[str, str | None], deleting: set[str]
+    deployment: Deployment,
+    seen: Mapping[str, str | None],
+    deleting: set[str],
+    *,
+    keep_uploads: bool = False,
 ) -> AsyncIterator[tuple[str, BadInput | None]]:
     """Yield each id with the reason why it is left alone, or with None once it is gone.
 
@@ -32,14 +37,16 @@ async def erase(
     with reaching_temporal():
         await deployment.keys.before_write()
         admissions = Admissions(deployment)
-        for start in range(0, len(ids), _AT_ONCE):
-            some = {id: seen[id] for id in ids[start : start + _AT_ONCE]}
+        for group in batched(ids, _AT_ONCE):
+            some = {id: seen[id] for id in group}
             tasks, refusals = await footprints(deployment, some)
             for id, refusal in refusals.items():
                 gone = isinstance(refusal, TaskNotFound)
-                yield id, None if gone and await _delete_remains(deployment, id) else refusal
+                erased = gone and await _delete_remains(deployment, id, keep_uploads)
+                yield id, None if erased else refusal
             if tasks:
-                batches.append((tasks, await _delete(deployment, tasks, admissions, deleting)))
+                runs = await _delete(deployment, tasks, admissions, deleting, keep_uploads)
+                batches.append((tasks, runs))
         # Temporal takes a while to delete a run, so all are asked for before any is waited for.
         for tasks, runs in batches:
             await _until_gone(deployment, runs)
@@ -50,7 +57,11 @@ async def erase(
 
 
 async def _delete(
-    deployment: Deployment, tasks: list[Footprint], admissions: Admissions, deleting: set[str]
+    deployment: Deployment,
+    tasks: list[Footprint],
+    admissions: Admissions,
+    deleting: set[str],
+    keep_uploads: bool,
 ) -> list[Run]:
     quoting = await admissions.quoting(tasks)
     await _leave_receipts(deployment, tasks)
@@ -59,24 +70,25 @@ async def _delete(
         for run in runs:
             await deployment.delete(*run)
 
-    async def delete_files(task: Footprint) -> None:
-        await delete_results(deployment.storage, task.id, task.receipt.tenant)
-        for key in task.uploads:
-            await deployment.storage.delete(key)
+    async def delete_stored(task: Footprint) -> None:
+        storage = deployment.storage
+        await delete_files(storage, task.id, task.receipt.tenant, keep_uploads=keep_uploads)
+        for key in () if keep_uploads else task.uploads:  # No worker may have listed them yet.
+            await storage.delete(key)
 
     deleting.update(task.id for task in tasks)
-    await asyncio.gather(*map(delete_files, tasks))
+    await asyncio.gather(*map(delete_stored, tasks))
     await one_by_one(quoting)
     await asyncio.gather(*(one_by_one(task.runs) for task in tasks))
     return [*quoting, *(run for task in tasks for run in task.runs)]
 
 
-async def _delete_remains(deployment: Deployment, id: str) -> bool:
+async def _delete_remains(deployment: Deployment, id: str, keep_uploads: bool) -> bool:
     """Files and webhooks' events outlast a task's record. False if it has left none."""
     events = await list_runs(deployment, (), (deployment.names.events_of(id),))
     for run in events:
         await deployment.delete(run.id, run.run_id)
-    return await delete_results(deployment.storage, id) or bool(events)
+    return await delete_files(deployment.storage, id, keep_uploads=keep_uploads) or bool(events)
 
 
 async def _leave_receipts(deployment: Deployment, tasks: list[Footprint]) -> None:

@@ -82,6 +82,8 @@ _MODELS: dict[str, type[BaseModel]] = {"json": JsonParams, "ocr": OcrRequest, "v
 
 class TableHandler(Handler[Any], Generic[T]):
     table_model: ClassVar[type[EndpointTable]]
+    priced_by: ClassVar[Mapping[str, str | None]] = {"model": None, "service_tier": "default"}
+    """The parameters that choose the provider's prices, each with what it assumes without one."""
     single_request = True
     prompt: Prompt | None = None
     """The template that a preset for language models fills with a task's parameters."""
@@ -165,19 +167,18 @@ class TableHandler(Handler[Any], Generic[T]):
         """What a call is likely to use, where its estimate is the most that it can."""
         return {}
 
+    def check_priced(self, name: str, given: object, usual: str | None) -> None:
+        """Refuse a task that would be charged other prices than those of the table."""
+        priced = self.table.defaults.get(name, usual)
+        if self.table.prices and priced and given not in (None, priced):
+            raise InvalidTask(
+                f"the prices of handler {self.key!r} are those of the {name.replace('_', ' ')} "
+                f"{priced!r}; give {given!r:.100} a handler of its own"
+            )
+
     def check(self, params: BaseModel) -> None:
-        model, named = self.table.defaults.get("model"), getattr(params, "model", None)
-        if self.table.prices and model and named not in (None, model):
-            raise InvalidTask(
-                f"the prices of handler {self.key!r} are those of the model {model!r}; "
-                f"give {named!r:.100} a handler of its own"
-            )
-        tier = self.table.defaults.get("service_tier", "default")
-        if self.table.prices and getattr(params, "service_tier", None) not in (None, tier):
-            raise InvalidTask(
-                f"the prices of handler {self.key!r} are those of the service tier {tier!r}; "
-                "give any other a handler of its own"
-            )
+        for name, usual in self.priced_by.items():
+            self.check_priced(name, getattr(params, name, None), usual)
         if not self.table.prepare:
             self._check(params)
         elif isinstance(params, MediaRequest):
@@ -207,10 +208,8 @@ class TableHandler(Handler[Any], Generic[T]):
             raise BadInput(
                 f"with {name!r} a tenant could send your key to any path at the provider"
             )
-        if name == "model" and self.table.prices:
-            raise BadInput(
-                "the prices are those of one model; give each model a handler of its own"
-            )
+        if name in self.priced_by and self.table.prices:
+            raise BadInput(f"the prices are those of one {name}; give each a handler of its own")
         # A preset's code or a hook may rename parameters before they meet the body.
         renames = self.table.prepare or type(self).adapt is not TableHandler.adapt
         takes = call.placeholders | {"file_name"}

@@ -32,6 +32,7 @@ ADAPTERS: dict[str, type[TableHandler[Any]]] = {
     "llamaparse": llamaparse.LlamaParse,
     "mineru": mineru.MinerU,
     "openai-chat": chat.OpenAiChat,
+    "replicate": video.Replicate,
     "runway": video.Runway,
 }
 """The presets that need code for what a table cannot say."""

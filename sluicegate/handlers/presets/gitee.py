@@ -43,9 +43,9 @@ class GiteeVideo(Gitee):
 
     def adapt(self, values: dict[str, Any]) -> Submit:
         if "image_url" not in values:
-            default_model(values, "Wan2.1-T2V-14B", self.table)
+            default_model(values, "Wan2.1-T2V-14B", self)
             return self.table.submit
-        default_model(values, "Wan2_2-I2V-A14B", self.table)
+        default_model(values, "Wan2_2-I2V-A14B", self)
         submit = moved(self.table.submit, "/generations", "/image-to-video")
         if is_file(values["image_url"]):
             return uploading(submit, values, "image_url", "image")

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from sluicegate.handlers.http.tables import EndpointTable, Submit
+from sluicegate.handlers.http.billed import TableHandler
+from sluicegate.handlers.http.tables import Submit
 
 
 def require_model(values: dict[str, Any], example: str | None = None) -> None:
@@ -12,11 +13,10 @@ def require_model(values: dict[str, Any], example: str | None = None) -> None:
         raise ValueError(f"it needs a model{such}; give each task one, or set defaults.model")
 
 
-def default_model(values: dict[str, Any], model: str, table: EndpointTable) -> str:
+def default_model(values: dict[str, Any], model: str, handler: TableHandler[Any]) -> str:
     """For a preset that chooses the model itself. Its table's prices are then that model's."""
     named = str(values.setdefault("model", model))
-    if table.prices and named != table.defaults.get("model", model):
-        raise ValueError(f"its prices are those of {model}; give {named} a handler of its own")
+    handler.check_priced("model", named, model)
     return named
 
 

@@ -1,6 +1,7 @@
 """What the tables of the video presets cannot say."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from sluicegate.handlers.http.handler import HttpHandler
 from sluicegate.handlers.http.tables import Submit
@@ -39,7 +40,7 @@ class DashScope(HttpHandler):
     def adapt(self, values: dict[str, Any]) -> Submit:
         families = {"t2v": "wan2.6-t2v", "i2v": "wan2.6-i2v-flash", "kf2v": "wan2.2-kf2v-flash"}
         family = "kf2v" if "last_frame_url" in values else "i2v" if "image_url" in values else "t2v"
-        model = default_model(values, families[family], self.table)
+        model = default_model(values, families[family], self)
         if family not in model and any(other in model for other in families):
             raise ValueError(f"the frames given need a {family} model, and {model} is not one")
         if family == "t2v":
@@ -51,6 +52,12 @@ class DashScope(HttpHandler):
             return self.table.submit
         values["first_frame_url"] = values.pop("image_url", None)
         return moved(self.table.submit, "/video-generation/", "/image2video/")
+
+
+class Replicate(HttpHandler):
+    """Names a model by its version."""
+
+    priced_by: ClassVar[Mapping[str, str | None]] = {"version": None}
 
 
 class Runway(HttpHandler):

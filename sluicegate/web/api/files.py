@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect
 from sluicegate.model.errors import BadInput
 from sluicegate.model.files import MAX_TOTAL_BYTES, File
 from sluicegate.model.records import Name, StoredFile
-from sluicegate.store.files import Manifest
+from sluicegate.store.files import Manifest, uploaded_bytes
 from sluicegate.store.storage import pieces_of
 from sluicegate.web import caps
 from sluicegate.web.api import shapes
-from sluicegate.web.api.common import View, new_router
+from sluicegate.web.api.common import View, WholeClient, new_router
 from sluicegate.web.auth import OperatorOrTenant, identify
 from sluicegate.web.hiding import Viewer
 from sluicegate.web.sizes import leave_unchecked
@@ -33,6 +33,7 @@ _AROUND_A_PART = 2**12
 @router.post("/files", status_code=201, openapi_extra={"requestBody": {"content": _BYTES}})
 async def upload(
     request: Request,
+    client: WholeClient,
     view: View,
     caller: OperatorOrTenant,
     name: Annotated[str, Query(description="Its extension gives the file's type.")] = "",
@@ -46,6 +47,9 @@ async def upload(
     largest_body = most + _AROUND_A_PART * is_form
     if int(request.headers.get("content-length", 0)) > largest_body:
         raise too_large
+    await caps.refuse_if_full(
+        request, lambda: uploaded_bytes(client.deployment.storage, caller.name)
+    )
 
     async def body() -> AsyncGenerator[bytes, None]:
         size = 0

@@ -169,7 +169,7 @@ def _check_order(life: Life) -> CheckOrder:
 def _checked(life: Life, job: Job, verdict: Verdict) -> State:
     if verdict.plan is None:
         life.place.entry, problem = None, life.problem or verdict.problem or ""
-        return _end(life, job, Ending.because(Status.FAILED, ErrorCode.INVALID_REQUEST, problem))
+        return _end(life, job, Ending.because(Status.FAILED, verdict.code, problem))
     _adopt_plan(life, job, verdict.plan)
     if job:
         life.show(job.record)

@@ -153,8 +153,18 @@ async def test_a_cache_write_is_estimated_until_the_report_shows_none(ask):
 def test_prices_are_also_those_of_a_model_that_a_preset_chooses(preset):
     priced = {"prices": {"usd": {"tasks": 1}}, "defaults": {}}
     assert estimate(preset, priced, prompt="p")["usd"] == 1
-    with pytest.raises(InvalidTask, match="give dear a handler of its own"):
+    with pytest.raises(InvalidTask, match="give 'dear' a handler of its own"):
         estimate(preset, priced, prompt="p", model="dear")
+
+
+def test_replicates_prices_are_those_of_one_version():
+    priced = {"prices": {"usd": {"tasks": 1}}, "defaults": {"version": "cheap"}}
+    assert estimate("replicate", priced, input={})["usd"] == 1
+    with pytest.raises(InvalidTask, match="the version 'cheap'; give 'dear' a handler"):
+        estimate("replicate", priced, input={}, version="dear")
+    open_to_tenants = {"tenants": {"params": ["version"], "results": ["url"]}}
+    with pytest.raises(ConfigError, match="those of one version"):
+        catalog_of("replicate", priced | open_to_tenants)
 
 
 def test_a_list_of_one_type_is_not_taken_for_a_choice():
