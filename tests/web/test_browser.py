@@ -120,7 +120,7 @@ async def test_an_operator_gets_through_an_incident(
 
 async def test_a_page_updates_around_its_user_and_says_when_it_cannot(browser, deploy, provider):
     client = await deploy(acme(provider, concurrency=0))
-    await submit_each(client, ["first", "second"])
+    await submit(client, "first")
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
 
@@ -128,10 +128,10 @@ async def test_a_page_updates_around_its_user_and_says_when_it_cannot(browser, d
         site = await server.enter_async_context(served(client, listener=listener))
         page = await tab.enter_async_context(signed_in(browser, site, at="/tasks?provider=acme"))
         rows, field = page.locator("tbody th"), page.get_by_label("Id begins with")
-        await expect(rows).to_have_text(["second", "first"])
+        await expect(rows).to_have_text(["first"])
 
         await field.press_sequentially("sec")
-        await submit(client, "third")
+        await submit_each(client, ["second", "third"])
         await expect(rows).to_have_text(["third", "second", "first"])
         await expect(field).to_be_focused()
         await expect(field).to_have_value("sec")

@@ -274,6 +274,12 @@ async def test_no_unknown_submit_is_resolved_unseen(web, deploy, provider):
     assert (await client.get("unseen")).status is Status.SUBMIT_UNKNOWN
     await shows(http, "/tasks/seen", "No job was created", "Correct its job…")
 
+    # The overview's link takes unknown outcomes too, but this set has none.
+    path = "/many/retry?status=FAILED,SUBMIT_UNKNOWN&id_prefix=seen&since=2020-01-31 09:00"
+    await shows(http, path, "Created since 2020-01-31 09:00:00 UTC")
+    reply = await http.post(path, data=await confirming(http, path, "Retry 1 task"))
+    assert "Retried 1 task." in words(reply)
+
 
 async def test_each_limit_is_changed_and_reset(web, deploy, provider):
     client = await deploy(acme(provider, rate=["5/s", "99/h"], tenants={"t1": {"quota": 3}}))
@@ -360,7 +366,8 @@ async def test_a_batch_of_bundles_has_its_rows_and_price(
     provider.direct = True
     client = await deploy(acme(provider, {"prices": {"usd": {"tasks": 0.5}}}))
     http = (await web(client)).operator
-    await client.map("ocr", [{"id": f"r{n}", "fail": n == 3} for n in range(20)], limit=12)
+    rows = [{"id": f"r{n}", "fail": n == 3} for n in range(20)]
+    await client.map("ocr", rows, limit=12)
     await client.map("ocr", [{"id": "other"}], name="second")
 
     async def earlier():
@@ -370,6 +377,9 @@ async def test_a_batch_of_bundles_has_its_rows_and_price(
     counts = "Succeeded 11 rows Failed 1 Under way 0 Not sent yet 8"
     page = await shows(http, first, counts, "6.00 USD", " r3 ")
     assert "-bundle-" in page.text
+    mended = [{"id": f"r{n}", "fail": False, "edited": n == 5} for n in range(20)]
+    await client.map("ocr", [mended[n] if n in (3, 5) else rows[n] for n in range(20)])
+    await shows(http, first, "Succeeded 20 rows Failed 0 Under way 0 Not sent yet 0")
 
     async for _ in client.erase_many(id_prefix=f"batch-{first.rpartition('/')[2]}-"):
         pass

@@ -80,7 +80,7 @@ def test_no_currency_is_left_out_of_what_was_spent():
     ("rows", "succeeded", "failed"), [(100, 90, 10), (100, 100, 0), (None, 100, 10)]
 )
 def test_rows_of_a_vendors_batch_that_succeed_later_are_no_failures(rows, succeeded, failed):
-    tally = Tally(rows=rows, succeeded=succeeded)
+    tally = Tally(rows=rows, unnamed_passed=succeeded)
     tally.unnamed["truncated"] = 10
     assert tally.still_unnamed.total() == failed
 

@@ -58,7 +58,7 @@ async def apply(
 ) -> AsyncGenerator[Outcome, None]:
     """Yield an outcome for each task. One that cannot be changed holds up no other."""
     if preview.filters is not None:
-        action.check_many(preview.statuses)
+        action.check_many(preview.counts)
     if not preview.tasks:
         return
     await action.prepare(actor)

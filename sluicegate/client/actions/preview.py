@@ -153,10 +153,11 @@ class Confirmation(NamedTuple):
             now = await by_filter(client, action, self.filters or {})
         else:
             now = await by_id(client, action, id)
+        return await self.narrowed(client.deployment, now)
+
+    async def narrowed(self, deployment: Deployment, now: Preview) -> Preview:
         with reaching_temporal():
-            kept = [
-                t for t in now.tasks if await t.is_among(self.digests, client.deployment, action)
-            ]
+            kept = [t for t in now.tasks if await t.is_among(self.digests, deployment, now.action)]
         return replace(now, tasks=kept)
 
 

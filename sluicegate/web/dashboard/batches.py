@@ -30,11 +30,14 @@ from sluicegate.web.dashboard.page import PageRoute, StaffPage, rows
 BATCH = re.compile(r"batch-([0-9a-f]{12})-(bundle-[0-9a-f]{12}$)?")
 """How the ids of a batch's tasks begin."""
 _MOST_LISTED = 20
+_ROW_ID = re.compile(r"[A-Za-z0-9]{1,39}(?=-[0-9a-f]{16})")
+"""What stays of a row's key when the row is corrected. Any other id has been abridged."""
 
 router = APIRouter(route_class=PageRoute)
 
 
 class Failure(NamedTuple):
+    key: str
     task: str
     error: TaskError
 
@@ -47,14 +50,32 @@ class Tally:
     began: datetime | None = None
     rows: int | None = None
     """None for a batch of a release that did not say."""
-    succeeded: int = 0
+    passed: set[str] = field(default_factory=set)
+    unnamed_passed: int = 0
     under_way: int = 0
     failed: dict[str, Failure] = field(default_factory=dict)
-    """By row, until it has succeeded after all."""
+    """By row, until it is sent again."""
     unnamed: Counter[str] = field(default_factory=Counter)
     """By error code, the failures in a vendor's batch, whose rows only the output names."""
     purchases: dict[str, Usage] = field(default_factory=dict)
     counted: set[str] = field(default_factory=set)
+
+    def note(self, key: str, task: str, error: TaskError | None, *, ended: bool = True) -> None:
+        """Replace what is known of a row."""
+        content = key.partition("~")[0]  # The rest names the prompt.
+        row = match[0] if (match := _ROW_ID.match(key)) else content
+        self.passed.discard(content)
+        self.failed.pop(row, None)
+        if error:
+            self.failed[row] = Failure(key, task, error)
+        elif ended:
+            self.passed.add(content)
+
+    @property
+    def succeeded(self) -> int:
+        """An edited row may have been counted twice."""
+        count = len(self.passed) + self.unnamed_passed
+        return min(count, self.rows or count)
 
     @property
     def still_unnamed(self) -> Counter[str]:
@@ -82,7 +103,7 @@ async def batch(page: StaffPage, id: str, p: int = 1) -> Response:
         tally = await page.read(("batch", id), lambda: _read(page.client.deployment, prefix), 3)
     if not is_id or (tally and not tally.latest):
         raise HTTPException(404, f"no task belongs to a batch {id[:40]!r}")
-    failed = rows(list(tally.failed.items()) if tally else [], p)
+    failed = rows(list(tally.failed.values()) if tally else [], p)
     return page.render(
         "batch.html",
         id=id,
@@ -90,7 +111,7 @@ async def batch(page: StaffPage, id: str, p: int = 1) -> Response:
         tally=tally,
         used=tally and total(tally.purchases.values()),
         failed=failed,
-        errors=await page.seen([failure.error for _, failure in failed.items]),
+        errors=await page.seen([failure.error for failure in failed.items]),
     )
 
 
@@ -160,6 +181,8 @@ async def _count(deployment: Deployment, tally: Tally, run: WorkflowExecution, p
         if not (bundle := (await read_request(deployment, task.id, run.run_id)).bundle):
             return 0
         if not run.close_time:
+            for call in unpack_calls(bundle.calls) if tally.failed else ():
+                tally.note(call.id.removeprefix(prefix), task.id, None, ended=False)
             return int(bundle.usage.get(TASKS, 0))
         job = await find_job(deployment, await describe_task(deployment, task.id, run.run_id))
         ended = {}
@@ -168,16 +191,12 @@ async def _count(deployment: Deployment, tally: Tally, run: WorkflowExecution, p
             answers = await read_answers(deployment, job.ending.answers)
             ended = {calls[each.call].id: each.ending.error for each in answers if each.ending}
         elif job and job.ending and job.ending.outcomes:
-            tally.succeeded += job.ending.outcomes.get(SUCCEEDED, 0)
+            tally.unnamed_passed += job.ending.outcomes.get(SUCCEEDED, 0)
             tally.unnamed.update({c: n for c, n in job.ending.outcomes.items() if c != SUCCEEDED})
     elif not run.close_time:
-        tally.failed.pop(task.id.removeprefix(prefix), None)
+        tally.note(task.id.removeprefix(prefix), task.id, None, ended=False)
         return 1
     for id, error in ended.items():
-        if error:
-            tally.failed[id.removeprefix(prefix)] = Failure(task.id, error)
-        else:
-            tally.failed.pop(id.removeprefix(prefix), None)
-            tally.succeeded += 1
+        tally.note(id.removeprefix(prefix), task.id, error)
     tally.counted.add(run.run_id)
     return 0

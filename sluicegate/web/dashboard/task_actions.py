@@ -13,7 +13,7 @@ from markupsafe import Markup
 from sluicegate.client import Outcome, Preview
 from sluicegate.client.actions.applying import apply
 from sluicegate.client.actions.base import Actor, TaskAction
-from sluicegate.client.actions.preview import Confirmation, Seen, by_filter, by_id, with_price
+from sluicegate.client.actions.preview import Confirmation, by_filter, by_id, with_price
 from sluicegate.client.actions.tasks import TASK_ACTIONS
 from sluicegate.model.errors import BadInput, TaskNotFound
 from sluicegate.model.filters import statuses_of
@@ -88,16 +88,10 @@ async def act_on_many(page: OperatorPage, action: str, typed: Typed, ids: Ids) -
         asked, confirmation = await _answers(page, kind)
         if ids:
             now = await _preview(page, kind, typed, ids)
-            among = partial(
-                Seen.is_among,
-                digests=confirmation.digests,
-                deployment=page.client.deployment,
-                action=kind,
-            )
-            preview = Preview(kind, [task for task in now.tasks if await among(task)])
+            preview = await confirmation.narrowed(page.client.deployment, now)
         else:
             preview = await confirmation.preview(page.client, kind)
-        asked.check_many(preview.statuses or preview.counts)
+        asked.check_many(preview.counts)
     except BadInput as error:
         preview = await _preview(page, kind, typed, ids)
         return await _form(page, preview, error, filters=typed, ids=ids)

@@ -112,7 +112,7 @@ async def usage_csv(page: AnyPage, asked: Annotated[Asked, Depends()]) -> Respon
         writer.writerow([defused(name), *(format_amount(used.get(u, 0)) for u in table.units)])
     name = f"usage-by-{table.by}-{table.days[0]}-to-{table.days[-1]}"
     if report is not None and report.whole_since:
-        name += f"-whole-only-from-{report.whole_since.date()}"
+        name += f"-whole-only-from-{report.whole_since:%Y-%m-%d-%H%M}-UTC"
     headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
     # Excel takes a file for UTF-8 only if it has a byte-order mark.
     return Response(file.getvalue().encode("utf-8-sig"), headers=headers, media_type="text/csv")

@@ -1,6 +1,6 @@
 // Draws each `.plot` from its `data-chart`, and again whenever that or its width changes.
 
-const number = new Intl.NumberFormat("en", { maximumSignificantDigits: 6 });
+const number = new Intl.NumberFormat("en", { maximumFractionDigits: 6 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const drawn = new Map();
 

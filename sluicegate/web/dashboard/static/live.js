@@ -11,7 +11,8 @@ let timer;
 let round = 0;
 
 const clock = (date) => `${date.toISOString().slice(11, 19)} UTC`;
-const keyOf = (node) => `${node.nodeName} ${node.id ?? ""} ${node.dataset?.key ?? ""}`;
+// Not `node.id`, which for a form is its field of that name.
+const keyOf = (node) => `${node.nodeName} ${node.getAttribute?.("id")} ${node.dataset?.key}`;
 
 function update(old, fresh) {
   if (old.isEqualNode(fresh)) return;
