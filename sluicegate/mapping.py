@@ -26,6 +26,7 @@ from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput
 from sluicegate.model.garbage import rare_collections
 from sluicegate.model.logs import log
+from sluicegate.model.under_test import working_data
 from sluicegate.model.units import DurationLike, counted, parse_duration
 from sluicegate.model.usage import Usage, parse_quantities
 from sluicegate.store.disk import DEFAULT_DIRECTORY
@@ -154,11 +155,13 @@ def _state_path(handler: str, options: MapOptions) -> Path:
         raise BadInput(
             f"name: {name!r} cannot name a file; give `name` letters, digits and hyphens"
         )
+    folder = working_data(DEFAULT_DIRECTORY)
     try:
         DEFAULT_DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise BadInput(f"cannot keep the batch in {DEFAULT_DIRECTORY}: {error.strerror}") from None
-    return DEFAULT_DIRECTORY / f"{name}.batch"
+        raise BadInput(f"cannot keep the batch in {folder}: {error.strerror}") from None
+    return folder / f"{name}.batch"
 
 
 class _Table:

@@ -12,6 +12,8 @@ from botocore.exceptions import (
     ConnectTimeoutError,
     EndpointConnectionError,
     NoCredentialsError,
+    NoRegionError,
+    ParamValidationError,
 )
 from pydantic import BaseModel
 
@@ -77,8 +79,10 @@ class Textract(Handler[Document]):
                 # A token is at most 64 letters, digits, hyphens and underscores.
                 ClientRequestToken=hashlib.sha256(ctx.idempotency_key.encode()).hexdigest(),
             )
-        except (ConnectTimeoutError, EndpointConnectionError) as error:
+        except (ConnectTimeoutError, EndpointConnectionError, NoRegionError) as error:
             raise NotSent(str(error)) from error
+        except ParamValidationError as error:  # The SDK has refused it before any request.
+            return Failed(str(error))
         except ClientError as error:
             if code_of(error) in REJECTED:
                 return Failed(str(error))

@@ -13,6 +13,7 @@ from sluicegate.embedded import AlreadyServing, embedded_server, take_lock
 from sluicegate.handlers.contract import Handler
 from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput
+from sluicegate.model.under_test import working_data
 from sluicegate.store.disk import DEFAULT_DIRECTORY
 
 
@@ -41,7 +42,8 @@ async def batch_server(
     """Use the configured server, else that of a `dev` in this directory, else an embedded one."""
     async with AsyncExitStack() as stack:
         address, own = None, False
-        if not connection_settings():
+        # A test in the developer's own folder uses its deployment, as any client of its does.
+        if not connection_settings() and working_data(DEFAULT_DIRECTORY) == DEFAULT_DIRECTORY:
             try:
                 address, own = await stack.enter_async_context(_embedded()), True
             except AlreadyServing as serving:

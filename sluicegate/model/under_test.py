@@ -4,6 +4,7 @@ The kit sets environment variables, so that this also holds in the processes tha
 """
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -14,6 +15,8 @@ REAL_ADDRESS = "SLUICEGATE_TEST_AVOID"
 """Set while pytest runs: the server that the developer's own settings name."""
 DEPLOYMENT = "SLUICEGATE_TEST_DEPLOYMENT"
 """Set while a test has a deployment."""
+REAL_FOLDER = "SLUICEGATE_TEST_FOLDER"
+"""Set while pytest runs: where it was started, whose `.sluicegate` has the developer's tasks."""
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _USUAL_PORT = "7233"
@@ -38,6 +41,19 @@ def isolated(config: Config, task_queue: str) -> Config:
     storage = DEFAULT_STORAGE if is_real else config.storage
     changes = {"task_queue": task_queue, "webhooks": webhooks, "storage": storage}
     return config.model_copy(update=changes)
+
+
+def working_data(usual: Path) -> Path:
+    """The folder for batches and their server. A test gets its deployment's, which goes with it."""
+    if REAL_ADDRESS not in os.environ or os.environ.get(REAL_FOLDER) != str(Path.cwd()):
+        return usual
+    task_queue, found, _ = os.environ.get(DEPLOYMENT, "").rpartition("@")
+    if not found:
+        raise ConfigError(
+            f"{usual} may hold real tasks; give this test the fixture `deploy`, or another "
+            "working directory"
+        )
+    return DEFAULT_STORAGE / task_queue
 
 
 def may_reach(url: str) -> bool:

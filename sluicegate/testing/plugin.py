@@ -4,6 +4,7 @@ import shutil
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -12,7 +13,7 @@ import pytest_asyncio
 from sluicegate.client.connection import configured_address
 from sluicegate.embedded import EmbeddedServer, embedded_server
 from sluicegate.model.config import DEFAULT_STORAGE
-from sluicegate.model.under_test import DEPLOYMENT, REAL_ADDRESS, Redirect
+from sluicegate.model.under_test import DEPLOYMENT, REAL_ADDRESS, REAL_FOLDER, Redirect
 from sluicegate.testing.deployment import Deploy, TimeSkipping
 from sluicegate.testing.provider import SimulatedProvider
 from sluicegate.testing.time_skipping import ALLOW_ALL_INTERFACES, time_skipping_server
@@ -27,6 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
     """A client that is made at import, or by a shared fixture, must not be a real one either."""
     patch = pytest.MonkeyPatch()
     patch.setenv(REAL_ADDRESS, configured_address())
+    patch.setenv(REAL_FOLDER, str(Path.cwd()))
     patch.delenv(DEPLOYMENT, raising=False)  # An outer run of pytest may have set it.
     config.add_cleanup(patch.undo)
 

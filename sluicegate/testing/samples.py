@@ -1,4 +1,4 @@
-"""Makes up JSON that fits a schema's types, choices and ranges."""
+"""Makes up JSON that fits a schema's types, choices, ranges and lengths."""
 
 import math
 import random
@@ -27,15 +27,27 @@ def sample(schema: dict[str, Any], chance: random.Random) -> Any:
                     key: of(item, depth + 1) for key, item in node.get("properties", {}).items()
                 }
             case "array":
+                if "prefixItems" in node:
+                    return [of(item, depth + 1) for item in node["prefixItems"]]
                 count = min(node.get("minItems", int(depth < _DEEPEST)), 100)
                 return [of(node.get("items", {}), depth + 1) for _ in range(count)]
-            case "integer" | "number":
-                above = node.get("exclusiveMinimum", 0)
-                return math.ceil(node.get("minimum", min(above + 1, node.get("maximum", math.inf))))
+            case "integer" | "number" as numeric:
+                return _number(node, whole=numeric == "integer")
             case "boolean":
                 return chance.random() < 0.5
             case "null":
                 return None
-        return _FORMATS.get(node.get("format", "")) or chance.choice(_WORDS)
+        word = chance.choice(_WORDS).ljust(node.get("minLength", 0), ".")
+        return _FORMATS.get(node.get("format", "")) or word[: node.get("maxLength")]
 
     return of(schema, 0)
+
+
+def _number(node: dict[str, Any], *, whole: bool) -> float:
+    """The middle of its range, or else close to its one bound."""
+    high = node.get("maximum", node.get("exclusiveMaximum"))
+    low = node.get("minimum", node.get("exclusiveMinimum", 0 if high is None else min(0, high - 2)))
+    middle: float = (low + (low + 2 if high is None else high)) / 2
+    if not whole:
+        return middle
+    return math.ceil(middle) if "exclusiveMinimum" in node else math.floor(middle)

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
+import sluicegate
 from sluicegate import Client, Config, ConfigError, Status
 from sluicegate.testing import until
 
@@ -50,6 +52,26 @@ async def test_with_time_skipping(time_skipping, provider):
 async def test_without_a_deployment():
     with pytest.raises(ConfigError, match="may be a real deployment"):
         await Client.connect()
+
+
+@pytest.mark.asyncio
+async def test_map_leaves_the_developers_own_server_and_batches_alone(
+    deploy, provider, monkeypatch
+):
+    monkeypatch.delenv("TEMPORAL_ADDRESS")
+    config = Config.parse({"handlers": {"ocr": provider.handler()}})
+    await deploy(config)
+
+    [row] = await asyncio.to_thread(sluicegate.map, "ocr", [{"name": "mapped"}], config=config)
+
+    assert row["status"] == "SUCCEEDED"
+    assert [path.name for path in Path(".sluicegate").iterdir()] == ["files"]
+
+
+def test_map_without_a_deployment(monkeypatch):
+    monkeypatch.delenv("TEMPORAL_ADDRESS")
+    with pytest.raises(ConfigError, match="may hold real tasks"):
+        sluicegate.map("ocr", [{}])
 
 
 @pytest.mark.asyncio

@@ -46,7 +46,7 @@ async def test_an_applications_own_clients_reach_only_the_tests_deployment(
         text=True,
     )
 
-    assert "4 passed" in run.stdout, run.stdout
+    assert "6 passed" in run.stdout, run.stdout
     for id in ("on-final", "by-address", "subprocess"):
         with pytest.raises(TaskNotFound):
             await real.get(id)

@@ -115,6 +115,11 @@ async def test_a_bad_document_fails_its_task(aws):
     assert "UnsupportedDocument" in (await Textract().submit(DOCUMENT, CTX)).message
 
 
+async def test_a_request_that_the_sdk_refuses_is_no_unknown_outcome(aws):
+    answer = await Textract().submit(DOCUMENT.model_copy(update={"key": ""}), CTX)
+    assert ("Invalid length" in answer.message, aws.calls) == (True, [])
+
+
 async def test_running_failed_and_forgotten_jobs(aws):
     handler, job = Textract(), Job("other")
     aws.instead = [{"JobStatus": "IN_PROGRESS"}, {"JobStatus": "FAILED", "StatusMessage": "torn"}]
