@@ -25,9 +25,12 @@ from sluicegate.activities.recall import Recaller
 from sluicegate.activities.submit import Submits
 from sluicegate.activities.tasks import TaskActivities
 from sluicegate.activities.track import Tracker
+from sluicegate.activities.webhooks import load_webhooks
 from sluicegate.client import BlockingClient, Client
 from sluicegate.client.connection import reaching_temporal
 from sluicegate.handlers import transport  # noqa: F401 (or the first request would wait for it)
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.loading import load_function
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.units import parse_duration
 from sluicegate.recovery.supervisor import Supervisor
@@ -281,3 +284,13 @@ async def _after_takeover(
         joining.cancel()
         with suppress(asyncio.CancelledError):
             await joining
+
+
+def check_startable(catalog: Catalog) -> None:
+    """Raise the `ConfigError` that a worker would as it starts, without needing a server."""
+    config = catalog.config
+    catalog.check_credentials()
+    catalog.storage.check()
+    load_webhooks(config)
+    load_function(config.policy, "policy", config)
+    load_function(config.on_final, "on_final", config)

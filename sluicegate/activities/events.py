@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import (
-    WorkflowExecutionStatus,
-)
+from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from sluicegate.activities.batches import Batches
@@ -40,6 +40,10 @@ _FULL = 16
 """A batch this large leaves at once, since each task in it holds a workflow task slot."""
 _CALLS_AT_ONCE = 1000
 """Of `on_final`."""
+_THREADS = ThreadPoolExecutor(32, "sluicegate-on-final")
+"""Apart from those of other hooks, which submits wait for."""
+LONGEST_CALL = timedelta(minutes=10)
+"""A call of `on_final` that has not returned by then is made again."""
 
 
 class Events:
@@ -109,11 +113,28 @@ class Events:
             event = Event(receiver=receiver, id=run_id, task_id=task_id)
             event.body = "" if receiver == ON_FINAL else body
             if is_first:
-                with suppress(ApplicationError):
-                    return await self._deliver(event, record)
+                with suppress(ApplicationError, TimeoutError):
+                    deliver = self._call_once if receiver == ON_FINAL else self._deliver
+                    return await deliver(event, record)
             return await start_event(self._deployment, event)
 
         await asyncio.gather(*(once(each) for each in receivers if each != TRACES))
+
+    async def _call_once(self, event: Event, record: Record) -> None:
+        """A slow call gets its workflow early, since that is what shows as needing attention."""
+        deployment = self._deployment
+        call = asyncio.create_task(self._deliver(event, record))
+        try:
+            await asyncio.wait([call], timeout=deployment.timings.slow_on_final)
+            if is_slow := not call.done():
+                await start_event(deployment, event, start_delay=LONGEST_CALL)
+            await asyncio.wait_for(call, LONGEST_CALL.total_seconds())
+        finally:
+            call.cancel()
+        if is_slow:
+            standby = deployment.temporal.get_workflow_handle(event.workflow_id(deployment.names))
+            with unless_missing():
+                await standby.terminate(reason="the first call has returned")
 
     async def _deliver(self, event: Event, record: Record | None = None) -> None:
         try:
@@ -124,7 +145,7 @@ class Events:
                 run = self._deployment.task(record.id, event.id)
                 with traces.within(await trace_of(self._deployment, run)):
                     async with self._turns:
-                        await call_hook(self._function, record, *self._context)
+                        await call_hook(self._function, record, *self._context, threads=_THREADS)
             else:
                 raise WebhookFailed("this worker's file does not have it")
         except Exception as error:

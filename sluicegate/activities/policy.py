@@ -6,6 +6,7 @@ from temporalio import activity
 
 from sluicegate.activities.calls import Calls
 from sluicegate.activities.outbox import Outbox
+from sluicegate.admission.journal import task_key
 from sluicegate.admission.messages import Observed, Symptom
 from sluicegate.handlers.loading import load_function
 from sluicegate.handlers.policy import Reject, Wait
@@ -40,7 +41,8 @@ class Policy:
         except Exception as error:
             self._calls.complain(order.task.id, "the policy failed", error)
             if provider := order.task.provider:
-                self._outbox.hint(provider, Observed("", "", "", Symptom.POLICY_FAILED))
+                failed = Observed("", "", "", Symptom.POLICY_FAILED, task=task_key(order.task.id))
+                self._outbox.hint(provider, failed)
             waiting = TaskError(code=ErrorCode.POLICY_WAIT, message=_FAILED)
             return Ruling(error=waiting, wait=backoff(order.waits))
 

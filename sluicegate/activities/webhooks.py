@@ -4,6 +4,7 @@ import asyncio
 import html
 import json
 import os
+import sys
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -29,6 +30,8 @@ _LONGEST_LINE = 60.0
 """An event that has not had its turn by then is tried later, so that a worker can stop."""
 _LARGEST_BODY = 64 * 2**10
 """Many servers refuse a body of over 100 kB unless told otherwise."""
+_ANY_SIZE = {"max_bytes": sys.maxsize}
+"""Of a reply, since only its status is read."""
 _BULKY = ("params", "metadata", "jobs", "result", "files")
 """What a body that is too large leaves out, in this order."""
 
@@ -72,15 +75,16 @@ class Webhook:
         try:
             async with asyncio.timeout(_LONGEST_LINE) as limit, self._turns:
                 limit.reschedule(asyncio.get_running_loop().time() + _TIMEOUT)
-                reply = await self.http.post(
-                    self._url, content=body, headers=headers, extensions={"max_bytes": 2**20}
-                )
+                async with self.http.stream(
+                    "POST", self._url, content=body, headers=headers, extensions=_ANY_SIZE
+                ) as reply:
+                    status = reply.status_code
         except TimeoutError:
             raise WebhookFailed("no answer in time") from None
         except httpx.HTTPError as error:
             raise WebhookFailed(f"no answer: {type(error).__name__}") from None
-        if not reply.is_success:
-            raise WebhookFailed(f"it answered HTTP {reply.status_code}")
+        if not httpx.codes.is_success(status):
+            raise WebhookFailed(f"it answered HTTP {status}")
 
 
 def load_webhooks(config: Config, event: EventType | None = None) -> dict[str, Webhook]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from sluicegate.admission.messages import NEW_JOB, Dated, Entry
 from sluicegate.model.limits import Kind
 from sluicegate.model.periods import QUARTER, Period, quarter_of
-from sluicegate.model.usage import BATCHES, TASKS, ZERO, format_amount
+from sluicegate.model.usage import BATCHES, TASKS, ZERO, at_most, format_amount
 
 Cost = Mapping[str, Decimal]
 
@@ -32,7 +32,9 @@ def decode(text: str) -> Cost:
 def counted(text: str, kind: Kind) -> Cost:
     """What one kind of limit counts of a cost. A vendor's batch is one request and one job."""
     cost = decode(text)
-    if BATCHES not in cost or kind == "budget":
+    if kind == "budget":
+        return at_most(cost)
+    if BATCHES not in cost:
         return cost
     return {**({BATCHES: cost[BATCHES]} if kind == "rate" else cost), TASKS: Decimal(1)}
 
@@ -59,7 +61,7 @@ def lacks(text: str, unit: str) -> bool:
 
 def purchase(entry: Entry) -> Cost:
     """What a grant takes from budgets. A job that exists or may exist is not paid for again."""
-    return decode(entry.ticket.cost) if entry.lane.need in NEW_JOB else {}
+    return counted(entry.ticket.cost, "budget") if entry.lane.need in NEW_JOB else {}
 
 
 def add(amounts: dict[str, Decimal], cost: Cost, sign: int = 1) -> None:

@@ -55,9 +55,9 @@ class Standing(BaseModel):
 def standing(admission: Admission, entry: Entry, now: float) -> Standing:
     if not (admission.backlog.may_hold(entry) or admission.holder(entry)):
         cause = (
-            "admission is finding the tasks that it lost"
+            "the provider's line is being rebuilt"
             if admission.state.recall
-            else "its request has not reached admission"
+            else "it has not joined the line yet"
         )
         return Standing(
             reason="not_in_line", message=f"the task is not in line: {cause}", place=0, wait=None

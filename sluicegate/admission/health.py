@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from sluicegate.admission.journal import task_key
 from sluicegate.model.records import ErrorCode
 from sluicegate.model.reports import SUCCEEDED
 
@@ -70,6 +71,8 @@ class Health:
     missing: dict[str, float] = field(default_factory=dict)
     """By task, when its paid result was given up."""
     policy_failed_at: float = 0
+    policy_failed_for: str = ""
+    """A `task_key`. Other tasks may pass a policy that fails for this one."""
 
     def ended(self, handler: str, counts: Mapping[str, int], now: float) -> None:
         """A bundle's many outcomes are scaled down to the few that are kept."""
@@ -92,6 +95,10 @@ class Health:
     def turned_away(self, tenant: str, code: str, now: float) -> None:
         before = self.refused.get(tenant)
         keep(self.refused, tenant, Refused(before.tasks + 1 if before else 1, code, now))
+
+    def joined(self, task: str) -> None:
+        if self.policy_failed_at and task_key(task) == self.policy_failed_for:
+            self.policy_failed_at = 0
 
     def admitted(self, tenant: str, created: float) -> None:
         """Only a task from after the last refusal shows that its cause is gone."""

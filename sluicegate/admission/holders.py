@@ -221,7 +221,7 @@ class Holders:
             self._reserve(holder, 1)
 
     def _reserve(self, holder: Holder, sign: int) -> None:
-        lane, cost = holder.lane, holder.cost
+        lane, cost = holder.lane, counted(holder.entry.ticket.cost, "budget")
         self._meters.reserve(lane.account, holder.quarter, cost, sign)
         if lane.tenant:
             self._loans.reserve(lane.tenant, holder.quarter, cost, sign)

@@ -188,8 +188,9 @@ class Ledger:
     def statuses(
         self, also: Iterable[str], now: float, after: str = "", most: int | None = None
     ) -> list[TenantStatus]:
-        """Of the tenants that have terms or slots, and of some others, in order of their names."""
+        """Of the tenants that have terms, slots or little budget left, and of some others."""
         names = {*self.state.file, *self.plans.names, *self.state.tenants, *also}
+        names.update(self.state.budgets.nearly_spent)
         return [self.status(name, now) for name in sorted(n for n in names if n > after)[:most]]
 
     def _apply_files(self) -> None:

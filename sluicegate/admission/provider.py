@@ -182,8 +182,8 @@ class Admission:
                 self._settle(message, now)
             case Release():
                 self._release(message, now)
-            case Observed(symptom=Symptom.POLICY_FAILED):
-                state.health.policy_failed_at = now
+            case Observed(symptom=Symptom.POLICY_FAILED, task=task):
+                state.health.policy_failed_at, state.health.policy_failed_for = now, task
             case Observed(grant, reason=reason, task=task):
                 self.breaker.observed(message, now)
                 state.health.problems.pop(grant, None)
@@ -472,7 +472,8 @@ class Admission:
         return self._picker.dry_run() if self._needs_loan else []
 
     def _ask(self, ask: Ask, now: float) -> None:
-        entry, self.state.health.policy_failed_at = ask.entry, 0
+        entry = ask.entry
+        self.state.health.joined(entry.ticket.task)
         if holder := self.holder(entry):
             # The reply that carried the grant may have been lost.
             if holder.attempt or entry.lane.need is Need.TRACK:

@@ -165,7 +165,7 @@ def rebuilt_ledger(
         tenants.setdefault(tenant, Use()).held[provider] = borrowed[provider][tenant]
     unacknowledged = dict(enumerate(offers, 1))
     spending = Spending(old.budgets.spending.periods, due={DEFAULTS: None})
-    budgets = TenantBudgets(spending, dict(reserved or {}))
+    budgets = TenantBudgets(spending, dict(reserved or {}), nearly_spent=old.budgets.nearly_spent)
     return replace(
         old,
         budgets=budgets,

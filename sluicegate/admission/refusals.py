@@ -89,7 +89,7 @@ def over_budget(backlog: Backlog, lane: Lane, allowance: Allowance) -> list[Refu
             if lacks(text, budget.unit):
                 reason = _no_estimate(budget, f"tenant {lane.tenant}")
                 reasons[text] = reason, ErrorCode.INVALID_REQUEST
-            elif (amount := decode(text).get(budget.unit)) is not None and amount > most:
+            elif (amount := counted(text, "budget").get(budget.unit)) is not None and amount > most:
                 reason = (
                     f"tenant {lane.tenant} has {format_amount(max(most, ZERO))} left of {budget}, "
                     f"and the task needs {format_amount(amount)}"

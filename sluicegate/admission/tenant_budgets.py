@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from sluicegate.admission.cost import add, add_dated, copy_of, covered, slots_for
+from sluicegate.admission.health import keep
 from sluicegate.admission.messages import Allowance, Borrow, Dated, Want
 from sluicegate.admission.spending import Balance, Spending
 from sluicegate.admission.terms import TenantTerms
+from sluicegate.model.alerts import NEARLY_SPENT
 from sluicegate.model.periods import QUARTER
 from sluicegate.model.usage import ZERO, total
 
@@ -27,6 +29,8 @@ class TenantBudgets:
     """By provider, then by tenant. It includes what was lent and may not have been granted."""
     short: dict[str, dict[str, float]] = field(default_factory=dict)
     """By tenant, the providers that wait for its budget, and when they will ask again unbidden."""
+    nearly_spent: dict[str, float] = field(default_factory=dict)
+    """Tenants that need attention although they may be idle, and until when."""
 
     def balances(self, tenant: str, terms: TenantTerms, quarter: int) -> list[Balance]:
         reserved = [tenants[tenant] for tenants in self.reserved.values() if tenant in tenants]
@@ -44,6 +48,10 @@ class TenantBudgets:
         for quarter, amounts in (want.spent or {}).items() if terms.budget else ():
             self.spending.add(tenant, terms.calendar, quarter, amounts)
             self.spending.note(tenant, quarter, amounts, borrow.epoch, borrow.version)
+        for each in self.balances(tenant, terms, want.quarter) if want.spent else ():
+            if 0 < NEARLY_SPENT * each.budget.amount <= each.spent:
+                until = max(each.period.end, self.nearly_spent.get(tenant, 0))
+                keep(self.nearly_spent, tenant, until)
         return bool(want.spent) or before != (want.reserved or {})
 
     def allow(self, provider: str, tenant: str, terms: TenantTerms, want: Want) -> Allowance:
@@ -88,3 +96,4 @@ class TenantBudgets:
     def forget_before(self, quarter: int) -> None:
         self.spending.forget_before(quarter)
         self.short = {t: each for t, each in self.short.items() if max(each.values()) >= quarter}
+        self.nearly_spent = {t: until for t, until in self.nearly_spent.items() if until > quarter}

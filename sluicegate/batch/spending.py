@@ -9,7 +9,7 @@ from sluicegate.admission.cost import add
 from sluicegate.batch.plan import Plan, Step
 from sluicegate.batch.state import Stage, State
 from sluicegate.model.records import Record
-from sluicegate.model.usage import ZERO, Usage, total
+from sluicegate.model.usage import ZERO, Usage, at_most, total
 
 _FORGOTTEN = " forgotten "
 """Marks what a row's earlier task used. No task's key has a space."""
@@ -139,6 +139,7 @@ class Spending:
 
 
 def fits(usage: Mapping[str, Decimal], maximum: Usage) -> bool:
+    usage = at_most(usage)
     return all(usage.get(unit, ZERO) <= most for unit, most in maximum.items())
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from temporalio.client import WorkflowUpdateFailedError
 from temporalio.service import RPCError
 
-from sluicegate.activities.webhooks import load_webhooks
 from sluicegate.cli.common import command, complain, print_json, say
 from sluicegate.cli.options import AsJson, ConfigFile
 from sluicegate.client import Client
@@ -26,6 +25,7 @@ from sluicegate.model.reports import ProviderStatus
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.encryption import PLAIN, Encryption
 from sluicegate.store.retries import cause
+from sluicegate.worker import check_startable
 
 
 @command
@@ -59,6 +59,11 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
     )
     if budgets := list(_other_limits(catalog)):
         yield "usage", "; ".join(budgets)
+    if uncounted := list(_uncounted(catalog)):
+        yield (
+            "not counted",
+            f"{'; '.join(uncounted)}. If it is paid for, give it `prices` or `usage`",
+        )
     if keyless := list(_handlers_without_keys(catalog)):
         yield (
             "pool",
@@ -66,10 +71,9 @@ async def _examine(file: Path | None) -> AsyncIterator[tuple[str, str]]:
             "account is refused, and one that was accepted earlier waits. List your own accounts "
             "in the provider's `pool`, give the handler an `api_key_env`, or set `require_account`",
         )
-    catalog.check_credentials()
-    catalog.storage.check()
+    check_startable(catalog)
     yield "storage", str(catalog.storage.where)
-    if load_webhooks(config):
+    if config.webhooks:
         yield "webhooks", f"{', '.join(config.webhooks)}; none was called"
     yield "credentials", "every key variable is set; no provider was called"
     if converter := configured_converter(config):
@@ -126,6 +130,17 @@ def _handlers_without_keys(catalog: Catalog) -> Iterator[str]:
         provider = provider_of(handler)
         if catalog.lacks_key(key, provider) and not catalog.providers[provider].require_account:
             yield f"handler {key} at {provider}"
+
+
+def _uncounted(catalog: Catalog) -> Iterator[str]:
+    """The handlers that can spend without a budget of the file seeing it."""
+    tenants = [tenant.budget for tenant in catalog.config.tenants.values()]
+    for key, handler in catalog.handlers.items():
+        table = catalog.providers[provider_of(handler)]
+        budgets = [*tenants, table.budget, *(each.budget for each in table.accounts.values())]
+        units = {limit.unit for limits in budgets for limit in limits or ()}
+        if lacking := sorted(unit for unit in units if not handler.estimator.gives(unit)):
+            yield f"handler {key} by budgets in {', '.join(lacking)}"
 
 
 def _other_limits(catalog: Catalog) -> Iterator[str]:

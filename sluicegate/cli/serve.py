@@ -29,7 +29,7 @@ from sluicegate.model.config import Config
 from sluicegate.model.errors import BadInput, ConfigError
 from sluicegate.recovery.gauges import BUCKETS
 from sluicegate.store.disk import DEFAULT_DIRECTORY
-from sluicegate.worker import Worker
+from sluicegate.worker import Worker, check_startable
 
 DEFAULT_PORT = 7233
 
@@ -93,7 +93,7 @@ def _load(file: Path | None) -> Config:
     config = Config.load(file)
     configured_converter(config)
     catalog = Catalog(config)
-    catalog.check_credentials()
+    check_startable(catalog)
     if not catalog.handlers:
         raise ConfigError("no handler is configured; `sluicegate init` writes a starter file")
     return config

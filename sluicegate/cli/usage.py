@@ -78,4 +78,4 @@ async def usage(
         print(f"Jobs that have not reported yet are estimated at {amount}.", file=sys.stderr)
     if rows.whole_since:
         whole = f"{rows.whole_since:%Y-%m-%d %H:%M} UTC"
-        print(f"The journal is whole only from {whole}.", file=sys.stderr)
+        print(f"The records are whole only from {whole}.", file=sys.stderr)

@@ -43,6 +43,7 @@ def unanswered(error: Unavailable) -> Alert:
 
 
 async def read_status(deployment: Deployment, configured: set[str]) -> DeploymentStatus:
+    """With every alert. A person is shown them `shortened`."""
     status = await limits_and_use(deployment, configured)
     with reaching_temporal():
         handlers = (await deployment.directory()).handlers
@@ -67,15 +68,19 @@ async def _needs_attention(
         ):
             alerts += more
     distinct = {alert.key: alert for alert in reversed(alerts)}.values()
-    return list(_shortened(sorted(distinct, key=lambda a: (ALERT_KINDS.index(a.kind), a.key))))
+    # What is about one tenant comes last, so that many tenants cannot hide a provider's trouble.
+    return sorted(distinct, key=lambda a: (ALERT_KINDS.index(a.kind), bool(a.tenant), a.key))
 
 
-def _shortened(alerts: list[Alert]) -> Iterator[Alert]:
+def shortened(alerts: list[Alert]) -> Iterator[Alert]:
+    """The first few of each kind, and one that counts the rest."""
     for kind, group in groupby(alerts, lambda alert: alert.kind):
         alike = list(group)
         yield from alike[:_MOST_OF_A_KIND]
-        if rest := alike[_MOST_OF_A_KIND:]:
-            text = rest[0].text + f"; and {len(rest) - 1:,} more like it" * (len(rest) > 1)
+        if len(rest := alike[_MOST_OF_A_KIND:]) == 1:
+            yield from rest
+        elif rest:
+            text = f"{rest[0].text}; and {len(rest) - 1:,} more like it"
             yield Alert.of(kind, text, about=["*"]).model_copy(update={"count": len(rest)})
 
 

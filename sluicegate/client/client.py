@@ -19,7 +19,7 @@ from temporalio.service import RPCError
 
 import sluicegate.handlers
 from sluicegate.client import actions, connection, counting, explaining, listing, paging, starting
-from sluicegate.client.attention import read_status
+from sluicegate.client.attention import read_status, shortened
 from sluicegate.client.callbacks import Callbacks
 from sluicegate.client.converters import configured_converter, with_converter
 from sluicegate.client.logbook import author
@@ -330,7 +330,9 @@ class Client:
     # Providers and limits.
 
     async def status(self) -> DeploymentStatus:
-        return await read_status(self.deployment, set(self.config.providers))
+        status = await read_status(self.deployment, set(self.config.providers))
+        status.attention = list(shortened(status.attention))
+        return status
 
     async def usage(
         self,

@@ -136,7 +136,7 @@ async def _add_standing(
     admission = deployment.admission(provider)
     if (run := await describe(admission)) is None or run.close_time:
         explanation.reason = "not_in_line"
-        explanation.message = f"the admission of provider {provider} is being rebuilt"
+        explanation.message = f"the line of provider {provider} is being rebuilt"
         return
     standing = await ask(deployment, admission, "standing", entry, time.time(), kind=Standing)
     explanation.reason, explanation.message = standing.reason, standing.message

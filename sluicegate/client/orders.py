@@ -130,7 +130,7 @@ async def _await_admission(deployment: Deployment, provider: str) -> None:
     """An admission workflow that was terminated or deleted is soon back, if a worker runs."""
     with reaching_temporal():
         async with needing_a_worker(deployment, WORKER_TIMEOUT):
-            async for _ in pauses("start admission again"):
+            async for _ in pauses("start the provider's line again"):
                 if (run := await describe(deployment.admission(provider))) and not run.close_time:
                     return
 

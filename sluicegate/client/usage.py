@@ -150,7 +150,7 @@ async def _read(deployment: Deployment, provider: str) -> Book:
     book = await read_book(deployment, provider)
     if book.backfill:
         raise Unavailable(
-            f"the journal of provider {provider!r} lacks the jobs from before the upgrade until a "
+            f"the usage of provider {provider!r} lacks the jobs from before the upgrade until a "
             "worker has added them; keep one running, and ask again"
         )
     return book

@@ -5,7 +5,7 @@ import contextvars
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,10 +23,14 @@ class IssuedKey:
     has_worked: bool = False
 
 
-async def call_hook(function: Callable[..., Any], *arguments: object) -> Any:
+async def call_hook(
+    function: Callable[..., Any], *arguments: object, threads: Executor = _HOOK_THREADS
+) -> Any:
     """Call a user's function, async or plain. A plain one may block, as a cloud SDK does."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
     result = await asyncio.get_running_loop().run_in_executor(
-        _HOOK_THREADS, contextvars.copy_context().run, function, *arguments
+        threads, contextvars.copy_context().run, function, *arguments
     )
     return await result if inspect.isawaitable(result) else result
 

@@ -124,6 +124,12 @@ def total(usages: Iterable[Mapping[str, Decimal]]) -> Usage:
     return sums
 
 
+def at_most(estimate: Mapping[str, Decimal]) -> Mapping[str, Decimal]:
+    """What a budget must leave room for. `tokens` may be estimated lower, as a rate counts them."""
+    both = estimate.get("input_tokens", ZERO) + estimate.get("output_tokens", ZERO)
+    return {**estimate, "tokens": both} if both > estimate.get("tokens", both) else estimate
+
+
 def unit_prices(price: UsageLike, parts: Mapping[str, str]) -> Usage:
     """What one more of each unit adds, for a price such as `{"per": 1000, "pages": 1.5}`.
 

@@ -3,8 +3,9 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Container, Iterable
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from temporalio.client import WorkflowExecution
 from temporalio.common import MetricMeter
@@ -19,7 +20,7 @@ from sluicegate.activities.webhooks import (
     attention,
     load_webhooks,
 )
-from sluicegate.client.attention import read_status, unanswered
+from sluicegate.client.attention import read_status, shortened, unanswered
 from sluicegate.client.connection import require_worker
 from sluicegate.model.alerts import ALERT_KINDS, Alert
 from sluicegate.model.backoff import backoff
@@ -40,9 +41,21 @@ _CONFIRM_AFTER = 3.0
 """A change is told only if it still holds after this long."""
 _LISTS = 8
 """What a round counts as. One worker then makes one every 8 s, and several take turns."""
+_NO_STATUS = "`status` gets no answer, so other alerts may be missing; see the workers' log"
 _WATCH_EVERY = 5.0
 _GONE_AFTER = 20.0
 """A deploy may leave no worker for a moment."""
+
+
+class _Reading(NamedTuple):
+    """The alerts of one moment, by the ids of their pages."""
+
+    shown: dict[str, Alert]
+    lasting: Container[str] | None
+    """Also those that a long list leaves out. None if nobody can tell."""
+
+    def has_ended(self, id: str) -> bool:
+        return self.lasting is not None and id not in self.lasting
 
 
 class Alarm:
@@ -69,33 +82,38 @@ class Alarm:
         listed = self._deployment.temporal.list_workflows(f"{with_prefix(prefix)} AND {OPEN}")
         pages = {run.id: run async for run in listed if run.id.startswith(prefix)}
         after = before
-        if before.keys() != pages.keys():
+        if before.shown.keys() - pages.keys() or any(map(before.has_ended, pages)):
             await asyncio.sleep(_CONFIRM_AFTER)
             after = await self._read()
-        # An alert that has only been pushed out of a long list has not ended.
-        crowded = tuple(f"{prefix}{a.kind}/" for a in after.values() if a.key == f"{a.kind}/*")
-        for id in pages.keys() - before.keys() - after.keys():
-            if id.startswith(crowded):
-                continue
-            await self._tell(pages[id], "ended")
-            with unless_missing():
-                await self._deployment.handle(pages[id]).signal("discard")
-        for id in before.keys() & after.keys():
-            page = pages.get(id) or await self._open(id, after[id])
+        for id, ended in pages.items():
+            if before.has_ended(id) and after.has_ended(id):
+                await self._tell(ended, "ended")
+                with unless_missing():
+                    await self._deployment.handle(ended).signal("discard")
+        for id in before.shown.keys() & after.shown.keys():
+            page = pages.get(id) or await self._open(id, after.shown[id])
             if page and page.run_id not in self._told:
                 await self._tell(page, "started")
                 self._told.add(page.run_id)
         return _LISTS
 
-    async def _read(self) -> dict[str, Alert]:
-        """By the ids of their pages."""
+    async def _read(self) -> _Reading:
         deployment = self._deployment
-        alerts = (await read_status(deployment, self._providers)).attention
+
+        def by_page(alerts: Iterable[Alert]) -> dict[str, Alert]:
+            return {deployment.names.page(f"{_PAGES}{a.kind}/{short(a.key)}"): a for a in alerts}
+
+        try:
+            alerts = (await read_status(deployment, self._providers)).attention
+            lasting = by_page([*alerts, *shortened(alerts)])
+        except Unavailable as error:  # as when one provider's admission keeps failing
+            alerts = [Alert.of("no_worker", _NO_STATUS, detail=str(error), about=["status"])]
+            lasting = None
         gauge = self._meter.create_gauge("sluicegate_attention", "What needs a person, by kind")
         for kind in ALERT_KINDS:
-            count = sum(alert.count for alert in alerts if alert.kind == kind)
+            count = sum(alert.kind == kind for alert in alerts)
             gauge.set(count, {"kind": kind, "task_queue": deployment.names.task_queue})
-        return {deployment.names.page(f"{_PAGES}{a.kind}/{short(a.key)}"): a for a in alerts}
+        return _Reading(by_page(shortened(alerts)), lasting)
 
     async def _open(self, id: str, alert: Alert) -> WorkflowExecution | None:
         temporal = self._deployment.temporal

@@ -54,8 +54,8 @@ _LATE_REPORTS = 3600.0
 """How long after a purchase an audit may still have corrected it, although its task had closed."""
 _BY = "Sluicegate"
 _ADMISSION_DELETED = (
-    "its admission workflow was deleted and the copy of its controls is gone, so a pause or "
-    "run-time limits may be lost; set them again, then resume"
+    "the workflow that keeps its limits was deleted, and so was its copy, so a pause or limits "
+    "set at run time may be lost; set them again, then resume"
 )
 _BORROWED: Any = tuple[dict[str, int], dict[str, Dated]]
 _LEDGER_DELETED = (

@@ -92,7 +92,7 @@ async def overdue_events(deployment: Deployment, before: float) -> dict[str, int
     for _ in range(_MOST_RECEIVERS):
         if (run := await anext(temporal.list_workflows(query, limit=1, page_size=1), None)) is None:
             break
-        receiver = run.typed_search_attributes.get(HANDLER) or ON_FINAL
+        receiver = run.typed_search_attributes[HANDLER]
         counted = await temporal.count_workflows(f"{query} AND {HANDLER.name} = {quoted(receiver)}")
         counts[receiver] = max(1, counted.count)
         query += f" AND {HANDLER.name} != {quoted(receiver)}"

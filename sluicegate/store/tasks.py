@@ -122,7 +122,8 @@ def parse_request(request: Any) -> TaskSpec:
     """A plain Temporal client may have sent anything."""
     with suppress(ValidationError):
         return TaskSpec.model_validate(request)
-    return TaskSpec.model_construct(handler="", params=request)
+    is_json = isinstance(request, dict | list | str | int | float | None)
+    return TaskSpec.model_construct(handler="", params=request if is_json else repr(request))
 
 
 async def read_record(deployment: Deployment, run: WorkflowExecutionDescription) -> Record:

@@ -3,7 +3,7 @@
 import math
 
 from sluicegate.admission.cost import add
-from sluicegate.admission.journal import HEALTH
+from sluicegate.admission.journal import HEALTH, task_key
 from sluicegate.admission.messages import Observed, Outcome, Release, Settle, Symptom, Used
 from sluicegate.admission.status import provider_status
 from sluicegate.admission.terms import TenantTerms
@@ -100,9 +100,18 @@ def test_a_tenant_on_the_defaults_that_is_refused_is_named_until_it_gets_through
     assert kinds(rig) == []
 
 
-def test_a_failing_policy_is_named_until_a_task_passes_it():
+def test_an_idle_tenant_whose_usual_budget_is_nearly_spent_stays_listed():
+    rig = Rig(tenants={"*": TenantTerms(budget=parse_budget("10 tasks/day"))})
+    run(rig, "succeeded", 9, tenant="nearly")
+    run(rig, "succeeded", 8, tenant="not yet")
+    rig.grants()
+    assert [tenant.name for tenant in rig.ledger.statuses((), rig.now)] == ["*", "nearly"]
+
+
+def test_a_failing_policy_is_named_until_the_task_that_it_failed_for_passes_it():
     rig = Rig()
-    rig.tell(Observed("", "", "", Symptom.POLICY_FAILED))
-    assert kinds(rig) == ["policy"]
+    rig.tell(Observed("", "", "", Symptom.POLICY_FAILED, task=task_key("unlucky")))
     run(rig, "succeeded")
+    assert kinds(rig) == ["policy"]
+    rig.ask("unlucky")
     assert kinds(rig) == []

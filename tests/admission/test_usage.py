@@ -40,6 +40,23 @@ def test_a_large_task_claims_its_window_and_tasks_without_the_unit_go_on():
     assert served[2].term.not_before >= START + 60
 
 
+@pytest.mark.parametrize("owner", ["provider", "tenant"])
+def test_a_budget_reserves_both_kinds_of_token_where_a_rate_counts_the_larger(owner):
+    budget = parse_budget("250 tokens/day")
+    limits = (
+        {"budget": budget}
+        if owner == "provider"
+        else {"tenants": {"t": TenantTerms(budget=budget)}}
+    )
+    rig = Rig("120 tokens/min", **limits)
+    rig.ask_many("call", 3, tenant="t", cost="input_tokens=60,output_tokens=60,tasks=1,tokens=60")
+
+    assert len(rig.grants()) == 2
+    rig.now += HOUR / 4
+    rig.tell(set_rate(parse_rate("1000 tokens/min")))
+    assert rig.grants() == []
+
+
 def test_a_lane_that_does_not_fit_a_budget_leaves_the_rest_to_others():
     rig = Rig(budget=parse_budget("10 pages/hour"))
     for name, count in (("a", 6), ("b", 6), ("c", 4)):

@@ -34,6 +34,21 @@ async def test_check_and_try_say_that_accounts_keys_are_no_pool(cli, serve, prov
     assert "pool" not in (await cli("check", "--json")).json
 
 
+@pytest.mark.parametrize("hook", ["policy", "on_final"])
+async def test_check_refuses_a_hook_that_no_worker_could_load(cli, config_file, provider, hook):
+    config_file(acme(provider) | {hook: "nosuch:function"})
+    assert "nosuch" in (await cli("check")).err
+
+
+async def test_check_names_a_handler_that_a_budget_does_not_count(cli, serve, provider):
+    config = acme(provider, {"prices": {"usd": {"tasks": 1}}}, budget="5 usd/day")
+    config["handlers"]["unpriced"] = provider.handler("acme")
+    await serve(config, worker=False)
+
+    found = (await cli("check", "--json")).json["not counted"]
+    assert found.startswith("handler unpriced by budgets in usd. ")
+
+
 @pytest.mark.slow
 async def test_check_says_when_temporal_denies_updates(
     cli, config_file, provider, tmp_path, task_queue, monkeypatch

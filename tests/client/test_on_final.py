@@ -1,6 +1,8 @@
 """`on_final` hears of every task that ends, however it ends, and only once that has closed."""
 
 import asyncio
+import json
+import threading
 from collections import Counter
 from datetime import timedelta
 from types import SimpleNamespace
@@ -9,12 +11,22 @@ import pytest
 from temporalio.client import WorkflowHandle
 
 from sluicegate import BadInput, Status
+from sluicegate.activities.webhooks import task_ended
 from sluicegate.model.timings import Timings
 from sluicegate.recovery.terminated import Terminated
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
 from tests.support import record_calls
-from tests.tasks import acme, all_succeed, nothing_is_held, one_at_a_time, reset, submit, waits_for
+from tests.tasks import (
+    acme,
+    alerts,
+    all_succeed,
+    nothing_is_held,
+    one_at_a_time,
+    reset,
+    submit,
+    waits_for,
+)
 
 HOOK = {"on_final": f"{__name__}:notify"}
 app = None
@@ -60,6 +72,52 @@ async def test_it_gets_every_record_and_holds_no_slot(deploy, provider):
     await until(lambda: len(app.delivered) == 4)
 
     assert app.delivered == {id: await client.get(id) for id in "abcd"}
+
+
+async def test_a_slow_call_needs_attention_and_is_not_repeated(deploy, provider):
+    go = asyncio.Event()
+    app.then = lambda _: go.wait()
+    client = await deploy(acme(provider) | HOOK, timings=Timings(slow_on_final=0))
+    await all_succeed([await submit(client, "slow")])
+
+    try:
+        await alerts(client, "delivery")
+    finally:
+        go.set()
+
+    await alerts(client)
+    assert (app.calls, list(app.delivered)) == ({"slow": 1}, ["slow"])
+
+
+def blocks(record):
+    app.calls[record.id] += 1
+    app.over.wait()
+
+
+def allows(task):
+    return None
+
+
+async def test_plain_calls_that_block_hold_up_no_policy(deploy, provider):
+    app.over = threading.Event()
+    hooks = {"on_final": f"{__name__}:blocks", "policy": f"{__name__}:allows"}
+    client = await deploy(acme(provider) | hooks)
+    try:
+        await all_succeed([await submit(client, str(n)) for n in range(32)])
+        await until(lambda: len(app.calls) == 32)
+        await all_succeed([await submit(client, "next")])
+    finally:
+        app.over.set()
+
+
+async def test_it_hears_of_a_task_whose_request_is_no_json(deploy, provider):
+    client = await deploy(acme(provider) | HOOK)
+    names = client.deployment.names
+    await client.temporal.start_workflow(
+        "SluicegateTask", b"\xff", id=names.task("x"), task_queue=names.task_queue
+    )
+    await until(lambda: app.delivered)
+    assert json.loads(task_ended(app.delivered["x"]))["data"]["params"] == r"b'\xff'"
 
 
 async def test_tasks_share_workflows_and_one_failing_call_repeats_no_other(deploy, provider):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest.mock import AsyncMock, patch
 
 import pytest
 from standardwebhooks import Webhook
@@ -14,7 +15,9 @@ from standardwebhooks import Webhook
 from sluicegate import Alert, Config, ConfigError, Record
 from sluicegate.activities.webhooks import attention, load_webhooks, task_ended
 from sluicegate.model.under_test import isolated
+from sluicegate.recovery.restart import Restarter
 from sluicegate.testing import Fault, until
+from tests.faults.test_rebuilding import reset
 from tests.handlers.stub import Answer, Stub
 from tests.tasks import acme, alerts, all_succeed, delete, submit, waits_for
 
@@ -84,6 +87,45 @@ async def test_attention_is_told_once_as_it_starts_and_as_it_ends(deploy, provid
     started, ended = receiver.events("up")
     assert started["text"].startswith("Needs attention: `5 of the last 5 jobs of handler ocr")
     assert ended["data"] == started["data"] | {"state": "ended"}
+
+
+async def test_an_alert_ends_although_its_kind_is_too_many_to_list(deploy, provider, receiver):
+    config = acme(provider) | {"webhooks": {"oncall": receiver.hook("up", "attention")}}
+    client = await deploy(config | {"tenants": {"*": {"quota": 0}}})
+    for tenant in "abcdefgh":
+        await submit(client, tenant, tenant=tenant)
+
+    def told(state):
+        events = (event["data"] for event in receiver.events("up"))
+        return {each["tenant"] for each in events if each["state"] == state}
+
+    await until(lambda: told("started") >= {*"abcde", None})
+    await client.cancel("a")
+
+    await until(lambda: told("ended") and "f" in told("started"))
+    assert told("ended") == {"a"}
+
+
+async def test_a_status_that_cannot_be_read_is_told_and_ends_no_alert(deploy, provider, receiver):
+    config = acme(provider) | {"webhooks": {"oncall": receiver.hook("up", "attention")}}
+    client = await deploy(config)
+    await client.pause("acme")
+    await until(lambda: receiver.requests)
+
+    with patch.object(Restarter, "start_admission", AsyncMock()):
+        await reset(client, client.deployment.admission("acme"))
+        await until(lambda: len(receiver.requests) > 1)
+
+    told = [(event["data"]["kind"], event["data"]["state"]) for event in receiver.events("up")]
+    assert told == [("paused", "started"), ("no_worker", "started")]
+
+
+async def test_a_receiver_may_answer_at_any_length(receiver):
+    receiver.routes["POST /up"] = Answer(bytes(2**21))
+    [webhook] = load_webhooks(Config.parse({"webhooks": {"x": receiver.hook("up")}})).values()
+    async with webhook.http:
+        await webhook.send("id", "{}")
+    assert len(receiver.events("up")) == 1
 
 
 async def test_serve_raises_the_alarm_when_no_worker_runs(

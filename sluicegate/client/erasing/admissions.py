@@ -74,7 +74,7 @@ class Admissions:
         admission = self._deployment.admission(provider)
         present = await describe(admission)
         query = f"{with_id(admission.id)} AND {open_since(since)}"
-        async for _ in pauses("list the runs of admission"):
+        async for _ in pauses("list the runs of the providers' lines"):
             runs = [run for run in await search(self._deployment, query) if run.id == admission.id]
             if not present or present.close_time or present.run_id in {r.run_id for r in runs}:
                 break

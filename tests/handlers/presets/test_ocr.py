@@ -49,6 +49,13 @@ async def test_azures_layout_is_dropped_where_it_would_cost_the_text(serve, ctx)
     assert (await peer.poll(ctx)).result.model_dump() == {"text": TEXT, "files": [], "raw": None}
 
 
+@pytest.mark.parametrize(("page", "usage"), [({"width": 8.5}, {"pages": 3}), ({}, {})])
+async def test_azure_reports_the_pages_of_what_has_real_ones(serve, ctx, page, usage):
+    peer = Peer("azure-ocr", serve)
+    peer.on_poll({"status": "succeeded", "analyzeResult": {"content": TEXT, "pages": [page] * 3}})
+    assert ((await peer.poll(ctx)).usage or {}) == usage
+
+
 async def test_datalab_may_put_the_result_behind_a_signed_link(serve, ctx):
     peer = Peer("datalab", serve)
     peer.store.routes["GET /signed"] = {"success": True, "markdown": TEXT}
