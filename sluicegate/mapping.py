@@ -4,13 +4,14 @@ import asyncio
 import re
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from sluicegate.batch.downloads import Downloads
+from sluicegate.batch.frames import Frame
 from sluicegate.batch.input.taskfile import TaskFile
 from sluicegate.batch.output import Columns, Tally, joined
 from sluicegate.batch.plan import Choice
@@ -94,7 +95,7 @@ async def map_with(client: Client, handler: str, rows: Any, options: MapOptions)
 async def _map(server: Server, key: str, rows: Any, options: MapOptions) -> Any:
     options = cast(MapOptions, {k: v for k, v in options.items() if v is not None})
     catalog, settings, path = server.client.catalog, _options(options), _state_path(key, options)
-    if not (table := _Table(rows)).length:
+    if not (table := Frame(rows)).length:
         return table.joined([], [])
     source = TaskFile(
         None,
@@ -142,7 +143,8 @@ def _options(given: MapOptions) -> Options:
         parse_quantities(given["max_usage"]) if "max_usage" in given else {},
         retry_failed=given.get("retry_failed", False),
         may_pay_twice=given.get("may_pay_twice", False),
-        dedupe=given.get("dedupe", False),
+        # Without a name, an earlier call may have been for another table.
+        dedupe=given.get("dedupe", None if "name" in given else False),
         task_per_row=given.get("task_per_row", False),
         batch_api=given.get("batch_api", False),
         finish_within=None if within is None else parse_duration(within),
@@ -162,54 +164,6 @@ def _state_path(handler: str, options: MapOptions) -> Path:
     except OSError as error:
         raise BadInput(f"cannot keep the batch in {folder}: {error.strerror}") from None
     return folder / f"{name}.batch"
-
-
-class _Table:
-    """The caller's rows. Neither library of frames is imported unless the caller has done so."""
-
-    def __init__(self, rows: Any) -> None:
-        self._library = next(
-            (
-                module
-                for name in ("pandas", "polars")
-                if (module := sys.modules.get(name)) and isinstance(rows, module.DataFrame)
-            ),
-            None,
-        )
-        if self._library:
-            self._rows, self.names = rows, [str(name) for name in rows.columns]
-        else:
-            self._rows = list(rows) if isinstance(rows, Iterable) else [None]
-            if not all(isinstance(row, Mapping) for row in self._rows):
-                raise BadInput("give the rows as a pandas or Polars DataFrame, or as dicts")
-            self.names = list(dict.fromkeys(str(name) for row in self._rows for name in row))
-        self.length = len(self._rows)
-
-    def records(self) -> Iterable[Mapping[str, Any]]:
-        rows = self._rows
-        if self._library is None:
-            return rows  # type: ignore[no-any-return]
-        if self._library.__name__ == "polars":
-            return rows.iter_rows(named=True)  # type: ignore[no-any-return]
-        cells = rows.astype(object).where(rows.notna(), None).itertuples(index=False, name=None)
-        return (dict(zip(self.names, row, strict=True)) for row in cells)
-
-    def joined(self, names: list[str], values: list[list[Any]]) -> Any:
-        rows, library = self._rows, self._library
-        if library is None:
-            added = (dict(zip(names, each, strict=True)) for each in values)
-            return [{**row, **more} for row, more in zip(rows, added, strict=True)]
-        columns = {name: [each[n] for each in values] for n, name in enumerate(names)}
-        if library.__name__ == "pandas":
-            added = library.DataFrame(columns, index=rows.index, dtype=object).convert_dtypes()
-            return library.concat([rows, added], axis=1)
-        return rows.with_columns(_series(library, *column) for column in columns.items())
-
-
-def _series(polars: Any, name: str, values: list[Any]) -> Any:
-    """A column has one type, so dicts, whose shapes may differ, stay Python's."""
-    has_dicts = any(isinstance(value, dict) for value in values)
-    return polars.Series(name, values, dtype=polars.Object if has_dicts else None, strict=False)
 
 
 class _Notebook:

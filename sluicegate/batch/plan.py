@@ -179,10 +179,10 @@ class Plan:
         shape: str,
         retry: Collection[Status] = (),
         *,
-        dedupe: bool = False,
+        dedupe: bool | None = None,
     ) -> None:
         self.spool, self.shape = rows, shape
-        self.dedupes = dedupe or bool(state and state.dedupes)
+        self.dedupes = bool(state and state.dedupes) if dedupe is None else dedupe
         self.removed = 0
         """Rows that were started, and that have left the file with none in their place."""
         # Keys name the shape only once it differs from that of the batch's first run.

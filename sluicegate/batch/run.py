@@ -50,7 +50,8 @@ class Options:
     maximum: Usage = field(default_factory=dict)
     retry_failed: bool = False
     may_pay_twice: bool = False
-    dedupe: bool = False
+    dedupe: bool | None = None
+    """None does as the batch's last run did."""
     task_per_row: bool = False
     batch_api: bool = False
     finish_within: float | None = None

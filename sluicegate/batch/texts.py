@@ -27,7 +27,7 @@ def text_of(result: Any) -> Any:
 
 def save_texts(folder: Path, plan: Plan, state: State) -> int:
     """Return how many rows have a text. No file is replaced that somebody else wrote or edited."""
-    saved, count = state.texts(), 0
+    saved, count, root = state.texts(), 0, folder.resolve()
 
     def name_now(key: str) -> str | None:
         step = plan.step(key)
@@ -36,7 +36,7 @@ def save_texts(folder: Path, plan: Plan, state: State) -> int:
     def save(key: str, source: PurePosixPath, content: bytes) -> None:
         stem = str(source).removesuffix(source.suffix)
         for name in (f"{stem}.txt", f"{source}.txt", f"{stem}-{key}.txt"):
-            path = folder.resolve() / name
+            path = root / name
             if path.exists():
                 if (old := saved.get(str(path))) and old.key == key:
                     return
@@ -52,7 +52,16 @@ def save_texts(folder: Path, plan: Plan, state: State) -> int:
             draft.replace(path)
             return
 
+    def remove_misnamed() -> None:
+        """A text that is left under a renumbered row's old name would pass for another row's."""
+        for name, old in saved.items():
+            path = Path(name)
+            moved = name_now(old.key) not in (None, old.input) and path.is_relative_to(root)
+            if moved and path.exists() and _digest(path.read_bytes()) == old.sha256:
+                path.unlink()
+
     try:
+        remove_misnamed()
         for entry, key, _ in plan.shown():
             if not (stored := state.stored(key)):
                 continue

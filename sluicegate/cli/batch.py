@@ -140,7 +140,7 @@ async def run(
         maximum,
         retry_failed=retry_failed,
         may_pay_twice=may_pay_twice,
-        dedupe=dedupe,
+        dedupe=dedupe or None,
         task_per_row=task_per_row,
         batch_api=batch_api,
         finish_within=within,

@@ -66,6 +66,13 @@ async def test_without_a_name_a_row_shows_no_result_of_another_table(deploy, mod
     assert (row["status"], row["result"]) == ("NOT_STARTED", None)
 
 
+async def test_without_a_name_dedupe_holds_for_one_call(deploy, model):
+    client = await deploy({"handlers": model.handlers()})
+    await client.map("ocr", [{"review": "r0"}] * 3, dedupe=True)
+    await client.map("ocr", [{"review": "r1"}] * 3)
+    assert sorted(model.bills.values()) == [1, 3]
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "words"),
     [

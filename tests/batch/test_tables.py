@@ -217,6 +217,8 @@ async def test_rows_that_are_renumbered_or_lose_their_ids_keep_their_answers(bat
     await batch.run("--text-dir", "texts")
 
     batch.write("id,review", "0,r0", "1,r1", "2,r2", "3,r3")
+    await batch.run("--text-dir", "texts", "--limit", "0")
+    assert not Path("texts/0.txt").exists()  # It had the answer of what is now row 1.
     assert "3 done, 1 new, 0 changed" in (await batch.run("--text-dir", "texts")).stderr
     assert batch.has_own_answers()
     texts = {path.name: json.loads(path.read_text())["about"] for path in Path("texts").iterdir()}

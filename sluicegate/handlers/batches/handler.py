@@ -221,10 +221,11 @@ class BatchHandler(Handler[BatchParams]):
         """Write the answers, and return how many lines of the results were of no use."""
 
         def absent(seen: Seen) -> Absent:
-            if end.finished and end.finished[0] and not any(seen):
+            told = end.finished
+            if told and told.succeeded and not seen.succeeded and seen.lines < told.lines:
                 # Answers are written for good, and the vendor's files are then deleted.
                 raise NotFound(f"the batch has ended ({end.status}), but no result can be read")
-            counted = end.finished and all(n <= m for n, m in zip(end.finished, seen, strict=True))
+            counted = told and all(n <= m for n, m in zip(told, seen, strict=True))
             if end.completed or not counted:
                 reason = f"the batch has ended ({end.status}), and its results lack this call"
                 unknown = sheet.unanswered(Outcome.UNKNOWN, reason)

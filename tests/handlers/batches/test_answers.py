@@ -113,6 +113,19 @@ async def test_results_that_cannot_be_read_at_all_are_asked_for_again(rig, provi
     assert rig.fates() == replies(3)
 
 
+async def test_a_file_of_errors_does_not_stand_in_for_an_unreadable_output(openai, provider):
+    provider.batches.set(seconds=None)
+    job = await openai.submit(3)
+    provider.batches.finish()
+    [batch] = provider.batches.created
+    batch.lines[0] = batch.lines[0]._replace(status=400, body={"error": {"message": "no"}})
+    provider.batches.on_download.inject(Fault.answer(b""))
+
+    assert isinstance(await openai.poll(job), NoResult)
+    await openai.follow(job)
+    assert openai.fates() == [*replies(2), "rejected"]
+
+
 async def test_of_a_repeated_id_the_first_success_counts(openai, provider):
     first, second = (line(0, body=completion(content=text)) for text in ("first", "second"))
     provider.batches.on_download.inject(results(line(0, 500), first, second, line(0, 429)))
