@@ -1,6 +1,7 @@
 """Giving events to their receivers: `on_final`, webhooks and the exporter of traces."""
 
 import asyncio
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 
 from sluicegate.activities.batches import Batches
 from sluicegate.activities.calls import Calls
@@ -82,7 +84,10 @@ class Events:
     async def tell_each(self, runs: list[Ended]) -> None:
         """Try each receiver once. An event that fails gets a workflow of its own."""
         with self._calls.running():
-            for outcome in await asyncio.gather(*map(self._tell, runs), return_exceptions=True):
+            telling = asyncio.gather(*map(self._tell, runs), return_exceptions=True)
+            watches = [self._note_if_slow(telling)] if self._function else []
+            await asyncio.gather(telling, *watches)
+            for outcome in telling.result():
                 if isinstance(outcome, BaseException):
                     raise outcome
 
@@ -114,27 +119,24 @@ class Events:
             event.body = "" if receiver == ON_FINAL else body
             if is_first:
                 with suppress(ApplicationError, TimeoutError):
-                    deliver = self._call_once if receiver == ON_FINAL else self._deliver
-                    return await deliver(event, record)
+                    async with asyncio.timeout(LONGEST_CALL.total_seconds()):
+                        return await self._deliver(event, record)
             return await start_event(self._deployment, event)
 
         await asyncio.gather(*(once(each) for each in receivers if each != TRACES))
 
-    async def _call_once(self, event: Event, record: Record) -> None:
-        """A slow call gets its workflow early, since that is what shows as needing attention."""
+    async def _note_if_slow(self, telling: asyncio.Future[Any]) -> None:
+        """Only an open event shows as needing attention, so one for no task stands in meanwhile."""
         deployment = self._deployment
-        call = asyncio.create_task(self._deliver(event, record))
-        try:
-            await asyncio.wait([call], timeout=deployment.timings.slow_on_final)
-            if is_slow := not call.done():
-                await start_event(deployment, event, start_delay=LONGEST_CALL)
-            await asyncio.wait_for(call, LONGEST_CALL.total_seconds())
-        finally:
-            call.cancel()
-        if is_slow:
-            standby = deployment.temporal.get_workflow_handle(event.workflow_id(deployment.names))
-            with unless_missing():
-                await standby.terminate(reason="the first call has returned")
+        await asyncio.wait([telling], timeout=deployment.timings.slow_on_final)
+        if telling.done():
+            return
+        event = Event(receiver=ON_FINAL, id=uuid.uuid4().hex)
+        with suppress(RPCError):
+            await start_event(deployment, event, start_delay=LONGEST_CALL)
+            await asyncio.wait([telling])
+            handle = deployment.temporal.get_workflow_handle(event.workflow_id(deployment.names))
+            await handle.terminate(reason="on_final has caught up")
 
     async def _deliver(self, event: Event, record: Record | None = None) -> None:
         try:

@@ -14,7 +14,7 @@ from sluicegate.activities.outbox import Outbox
 from sluicegate.activities.track import Tracker
 from sluicegate.admission.messages import Ask
 from sluicegate.handlers.contract import describe_error
-from sluicegate.model.errors import InvalidTask, WorkersDiffer, unknown_name
+from sluicegate.model.errors import InvalidTask, StorageError, WorkersDiffer, unknown_name
 from sluicegate.model.records import ErrorCode, TaskSpec, TaskSummary
 from sluicegate.store.files import Manifest, own_uploads, write_manifest
 from sluicegate.store.jobs import read_progress
@@ -76,7 +76,10 @@ class TaskActivities:
                 task = TaskSummary(
                     id=self._deployment.names.task_id(id), created_at=created, **whose
                 )
-                await write_manifest(storage, Manifest(task=task, uploads=uploads))
+                try:
+                    await write_manifest(storage, Manifest(task=task, uploads=uploads))
+                except StorageError as error:  # The task may only need to read, so it goes on.
+                    self._calls.complain(task.id, "cannot list its uploads for `erase`", error)
 
     async def _is_repeat(self) -> bool:
         info, deployment = activity.info(), self._deployment

@@ -48,7 +48,7 @@ def alerts_at(
     for task, at in health.missing.items():
         if now < at + MISSING_FOR:
             yield missing_result(name, task)
-    if now < health.policy_failed_at + _REPEATED_WITHIN:
+    if any(now < at + _REPEATED_WITHIN for at in health.policy_failures.values()):
         yield alert("policy", f"The policy fails, so tasks for {name} wait; see the workers' log")
     for tenant, (tasks, code, at) in health.refused.items():
         if now < at + _NEWS_FOR:

@@ -11,7 +11,7 @@ from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Cause, Stop
 from sluicegate.admission.cost import add, purchase
 from sluicegate.admission.fit import LOOKAHEAD, Obstacle
-from sluicegate.admission.forecast import Lines, held_until, seconds_to_start
+from sluicegate.admission.forecast import Lines, held_until, job_seconds, seconds_to_start
 from sluicegate.admission.limits import Rule
 from sluicegate.admission.messages import Entry, Lane, Ticket
 from sluicegate.admission.provider import Admission
@@ -48,6 +48,9 @@ class Standing(BaseModel):
     """1 is next, and 0 is no place."""
     wait: float | None
     """An estimate, in seconds."""
+    held_for: float = 0
+    """The part of that in which a pause or a stop lets nothing start."""
+    job_seconds: float | None = None
     tenant_needs: dict[str, Amount] = {}
     """What its tenant's tasks will use, up to this one. Only the ledger knows if that fits."""
 
@@ -75,6 +78,8 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
         message=message,
         place=sum(tasks for _, tasks in lines),
         wait=wait if wait < math.inf else None,
+        held_for=max(0, until - now) if wait < math.inf else 0,
+        job_seconds=length if (length := job_seconds(admission, now)) < math.inf else None,
         tenant_needs=needs,
     )
 

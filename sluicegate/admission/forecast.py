@@ -83,7 +83,7 @@ def _recent_pace(admission: Admission, now: float) -> float | None:
     return ((sends.times[-1] if admission.state.pause(now) else now) - first) / recent
 
 
-def _job_seconds(admission: Admission, now: float) -> float:
+def job_seconds(admission: Admission, now: float) -> float:
     """How long a slot stays taken. Infinity if no job has ended yet, or the running are overdue."""
     lengths, waited = admission.state.job_seconds, now - admission.state.last_turnover
     if not lengths or waited > _OVERDUE * max(lengths) + _OVERDUE_SLACK:
@@ -97,7 +97,7 @@ def _seconds_for_tenant(admission: Admission, tenant: str, tasks: int, now: floa
     if not (loans.is_full(tenant) or loans.has_its_share(tenant)):
         return 0
     slots = max(loans.using[tenant], loans.jobs[tenant])
-    return math.ceil(tasks / slots) * _job_seconds(admission, now) if slots else math.inf
+    return math.ceil(tasks / slots) * job_seconds(admission, now) if slots else math.inf
 
 
 def _seconds_to_fit(admission: Admission, rule: Rule, amount: Decimal, now: float) -> float:
@@ -109,6 +109,6 @@ def _seconds_to_fit(admission: Admission, rule: Rule, amount: Decimal, now: floa
         return math.inf
     rounds = float(beyond / limit.amount)
     if limit.kind != "budget":
-        return rounds * (limit.seconds or _job_seconds(admission, now))
+        return rounds * (limit.seconds or job_seconds(admission, now))
     period = admission.meters.balance(rule, now).period
     return period.end - now + (math.ceil(rounds) - 1) * (period.end - period.start)

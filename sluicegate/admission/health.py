@@ -70,9 +70,8 @@ class Health:
     """By grant."""
     missing: dict[str, float] = field(default_factory=dict)
     """By task, when its paid result was given up."""
-    policy_failed_at: float = 0
-    policy_failed_for: str = ""
-    """A `task_key`. Other tasks may pass a policy that fails for this one."""
+    policy_failures: dict[str, float] = field(default_factory=dict)
+    """By `task_key`, when the policy last failed for a task that has not passed it since."""
 
     def ended(self, handler: str, counts: Mapping[str, int], now: float) -> None:
         """A bundle's many outcomes are scaled down to the few that are kept."""
@@ -97,8 +96,8 @@ class Health:
         keep(self.refused, tenant, Refused(before.tasks + 1 if before else 1, code, now))
 
     def joined(self, task: str) -> None:
-        if self.policy_failed_at and task_key(task) == self.policy_failed_for:
-            self.policy_failed_at = 0
+        if self.policy_failures:
+            self.policy_failures.pop(task_key(task), None)
 
     def admitted(self, tenant: str, created: float) -> None:
         """Only a task from after the last refusal shows that its cause is gone."""

@@ -183,7 +183,7 @@ class Admission:
             case Release():
                 self._release(message, now)
             case Observed(symptom=Symptom.POLICY_FAILED, task=task):
-                state.health.policy_failed_at, state.health.policy_failed_for = now, task
+                keep(state.health.policy_failures, task, now)
             case Observed(grant, reason=reason, task=task):
                 self.breaker.observed(message, now)
                 state.health.problems.pop(grant, None)

@@ -7,7 +7,7 @@ from itertools import islice
 from sluicegate.admission.attention import alerts_at, current_problems
 from sluicegate.admission.breaker import Cause, Stop
 from sluicegate.admission.explain import waits_for
-from sluicegate.admission.forecast import Lines, seconds_to_start
+from sluicegate.admission.forecast import Lines, job_seconds, seconds_to_start
 from sluicegate.admission.limits import differ
 from sluicegate.admission.messages import POOL, Entry
 from sluicegate.admission.provider import Admission
@@ -90,6 +90,7 @@ def provider_status(admission: Admission, now: float) -> ProviderStatus:
         files_differ=differ(state.limits.files),
         bottlenecks=bottlenecks,
         drained_at=utc(now + drain) if lines and drain < LONGEST else None,
+        job_seconds=length if (length := job_seconds(admission, now)) < math.inf else None,
         submits_per_minute=state.sends.histogram(now, width=60, bins=60),
     )
     status.attention = list(islice(alerts_at(admission, status, stops, now), _MOST_ALERTS))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from sluicegate.admission.cost import add, add_dated, copy_of, covered, slots_for
-from sluicegate.admission.health import keep
 from sluicegate.admission.messages import Allowance, Borrow, Dated, Want
 from sluicegate.admission.spending import Balance, Spending
 from sluicegate.admission.terms import TenantTerms
@@ -19,6 +18,8 @@ from sluicegate.model.usage import ZERO, total
 
 MOST_COUNTS = 40_000
 """One for each budget of each tenant that has used it in its period. Further tenants wait."""
+MOST_NEARLY_SPENT = 200
+"""Further tenants are named as such only while they have tasks."""
 _LONGEST_JOB = 7 * 86400
 
 
@@ -49,9 +50,9 @@ class TenantBudgets:
             self.spending.add(tenant, terms.calendar, quarter, amounts)
             self.spending.note(tenant, quarter, amounts, borrow.epoch, borrow.version)
         for each in self.balances(tenant, terms, want.quarter) if want.spent else ():
-            if 0 < NEARLY_SPENT * each.budget.amount <= each.spent:
-                until = max(each.period.end, self.nearly_spent.get(tenant, 0))
-                keep(self.nearly_spent, tenant, until)
+            has_room = tenant in self.nearly_spent or len(self.nearly_spent) < MOST_NEARLY_SPENT
+            if has_room and 0 < NEARLY_SPENT * each.budget.amount <= each.spent:
+                self.nearly_spent[tenant] = max(each.period.end, self.nearly_spent.get(tenant, 0))
         return bool(want.spent) or before != (want.reserved or {})
 
     def allow(self, provider: str, tenant: str, terms: TenantTerms, want: Want) -> Allowance:

@@ -68,7 +68,9 @@ def _option(argument: Argument) -> inspect.Parameter:
 
 
 def _question(action: TaskAction, preview: Preview) -> str:
-    counts = ", ".join(f"{count:,} {status}" for status, count in preview.counts.items())
+    known = [(count, str(status)) for status, count in preview.counts.items()]
+    rest = len(preview.tasks) - sum(preview.counts.values()), "past retention"
+    counts = ", ".join(f"{count:,} {what}" for count, what in (*known, rest) if count)
     what = "" if action.describe() == action.done else f" to {action.describe()}"
     question = f"{action.name.capitalize()} {counted(len(preview.tasks), 'task')} ({counts}){what}?"
     if price := {unit: amount for unit, amount in (preview.price or {}).items() if unit != TASKS}:

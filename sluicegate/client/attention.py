@@ -131,7 +131,7 @@ async def _failing_deliveries(deployment: Deployment) -> list[Alert]:
     return [
         Alert.of(
             "delivery",
-            f"Delivery to {receiver} keeps failing, for {counted(count, 'event')} so far",
+            f"Delivery to {receiver} fails or hangs, for at least {counted(count, 'event')}",
             about=[receiver],
         )
         for receiver, count in overdue.items()

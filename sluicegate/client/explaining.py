@@ -1,10 +1,13 @@
 """`why` and `status`: what the task, admission and the ledger each know, put together."""
 
 import asyncio
+import math
 import time
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import partial
 
 from temporalio.client import WorkflowExecutionDescription
@@ -17,15 +20,16 @@ from sluicegate.model.errors import Unavailable
 from sluicegate.model.records import Record
 from sluicegate.model.reports import DeploymentStatus, Explanation, ProviderStatus, TenantStatus
 from sluicegate.model.units import utc
-from sluicegate.model.usage import format_amount
+from sluicegate.model.usage import TASKS, format_amount
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.roll_call import describe_queue
 from sluicegate.store.shapes import Waiting
 from sluicegate.store.singletons import Directory, files_in_force, read_directory
 
-_BEFORE_QUOTA = ("not_in_line", "provider_paused", "stopped", "no_ledger")
+_BEFORE_QUOTA = ("provider_paused", "stopped")
 """Reasons that matter more than a full tenant."""
+_LONGEST_ESTIMATE = 1e9
 _TENANTS_AT_ONCE = 1000
 _BEHIND = timedelta(seconds=1)
 """Workers that keep up leave no task in their queue for so long."""
@@ -94,16 +98,42 @@ async def limits_and_use(deployment: Deployment, configured: set[str]) -> Deploy
         tenants = await ask_tenants(deployment, list(waiting))
     for tenant in tenants:
         tenant.waiting = waiting[tenant.name]
-    shut_out = {tenant.name for tenant in tenants if tenant.quota == 0}
+    by_name = {tenant.name: tenant for tenant in tenants}
     for provider in providers:
-        if shut_out & provider.waiting_by_tenant.keys():  # Only the ledger knows the quotas.
-            provider.drained_at = None
+        now = datetime.now(UTC)
+        opens = max(now, provider.pause.until or now) if provider.pause else now
+        waits = (
+            _wait_for_tenant(by_name[name], {TASKS: tasks}, provider.job_seconds)
+            for name, tasks in provider.waiting_by_tenant.items()
+        )
+        provider.drained_at = _no_sooner(provider.drained_at, opens, max(waits, default=0))
     return DeploymentStatus(
         providers=providers,
         tenants=tenants,
         tenant_files_differ=bool(files and files.differ),
         waiting_for_worker=await _waiting_for_worker(deployment),
     )
+
+
+def _wait_for_tenant(
+    tenant: TenantStatus, needs: Mapping[str, Decimal | int], job_seconds: float | None
+) -> float:
+    """How long its own limits hold back the last of these tasks. Only the ledger knows them."""
+    if any(
+        each.used + needs[each.unit] > each.limit for each in tenant.limits if each.unit in needs
+    ):
+        return math.inf
+    if tenant.quota is None or (beyond := needs.get(TASKS, 0) + tenant.active - tenant.quota) <= 0:
+        return 0
+    if not tenant.quota or job_seconds is None:
+        return math.inf
+    return math.ceil(beyond / tenant.quota) * job_seconds
+
+
+def _no_sooner(estimate: datetime | None, start: datetime, seconds: float) -> datetime | None:
+    if estimate is None or seconds > _LONGEST_ESTIMATE:
+        return None
+    return max(estimate, start + timedelta(seconds=seconds))
 
 
 async def why(deployment: Deployment, record: Record, id: str) -> Explanation:
@@ -142,9 +172,11 @@ async def _add_standing(
     explanation.reason, explanation.message = standing.reason, standing.message
     explanation.place = standing.place or None
     if standing.wait is not None:
-        explanation.estimated_start = datetime.now(UTC) + timedelta(seconds=min(standing.wait, 1e9))
+        explanation.estimated_start = datetime.now(UTC) + timedelta(
+            seconds=min(standing.wait, _LONGEST_ESTIMATE)
+        )
     # Admission only asks the ledger about the task whose turn it is.
-    if entry.lane.borrows and standing.reason not in _BEFORE_QUOTA:
+    if entry.lane.borrows and standing.reason not in ("not_in_line", "no_ledger"):
         try:
             with reaching_temporal():
                 tenant = await ask_tenant(deployment, entry.lane.tenant)
@@ -152,15 +184,14 @@ async def _add_standing(
             explanation.reason, explanation.message = "no_ledger", NO_LEDGER
             explanation.estimated_start = None
             return
-        needs, is_spent = standing.tenant_needs, standing.reason == "tenant_budget"
-        fits = (each.used + needs.get(each.unit, 0) <= each.limit for each in tenant.limits)
-        if not (is_spent or all(fits)):  # The budget will run out before its turn.
-            explanation.estimated_start = None
-        if is_spent:
+        if standing.reason == "tenant_budget":
             uses = (f"{format_amount(each.used)} of {each.name}" for each in tenant.limits)
             explanation.message += f": it has used or reserved {', '.join(uses)}"
-        elif tenant.quota is not None and tenant.active >= tenant.quota:
+            return
+        opens = datetime.now(UTC) + timedelta(seconds=min(standing.held_for, _LONGEST_ESTIMATE))
+        wait = _wait_for_tenant(tenant, standing.tenant_needs, standing.job_seconds)
+        explanation.estimated_start = _no_sooner(explanation.estimated_start, opens, wait)
+        is_full = tenant.quota is not None and tenant.active >= tenant.quota
+        if is_full and standing.reason not in _BEFORE_QUOTA:
             explanation.reason = "tenant_quota"
             explanation.message = f"tenant {tenant.name} uses {tenant.active} of {tenant.quota}"
-            if tenant.quota == 0:
-                explanation.estimated_start = None

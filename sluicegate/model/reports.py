@@ -162,6 +162,8 @@ class ProviderStatus(BaseModel):
     """What holds back the most tasks comes first. Five are listed, and some that are stuck."""
     drained_at: datetime | None = None
     """When the last task now waiting is likely to start. None if none waits, or nobody can tell."""
+    job_seconds: float | None = None
+    """How long a job has lately held its slot. None if none has ended, or all are overdue."""
     submits_per_minute: list[int] = []
     """In each of the last 60 minutes, oldest first."""
     concurrency_source: Source | None = None

@@ -24,8 +24,8 @@ class Timings:
     """The longest time between two looks at a task that is watched."""
     winding_up: float = 10.0
     """For this long after a task's end, `erase` waits for its job workflow and its on_final."""
-    slow_on_final: float = 60.0
-    """A call of `on_final` that takes longer counts as a delivery that is failing."""
+    slow_on_final: float = 75.0
+    """Calls of `on_final` that are so far behind need attention. No webhook's try is longer."""
     index_lag: float = 3600.0
     """Runs are taken to reach the search index at most this far out of order."""
     keys_trusted: float = 5.0

@@ -110,7 +110,7 @@ class Alarm:
             alerts = [Alert.of("no_worker", _NO_STATUS, detail=str(error), about=["status"])]
             lasting = None
         gauge = self._meter.create_gauge("sluicegate_attention", "What needs a person, by kind")
-        for kind in ALERT_KINDS:
+        for kind in ALERT_KINDS if lasting is not None else [alerts[0].kind]:
             count = sum(alert.kind == kind for alert in alerts)
             gauge.set(count, {"kind": kind, "task_queue": deployment.names.task_queue})
         return _Reading(by_page(shortened(alerts)), lasting)

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from sluicegate.model.errors import ConfigError, InvalidInput
 from sluicegate.model.files import UPLOAD, File, files_in
 from sluicegate.model.groups import batched
+from sluicegate.model.logs import log
 from sluicegate.model.pdf import count_pages
 from sluicegate.model.records import StoredFile, TaskSummary, check_printable, check_text
 from sluicegate.store.names import short
@@ -40,9 +41,8 @@ def result_key(tenant: str | None, task_id: str, file_id: str = "") -> str:
 
 async def write_manifest(storage: Storage, manifest: Manifest) -> None:
     """Add to what is listed under the task's id."""
-    task, earlier = manifest.task, None
-    with suppress(ConfigError):  # The key that wrote it has been dropped.
-        earlier = await read_manifest(storage, task.id)
+    task = manifest.task
+    earlier = await _read_if_legible(storage, short(task.id))
     if earlier and earlier.task.tenant != task.tenant:  # Nothing could find its files any more.
         await storage.delete(result_key(earlier.task.tenant, task.id))
     elif earlier:
@@ -63,11 +63,19 @@ async def _read(storage: Storage, name: str) -> Manifest | None:
     return None
 
 
+async def _read_if_legible(storage: Storage, name: str) -> Manifest | None:
+    try:
+        return await _read(storage, name)
+    except ConfigError as error:  # The key that wrote it has been dropped.
+        log.warning("passing over tasks/%s in %s: %s", name, storage.where, error)
+        return None
+
+
 async def manifests(storage: Storage, tenant: str | None) -> AsyncIterator[Manifest]:
     """Those of one tenant's tasks, or with None of all."""
     names = await storage.names(f"results/{short(tenant)}" if tenant else "tasks")
     for group in batched(names, _AT_ONCE):
-        some = (_read(storage, name) for name in group)
+        some = (_read_if_legible(storage, name) for name in group)
         for manifest in filter(None, await asyncio.gather(*some)):
             yield manifest
 
@@ -114,7 +122,7 @@ def upload_key(file: File) -> str:
 
 
 def own_uploads(params: object, tenant: str | None) -> set[str]:
-    """The keys of a task's uploads, but for an operator's that a tenant's task only borrows."""
+    """The keys of a task's uploads, but for those that it only borrows from another owner."""
     own = (file for file in files_in(params) if file.path.startswith(UPLOAD + short(tenant)))
     return {upload_key(file) for file in own if file.is_upload}
 

@@ -48,6 +48,7 @@ def _number(node: dict[str, Any], *, whole: bool) -> float:
     high = node.get("maximum", node.get("exclusiveMaximum"))
     low = node.get("minimum", node.get("exclusiveMinimum", 0 if high is None else min(0, high - 2)))
     middle: float = (low + (low + 2 if high is None else high)) / 2
-    if not whole:
+    if not (step := node.get("multipleOf", int(whole))):
         return middle
-    return math.ceil(middle) if "exclusiveMinimum" in node else math.floor(middle)
+    steps: float = (math.ceil if "exclusiveMinimum" in node else math.floor)(middle / step) * step
+    return steps

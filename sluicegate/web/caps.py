@@ -34,6 +34,8 @@ _MOST_DELAYED = 4000
 _RECHECK_SECONDS = 0.1
 """Temporal is asked at most this often whether workers have taken a tenant's tasks."""
 _FORGOTTEN_AFTER = 600
+_MEASURE_HOLDS = 30
+"""The seconds after which a tenant's uploads are measured again, since other servers add some."""
 _FREE_SEARCH_SECONDS = 0.02
 """A search that takes no longer counts as one request."""
 
@@ -102,8 +104,9 @@ class _Tenant:
         self.searching = asyncio.Lock()
         self.open = 0
         self.seen_at = 0.0
-        self.stored = math.inf
-        """Its uploads' bytes when they were last measured, and all that it has sent since."""
+        self.measured_at = -math.inf
+        self.stored = 0
+        """Its uploads' bytes at that time, and all that it has sent here since."""
         self._retry_at = 0.0
         self._delayed = 0
         self._submitting = 0
@@ -241,8 +244,11 @@ def upload_bytes(request: Request) -> int | None:
 async def refuse_if_full(request: Request, measure: Callable[[], Awaitable[int]]) -> None:
     """One tenant's uploads must not fill the disk that the others' results go to."""
     tenant: _Tenant | None = request.state.sluicegate_visit.tenant
-    if tenant and tenant.stored >= (most := tenant.caps.stored_bytes):
-        tenant.stored = await search_in_turn(request, measure)
+    if tenant is None:
+        return
+    most = tenant.caps.stored_bytes
+    if tenant.stored >= most or time.monotonic() > tenant.measured_at + _MEASURE_HOLDS:
+        tenant.stored, tenant.measured_at = await search_in_turn(request, measure), time.monotonic()
         if tenant.stored >= most:
             raise HTTPException(
                 413,

@@ -188,7 +188,7 @@ _READER: Allowed = {
     reports.ProviderStatus: _fields(
         "name rate rate_overridden concurrency running waiting oldest_wait pause stops accounts "
         "waiting_by_tenant limits files_differ bottlenecks drained_at submits_per_minute "
-        "concurrency_source attention",
+        "job_seconds concurrency_source attention",
         problems=lambda provider, _: dict.fromkeys(provider.problems, HIDDEN),
     ),
     reports.WindowUse: _fields("rate limit used source"),

@@ -181,6 +181,8 @@ def test_a_ledger_with_100_000_plans_and_all_the_counts_that_it_takes_fits():
     assert rig.ledger.plans.has_room(tenants, only=False)
     rig.ledger.set_layers(tenants)
     fill(rig.ledger.state.budgets.spending, random, tenant_budgets.MOST_COUNTS)
+    named = (random.randbytes(100).hex() for _ in range(tenant_budgets.MOST_NEARLY_SPENT))
+    rig.ledger.state.budgets.nearly_spent = dict.fromkeys(named, rig.now)
 
     packed = LEDGER.pack(rig.ledger.dump())
 

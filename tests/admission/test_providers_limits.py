@@ -47,6 +47,17 @@ def test_a_stated_rate_is_used_in_full_and_followed_when_it_changes(others):
     assert (limit.name, limit.source.origin, limit.source.by) == ("400/min", "provider", "h")
 
 
+def test_it_begins_gently_and_is_at_the_stated_rate_within_seconds():
+    rig = Rig(stating=("h",))
+    rig.ask_many("t", 1000)
+    world = World(rig, stating(Bucket(1200, 60, START)))
+
+    world.run(1)
+    assert len(world.log) <= 5  # No reply has come yet.
+    world.run(9)
+    assert (per_minute(world, 5) >= 0.95 * 1200, world.times(Outcome.THROTTLED)) == (True, [])
+
+
 def test_the_files_number_is_a_ceiling_on_what_the_provider_states():
     rig = Rig("2/s")
     *_, last = rig.ask_many("t", 200)

@@ -9,6 +9,7 @@ from sluicegate.cli import progress, render
 from sluicegate.cli.common import out, say
 from sluicegate.model.reports import DeploymentStatus, TenantStatus
 from sluicegate.testing import until
+from tests.tasks import acme
 
 
 async def test_pause_why_and_resume(cli, serve, provider):
@@ -35,6 +36,20 @@ async def test_pause_why_and_resume(cli, serve, provider):
     resumed = (await cli("resume", "acme", "--json")).json
     assert (resumed["provider"], resumed["before"], resumed["after"]) == ("acme", "paused", "open")
     assert (await task.wait()).status == "SUCCEEDED"
+
+
+async def test_a_limit_or_a_pause_replaces_more_only_when_told_to(cli, serve, provider):
+    await serve(acme(provider, rate=["5/s", "100/day"]))
+
+    assert "→ 1/s, 100/day." in (await cli("limit", "rate", "acme", "1/s")).out
+    assert "→ 2/s." in (await cli("limit", "rate", "acme", "2/s", "--replace")).out
+
+    async def until_after(*options):
+        await cli("pause", "acme", *options)
+        return (await cli("status", "--json")).json["providers"][0]["pause"]["until"]
+
+    long = await until_after("--for", "1h")
+    assert await until_after("--for", "1m") == long > await until_after("--for", "1m", "--shorten")
 
 
 async def test_limits_override_the_file_until_reset(cli, serve, provider):

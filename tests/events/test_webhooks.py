@@ -16,6 +16,7 @@ from sluicegate import Alert, Config, ConfigError, Record
 from sluicegate.activities.webhooks import attention, load_webhooks, task_ended
 from sluicegate.model.under_test import isolated
 from sluicegate.recovery.restart import Restarter
+from sluicegate.store.queries import with_prefix
 from sluicegate.testing import Fault, until
 from tests.faults.test_rebuilding import reset
 from tests.handlers.stub import Answer, Stub
@@ -60,6 +61,10 @@ async def test_each_receiver_hears_of_each_end_whatever_the_others_do(deploy, pr
     await delete(client, client.deployment.task("a"))  # as retention does
     [alert] = await alerts(client, "delivery")
     assert "webhook down" in alert.text
+    events = client.temporal.list_workflows(with_prefix(client.deployment.names.events_of("a")))
+    history = await client.deployment.handle(await anext(events)).fetch_history()
+    tries = (each.activity_task_scheduled_event_attributes for each in history.events)
+    assert max(each.schedule_to_close_timeout.seconds for each in tries) == 3 * 86400
     failed, receiver.routes["POST /down"] = len(receiver.events("down")), Answer()
     await alerts(client)
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from sluicegate.client.actions.preview import FORGOTTEN, Seen
-from sluicegate.model.records import Status
+from sluicegate.model.records import Status, TaskError
 from sluicegate.model.reports import Change, Source
 from sluicegate.web.dashboard import formats
 from sluicegate.web.dashboard.batches import Tally
@@ -83,6 +83,15 @@ def test_rows_of_a_vendors_batch_that_succeed_later_are_no_failures(rows, succee
     tally = Tally(rows=rows, unnamed_passed=succeeded)
     tally.unnamed["truncated"] = 10
     assert tally.still_unnamed.total() == failed
+
+
+def test_a_corrected_row_is_no_failure_and_one_whose_id_looks_alike_still_is():
+    error, tally = TaskError(code="job_failed", message=""), Tally(rows=2)
+    tally.note("a_pdf-1111", "task", error)
+    tally.note("a_pdf-2222", "task", None)
+    assert [failure.key for failure in tally.still_failed] == ["a_pdf-1111"]
+    tally.note("a_pdf-3333", "task", None)
+    assert (tally.succeeded, tally.still_failed) == (2, [])
 
 
 def test_confirming_one_task_past_retention_confirms_no_other():

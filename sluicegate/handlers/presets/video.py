@@ -57,7 +57,7 @@ class DashScope(HttpHandler):
 class Replicate(HttpHandler):
     """Names a model by its version."""
 
-    priced_by: ClassVar[Mapping[str, str | None]] = {"version": None}
+    priced_by: ClassVar[Mapping[str, str | None]] = {**HttpHandler.priced_by, "version": None}
 
 
 class Runway(HttpHandler):

@@ -30,8 +30,6 @@ from sluicegate.web.dashboard.page import PageRoute, StaffPage, rows
 BATCH = re.compile(r"batch-([0-9a-f]{12})-(bundle-[0-9a-f]{12}$)?")
 """How the ids of a batch's tasks begin."""
 _MOST_LISTED = 20
-_ROW_ID = re.compile(r"[A-Za-z0-9]{1,39}(?=-[0-9a-f]{16})")
-"""What stays of a row's key when the row is corrected. Any other id has been abridged."""
 
 router = APIRouter(route_class=PageRoute)
 
@@ -63,11 +61,10 @@ class Tally:
     def note(self, key: str, task: str, error: TaskError | None, *, ended: bool = True) -> None:
         """Replace what is known of a row."""
         content = key.partition("~")[0]  # The rest names the prompt.
-        row = match[0] if (match := _ROW_ID.match(key)) else content
         self.passed.discard(content)
-        self.failed.pop(row, None)
+        self.failed.pop(content, None)
         if error:
-            self.failed[row] = Failure(key, task, error)
+            self.failed[content] = Failure(key, task, error)
         elif ended:
             self.passed.add(content)
 
@@ -76,6 +73,16 @@ class Tally:
         """An edited row may have been counted twice."""
         count = len(self.passed) + self.unnamed_passed
         return min(count, self.rows or count)
+
+    @property
+    def still_failed(self) -> list[Failure]:
+        """A corrected row has another key, which begins alike. But so may that of another row."""
+        count = self.succeeded + self.under_way + len(self.failed)
+        if not self.failed or (excess := count - (self.rows or count)) <= 0:
+            return list(self.failed.values())
+        ids = Counter(key.rpartition("-")[0] for key in (*self.passed, *self.failed))
+        stale = set(islice((key for key in self.failed if ids[key.rpartition("-")[0]] > 1), excess))
+        return [failure for key, failure in self.failed.items() if key not in stale]
 
     @property
     def still_unnamed(self) -> Counter[str]:
@@ -103,7 +110,7 @@ async def batch(page: StaffPage, id: str, p: int = 1) -> Response:
         tally = await page.read(("batch", id), lambda: _read(page.client.deployment, prefix), 3)
     if not is_id or (tally and not tally.latest):
         raise HTTPException(404, f"no task belongs to a batch {id[:40]!r}")
-    failed = rows(list(tally.failed.values()) if tally else [], p)
+    failed = rows(tally.still_failed if tally else [], p)
     return page.render(
         "batch.html",
         id=id,
