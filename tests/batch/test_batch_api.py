@@ -205,6 +205,18 @@ async def test_finish_within_cancels_collects_and_sends_the_rest(batch, serve, m
     assert vendor_keeps_nothing(model, preset)
 
 
+@pytest.mark.parametrize(("rate", "direct"), [("100/h", 8), ("10000/h", 3)])
+async def test_finish_within_leaves_the_time_that_the_limits_need(
+    batch, serve, model, rate, direct
+):
+    await serve(model.provider, handlers=model.handlers(), providers={"acme": {"rate": rate}})
+    batch.write_reviews(8)
+
+    await batch.run(*BATCH_API, "--finish-within", "4m")
+
+    assert (len(model.log.submits), model.billed_once(8)) == (direct, True)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 @pytest.mark.slow
 async def test_a_batch_goes_on_while_no_command_runs(batch, model, config_file, stop):

@@ -1,16 +1,19 @@
 """Rows that travel in bundles keep every promise that a task of their own would."""
 
 import asyncio
+import json
 import resource
 import signal
 import time
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
 import openpyxl
 import pytest
 
 from sluicegate import Status
+from sluicegate.batch.settling import Settler
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, delete, settles, waits_for
@@ -112,6 +115,29 @@ async def test_a_budget_is_used_up_and_never_passed(batch, serve, make_provider)
 
     assert len(provider.log.jobs) == batch.statuses().count("SUCCEEDED") == 70
     assert {line["error"]["code"] for line in batch.lines() if line["error"]} == {"over_budget"}
+
+
+async def test_a_budget_that_has_refused_a_row_is_asked_again_later(
+    batch, serve, make_provider, monkeypatch
+):
+    client = await serve(make_provider(direct=True), tenants={"t": {"budget": "1 tasks/month"}})
+    batch.write("name", *"abcd")
+    loop, settle, skipped = asyncio.get_running_loop(), Settler.settle, []
+
+    def raise_it_after_a_refusal(settler, bundle, harvest, **options):
+        if harvest.task and harvest.task.error and not skipped:
+            raising = client.limit_budget("9 tasks/month", tenant="t", replace=True)
+            asyncio.run_coroutine_threadsafe(raising, loop).result()
+            skipped.append(60)
+        return settle(settler, bundle, harvest, **options)
+
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped), time=time.time)
+    monkeypatch.setattr("sluicegate.batch.bundler.time", clock)
+    monkeypatch.setattr(Settler, "settle", raise_it_after_a_refusal)
+
+    await batch.run("--tenant", "t", "--window", "1", status=1)
+
+    assert sorted(batch.statuses()) == ["FAILED"] + ["SUCCEEDED"] * 3
 
 
 async def test_max_usage_stops_close_to_its_amount_and_a_higher_one_goes_on(batch, serve, model):
@@ -226,6 +252,25 @@ async def test_raising_max_tokens_pays_only_for_the_answers_that_were_cut_off(
     assert batch.has_own_answers()
     assert model.bills == {"r0": 1, "r1": 2, "r2": 1}
     assert f'"usd": "{model.log.used("usd").normalize():f}"' in result.stdout
+
+
+async def test_a_row_that_was_cut_off_keeps_its_upload_for_the_retry(batch, serve, model, tmp_path):
+    def allowing(tokens):
+        handlers = model.handlers(defaults={"model": "simulated", "max_tokens": tokens})
+        return {"handlers": handlers, "storage": str(tmp_path / "kept"), "files": str(tmp_path)}
+
+    client = await serve(model.provider, **allowing(50))
+    model.provider.chat.answer = lambda _: {"about": "a scan", "stars": 10**250}
+    file = await client.upload(b"a scan", "a.png")
+    Path("rows.jsonl").write_text(json.dumps({"review": "r0", "file": file.model_dump()}))
+    how = "--file", "rows.jsonl", "--task-per-row"
+    await batch.run(*how, status=1)
+    assert batch.lines()[0]["error"]["code"] == "truncated"
+
+    await serve(model.provider, worker=False, **allowing(500))
+    await batch.run(*how, "--retry-failed")
+
+    assert (batch.statuses(), await client.delete_uploads("0s")) == (["SUCCEEDED"], 1)
 
 
 async def test_max_usage_holds_while_rows_own_tasks_ask_again(batch, serve, model):

@@ -6,9 +6,12 @@ import signal
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from sluicegate import Client, Status
+from sluicegate.cli.app import app
 from sluicegate.embedded import embedded_server
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.testing import until
 from sluicegate.worker import Worker
 from tests.tasks import acme
@@ -106,3 +109,20 @@ async def test_in_a_terminal_a_large_batch_needs_a_yes(batch, provider, config_f
         os.close(terminal)
     assert "Pay for 100 rows?" in capfd.readouterr().err
     assert not provider.log.submits
+
+
+def test_ctrl_c_does_not_wait_until_every_row_is_read(batch, provider, config_file, monkeypatch):
+    config_file({"handlers": {"ocr": provider.handler()}})
+    batch.write("name", "a", "b", "c")
+    check, checked = Catalog.check_and_estimate, []
+
+    def press_at_the_first(catalog, spec, *args, **options):
+        checked.append(spec.params["name"])
+        if len(checked) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return check(catalog, spec, *args, **options)
+
+    monkeypatch.setattr(Catalog, "check_and_estimate", press_at_the_first)
+    result = CliRunner().invoke(app, batch.arguments("--dry-run"))  # Only this thread gets signals.
+
+    assert (result.exit_code, checked) == (130, ["a"])

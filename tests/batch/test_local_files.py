@@ -136,6 +136,12 @@ async def test_submit_reads_the_same_rows(batch, serve_files, provider):
     assert provider.log.jobs_per_name() == {"a.pdf": 1, "b.PDF": 1, "c.pdf": 1}
 
 
+async def test_submit_takes_the_configuration_for_no_row_of_its_folder(batch, serve_files):
+    await serve_files(files=str(Path.cwd()))
+    Path("a.pdf").write_text("a scan")
+    assert "1 created" in (await batch.invoke("submit", "ocr", "--dir", ".")).stderr
+
+
 async def test_texts_are_named_after_ids_and_urls_and_stay_in_their_folder(batch, serve, provider):
     await serve(provider)
     urls = "https://f.example/r%C3%A9.pdf?x=/y", "https://f.example/..%2F..%2Fup.pdf"

@@ -1,6 +1,8 @@
 """`map`, as a script or a notebook calls it."""
 
 import asyncio
+import sqlite3
+from contextlib import closing
 
 import pandas
 import polars
@@ -23,8 +25,12 @@ async def test_it_needs_no_server_works_inside_an_event_loop_and_resumes(model, 
     config_file({"handlers": model.handlers()})
     frame = pandas.DataFrame({"review": REVIEWS, "price": 1.5}, index=range(100, 130))
 
-    first = sluicegate.map("ocr", frame, name="reviews", limit=10)
-    assert list(first["status"]) == ["SUCCEEDED"] * 10 + ["NOT_STARTED"] * 20
+    with closing(sqlite3.connect(":memory:")) as database:  # Only this thread may read it.
+        frame.to_sql("reviews", database)
+        cursor = database.execute("SELECT review, price FROM reviews")
+        rows = ({"review": review, "price": price} for review, price in cursor)
+        first = sluicegate.map("ocr", rows, name="reviews", limit=10)
+    assert [row["status"] for row in first] == ["SUCCEEDED"] * 10 + ["NOT_STARTED"] * 20
 
     labelled = sluicegate.map("ocr", frame[::-1], name="reviews")
     assert list(labelled["about"]) == REVIEWS[::-1]
@@ -57,6 +63,7 @@ async def test_dicts_come_back_as_dicts_and_each_name_is_a_batch(deploy, model):
     assert [[row["about"] for row in each] for each in both] == [REVIEWS] * 2
     assert set(model.bills.values()) == {2}
     assert await client.map("ocr", []) == []
+    assert await client.map("ocr", [], limit=None, max_usage=None) == []
 
 
 async def test_without_a_name_a_row_shows_no_result_of_another_table(deploy, model):

@@ -12,6 +12,7 @@ from sluicegate import Config
 from sluicegate.batch.plan import shape_of
 from sluicegate.batch.progress import Standing
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.testing import Fault
 
 
 @pytest.mark.parametrize("way", [(), ("--task-per-row",), ("--batch-api",)])
@@ -32,6 +33,17 @@ async def test_what_is_paid_for_is_what_the_commands_file_says(batch, serve, mod
     await serve(model.provider, worker=False, handlers=saying("old"))
     await batch.run(*way)
     assert len(model.log.jobs) == 10
+
+
+async def test_a_rows_task_asks_again_as_often_as_the_commands_file_says(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers(reasks=2))
+    await serve(model.provider, worker=False, handlers=model.handlers(reasks=0))
+    batch.write_reviews(1)
+    model.provider.chat.answer = lambda _: "{"
+
+    await batch.run("--task-per-row", status=1)
+
+    assert model.billed_once(1)
 
 
 @pytest.mark.parametrize("change", [{"prompt": "Judge {review}"}, {"output": {"about": "str"}}])
@@ -143,6 +155,21 @@ async def test_the_ceiling_of_a_batch_that_must_finish_in_time_is_the_full_price
     assert in_time == await ceiling() == 2 * await ceiling("--batch-api")
 
 
+async def test_a_row_that_has_had_a_task_of_its_own_is_estimated_at_the_full_price(
+    batch, serve, model
+):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write_reviews(1)
+    model.fail("r0", Fault.error(400))
+    await batch.run("--task-per-row", status=1)
+
+    async def estimate(*options):
+        dry = await batch.run("--retry-failed", "--dry-run", "--json", *options)
+        return Decimal(json.loads(dry.stdout)["estimate"]["usd"])
+
+    assert await estimate("--batch-api") == await estimate() > 0
+
+
 async def test_a_sample_comes_from_all_over_and_prices_the_rest(batch, serve, model):
     await serve(model.provider, handlers=model.handlers())
     batch.write_reviews(400)
@@ -200,6 +227,18 @@ async def test_the_fields_of_data_are_columns_with_their_types(batch, serve, mod
         *("review", "stars", "about", "output_stars", "status")
     ]
     assert [(cell.value, cell.data_type) for cell in rows[1][2:4]] == [("=1+1", "s"), (4, "n")]
+
+
+@pytest.mark.parametrize(("given", "written"), [(";", ";"), ("\t", ",")])
+async def test_a_csv_has_a_separator_that_a_spreadsheet_splits_at(
+    batch, serve, model, given, written
+):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write(f"who{given}review", f"ann{given}r0")
+
+    await batch.run("--limit", "0", out="out.csv")
+
+    assert Path("out.csv").read_text("utf-8-sig").split(written)[:2] == ["who", "review"]
 
 
 def test_the_progress_line_gives_speed_spending_time_left_and_the_limit():

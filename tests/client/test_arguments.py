@@ -4,6 +4,8 @@ import pytest
 from temporalio.service import RPCError, RPCStatusCode
 
 from sluicegate import BadInput, Unavailable, Unconfirmed
+from sluicegate.client.starting import in_doubt
+from sluicegate.model.errors import StorageError
 from tests.tasks import acme
 from tests.web.support import open_to_tenants, refusal, served
 
@@ -18,6 +20,7 @@ async def test_an_argument_of_the_wrong_kind_changes_nothing(deploy, provider):
         (lambda: client.get(17), "the id must be text"),
         (lambda: client.for_tenant("ann").submit("ocr", {}, id=17), "id: "),
         (lambda: client.retry("a", may_pay_twice="false"), "may_pay_twice: "),
+        (lambda: anext(client.cancel_many(tenant="ann", status=[])), "status: it is empty"),
         (lambda: client.set_tenants({}, replace="false"), "replace: "),
         (lambda: client.map("ocr", [{"a": 1}], may_pay_twice="false"), "must be a bool"),
         (lambda: client.map("ocr", [{"a": 1}], max_usage=5), "max_usage must be a str"),
@@ -55,3 +58,8 @@ async def test_a_submit_without_an_id_is_never_called_safe_to_repeat(
         with pytest.raises(Unavailable) as named:
             await client.for_tenant("ann").submit("ocr", {}, id="b")
         assert not isinstance(named.value, Unconfirmed)
+
+
+def test_a_submit_that_fails_at_the_storage_is_in_no_doubt():
+    with pytest.raises(StorageError), in_doubt("x", given=None):
+        raise StorageError("the bucket does not answer")

@@ -120,3 +120,8 @@ async def test_methods_for_many_tasks_are_done_when_they_return(deploy, provider
 
         assert sorted(task.id for task in retried) == ["a", "b"]
         assert (await asyncio.to_thread(retried[0].get)).status is Status.PENDING_SUBMIT
+
+        async def streamed():
+            yield TaskSpec(handler="ocr", id="c", delay=3600)
+
+        assert [task.id for task in await asyncio.to_thread(sync.submit_many, streamed())] == ["c"]

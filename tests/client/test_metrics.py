@@ -46,8 +46,11 @@ async def test_metrics(deploy, spawn_worker, provider, unused_tcp_port):
 async def test_metrics_of_usage(deploy, spawn_worker, provider, unused_tcp_port):
     tenants, accounts = {"*": {"budget": "5 pages/day"}}, {"main": {"budget": "8 pages/day"}}
     config = metered(provider, tenants=tenants, budget="50 pages/month", accounts=accounts)
+    config["handlers"]["label"] = provider.chat_handler(output={"stars": "int"}, reasks=1)
+    provider.chat.answer = lambda _: {"mood": "good"}
     await spawn_worker(config, "--metrics-port", str(unused_tcp_port))
     client = await deploy(config, worker=False)
+    await (await client.submit("label", {"prompt": "Rate it"})).wait()
     for name in "ab":
         await (await read(client, name, 4, tenant="customer", account="main")).wait()
 
@@ -65,6 +68,8 @@ async def test_metrics_of_usage(deploy, spawn_worker, provider, unused_tcp_port)
     ):
         assert f"# TYPE {name} " in text
     assert re.search(r"^sluicegate_account_limit_ratio\{.*\} 0.5$", text, re.M)
+    # The answer that did not fit and was asked for again counts too.
+    assert re.search(r'^sluicegate_usage_count\{.*unit="output_tokens".*\} 2$', text, re.M)
     assert "customer" not in text
 
 

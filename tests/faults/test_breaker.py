@@ -1,6 +1,7 @@
 """Throttling, outages, rejected keys and broken handlers must not burn a backlog."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 from pydantic import BaseModel
 
@@ -155,3 +156,25 @@ async def test_tasks_that_can_never_be_sent_do_not_stop_the_others(deploy):
     record = await poison[0].get()
     assert not record.status.final
     assert (record.error.code, record.error.message) == ("not_sent", "LookupError: no such object")
+
+
+async def test_probes_are_trusted_for_ten_minutes_of_each_outage(deploy, monkeypatch):
+    minutes, probes, sent_after = [0, 60, 70], [], []
+
+    class Down(Picky):
+        async def probe(self, ctx):
+            probes.append(minutes[min(len(probes), 2)])
+            raise ConnectionError
+
+        async def submit(self, params, ctx):
+            sent_after.append(len(probes))
+            raise ConnectionError
+
+    clock = SimpleNamespace(monotonic=lambda: 60 * probes[-1])
+    monkeypatch.setattr("sluicegate.activities.attempt.time", clock)
+    client = await deploy({"providers": {"acme": {"concurrency": 1, "unknown_hold": 0}}}, [Down()])
+
+    await outcomes(await submit_each(client, range(4)))
+
+    # After an hour without a probe, the second is the first of another outage.
+    assert sent_after == [0, 0, 0, 3]

@@ -127,6 +127,16 @@ async def test_the_files_of_a_task_that_had_the_id_before_do_not_escape_erase(ke
     assert stored(tmp_path) == []
 
 
+async def test_a_task_that_lacks_a_file_is_still_failed_past_retention(keeping, provider, cdn):
+    provider.result_of = lambda job: {"files": [f"{cdn.url}/v", f"{cdn.url}/gone"]}
+    cdn.routes["GET /gone"] = GONE
+    client = await keeping({"result_wait": 0})
+    await (await submit(client, "x")).wait()
+    await delete(client, client.deployment.task("x"))  # as retention does
+
+    assert [id async for id in client.erase_many(status=Status.FAILED)] == ["x"]
+
+
 async def test_a_task_does_not_succeed_with_more_files_than_it_can_keep(keeping, provider, cdn):
     links = [f"{cdn.url}/v?{n}={'x' * 30_000}" for n in range(8)]
     provider.result_of = lambda job: {"files": links}

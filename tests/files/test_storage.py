@@ -5,6 +5,7 @@ import hashlib
 import random
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
@@ -12,7 +13,9 @@ from sluicegate import Config, ConfigError
 from sluicegate.handlers.result_files import is_for_links, links_in
 from sluicegate.model.errors import StorageError
 from sluicegate.model.links import inputs_in
+from sluicegate.model.records import TaskSummary
 from sluicegate.store.encryption import Encryption, new_key
+from sluicegate.store.files import Manifest, read_manifest, write_manifest
 from sluicegate.store.places import PIECE
 from sluicegate.store.storage import _ENCODED, Storage
 from sluicegate.testing import until
@@ -133,3 +136,15 @@ def test_only_a_fields_last_word_says_that_it_holds_links():
 async def test_every_folder_that_is_made_for_it_is_private(tmp_path):
     await Storage(tmp_path / ".sluicegate" / "files", "queue").put("a", b"a")
     assert (tmp_path / ".sluicegate").stat().st_mode & 0o777 == 0o700
+
+
+async def test_a_manifest_under_a_dropped_key_gives_way_to_a_new_one(tmp_path):
+    old, new = (Storage(tmp_path, "q", Encryption(new_key(), "KEYS")) for _ in range(2))
+    task = TaskSummary(id="x", handler="ocr", created_at=datetime.now(UTC))
+    await write_manifest(old, Manifest(task=task, uploads={"uploads/old"}))
+    with pytest.raises(ConfigError, match="key"):
+        await read_manifest(new, "x")
+
+    await write_manifest(new, Manifest(task=task, uploads={"uploads/new"}))
+
+    assert (await read_manifest(new, "x")).uploads == {"uploads/new"}

@@ -162,12 +162,14 @@ async def test_rolling_restarts_turn_it_on_and_rotate_with_tasks_in_flight(
 
 async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys):
     config = acme(provider) | {"public_url": "https://gate.example"}
+    sums = {payer("t", "", "h"): {0: {"tasks": Decimal(1)}}}
+    [(segment, day)], [(late, _)] = into_pages("id", sums, None), into_pages("late", sums, None)
+    [(plain, _)] = into_pages("from before encryption", sums, None)
+    await write_segment((await deploy(config, worker=False)).deployment, plain.page, day)
     old = await deploy(keys(config, "a", "b"), worker=False)
     async with Worker(old):
         await old.pause("acme", reason="set under the old key")
         await until(lambda: old.changes())
-        sums = {payer("t", "", "h"): {0: {"tasks": Decimal(1)}}}
-        [(segment, day)], [(late, _)] = into_pages("id", sums, None), into_pages("late", sums, None)
         await write_segment(old.deployment, segment.page, day)
     secret = await read_secret(old.deployment)
 
@@ -198,5 +200,6 @@ async def test_an_old_key_can_go_once_nothing_needs_it(deploy, provider, keys):
     assert await read_secret(last.deployment) == secret
     assert await read_page(last.deployment, segment.page) == day
     assert await read_page(last.deployment, late.page) == day
+    assert await read_page(last.deployment, plain.page) == day
     await last.resume("acme")
     await all_succeed([await submit(last, "x")])

@@ -109,6 +109,16 @@ async def test_a_job_that_has_not_failed_after_all_is_not_replaced_for_lacking_a
     assert (record.error.code, provider.log.names) == ("no_result", ["x"])
 
 
+async def test_nor_is_it_replaced_for_a_result_that_is_too_large(deploy, provider):
+    client = await deploy(acme(provider))
+    await failed(client, provider, Fault.status("error"))
+    provider.on_poll.always(Fault.gzip_bomb())
+
+    record = await (await client.retry("x")).wait()
+
+    assert (record.error.code, provider.log.names) == ("result_too_large", ["x"])
+
+
 async def test_a_failed_job_that_its_provider_has_forgotten_is_replaced(deploy, provider):
     client = await deploy(acme(provider, {"lost_after": 0}))
     await failed(client, provider, Fault.ended())

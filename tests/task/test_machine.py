@@ -18,6 +18,7 @@ from sluicegate.admission.messages import (
 from sluicegate.store.job_record import Callback, Ending, NoReport, SubmitReport, Tracking
 from sluicegate.store.shapes import (
     Carried,
+    CheckOrder,
     Details,
     FindOrder,
     HandOver,
@@ -205,6 +206,17 @@ def test_a_task_that_keeps_failing_before_it_sends_goes_to_the_back_only_in_time
         dues.append(m.life.place.entry.ticket.due / 1000 - START)
 
     assert dues == [0, 0, 1 + 2 + 4, 1 + 2 + 4 + 8]
+
+
+@pytest.mark.parametrize(("code", "has_job"), [("no_result", True), ("job_failed", False)])
+def test_a_retried_task_whose_job_had_failed_is_checked_as_one_that_will_buy(code, has_job):
+    job = only(SubmitOrder, grant(in_line())).job
+    ending = Ending.because(Status.FAILED, code, "so it ended")
+    job.tracking = JOB.model_copy(update={"earlier_ending": ending})
+    inputs = {"handler": "ocr"}, Carried(earlier=job, buy_after="failure").model_dump(mode="json")
+    m = Machine(Run("x", "run-2", START, inputs, prechecked=True, details=Details()), Random(0))
+
+    assert only(CheckOrder, run(m)).has_job == has_job
 
 
 def test_a_reset_sends_nothing_and_starts_a_life_as_the_task_last_was():

@@ -241,6 +241,18 @@ async def test_days_go_to_pages_and_leave_after_the_retention(time_skipping, pro
 
     await until(forgotten, interval=0.2)
 
+    # A run that gets no batch has only its book to tell it the retention.
+    journal = client.temporal.get_workflow_handle(client.deployment.names.journal("acme"))
+    await until(lambda: is_written(client, 4), interval=0.2)
+    await journal.signal("end_run")
+    await time_skipping.skip("15d")
+    await journal.signal("end_run")
+
+    async def forgotten_at_rest():
+        return (await by_day())[0] == [4]
+
+    await until(forgotten_at_rest, interval=0.2)
+
 
 async def test_two_reports_that_meet_within_a_quarter_count_no_job_twice(deploy, provider):
     client = await deploy(metered(provider))
