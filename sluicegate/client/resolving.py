@@ -23,6 +23,7 @@ from sluicegate.store.names import CONFIRM_WORKFLOW
 from sluicegate.store.owners import other_owner
 from sluicegate.store.shapes import HandOver
 from sluicegate.store.slots import hand_over
+from sluicegate.store.tasks import describe_task
 
 
 async def resolve(
@@ -53,6 +54,10 @@ async def resolve(
         if not (job.resolved or job.unknown or (job_id and job_id == had)):
             raise BadInput(f"the answer to task {id!r} has come since; retry it to take that up")
         report = None if job_id in (None, had) else await _confirmed(deployment, job, job_id or "")
+        if report and _facts(
+            await find_job(deployment, await describe_task(deployment, id))
+        ) != _facts(job):
+            raise BadInput(f"task {id!r} has had news of its job meanwhile; look at it again")
 
         if had and had != job_id and job.tracking and job.ending and not job.ending.error:
             await _set_aside(deployment, id, PollReport(tracking=job.tracking, ending=job.ending))
@@ -83,6 +88,11 @@ async def resolve(
         change = new_entry(by, "resolve", task=id, before=before, after=after, **whose)
         await record(deployment, with_ids([change]))
     return True
+
+
+def _facts(job: JobRecord | None) -> object:
+    """Which purchase it is, and what its submit has said."""
+    return job and (job.call.purchase, job.tracking and job.tracking.job_id, job.unknown)
 
 
 async def _set_aside(deployment: Deployment, id: str, report: PollReport) -> None:

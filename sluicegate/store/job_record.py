@@ -392,7 +392,7 @@ class JobRecord(BaseModel):
         if report.settle.grant == self.grant == self.attempt:
             if report.certain and not (tracking or ending):
                 return None
-        elif not tracking and ending and ending.error and not ending.job_id:
+        elif not tracking and ending and not ending.was_billed:
             return self  # a rejected resend says nothing about the request before it
         sent_at = report.sent_at or self.sent_at
         return self.model_copy(update={"tracking": tracking, "ending": ending, "sent_at": sent_at})

@@ -252,7 +252,7 @@ class Purchase(BaseModel):
 class Details(BaseModel):
     """The parts of a record that lists leave out, or that span the task's lives.
 
-    This memo is only written along with another, so it may gain fields without breaking a replay.
+    Only a change of `purchases` has it written alone, so new fields here break no replay.
     """
 
     created_at: datetime | None = None

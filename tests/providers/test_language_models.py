@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from sluicegate import Status
-from sluicegate.testing import Fault
+from sluicegate.testing import Fault, until
 from tests.tasks import all_succeed, nothing_is_held, settles, status_of, waits_for
 
 LABEL = {"prompt": "Rate: {review}", "output": {"sentiment": ["good", "bad"]}}
@@ -40,6 +40,16 @@ async def test_a_faulty_model_needs_nobody_and_costs_what_the_provider_bills(
     assert len(provider.log.submits) > len(provider.log.jobs) > 40
     assert sum(record.usage["usd"] for record in records) == provider.log.used("usd")
     assert await counted(client, "usd") == (provider.log.used("usd"), 0)
+
+
+async def test_a_task_that_waits_to_ask_again_shows_what_it_has_paid(deploy, provider):
+    provider.chat.answer = lambda _: "{"
+    client = await deploy(labelling(provider, limits={"rate": "1/h"}))
+    [task] = await reviews(client, 1)
+    await until(lambda: provider.log.jobs)
+    await waits_for(client, task, "rate")
+
+    assert (await task.get()).usage["usd"] == provider.log.used("usd")
 
 
 async def test_an_answer_that_never_fits_is_bought_three_times_and_the_last_is_kept(

@@ -1,5 +1,6 @@
 """The task's state machine, on cases that the simulation seldom or never meets."""
 
+from decimal import Decimal
 from random import Random
 
 import pytest
@@ -8,6 +9,7 @@ from sluicegate import Status, TaskSpec
 from sluicegate.admission.messages import (
     Entry,
     Grant,
+    Need,
     Outcome,
     Refusal,
     Release,
@@ -30,8 +32,8 @@ from sluicegate.store.shapes import (
 )
 from sluicegate.workflows.task.life import Run
 from sluicegate.workflows.task.machine import Machine
-from sluicegate.workflows.task.states import Closed, CutOff, HandedOver, InLine
-from sluicegate.workflows.task.steps import Activity, ContinueAsNew, InheritOrder
+from sluicegate.workflows.task.states import BackingOff, Closed, CutOff, HandedOver, InLine
+from sluicegate.workflows.task.steps import Activity, ContinueAsNew, Do, InheritOrder
 
 START = 1_800_000_000.0
 PLAN = Plan(provider="acme", submit_timeout=5, job_timeout=60, idempotent=False, max_waiting=None)
@@ -148,6 +150,96 @@ def test_a_task_that_may_pay_twice_keeps_the_first_slot_and_takes_a_late_answer(
 
     assert m.state.ending.result == "paid for"
     assert not [step for step in steps if isinstance(step, SubmitOrder)]
+
+
+def waiting_to_resend(**plan):
+    m = in_line(PLAN.model_copy(update={"idempotent": True, **plan}), timeout=600)
+    first = only(SubmitOrder, grant(m)).job
+    run(m, result=NoReport(None))
+    run(m, now=wake_at(m))
+    run(m, now=wake_at(m) if isinstance(m.state, BackingOff) else m.life.inbox.now)
+    assert m.life.place.entry.lane.need is Need.RESEND
+    return m, first
+
+
+def answered(grant, **outcome):
+    return SubmitReport(settle=Settle(grant, Outcome.ANSWERED, True), **outcome)
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_late_answer_ends_the_wait_to_resend(paused):
+    m, _ = waiting_to_resend()
+    run(m, paused=paused, pause_unseen=paused)
+
+    paid = Ending(status=Status.SUCCEEDED, result="paid for")
+    run(m, late_reports={"g1": answered("g1", ending=paid)})
+
+    assert m.state.ending.result == "paid for"
+
+
+def test_a_resend_that_gets_a_paid_failure_asks_again_under_another_key():
+    m, first = waiting_to_resend(reasks=1)
+    grant(m, "g2")
+    misfit = Ending.because(Status.FAILED, "invalid_output", "not JSON")
+    misfit.usage = {"tasks": Decimal(1), "usd": Decimal(2)}
+
+    run(m, result=answered("g2", ending=misfit))
+
+    again = only(SubmitOrder, grant(m, "g3")).job
+    assert [each.usage for each in m.life.details.purchases] == [misfit.usage]
+    assert again.call.idempotency_key != first.call.idempotency_key
+
+
+def test_a_failed_call_that_a_retry_has_got_back_is_replaced_under_another_key():
+    _, first = waiting_to_resend()
+    carried = Carried(earlier=first, buy_after="failure", idempotency_key="run-1")
+    inputs = {"handler": "ocr"}, carried.model_dump(mode="json")
+    m = Machine(Run("x", "run-2", START, inputs, prechecked=True, details=Details()), Random(0))
+    run(m)
+    run(m, result=Verdict(announce=[], plan=PLAN.model_copy(update={"idempotent": True})))
+    grant(m, "slots")
+    assert only(SubmitOrder, grant(m, "resend")).job.call.idempotency_key == "run-1"
+    failure = Ending.because(Status.FAILED, "job_failed", "it broke")
+    failure.job_id = "j1"
+
+    run(m, result=answered("resend", ending=failure))
+
+    assert only(SubmitOrder, grant(m, "new")).job.call.idempotency_key == "run-2"
+
+
+def denied():
+    """Look-ups have found no job for its first submit, so it waits for another."""
+    m = in_line(PLAN.model_copy(update={"can_find": True}))
+    first = only(SubmitOrder, grant(m)).job
+    run(m, result=NoReport(None))
+    run(m, result=SubmitReport(settle=Settle("g1")))
+    run(m, now=wake_at(m) or START)
+    assert m.state == InLine(None)
+    return m, [Callback(mark=first.call.mark, job_id="j1")]
+
+
+def test_a_denied_job_that_turns_up_does_not_move_to_another_handler():
+    m, callbacks = denied()
+    run(m, callbacks=callbacks)
+
+    steps = run(m, change={"handler": "other"}, result=answered("g1", tracking=JOB))
+
+    assert ContinueAsNew not in map(type, steps)
+    assert only(TrackOrder, grant(m, "g2")).call.handler == "ocr"
+
+
+def test_a_denied_job_that_turns_up_stops_the_second_submit_or_is_counted_beside_it():
+    named, callbacks = denied()
+    grant(named, "g2")
+    assert Do.STOP_SUBMIT in run(named, callbacks=callbacks)
+
+    m, _ = denied()
+    grant(m, "g2")
+    second = answered("g2", tracking=JOB.model_copy(update={"job_id": "j2"}))
+    steps = run(m, late_reports={"g1": answered("g1", tracking=JOB)}, result=second)
+
+    assert (only(HandOver, steps).job.tracking, only(HandOver, steps).cancel) == (JOB, True)
+    assert {each.job_id for each in m.life.details.purchases} == {"j1", "j2"}
 
 
 def asking_again():

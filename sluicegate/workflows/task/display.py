@@ -21,6 +21,7 @@ from sluicegate.workflows.task.steps import Count, CountSubmit, CountUsage
 class Display:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._life = machine, machine.life
+        self._purchases = list(machine.life.details.purchases)
         self._memo = dict(workflow.memo())
         if isinstance(self._memo.get(SUMMARY_MEMO), dict):
             # The starter's memo lacks only the time, which readers take from the run.
@@ -63,8 +64,10 @@ class Display:
         life, job = self._life, self._machine.state.job
         shown = job.record if job and (isinstance(job, Earlier) or not job.record.ending) else None
         memo = {SUMMARY_MEMO: life.summary.for_memo(), JOB_MEMO: shown and shown.for_memo()}
-        if changed := {key: value for key, value in memo.items() if value != self._memo.get(key)}:
-            self._memo |= changed
+        changed = {key: value for key, value in memo.items() if value != self._memo.get(key)}
+        # A task that asks again at once shows as it did, but has bought an answer.
+        if changed or life.details.purchases != self._purchases:
+            self._memo, self._purchases = self._memo | changed, list(life.details.purchases)
             workflow.upsert_memo(changed | {DETAILS_MEMO: life.details})
         current = workflow.info().typed_search_attributes
         pairs = [p for p in search_attributes(life.summary) if current.get(p.key) != p.value]

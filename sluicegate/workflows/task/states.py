@@ -84,12 +84,16 @@ class State:
 
 
 class Waiting(State):
-    """A state that a cancel, the deadline or a change ends at once."""
+    """A state that a cancel, the deadline, a change or a late report ends at once."""
 
     def wake_at(self, life: Life) -> float | None:
         return min(filter(None, (self.until(life), life.deadline)), default=None)
 
     def leave_early(self, life: Life) -> State | None:
+        if isinstance(job := self.job, Held) and (found := life.late_job(job)):
+            job.record, life.inbox.late_reports = found, {}
+            life.show(found)
+            return _with_job(life, job)
         if life.interrupted:
             return _interrupt(life, self.job)
         return _continue_as_new(life, self.job) if life.inbox.change else None
@@ -211,10 +215,11 @@ class Ready(Waiting):
         inbox, job, place = life.inbox, self.job, life.place
         if place.entry:
             return InLine(job)
-        if (
-            found := life.turned_up
-        ):  # Its slots were given back, so it is taken up as an earlier job.
+        # Its slots were given back, so it is taken up as an earlier job.
+        if found := life.turned_up:
             del inbox.late_reports[found.attempt]
+            if inbox.change.keys() & {"handler", "account"}:  # It is polled where it was sent.
+                inbox.change = {}
             life.denied, life.setbacks.ask_after, life.summary.error = None, 0, None
             life.do(Do.PUBLISH)
             return Ready(Earlier(found))
@@ -331,7 +336,7 @@ class InLine(Waiting):
 
     def next(self, life: Life) -> State | None:
         job, answer = self.job, life.place.answer
-        if not (life.must_not_send or life.named_job(job)):
+        if not (life.must_not_send or life.named_job(job) or life.late_job(job)):
             if answer is None:
                 return None
             if isinstance(answer, Grant):
@@ -391,7 +396,7 @@ class Submitting(State):
             return self._lost(life, result)
         if slow:
             life.do(Do.PUBLISH)
-        if life.must_not_send and not self.withdrawn:
+        if (life.must_not_send or life.named_job(None)) and not self.withdrawn:
             life.place.mail.append(Withdraw(self.grant.entry))
             life.do(Do.STOP_SUBMIT)
             return replace(self, withdrawn=True)
@@ -459,6 +464,9 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     else:
         life.note_setback(settle)
     if record:
+        if second := life.turned_up:  # It was too late to stop this submit, so there are two jobs.
+            life.details.book(second, now)
+            life.do(HandOver(job=second, cancel=True))
         job.record, life.denied = record, None
         job.sends += settle.sent or settle.outcome is not Outcome.UNUSED
         return _after_submit(life, job)
