@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import takewhile
 from typing import NamedTuple
 
 from pydantic_core import to_json
@@ -326,7 +327,9 @@ class Bundler:
             key, estimate = f"{id}-{so_far.answers}", self._estimate(way, step)
             calls.append(BundledCall(id, key, params, estimate, bool(tries[-1].resends)))
         counts = [{} if call.is_resend else call.estimate for call in calls]
-        if (fitting := self._spending.fitting(counts)) < len(calls):
+        # A resend costs nothing more, and so goes even if the maximum has been passed.
+        resends = len(list(takewhile(lambda call: call.is_resend, calls)))
+        if (fitting := max(resends, self._spending.fitting(counts))) < len(calls):
             self.held_by = "--max-usage is reserved"
             if not self._spending.settled and 2 * fitting < len(calls):
                 self._reserved = self._spending.used

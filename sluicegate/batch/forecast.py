@@ -14,7 +14,7 @@ from sluicegate.handlers.configured import Configured
 from sluicegate.model.errors import BadInput, unknown_name
 from sluicegate.model.limits import Limit
 from sluicegate.model.records import Status
-from sluicegate.model.usage import TASKS, Usage, total
+from sluicegate.model.usage import TASKS, Usage, at_most, total
 
 _MOST_MEASURED = 2000
 
@@ -28,6 +28,9 @@ class Forecast:
     needs: Counter[Need]
     """Counts the rows that the run may pay for."""
     usage: Usage
+    """The most that they can use."""
+    estimates: Usage
+    """As direct calls, and as a rate counts them."""
     within: int
     """How many of them fit the maximum."""
 
@@ -43,10 +46,17 @@ class Likely:
 
 
 def forecast(
-    plan: Plan, state: State | None, maximum: Usage, priced: Callable[[Usage], Usage], reasks: int
+    plan: Plan,
+    state: State | None,
+    maximum: Usage,
+    priced: Callable[[Usage], Usage],
+    *,
+    direct_rows: float,
+    reasks: int,
 ) -> Forecast:
     """Of the rows that the plan has chosen. Raises `BadInput` if the maximum cannot count one.
 
+    All but the first `direct_rows` are `priced`.
     A row fits the maximum only with room for so many `reasks`.
     """
     used: Usage = {}
@@ -59,7 +69,8 @@ def forecast(
         kept = (usage for key, usage in charges if key not in again)
         used = total([spending.bundled, *kept])
     needs: Counter[Need] = Counter()
-    usage: Usage = {}
+    direct: Usage = {}
+    rest: Usage = {}
     within = 0
     for step in plan.chosen(in_turn=bool(maximum)):
         needs[step.need] += 1
@@ -69,11 +80,12 @@ def forecast(
                 f"--max-usage: row {step.place + 1} has no estimate in that unit ({unknown}); "
                 "give the handler `usage` or `prices`"
             )
-        usage = total([usage, step.estimate])
+        add(direct if needs.total() <= direct_rows else rest, step.estimate)
         within += not maximum or fits(
-            total([used, priced(usage), *[step.estimate] * reasks]), maximum
+            total([used, direct, priced(rest), *[step.estimate] * reasks]), maximum
         )
-    return Forecast(used, needs, priced(usage), within)
+    most = dict(at_most(total([direct, priced(rest)])))
+    return Forecast(used, needs, most, total([direct, rest]), within)
 
 
 def likely(
@@ -83,18 +95,47 @@ def likely(
 
     It goes by the rows that have ended, if there are at `least` so many.
     """
-    if not (rows := ahead.needs.total()) or not (least == 1 or handler.typical(ahead.usage)):
+    if not (rows := ahead.needs.total()) or not (least == 1 or handler.typical(ahead.estimates)):
         return None
-    measured, used = _measured(plan, state) if state else (0, {})
-    if measured < least:
-        measured, used = 0, {}
-    each = {unit: amount / (measured or rows) for unit, amount in (used or ahead.usage).items()}
-    calls = each.pop(TASKS, Decimal(1))
-    counts = {unit: n for unit, n in each.items() if unit not in handler.estimator.prices}
-    if not (counts := counts if measured else handler.typical(counts)):
+    measured, used, estimated = _measured(plan, state) if state else (0, {}, {})
+    estimator, each = handler.estimator, _mean(ahead.estimates, rows)
+    if measured >= least:
+        counts = _projected(handler, _mean(used, measured), _mean(estimated, measured), each)
+    elif guess := handler.typical(each):
+        parts, measured = handler.inner.unit_parts, 0
+        counts = {unit: n for unit, n in (each | guess).items() if unit not in parts}
+    else:
         return None
-    usage = {u: amount * rows for u, amount in handler.estimator.used(counts, {}).items()}
-    return Likely(rows, usage | {TASKS: calls * rows}, measured)
+    # A price is worked out again, unless the provider has reported it.
+    calls, reported = counts.pop(TASKS, Decimal(1)), handler.inner.units if measured else ()
+    call = {u: n / calls for u, n in counts.items() if u in reported or u not in estimator.prices}
+    usage = {unit: amount * calls * rows for unit, amount in estimator.used(call, {}).items()}
+    return Likely(rows, usage, measured) if len(usage) > 1 else None
+
+
+def _projected(handler: Configured, used: Usage, before: Usage, after: Usage) -> Usage:
+    """What a row with the estimate `after` will use, if one with `before` has `used` this."""
+    parts, guess, earlier = (
+        handler.inner.unit_parts,
+        handler.typical(after),
+        handler.typical(before),
+    )
+
+    def of(unit: str) -> Decimal:
+        whole = parts.get(unit, unit)
+        if whole not in guess:
+            known = before.get(whole) and after.get(whole)
+            return used[unit] * after[whole] / before[whole] if known else used[unit]
+        # A model's calls share a prompt, also in its cache, so only the difference is guessed.
+        if whole != unit:
+            return min(used[unit], of(whole)) if whole in used else used[unit]
+        return max(used[unit] + guess[unit] - earlier[unit], min(used[unit], guess[unit]))
+
+    return {unit: of(unit) for unit in used}
+
+
+def _mean(usage: Usage, rows: int) -> Usage:
+    return {unit: amount / rows for unit, amount in usage.items()}
 
 
 def slowest(limits: list[Limit], usage: Usage) -> tuple[Limit, float] | None:
@@ -104,15 +145,17 @@ def slowest(limits: list[Limit], usage: Usage) -> tuple[Limit, float] | None:
     return max(times, key=lambda pair: pair[1], default=None)
 
 
-def _measured(plan: Plan, state: State) -> tuple[int, Usage]:
-    """How many of the file's rows were looked at, and what they have used with all their tries."""
+def _measured(plan: Plan, state: State) -> tuple[int, Usage, Usage]:
+    """How many rows were looked at, what all their tries used, and what one each was to use."""
     keys: set[str] = set()
     used: Usage = {}
+    estimated: Usage = {}
     for key, usage in chain(state.usage().items(), state.charges()):
-        if key not in keys and len(keys) < _MOST_MEASURED and plan.step(key):
+        if key not in keys and len(keys) < _MOST_MEASURED and (step := plan.step(key)):
             stored = state.stored(key)
             if usage and stored and stored.status in (Status.SUCCEEDED, Status.FAILED):
                 keys.add(key)
+                add(estimated, step.estimate)
         if key in keys:
             add(used, usage)
-    return len(keys), used
+    return len(keys), used, estimated

@@ -1,6 +1,7 @@
 """One run of a batch, from its checked rows to their outcomes. `run` and `map` both make one."""
 
 import asyncio
+import math
 import time
 from collections import Counter, deque
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
@@ -19,7 +20,7 @@ from sluicegate.batch.runner import MOST_TASKS, TASKS_WINDOW, Runner, task_group
 from sluicegate.batch.server import Server
 from sluicegate.batch.spending import Spending
 from sluicegate.batch.spool import Spool
-from sluicegate.batch.state import State
+from sluicegate.batch.state import Stage, State
 from sluicegate.client import Client
 from sluicegate.handlers.batches import batch_handler, discounted
 from sluicegate.handlers.catalog import Catalog
@@ -111,12 +112,23 @@ class Run:
         at_full_price = options.finish_within or (
             own_tasks and any(step.key in own_tasks for step in self.plan.chosen())
         )
-        priced = (lambda usage: usage) if at_full_price else self._priced
-        return forecast(self.plan, self._state, options.maximum, priced, reasks)
+        proving = 0 if self.plan.count_known(Status.SUCCEEDED) else _PROVING_ROWS
+        direct_rows = math.inf if at_full_price else proving
+        return forecast(
+            self.plan,
+            self._state,
+            options.maximum,
+            self._priced,
+            direct_rows=direct_rows,
+            reasks=reasks,
+        )
 
     def rest(self) -> Likely | None:
         """After a sample, what the rows that are left are likely to use."""
-        self.plan.choose(Choice(), without=[step.key for step in self.plan.chosen()])
+        started = self._state.stored if self._state else lambda _: None
+        sent = ((step.key, started(step.key)) for step in self.plan.chosen())
+        done = [key for key, row in sent if row and row.status is not Stage.WITHDRAWN]
+        self.plan.choose(Choice(), without=done)
         return self.likely(self.forecast(), least=1)
 
     def likely(self, ahead: Forecast, least: int = _FEWEST_MEASURED) -> Likely | None:
@@ -124,11 +136,14 @@ class Run:
             guess.usage = self._priced(guess.usage)
         return guess
 
-    def slowest(self, ahead: Forecast) -> tuple[Limit, float] | None:
+    def slowest(self, ahead: Forecast, guess: Likely | None) -> tuple[Limit, float] | None:
         """The rate in the file that sets the run's pace, and how long it makes that take."""
         if self.options.batch_api or not (step := next(self.plan.chosen(), None)):
             return None
-        return slowest(self._catalog.limits_on(self.plan.spool[step.place].spec), ahead.usage)
+        # What a call leaves of these goes back to the rate.
+        refunded = (guess.usage.keys() & self.handler.refunded_units) if guess else ()
+        usage = ahead.estimates | {unit: guess.usage[unit] for unit in refunded if guess}
+        return slowest(self._catalog.limits_on(self.plan.spool[step.place].spec), usage)
 
     async def carry_out(
         self, server: Server, state: State, downloads: Downloads | None, host: Host

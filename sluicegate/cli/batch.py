@@ -267,7 +267,10 @@ def _preview(batch: Run, ahead: Forecast, likely: Likely | None, as_json: bool) 
         say(f"Equal to another row: {counted(repeats, 'row')}. --dedupe pays only once for those.")
     for line in costs.describe(batch, ahead, likely):
         say(line)
-    say(f"This is a dry run. Without --dry-run, {counted(ahead.within, 'row')} would run.")
+    at_least = "at least " * (ahead.within < ahead.needs.total())  # Rows may use less.
+    say(
+        f"This is a dry run. Without --dry-run, {at_least}{counted(ahead.within, 'row')} would run."
+    )
     for task in first:
         say(f"  {json.dumps(task, ensure_ascii=False)[:400]}")
 

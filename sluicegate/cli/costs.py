@@ -7,7 +7,7 @@ from sluicegate.batch.progress import rounded
 from sluicegate.batch.run import Run
 from sluicegate.batch.spending import Spending
 from sluicegate.model.units import counted, format_duration
-from sluicegate.model.usage import TASKS, Usage, format_amount, format_usage
+from sluicegate.model.usage import TASKS, Usage, at_most, format_amount, format_usage
 
 _WORTH_SAYING = 60
 """Seconds that a limit makes a run take."""
@@ -19,7 +19,7 @@ def describe(run: Run, forecast: Forecast, likely: Likely | None) -> Iterator[st
         yield f"Estimated usage{', at most' if likely else ''}: {usage}{_but_for_reasks(run)}."
     if likely:
         yield f"Expected: {expected(run, likely)}"
-    if (slowest := run.slowest(forecast)) and slowest[1] > _WORTH_SAYING:
+    if (slowest := run.slowest(forecast, likely)) and slowest[1] > _WORTH_SAYING:
         rate, seconds = slowest
         yield f"The rate of {rate} makes this take about {format_duration(round(seconds))}."
     if used := spoken(forecast.used):
@@ -61,7 +61,7 @@ def sum_up(spending: Spending) -> Iterator[str]:
     if used := spoken(spending.used):
         yield f"The batch has used {'' if spending.settled else 'or reserved '}{used}."
     if spending.stopped_at:
-        needed = {unit: spending.stopped_at[unit] for unit in spending.maximum}
+        needed = {unit: at_most(spending.stopped_at)[unit] for unit in spending.maximum}
         yield (
             f"Stopped at the maximum of {format_usage(spending.maximum)}, since the next row needs "
             f"{format_usage(needed)}. Raise --max-usage to go on."

@@ -59,6 +59,10 @@ async def usage(
     only = {key: filters[key] for key in get_args(UsageKey) if key in filters}
     await check_names(deployment, only.get("provider"), only.get("handler"))
     since, until = filters.get("since"), filters.get("until")
+    if since and until and since > until:
+        raise BadInput(
+            f"`since` ({since:%Y-%m-%d %H:%M %Z}, or 30 days ago unless given) is after `until`"
+        )
     # Both are rounded down, so that two reports which meet at any time count no job twice.
     start = quarter_of(since.timestamp()) if since else 0
     end = quarter_of(until.timestamp()) if until else math.inf

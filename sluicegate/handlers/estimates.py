@@ -18,6 +18,7 @@ from sluicegate.model.usage import (
     MOST_UNITS,
     TASKS,
     Usage,
+    at_most,
     parse_amount,
     parse_usage,
     priced,
@@ -117,7 +118,7 @@ class Estimator:
             raise InvalidTask(f"handler {key!r} cannot estimate the usage: {cause}") from None
 
     def _priced(self, known: Usage) -> Estimate:
-        usage = parse_usage(priced(known, self.prices))
+        usage = parse_usage(priced(dict(at_most(known)), self.prices) | known | {TASKS: 1})
         return Estimate(usage, self.lacking(usage, known))
 
     def lacking(self, usage: Usage, known: Collection[str] = ()) -> dict[str, str]:

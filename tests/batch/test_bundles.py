@@ -298,6 +298,17 @@ async def test_a_lost_reply_is_sent_again_under_its_idempotency_key(batch, serve
     assert [line["result"]["name"] for line in batch.lines()] == list(map(str, range(30)))
 
 
+async def test_a_resend_goes_although_reports_have_passed_the_maximum(batch, serve, make_provider):
+    provider = make_provider(direct=True, idempotent=True, usage={"pages": lambda _: 5})
+    await serve(provider, handlers={"ocr": provider.handler(usage={"pages": 1})})
+    batch.write("name", "a", "b")
+    provider.on_submit.inject(Fault.dropped())
+
+    await asyncio.wait_for(batch.run("--max-usage", "2 pages"), 60)
+
+    assert provider.log.jobs_per_name() == {"a": 1, "b": 1}
+
+
 async def test_a_resend_goes_first_and_never_once_its_key_has_lapsed(batch, serve, make_provider):
     provider = make_provider(direct=True, idempotent=True)
     await serve(provider, providers=limited(rate="30/s"))

@@ -152,7 +152,8 @@ async def test_the_ceiling_of_a_batch_that_must_finish_in_time_is_the_full_price
         return Decimal(re.search(r"at most: .*?([\d.]+) usd", said)[1])
 
     in_time = await ceiling("--batch-api", "--finish-within", "6h")
-    assert in_time == await ceiling() == 2 * await ceiling("--batch-api")
+    assert in_time == await ceiling()
+    assert await ceiling("--batch-api") == in_time * (3 + Decimal(7) / 2) / 10  # Three go directly.
 
 
 async def test_a_row_that_has_had_a_task_of_its_own_is_estimated_at_the_full_price(
@@ -183,6 +184,34 @@ async def test_a_sample_comes_from_all_over_and_prices_the_rest(batch, serve, mo
     await batch.run("--yes")
     assert model.billed_once(400)
     assert projected == pytest.approx(model.log.used("usd"), rel=Decimal("0.03"))
+
+
+@pytest.mark.parametrize("price", [{"pages": 0.01}, {"tasks": 0.05}])
+async def test_a_projection_goes_by_the_rows_that_are_left(batch, serve, make_provider, price):
+    provider = make_provider(direct=True)
+    table = provider.handler(usage={"pages": "params.pages"}, prices={"usd": price})
+    await serve(provider, handlers={"ocr": table})
+    batch.write("name,pages", *(f"r{n},{500 if n % 25 == 7 else 1}" for n in range(100)))
+
+    sampled = json.loads((await batch.run("--sample", "10", "--json")).stdout)
+    whole = json.loads((await batch.run("--yes", "--json")).stdout)
+
+    projected = Decimal(sampled["used"]["usd"]) + Decimal(sampled["expected"]["usd"])
+    assert projected == pytest.approx(Decimal(whole["used"]["usd"]))
+
+
+async def test_long_rows_after_short_ones_are_not_projected_as_short(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("review", *(f"r{n}{' word' * 1000 * (n >= 20)}" for n in range(40)))
+    await batch.run("--limit", "20")
+    before = model.log.used("usd")
+
+    expected = json.loads((await batch.run("--dry-run", "--json")).stdout)["expected"]
+
+    await batch.run()
+    used = model.log.used("input_tokens")
+    assert Decimal(expected["input_tokens"]) == pytest.approx(used, rel=Decimal("0.5"))
+    assert Decimal(expected["usd"]) > 2 * before
 
 
 async def test_a_sample_of_repeated_rows_has_many_of_them(batch, serve, model):

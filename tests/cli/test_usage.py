@@ -29,6 +29,7 @@ async def test_usage_budgets_and_what_shows_them(cli, serve, provider):
     assert "No job" in (await cli("usage", "--until", "yesterday")).out
     assert "No job" in (await cli("usage", "--month", "2020-12")).out
     assert "No job" in (await cli("usage", "--until", "1h")).out
+    assert "is after `until`" in (await cli("usage", "--until", "2020-12-01")).err
     assert "7 pages" in (await cli("get", "a")).out
     assert "20 pages/month" in (await cli("check")).out
 

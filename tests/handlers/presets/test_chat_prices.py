@@ -139,6 +139,13 @@ def test_openai_counts_the_larger_of_the_input_and_max_tokens():
     assert other["tokens"] == short["input_tokens"] + 200
 
 
+def test_a_price_for_all_tokens_covers_both_kinds_where_a_rate_counts_the_larger():
+    usage = estimate(
+        OPENAI, {"prices": {"usd": {"tokens": 1}}}, prompt="word " * 80, max_tokens=200
+    )
+    assert (usage["tokens"], usage["usd"]) == (200, usage["input_tokens"] + 200)
+
+
 async def test_a_cache_write_is_estimated_until_the_report_shows_none(ask):
     marked = {"cache_control": {"type": "ephemeral"}}
     priced = {"prices": {"usd": CACHED}}
