@@ -1,7 +1,6 @@
 """Giving events to their receivers: `on_final`, webhooks and the exporter of traces."""
 
 import asyncio
-import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -127,16 +126,16 @@ class Events:
 
     async def _note_if_slow(self, telling: asyncio.Future[Any]) -> None:
         """Only an open event shows as needing attention, so one for no task stands in meanwhile."""
-        deployment = self._deployment
+        deployment, info = self._deployment, activity.info()
+        event = Event(receiver=ON_FINAL, id=f"{info.workflow_run_id}-slow")
         await asyncio.wait([telling], timeout=deployment.timings.slow_on_final)
-        if telling.done():
-            return
-        event = Event(receiver=ON_FINAL, id=uuid.uuid4().hex)
         with suppress(RPCError):
-            await start_event(deployment, event, start_delay=LONGEST_CALL)
-            await asyncio.wait([telling])
-            handle = deployment.temporal.get_workflow_handle(event.workflow_id(deployment.names))
-            await handle.terminate(reason="on_final has caught up")
+            if is_slow := not telling.done():
+                await start_event(deployment, event, start_delay=LONGEST_CALL)
+                await asyncio.wait([telling])
+            if is_slow or info.attempt > 1:  # A worker that has died may have left one.
+                id = event.workflow_id(deployment.names)
+                await deployment.temporal.get_workflow_handle(id).terminate(reason="caught up")
 
     async def _deliver(self, event: Event, record: Record | None = None) -> None:
         try:

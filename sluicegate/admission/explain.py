@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from sluicegate.admission.backlog import LaneQueue
 from sluicegate.admission.breaker import Cause, Stop
-from sluicegate.admission.cost import add, purchase
+from sluicegate.admission.cost import add, purchase, slots_for
 from sluicegate.admission.fit import LOOKAHEAD, Obstacle
 from sluicegate.admission.forecast import Lines, held_until, job_seconds, seconds_to_start
 from sluicegate.admission.limits import Rule
@@ -53,6 +53,8 @@ class Standing(BaseModel):
     job_seconds: float | None = None
     tenant_needs: dict[str, Amount] = {}
     """What its tenant's tasks will use, up to this one. Only the ledger knows if that fits."""
+    tenant_slots: int = 0
+    """How much of its quota those take."""
 
 
 def standing(admission: Admission, entry: Entry, now: float) -> Standing:
@@ -68,11 +70,12 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
     reason, message, until, _ = waits_for(admission, entry, now)
     lines = [*_ahead(admission, entry), (LaneQueue(entry.lane, [entry.ticket]), 1)]
     wait = max(0, until - now) + seconds_to_start(admission, lines, now, entry.lane)
-    needs: dict[str, Amount] = {}
+    needs, slots = dict[str, Amount](), 0
     for queue, tasks in lines:
         if queue.lane.tenant == entry.lane.tenant:
             cost = purchase(Entry(queue.lane, queue.head))
             add(needs, {unit: amount * tasks for unit, amount in cost.items()})
+            slots += slots_for(cost) * tasks
     return Standing(
         reason=reason,
         message=message,
@@ -81,6 +84,7 @@ def standing(admission: Admission, entry: Entry, now: float) -> Standing:
         held_for=max(0, until - now) if wait < math.inf else 0,
         job_seconds=length if (length := job_seconds(admission, now)) < math.inf else None,
         tenant_needs=needs,
+        tenant_slots=slots,
     )
 
 

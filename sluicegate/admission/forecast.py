@@ -86,7 +86,8 @@ def _recent_pace(admission: Admission, now: float) -> float | None:
 def job_seconds(admission: Admission, now: float) -> float:
     """How long a slot stays taken. Infinity if no job has ended yet, or the running are overdue."""
     lengths, waited = admission.state.job_seconds, now - admission.state.last_turnover
-    if not lengths or waited > _OVERDUE * max(lengths) + _OVERDUE_SLACK:
+    overdue = lengths and waited > _OVERDUE * max(lengths) + _OVERDUE_SLACK
+    if not lengths or (overdue and admission.meters.running("")):
         return math.inf
     return sum(lengths) / len(lengths)
 

@@ -62,14 +62,16 @@ def _for_pandas(pandas: Any, values: list[Any]) -> Any:
 def _for_polars(polars: Any, name: str, values: list[Any]) -> Any:
     """A column has one type. Mixed values, and dicts, whose shapes may differ, stay Python's."""
     kinds = set(_kinds(values))
-    is_mixed = len(kinds) > len(dict(kinds)) or any(kind is dict for _, kind in kinds)
+    is_mixed = len(kinds) > len(dict(kinds)) or any(kind in (dict, object) for _, kind in kinds)
     return polars.Series(name, values, dtype=polars.Object if is_mixed else None, strict=False)
 
 
 def _kinds(values: list[Any], depth: int = 0) -> Iterator[tuple[int, type]]:
-    """The types at each depth of nested lists. All numbers are of one."""
+    """The types at each depth of nested lists. Whole numbers count as floats if those hold them."""
     for value in values:
-        if value is not None:
-            yield depth, float if type(value) is int else type(value)
+        if type(value) is int:
+            yield depth, float if abs(value) <= 2**53 else int if abs(value) < 2**63 else object
+        elif value is not None:
+            yield depth, type(value)
         if isinstance(value, list):
             yield from _kinds(value, depth + 1)

@@ -54,14 +54,16 @@ def save_texts(folder: Path, plan: Plan, state: State) -> int:
 
     def remove_misnamed() -> None:
         """A text that is left under a renumbered row's old name would pass for another row's."""
+        keys = {str(_input_name(entry, key)): key for entry, key, _ in plan.shown()}
         for name, old in saved.items():
-            path = Path(name)
-            moved = name_now(old.key) not in (None, old.input) and path.is_relative_to(root)
+            path, is_taken = Path(name), keys.get(old.input, old.key) != old.key
+            moved = is_taken and plan.step(old.key) and path.is_relative_to(root)
             if moved and path.exists() and _digest(path.read_bytes()) == old.sha256:
                 path.unlink()
 
     try:
-        remove_misnamed()
+        if saved:
+            remove_misnamed()
         for entry, key, _ in plan.shown():
             if not (stored := state.stored(key)):
                 continue

@@ -103,7 +103,7 @@ async def limits_and_use(deployment: Deployment, configured: set[str]) -> Deploy
         now = datetime.now(UTC)
         opens = max(now, provider.pause.until or now) if provider.pause else now
         waits = (
-            _wait_for_tenant(by_name[name], {TASKS: tasks}, provider.job_seconds)
+            _wait_for_tenant(by_name[name], {TASKS: tasks}, tasks, provider.job_seconds)
             for name, tasks in provider.waiting_by_tenant.items()
         )
         provider.drained_at = _no_sooner(provider.drained_at, opens, max(waits, default=0))
@@ -116,14 +116,14 @@ async def limits_and_use(deployment: Deployment, configured: set[str]) -> Deploy
 
 
 def _wait_for_tenant(
-    tenant: TenantStatus, needs: Mapping[str, Decimal | int], job_seconds: float | None
+    tenant: TenantStatus, needs: Mapping[str, Decimal | int], slots: int, job_seconds: float | None
 ) -> float:
     """How long its own limits hold back the last of these tasks. Only the ledger knows them."""
     if any(
         each.used + needs[each.unit] > each.limit for each in tenant.limits if each.unit in needs
     ):
         return math.inf
-    if tenant.quota is None or (beyond := needs.get(TASKS, 0) + tenant.active - tenant.quota) <= 0:
+    if tenant.quota is None or (beyond := slots + tenant.active - tenant.quota) <= 0:
         return 0
     if not tenant.quota or job_seconds is None:
         return math.inf
@@ -189,7 +189,9 @@ async def _add_standing(
             explanation.message += f": it has used or reserved {', '.join(uses)}"
             return
         opens = datetime.now(UTC) + timedelta(seconds=min(standing.held_for, _LONGEST_ESTIMATE))
-        wait = _wait_for_tenant(tenant, standing.tenant_needs, standing.job_seconds)
+        wait = _wait_for_tenant(
+            tenant, standing.tenant_needs, standing.tenant_slots, standing.job_seconds
+        )
         explanation.estimated_start = _no_sooner(explanation.estimated_start, opens, wait)
         is_full = tenant.quota is not None and tenant.active >= tenant.quota
         if is_full and standing.reason not in _BEFORE_QUOTA:

@@ -163,7 +163,7 @@ class ProviderStatus(BaseModel):
     drained_at: datetime | None = None
     """When the last task now waiting is likely to start. None if none waits, or nobody can tell."""
     job_seconds: float | None = None
-    """How long a job has lately held its slot. None if none has ended, or all are overdue."""
+    """How long a job has lately held its slot. None if none has ended, or the running are late."""
     submits_per_minute: list[int] = []
     """In each of the last 60 minutes, oldest first."""
     concurrency_source: Source | None = None

@@ -31,6 +31,6 @@ class Timings:
     keys_trusted: float = 5.0
     """How long a client believes that its keys fit the deployment, before it checks again."""
     longest_run: float = 86400.0
-    """With encryption, an older run of a workflow that stays open for good is ended."""
+    """An older run of a journal is ended, and with encryption, of all that stay open for good."""
     restart_patience: float = 10.0
     """How long an upgrade waits for a task that it has reset to start again."""

@@ -16,7 +16,6 @@ from pydantic import BaseModel
 from sluicegate.model.errors import ConfigError, InvalidInput
 from sluicegate.model.files import UPLOAD, File, files_in
 from sluicegate.model.groups import batched
-from sluicegate.model.logs import log
 from sluicegate.model.pdf import count_pages
 from sluicegate.model.records import StoredFile, TaskSummary, check_printable, check_text
 from sluicegate.store.names import short
@@ -41,8 +40,9 @@ def result_key(tenant: str | None, task_id: str, file_id: str = "") -> str:
 
 async def write_manifest(storage: Storage, manifest: Manifest) -> None:
     """Add to what is listed under the task's id."""
-    task = manifest.task
-    earlier = await _read_if_legible(storage, short(task.id))
+    task, earlier = manifest.task, None
+    with suppress(ConfigError):  # The key that wrote it has been dropped.
+        earlier = await read_manifest(storage, task.id)
     if earlier and earlier.task.tenant != task.tenant:  # Nothing could find its files any more.
         await storage.delete(result_key(earlier.task.tenant, task.id))
     elif earlier:
@@ -63,19 +63,11 @@ async def _read(storage: Storage, name: str) -> Manifest | None:
     return None
 
 
-async def _read_if_legible(storage: Storage, name: str) -> Manifest | None:
-    try:
-        return await _read(storage, name)
-    except ConfigError as error:  # The key that wrote it has been dropped.
-        log.warning("passing over tasks/%s in %s: %s", name, storage.where, error)
-        return None
-
-
 async def manifests(storage: Storage, tenant: str | None) -> AsyncIterator[Manifest]:
     """Those of one tenant's tasks, or with None of all."""
     names = await storage.names(f"results/{short(tenant)}" if tenant else "tasks")
     for group in batched(names, _AT_ONCE):
-        some = (_read_if_legible(storage, name) for name in group)
+        some = (_read(storage, name) for name in group)
         for manifest in filter(None, await asyncio.gather(*some)):
             yield manifest
 

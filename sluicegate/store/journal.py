@@ -89,11 +89,17 @@ async def fill(
 
 
 async def keep_open(deployment: Deployment, provider: str) -> None:
-    """Start a terminated journal again, since Temporal would forget it after its retention."""
+    """Start a terminated journal again, since Temporal would forget it after its retention.
+
+    And end an old run, since a journal drops its old days only then.
+    """
     id = deployment.names.journal(provider)
     run = await describe(deployment.temporal.get_workflow_handle(id))
     if run and run.close_time:
         await end_epochs(deployment, provider, [])
+    elif run and run.start_time.timestamp() < time.time() - deployment.timings.longest_run:
+        with unless_missing():
+            await deployment.handle(run).signal("end_run")
 
 
 async def _signal(deployment: Deployment, provider: str, name: str, args: list[Any]) -> None:
@@ -244,14 +250,9 @@ class Journal:
         await asyncio.gather(*(read(s) for s in book.segments if s.last >= start and s.first < end))
         return journal
 
-    def spent(
-        self, start: float, end: float, together: Together = lambda *_: True
-    ) -> Iterator[Row]:
-        """The purchases of the quarters that begin in this time.
-
-        If a page's first and last quarter may go `together`, its rows all come as its first.
-        """
-        return self.rows(start, end, together, lambda payer: not payer.startswith(HEALTH))
+    def spent(self, start: float, end: float) -> Iterator[Row]:
+        """The purchases of the quarters that begin in this time."""
+        return self.rows(start, end, lambda *_: True, lambda payer: not payer.startswith(HEALTH))
 
     def rows(
         self,
@@ -264,6 +265,7 @@ class Journal:
     ) -> Iterator[Row]:
         """As `spent`, for some payers. Those that begin with `HEALTH` have outcomes and waits.
 
+        If a page's first and last quarter may go `together`, its rows all come as its first.
         Unless it is `by_tenant`, a page gives all tenants' sums as one, which is far quicker.
         """
         for (_, first, last), data in self.pages.items():

@@ -50,5 +50,6 @@ def _number(node: dict[str, Any], *, whole: bool) -> float:
     middle: float = (low + (low + 2 if high is None else high)) / 2
     if not (step := node.get("multipleOf", int(whole))):
         return middle
-    steps: float = (math.ceil if "exclusiveMinimum" in node else math.floor)(middle / step) * step
-    return steps
+    steps = (math.ceil if "exclusiveMinimum" in node else math.floor)(middle / step)
+    multiple: float = max(steps, math.ceil(low / step)) * step
+    return multiple

@@ -246,15 +246,20 @@ async def refuse_if_full(request: Request, measure: Callable[[], Awaitable[int]]
     tenant: _Tenant | None = request.state.sluicegate_visit.tenant
     if tenant is None:
         return
-    most = tenant.caps.stored_bytes
-    if tenant.stored >= most or time.monotonic() > tenant.measured_at + _MEASURE_HOLDS:
-        tenant.stored, tenant.measured_at = await search_in_turn(request, measure), time.monotonic()
-        if tenant.stored >= most:
-            raise HTTPException(
-                413,
-                f"a tenant's uploads may have {most:,} bytes together; delete old ones with "
-                "DELETE /v1/files?older_than=7d",
-            )
+    most, came = tenant.caps.stored_bytes, time.monotonic()
+
+    async def measure_once() -> None:
+        if tenant.measured_at < came:  # Uploads that wait together share one answer.
+            tenant.stored, tenant.measured_at = await measure(), time.monotonic()
+
+    if tenant.stored >= most or came > tenant.measured_at + _MEASURE_HOLDS:
+        await search_in_turn(request, measure_once)
+    if tenant.stored >= most:
+        raise HTTPException(
+            413,
+            f"a tenant's uploads may have {most:,} bytes together; delete old ones with "
+            "DELETE /v1/files?older_than=7d",
+        )
 
 
 async def pace_upload(request: Request, size: int) -> None:

@@ -18,6 +18,7 @@ from sluicegate.testing.samples import sample
         Annotated[int, Field(ge=0, lt=1)],
         Annotated[int, Field(lt=-5)],
         Annotated[int, Field(gt=7)],
+        Annotated[int, Field(ge=1, le=5, multiple_of=5)],
         Annotated[int, Field(ge=0, le=10, multiple_of=2)],
         Annotated[str, Field(min_length=20)],
         Annotated[str, Field(max_length=3)],

@@ -14,6 +14,7 @@ from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.journal import HEALTH, Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
 from sluicegate.model.periods import QUARTER, quarter_of
+from sluicegate.model.timings import Timings
 from sluicegate.store.journal import Journal, into_pages, read_book
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
@@ -252,6 +253,19 @@ async def test_days_go_to_pages_and_leave_after_the_retention(time_skipping, pro
         return (await by_day())[0] == [4]
 
     await until(forgotten_at_rest, interval=0.2)
+
+
+async def test_the_run_of_a_journal_at_rest_is_ended_so_that_its_days_expire(deploy, provider):
+    client = await deploy(metered(provider), timings=Timings(longest_run=0))
+    await all_succeed([await read(client, "x", 1)])
+    journal = client.temporal.get_workflow_handle(client.deployment.names.journal("acme"))
+    first = await until(lambda: describe(journal), interval=0.2)
+
+    async def renewed():
+        return (await journal.describe()).run_id != first.run_id
+
+    await until(renewed, interval=0.2)
+    assert await pages_used(client) == 1
 
 
 async def test_two_reports_that_meet_within_a_quarter_count_no_job_twice(deploy, provider):

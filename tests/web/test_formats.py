@@ -93,6 +93,11 @@ def test_a_corrected_row_is_no_failure_and_one_whose_id_looks_alike_still_is():
     tally.note("a_pdf-3333", "task", None)
     assert (tally.succeeded, tally.still_failed) == (2, [])
 
+    sampled = Tally(rows=100)
+    sampled.note(f"r1-{'a' * 16}", "task", error)
+    sampled.note(f"r1-{'b' * 16}", "task", None, ended=False)
+    assert sampled.still_failed == []
+
 
 def test_confirming_one_task_past_retention_confirms_no_other():
     assert len({Seen(id, FORGOTTEN, Status.SUCCEEDED).digest for id in "ab"}) == 2

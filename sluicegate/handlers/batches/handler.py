@@ -222,7 +222,7 @@ class BatchHandler(Handler[BatchParams]):
 
         def absent(seen: Seen) -> Absent:
             told = end.finished
-            if told and told.succeeded and not seen.succeeded and seen.lines < told.lines:
+            if told and told.succeeded and not seen.succeeded and seen.attempted < told.lines:
                 # Answers are written for good, and the vendor's files are then deleted.
                 raise NotFound(f"the batch has ended ({end.status}), but no result can be read")
             counted = told and all(n <= m for n, m in zip(told, seen, strict=True))

@@ -63,6 +63,8 @@ class Seen(NamedTuple):
 
     succeeded: int
     lines: int
+    attempted: int = 0
+    """Of those lines, the ones that do not say that their call was never made."""
 
 
 Absent = Callable[[int], Answer]
@@ -141,7 +143,8 @@ class Sheet:
                 rank = result.status == httpx.codes.OK, good, result.status is not None
                 if rank > ranks.get(place, ()):
                     ranks[place], answers[place] = rank, answer.line()
-            answer_for = absent(Seen(sum(rank[0] for rank in ranks.values()), len(ranks)))
+            succeeded, attempted = (sum(rank[n] for rank in ranks.values()) for n in (0, 2))
+            answer_for = absent(Seen(succeeded, len(ranks), attempted))
 
             def in_order() -> Iterator[bytes]:
                 number = 0

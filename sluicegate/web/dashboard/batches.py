@@ -30,6 +30,8 @@ from sluicegate.web.dashboard.page import PageRoute, StaffPage, rows
 BATCH = re.compile(r"batch-([0-9a-f]{12})-(bundle-[0-9a-f]{12}$)?")
 """How the ids of a batch's tasks begin."""
 _MOST_LISTED = 20
+_WHOLE_ID = re.compile(r"[A-Za-z0-9]{1,39}-[0-9a-f]{16}")
+"""A key that begins with its row's id as it is. Other ids are abridged, and may then look alike."""
 
 router = APIRouter(route_class=PageRoute)
 
@@ -53,6 +55,9 @@ class Tally:
     under_way: int = 0
     failed: dict[str, Failure] = field(default_factory=dict)
     """By row, until it is sent again."""
+    last_failed: dict[str, str] = field(default_factory=dict)
+    """By how it begins, the key of the latest failure. A corrected row's new key begins alike."""
+    maybe_corrected: set[str] = field(default_factory=set)
     unnamed: Counter[str] = field(default_factory=Counter)
     """By error code, the failures in a vendor's batch, whose rows only the output names."""
     purchases: dict[str, Usage] = field(default_factory=dict)
@@ -63,7 +68,13 @@ class Tally:
         content = key.partition("~")[0]  # The rest names the prompt.
         self.passed.discard(content)
         self.failed.pop(content, None)
+        if earlier := self.last_failed.pop(id := content.rpartition("-")[0], None):
+            self.maybe_corrected.add(earlier)
+            if _WHOLE_ID.fullmatch(earlier):
+                self.failed.pop(earlier, None)
         if error:
+            self.maybe_corrected.discard(content)
+            self.last_failed[id] = content
             self.failed[content] = Failure(key, task, error)
         elif ended:
             self.passed.add(content)
@@ -76,18 +87,16 @@ class Tally:
 
     @property
     def still_failed(self) -> list[Failure]:
-        """A corrected row has another key, which begins alike. But so may that of another row."""
+        """A row that may have been corrected has been, as far as there are too many."""
         count = self.succeeded + self.under_way + len(self.failed)
-        if not self.failed or (excess := count - (self.rows or count)) <= 0:
-            return list(self.failed.values())
-        ids = Counter(key.rpartition("-")[0] for key in (*self.passed, *self.failed))
-        stale = set(islice((key for key in self.failed if ids[key.rpartition("-")[0]] > 1), excess))
+        doubtful = (key for key in self.failed if key in self.maybe_corrected)
+        stale = set(islice(doubtful, max(0, count - (self.rows or count))))
         return [failure for key, failure in self.failed.items() if key not in stale]
 
     @property
     def still_unnamed(self) -> Counter[str]:
         """Nothing says which of them have been run again, but they are no more than are left."""
-        left = self.rows and self.rows - self.succeeded - self.under_way - len(self.failed)
+        left = self.rows and self.rows - self.succeeded - self.under_way - len(self.still_failed)
         return Counter(islice(self.unnamed.elements(), left and max(left, 0)))
 
 

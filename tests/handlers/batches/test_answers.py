@@ -126,6 +126,17 @@ async def test_a_file_of_errors_does_not_stand_in_for_an_unreadable_output(opena
     assert openai.fates() == [*replies(2), "rejected"]
 
 
+async def test_nor_do_the_lines_of_calls_that_have_expired(openai, provider):
+    provider.batches.set(seconds=None)
+    job = await openai.submit(4)
+    provider.batches.finish(0.5)
+    provider.batches.on_download.inject(Fault.answer(b""))
+
+    assert isinstance(await openai.poll(job), NoResult)
+    await openai.follow(job)
+    assert openai.fates() == [*replies(2), "unused", "unused"]
+
+
 async def test_of_a_repeated_id_the_first_success_counts(openai, provider):
     first, second = (line(0, body=completion(content=text)) for text in ("first", "second"))
     provider.batches.on_download.inject(results(line(0, 500), first, second, line(0, 429)))
