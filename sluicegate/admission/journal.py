@@ -192,7 +192,8 @@ class Book:
     """When the last batch was made."""
     whole_since: float = 0
     retention: float = 0
-    """As the last batch's worker had it, so that the days of a provider at rest expire too."""
+    timezone: str | None = None
+    """Both as the last batch's worker had them, so that an idle provider's days expire too."""
     backfill: Backfill | None = None
 
     def add(self, batch: Batch) -> None:

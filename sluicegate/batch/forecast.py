@@ -80,7 +80,10 @@ def forecast(
                 f"--max-usage: row {step.place + 1} has no estimate in that unit ({unknown}); "
                 "give the handler `usage` or `prices`"
             )
-        add(direct if needs.total() <= direct_rows else rest, step.estimate)
+        if needs.total() <= direct_rows:
+            direct = total([direct, step.estimate])
+        else:
+            rest = total([rest, step.estimate])
         within += not maximum or fits(
             total([used, direct, priced(rest), *[step.estimate] * reasks]), maximum
         )
@@ -155,7 +158,7 @@ def _measured(plan: Plan, state: State) -> tuple[int, Usage, Usage]:
             stored = state.stored(key)
             if usage and stored and stored.status in (Status.SUCCEEDED, Status.FAILED):
                 keys.add(key)
-                add(estimated, step.estimate)
+                estimated = total([estimated, step.estimate])
         if key in keys:
             add(used, usage)
     return len(keys), used, estimated

@@ -57,8 +57,9 @@ def save_texts(folder: Path, plan: Plan, state: State) -> int:
         keys = {str(_input_name(entry, key)): key for entry, key, _ in plan.shown()}
         for name, old in saved.items():
             path, is_taken = Path(name), keys.get(old.input, old.key) != old.key
-            moved = is_taken and plan.step(old.key) and path.is_relative_to(root)
-            if moved and path.exists() and _digest(path.read_bytes()) == old.sha256:
+            moved = is_taken and name_now(old.key) not in (None, old.input)
+            is_ours = moved and path.is_relative_to(root) and path.exists()
+            if is_ours and _digest(path.read_bytes()) == old.sha256:
                 path.unlink()
 
     try:

@@ -25,18 +25,15 @@ class JournalWorkflow:
     @workflow.init
     def __init__(self, book: bytes) -> None:
         self._book = BOOK.unpack(book)
-        self._keeping: Keeping | None = None
         self._end_run = False
 
     @workflow.run
     async def run(self, book: bytes) -> None:
         await workflow.wait_condition(lambda: self._end_run or history_is_long() or self._new_day())
-        if keeping := self._keeping:
+        if self._book.retention:
             rows = sum(map(len, self._book.spent.values()))
             if self._new_day() or rows > _MOST_ROWS or len(BOOK.pack(self._book)) > _MOST_BYTES:
-                await self._move_to_pages(keeping)
-            self._book.retention = keeping.retention
-        if self._book.retention:
+                await self._move_to_pages()
             await self._forget_before(workflow.time() - self._book.retention)
         workflow.continue_as_new(BOOK.pack(self._book))
 
@@ -44,7 +41,8 @@ class JournalWorkflow:
     def add(self, *args: Any) -> None:
         apply_signal(self._book, "add", args)
         with suppress(ValidationError, IndexError):
-            self._keeping = Keeping.model_validate(args[1])
+            keeping = Keeping.model_validate(args[1])
+            self._book.retention, self._book.timezone = keeping.retention, keeping.timezone
 
     @workflow.signal
     def end_epochs(self, *args: Any) -> None:
@@ -59,16 +57,16 @@ class JournalWorkflow:
         self._end_run = True
 
     def _new_day(self) -> bool:
-        if self._keeping is None:
+        if not self._book.retention:
             return False
-        today = period_of("day", self._keeping.timezone, quarter_of(workflow.time()))
+        today = period_of("day", self._book.timezone, quarter_of(workflow.time()))
         return 0 < self._book.oldest_at < today.start
 
-    async def _move_to_pages(self, keeping: Keeping) -> None:
+    async def _move_to_pages(self) -> None:
         """Readers go by this run's history, so they see the pages only once the next has begun."""
         book = self._book
         sums, book.spent, book.oldest_at = book.spent, {}, 0
-        for segment, data in into_pages(workflow.uuid4().hex, sums, keeping.timezone):
+        for segment, data in into_pages(workflow.uuid4().hex, sums, book.timezone):
             await workflow.execute_activity_method(
                 JournalActivities.write_segment,
                 args=[segment.page, data],

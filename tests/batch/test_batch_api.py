@@ -28,7 +28,7 @@ async def test_three_rows_go_directly_and_the_rest_at_half_price(batch, serve, m
         dry = await batch.run("--dry-run", "--json", *options)
         return Decimal(json.loads(dry.stdout)["estimate"]["usd"])
 
-    assert await estimate("--batch-api") == await estimate() / 2
+    assert await estimate("--batch-api") == await estimate() * (3 + Decimal(197) / 2) / 200
 
     result = await batch.run(*BATCH_API, "--json")
 

@@ -66,7 +66,7 @@ async def test_a_rebuild_pauses_if_the_copy_is_gone_too(deploy, provider, lost):
     await delete(client, owner)
 
     await until(partial(describe, owner))
-    named = "tenants' limits" if lost == "ledger" else "its admission"
+    named = "tenants' limits" if lost == "ledger" else "keeps its limits"
     assert named in (reason := (await status_of(client)).pause.reason)
     assert "may be lost" in reason
 

@@ -38,6 +38,7 @@ from sluicegate.workflows.task.steps import Activity, ContinueAsNew, Do, Inherit
 START = 1_800_000_000.0
 PLAN = Plan(provider="acme", submit_timeout=5, job_timeout=60, idempotent=False, max_waiting=None)
 JOB = Tracking(job_id="j1", submitted=START)
+CONFLICT = Ending.because(Status.FAILED, "rejected", "HTTP 409")
 
 
 def run(m, until=Closed, result=None, **inbox):
@@ -207,9 +208,19 @@ def test_a_failed_call_that_a_retry_has_got_back_is_replaced_under_another_key()
     assert only(SubmitOrder, grant(m, "new")).job.call.idempotency_key == "run-2"
 
 
-def denied():
+def test_a_late_answer_outweighs_the_rejection_of_a_resend():
+    m, _ = waiting_to_resend()
+    grant(m, "g2")
+    paid = Ending(status=Status.SUCCEEDED, result="paid for")
+
+    run(m, late_reports={"g1": answered("g1", ending=paid)}, result=answered("g2", ending=CONFLICT))
+
+    assert m.state.ending.result == "paid for"
+
+
+def denied(**plan):
     """Look-ups have found no job for its first submit, so it waits for another."""
-    m = in_line(PLAN.model_copy(update={"can_find": True}))
+    m = in_line(PLAN.model_copy(update={"can_find": True, **plan}))
     first = only(SubmitOrder, grant(m)).job
     run(m, result=NoReport(None))
     run(m, result=SubmitReport(settle=Settle("g1")))
@@ -240,6 +251,30 @@ def test_a_denied_job_that_turns_up_stops_the_second_submit_or_is_counted_beside
 
     assert (only(HandOver, steps).job.tracking, only(HandOver, steps).cancel) == (JOB, True)
     assert {each.job_id for each in m.life.details.purchases} == {"j1", "j2"}
+
+
+@pytest.mark.parametrize("second", [{"tracking": JOB}, {"ending": CONFLICT}])
+def test_a_denied_job_that_turns_up_is_kept_if_the_second_submit_has_made_no_other(second):
+    m, _ = denied(idempotent=True)
+    grant(m, "g2")
+
+    steps = run(
+        m, late_reports={"g1": answered("g1", tracking=JOB)}, result=answered("g2", **second)
+    )
+    steps += grant(m, "g3") if m.life.place.entry else []
+
+    assert (only(TrackOrder, steps).tracking, HandOver in map(type, steps)) == (JOB, False)
+    assert [each.job_id for each in m.life.details.purchases] == ["j1"]
+
+
+def test_a_denied_job_that_turns_up_during_a_pause_is_not_forgotten():
+    m, _ = denied()
+    run(m, paused=True, pause_unseen=True)
+
+    run(m, late_reports={"g1": answered("g1", tracking=JOB)})
+
+    assert not m.may_change("ocr", None)
+    assert only(HandOver, run(m, cancelled=True)).job.tracking == JOB
 
 
 def asking_again():

@@ -253,6 +253,13 @@ async def test_days_go_to_pages_and_leave_after_the_retention(time_skipping, pro
         return (await by_day())[0] == [4]
 
     await until(forgotten_at_rest, interval=0.2)
+    await time_skipping.skip("30d")
+    await journal.signal("end_run")
+
+    async def all_forgotten():
+        return (await by_day())[0] == []
+
+    await until(all_forgotten, interval=0.2)
 
 
 async def test_the_run_of_a_journal_at_rest_is_ended_so_that_its_days_expire(deploy, provider):

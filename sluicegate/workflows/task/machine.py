@@ -31,6 +31,6 @@ class Machine:
         life = self.life
         has = life.spec.model_copy(update=life.inbox.change)
         leaving = isinstance(self.state, Restarting | Closed) or life.summary.status.final
-        may_have_job = self.state.job or life.carried.key_in_doubt
+        may_have_job = self.state.job or life.turned_up or life.carried.key_in_doubt
         same = (has.handler, has.account) == (handler, account)
         return same and not (life.problem or may_have_job or leaving or life.inbox.reset)

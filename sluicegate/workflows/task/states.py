@@ -90,13 +90,29 @@ class Waiting(State):
         return min(filter(None, (self.until(life), life.deadline)), default=None)
 
     def leave_early(self, life: Life) -> State | None:
-        if isinstance(job := self.job, Held) and (found := life.late_job(job)):
-            job.record, life.inbox.late_reports = found, {}
-            life.show(found)
-            return _with_job(life, job)
+        if state := _after_late_report(life, self.job):
+            return state
         if life.interrupted:
             return _interrupt(life, self.job)
         return _continue_as_new(life, self.job) if life.inbox.change else None
+
+
+def _after_late_report(life: Life, job: Job) -> State | None:
+    """Go on with the job that a submit has reported after the task had given up on it."""
+    inbox = life.inbox
+    if isinstance(job, Held) and (found := life.late_job(job)):
+        job.record, inbox.late_reports = found, {}
+        life.show(found)
+        return _with_job(life, job)
+    if job or (found := life.turned_up) is None:
+        return None
+    # Its slots were given back, so it is taken up as an earlier job.
+    del inbox.late_reports[found.attempt]
+    if inbox.change.keys() & {"handler", "account"}:  # It is polled where it was sent.
+        inbox.change = {}
+    life.denied, life.setbacks.ask_after, life.summary.error = None, 0, None
+    life.do(Do.PUBLISH)
+    return Ready(Earlier(found))
 
 
 # The check, which a worker that knows the handler makes.
@@ -215,15 +231,9 @@ class Ready(Waiting):
         inbox, job, place = life.inbox, self.job, life.place
         if place.entry:
             return InLine(job)
-        # Its slots were given back, so it is taken up as an earlier job.
-        if found := life.turned_up:
-            del inbox.late_reports[found.attempt]
-            if inbox.change.keys() & {"handler", "account"}:  # It is polled where it was sent.
-                inbox.change = {}
-            life.denied, life.setbacks.ask_after, life.summary.error = None, 0, None
-            life.do(Do.PUBLISH)
-            return Ready(Earlier(found))
-        if state := _confirm_named(life, job) or self.leave_early(life):
+        if state := _after_late_report(life, job) or _confirm_named(life, job):
+            return state
+        if state := self.leave_early(life):
             return state
         if job is None and not life.may_buy:
             message = "a bundle is sent only once; the next run of its batch sends what is missing"
@@ -454,7 +464,9 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
         before.unknown_hold = grant.unknown_hold and grant.unknown_hold + before.answer_by - now
 
     own_fault = settle.outcome is life.setbacks.refusal and settle.outcome in grant.fails_on
-    record = before.after(report)
+    record, turned_up = before.after(report), life.turned_up
+    if record and turned_up and not record.usage:
+        record = None  # This submit was rejected, so the job that has turned up is the task's.
     if record and record.tracking:
         life.show(record)
     elif report.ending:
@@ -464,9 +476,9 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     else:
         life.note_setback(settle)
     if record:
-        if second := life.turned_up:  # It was too late to stop this submit, so there are two jobs.
-            life.details.book(second, now)
-            life.do(HandOver(job=second, cancel=True))
+        if turned_up and _are_two_jobs(life, turned_up, record):  # It came too late to stop this.
+            life.details.book(turned_up, now)
+            life.do(HandOver(job=turned_up, cancel=True))
         job.record, life.denied = record, None
         job.sends += settle.sent or settle.outcome is not Outcome.UNUSED
         return _after_submit(life, job)
@@ -479,6 +491,12 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
         return _end(life, None, Ending.because(Status.FAILED, ErrorCode.SERVER_ERROR, message))
     life.do(Do.PUBLISH)
     return Ready(None)
+
+
+def _are_two_jobs(life: Life, first: JobRecord, second: JobRecord) -> bool:
+    """A provider that knows the key has answered the second submit with the first job."""
+    same_key = first.call.idempotency_key == second.call.idempotency_key
+    return not (second.unknown or first.same_as(second) or (same_key and life.key_is_known(first)))
 
 
 def _after_submit(life: Life, job: Held) -> State:
@@ -494,7 +512,8 @@ def _settle_unknown(life: Life, job: Held) -> State | None:
     """Go on with a job that is known, or find out about it. None if no free question can tell."""
     if not job.record.unknown:
         return _with_job(life, job)
-    if (state := _confirm_named(life, job)) or not life.can_find(job.record):
+    state = _after_late_report(life, job) or _confirm_named(life, job)
+    if state or not life.can_find(job.record):
         return state
     life.summary.status = Status.SUBMITTING
     order = FindOrder(
