@@ -118,21 +118,18 @@ def likely(
 
 def _projected(handler: Configured, used: Usage, before: Usage, after: Usage) -> Usage:
     """What a row with the estimate `after` will use, if one with `before` has `used` this."""
-    parts, guess, earlier = (
-        handler.inner.unit_parts,
-        handler.typical(after),
-        handler.typical(before),
-    )
+    guess, earlier = handler.typical(after), handler.typical(before)
 
     def of(unit: str) -> Decimal:
-        whole = parts.get(unit, unit)
+        whole = handler.inner.unit_parts.get(unit, unit)
+        known = before.get(whole) and after.get(whole)
+        in_proportion = used[unit] * after[whole] / before[whole] if known else used[unit]
         if whole not in guess:
-            known = before.get(whole) and after.get(whole)
-            return used[unit] * after[whole] / before[whole] if known else used[unit]
+            return in_proportion
         # A model's calls share a prompt, also in its cache, so only the difference is guessed.
         if whole != unit:
             return min(used[unit], of(whole)) if whole in used else used[unit]
-        return max(used[unit] + guess[unit] - earlier[unit], min(used[unit], guess[unit]))
+        return max(used[unit] + guess[unit] - earlier[unit], min(used[unit], in_proportion))
 
     return {unit: of(unit) for unit in used}
 

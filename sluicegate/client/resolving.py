@@ -92,7 +92,7 @@ async def resolve(
 
 def _facts(job: JobRecord | None) -> object:
     """Which purchase it is, and what its submit has said."""
-    return job and (job.call.purchase, job.tracking and job.tracking.job_id, job.unknown)
+    return job and (job.call.purchase, job.job_id, job.unknown)
 
 
 async def _set_aside(deployment: Deployment, id: str, report: PollReport) -> None:

@@ -357,6 +357,11 @@ class JobRecord(BaseModel):
         return self.tracking is None and self.ending is None
 
     @property
+    def job_id(self) -> str | None:
+        known = self.tracking or self.ending
+        return known.job_id if known else None
+
+    @property
     def key_expires(self) -> float:
         """After this time a resend may buy a second job."""
         sent = self.first_sent_at or self.sent_at or self.answer_by

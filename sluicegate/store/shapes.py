@@ -277,7 +277,7 @@ class Details(BaseModel):
             handler=call.handler,
             provider=call.provider,
             account=call.account,
-            job_id=job.tracking.job_id if job.tracking else job.ending and job.ending.job_id,
+            job_id=job.job_id,
             usage=job.usage,
             final=job.ending is not None,
         )

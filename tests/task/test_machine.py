@@ -208,12 +208,14 @@ def test_a_failed_call_that_a_retry_has_got_back_is_replaced_under_another_key()
     assert only(SubmitOrder, grant(m, "new")).job.call.idempotency_key == "run-2"
 
 
-def test_a_late_answer_outweighs_the_rejection_of_a_resend():
+@pytest.mark.parametrize("code", ["rejected", "job_failed"])
+def test_a_late_answer_outweighs_the_failure_of_a_resend(code):
     m, _ = waiting_to_resend()
     grant(m, "g2")
     paid = Ending(status=Status.SUCCEEDED, result="paid for")
+    failure = Ending.because(Status.FAILED, code, "a duplicate")
 
-    run(m, late_reports={"g1": answered("g1", ending=paid)}, result=answered("g2", ending=CONFLICT))
+    run(m, late_reports={"g1": answered("g1", ending=paid)}, result=answered("g2", ending=failure))
 
     assert m.state.ending.result == "paid for"
 
@@ -264,6 +266,16 @@ def test_a_denied_job_that_turns_up_is_kept_if_the_second_submit_has_made_no_oth
     steps += grant(m, "g3") if m.life.place.entry else []
 
     assert (only(TrackOrder, steps).tracking, HandOver in map(type, steps)) == (JOB, False)
+    assert [each.job_id for each in m.life.details.purchases] == ["j1"]
+
+
+def test_two_submits_that_name_one_job_have_bought_one():
+    m, _ = denied()
+    grant(m, "g2")
+    done = answered("g2", ending=Ending(status=Status.SUCCEEDED, job_id="j1"))
+
+    run(m, late_reports={"g1": answered("g1", tracking=JOB)}, result=done)
+
     assert [each.job_id for each in m.life.details.purchases] == ["j1"]
 
 

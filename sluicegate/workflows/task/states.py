@@ -467,6 +467,8 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     record, turned_up = before.after(report), life.turned_up
     if record and turned_up and not record.usage:
         record = None  # This submit was rejected, so the job that has turned up is the task's.
+    if report.ending and report.ending.error and life.late_job(job):
+        record = before  # The first submit's own answer outweighs the failure of its resend.
     if record and record.tracking:
         life.show(record)
     elif report.ending:
@@ -496,7 +498,10 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
 def _are_two_jobs(life: Life, first: JobRecord, second: JobRecord) -> bool:
     """A provider that knows the key has answered the second submit with the first job."""
     same_key = first.call.idempotency_key == second.call.idempotency_key
-    return not (second.unknown or first.same_as(second) or (same_key and life.key_is_known(first)))
+    same = (first.job_id and first.job_id == second.job_id) or (
+        same_key and life.key_is_known(first)
+    )
+    return bool(first.usage) and not (second.unknown or same)
 
 
 def _after_submit(life: Life, job: Held) -> State:
