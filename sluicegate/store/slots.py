@@ -80,15 +80,17 @@ async def reconcile(
 async def keep_watching(deployment: Deployment, grant: str, order: HandOver | None) -> bool:
     """Whether a job workflow holds the grant's slot, after starting it if `order` calls for one.
 
-    One that was cut short is started again.
+    One that was cut short is started again, for the time that it had left.
     """
     watcher = await describe(deployment.job(grant))
     if watcher and watcher.close_time is None:
         return True
     if watcher and watcher.status == WorkflowExecutionStatus.COMPLETED:
         return False
-    if watcher:
+    if watcher and watcher.close_time:
         order = await read_hand_over(deployment, watcher)
+        held = (watcher.close_time - watcher.start_time).total_seconds()
+        order.job.unknown_hold = max(0, order.job.unknown_hold - held)
     if order is None or order.job.ending:
         return False
     await hand_over(deployment, order)

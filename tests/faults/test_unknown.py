@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from sluicegate import BadInput, MayPayTwice, Status
-from sluicegate.store.jobs import find_job
+from sluicegate.store.jobs import find_job, read_hand_over
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -217,3 +217,23 @@ async def test_many_unknown_tasks_are_resolved_by_filter(deploy, provider):
 
     assert (resolved.id, (await resolved.wait()).error.code) == ("a", "no_job")
     assert (await client.get("b")).status == Status.SUBMIT_UNKNOWN
+
+
+async def test_a_hold_that_was_cut_short_goes_on_and_does_not_begin_again(deploy, provider):
+    client = await deploy(one_at_a_time(provider, unknown_hold="1h"))
+    deployment, task = client.deployment, await unknown(client, provider, Fault.dropped())
+    watcher = deployment.job(
+        (await find_job(deployment, await deployment.task(task.id).describe())).grant
+    )
+    await watcher.terminate()
+    first = await watcher.describe()
+
+    async def started_again():
+        return (run := await watcher.describe()).run_id != first.run_id and run
+
+    second = await until(started_again, interval=0.2)
+
+    before, after = [
+        (await read_hand_over(deployment, run)).job.unknown_hold for run in (first, second)
+    ]
+    assert before - after == pytest.approx((first.close_time - first.start_time).total_seconds())
