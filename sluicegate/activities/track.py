@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 
 import httpx
 from temporalio import activity
+from temporalio.client import WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
@@ -70,19 +71,22 @@ class Tracker:
         except asyncio.CancelledError:
             if not ((why := activity.cancellation_details()) and why.not_found):
                 raise
-            await self._keep_if_deleted(order, tracking)
+            await self._keep_if_orphaned(order, tracking)
             # Polls outlive their task as a rule, and the SDK would log a traceback for each.
             raise ApplicationError(
                 "nothing waits for these polls any more", category=ApplicationErrorCategory.BENIGN
             ) from None
         if isinstance(outcome, PollReport):
+            if tracking.finished and not outcome.ending:  # Nobody may be there to hear it.
+                with suppress(RPCError):
+                    await self._keep_if_orphaned(order, tracking)
             return outcome
         tracking.asked_wait = 0  # the server waits it out
         if not await retry_in(
             self._calls.deployment, outcome, tracking, _STILL_RUNNING, "NextPoll"
         ):
             with suppress(RPCError):
-                await self._keep_if_deleted(order, tracking)
+                await self._keep_if_orphaned(order, tracking)
         return activity.raise_complete_async()
 
     async def poll_briefly(self, order: TrackOrder, seconds: float) -> PollReport | None:
@@ -247,11 +251,17 @@ class Tracker:
         if telling.done() and telling.exception() is None:
             tracking.freed = order.grant
 
-    async def _keep_if_deleted(self, order: TrackOrder, tracking: Tracking) -> None:
-        """Once a workflow has been deleted, only this activity still knows its job."""
+    async def _keep_if_orphaned(self, order: TrackOrder, tracking: Tracking) -> None:
+        """Leave the job to a job workflow if no audit will find it.
+
+        That is so once its task has been deleted, or terminated while the job's slot is free
+        and its result, with its usage, is still to come.
+        """
         deployment = self._calls.deployment
-        is_over = tracking.unsaved and tracking.freed  # An erased task's files must not return.
-        if not (is_over or await describe(deployment.task(order.call.task_id))):
+        if tracking.unsaved and tracking.freed:  # An erased task's files must not return.
+            return
+        run = await describe(deployment.task(order.call.task_id))
+        if run is None or (tracking.finished and run.status == WorkflowExecutionStatus.TERMINATED):
             job = JobRecord(
                 call=order.call,
                 grant=order.grant,

@@ -29,6 +29,10 @@ async def pages_used(client, **filters):
     return sum(row.usage["pages"] for row in await client.usage(**filters))
 
 
+async def open_estimates(client):
+    return (await read_book(client.deployment, "acme")).estimates
+
+
 async def is_written(client, pages):
     book = await read_book(client.deployment, "acme")
     return sum(amounts["pages"] for _, _, amounts in Journal(book, {}).spent(0, 1e10)) == pages
@@ -119,6 +123,25 @@ async def test_a_running_job_is_an_estimate_until_it_reports(deploy, make_provid
     await all_succeed([task])
     (row,) = await client.usage()
     assert (row.usage, row.estimated) == ({"pages": 4, "tasks": 1}, {})
+
+
+async def test_a_job_whose_result_is_late_reports_although_its_task_was_terminated(
+    deploy, make_provider
+):
+    provider = make_provider(job_seconds=None)
+    client = await deploy(metered(provider), timings=Timings(between_rounds=3600))  # no audit
+    await reaches(await read(client, "x", 9, used=4), Status.RUNNING)
+    [grant] = await until(lambda: open_estimates(client), interval=0.2)
+    await client.deployment.task("x").terminate()
+    provider.on_poll.always(Fault.empty_result())
+    provider.finish()
+
+    await until(lambda: describe(client.deployment.job(grant)), interval=0.2)
+    provider.calm()
+
+    await client.deployment.job(grant).result()
+    (row,) = await client.usage()
+    assert (row.usage["pages"], row.estimated) == (4, {})
 
 
 async def test_a_grant_for_a_task_that_is_gone_buys_nothing(deploy, provider):
