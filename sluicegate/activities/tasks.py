@@ -72,10 +72,7 @@ class TaskActivities:
             uploads = own_uploads(spec.params, spec.tenant)
             # A worker with the wrong `storage` must not begin to fill it.
             if uploads and not storage.is_absent:
-                whose = spec.model_dump(include={"handler", "provider", "account", "tenant"})
-                task = TaskSummary(
-                    id=self._deployment.names.task_id(id), created_at=created, **whose
-                )
+                task = TaskSummary.of(spec, self._deployment.names.task_id(id), created)
                 try:
                     await write_manifest(storage, Manifest(task=task, uploads=uploads))
                 except StorageError as error:  # The task may only need to read, so it goes on.

@@ -125,8 +125,8 @@ class Run:
 
     def rest(self) -> Likely | None:
         """After a sample, what the rows that are left are likely to use."""
-        started = self._state.stored if self._state else lambda _: None
-        sent = ((step.key, started(step.key)) for step in self.plan.chosen())
+        state = self._state
+        sent = ((step.key, state.stored(step.key)) for step in self.plan.chosen()) if state else ()
         done = [key for key, row in sent if row and row.status is not Stage.WITHDRAWN]
         self.plan.choose(Choice(), without=done)
         return self.likely(self.forecast(), least=1)
@@ -140,9 +140,9 @@ class Run:
         """The rate in the file that sets the run's pace, and how long it makes that take."""
         if self.options.batch_api or not (step := next(self.plan.chosen(), None)):
             return None
-        # What a call leaves of these goes back to the rate.
-        refunded = (guess.usage.keys() & self.handler.refunded_units) if guess else ()
-        usage = ahead.estimates | {unit: guess.usage[unit] for unit in refunded if guess}
+        # What a call leaves of a refunded unit goes back to the rate.
+        expected, refunded = guess.usage if guess else {}, self.handler.refunded_units
+        usage = ahead.estimates | {unit: n for unit, n in expected.items() if unit in refunded}
         return slowest(self._catalog.limits_on(self.plan.spool[step.place].spec), usage)
 
     async def carry_out(

@@ -54,9 +54,8 @@ async def resolve(
         if not (job.resolved or job.unknown or (job_id and job_id == had)):
             raise BadInput(f"the answer to task {id!r} has come since; retry it to take that up")
         report = None if job_id in (None, had) else await _confirmed(deployment, job, job_id or "")
-        if report and _facts(
-            await find_job(deployment, await describe_task(deployment, id))
-        ) != _facts(job):
+        latest = await find_job(deployment, await describe_task(deployment, id)) if report else job
+        if _facts(latest) != _facts(job):
             raise BadInput(f"task {id!r} has had news of its job meanwhile; look at it again")
 
         if had and had != job_id and job.tracking and job.ending and not job.ending.error:

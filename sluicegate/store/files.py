@@ -115,8 +115,11 @@ def upload_key(file: File) -> str:
 
 def own_uploads(params: object, tenant: str | None) -> set[str]:
     """The keys of a task's uploads, but for those that it only borrows from another owner."""
-    own = (file for file in files_in(params) if file.path.startswith(UPLOAD + short(tenant)))
-    return {upload_key(file) for file in own if file.is_upload}
+    return {upload_key(f) for f in files_in(params) if f.is_upload and _belongs_to(tenant, f)}
+
+
+def _belongs_to(tenant: str | None, upload: File) -> bool:
+    return upload.path.startswith(UPLOAD + short(tenant))
 
 
 async def uploaded_bytes(storage: Storage, tenant: str) -> int:
@@ -125,7 +128,7 @@ async def uploaded_bytes(storage: Storage, tenant: str) -> int:
 
 async def check_upload(storage: Storage, file: File, tenant: str | None) -> None:
     """With a tenant, any other's upload is as good as missing."""
-    is_own = tenant is None or file.path.startswith(UPLOAD + short(tenant))
+    is_own = tenant is None or _belongs_to(tenant, file)
     if not (is_own and await storage.exists(upload_key(file))):
         raise InvalidInput(
             f"there is no such upload as {file.name!r}; give the upload's reply unchanged, or "

@@ -378,6 +378,11 @@ class JobRecord(BaseModel):
         return self.call.usage(ending) if self.tracking or not ending or ending.was_billed else {}
 
     @property
+    def was_bought(self) -> bool:
+        """Whether it is known to exist, and so to be paid for."""
+        return not self.unknown and bool(self.usage)
+
+    @property
     def used(self) -> Used | None:
         """The last word for admission, once there is one."""
         if self.ending is None:

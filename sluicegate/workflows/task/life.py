@@ -193,10 +193,8 @@ class Life:
         if not (isinstance(job, Held) and job.record.unknown):
             return None
         late = map(self.inbox.late_reports.get, (job.record.grant, job.record.attempt))
-        known = (job.record.after(each) for each in late if each and (each.tracking or each.ending))
-        return next(
-            (record for record in known if record and record.usage and not record.unknown), None
-        )
+        known = (job.record.after(each) for each in late if each)
+        return next((record for record in known if record and record.was_bought), None)
 
     def named_job(self, job: Job) -> tuple[JobRecord, str] | None:
         """A submit whose outcome is unknown, and the job that a callback says it has created."""
@@ -336,7 +334,7 @@ class Life:
 
     def write_off(self, job: JobRecord) -> None:
         """A job will give no result, and another is to be bought."""
-        if job.usage and not job.unknown:  # The same key would get the same job again.
+        if job.was_bought:  # The same key would get the same job again.
             self.carried.idempotency_key = self.carried.account = None
         self.carried.key_in_doubt, self.carried.buy_after = False, "nothing"
         self.details.book(job, self.inbox.now)
