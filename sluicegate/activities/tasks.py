@@ -114,8 +114,10 @@ class TaskActivities:
     async def hand_over(self, order: HandOver) -> None:
         job = order.job
         run = await describe_task(self._deployment, job.call.task_id)
-        if progress := await read_progress(self._deployment, run):
-            job.tracking = progress.tracking or job.tracking
+        progress = await read_progress(self._deployment, run)
+        # A task that hands over a spare job goes on polling its own.
+        if progress and progress.tracking and (job.unknown or job.is_tracked_by(progress.tracking)):
+            job.tracking = progress.tracking
         await hand_over(self._deployment, order)
 
     @activity.defn(name="sluicegate.inherit")

@@ -417,6 +417,11 @@ class JobRecord(BaseModel):
             return self.tracking.job_id == other.tracking.job_id
         return self.grant == other.grant
 
+    def is_tracked_by(self, other: Tracking) -> bool:
+        """A direct call may have no id, so its time counts too."""
+        own = self.tracking
+        return own is not None and (own.job_id, own.submitted) == (other.job_id, other.submitted)
+
     def for_memo(self) -> dict[str, Any]:
         return self.model_dump(include=_IN_MEMO)
 

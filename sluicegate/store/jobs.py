@@ -230,8 +230,13 @@ class _Scan:
                 [found] = await decode(about.result.payloads, SubmitReport)
                 if trace.job and trace.job.unknown:
                     trace.job = trace.job.after(found)
-            case "activity_task_completed" if self._submits.pop(about.scheduled_event_id, None):
-                self._reported(*await decode(about.result.payloads, SubmitReport))
+            case "activity_task_completed" if about.scheduled_event_id in self._submits:
+                order = self._submits.pop(about.scheduled_event_id)
+                [report] = await decode(about.result.payloads, SubmitReport)
+                own = order.job.after(report)
+                if own and own.was_bought and order.job.grant == order.grant.id:
+                    trace.job = order.job  # What has reported meanwhile was a denied job.
+                self._reported(report)
             case "activity_task_completed" if about.scheduled_event_id in self._polls:
                 self._polled(*await decode(about.result.payloads, PollReport))
             case "activity_task_timed_out" if about.scheduled_event_id in self._submits:

@@ -7,6 +7,7 @@ import pytest
 from sluicegate import Status
 from sluicegate.admission.messages import Outcome, Settle
 from sluicegate.store.job_record import SubmitReport, Tracking
+from sluicegate.store.jobs import scan
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -14,6 +15,8 @@ from tests.tasks import (
     events_of,
     nothing_is_held,
     one_at_a_time,
+    polled_again,
+    reaches,
     status_of,
     submit,
     submit_each,
@@ -56,6 +59,35 @@ async def test_none_is_believed_only_twice_and_after_find_wait(deploy, provider)
     assert len(finds) >= 2
     assert finds[-1].at >= failed.at + 3
     assert provider.log.names == ["a", "b"]
+
+
+async def test_a_job_that_turns_up_beside_the_second_is_cancelled_and_counted(
+    deploy, make_provider
+):
+    provider = make_provider(findable=True, cancellable=True, job_seconds=None)
+    provider.on_submit.inject(Fault.dropped())
+    provider.on_find.always(Fault.not_listed())
+    client = await deploy(acme(provider, {"find_wait": 0, "usage": {"pages": 3}}))
+    task = await submit(client, "x")
+    await reaches(task, Status.RUNNING)
+    await polled_again(provider)
+    handle = client.deployment.task("x")
+    first = min((await scan(client.deployment, await handle.describe())).received)
+    job = Tracking(job_id="j1", submitted=time.time())
+
+    await handle.signal(
+        "report", SubmitReport(settle=Settle(first, Outcome.ANSWERED), tracking=job)
+    )
+
+    await until(lambda: not provider.log.jobs[0].running)
+    provider.finish()
+    record = await task.wait()
+    assert (record.status, record.job_id, record.usage["pages"]) == (Status.SUCCEEDED, "j2", 6)
+
+    async def both_are_counted():
+        return [row.usage["pages"] for row in await client.usage()] == [6]
+
+    await until(both_are_counted)
 
 
 async def test_a_killed_workers_job_is_found(deploy, spawn_worker, provider):

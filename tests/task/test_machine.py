@@ -255,6 +255,30 @@ def test_a_denied_job_that_turns_up_stops_the_second_submit_or_is_counted_beside
     assert {each.job_id for each in m.life.details.purchases} == {"j1", "j2"}
 
 
+@pytest.mark.parametrize("unknown_at_first", [False, True])
+def test_a_denied_job_that_turns_up_while_the_second_is_polled_is_counted(unknown_at_first):
+    m, _ = denied()
+    grant(m, "g2")
+    if unknown_at_first:
+        run(m, result=NoReport(None))
+    run(m, result=answered("g2", tracking=JOB.model_copy(update={"job_id": "j2"})))
+
+    steps = run(m, late_reports={"g1": answered("g1", tracking=JOB)})
+
+    assert (only(HandOver, steps).job.tracking, only(HandOver, steps).cancel) == (JOB, True)
+    assert {each.job_id for each in m.life.details.purchases} == {"j1", "j2"}
+    assert (m.state.job.record.job_id, run(m)) == ("j2", [])
+
+
+def test_a_denied_job_that_turns_up_settles_a_second_submit_whose_outcome_is_unknown():
+    m, _ = denied()
+    grant(m, "g2")
+
+    steps = run(m, late_reports={"g1": answered("g1", tracking=JOB)}, result=NoReport(None))
+
+    assert (only(TrackOrder, steps).tracking, HandOver in map(type, steps)) == (JOB, False)
+
+
 @pytest.mark.parametrize("second", [{"tracking": JOB}, {"ending": CONFLICT}])
 def test_a_denied_job_that_turns_up_is_kept_if_the_second_submit_has_made_no_other(second):
     m, _ = denied(idempotent=True)

@@ -23,9 +23,9 @@ from sluicegate.model.links import inputs_in
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSpec, TaskSummary
 from sluicegate.model.units import utc
 from sluicegate.store.job_record import Call, Callback, JobRecord, Ruling, SubmitReport
-from sluicegate.store.shapes import Carried, Details, Plan
+from sluicegate.store.shapes import Carried, Details, HandOver, Plan
 from sluicegate.workflows.task.place import Place
-from sluicegate.workflows.task.steps import Activity, CountGrant, Step
+from sluicegate.workflows.task.steps import Activity, CountGrant, Do, Step
 
 A = TypeVar("A", bound=Activity[Any, Any])
 
@@ -183,18 +183,20 @@ class Life:
     @property
     def turned_up(self) -> JobRecord | None:
         """The denied job, if a late report shows that it exists."""
-        report = self.inbox.late_reports.get(self.denied.attempt) if self.denied else None
-        if self.denied and report and (report.tracking or report.ending):
-            return self.denied.after(report)
-        return None
+        found = self.denied and self._bought(self.denied, self.denied.attempt)
+        return None if found is None or found.job_id in self.job_ids else found
 
     def late_job(self, job: Job) -> JobRecord | None:
-        """The job of an unknown submit, if that has reported while the task waits to resend."""
+        """The job for a submit whose outcome is unknown, if it or a denied one has reported."""
         if not (isinstance(job, Held) and job.record.unknown):
             return None
-        late = map(self.inbox.late_reports.get, (job.record.grant, job.record.attempt))
-        known = (job.record.after(each) for each in late if each)
-        return next((record for record in known if record and record.was_bought), None)
+        denied = [found.attempt] if (found := self.turned_up) else []
+        return self._bought(job.record, job.record.grant, job.record.attempt, *denied)
+
+    def _bought(self, job: JobRecord, *grants: str) -> JobRecord | None:
+        """The record after the first late report of these grants that shows a job."""
+        late = filter(None, map(self.inbox.late_reports.get, grants))
+        return next((found for found in map(job.after, late) if found and found.was_bought), None)
 
     def named_job(self, job: Job) -> tuple[JobRecord, str] | None:
         """A submit whose outcome is unknown, and the job that a callback says it has created."""
@@ -331,6 +333,22 @@ class Life:
         """It has turned out that there is no job, so nothing was bought."""
         self.details.unbook(job)
         self.give_back(Release(job.grant, used=job.call.used({}, doubtful=doubtful)))
+
+    def drop_spare_job(self, job: Job) -> bool:
+        """If the denied job has turned up beside the task's own, count it and have it cancelled."""
+        spare = self.turned_up
+        if not (self.denied and isinstance(job, Held) and job.record.was_bought):
+            return False
+        same_key = self.denied.call.idempotency_key == job.record.call.idempotency_key
+        same_id = spare and spare.job_id and spare.job_id == job.record.job_id
+        # A provider that knows the key has answered the second submit with the first job.
+        if same_id or (same_key and self.key_is_known(self.denied)):
+            self.denied = spare = None
+        if spare:
+            self.denied = None
+            self.details.book(spare, self.inbox.now)
+            self.do(Do.PUBLISH, HandOver(job=spare, cancel=True))
+        return spare is not None
 
     def write_off(self, job: JobRecord) -> None:
         """A job will give no result, and another is to be bought."""

@@ -20,7 +20,11 @@ class Machine:
     def advance(self) -> list[Step] | None:
         """Go on to the next state, and return the steps to take first. None if the task waits."""
         life = self.life
-        state = Restarting.begin(life) if life.inbox.reset else self.state.next(life)
+        state: State | None = self.state
+        if life.inbox.reset:
+            state = Restarting.begin(life)
+        elif not life.drop_spare_job(self.state.job):
+            state = self.state.next(life)
         if state is None:
             return None
         self.state, steps, life.steps = state, life.steps, []

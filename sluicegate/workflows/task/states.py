@@ -406,7 +406,8 @@ class Submitting(State):
             return self._lost(life, result)
         if slow:
             life.do(Do.PUBLISH)
-        if (life.must_not_send or life.named_job(None)) and not self.withdrawn:
+        is_second_job = not self.job.sends and life.named_job(None)
+        if (life.must_not_send or is_second_job) and not self.withdrawn:
             life.place.mail.append(Withdraw(self.grant.entry))
             life.do(Do.STOP_SUBMIT)
             return replace(self, withdrawn=True)
@@ -464,10 +465,10 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
         before.unknown_hold = grant.unknown_hold and grant.unknown_hold + before.answer_by - now
 
     own_fault = settle.outcome is life.setbacks.refusal and settle.outcome in grant.fails_on
-    record, turned_up = before.after(report), life.turned_up
-    if record and turned_up and not record.usage:
+    record = before.after(report)
+    if record and life.turned_up and not record.usage:
         record = None  # This submit was rejected, so the job that has turned up is the task's.
-    if report.ending and report.ending.error and life.late_job(job):
+    if report.ending and report.ending.error and job.sends and life.late_job(job):
         record = before  # The first submit's own answer outweighs the failure of its resend.
     if record and record.tracking:
         life.show(record)
@@ -478,10 +479,7 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     else:
         life.note_setback(settle)
     if record:
-        if turned_up and _are_two_jobs(life, turned_up, record):  # It came too late to stop this.
-            life.details.book(turned_up, now)
-            life.do(HandOver(job=turned_up, cancel=True))
-        job.record, life.denied = record, None
+        job.record = record
         job.sends += settle.sent or settle.outcome is not Outcome.UNUSED
         return _after_submit(life, job)
     life.void(before)
@@ -493,15 +491,6 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
         return _end(life, None, Ending.because(Status.FAILED, ErrorCode.SERVER_ERROR, message))
     life.do(Do.PUBLISH)
     return Ready(None)
-
-
-def _are_two_jobs(life: Life, first: JobRecord, second: JobRecord) -> bool:
-    """A provider that knows the key has answered the second submit with the first job."""
-    same_key = first.call.idempotency_key == second.call.idempotency_key
-    same = (first.job_id and first.job_id == second.job_id) or (
-        same_key and life.key_is_known(first)
-    )
-    return bool(first.usage) and not (second.unknown or same)
 
 
 def _after_submit(life: Life, job: Held) -> State:
@@ -667,6 +656,7 @@ def _may_ask_again(life: Life, ending: Ending) -> bool:
 
 
 def _with_job(life: Life, job: Held) -> State:
+    life.drop_spare_job(job)
     record, inbox, allowed = job.record, life.inbox, life.carried.buy_after
     if (ending := record.ending) and _may_ask_again(life, ending):
         life.carried.reasks, life.carried.last_answer = life.carried.reasks + 1, ending
