@@ -10,6 +10,7 @@ import httpx
 from sluicegate.activities.billed import BilledCall
 from sluicegate.activities.calls import Calls, handlers_own, unless_stopped
 from sluicegate.activities.guard import GrantUnusable, Guard
+from sluicegate.activities.keeping import Keeper
 from sluicegate.activities.policy import Policy
 from sluicegate.activities.wire import Wire
 from sluicegate.admission.messages import POOL, Need, Outcome, Sent, Settle
@@ -32,6 +33,7 @@ class Attempt:
         calls: Calls,
         http: httpx.AsyncClient,
         policy: Policy,
+        keeper: Keeper,
         order: SubmitOrder,
         guard: Guard,
     ) -> None:
@@ -40,6 +42,7 @@ class Attempt:
         self._calls = calls
         self._http = http
         self._policy = policy
+        self._keeper = keeper
         self._order = order
         self._guard = guard
         self._call = order.job.call

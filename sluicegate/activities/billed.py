@@ -71,7 +71,7 @@ class BilledCall:
             settle = Settle(grant, Outcome.ANSWERED, True, at, seconds, rejected=rejected)
             if isinstance(answer, Succeeded | Failed):
                 self.misconfigured = isinstance(answer, Failed) and answer.misconfigured
-                ctx = None if self.order.bundle else self.ctx  # Its command fetches a row's files.
+                ctx = None if self.order.bundle else self.ctx  # A bundle saves its own files.
                 ending = self.calls.ending(answer, ErrorCode.REJECTED, self.call, ctx)
                 del answer
                 report = self._ended(await ending, settle)

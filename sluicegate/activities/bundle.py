@@ -85,7 +85,10 @@ class BundleAttempt(Attempt):
         self._failures = 0 if is_sound else self._failures + 1
         if settle.outcome is Outcome.THROTTLED or self._failures >= TRIP_AFTER:
             self._guard.withdrawn.set()
-        return tally.note(place, report, billed)
+        tally.note(place, report, billed)
+        if self._handler.keep_files and report.ending and not report.ending.error:
+            await self._keeper.save_row(call, bundled.params, report.ending, ctx)
+        return None
 
     async def _keep_reporting(self) -> None:
         guard, tally, grant = self._guard, self._tally, self._order.grant

@@ -8,11 +8,13 @@ from contextlib import suppress
 import httpx
 from temporalio.service import RPCError
 
-from sluicegate.activities.calls import Calls
+from sluicegate.activities.calls import Calls, unless_stopped
 from sluicegate.activities.poll import LASTING
-from sluicegate.handlers.downloads import PASSING, Download
+from sluicegate.handlers.contract import Context
+from sluicegate.handlers.downloads import PASSING, Download, links_of
 from sluicegate.handlers.endings import as_json, inline
 from sluicegate.model.backoff import backoff
+from sluicegate.model.links import inputs_in
 from sluicegate.model.records import ErrorCode, Status, TaskError, TaskSummary
 from sluicegate.model.units import parse_duration, utc
 from sluicegate.store.blobs import PIECE, read_result
@@ -23,6 +25,8 @@ _AT_ONCE = 32
 """Files of one handler. Each takes a few MiB, and for S3 up to 30."""
 _LONGEST_WAIT = 15.0
 """Between tries. It is short, since the links are running out."""
+_LONGEST_ROW = 120.0
+"""How long a bundle stays open for the files of a row."""
 _WHOSE = {"handler", "provider", "account", "tenant"}
 
 
@@ -53,6 +57,19 @@ class Keeper:
             return tracking.earlier_ending if stands else None
         tracking.error, tracking.errors = None, 0
         return ending if ending.error else await self._inlined(ending)
+
+    async def save_row(self, call: Call, params: object, ending: Ending, ctx: Context) -> None:
+        """Keep a bundled row's files under its own id, since its command may be away for long.
+
+        That command copies and deletes them, and fetches for itself those of a row that lacks any.
+        """
+        call = call.model_copy(update={"task_id": ctx.task_id, "inputs": inputs_in(params)})
+        if links := links_of(ending.result, call.inputs, ctx, self._calls.catalog.credentials):
+            tracking = Tracking(job_id=ending.job_id or "", submitted=self._calls.clock.earliest())
+            tracking.save_first(Ending(status=ending.status, links=links))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_ROW):
+                    await unless_stopped(self.save(call, tracking, overdue=False))
 
     async def _inlined(self, ending: Ending) -> Ending:
         """A result may be on a page only because it had to wait, and `run_task` cannot read one."""

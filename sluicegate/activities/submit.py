@@ -64,7 +64,7 @@ class Submits:
 
     async def _carry_out(self, order: SubmitOrder, guard: Guard, checkpoints: Checkpoints) -> None:
         attempt = (BundleAttempt if order.bundle else Attempt)(
-            self._calls, self.http, self._policy, order, guard
+            self._calls, self.http, self._policy, self._tracker.keeper, order, guard
         )
         telling = asyncio.create_task(checkpoints.tell_when_slow())
         try:

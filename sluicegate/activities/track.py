@@ -52,7 +52,7 @@ class Tracker:
         self._paces: defaultdict[str, PollPace] = defaultdict(PollPace)
         self._remind_at: dict[tuple[str, str | None], float] = {}
         self.http = http_client(timeout=30, limits=httpx.Limits(max_connections=None))
-        self._keeper = Keeper(calls, self.http)
+        self.keeper = Keeper(calls, self.http)
 
     def share_poll_rate(self, provider: str, workers: int) -> None:
         rate = self._calls.catalog.providers[provider].poll_rate
@@ -208,7 +208,7 @@ class Tracker:
             asyncio.get_running_loop().call_later(_BRIEF_SAVE, over.set)
         _, saving = await asyncio.gather(
             self._release(order, tracking, tracking.unsaved),
-            unless_stopped(self._keeper.save(order.call, tracking, overdue=left <= 0), over),
+            unless_stopped(self.keeper.save(order.call, tracking, overdue=left <= 0), over),
         )
         if not saving.done() or saving.cancelled():
             return None

@@ -12,10 +12,10 @@ from sluicegate.handlers.contract import Job
 from sluicegate.handlers.credentials import unmask
 from sluicegate.handlers.downloads import Download, links_of
 from sluicegate.handlers.result_files import links_in
-from sluicegate.model.errors import SluicegateError
+from sluicegate.model.errors import SluicegateError, StorageError
 from sluicegate.model.links import inputs_in
-from sluicegate.model.records import StoredFile, TaskSpec
-from sluicegate.store.files import result_key
+from sluicegate.model.records import Status, StoredFile, TaskSpec
+from sluicegate.store.files import read_manifest, result_key
 from sluicegate.store.storage import Storage
 
 _AT_ONCE = 4
@@ -41,19 +41,18 @@ class Downloads:
     async def __aexit__(self, *_: object) -> None:
         await self._http.aclose()
 
-    async def save(self, storage: Storage, key: str, row: Stored, spec: TaskSpec) -> Saved:
-        """Save the files that a row lacks.
-
-        A worker has kept those of a task. Those of a bundle's row are fetched here, and so are
-        any that this process cannot find in its `storage`.
-        """
-        task_id, outcome = row.task_id, row.outcome
+    async def save(self, storage: Storage, key: str, id: str, row: Stored, spec: TaskSpec) -> Saved:
+        """Copy the files that a worker has kept under the row's own `id`, or else fetch them."""
+        outcome, kept = row.outcome, [StoredFile(**each) for each in row.kept]
         try:
-            if kept := [StoredFile(**each) for each in row.kept]:
+            with suppress(StorageError):
+                if id != row.task_id and (bundled := await read_manifest(storage, id)):
+                    kept = bundled.files if bundled.task.status is Status.SUCCEEDED else []
+            if kept:
                 with suppress(FileNotFoundError):
                     async with self._turns:
-                        return await self._copy(storage, key, task_id, spec, kept), None
-            return await self._fetch(key, task_id, spec, outcome)
+                        return await self._copy(storage, key, id, spec, kept), None
+            return await self._fetch(key, row.task_id, spec, outcome)
         except SluicegateError as error:
             return outcome["files"], str(error)
 

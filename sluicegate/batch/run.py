@@ -24,12 +24,13 @@ from sluicegate.batch.state import Stage, State
 from sluicegate.client import Client
 from sluicegate.handlers.batches import batch_handler, discounted
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.model.errors import BadInput, SluicegateError
+from sluicegate.model.errors import BadInput, SluicegateError, StorageError
 from sluicegate.model.limits import Limit
 from sluicegate.model.records import Status
 from sluicegate.model.units import counted
 from sluicegate.model.usage import Usage, total
 from sluicegate.store.disk import DEFAULT_DIRECTORY
+from sluicegate.store.files import delete_files
 from sluicegate.store.job_record import Ending
 
 _PROVING_ROWS = 3
@@ -80,7 +81,7 @@ class Run:
         self.handler, self.options = catalog.handler(handler), options
         self._catalog = catalog
         config = catalog.config
-        # Both hooks are promised each row as a task. Only this command saves a bundle's files.
+        # Both hooks are promised each row as a task. A bundle's files are kept only until copied.
         needs_tasks = config.policy or config.on_final
         leaves_files = self.handler.keep_files and not options.download
         self.bundles = self.handler.direct and not (
@@ -264,8 +265,11 @@ class Run:
         if downloads and (step := self.plan.step(key)) and (stored := state.stored(key)):
             ran_with = state.ran_with(key) | {"provider": None}  # that of the handler
             spec = self.plan.spool[step.place].spec.model_copy(update=ran_with)
-            storage = server.client.deployment.storage
-            state.set_files(key, *await downloads.save(storage, key, stored, spec))
+            storage, id = server.client.deployment.storage, state.task_id(key)
+            state.set_files(key, *await downloads.save(storage, key, id, stored, spec))
+            if id != stored.task_id:  # A bundled row has no task whose `erase` would delete them.
+                with suppress(StorageError):
+                    await delete_files(storage, id, spec.tenant)
 
     async def _keep_showing(self, host: Host) -> None:
         assert self.spending

@@ -1,10 +1,11 @@
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
-from sluicegate import Config, TaskSpec
+from sluicegate import Config, Status, TaskSpec
 from sluicegate.batch.downloads import Downloads
 from sluicegate.batch.state import Stored
 from sluicegate.handlers.catalog import Catalog
@@ -65,6 +66,31 @@ async def test_map_saves_the_files_of_a_bundles_rows(batch, serve, provider, sto
     rows = await client.map("ocr", [{"name": "a"}, {"name": "b"}])
 
     assert [Path(row["files"]).read_text() for row in rows] == ["/a", "/b"]
+    assert sorted(storage.requests) == ["/a", "/b"]
+
+
+async def test_a_bundles_files_outlast_their_links_while_the_command_is_away(
+    batch, serve, make_provider, storage
+):
+    provider = make_provider(direct=True, job_seconds=None)
+    provider.result_of = lambda job: f"{storage.url}/{job.name}"
+    client = await serve(provider, allow_private_urls=True)
+    batch.write("name", "a", "b")
+    process = batch.spawn()
+    await until(lambda: len(provider.log.jobs) == 2)
+    await batch.stop(process, signal.SIGKILL)
+    provider.finish()
+
+    async def all_ended():
+        return await client.count(status=Status.SUCCEEDED) == await client.count() > 0
+
+    await until(all_ended)
+    storage.missing |= {"/a", "/b"}
+
+    await batch.run()
+
+    assert [Path(line["files"][0]).read_text() for line in batch.lines()] == ["/a", "/b"]
+    assert [path for path in client.deployment.storage.where.rglob("*") if path.is_file()] == []
 
 
 async def test_files_that_the_command_leaves_are_kept_by_workers(batch, serve, provider, storage):
@@ -88,7 +114,7 @@ async def test_a_private_address_is_not_fetched(batch, serve, provider, storage)
 
 
 def row(outcome):
-    """One whose files no worker has kept, as in a bundle."""
+    """One whose files no worker has kept."""
     return Stored("SUCCEEDED", "t1", outcome, None, [])
 
 
@@ -102,7 +128,8 @@ def save(tmp_path, monkeypatch):
         catalog = Catalog(Config.parse({"handlers": {"x": table}, "allow_private_urls": True}))
         outcome = {"job_id": "j", "result": {"files": [url]}, "files": []}
         async with Downloads(tmp_path / "files", catalog) as downloads:
-            [path], error = await downloads.save(None, "row", row(outcome), TaskSpec(handler="x"))
+            spec = TaskSpec(handler="x")
+            [path], error = await downloads.save(None, "row", "t1", row(outcome), spec)
         return path and (tmp_path / path).read_bytes(), error
 
     return save
@@ -185,5 +212,6 @@ async def test_a_file_is_fetched_by_the_handler_that_its_task_fell_back_to(
 async def test_a_handler_that_only_the_workers_have_costs_a_row_no_more_than_its_files(tmp_path):
     outcome = {"job_id": "j", "result": {"files": ["http://127.0.0.1:9/f"]}, "files": []}
     async with Downloads(tmp_path, Catalog(Config.parse({}))) as downloads:
-        paths, error = await downloads.save(None, "row", row(outcome), TaskSpec(handler="theirs"))
+        spec = TaskSpec(handler="theirs")
+        paths, error = await downloads.save(None, "row", "t1", row(outcome), spec)
     assert (paths, "unknown handler 'theirs'" in error) == ([], True)
