@@ -32,7 +32,15 @@ from sluicegate.store.shapes import (
 )
 from sluicegate.workflows.task.life import Run
 from sluicegate.workflows.task.machine import Machine
-from sluicegate.workflows.task.states import BackingOff, Closed, CutOff, HandedOver, InLine
+from sluicegate.workflows.task.states import (
+    BackingOff,
+    Closed,
+    CutOff,
+    Finding,
+    HandedOver,
+    InLine,
+    Submitting,
+)
 from sluicegate.workflows.task.steps import Activity, ContinueAsNew, Do, InheritOrder
 
 START = 1_800_000_000.0
@@ -52,6 +60,7 @@ def run(m, until=Closed, result=None, **inbox):
     steps = []
     while not isinstance(m.state, until) and (more := m.advance()) is not None:
         steps += more
+        assert len(steps) < 100
     m.started = next(
         (s for s in reversed(steps) if isinstance(s, Activity)), vars(m).get("started")
     )
@@ -270,13 +279,52 @@ def test_a_denied_job_that_turns_up_while_the_second_is_polled_is_counted(unknow
     assert (m.state.job.record.job_id, run(m)) == ("j2", [])
 
 
-def test_a_denied_job_that_turns_up_settles_a_second_submit_whose_outcome_is_unknown():
+@pytest.mark.parametrize("during_look_ups", [False, True])
+def test_a_denied_job_that_turns_up_replaces_an_unknown_second_which_still_counts(during_look_ups):
     m, _ = denied()
     grant(m, "g2")
+    late = {"g1": answered("g1", tracking=JOB)}
 
-    steps = run(m, late_reports={"g1": answered("g1", tracking=JOB)}, result=NoReport(None))
+    run(m, until=Finding if during_look_ups else Submitting, result=NoReport(None))
+    steps = run(m, late_reports=late)
+    steps += run(m, now=wake_at(m) or m.life.inbox.now)
+    steps += grant(m, "g3")
 
-    assert (only(TrackOrder, steps).tracking, HandOver in map(type, steps)) == (JOB, False)
+    assert (only(TrackOrder, steps).tracking, only(HandOver, steps).job.grant) == (JOB, "g2")
+    assert {each.grant for each in m.life.details.purchases} == {"g1", "g2"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whenever_lost_submits_report_the_task_comes_to_rest_and_counts_every_job(seed):
+    random = Random(seed)
+    for _ in range(300):
+        flags = {name: random.random() < 0.5 for name in ("can_find", "pays_twice")}
+        m, lost, reported = in_line(PLAN.model_copy(update=flags)), [], set()
+        for turn in range(12):
+            order, inbox = m.started.order, m.life.inbox
+            if isinstance(m.state, Closed):
+                break
+            if lost and random.random() < 0.3:
+                id = lost.pop(random.randrange(len(lost)))
+                reported.add(id)
+                job = Tracking(job_id=f"job-{id}", submitted=START)
+                inbox.late_reports[id] = answered(id, tracking=job)
+                run(m)
+            elif isinstance(m.state, InLine):
+                grant(m, f"g{turn}")
+            elif isinstance(m.state, Submitting) and random.random() < 0.6:
+                lost.append(order.grant.id)
+                run(m, result=NoReport(None))
+            elif isinstance(m.state, Submitting):
+                job = Tracking(job_id=f"job-{order.grant.id}", submitted=START)
+                run(m, result=answered(order.grant.id, tracking=job))
+            elif isinstance(m.state, Finding):
+                run(m, result=SubmitReport.no_job(order.job.grant))
+            else:
+                run(m, now=wake_at(m) or inbox.now)
+        known = {each.grant for each in m.life.details.purchases}
+        own = m.state.job and m.state.job.record.call.purchase
+        assert reported <= {*known, own}
 
 
 @pytest.mark.parametrize("second", [{"tracking": JOB}, {"ending": CONFLICT}])

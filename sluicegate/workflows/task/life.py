@@ -155,8 +155,8 @@ class Life:
             Ticket(-spec.priority, round(self.due * 1000), born, run.task_id, self.carried.attempt)
         )
         self.setbacks = Setbacks()
-        self.denied: JobRecord | None = None
-        """A job that the task no longer counts on, though its submit may yet report it."""
+        self.denied: dict[str, JobRecord] = {}
+        """By grant, the jobs that the task no longer counts on, though their submits may report."""
 
     def do(self, *steps: Step) -> None:
         self.steps += steps
@@ -182,16 +182,15 @@ class Life:
 
     @property
     def turned_up(self) -> JobRecord | None:
-        """The denied job, if a late report shows that it exists."""
-        found = self.denied and self._bought(self.denied, self.denied.attempt)
-        return None if found is None or found.job_id in self.job_ids else found
+        """A denied job, if a late report shows that it exists."""
+        found = filter(None, (self._bought(job, grant) for grant, job in self.denied.items()))
+        return next((job for job in found if job.job_id not in self.job_ids), None)
 
     def late_job(self, job: Job) -> JobRecord | None:
-        """The job for a submit whose outcome is unknown, if it or a denied one has reported."""
+        """The job of an unknown submit, if that has reported while the task waits to resend."""
         if not (isinstance(job, Held) and job.record.unknown):
             return None
-        denied = [found.attempt] if (found := self.turned_up) else []
-        return self._bought(job.record, job.record.grant, job.record.attempt, *denied)
+        return self._bought(job.record, job.record.grant, job.record.attempt)
 
     def _bought(self, job: JobRecord, *grants: str) -> JobRecord | None:
         """The record after the first late report of these grants that shows a job."""
@@ -200,7 +199,8 @@ class Life:
 
     def named_job(self, job: Job) -> tuple[JobRecord, str] | None:
         """A submit whose outcome is unknown, and the job that a callback says it has created."""
-        record = job.record if isinstance(job, Held) else None if job else self.denied
+        denied = next(reversed(self.denied.values()), None)
+        record = job.record if isinstance(job, Held) else None if job else denied
         if record is None or not record.unknown:
             return None
         named = (each.job_id for each in self.inbox.callbacks_for(record))
@@ -334,21 +334,24 @@ class Life:
         self.details.unbook(job)
         self.give_back(Release(job.grant, used=job.call.used({}, doubtful=doubtful)))
 
+    def note_sent(self, job: JobRecord) -> None:
+        """A provider that knows the key answers with the denied job, so that is no other one."""
+        for grant, first in list(self.denied.items()):
+            if first.call.mark == job.call.mark and self.key_is_known(first):
+                del self.denied[grant]
+
+    def take_up(self, turned_up: JobRecord) -> None:
+        del self.denied[turned_up.attempt], self.inbox.late_reports[turned_up.attempt]
+
     def drop_spare_job(self, job: Job) -> bool:
-        """If the denied job has turned up beside the task's own, count it and have it cancelled."""
-        spare = self.turned_up
-        if not (self.denied and isinstance(job, Held) and job.record.was_bought):
+        """If a denied job has turned up beside the task's own, count it and have it cancelled."""
+        if not ((spare := self.turned_up) and job and job.record.was_bought):
             return False
-        same_key = self.denied.call.idempotency_key == job.record.call.idempotency_key
-        same_id = spare and spare.job_id and spare.job_id == job.record.job_id
-        # A provider that knows the key has answered the second submit with the first job.
-        if same_id or (same_key and self.key_is_known(self.denied)):
-            self.denied = spare = None
-        if spare:
-            self.denied = None
+        self.take_up(spare)
+        if not spare.job_id or spare.job_id != job.record.job_id:
             self.details.book(spare, self.inbox.now)
             self.do(Do.PUBLISH, HandOver(job=spare, cancel=True))
-        return spare is not None
+        return True
 
     def write_off(self, job: JobRecord) -> None:
         """A job will give no result, and another is to be bought."""

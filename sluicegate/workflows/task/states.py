@@ -101,16 +101,21 @@ def _after_late_report(life: Life, job: Job) -> State | None:
     """Go on with the job that a submit has reported after the task had given up on it."""
     inbox = life.inbox
     if isinstance(job, Held) and (found := life.late_job(job)):
-        job.record, inbox.late_reports = found, {}
+        others = {id: each for id, each in inbox.late_reports.items() if id in life.denied}
+        job.record, inbox.late_reports = found, others
         life.show(found)
         return _with_job(life, job)
-    if job or (found := life.turned_up) is None:
+    if (found := life.turned_up) is None:
         return None
+    if isinstance(job, Held):  # Nobody knows if the second submit has made a job, so it counts too.
+        life.denied[job.record.attempt] = job.record
+        life.do(HandOver(job=job.record, cancel=True))
+        return _buy_again(life, job.record, keep_slot=True)
     # Its slots were given back, so it is taken up as an earlier job.
-    del inbox.late_reports[found.attempt]
+    life.take_up(found)
     if inbox.change.keys() & {"handler", "account"}:  # It is polled where it was sent.
         inbox.change = {}
-    life.denied, life.setbacks.ask_after, life.summary.error = None, 0, None
+    life.setbacks.ask_after, life.summary.error = 0, None
     life.do(Do.PUBLISH)
     return Ready(Earlier(found))
 
@@ -468,7 +473,7 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
     record = before.after(report)
     if record and life.turned_up and not record.usage:
         record = None  # This submit was rejected, so the job that has turned up is the task's.
-    if report.ending and report.ending.error and job.sends and life.late_job(job):
+    if report.ending and report.ending.error and life.late_job(job):
         record = before  # The first submit's own answer outweighs the failure of its resend.
     if record and record.tracking:
         life.show(record)
@@ -480,6 +485,7 @@ def _reported(life: Life, job: Held, grant: Grant, report: SubmitReport) -> Stat
         life.note_setback(settle)
     if record:
         job.record = record
+        life.note_sent(record)
         job.sends += settle.sent or settle.outcome is not Outcome.UNUSED
         return _after_submit(life, job)
     life.void(before)
@@ -531,6 +537,9 @@ class Finding(State):
         if life.named_job(job):  # Whatever the look-ups have said, the callback may know better.
             life.do(Do.STOP_ACTIVITY)
             return _confirm_named(life, job)
+        if life.turned_up:
+            life.do(Do.STOP_ACTIVITY)
+            return _after_late_report(life, job)
         if (answer := _late_answer(life, job) or self.find.result) is None:
             return None
         life.do(Do.STOP_ACTIVITY)
@@ -588,7 +597,8 @@ def _note_lookups(life: Life, job: Held, answer: SubmitReport | NoReport) -> boo
         job.record = found
         life.show(found)
     else:
-        life.denied, life.carried.denials = job.record, life.carried.denials + 1
+        life.denied[job.record.attempt] = job.record
+        life.carried.denials += 1
         life.void(job.record, doubtful=True)
         life.do(Do.PUBLISH)
         return False
@@ -631,7 +641,7 @@ def _buy_again_or_end(life: Life, job: Held) -> State:
         return _buy_again(life, job.record)
     if life.plan.pays_twice and not (carried.paid_twice or life.interrupted):
         # The first job may exist. A job workflow holds its slot, and its report is still welcome.
-        carried.paid_twice, life.denied = True, job.record
+        carried.paid_twice, life.denied[job.record.attempt] = True, job.record
         life.do(HandOver(job=job.record, cancel=False))
         return _buy_again(life, job.record, keep_slot=True)
     return _end_unknown(life, job)
@@ -821,7 +831,7 @@ class Closing(State):
             return Closed(job, self.ending)
         # A callback has named the job, so the task takes it back from its job workflow.
         life.summary.status, life.summary.ended_at = Status.PENDING_SUBMIT, None
-        life.setbacks.ask_after = 0
+        life.denied, life.setbacks.ask_after = {}, 0
         life.do(Do.PUBLISH)
         return Ready(Earlier(job.record))
 
