@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 import httpx
+from pydantic_core import to_json
 from temporalio.service import RPCError
 
 from sluicegate.activities.calls import Calls, unless_stopped
@@ -63,6 +64,8 @@ class Keeper:
 
         That command copies and deletes them, and fetches for itself those of a row that lacks any.
         """
+        if b"://" not in to_json(ending.result):
+            return
         call = call.model_copy(update={"task_id": ctx.task_id, "inputs": inputs_in(params)})
         if links := links_of(ending.result, call.inputs, ctx, self._calls.catalog.credentials):
             tracking = Tracking(job_id=ending.job_id or "", submitted=self._calls.clock.earliest())

@@ -266,8 +266,9 @@ class Run:
             ran_with = state.ran_with(key) | {"provider": None}  # that of the handler
             spec = self.plan.spool[step.place].spec.model_copy(update=ran_with)
             storage, id = server.client.deployment.storage, state.task_id(key)
-            state.set_files(key, *await downloads.save(storage, key, id, stored, spec))
-            if id != stored.task_id:  # A bundled row has no task whose `erase` would delete them.
+            paths, error = await downloads.save(storage, key, id, stored, spec)
+            state.set_files(key, paths, error)
+            if id != stored.task_id and not error:  # The output has a bundled row's only copy.
                 with suppress(StorageError):
                     await delete_files(storage, id, spec.tenant)
 

@@ -69,9 +69,9 @@ async def test_map_saves_the_files_of_a_bundles_rows(batch, serve, provider, sto
     assert sorted(storage.requests) == ["/a", "/b"]
 
 
-async def test_a_bundles_files_outlast_their_links_while_the_command_is_away(
-    batch, serve, make_provider, storage
-):
+@pytest.fixture
+async def abandoned(batch, serve, make_provider, storage):
+    """A client whose worker has ended two bundled rows after their command was killed."""
     provider = make_provider(direct=True, job_seconds=None)
     provider.result_of = lambda job: f"{storage.url}/{job.name}"
     client = await serve(provider, allow_private_urls=True)
@@ -86,11 +86,31 @@ async def test_a_bundles_files_outlast_their_links_while_the_command_is_away(
 
     await until(all_ended)
     storage.missing |= {"/a", "/b"}
+    return client
+
+
+def stored_files(client):
+    return [path for path in client.deployment.storage.where.rglob("*") if path.is_file()]
+
+
+async def test_erasing_a_bundle_deletes_the_files_that_nobody_has_collected(abandoned):
+    assert stored_files(abandoned)
+
+    async for bundle in abandoned.list():
+        await abandoned.erase(bundle.id)
+
+    assert stored_files(abandoned) == []
+
+
+async def test_a_bundles_files_outlast_their_links_and_a_failed_copy(batch, abandoned):
+    Path("out.files").write_text("in the way of the folder")
+    await batch.run(status=1)
+    Path("out.files").unlink()
 
     await batch.run()
 
     assert [Path(line["files"][0]).read_text() for line in batch.lines()] == ["/a", "/b"]
-    assert [path for path in client.deployment.storage.where.rglob("*") if path.is_file()] == []
+    assert stored_files(abandoned) == []
 
 
 async def test_files_that_the_command_leaves_are_kept_by_workers(batch, serve, provider, storage):

@@ -12,11 +12,14 @@ from sluicegate.admission.state import HOLDERS
 from sluicegate.client.connection import ask
 from sluicegate.client.restarting import last_life
 from sluicegate.client.runs import Run, list_runs, pauses, search
+from sluicegate.handlers.result_files import links_in
 from sluicegate.model.errors import BadInput, MovedOn
+from sluicegate.model.records import TaskSpec
+from sluicegate.store.bundles import read_answers, unpack_calls
 from sluicegate.store.deployment import Deployment
 from sluicegate.store.events import settle_end
 from sluicegate.store.files import own_uploads
-from sluicegate.store.job_record import HEARTBEAT_TIMEOUT
+from sluicegate.store.job_record import HEARTBEAT_TIMEOUT, Answers
 from sluicegate.store.jobs import find_job, trace_job
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import FINAL_BATCH_WORKFLOW
@@ -45,6 +48,8 @@ class Footprint:
     """Format 1 named a page after its content, so other tasks may have these too."""
     uploads: set[str] = field(default_factory=set)
     """Their keys in `storage`."""
+    rows: set[str] = field(default_factory=set)
+    """The ids under which a bundle has kept files, which its command may never have collected."""
 
 
 async def footprints(
@@ -120,9 +125,12 @@ async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowE
         finals += await settle_end(deployment, run)
         submits += filter(None, [trace.first_activity])
         task.runs.append(Run(run.id, run.run_id))
-        with suppress(BadInput):  # A plain Temporal client may have sent anything.
-            task.uploads |= own_uploads(parse_request(trace.request).params, task.receipt.tenant)
         endings = [each.ending for each in jobs if each.ending]
+        with suppress(BadInput):  # A plain Temporal client may have sent anything.
+            spec = parse_request(trace.request)
+            task.uploads |= own_uploads(spec.params, task.receipt.tenant)
+            for answers in (each.answers for each in endings if each.answers):
+                task.rows |= await _rows_with_files(deployment, spec, answers)
         task.old_pages |= {page for e in endings for page in e.result_pages if "/" not in page}
         if (task.uploads or any(each.files for each in endings)) and deployment.storage.is_absent:
             raise BadInput(
@@ -142,6 +150,17 @@ async def _examine(deployment: Deployment, task: Footprint, runs: list[WorkflowE
     task.active = min(submits, default=task.receipt.life_began), max(ends)
     purchases = await read_purchases(deployment, task.last)
     task.receipt.purchases = [each.model_copy(update={"job_id": None}) for each in purchases]
+
+
+async def _rows_with_files(deployment: Deployment, spec: TaskSpec, answers: Answers) -> set[str]:
+    with unless_missing():  # An erase that was cut short has deleted the files before the pages.
+        calls = unpack_calls(spec.bundle.calls) if spec.bundle else []
+        return {
+            calls[each.call].id
+            for each in await read_answers(deployment, answers)
+            if each.ending and not each.ending.error and links_in(each.ending.result)
+        }
+    return set()
 
 
 async def _wound_up(deployment: Deployment, task: Footprint, id: str) -> WorkflowExecution | None:

@@ -72,7 +72,8 @@ async def _delete(
 
     async def delete_stored(task: Footprint) -> None:
         storage = deployment.storage
-        await delete_files(storage, task.id, task.receipt.tenant, keep_uploads=keep_uploads)
+        for id in (task.id, *task.rows):
+            await delete_files(storage, id, task.receipt.tenant, keep_uploads=keep_uploads)
         for key in () if keep_uploads else task.uploads:  # No worker may have listed them yet.
             await storage.delete(key)
 
