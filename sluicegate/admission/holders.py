@@ -177,6 +177,7 @@ class Holders:
                 self._meters.refund(charge.account, charge.handler, unused, holder.sent_at)
         elif used.grant in self._state.uncorrected:
             charge = self._forget_charge(used.grant)
+            self._state.journal.enter(used.grant, None)
         else:
             return ""
         change = dict(used.amounts)
@@ -204,7 +205,8 @@ class Holders:
         self._state.uncorrected[grant] = charge
         self._uncorrected_size += charge_size(charge)
         while self._uncorrected_size > UNCORRECTED_BYTES:
-            self._forget_charge(next(iter(self._state.uncorrected)))
+            oldest = next(iter(self._state.uncorrected))
+            self._state.journal.let_stand(oldest, self._forget_charge(oldest))
 
     def _count(self, grant: str, holder: Holder) -> None:
         lane = holder.lane
@@ -235,7 +237,6 @@ class Holders:
     def _forget_charge(self, grant: str) -> Charge:
         charge = self._state.uncorrected.pop(grant)
         self._uncorrected_size -= charge_size(charge)
-        self._state.journal.enter(grant, None)
         return charge
 
 

@@ -26,6 +26,8 @@ HEALTH = "*\t"
 """How the payer begins under which a handler's outcomes and waits are summed. No tenant is "*"."""
 STARTED, WAITED = "started", "waited"
 """Those sums have these two units, and the keys of `Used.outcomes`."""
+UNCONFIRMED = "?"
+"""Put before a unit, it names the part of a sum that is estimates which will never be corrected."""
 
 
 class Charge(NamedTuple):
@@ -133,6 +135,11 @@ class Unwritten:
 
     def spend(self, charge: Charge, cost: Cost) -> None:
         add_dated(self.gathering.spent, charge.payer, charge.quarter, cost)
+
+    def let_stand(self, grant: str, charge: Charge) -> None:
+        """There is no room to wait for a job's report any longer."""
+        self.enter(grant, None)
+        self.spend(charge, {UNCONFIRMED + unit: n for unit, n in decode(charge.cost).items()})
 
     def tally(self, handler: str, counts: Mapping[str, float], now: float) -> None:
         amounts = {unit: Decimal(str(round(count, 1))) for unit, count in counts.items()}

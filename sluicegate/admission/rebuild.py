@@ -145,8 +145,9 @@ def complete_journal(state: AdmissionState, book: Book, census: Census) -> None:
                 follow(grant, job.charge, job.task)
     size = sum(map(charge_size, state.uncorrected.values()))
     while size > UNCORRECTED_BYTES:
-        size -= charge_size(state.uncorrected.pop(grant := next(iter(state.uncorrected))))
-        journal.enter(grant, None)
+        charge = state.uncorrected.pop(grant := next(iter(state.uncorrected)))
+        size -= charge_size(charge)
+        journal.let_stand(grant, charge)
 
 
 def rebuilt_ledger(

@@ -13,7 +13,15 @@ from weakref import WeakKeyDictionary
 from temporalio.client import WorkflowQueryFailedError
 
 from sluicegate.admission.cost import add
-from sluicegate.admission.journal import HEALTH, STARTED, WAITED, Book, Segment, names_in
+from sluicegate.admission.journal import (
+    HEALTH,
+    STARTED,
+    UNCONFIRMED,
+    WAITED,
+    Book,
+    Segment,
+    names_in,
+)
 from sluicegate.client.connection import NoWorker, needing_a_worker, reaching_temporal
 from sluicegate.client.listing import check_names
 from sluicegate.model.errors import BadInput, Unavailable, unknown_name
@@ -139,6 +147,10 @@ async def _add_up(
                 for _, block in groupby(pages, lambda segment: segment.first // _BLOCK)
             ]
             await asyncio.to_thread(reader.finish, book, parts, used, estimated)
+    for group, amounts in used.items():
+        for unit in [unit for unit in amounts if unit.startswith(UNCONFIRMED)]:
+            standing = {unit.removeprefix(UNCONFIRMED): amounts.pop(unit)}
+            add(estimated.setdefault(group, {}), standing)
     return used, estimated, max((book.whole_since for book in books), default=0)
 
 

@@ -13,11 +13,14 @@ from sluicegate import MayPayTwice, Status, Worker
 from sluicegate.activities.journal import JournalActivities
 from sluicegate.admission.journal import HEALTH, Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
+from sluicegate.cli.demo_web import write_past
 from sluicegate.model.periods import QUARTER, quarter_of
 from sluicegate.model.timings import Timings
+from sluicegate.model.units import utc
 from sluicegate.store.journal import Journal, into_pages, read_book
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
+from tests.admission.rig import START, Rig
 from tests.faults.test_rebuilding import damage  # noqa: F401 (a fixture)
 from tests.interceptors import FailingActivity, intercepted
 from tests.tasks import all_succeed, delete, nothing_is_held, reaches, waits_for
@@ -123,6 +126,28 @@ async def test_a_running_job_is_an_estimate_until_it_reports(deploy, make_provid
     await all_succeed([task])
     (row,) = await client.usage()
     assert (row.usage, row.estimated) == ({"pages": 4, "tasks": 1}, {})
+
+
+async def test_estimates_that_there_is_no_room_to_correct_are_still_called_estimates(
+    deploy, provider
+):
+    rig = Rig()
+    for n in range(400):
+        rig.ask(f"t{n}", account="a" * 200, cost="pages=2,tasks=1")
+        [grant] = rig.grants()
+        rig.finish(grant)
+    for batch in rig.core.state.journal.batches:
+        rig.book.add(batch)
+    given_up = 400 - len(rig.core.state.uncorrected)
+    client = await deploy(metered(provider), worker=False)
+    await write_past(client.deployment, "past", [rig.book.spent])
+    await deploy(metered(provider))
+
+    (row,) = await client.usage(since=utc(START - QUARTER), until=utc(START + QUARTER))
+
+    assert given_up > 0
+    assert row.usage == {"pages": 800, "tasks": 400}
+    assert row.estimated == {"pages": 2 * given_up, "tasks": given_up}
 
 
 async def test_a_job_whose_result_is_late_reports_although_its_task_was_terminated(
