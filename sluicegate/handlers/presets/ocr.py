@@ -23,8 +23,10 @@ from sluicegate.handlers.http.tables import Submit
 from sluicegate.handlers.http.templates import Values
 from sluicegate.handlers.presets.parameters import make_list, uploading
 from sluicegate.model.files import is_file
+from sluicegate.model.records import ErrorCode
 
 _RESULT_URL = jmespath.compile("body.result_url")
+_STATUS_AND_ERROR = jmespath.compile("[status, errors[0].error_message]")
 
 
 class Azure(HttpHandler):
@@ -89,7 +91,7 @@ def _from_zero(page: re.Match[str]) -> str:
 
 
 class Docling(HttpHandler):
-    """Takes one range of pages, as its first and last numbers."""
+    """Takes one range of pages, as its first and last numbers, and may read only some of them."""
 
     def adapt(self, values: dict[str, Any]) -> Submit:
         make_list(values, "language")
@@ -99,3 +101,14 @@ class Docling(HttpHandler):
             first, _, last = pages.partition("-")
             values["pages"] = [int(first), int(last or first)]
         return self.table.submit
+
+    async def _collect(
+        self, polled: Reply, status: str, values: Values, ctx: Context
+    ) -> Succeeded | Failed | NoResult:
+        answer = await super()._collect(polled, status, values, ctx)
+        if isinstance(answer, Succeeded):
+            said, cause = _STATUS_AND_ERROR.search(getattr(answer.result, "raw", None) or {})
+            if "partial_success" in (status, said):
+                message = f"only part of the document was read: {cause or 'see `raw`'}"
+                return Failed(message, ErrorCode.TRUNCATED, status, partial_result=answer.result)
+        return answer

@@ -89,6 +89,19 @@ async def test_docling_may_report_the_failure_only_in_the_result(serve, ctx):
     assert "without a result: not a PDF" in (await peer.poll(ctx)).message
 
 
+@pytest.mark.parametrize("statuses", [("success", "partial_success"), ("partial_success", None)])
+async def test_a_document_that_docling_has_read_in_part_fails_with_its_text(serve, ctx, statuses):
+    peer, errors = Peer("docling", serve), [{"error_message": "page 3 timed out"}]
+    peer.on("GET /v1/status/poll/j1", {"task_status": statuses[0]})
+    document = {"md_content": TEXT}
+    peer.on("GET /v1/result/j1", {"document": document, "status": statuses[1], "errors": errors})
+
+    failed = await peer.poll(ctx)
+
+    assert (failed.code, failed.partial_result.text) == ("truncated", TEXT)
+    assert failed.message.endswith("page 3 timed out")
+
+
 async def test_a_503_from_docling_may_follow_a_queued_job(serve, ctx):
     peer = Peer("docling", serve)
     peer.on_submit(Answer({"detail": "Server is busy"}, 503, {"Retry-After": "1"}))
