@@ -84,6 +84,7 @@ async def embedded_server(
     ui_port: int | None = None,
     ui: bool = True,
     sync: bool = True,
+    retention: timedelta = RETENTION,
 ) -> AsyncIterator[EmbeddedServer]:
     """Serve the workflows stored in `directory`. A port left as None is any free one.
 
@@ -114,7 +115,7 @@ async def embedded_server(
         command.append(f"--ui-port={ui_port}" if ui else "--headless")
 
         address = f"{HOST}:{port}"
-        running = partial(_running, command, address, directory, log, lock)
+        running = partial(_running, command, address, retention, directory, log, lock)
         await _create_database(directory, running)
         write_statistics(directory / DATABASE)
         process = await stack.enter_async_context(running())
@@ -216,7 +217,12 @@ async def _create_database(
 
 @asynccontextmanager
 async def _running(
-    command: list[str], address: str, directory: Path, log: IO[bytes], lock: IO[bytes]
+    command: list[str],
+    address: str,
+    retention: timedelta,
+    directory: Path,
+    log: IO[bytes],
+    lock: IO[bytes],
 ) -> AsyncIterator[subprocess.Popen[bytes]]:
     """Leaving the context kills the server, closes its tether and waits for its end."""
     with subprocess.Popen(  # noqa: ASYNC220
@@ -229,16 +235,18 @@ async def _running(
         start_new_session=True,  # Ctrl-C must not reach it: the worker needs it to drain.
     ) as process:
         try:
-            await _wait_until_serving(process, address, directory / LOG)
+            await _wait_until_serving(process, address, retention, directory / LOG)
             yield process
         finally:
             process.kill()  # A fork of ours may be holding the tether open.
 
 
-async def _wait_until_serving(process: subprocess.Popen[bytes], address: str, log: Path) -> None:
+async def _wait_until_serving(
+    process: subprocess.Popen[bytes], address: str, retention: timedelta, log: Path
+) -> None:
     """Set the retention, which succeeds once the server is up."""
     request = UpdateNamespaceRequest(namespace="default")
-    request.config.workflow_execution_retention_ttl.FromTimedelta(RETENTION)
+    request.config.workflow_execution_retention_ttl.FromTimedelta(retention)
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         try:

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 
 import tomlkit
 
-from sluicegate.embedded import embedded_server, find_program
+from sluicegate.embedded import RETENTION, embedded_server, find_program
 from sluicegate.testing import until
 from sluicegate.testing.deployment import Deploy
 
@@ -102,7 +102,8 @@ class WorkerProcess:
 class PrivateServer:
     """An embedded server that comes back on the same port with the same data."""
 
-    def __init__(self, directory, task_queue):
+    def __init__(self, directory, task_queue, retention=RETENTION):
+        self.retention = retention
         self._directory = directory
         self._task_queue = task_queue
         self._port = None
@@ -120,7 +121,9 @@ class PrivateServer:
 
     async def start(self):
         server = await self._running.enter_async_context(
-            embedded_server(self._directory, port=self._port, ui=False, sync=False)
+            embedded_server(
+                self._directory, port=self._port, ui=False, sync=False, retention=self.retention
+            )
         )
         self.address, self.pid = server.address, server.pid
         self._port = int(server.address.rpartition(":")[2])

@@ -82,7 +82,7 @@ class Calls:
     def running(self, details: Callable[[], tuple[Any, ...]] = tuple) -> Iterator[Heartbeats]:
         """Read the server's clock off the current activity, and heartbeat until the block ends."""
         self.clock.stamped(activity.info().started_time.timestamp())
-        heartbeats = Heartbeats(details)
+        heartbeats = Heartbeats(details, self.deployment.timings.heartbeat_gap)
         try:
             yield heartbeats
         finally:

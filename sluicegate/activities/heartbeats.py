@@ -10,14 +10,14 @@ from sluicegate.activities.schedule import heartbeat_gap
 
 
 class Heartbeats:
-    def __init__(self, details: Callable[[], tuple[Any, ...]]) -> None:
+    def __init__(self, details: Callable[[], tuple[Any, ...]], gap: float | None = None) -> None:
         timeout = activity.info().heartbeat_timeout
         assert timeout is not None
         self._details = details
-        self._gap = heartbeat_gap(timeout.total_seconds())
+        self._gap = gap or heartbeat_gap(timeout.total_seconds())
         self._loop = asyncio.get_running_loop()
         self._last = self._loop.time()
-        self._plan(heartbeat_gap(timeout.total_seconds(), first=True))
+        self._plan(gap or heartbeat_gap(timeout.total_seconds(), first=True))
 
     def hasten(self, gap: float) -> None:
         """Have the next one come no later than `gap` after the last."""

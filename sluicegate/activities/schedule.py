@@ -15,7 +15,7 @@ _DENSITY = 2.5
 _STRIDE = 3
 """While no job is expected to end, each poll comes at no more than this multiple of the last's age.
 Only these polls can discover that jobs have become quicker."""
-_USUAL_STAY, _LONGEST_STAY = 1.5, 4.5
+_LONGEST_STAY = 4.5
 """Until its submit returns, a task does not show the job in lists, and cannot be cancelled."""
 
 
@@ -42,15 +42,15 @@ def poll_wait(age: float, ends: Collection[End] = ()) -> float:
     return min(max(wait, age * math.pow(first / age, 1 / strides) - age), _LONGEST)
 
 
-def submit_stay(ends: Collection[End] = ()) -> float:
+def submit_stay(ends: Collection[End], usual: float) -> float:
     """How long a submit goes on to poll. A job that ends meanwhile needs no second activity.
 
     A long job gains too: its first poll would otherwise end an activity, to say that it runs.
     """
     ages = sorted(end.by for end in ends)
     if len(ages) < _ENOUGH or (median := ages[len(ages) // 2]) >= _LONGEST_STAY:
-        return _USUAL_STAY
-    return min(max(_USUAL_STAY, 1.5 * median), _LONGEST_STAY)
+        return usual
+    return min(max(usual, 1.5 * median), _LONGEST_STAY)
 
 
 def _ending_after(age: float, ends: Collection[End]) -> float:
@@ -73,10 +73,10 @@ def _first_end(ends: Collection[End]) -> float:
     return age + poll_wait(age) / 4
 
 
-def heartbeat_timeout(age: float) -> float:
-    """How long a dead worker may go unnoticed. It doubles thrice, within a quarter of the age."""
+def heartbeat_timeout(age: float, share: float) -> float:
+    """How long a dead worker may go unnoticed. It doubles thrice, within this share of the age."""
     longer = (HEARTBEAT_TIMEOUT * times for times in (8, 4, 2))
-    return next((timeout for timeout in longer if timeout <= age / 4), HEARTBEAT_TIMEOUT)
+    return next((timeout for timeout in longer if timeout <= age * share), HEARTBEAT_TIMEOUT)
 
 
 def heartbeat_gap(timeout: float, *, first: bool = False) -> float:

@@ -97,7 +97,8 @@ class Submits:
             report_news=False,
         )
         # A callback cannot reach these polls, so they stay short for a handler that gets any.
-        stay = submit_stay(self._calls.guide(polling.call.handler))
+        usual = self._calls.deployment.timings.usual_stay
+        stay = submit_stay(self._calls.guide(polling.call.handler), usual)
         soon = self._tracker.next_poll_in(polling, job) < stay
         # The job's id must be safe in Temporal before anything delays the report.
         if not (soon and await checkpoints.save(Checkpoint(sent_at=report.sent_at, tracking=job))):

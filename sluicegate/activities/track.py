@@ -150,8 +150,9 @@ class Tracker:
             age = now - tracking.submitted
             age = age if calls.catalog.for_call(order.call).poll_interval is None else 0
             # Only a new activity can have another timeout.
-            if order.renewable and heartbeat_timeout(age) > tracking.heartbeat_timeout:
-                tracking.heartbeat_timeout = heartbeat_timeout(age)
+            timeout = heartbeat_timeout(age, calls.deployment.timings.unnoticed_share)
+            if order.renewable and timeout > tracking.heartbeat_timeout:
+                tracking.heartbeat_timeout = timeout
                 return report
             if changed and tracking.prompt_saves < _PROMPT_SAVES:
                 tracking.prompt_saves += 1

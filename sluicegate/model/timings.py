@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timings:
-    """Each is in seconds."""
+    """Each is in seconds, unless it says otherwise."""
 
     between_rounds: float = 5.0
     """The least time between a worker's rounds of list calls, such as the audit's."""
@@ -16,6 +16,12 @@ class Timings:
     """The time for one poll of a job that has failed. A task's workflow waits for it meanwhile."""
     slow_submit: float = 4.0
     """Most submits are over by then, so lists need not hear that they were ever submitting."""
+    usual_stay: float = 1.5
+    """How long a submit goes on to poll, unless most of its handler's jobs end a little later."""
+    unnoticed_share: float = 0.25
+    """The share of an old job's age for which the death of its worker may go unnoticed."""
+    heartbeat_gap: float | None = None
+    """In place of the gap that suits an activity's heartbeat timeout."""
     reply_patience: float = 3.0
     """How long a worker waits for admission to answer an update, before it sends a signal."""
     prompt_update: float = 1.0

@@ -4,12 +4,14 @@ import asyncio
 import base64
 import itertools
 import os
+import shlex
 import sys
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from unittest.mock import patch
 
+import pytest
 from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.service import RPCError
 
@@ -18,7 +20,7 @@ from sluicegate.store.encryption import new_key
 from tests.chaos import plan, skew
 from tests.chaos.providers import providers_apart
 from tests.chaos.serve import Serve
-from tests.support import PrivateServer, WorkerProcess, build_library, write_config
+from tests.support import PrivateServer, WorkerProcess, build_library, change_server, write_config
 
 _WORKERS = 2
 _TASK_QUEUE = "chaos"
@@ -32,7 +34,6 @@ _SHORT_RETENTIONS = (
     '--dynamic-config-value=system.namespaceCacheRefreshInterval="1s"',
 )
 """Temporal would allow no less than an hour, and delete up to half an hour late."""
-_USUAL_RETENTION = embedded.RETENTION
 
 
 class Stage:
@@ -75,9 +76,9 @@ class Stage:
 
     async def retain(self, seconds):
         """Set the retention of the runs that close from now on, also after a restart."""
-        embedded.RETENTION = timedelta(seconds=seconds) if seconds else _USUAL_RETENTION
+        self.server.retention = timedelta(seconds=seconds) if seconds else embedded.RETENTION
         request = UpdateNamespaceRequest(namespace=self.client.temporal.namespace)
-        request.config.workflow_execution_retention_ttl.FromTimedelta(embedded.RETENTION)
+        request.config.workflow_execution_retention_ttl.FromTimedelta(self.server.retention)
         await self.client.temporal.workflow_service.update_namespace(request)
 
     def shows(self, text):
@@ -97,13 +98,14 @@ async def staged(evidence, directory, options):
         stack.enter_context(patch.dict(os.environ, {plan.SECRET_VARIABLE: secret}))
         providers = stack.enter_context(providers_apart(options.find, secret))
         evidence.files_url = providers.files_url()
-        settings = embedded._SETTINGS + _PROMPT_DELETION + _SHORT_RETENTIONS
-        retention = timedelta(seconds=plan.FIRST_RETENTION)
-        stack.enter_context(patch.multiple(embedded, _SETTINGS=settings, RETENTION=retention))
+        settings = shlex.join(_PROMPT_DELETION + _SHORT_RETENTIONS)
+        change_server(stack.enter_context(pytest.MonkeyPatch.context()), directory, add=settings)
         if options.encrypted:
             (directory / "encryption.key").write_text(key := new_key())  # to read a failed seed
             stack.enter_context(patch.dict(os.environ, {plan.ENCRYPTION_VARIABLE: key}))
-        server = await stack.enter_async_context(PrivateServer(directory / "server", _TASK_QUEUE))
+        retention = timedelta(seconds=plan.FIRST_RETENTION)
+        server = PrivateServer(directory / "server", _TASK_QUEUE, retention)
+        await stack.enter_async_context(server)
         stack.callback((serve := Serve(directory)).kill)
         config = plan.config(
             providers.handlers(), serve.url, providers.webhook_url(), directory, options

@@ -15,7 +15,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from sluicegate import BadInput, Status, TaskNotFound, embedded
+from sluicegate import BadInput, Status, TaskNotFound
 from sluicegate.store.missing import describe, unless_missing
 from sluicegate.store.names import JOB_WORKFLOW, PAGE_WORKFLOW
 from tests.chaos.plan import PROVIDERS, in_storm
@@ -121,7 +121,7 @@ class WorkflowFaults:
     async def _is_about_to_vanish(self, id):
         """A reset that has lost the runs before it rightly ends as unknown."""
         ended_at = (await insist(self._client.get, id)).ended_at
-        return ended_at and datetime.now(UTC) - ended_at > embedded.RETENTION / 4
+        return ended_at and datetime.now(UTC) - ended_at > self._stage.server.retention / 4
 
     async def _note_end_of_life(self, id):
         """False if the task has not ended."""

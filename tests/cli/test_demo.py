@@ -30,8 +30,6 @@ async def test_the_demo_fails_when_a_limit_is_not_enforced(cli, monkeypatch):
 
     monkeypatch.setattr(demo, "configuration", without_limits)
     monkeypatch.setattr(demo, "BURST", {"video": {"free": 10}})
-    monkeypatch.setattr(demo, "DELAY", 0)
-    monkeypatch.setattr(demo, "PAUSE", 0)
     outcome = await cli("demo", "--json")
     assert outcome.status == 1
     broken = {limit["name"] for limit in outcome.json["limits"] if not limit["held"]}

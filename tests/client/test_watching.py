@@ -36,12 +36,13 @@ class Steered(Handler[Nothing]):
         return self.answer
 
 
-async def test_watch_gives_each_change_once_and_ends_with_the_result(deploy, monkeypatch):
+async def test_watch_gives_each_change_once_and_ends_with_the_result(deploy):
     # Without the regular heartbeats, which come too late, progress has only the prompt way.
-    monkeypatch.setattr("sluicegate.activities.heartbeats.heartbeat_gap", lambda *_, **__: 3600)
     # Looking all the time also meets the moments between an activity's end and its record.
     handler = Steered()
-    client = await deploy(handlers=[handler], timings=Timings(watch_interval=0.01))
+    client = await deploy(
+        handlers=[handler], timings=Timings(heartbeat_gap=3600, watch_interval=0.01)
+    )
     task = await client.for_tenant("t1").submit("steered", {}, id="a")
     answers = {0.1: Running(progress=0.5), 0.5: Running(progress=0.9), 0.9: Succeeded({"n": 1})}
 

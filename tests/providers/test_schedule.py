@@ -22,6 +22,7 @@ from sluicegate.activities.schedule import (
     poll_wait,
     submit_stay,
 )
+from sluicegate.model.timings import Timings
 from sluicegate.store.job_record import Call, Tracking
 from sluicegate.store.slots import _DELETED_HOLD
 from sluicegate.testing import until
@@ -112,14 +113,15 @@ def test_whatever_was_learnt_polls_come_within_thrice_the_age_and_30_s():
 
 def test_an_hours_job_takes_at_most_45_actions_to_follow():
     """That leaves 15 of 60 for the rest of the task, which takes 14 if it runs alone."""
-    actions, age, timeout = 0, 1.0, heartbeat_timeout(0)
+    share = Timings().unnoticed_share
+    actions, age, timeout = 0, 1.0, heartbeat_timeout(0, share)
     last, gap = age, heartbeat_gap(timeout, first=True)
     while age < 3600:
         age += poll_wait(age)
         while last + gap <= age:
             actions, last, gap = actions + 1, last + gap, heartbeat_gap(timeout)
-        if heartbeat_timeout(age) > timeout:
-            timeout = heartbeat_timeout(age)
+        if heartbeat_timeout(age, share) > timeout:
+            timeout = heartbeat_timeout(age, share)
             actions += 2  # an activity and a memo
             last, gap = age, heartbeat_gap(timeout, first=True)
 
@@ -168,11 +170,9 @@ async def test_polls_learn_from_ends_but_not_for_progress_or_a_set_interval(depl
         assert await wait_after((7, Running())) < 5
 
 
-async def test_an_old_job_is_given_a_longer_heartbeat_timeout(deploy, monkeypatch):
-    aged = "sluicegate.activities.track.heartbeat_timeout"
-    monkeypatch.setattr(aged, lambda age: heartbeat_timeout(1000 * age))
+async def test_an_old_job_is_given_a_longer_heartbeat_timeout(deploy):
     handler = Steered()
-    client = await deploy("", [handler])
+    client = await deploy("", [handler], timings=Timings(unnoticed_share=250))
     task = await client.submit("steered", id="x")
     await reaches(task, Status.RUNNING)
 
@@ -203,15 +203,14 @@ async def test_an_old_job_is_given_a_longer_heartbeat_timeout(deploy, monkeypatc
     ],
 )
 def test_a_submit_stays_for_as_long_as_most_jobs_take_if_that_is_short(lengths, stay):
-    assert submit_stay([End(0, seconds) for seconds in lengths]) == stay
+    assert submit_stay([End(0, seconds) for seconds in lengths], Timings().usual_stay) == stay
 
 
 @pytest.mark.parametrize(("stay", "activities"), [(60, ["submit"]), (0, ["submit", "track"])])
 async def test_a_job_that_ends_during_the_stay_takes_one_activity(
-    deploy, provider, monkeypatch, stay, activities
+    deploy, provider, stay, activities
 ):
-    monkeypatch.setattr("sluicegate.activities.submit.submit_stay", lambda ends: stay)
-    client = await deploy(acme(provider))
+    client = await deploy(acme(provider), timings=Timings(usual_stay=stay))
 
     await all_succeed([await submit(client, "x", params={"seconds": 2 if stay else 0})])
 
