@@ -1,12 +1,15 @@
 """Large results, and the pace of polls."""
 
+import gc
 import json
 
+import pytest
 from pydantic import BaseModel
 
 from sluicegate import Failed, Handler, Status, Submitted, Succeeded
 from sluicegate.activities.clock import ServerClock
 from sluicegate.activities.poll import Poll
+from sluicegate.store import blobs
 from sluicegate.testing import Fault, until
 from tests.tasks import acme, all_succeed, submit, submit_each
 
@@ -25,6 +28,29 @@ async def test_50_mb_that_do_not_compress_come_back_whole(deploy, provider):
     whole = record.result == provider.result_of(provider.log.jobs[0])
     assert whole
     assert len(record.result["data"]) == 66_700_000
+
+
+@pytest.mark.parametrize("direct", [False, True])
+async def test_a_worker_holds_no_copy_of_a_large_result_while_it_is_stored(
+    deploy, make_provider, monkeypatch, direct
+):
+    size, copies, write_page = 3_141_592, [], blobs.write_page
+
+    async def counting(*args, **options):
+        if not copies:
+            held = gc.get_referents(*gc.get_objects())
+            held += gc.get_referents(*(each for each in held if type(each) is dict))
+            texts = (each for each in held if type(each) in (str, bytes))
+            copies.append(sum(size <= len(text) < size + 1000 for text in texts))
+        await write_page(*args, **options)
+
+    monkeypatch.setattr(blobs, "write_page", counting)
+    client = await deploy(acme(make_provider(direct=direct)))
+
+    task = await submit(client, "x", params={"result_bytes": size})
+    await client.deployment.task(task.id).result()
+
+    assert copies == [0]
 
 
 async def test_a_result_over_the_limit_fails_with_its_job_id(deploy, provider):

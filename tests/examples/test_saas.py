@@ -24,8 +24,9 @@ from sluicegate.cli.demo_web import write_past
 from sluicegate.embedded import claim_port
 from sluicegate.model.periods import QUARTER
 from sluicegate.testing import until
+from sluicegate.web import Tokens
 from tests.support import PrivateServer, change_server
-from tests.web.support import TOKEN, ok
+from tests.web.support import TOKEN, ok, served
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "saas"
 SECRETS = {
@@ -125,6 +126,21 @@ def videos_of_last_month():
 
     hers = {start - QUARTER: videos(4), start: videos(1), end - QUARTER: videos(2)}
     return {payer("ann", "", "video"): hers, payer("bob", "", "video"): {start: videos(8)}}
+
+
+@pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
+async def test_the_guides_first_requests(deploy, example):
+    guide = (EXAMPLE.parents[1] / "docs/service.md").read_text()
+    script = guide.split("```sh\n")[2].partition("```")[0]
+    config = {key: value for key, value in example.config.items() if key != "on_final"}
+
+    async with served(await deploy(config), authenticate=Tokens(TOKEN)) as site:
+        command = "bash", "-ec", script.replace("http://127.0.0.1:8240", site.url)
+        printed = await asyncio.to_thread(subprocess.check_output, command, text=True)
+
+    assert '"status":"SUCCEEDED"' in printed
+    assert '"error":{' not in printed
+    assert example.jobs() == [1, 0, 0]
 
 
 async def test_the_service_in_python(forgetful_server, example, spawn_worker, monkeypatch):

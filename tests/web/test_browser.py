@@ -166,6 +166,17 @@ async def test_a_page_updates_around_its_user_and_says_when_it_cannot(browser, d
         assert (await client.get("first")).status is Status.PENDING_SUBMIT
 
         await follow(page, "Back to the tasks")
+        await page.get_by_role("button", name="Live").click()
+        await page.get_by_role("button", name=re.compile(r"Frozen at [\d:]+ UTC")).click()
+
+        # The notice of a pause goes with the pause.
+        await page.goto(f"{site.url}/providers/acme/pause")
+        await send(page, "Pause")
+        await expect(page.locator("h1 .badge")).to_have_text("Paused")
+        await client.resume("acme")
+        await expect(page.locator("h1 .badge")).to_have_text("Open")
+        assert await page.locator("#notice").count() == 0
+
         await page.context.clear_cookies()
         await expect(page.get_by_role("alert")).to_contain_text("You are signed out")
 

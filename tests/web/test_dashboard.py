@@ -407,6 +407,59 @@ async def test_a_delayed_task_starts_now_and_a_mistaken_answer_is_corrected(web,
     await shows(http, "/tasks/lost", "Resolved by", "no job", "job j2")
 
 
+def link(page, label):
+    """Where the link with this text or label leads."""
+    links = re.findall(r'<a [^>]*?href="([^"]*)"([^>]*>.*?)</a>', page.text, re.DOTALL)
+    return html.unescape(next(href for href, rest in links if label in html.unescape(rest)))
+
+
+async def test_one_cause_of_failure_is_listed_and_retried_alone(web, deploy, provider):
+    client = await deploy(acme(provider))
+    http = (await web(client)).operator
+    await (await submit(client, "broken", params={"fail": True})).wait()
+    provider.on_submit.inject(Fault.error(400))
+    await (await submit(client, "turned-down")).wait()
+
+    page = await shows(http, "/tasks?status=FAILED&ended_since=1h", "broken", "turned-down")
+    alone = await shows(http, link(page, "The provider rejected the request"), "turned-down")
+    assert 'data-key="broken"' not in alone.text
+    retry = link(page, "Retry: The provider rejected the request")
+    await http.post(retry, data=await confirming(http, retry, "Retry 1 task"))
+
+    await reaches(client.task("turned-down"), Status.SUCCEEDED)
+    assert provider.log.jobs_per_name() == {"broken": 1, "turned-down": 1}
+
+
+async def test_a_pools_line_its_limit_and_its_units_are_shown(web, deploy, provider):
+    accounts = {"accounts": {"a": {}, "b": {}}, "pool": ["a", "b"]}
+    client = await deploy(acme(provider, {"usage": {"pages": 2}}, concurrency=0, **accounts))
+    http = (await web(client)).operator
+    for name in "xyz":
+        await waits_for(client, await submit(client, name), "provider_concurrency")
+
+    await shows(http, "/providers/acme", "3 for the pool")
+    assert 'href="/providers/acme#limits"' in (await shows(http, "/", "Waiting 3")).text
+    form = (await http.get("/limits/budget?provider=acme")).text
+    units = form.partition('name="unit"')[2].partition("</select>")[0]
+    assert set(re.findall(r'value="(\w+)"', units)) == {"tasks", "pages"}
+
+
+async def test_a_paused_task_is_resumed_and_the_log_tells_each_pause_apart(web, deploy, provider):
+    client = await deploy(acme(provider))
+    http = (await web(client)).operator
+    await client.resume("acme")
+    await client.pause("acme")
+    await (task := await submit(client, "x")).pause()
+    await client.resume("acme")
+
+    resume = link(await shows(http, "/tasks/x", "Paused until somebody resumes it"), "Resume…")
+    await http.post(resume, data=await confirming(http, resume, "Resume"))
+
+    await all_succeed([task])
+    await client.pause("acme", duration="1s")
+    await shows(http, "/changes", " UTC", "It was not paused", "Its time was up")
+
+
 async def test_tasks_are_paged_both_ways_and_the_line_is_in_its_order(web, deploy, provider):
     client = await deploy(acme(provider))
     http = (await web(client)).reader

@@ -5,6 +5,7 @@ import base64
 import hashlib
 import html
 import random
+import re
 from contextlib import closing
 
 import httpx
@@ -78,6 +79,8 @@ async def test_a_tenant_reads_only_the_files_that_it_may_see_also_after_retentio
     shown = ok(await t1.get("/v1/tasks/a"))["files"]
     assert [file["media_type"] for file in shown] == ["video/mp4", "image/svg+xml"]
     assert ok(await site.reader.get("/v1/tasks/t1%2Fa"))["files"] == []
+    on_page = re.findall(r'href="([^"]*/files/\d)"', (await t1.get("/tasks/a")).text)
+    assert [(await t1.get(url)).content[:4] for url in on_page] == [b"a fi", b"<svg"]
 
     async def check():
         assert ok(await t1.get("/v1/tasks/a/files")) == shown

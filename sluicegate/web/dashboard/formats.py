@@ -25,6 +25,8 @@ _STATUSES = {
 CAUSES: dict[str, str] = {
     ErrorCode.JOB_FAILED: "The provider's job failed",
     ErrorCode.REJECTED: "The provider rejected the request",
+    ErrorCode.INVALID_REQUEST: "The task could not be sent as it is",
+    ErrorCode.WORKERS_DIFFER: "The workers' configuration differs",
     ErrorCode.OVER_BUDGET: "Refused: over budget",
     ErrorCode.BACKLOG_FULL: "Refused: the line was full",
     ErrorCode.POLICY_REJECTED: "Refused by the policy",
