@@ -78,3 +78,19 @@ async def test_check_says_when_temporal_denies_the_key(cli, serve, provider, mon
 
     assert outcome.status == 1
     assert "Request unauthorized" in outcome.json["error"]
+
+
+async def test_check_lists_budgets_webhooks_and_a_pool(cli, serve, provider, monkeypatch):
+    monkeypatch.setenv("HOOK_SECRET", "whsec_" + "a" * 32)
+    accounts = {"k1": {"rate": "2/s", "budget": "9 tasks/day"}, "k2": {}}
+    tenants = {"t": {"budget": "5 tasks/week"}}
+    config = acme(provider, tenants=tenants, accounts=accounts, pool=["k1", "k2"])
+    config["webhooks"] = {"billing": {"url": f"{provider.url}/hook", "secret_env": "HOOK_SECRET"}}
+    await serve(config)
+
+    [report] = (await cli("check", "--json")).lines
+
+    assert report["usage"] == "tenant t: 5 tasks/week; account acme/k1: 2/s, 9 tasks/day"
+    assert report["webhooks"] == "billing; none was called"
+    assert report["providers"] == "acme (no rate limit, a pool of 2)"
+    assert report["limits"] == "in force: acme (no rate limit, a pool of 2)"

@@ -83,6 +83,10 @@ async def test_limits_override_the_file_until_reset(cli, serve, provider):
     assert (await cli("limit", "tenant", "t1", "--reset")).out == "t1: quota stays 3.\n"
     budget = await cli("limit", "budget", "tenant", "t1", "1,000 tasks/day")
     assert budget.out == "t1: budget no limit → 1000 tasks/day.\n"
+    slots = await cli("limit", "concurrency", "acme", "4")
+    assert slots.out == "acme: concurrency no limit → 4.\n"
+    assert (await cli("limit", "concurrency", "acme", "1", "--account", "main")).status == 0
+    assert await limits() == (["5/s"], 1, 3)
 
 
 async def test_a_mistyped_provider_is_refused_but_a_broken_handler_is_no_obstacle(

@@ -1,9 +1,11 @@
 import re
+from importlib import metadata
 
 import pytest
 
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.model.config import Config
+from sluicegate.store.encryption import key_id
 
 
 async def test_init_writes_a_file_that_check_accepts(cli, temporal_server, monkeypatch):
@@ -55,3 +57,14 @@ async def test_check_minds_a_missing_server_only_if_one_is_configured(cli, no_se
     outcome = await cli("check")
     assert outcome.status == 0
     assert "bring their own" in outcome.out
+
+
+async def test_version_is_that_of_the_installed_package(cli):
+    outcome = await cli("--version")
+    assert (outcome.status, outcome.out) == (0, f"sluicegate {metadata.version('sluicegate')}\n")
+
+
+async def test_keygen_gives_a_program_a_new_key_and_its_id(cli):
+    [first], [second] = [(await cli("keygen", "--json")).lines for _ in range(2)]
+    assert first == {"key": first["key"], "id": key_id(first["key"])}
+    assert first["key"] != second["key"]

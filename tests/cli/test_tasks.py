@@ -70,6 +70,10 @@ async def test_list_and_cancel_by_filter(cli, serve, make_provider):
     await until(lambda: only_waiting("other", "b", "a"))
     assert await listed("--tenant", "t2", "--since", "1h", "--handler", "ocr") == ["other"]
     assert await listed("--since", "2999-01-01") == []
+    assert "No task matches." in (await cli("list", "--tenant", "nobody")).err
+    nothing = await cli("cancel", "--tenant", "nobody")
+    assert (nothing.status, nothing.out) == (0, "")
+    assert "Found 0 tasks with status " in nothing.err
     await client.submit("ocr", {}, id="long" * 50, delay="1h")
     await until(lambda: only_waiting("long" * 50, "other", "b", "a"))
     assert "long" * 50 in (await cli("list")).out
@@ -135,3 +139,22 @@ async def test_users_text_stays_text(cli, serve, make_provider):
         assert shown in text
         assert text.replace("\n", "").isprintable()
         assert not any(line.startswith("forged") for line in text.splitlines())
+
+
+async def test_retry_by_filter_says_how_many_it_left_alone(cli, serve, make_provider):
+    provider = make_provider(direct=True)
+    client = await serve({"handlers": {"ocr": provider.handler()}})
+    for id, fault in (("refused", Fault.error(400)), ("paid", Fault.answer({"output": ""}))):
+        provider.on_submit.inject(fault)
+        await (await client.submit("ocr", {"name": id}, id=id)).wait()
+
+    async def listed():
+        return await client.count(status=Status.FAILED) == 2
+
+    await until(listed)
+
+    outcome = await cli("retry", "--handler", "ocr", "--yes")
+
+    assert (outcome.status, outcome.out) == (0, "Retried 1 task.\n")
+    assert "Left 1 task alone" in outcome.err
+    assert (await client.get("paid")).status is Status.FAILED

@@ -1,7 +1,12 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
+from sluicegate import Status
+from sluicegate.admission.journal import payer
+from sluicegate.cli.demo_web import write_past
+from sluicegate.store.journal import read_book
 from sluicegate.testing import until
-from tests.tasks import acme, all_succeed, waits_for
+from tests.tasks import acme, all_succeed, delete, reaches, waits_for
 from tests.usage.support import counts, metered, read
 
 
@@ -74,3 +79,27 @@ async def test_an_override_lies_over_the_plan_and_the_plan_over_the_file(cli, se
     assert await quota() == 5
     await client.set_tenants({"t": None})
     assert await quota() == 1
+
+
+async def test_usage_says_what_is_an_estimate_and_what_a_deleted_page_has_lost(
+    cli, serve, make_provider
+):
+    provider = make_provider(job_seconds=None)
+    noon = datetime.now(UTC).replace(hour=12, minute=0, second=0, microsecond=0)
+    lost, kept = noon - timedelta(days=3), noon - timedelta(days=2)
+    past = [
+        {payer("", "", "ocr"): {int(day.timestamp()): {"pages": Decimal(pages)}}}
+        for day, pages in ((lost, 100), (kept, 20))
+    ]
+    deployment = (await serve(metered(provider), worker=False)).deployment
+    await write_past(deployment, "past", past)
+    client = await serve(metered(provider))
+    await reaches(await read(client, "x", 9), Status.RUNNING)
+    await delete(client, deployment.page((await read_book(deployment, "past")).segments[0].page))
+
+    outcome = await cli("usage", "--csv")
+
+    assert outcome.out.splitlines() == ["provider,tasks,pages", "acme,1,9", "past,0,20"]
+    assert "have not reported yet are estimated at 9 pages" in outcome.err
+    assert f"The records are whole only from {lost:%Y-%m-%d} 12:15 UTC." in outcome.err
+    assert "whole only" not in (await cli("usage", "--since", f"{kept:%Y-%m-%d}")).err

@@ -3,13 +3,15 @@
 import asyncio
 import dataclasses
 
+import pytest
 import temporalio.client
 import temporalio.converter
 import temporalio.worker
 from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 
-from sluicegate import BlockingClient, Client, Status, Worker
+from sluicegate import BlockingClient, Client, Status, TaskNotFound, Worker
+from sluicegate.testing import Fault, until
 from sluicegate.workflows import run_task
 from tests.tasks import acme, submit
 
@@ -86,3 +88,56 @@ async def test_the_blocking_client_has_the_same_methods(deploy, provider, tempor
             )
 
     assert await asyncio.to_thread(script) == (Status.SUCCEEDED, ["1"], "acme")
+
+
+@workflow.defn(sandboxed=False)
+class Reminder:
+    @workflow.run
+    async def run(self, queue: str) -> list:
+        records = await asyncio.gather(
+            *(run_task("ocr", {}, id=id, delay="1h", task_queue=queue) for id in "ab")
+        )
+        return [[r.id, r.status, r.error.code] for r in records]
+
+
+async def test_a_users_workflow_goes_on_when_somebody_else_ends_its_task(deploy, provider):
+    client = await deploy(acme(provider))
+    queue = client.config.task_queue
+
+    async def started():
+        return await client.count() == 2
+
+    async with temporalio.worker.Worker(
+        client.temporal, task_queue=f"app-{queue}", workflows=[Reminder]
+    ):
+        caller = await client.temporal.start_workflow(
+            Reminder.run, queue, id=f"reminder-{queue}", task_queue=f"app-{queue}"
+        )
+        await until(started)
+        await client.cancel("a")
+        await client.deployment.task("b").terminate()
+
+        assert await caller.result() == [
+            ["a", "CANCELED", "canceled"],
+            ["b", "CANCELED", "terminated"],
+        ]
+
+
+async def test_a_worker_runs_until_it_is_cancelled_and_a_tenant_retries_its_own_task(
+    deploy, provider
+):
+    client = await deploy(acme(provider), worker=False)
+    view = client.for_tenant("ann")
+    provider.on_submit.inject(Fault.error(400))
+    serving = asyncio.create_task(Worker(client).run())
+    try:
+        assert (await (await view.submit("ocr", {}, id="x")).wait()).status == Status.FAILED
+        with pytest.raises(TaskNotFound):
+            await client.for_tenant("bob").retry("x")
+        record = await (await view.retry("x")).wait()
+    finally:
+        serving.cancel()
+        await asyncio.wait([serving])
+
+    assert (record.id, record.status, len(provider.log.jobs)) == ("x", Status.SUCCEEDED, 1)
+    assert serving.cancelled()

@@ -9,10 +9,12 @@ import threading
 import pytest
 from pydantic import BaseModel
 
-from sluicegate import BadInput, File, Handler, Status, Succeeded, TaskNotFound
+from sluicegate import BadInput, File, Handler, InvalidTask, Status, Succeeded, TaskNotFound
 from sluicegate.store.encryption import new_key
+from sluicegate.store.jobs import shown_job
 from sluicegate.store.queries import with_prefix
 from sluicegate.testing import Fault, until
+from tests.faults.test_outliving_jobs import job_workflow
 from tests.handlers.stub import Answer, Stub, in_turn
 from tests.tasks import acme, alerts, all_succeed, delete, status_of, submit
 
@@ -324,3 +326,40 @@ async def test_uploads_and_results_in_a_bucket(keeping, bucket):
     await view.upload(b"unused", "b.pdf")
     await view.erase("r")
     assert [await view.delete_uploads(age) for age in ("1h", "0s", "0s")] == [0, 1, 0]
+
+
+async def test_a_file_is_uploaded_by_its_path(keeping, tmp_path):
+    client = await keeping(handlers=[Read()])
+    (scan := tmp_path / "a.txt").write_text("page one")
+
+    task = await client.submit("read", {"file": await client.upload(scan)})
+
+    assert (await task.wait()).result == "a.txt: page one"
+    with pytest.raises(InvalidTask, match=r"cannot read .*b\.txt: No such file"):
+        await client.upload(str(tmp_path / "b.txt"))
+
+
+async def test_retry_finds_a_direct_calls_answer_that_came_after_its_task_was_terminated(
+    deploy, make_provider, cdn, tmp_path
+):
+    provider = make_provider(direct=True, job_seconds=None)
+    provider.result_of = lambda job: {"files": [f"{cdn.url}/v"]}
+    cdn.routes["GET /v"] = Answer(status=503)
+    top = {"storage": tmp_path / "kept", "allow_private_urls": True}
+    client = await deploy(acme(provider, unknown_hold="1h") | top)
+    await submit(client, "x")
+    await until(lambda: provider.log.running)
+    await client.deployment.task("x").terminate()
+    watcher = await job_workflow(client)
+    provider.finish()
+
+    async def has_learnt():
+        job = await shown_job(await watcher.describe())
+        return job and job.tracking
+
+    await until(has_learnt)
+    task = await client.retry("x")
+    cdn.routes["GET /v"] = VIDEO
+
+    await all_succeed([task])
+    assert (await content(task), len(provider.log.submits)) == (VIDEO.body, 1)

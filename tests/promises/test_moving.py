@@ -1,10 +1,13 @@
 """`change` and fallbacks move a task only while it certainly has no job."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from sluicegate import BadInput, ConfigError, InvalidTask, Status
+from sluicegate.admission.backlog import Sizes
+from sluicegate.admission.provider import Admission
 from sluicegate.testing import Fault, until
 from tests.interceptors import Signals, intercepted
 from tests.tasks import (
@@ -253,3 +256,34 @@ async def test_a_task_returns_from_a_closed_fallback_to_its_handler_and_account(
 
     record = await task.wait()
     assert (record.status, record.handler, record.account) == (Status.SUCCEEDED, "ocr", "main")
+
+
+async def test_tasks_on_pages_of_the_backlog_fall_back_past_those_that_stay(
+    deploy, provider, spare, monkeypatch
+):
+    small = partial(Admission, sizes=Sizes(front=2, slack=1, page=2))
+    monkeypatch.setattr("sluicegate.workflows.admission.Admission", small)
+    config = with_spare(provider, spare, FALLING_BACK)
+    config["providers"]["spare"] = {"budget": "9 pages/day"}
+    for handler in config["handlers"].values():
+        handler["usage"] = {"pages": "params.pages"}
+    client = await deploy(config)
+    await client.pause("acme")
+    await client.pause("spare")
+    too_large = await submit_each(client, "abcd", params={"pages": 10})
+    small_enough = await submit_each(client, "wxyz", params={"pages": 1})
+    await settles(client, waiting=8)
+    pages = f"WorkflowId STARTS_WITH '{client.config.task_queue}/page/'"
+
+    async def paged():
+        return (await client.temporal.count_workflows(pages)).count
+
+    await until(paged)
+
+    await client.resume("spare")
+
+    await all_succeed(small_enough)
+    await settles(client, waiting=4)
+    await client.resume("acme")
+    await all_succeed(too_large)
+    assert (sorted(provider.log.names), sorted(spare.log.names)) == ([*"abcd"], [*"wxyz"])

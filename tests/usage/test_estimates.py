@@ -128,3 +128,17 @@ def test_a_callers_price_stands_until_a_priced_unit_is_reported():
 
     assert estimator.used({}, estimate)["usd"] == 5
     assert estimator.used({"pages": 3}, estimate)["usd"] == 6
+
+
+def test_a_tables_expression_reads_the_params_of_a_python_handler():
+    config = Config.parse({"handlers": {"words": {"usage": {"letters": "length(params.text)"}}}})
+    spec = TaskSpec.parse(handler="words", params={"text": "one two"})
+
+    assert Catalog(config, [Words()]).estimate(spec) == {"tasks": 1, "words": 2, "letters": 7}
+
+
+def test_an_expression_that_is_given_the_wrong_type_refuses_the_task():
+    counting = catalog({"usage": {"pages": "length(params.pages)"}})
+
+    with pytest.raises(BadInput, match=r"pages = .*a value of the wrong type"):
+        estimate(counting, {"pages": 3})

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from random import Random
 
 import pytest
 from temporalio.exceptions import ApplicationError
@@ -17,6 +18,7 @@ from sluicegate.cli.demo_web import write_past
 from sluicegate.model.periods import QUARTER, quarter_of
 from sluicegate.model.timings import Timings
 from sluicegate.model.units import utc
+from sluicegate.store.blobs import PIECE
 from sluicegate.store.journal import Journal, into_pages, read_book
 from sluicegate.store.missing import describe
 from sluicegate.testing import Fault, until
@@ -369,3 +371,19 @@ def test_a_page_has_the_sums_of_all_tenants_together(whole_days):
         (payer("", "", "other"), first, one),
         (f"{HEALTH}\th", first, {"succeeded": 3}),
     ]
+
+
+def test_a_day_that_is_too_large_for_one_page_is_split_and_read_back_whole():
+    random, quarter = Random(0), 1_800_000_000
+    sums = {
+        payer(random.randbytes(100).hex(), "", "h"): {quarter: {"usd": Decimal(n + 1) / 100}}
+        for n in range(6001)
+    }
+
+    journal = Journal(Book(), dict(into_pages("id", sums, None)))
+
+    assert len(journal.pages) > 1
+    assert max(map(len, journal.pages.values())) <= PIECE
+    rows = list(journal.spent(0, 1e10))
+    assert len(rows) == len(sums)
+    assert {who: {at: amounts} for who, at, amounts in rows} == sums
