@@ -104,7 +104,8 @@ async def test_erasing_a_bundle_deletes_the_files_that_nobody_has_collected(aban
 
 async def test_a_bundles_files_outlast_their_links_and_a_failed_copy(batch, abandoned):
     Path("out.files").write_text("in the way of the folder")
-    await batch.run(status=1)
+    result = await batch.run(status=1)
+    assert "are missing, and the next run tries again" in result.stdout
     Path("out.files").unlink()
 
     await batch.run()

@@ -80,6 +80,30 @@ async def test_without_a_name_dedupe_holds_for_one_call(deploy, model):
     assert sorted(model.bills.values()) == [1, 3]
 
 
+async def test_a_call_that_was_cut_off_goes_again_only_with_may_pay_twice(deploy, model, caplog):
+    client = await deploy({"handlers": model.handlers()})
+    rows = [{"review": "r0"}]
+    model.fail("r0", Fault.dropped())
+    await client.map("ocr", rows)
+
+    [row] = await client.map("ocr", rows, retry_failed=True)
+    assert (row["status"], model.bills) == ("SUBMIT_UNKNOWN", {"r0": 1})
+    assert "may_pay_twice=True sends them again" in caplog.text
+
+    [row] = await client.map("ocr", rows, may_pay_twice=True)
+    assert (row["status"], model.bills) == ("SUCCEEDED", {"r0": 2})
+
+
+async def test_it_stops_at_max_usage_and_says_so(deploy, model, caplog):
+    client = await deploy({"handlers": model.handlers()})
+
+    rows = await client.map("ocr", [{"review": each} for each in REVIEWS[:3]], max_usage="2 tasks")
+
+    assert [row["status"] for row in rows] == ["SUCCEEDED", "SUCCEEDED", "NOT_STARTED"]
+    assert model.billed_once(2)
+    assert "stopped at its max_usage" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "words"),
     [
