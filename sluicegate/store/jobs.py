@@ -180,7 +180,8 @@ class _Scan:
         self._trace = Trace(run)
         self._submits: dict[int, SubmitOrder] = {}
         """Those that have not reported, by the event that scheduled them."""
-        self._last_order: SubmitOrder | None = None
+        self._jobs: dict[str, JobRecord] = {}
+        """By the grant of each submit, the record that it was sent with."""
         self._polls: set[int] = set()
         self._finds: set[int] = set()
         self._sending: set[str] = set()
@@ -214,8 +215,8 @@ class _Scan:
                     self._polled(PollReport.model_validate(check["polled"]))
             case "activity_task_scheduled" if about.activity_type.name == SUBMIT_ACTIVITY:
                 [order] = await decode(about.input.payloads, SubmitOrder)
-                self._submits[event.event_id] = self._last_order = order
-                trace.job = order.job
+                self._submits[event.event_id] = order
+                trace.job = self._jobs[order.grant.id] = order.job
                 trace.providers.add(order.job.call.provider)
                 trace.received.add(order.grant.id)
                 trace.sent.add(order.grant.id)
@@ -274,7 +275,7 @@ class _Scan:
             self._polled(PollReport(tracking=Tracking.model_validate(polled[0])))
         # A job that was taken back has a new grant, and a hold shrinks once the answer is in.
         shown = await shown_job(run)
-        if trace.job and shown and (self._last_order is None or trace.job.same_as(shown)):
+        if trace.job and shown and (not self._jobs or trace.job.same_as(shown)):
             trace.job.grant, trace.job.unknown_hold = shown.grant, shown.unknown_hold
         return trace
 
@@ -286,12 +287,14 @@ class _Scan:
         trace = self._trace
         if not report.settle.sent:
             trace.sent.discard(report.settle.grant)
+        job, sent = trace.job, self._jobs.get(report.settle.grant)
+        if sent and (job is None or sent.call.purchase != job.call.purchase):
+            # It came late, and outweighs a look-up that found nothing, or an unknown second submit.
+            if (report.tracking or report.ending) and (job is None or job.unknown):
+                trace.job = sent.after(report)
         # A bundle's report has the answers that came after its last checkpoint.
-        if trace.job and (trace.job.unknown or (report.ending and report.ending.answers)):
-            trace.job = trace.job.after(report)
-        elif trace.job is None and self._last_order and (report.tracking or report.ending):
-            # It came late, and outweighs a look-up that found nothing.
-            trace.job = self._last_order.job.after(report)
+        elif job and (job.unknown or (report.ending and report.ending.answers)):
+            trace.job = job.after(report)
 
     def _polled(self, report: PollReport) -> None:
         if job := self._trace.job:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import sqlite3
+from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
@@ -277,6 +279,19 @@ def test_the_progress_line_gives_speed_spending_time_left_and_the_limit():
         "1,200 of 20,000 rows, 3 unsuccessful, 160.0/s, 0.123 usd, about 1m 58s left; "
         "the rate is 10000/min"
     )
+
+
+async def test_ids_of_an_earlier_release_are_known_again_as_numbers(batch, serve, model):
+    await serve(model.provider, handlers=model.handlers())
+    batch.write("id,review", "007,r0", "008,r1")
+    await batch.run()
+    with closing(sqlite3.connect("out.batch")) as db, db:
+        db.execute("UPDATE tasks SET content = NULL")  # Those releases kept no such digest.
+
+    batch.write("id,review", "7,r0", "8.0,r1")
+
+    assert "2 done, 0 new, 0 changed" in (await batch.run()).stderr
+    assert (batch.has_own_answers(), model.billed_once(2)) == (True, True)
 
 
 async def test_rows_that_are_renumbered_or_lose_their_ids_keep_their_answers(batch, serve, model):

@@ -341,6 +341,22 @@ def test_a_denied_job_that_turns_up_is_kept_if_the_second_submit_has_made_no_oth
     assert [each.job_id for each in m.life.details.purchases] == ["j1"]
 
 
+@pytest.mark.parametrize("second_fails", [False, True])
+def test_a_paid_answer_that_turns_up_ends_the_task_without_a_slot(second_fails):
+    m, _ = denied()
+    paid = answered("g1", ending=Ending(status=Status.SUCCEEDED, result="paid for"))
+    failure = answered("g2", ending=Ending.because(Status.FAILED, "job_failed", "it broke"))
+    if second_fails:
+        grant(m, "g2")
+
+    run(m, late_reports={"g1": paid}, result=failure if second_fails else None)
+
+    assert m.state.ending.result == "paid for"
+    assert len(m.life.details.purchases) == 1 + second_fails
+    [*_, release] = m.life.place.mail
+    assert (release.used.grant, release.used.amounts) == ("g1", {"tasks": 1})
+
+
 def test_two_submits_that_name_one_job_have_bought_one():
     m, _ = denied()
     grant(m, "g2")

@@ -116,6 +116,9 @@ def _after_late_report(life: Life, job: Job) -> State | None:
     if inbox.change.keys() & {"handler", "account"}:  # It is polled where it was sent.
         inbox.change = {}
     life.setbacks.ask_after, life.summary.error = 0, None
+    if found.ending:
+        return _end_as_earlier(life, found, found.ending, counted=False)
+    life.details.book(found, inbox.now)
     life.do(Do.PUBLISH)
     return Ready(Earlier(found))
 
@@ -219,10 +222,11 @@ def _adopt_plan(life: Life, job: Job, plan: Plan) -> None:
     place.entry = None if life.needs_approval(job) else place.entry and plan.complete(place.entry)
 
 
-def _end_as_earlier(life: Life, job: JobRecord, ending: Ending) -> State:
+def _end_as_earlier(life: Life, job: JobRecord, ending: Ending, *, counted: bool = True) -> State:
+    """A job that has ended needs no slot. If it is `counted`, only an estimate can need news."""
     life.do(TakeBack(job.grant))
     life.details.book(job, life.inbox.now)
-    if job.call.estimate:
+    if job.call.estimate or not counted:
         life.place.mail.append(Release(job.grant, job=False, tenant=False, used=job.used))
     life.summary.account = job.call.account
     return _end(life, None, ending)
@@ -666,6 +670,8 @@ def _may_ask_again(life: Life, ending: Ending) -> bool:
 
 
 def _with_job(life: Life, job: Held) -> State:
+    if life.turned_up and job.record.ending and job.record.ending.error:
+        return _buy_again(life, job.record)  # The job that has turned up takes its place.
     life.drop_spare_job(job)
     record, inbox, allowed = job.record, life.inbox, life.carried.buy_after
     if (ending := record.ending) and _may_ask_again(life, ending):
