@@ -182,6 +182,8 @@ class _Scan:
         """Those that have not reported, by the event that scheduled them."""
         self._jobs: dict[str, JobRecord] = {}
         """By the grant of each submit, the record that it was sent with."""
+        self._sought: JobRecord | None = None
+        """The job of the latest look-up."""
         self._polls: set[int] = set()
         self._finds: set[int] = set()
         self._sending: set[str] = set()
@@ -226,7 +228,8 @@ class _Scan:
                 self._polled(PollReport(tracking=polling.tracking))
             case "activity_task_scheduled" if about.activity_type.name == FIND_ACTIVITY:
                 self._finds.add(event.event_id)
-                trace.job = (await decode(about.input.payloads, FindOrder))[0].job
+                [search] = await decode(about.input.payloads, FindOrder)
+                trace.job = self._sought = search.job
             case "activity_task_completed" if about.scheduled_event_id in self._finds:
                 [found] = await decode(about.result.payloads, SubmitReport)
                 if trace.job and trace.job.unknown:
@@ -273,8 +276,12 @@ class _Scan:
                 trace.job.answer_by = run.close_time.timestamp() + order.submit_timeout
         if polled := heartbeats.get(TRACK_ACTIVITY):
             self._polled(PollReport(tracking=Tracking.model_validate(polled[0])))
+        shown, sought = await shown_job(run), self._sought
+        if trace.job is None and shown and sought and shown.grant == sought.grant:
+            # The task has not read that there is no job. Only it can strike out an earlier life's
+            # purchase, so that job stays unknown until a life has looked for it again.
+            trace.job = sought if sought.grant != sought.call.purchase else None
         # A job that was taken back has a new grant, and a hold shrinks once the answer is in.
-        shown = await shown_job(run)
         if trace.job and shown and (not self._jobs or trace.job.same_as(shown)):
             trace.job.grant, trace.job.unknown_hold = shown.grant, shown.unknown_hold
         return trace

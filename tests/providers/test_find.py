@@ -7,7 +7,8 @@ import pytest
 from sluicegate import Status
 from sluicegate.admission.messages import Outcome, Settle
 from sluicegate.store.job_record import SubmitReport, Tracking
-from sluicegate.store.jobs import scan
+from sluicegate.store.jobs import scan, shown_job
+from sluicegate.store.names import FIND_ACTIVITY
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -88,6 +89,42 @@ async def test_a_job_that_turns_up_beside_the_second_is_cancelled_and_counted(
         return [row.usage["pages"] for row in await client.usage()] == [6]
 
     await until(both_are_counted)
+
+
+async def test_a_denial_that_a_retried_task_did_not_live_to_read_leaves_no_estimate(
+    deploy, provider
+):
+    config = acme(provider, {"find_wait": 0, "usage": {"pages": 3}})
+    provider.on_submit.inject(Fault.error(500))
+    provider.on_find.always(Fault.error(503))
+    client = await deploy(config)
+    handle = client.deployment.task((await submit(client, "x")).id)
+
+    async def look_up():
+        pending = (await handle.describe()).raw_description.pending_activities
+        return next((each for each in pending if each.activity_type.name == FIND_ACTIVITY), None)
+
+    await until(look_up)
+    await handle.terminate()
+    await client.retry("x")
+    await until(look_up)
+    await deploy.workers.aclose()
+    run, pending = await handle.describe(), await look_up()
+    await client.deployment.temporal.get_async_activity_handle(
+        workflow_id=run.id, run_id=run.run_id, activity_id=pending.activity_id
+    ).complete(SubmitReport.no_job((await shown_job(run)).grant))
+    await handle.terminate()
+    provider.calm()
+    client = await deploy(config)
+
+    record = await (await client.retry("x")).wait()
+
+    assert (record.usage, len(provider.log.jobs)) == ({"pages": 3, "tasks": 1}, 1)
+
+    async def is_counted_once():
+        return [(row.usage["pages"], row.estimated) for row in await client.usage()] == [(3, {})]
+
+    await until(is_counted_once)
 
 
 async def test_a_killed_workers_job_is_found(deploy, spawn_worker, provider):
