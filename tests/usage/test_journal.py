@@ -1,5 +1,6 @@
 """Every job is counted once, whatever Temporal has forgotten."""
 
+import asyncio
 import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -7,12 +8,16 @@ from decimal import Decimal
 from random import Random
 
 import pytest
+from temporalio.api.workflowservice.v1 import (
+    PollWorkflowTaskQueueRequest,
+    RespondWorkflowTaskFailedRequest,
+)
 from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment as Environment
 
 from sluicegate import MayPayTwice, Status, Worker
 from sluicegate.activities.journal import JournalActivities
-from sluicegate.admission.journal import HEALTH, Book, payer
+from sluicegate.admission.journal import BATCH, HEALTH, Batch, Book, payer
 from sluicegate.admission.spending import RECOUNT, Calendar, Recount
 from sluicegate.cli.demo_web import write_past
 from sluicegate.model.periods import QUARTER, quarter_of
@@ -150,6 +155,26 @@ async def test_estimates_that_there_is_no_room_to_correct_are_still_called_estim
     assert given_up > 0
     assert row.usage == {"pages": 800, "tasks": 400}
     assert row.estimated == {"pages": 2 * given_up, "tasks": given_up}
+
+
+async def test_a_batch_is_read_although_a_frozen_worker_has_the_journals_task(deploy, provider):
+    client = await deploy(metered(provider), worker=False)
+    deployment, service = client.deployment, client.temporal.workflow_service
+    await write_past(deployment, "acme", [])
+    namespace, queue = client.temporal.namespace, {"name": deployment.names.admission_queue}
+    held = await service.poll_workflow_task_queue(
+        PollWorkflowTaskQueueRequest(namespace=namespace, task_queue=queue)
+    )
+    journal = deployment.temporal.get_workflow_handle(deployment.names.journal("acme"))
+    await journal.signal("add", BATCH.pack(Batch("epoch")))
+
+    reading = asyncio.create_task(read_book(deployment, "acme"))
+    await asyncio.wait([reading], timeout=0.5)
+    await service.respond_workflow_task_failed(
+        RespondWorkflowTaskFailedRequest(namespace=namespace, task_token=held.task_token)
+    )
+
+    assert (await reading).batches == {"epoch": 1}
 
 
 async def test_a_job_whose_result_is_late_reports_although_its_task_was_terminated(
