@@ -163,7 +163,7 @@ async def _read(deployment: Deployment, provider: str) -> Book:
             if not book.backfill:
                 return book
             await asyncio.sleep(0.25)
-    book = await read_book(deployment, provider)
+    book = await read_book(deployment, provider, at_once=True)
     if book.backfill:
         raise Unavailable(
             f"the usage of provider {provider!r} lacks the jobs from before the upgrade until a "

@@ -121,12 +121,16 @@ async def _signal(deployment: Deployment, provider: str, name: str, args: list[A
     return None
 
 
-async def read_book(deployment: Deployment, provider: str) -> Book:
-    """It is empty if nothing has been written."""
+async def read_book(deployment: Deployment, provider: str, *, at_once: bool = False) -> Book:
+    """It is empty if nothing has been written.
+
+    With `at_once`, it may lack what was written while a worker had the journal's workflow task.
+    """
     handle = deployment.temporal.get_workflow_handle(deployment.names.journal(provider))
     book = Book()
     with unless_missing():
-        await _until_signals_show(handle)
+        if not at_once:
+            await _until_signals_show(handle)
         async for event in handle.fetch_history_events():
             signal = event.workflow_execution_signaled_event_attributes
             if carried := event.workflow_execution_started_event_attributes.input.payloads:

@@ -170,6 +170,7 @@ async def test_a_batch_is_read_although_a_frozen_worker_has_the_journals_task(de
 
     reading = asyncio.create_task(read_book(deployment, "acme"))
     await asyncio.wait([reading], timeout=0.5)
+    assert (await read_book(deployment, "acme", at_once=True)).batches == {}
     await service.respond_workflow_task_failed(
         RespondWorkflowTaskFailedRequest(namespace=namespace, task_token=held.task_token)
     )
