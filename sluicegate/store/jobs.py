@@ -95,23 +95,25 @@ async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescr
     order: HandOver = (await deployment.input(handle, HandOver))[0]
     if watcher.status == WorkflowExecutionStatus.COMPLETED:
         order.job = JobRecord.model_validate(await read_outcome(deployment, handle))
-    elif shown := await shown_job(watcher):
+        return order
+    if order.job.unknown:
+        order = await _learnt(deployment, handle) or order
+    if (shown := await shown_job(watcher)) and shown.tracking:
         # A memo has no result, so a job that has just ended is polled once more.
-        told = order.job.tracking or (shown.tracking and await _learnt(deployment, handle))
-        if shown.tracking and told:  # But no poll can give a direct call's result again.
+        if told := order.job.tracking:  # But no poll can give a direct call's result again.
             shown.tracking.unsaved = told.unsaved
         order.job.tracking = shown.tracking
     return order
 
 
-async def _learnt(deployment: Deployment, watcher: Handle) -> Tracking | None:
-    """The job that a late report has told a job workflow of."""
+async def _learnt(deployment: Deployment, watcher: Handle) -> HandOver | None:
+    """What a late report has told a job workflow, whether or not a worker has read it yet."""
     async for event in watcher.fetch_history_events():
         signal = event.workflow_execution_signaled_event_attributes
         if signal.signal_name == "learn":
             order: HandOver = (await deployment.decode(watcher, signal.input.payloads, HandOver))[0]
-            if order.job.tracking:
-                return order.job.tracking
+            if not order.job.unknown:
+                return order
     return None
 
 
@@ -238,7 +240,8 @@ class _Scan:
                 order = self._submits.pop(about.scheduled_event_id)
                 [report] = await decode(about.result.payloads, SubmitReport)
                 own = order.job.after(report)
-                if own and own.was_bought and order.job.grant == order.grant.id:
+                is_first = order.job.grant == order.grant.id
+                if own and own.was_bought and is_first and not _outweighs(trace.job, own):
                     trace.job = order.job  # What has reported meanwhile was a denied job.
                 self._reported(report)
             case "activity_task_completed" if about.scheduled_event_id in self._polls:
@@ -296,9 +299,8 @@ class _Scan:
             trace.sent.discard(report.settle.grant)
         job, sent = trace.job, self._jobs.get(report.settle.grant)
         if sent and (job is None or sent.call.purchase != job.call.purchase):
-            # It came late, and outweighs a look-up that found nothing, or an unknown second submit.
-            if (report.tracking or report.ending) and (job is None or job.unknown):
-                trace.job = sent.after(report)
+            if _outweighs(late := sent.after(report), job):
+                trace.job = late
         # A bundle's report has the answers that came after its last checkpoint.
         elif job and (job.unknown or (report.ending and report.ending.answers)):
             trace.job = job.after(report)
@@ -306,6 +308,17 @@ class _Scan:
     def _polled(self, report: PollReport) -> None:
         if job := self._trace.job:
             job.tracking, job.ending = report.tracking, report.ending
+
+
+def _outweighs(late: JobRecord | None, job: JobRecord | None) -> bool:
+    """Whether a task takes up an earlier submit's job that has turned up, in place of `job`."""
+    if late is None or not late.was_bought:
+        return False
+    return job is None or job.unknown or (_has_failed(job) and not _has_failed(late))
+
+
+def _has_failed(job: JobRecord) -> bool:
+    return job.ending is not None and job.ending.error is not None
 
 
 async def _heartbeats(

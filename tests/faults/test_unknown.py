@@ -1,10 +1,16 @@
 """`SUBMIT_UNKNOWN`: its slot, `resolve` and `retry`."""
 
+import time
+
 import httpx
 import pytest
 
 from sluicegate import BadInput, MayPayTwice, Status
+from sluicegate.admission.messages import Outcome, Settle
+from sluicegate.store.job_record import Ending, SubmitReport, Tracking
 from sluicegate.store.jobs import find_job, read_hand_over
+from sluicegate.store.shapes import HandOver
+from sluicegate.store.slots import hand_over
 from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
@@ -222,9 +228,7 @@ async def test_many_unknown_tasks_are_resolved_by_filter(deploy, provider):
 async def test_a_hold_that_was_cut_short_goes_on_and_does_not_begin_again(deploy, provider):
     client = await deploy(one_at_a_time(provider, unknown_hold="1h"))
     deployment, task = client.deployment, await unknown(client, provider, Fault.dropped())
-    watcher = deployment.job(
-        (await find_job(deployment, await deployment.task(task.id).describe())).grant
-    )
+    watcher = deployment.job((await job_of(client, task.id)).grant)
     await watcher.terminate()
     first = await watcher.describe()
 
@@ -237,3 +241,73 @@ async def test_a_hold_that_was_cut_short_goes_on_and_does_not_begin_again(deploy
         (await read_hand_over(deployment, run)).job.unknown_hold for run in (first, second)
     ]
     assert before - after == pytest.approx((first.close_time - first.start_time).total_seconds())
+
+
+async def job_of(client, id):
+    return await find_job(client.deployment, await client.deployment.task(id).describe())
+
+
+async def first_answer_comes_during_the_second_call(deploy, make_provider, late, second):
+    provider = make_provider(direct=True)
+    provider.on_submit.inject(Fault.dropped())
+    provider.on_submit.inject(second)
+    client = await deploy(acme(provider, {"on_unknown": "resend"}))
+    with provider.on_submit.hold():
+        task = await submit(client, "x")
+        await until(lambda: provider.log.submits)
+        settle = Settle((await job_of(client, "x")).grant, Outcome.ANSWERED, sent=True)
+        await client.pause("acme")
+    await waits_for(client, task, "provider_paused")
+    with provider.on_submit.hold():
+        await client.resume("acme")
+        await until(lambda: len(provider.log.submits) == 2)
+        await client.deployment.task("x").signal("report", SubmitReport(settle=settle, ending=late))
+    return client, task
+
+
+async def test_a_late_rejection_of_the_first_call_says_nothing_of_the_second(deploy, make_provider):
+    rejection = Ending.because(Status.FAILED, "rejected", "bad input")
+    client, task = await first_answer_comes_during_the_second_call(
+        deploy, make_provider, rejection, Fault.dropped()
+    )
+
+    assert (await task.wait()).status == Status.SUBMIT_UNKNOWN
+    with pytest.raises(MayPayTwice):
+        await client.retry("x")
+
+
+async def test_a_late_answer_stays_the_tasks_job_when_the_second_call_fails(deploy, make_provider):
+    paid = Ending(status=Status.SUCCEEDED, result="paid for")
+    client, task = await first_answer_comes_during_the_second_call(
+        deploy, make_provider, paid, Fault.answer({"id": "j2", "message": "it broke"})
+    )
+
+    record = await task.wait()
+    assert (record.result, record.usage["tasks"]) == ("paid for", 2)
+    assert (await job_of(client, "x")).ending == paid
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+async def test_resolve_heeds_a_late_answer_that_no_worker_has_read(
+    deploy, spawn_worker, provider, has_ended
+):
+    config = one_at_a_time(provider, unknown_hold="1h")
+    worker = await spawn_worker(config)
+    client = await deploy(config, worker=False)
+    await unknown(client, provider, Fault.dropped())
+    job = await job_of(client, "lost")
+    watcher = client.deployment.job(job.grant)
+
+    async def is_idle():
+        return not (await watcher.describe()).raw_description.HasField("pending_workflow_task")
+
+    await until(is_idle)
+    worker.freeze()
+    if has_ended:
+        job.ending = Ending(status=Status.SUCCEEDED, result="paid for")
+    else:
+        job.tracking = Tracking(job_id="j1", submitted=time.time())
+    await hand_over(client.deployment, HandOver(job=job, cancel=False))
+
+    with pytest.raises(BadInput, match="has come since"):
+        await client.resolve("lost", job_id=None)
