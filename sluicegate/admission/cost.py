@@ -11,6 +11,9 @@ from sluicegate.model.usage import BATCHES, TASKS, ZERO, at_most, format_amount
 
 Cost = Mapping[str, Decimal]
 
+NOTHING = f"{TASKS}=0"
+"""The cost of no job at all. An empty cost stands for one task."""
+
 _LAST_START = 0.75
 _LAST_USE = 0.25
 """Seconds before a period can end. A request must arrive in the period that it is counted in."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from decimal import Decimal
 
 from sluicegate.admission.backlog import Backlog
-from sluicegate.admission.cost import Cost, add, counted, decode, encode, purchase, requests_in
+from sluicegate.admission.cost import NOTHING, Cost, add, counted, decode, purchase, requests_in
 from sluicegate.admission.journal import Charge, Estimate, task_key
 from sluicegate.admission.loans import Loans
 from sluicegate.admission.messages import Arrivals, Entry, Need, Term, Ticket, Used
@@ -21,7 +21,6 @@ from sluicegate.model.periods import quarter_of
 from sluicegate.model.usage import TASKS
 
 _ONE_REQUEST = {TASKS: Decimal(1)}
-_NOTHING = encode({TASKS: Decimal(0)})
 
 
 class Holders:
@@ -186,7 +185,7 @@ class Holders:
             self._spend(charge, change)
         self.returned |= any(amount < 0 for amount in change.values())
         if used.doubtful:
-            self._await_report(used.grant, charge._replace(cost=_NOTHING))
+            self._await_report(used.grant, charge._replace(cost=NOTHING))
         # While the grant has its tenant's slot, the news can go with the release of that.
         return "" if holder and holder.tenant else charge.tenant
 

@@ -9,7 +9,7 @@ import time
 
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from sluicegate.admission.cost import encode, slots_for
+from sluicegate.admission.cost import NOTHING, encode, slots_for
 from sluicegate.admission.journal import Book, Charge, task_key
 from sluicegate.admission.messages import Entry, Lane, Ticket
 from sluicegate.admission.rebuild import Bought, Census
@@ -135,7 +135,7 @@ class _Counter:
                 continue
             job = (await read_hand_over(deployment, watcher)).job
             if used := job.used:
-                reported = charge._replace(cost=encode(used.amounts))
+                reported = charge._replace(cost=encode(used.amounts) or NOTHING)
                 bought[grant] = Bought(charge.quarter, reported, True)
             # One that has ended with no word has left it to its task, unless that was deleted.
             elif watcher.status != WorkflowExecutionStatus.COMPLETED or not job.call.purchase:

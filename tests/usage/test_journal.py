@@ -24,8 +24,12 @@ from sluicegate.model.periods import QUARTER, quarter_of
 from sluicegate.model.timings import Timings
 from sluicegate.model.units import utc
 from sluicegate.store.blobs import PIECE
+from sluicegate.store.job_record import SubmitReport
+from sluicegate.store.jobs import find_job
 from sluicegate.store.journal import Journal, into_pages, read_book
 from sluicegate.store.missing import describe
+from sluicegate.store.shapes import HandOver
+from sluicegate.store.slots import hand_over
 from sluicegate.testing import Fault, until
 from tests.admission.rig import START, Rig
 from tests.faults.test_rebuilding import damage  # noqa: F401 (a fixture)
@@ -99,6 +103,30 @@ async def test_a_rebuild_finds_the_lost_report_of_a_job_that_outlived_its_task(
 
     (row,) = await client.usage()
     assert (row.usage["pages"], row.estimated) == (4, {})
+
+
+@pytest.mark.parametrize("damage", ["deleted"], indirect=True)
+async def test_a_rebuild_counts_no_job_for_a_submit_that_has_said_late_that_it_made_none(
+    deploy,
+    provider,
+    damage,  # noqa: F811
+):
+    provider.on_submit.inject(Fault.dropped(takes_effect=False))
+    no_writes = FailingActivity("sluicegate.write_journal")
+    client = await intercepted(deploy, metered(provider, unknown_hold="1h"), no_writes)
+    deployment = client.deployment
+    await (await read(client, "x", 9)).wait()
+    await until(lambda: is_written(client, 9), interval=0.2)
+    job = await find_job(deployment, await deployment.task("x").describe())
+
+    with no_writes:
+        late = job.after_end(SubmitReport.no_job(job.grant))
+        await hand_over(deployment, HandOver(job=late, cancel=False))
+        await deployment.job(job.grant).result()
+        await until(lambda: no_writes.run_id)
+        await damage(client, deployment.admission("acme"))
+
+    assert await client.usage() == []
 
 
 async def test_a_budget_counts_what_was_used_before_it_was_set(deploy, provider):
