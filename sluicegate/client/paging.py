@@ -56,7 +56,8 @@ async def page(
 async def _check_token(deployment: Deployment, token: bytes) -> None:
     """Anyone can add the checksum to a token that Temporal cannot read.
 
-    A list would retry that error for seconds, so a cheap search tries the token once.
+    A list would retry that error for seconds, so a cheap search tries the token once. It is
+    retried only if Temporal was too busy to look at the token.
     """
     request = ListWorkflowExecutionsRequest(
         namespace=deployment.temporal.namespace,
@@ -64,11 +65,16 @@ async def _check_token(deployment: Deployment, token: bytes) -> None:
         page_size=1,
         next_page_token=token,
     )
-    try:
-        await deployment.temporal.workflow_service.list_workflow_executions(request, retry=False)
-    except RPCError as error:  # Any other error is left for the list to retry or report.
-        if error.status in _UNREADABLE:
-            raise BadInput(_MADE_UP) from None
+    service = deployment.temporal.workflow_service
+    for retry in (False, True):
+        try:
+            await service.list_workflow_executions(request, retry=retry)
+            return
+        except RPCError as error:
+            if error.status in _UNREADABLE:
+                raise BadInput(_MADE_UP) from None
+            if retry:
+                raise
 
 
 def _cursor(token: bytes) -> str:

@@ -1,5 +1,5 @@
 import pytest
-from temporalio.service import WorkflowService
+from temporalio.service import RPCError, RPCStatusCode, WorkflowService
 
 from sluicegate import BadInput
 from sluicegate.client.paging import _cursor
@@ -65,3 +65,16 @@ async def test_pages_are_the_list_in_pieces(deploy, provider, monkeypatch):
     for limit in (0, 1001):
         with pytest.raises(BadInput, match="1 to 1,000"):
             await client.page(limit=limit)
+
+
+async def test_a_made_up_cursor_is_named_although_temporal_is_busy(deploy, provider, monkeypatch):
+    client = await deploy(acme(provider))
+
+    async def busy(service, request, send=WorkflowService.list_workflow_executions, **how):
+        if request.next_page_token and not how.get("retry"):
+            raise RPCError("too many searches", RPCStatusCode.RESOURCE_EXHAUSTED, b"")
+        return await send(service, request, **how)
+
+    monkeypatch.setattr(WorkflowService, "list_workflow_executions", busy)
+    with pytest.raises(BadInput, match="cursor"):
+        await client.page(cursor=_cursor(b"junk"))
