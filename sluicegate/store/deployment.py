@@ -1,10 +1,11 @@
 """One deployment's workflows, as reached through a Temporal client."""
 
+import asyncio
 import dataclasses
 import uuid
 from collections.abc import Sequence
 from datetime import timedelta
-from itertools import filterfalse
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from temporalio.converter import (
 )
 
 from sluicegate.admission.messages import Message
+from sluicegate.model.backoff import backoff
 from sluicegate.model.config import DEFAULT_STORAGE
 from sluicegate.model.errors import ConfigError
 from sluicegate.model.timings import Timings
@@ -198,6 +200,23 @@ class Deployment:
 async def start_of(handle: Handle) -> WorkflowExecutionStartedEventAttributes:
     first = await anext(handle.fetch_history_events(page_size=1))
     return first.workflow_execution_started_event_attributes
+
+
+async def until_signals_show(handle: Handle) -> None:
+    """Temporal keeps new signals out of a history until the workflow task under way has ended.
+
+    If a worker freezes with that task, this lasts until the task times out.
+    """
+
+    async def started() -> int:
+        run = (await handle.describe()).raw_description
+        return run.pending_workflow_task.started_time.ToNanoseconds()
+
+    if under_way := await started():
+        for look in count():
+            await asyncio.sleep(backoff(look, first=0.01, longest=0.5))
+            if await started() != under_way:
+                return
 
 
 def was_reset(run: WorkflowExecution, start: WorkflowExecutionStartedEventAttributes) -> bool:

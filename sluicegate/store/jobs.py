@@ -20,7 +20,7 @@ from temporalio.client import (
 from temporalio.converter import ActivitySerializationContext
 
 from sluicegate.model.errors import Unavailable
-from sluicegate.store.deployment import Deployment, Handle, was_reset
+from sluicegate.store.deployment import Deployment, Handle, until_signals_show, was_reset
 from sluicegate.store.job_record import (
     Checkpoint,
     JobRecord,
@@ -108,6 +108,7 @@ async def read_hand_over(deployment: Deployment, watcher: WorkflowExecutionDescr
 
 async def _learnt(deployment: Deployment, watcher: Handle) -> HandOver | None:
     """What a late report has told a job workflow, whether or not a worker has read it yet."""
+    await until_signals_show(watcher)
     async for event in watcher.fetch_history_events():
         signal = event.workflow_execution_signaled_event_attributes
         if signal.signal_name == "learn":
@@ -314,11 +315,17 @@ def _outweighs(late: JobRecord | None, job: JobRecord | None) -> bool:
     """Whether a task takes up an earlier submit's job that has turned up, in place of `job`."""
     if late is None or not late.was_bought:
         return False
-    return job is None or job.unknown or (_has_failed(job) and not _has_failed(late))
+    if job is None or job.unknown:
+        return True
+    is_same = late.job_id is not None and late.job_id == job.job_id
+    return not is_same and _worth(late) > _worth(job)
 
 
-def _has_failed(job: JobRecord) -> bool:
-    return job.ending is not None and job.ending.error is not None
+def _worth(job: JobRecord) -> int:
+    """2 if it has or may give a result, 1 if its result is out of reach, and 0 if it has none."""
+    if job.ending is None or job.ending.error is None:
+        return 2
+    return 0 if job.ending.failed_for_good else 1
 
 
 async def _heartbeats(

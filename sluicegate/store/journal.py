@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from io import BytesIO
-from itertools import count
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -34,12 +33,11 @@ from sluicegate.admission.journal import (
     without_tenants,
 )
 from sluicegate.admission.packing import Packer
-from sluicegate.model.backoff import backoff
 from sluicegate.model.markdown import code
 from sluicegate.model.periods import QUARTER, period_of
 from sluicegate.model.usage import Amount, total
 from sluicegate.store.blobs import PIECE, read_page, write_page
-from sluicegate.store.deployment import Deployment, Handle, start_of
+from sluicegate.store.deployment import Deployment, start_of, until_signals_show
 from sluicegate.store.key_check import key_of
 from sluicegate.store.missing import describe, unless_missing, unless_unsupported
 from sluicegate.store.names import JOURNAL_WORKFLOW
@@ -130,7 +128,7 @@ async def read_book(deployment: Deployment, provider: str, *, at_once: bool = Fa
     book = Book()
     with unless_missing():
         if not at_once:
-            await _until_signals_show(handle)
+            await until_signals_show(handle)
         async for event in handle.fetch_history_events():
             signal = event.workflow_execution_signaled_event_attributes
             if carried := event.workflow_execution_started_event_attributes.input.payloads:
@@ -139,23 +137,6 @@ async def read_book(deployment: Deployment, provider: str, *, at_once: bool = Fa
                 args = await deployment.decode(handle, signal.input.payloads)
                 apply_signal(book, signal.signal_name, args)
     return book
-
-
-async def _until_signals_show(handle: Handle) -> None:
-    """Temporal keeps new signals out of a history until the workflow task under way has ended.
-
-    If a worker freezes with that task, this lasts until the task times out.
-    """
-
-    async def started() -> int:
-        run = (await handle.describe()).raw_description
-        return run.pending_workflow_task.started_time.ToNanoseconds()
-
-    if under_way := await started():
-        for look in count():
-            await asyncio.sleep(backoff(look, first=0.01, longest=0.5))
-            if await started() != under_way:
-                return
 
 
 async def read_snapshot(deployment: Deployment, provider: str) -> Snapshot | None:

@@ -1,9 +1,14 @@
 """`SUBMIT_UNKNOWN`: its slot, `resolve` and `retry`."""
 
+import asyncio
 import time
 
 import httpx
 import pytest
+from temporalio.api.workflowservice.v1 import (
+    PollWorkflowTaskQueueRequest,
+    RespondWorkflowTaskFailedRequest,
+)
 
 from sluicegate import BadInput, MayPayTwice, Status
 from sluicegate.admission.messages import Outcome, Settle
@@ -287,6 +292,19 @@ async def test_a_late_answer_stays_the_tasks_job_when_the_second_call_fails(depl
     assert (await job_of(client, "x")).ending == paid
 
 
+async def test_a_late_answer_that_is_out_of_reach_is_not_bought_again_by_a_plain_retry(
+    deploy, make_provider
+):
+    paid = Ending.because(Status.FAILED, "result_too_large", "it has 1 GB")
+    client, task = await first_answer_comes_during_the_second_call(
+        deploy, make_provider, paid, Fault.answer({"id": "j2", "message": "it broke"})
+    )
+
+    assert (await task.wait()).error == paid.error
+    with pytest.raises(MayPayTwice, match="was paid for"):
+        await client.retry("x")
+
+
 @pytest.mark.parametrize("has_ended", [False, True])
 async def test_resolve_heeds_a_late_answer_that_no_worker_has_read(
     deploy, spawn_worker, provider, has_ended
@@ -311,3 +329,32 @@ async def test_resolve_heeds_a_late_answer_that_no_worker_has_read(
 
     with pytest.raises(BadInput, match="has come since"):
         await client.resolve("lost", job_id=None)
+
+
+async def test_resolve_heeds_a_late_answer_while_a_frozen_worker_has_the_job_workflows_task(
+    deploy, provider
+):
+    client = await deploy(one_at_a_time(provider, unknown_hold="1h"))
+    deployment, service = client.deployment, client.temporal.workflow_service
+    await unknown(client, provider, Fault.dropped())
+    job = await job_of(client, "lost")
+    watcher = deployment.job(job.grant)
+    await deploy.workers.aclose()
+    await watcher.signal("wake")
+    namespace, queue = client.temporal.namespace, {"name": (await watcher.describe()).task_queue}
+    poll = PollWorkflowTaskQueueRequest(namespace=namespace, task_queue=queue)
+    while (
+        held := await service.poll_workflow_task_queue(poll)
+    ).workflow_execution.workflow_id != watcher.id:
+        pass
+    job.ending = Ending(status=Status.SUCCEEDED, result="paid for")
+    await hand_over(deployment, HandOver(job=job, cancel=False))
+
+    resolving = asyncio.create_task(client.resolve("lost", job_id=None))
+    await asyncio.wait([resolving], timeout=0.5)
+    await service.respond_workflow_task_failed(
+        RespondWorkflowTaskFailedRequest(namespace=namespace, task_token=held.task_token)
+    )
+
+    with pytest.raises(BadInput, match="has come since"):
+        await resolving

@@ -3,8 +3,9 @@
 import time
 
 import pytest
+from pydantic import BaseModel
 
-from sluicegate import Status
+from sluicegate import Failed, Handler, Status
 from sluicegate.admission.messages import Outcome, Settle
 from sluicegate.store.job_record import SubmitReport, Tracking
 from sluicegate.store.jobs import scan, shown_job
@@ -278,3 +279,36 @@ async def test_a_late_report_outweighs_look_ups_that_found_nothing(deploy, provi
     assert provider.log.names == ["x"]
     await nothing_is_held(client)
     assert [row.usage for row in await client.usage()] == [{"tasks": 1}]
+
+
+class Named(BaseModel):
+    name: str
+
+
+async def test_a_job_that_both_submits_report_is_counted_once_after_a_retry(deploy):
+    class Keyed(Handler[Named]):
+        key, idempotent, find_wait = "ocr", True, 0
+        submits = 0
+
+        async def submit(self, params, ctx):
+            self.submits += 1
+            if self.submits == 1:
+                raise TimeoutError
+            if self.submits == 2:
+                await report_late(client)
+            return Failed("it broke", job_id=f"j{self.submits - 1}")
+
+        async def find(self, params, ctx):
+            return None
+
+        async def poll(self, job, ctx):
+            return Failed("it broke")
+
+    client = await deploy("", [Keyed()])
+    assert (await (await submit(client, "x")).wait()).job_id == "j1"
+
+    record = await (await client.retry("x")).wait()
+
+    assert (record.job_id, record.usage) == ("j2", {"tasks": 2})
+    await nothing_is_held(client)
+    assert [row.usage for row in await client.usage()] == [{"tasks": 2}]
