@@ -42,6 +42,15 @@ class Rule(NamedTuple):
         return Source(origin=self.origin, by=self.by or None, beneath=beneath)
 
 
+Authors = tuple[tuple[Limit, str], ...]
+"""Who has set each of the limits that the latest change has left as they were."""
+
+
+def authors_of(limits: Limits, by: str, earlier: Authors) -> Authors:
+    """Who has set each of these, if `by` made the latest change."""
+    return tuple((each, dict(earlier).get(each, by)) for each in limits)
+
+
 class Override(NamedTuple):
     """An operator's limits of one kind, for one owner."""
 
@@ -49,18 +58,24 @@ class Override(NamedTuple):
     replaces: bool
     """Otherwise the limits beneath it stay, where they have other units or spans."""
     by: str = ""
+    earlier: Authors = ()
 
     def after(self, old: "Override | None") -> "Override":
         """What holds when this is set on top of an earlier one. An empty list replaces all."""
         if self.replaces or not self.limits:
             return self._replace(replaces=True)
-        return Override(lay_over(self.limits, old.limits), old.replaces, self.by) if old else self
+        if old is None:
+            return self
+        limits = lay_over(self.limits, old.limits)
+        earlier = authors_of(limits[len(self.limits) :], old.by, old.earlier)
+        return Override(limits, old.replaces, self.by, earlier)
 
     def over(self, owner: str, below: list[Rule]) -> list[Rule]:
         def beneath(limit: Limit) -> Limit | None:
             return next((rule.limit for rule in below if limit.replaces(rule.limit)), None)
 
-        own = [Rule(owner, each, "operator", self.by, beneath(each)) for each in self.limits]
+        authors = authors_of(self.limits, self.by, self.earlier)
+        own = [Rule(owner, each, "operator", by, beneath(each)) for each, by in authors]
         kept = lay_over(self.limits, () if self.replaces else (rule.limit for rule in below))
         return own + [rule for rule in below if rule.limit in kept[len(own) :]]
 

@@ -127,4 +127,5 @@ def _least_size(key: str, layers: Layers) -> int:
 
 def _size_of_terms(layers: Layers) -> int:
     budgets = len(layers.plan.budget or ()) + len(layers.operator.budget or ())
-    return 14 + 10 * budgets + len(layers.by.encode())
+    earlier = sum(10 + len(by.encode()) for _, by in layers.earlier)
+    return 14 + 10 * budgets + len(layers.by.encode()) + earlier

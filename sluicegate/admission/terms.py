@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
-from sluicegate.admission.limits import DEFAULTS, Override, Rule, by_name
+from sluicegate.admission.limits import DEFAULTS, Authors, Override, Rule, authors_of, by_name
 from sluicegate.admission.spending import Calendar
 from sluicegate.model.limits import Limit, Limits, OverBudget, lay_over, tightest
 from sluicegate.model.reports import Origin
@@ -25,6 +25,12 @@ class TenantTerms(NamedTuple):
     def calendar(self) -> Calendar:
         return Calendar.of(self.budget, self.timezone)
 
+    def limits(self, name: str) -> Limits | None:
+        """The "quota" or the "budget"."""
+        if name == "budget":
+            return self.budget
+        return None if self.quota is None else (Limit(Decimal(self.quota)),)
+
     def over(self, below: "TenantTerms") -> "TenantTerms":
         if below is UNSET:
             return self
@@ -44,6 +50,7 @@ class Layers(NamedTuple):
     """The operator's budgets lie over those below, and do not replace them all."""
     by: str = ""
     """The operator who last set something."""
+    earlier: Authors = ()
 
     def over(self, below: TenantTerms) -> TenantTerms:
         planned = self.plan.over(below)
@@ -62,30 +69,31 @@ class Layers(NamedTuple):
         if "budget" in values and keep_budgets and operator.budget:
             operator = operator._replace(budget=lay_over(operator.budget, old))
             keeps = self.keeps_budgets or old is None
-        return Layers(self.plan, operator, keeps, "" if operator == UNSET else by)
+        new = TenantTerms(**values)
+        kept = tuple(each for each in _all_limits(operator) if each not in _all_limits(new))
+        earlier = authors_of(kept, self.by, self.earlier)
+        return Layers(self.plan, operator, keeps, "" if operator == UNSET else by, earlier)
 
 
 NO_LAYERS = Layers()
 
 
+def _all_limits(terms: TenantTerms) -> Limits:
+    return *(terms.limits("quota") or ()), *(terms.budget or ())
+
+
 def rules_of(tenant: str, file: TenantTerms, layers: Layers, usual: TenantTerms) -> list[Rule]:
     """A tenant's quota and budgets, each with its source. `usual` has the terms of "*"."""
-
-    def limits(terms: TenantTerms, name: str) -> Limits | None:
-        if name == "budget":
-            return terms.budget
-        return None if terms.quota is None else (Limit(Decimal(terms.quota)),)
-
     origins: list[tuple[Origin, TenantTerms]] = [("file", file), ("plan", layers.plan)]
     rules = []
     for name in ("quota", "budget"):
         found: list[Rule] = []
         for origin, terms in origins if tenant == DEFAULTS else [("*", usual), *origins]:
-            if (own := limits(terms, name)) is not None:
+            if (own := terms.limits(name)) is not None:
                 found = [Rule(tenant, limit, origin) for limit in own]
-        if (own := limits(layers.operator, name)) is not None:
+        if (own := layers.operator.limits(name)) is not None:
             replaces = not (own and layers.keeps_budgets)
-            found = Override(own, replaces, layers.by).over(tenant, found)
+            found = Override(own, replaces, layers.by, layers.earlier).over(tenant, found)
         rules += found
     return rules
 

@@ -439,6 +439,30 @@ def test_an_accounts_sends_are_evenly_spaced_once_it_has_refused_a_burst():
     assert min(gaps) > 0.1
 
 
+def test_a_limit_names_who_set_it_and_not_who_set_another_later():
+    rig, layers = Rig(), Layers()
+    for by, rate in [("ada", "1/s"), ("bo", "50/min"), ("cy", "900/day"), ("di", "40/min")]:
+        rig.tell(set_rate(parse_rate(rate), by=by))
+    for by, values in [
+        ("ada", {"quota": 1}),
+        ("bo", {"budget": parse_budget("9 usd/day")}),
+        ("cy", {"budget": parse_budget("90 usd/month")}),
+        ("di", {"weight": 2}),
+    ]:
+        layers = layers.changed("operator", values, keep_budgets=True, by=by)
+    rig.ledger.set_layers({"t": layers})
+    rig.carry_over()
+
+    provider, tenant = provider_status(rig.core, rig.now), rig.ledger.status("t")
+
+    rates = {window.limit: window.source.by for window in provider.rate}
+    assert (rates, tenant.quota_source.by) == ({1: "ada", 40: "di", 900: "cy"}, "ada")
+    assert {each.name: each.source.by for each in tenant.limits} == {
+        "9 usd/day": "bo",
+        "90 usd/month": "cy",
+    }
+
+
 def test_each_limit_says_where_it_comes_from():
     day = parse_budget("9 usd/day")
     tenants = {"*": TenantTerms(quota=2, budget=day), "own": TenantTerms(quota=3)}
