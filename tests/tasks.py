@@ -1,7 +1,9 @@
 """Shorthand for running tasks against a simulated provider."""
 
 import asyncio
+import time
 import uuid
+from collections import Counter
 from contextlib import suppress
 from unittest.mock import AsyncMock, patch
 
@@ -12,6 +14,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 
 from sluicegate import Status, Unavailable
+from sluicegate.client.usage import health
 from sluicegate.recovery.restart import Restarter
 from sluicegate.store.missing import describe
 from sluicegate.testing import until
@@ -162,6 +165,16 @@ async def events_of(handle, kind):
     field = f"{kind}_event_attributes"
     history = await handle.fetch_history()
     return [getattr(event, field) for event in history.events if event.HasField(field)]
+
+
+async def charted(client, **expected):
+    """Wait until the overview's chart has exactly so many of each outcome."""
+
+    async def counts():
+        rows, _ = await health(client.deployment, time.time() - 3600, "quarter", None)
+        return sum((Counter(row.failed, succeeded=row.succeeded) for row in rows), Counter())
+
+    await answered(counts, lambda found: found == Counter(expected))
 
 
 async def alerts(client, *kinds):

@@ -189,8 +189,8 @@ class Tracker:
             ending = await poll.run(within=max(left, 0) + _LAST_POLL)
         if poll.symptom:
             self._observe(order, tracking, poll.symptom)
-        if (ending or tracking.unsaved) and order.call.estimate:
-            tracking.freed = None  # the slot may be free already, but the usage is news
+        if ending or tracking.unsaved:
+            tracking.freed = None  # the slot may be free already, but how the job ended is news
         if tracking.unsaved:
             return await self._save_files(order, tracking, briefly=bool(stops))
         if ending or tracking.finished:
@@ -217,9 +217,9 @@ class Tracker:
             self._observe(order, tracking, Symptom.SHOWN)
         if (ending := saving.result()) is None:
             return PollReport(tracking=tracking, overdue=left <= 0)
-        # After a failure the task sends a release too, which says that the result is missing.
-        released = tracking.freed == order.grant and ending.error is None
-        return PollReport(tracking=tracking, ending=ending, released=released)
+        tracking.freed = None  # only now is the outcome known
+        await self._release(order, tracking, ending)
+        return PollReport(tracking=tracking, ending=ending, released=tracking.freed == order.grant)
 
     def _observe(self, order: TrackOrder, tracking: Tracking, symptom: Symptom) -> None:
         reason = tracking.error or tracking.warning or ""

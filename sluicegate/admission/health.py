@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 MOST_KEPT = 20
 """Of each kind of entry, and of a handler's outcomes."""
+MOST_SAVING = 1000
 _IN_A_ROW = 5
 _FADING = 0.995
 """What each answer leaves of the slowest one before it."""
@@ -68,6 +69,8 @@ class Health:
     refused: dict[str, Refused] = field(default_factory=dict)
     problems: dict[str, Problem] = field(default_factory=dict)
     """By grant."""
+    saving: dict[str, str] = field(default_factory=dict)
+    """By grant, the handler of a job whose outcome waits for its files."""
     missing: dict[str, float] = field(default_factory=dict)
     """By task, when its paid result was given up."""
     policy_failures: dict[str, float] = field(default_factory=dict)
@@ -105,9 +108,9 @@ class Health:
             del self.refused[tenant]
 
 
-def keep(entries: dict[str, T], key: str, value: T) -> None:
+def keep(entries: dict[str, T], key: str, value: T, most: int = MOST_KEPT) -> None:
     """Add an entry as the newest, and drop the oldest if there are too many."""
     entries.pop(key, None)
     entries[key] = value
-    if len(entries) > MOST_KEPT:
+    if len(entries) > most:
         del entries[next(iter(entries))]

@@ -215,6 +215,8 @@ class Used:
     """The task, if its job was paid for and its result is not to be had."""
     doubtful: bool = False
     """Only a look-up or a person says that there is no job, so one may yet turn up and report."""
+    saving: bool = False
+    """Its files are still being saved, so a later message has the outcome."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from sluicegate.admission.breaker import Breaker, clipped
 from sluicegate.admission.bundles import Sizing, best_size, calls_a_second, is_too_large, schedule
 from sluicegate.admission.cost import Cost, clear_of_edge, decode, last_use, purchase, requests_in
 from sluicegate.admission.fit import LONGEST_SPREAD, LOOKAHEAD, Fit
-from sluicegate.admission.health import Problem, keep
+from sluicegate.admission.health import MOST_SAVING, Problem, keep
 from sluicegate.admission.holders import Holders
 from sluicegate.admission.journal import STARTED, WAITED, Snapshot
 from sluicegate.admission.limits import DEFAULTS, InForce, Override, exceeds, stated_for
@@ -711,7 +711,11 @@ class Admission:
         if used.missing:
             keep(state.health.missing, used.missing, now)
         freed = holder.lane.handler if holder and holder.job and release.job else None
-        if used.outcomes and (handler := freed or self.holders.awaits_last_word(used.grant)):
+        handler = freed or self.holders.awaits_last_word(used.grant)
+        if used.saving:
+            if handler:
+                keep(state.health.saving, used.grant, handler, MOST_SAVING)
+        elif (handler := state.health.saving.pop(used.grant, handler)) and used.outcomes:
             self._count_outcomes(handler, used.outcomes, now)
 
     def _count_outcomes(self, handler: str, counts: Mapping[str, int], now: float) -> None:

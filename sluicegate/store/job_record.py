@@ -146,6 +146,8 @@ class Call(BaseModel):
             return None
         if ending is None or ending.outcome == ErrorCode.NO_JOB:
             return Used(self.purchase, usage, self.refunded, doubtful=doubtful and not usage)
+        if ending.links:
+            return Used(self.purchase, usage, self.refunded, saving=True)
         outcomes = {ending.outcome: 1} if ending.outcomes is None else ending.outcomes
         missing = self.task_id if ending.outcome in OUT_OF_REACH else ""
         return Used(self.purchase, usage, self.refunded, outcomes, missing)

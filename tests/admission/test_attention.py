@@ -63,6 +63,20 @@ def test_the_journal_counts_each_outcome_and_wait_once_and_apart_from_usage():
     assert [amounts for _, _, amounts in journal.spent(0, math.inf)] == [{"tasks": 3}]
 
 
+def test_a_job_with_files_is_counted_once_and_only_when_they_are_saved_or_missing():
+    rig = Rig()
+    rig.ask_many("t", 3)
+    for grant, outcome in zip(rig.grants(), ["succeeded", "no_result", None], strict=True):
+        saving = Release(grant.id, used=Used(grant.id, {"tasks": 1}, saving=True))
+        rig.tell(Settle(grant.id, Outcome.ANSWERED, True), saving, saving)
+        rig.carry_over()
+        if outcome:
+            last = Release(grant.id, used=Used(grant.id, {"tasks": 1}, (), {outcome: 1}))
+            rig.tell(last, saving, last)
+
+    assert rig.core.state.health.outcomes["h"].marks == "+-"
+
+
 def test_a_line_that_cannot_move_is_named_and_a_full_one_is_not():
     rig = Rig(concurrency=1)
     run(rig, "succeeded")

@@ -12,6 +12,7 @@ from sluicegate.admission import meters, tenant_budgets
 from sluicegate.admission.backlog import Sizes
 from sluicegate.admission.breaker import MOST_STOPS
 from sluicegate.admission.cost import encode
+from sluicegate.admission.health import MOST_SAVING
 from sluicegate.admission.journal import BOOK, Charge
 from sluicegate.admission.ledger import LEDGER, Ledger
 from sluicegate.admission.messages import (
@@ -100,6 +101,7 @@ def fill_meters(state, random):
     for n in range(UNCORRECTED_BYTES // 230):
         charge = Charge(noise(random, 100), noise(random, 100), int(START), "pages=7,tasks=1")
         state.uncorrected[f"0123456789ab-{n}"] = charge
+    state.health.saving = {f"0123456789ab-{7 * n}": "h" for n in range(MOST_SAVING)}
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from sluicegate.store.queries import with_prefix
 from sluicegate.testing import Fault, until
 from tests.faults.test_outliving_jobs import job_workflow
 from tests.handlers.stub import Answer, Stub, in_turn
-from tests.tasks import acme, alerts, all_succeed, delete, status_of, submit
+from tests.tasks import acme, alerts, all_succeed, charted, delete, status_of, submit
 
 VIDEO = Answer(b"moving pictures", headers={"Content-Type": "video/mp4; x=1"})
 GONE = Answer(status=403)
@@ -58,6 +58,7 @@ async def test_a_file_outlasts_its_link_and_its_record_until_it_is_erased(
     others = await other.submit("ocr", id="a")
     [file], *_ = [(await task.wait()).files for task in (*tasks, others)]
     cdn.routes["GET /v"] = GONE
+    await charted(client, succeeded=4)
 
     assert (file.name, file.size, file.media_type) == ("acme-a-1.mp4", 15, "video/mp4")
     assert file.sha256 == hashlib.sha256(await content(tasks[0], file)).hexdigest()
@@ -92,6 +93,7 @@ async def test_a_file_that_cannot_be_had_is_a_missing_result_and_retry_is_free(
         {"files": [f"{cdn.url}/v"]},
     )
     await alerts(client, "missing_result")
+    await charted(client, no_result=1)
 
     cdn.routes["GET /v"] = VIDEO
     record = await (task := await client.retry("x")).wait()

@@ -11,6 +11,7 @@ from sluicegate.testing import Fault, until
 from tests.tasks import (
     acme,
     all_succeed,
+    charted,
     nothing_is_held,
     one_at_a_time,
     settles,
@@ -121,6 +122,9 @@ async def test_passing_errors_on_a_result_outlast_result_wait(deploy, make_provi
     client = await deploy(acme(provider, {"result_wait": 0}))
 
     await all_succeed([await submit(client, "x")])
+
+    await charted(client, succeeded=1)
+    assert [(row.usage, row.estimated) for row in await client.usage()] == [({"tasks": 1}, {})]
 
 
 async def test_a_status_that_is_not_listed_is_named(deploy, make_provider, caplog):
