@@ -92,7 +92,7 @@ class Outbox:
             self._asking.discard(ask.entry)
 
     def hint(self, provider: str, message: Message) -> None:
-        """Send a message that only speeds things up, and is lost if the worker dies."""
+        """Send a message that no promise depends on. It is lost if the worker dies."""
         self._add(provider, [message])
 
     def observe(

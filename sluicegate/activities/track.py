@@ -217,9 +217,11 @@ class Tracker:
             self._observe(order, tracking, Symptom.SHOWN)
         if (ending := saving.result()) is None:
             return PollReport(tracking=tracking, overdue=left <= 0)
-        tracking.freed = None  # only now is the outcome known
-        await self._release(order, tracking, ending)
-        return PollReport(tracking=tracking, ending=ending, released=tracking.freed == order.grant)
+        # After a failure the task sends a release too, which says that the result is missing.
+        released = tracking.freed == order.grant and ending.error is None
+        if released:  # Only the outcome is news, and the result need not wait for that.
+            self._outbox.hint(order.call.provider, self._job_release(order, tracking, ending))
+        return PollReport(tracking=tracking, ending=ending, released=released)
 
     def _observe(self, order: TrackOrder, tracking: Tracking, symptom: Symptom) -> None:
         reason = tracking.error or tracking.warning or ""
@@ -239,6 +241,13 @@ class Tracker:
         """Free the slot once. A stopping worker does not wait, and leaves it to the workflow."""
         if tracking.freed == order.grant:
             return
+        release = self._job_release(order, tracking, ending)
+        mail: list[Message] = [order.settle, release] if order.settle else [release]
+        telling = await unless_stopped(self._outbox.post(order.call.provider, mail))
+        if telling.done() and telling.exception() is None:
+            tracking.freed = order.grant
+
+    def _job_release(self, order: TrackOrder, tracking: Tracking, ending: Ending | None) -> Release:
         age = max(0, self._calls.clock.earliest() - tracking.submitted)
         # A job that was cut short says nothing of how long an unknown one may run. Its failure may
         # be our own cancel, which polls that outlive their task know nothing of.
@@ -246,11 +255,7 @@ class Tracker:
         seconds = None if cut_short else age
         call = order.call
         used = call.used(call.usage(ending), counting(ending, tracking)) if ending else None
-        release = Release(order.grant, tenant=False, job_seconds=seconds, used=used)
-        mail: list[Message] = [order.settle, release] if order.settle else [release]
-        telling = await unless_stopped(self._outbox.post(order.call.provider, mail))
-        if telling.done() and telling.exception() is None:
-            tracking.freed = order.grant
+        return Release(order.grant, tenant=False, job_seconds=seconds, used=used)
 
     async def _keep_if_orphaned(self, order: TrackOrder, tracking: Tracking) -> None:
         """Leave the job to a job workflow if no audit will find it.

@@ -11,8 +11,9 @@ from sluicegate.model.reports import SUCCEEDED
 T = TypeVar("T")
 
 MOST_KEPT = 20
-"""Of each kind of entry, and of a handler's outcomes."""
+"""Of each kind of entry but `saving`, and of a handler's outcomes."""
 MOST_SAVING = 1000
+"""With more, the oldest job's outcome is never counted."""
 _IN_A_ROW = 5
 _FADING = 0.995
 """What each answer leaves of the slowest one before it."""

@@ -690,7 +690,10 @@ class Admission:
         if release.used:
             self._note_outcomes(release, release.used, now)
             self._correct(release.used)
+        saving = self.state.health.saving.pop(release.grant, "") if release.timed_out else ""
         if (holder := self.state.holders.get(release.grant)) is None:
+            if saving:
+                self._count_outcomes(saving, {ErrorCode.DEADLINE.value: 1}, now)
             return
         if release.timed_out and not holder.withdrawn:
             holder.withdrawn = True
@@ -706,7 +709,7 @@ class Admission:
         self.holders.forget_if_done(release.grant, holder)
 
     def _note_outcomes(self, release: Release, used: Used, now: float) -> None:
-        """A repeat corrects no estimate and frees no slot, and so is not counted again."""
+        """A repeat corrects no estimate, frees no slot and ends no save, so it is not counted."""
         state, holder = self.state, self.state.holders.get(release.grant)
         if used.missing:
             keep(state.health.missing, used.missing, now)
@@ -715,7 +718,7 @@ class Admission:
         if used.saving:
             if handler:
                 keep(state.health.saving, used.grant, handler, MOST_SAVING)
-        elif (handler := state.health.saving.pop(used.grant, handler)) and used.outcomes:
+        elif used.outcomes and (handler := state.health.saving.pop(used.grant, handler)):
             self._count_outcomes(handler, used.outcomes, now)
 
     def _count_outcomes(self, handler: str, counts: Mapping[str, int], now: float) -> None:

@@ -75,6 +75,9 @@ def test_a_job_with_files_is_counted_once_and_only_when_they_are_saved_or_missin
             rig.tell(last, saving, last)
 
     assert rig.core.state.health.outcomes["h"].marks == "+-"
+    gave_up = Release(grant.id, job=False, timed_out=True)
+    rig.tell(Release(grant.id, used=Used(grant.id, {"tasks": 1})), gave_up, gave_up)
+    assert rig.core.state.health.outcomes["h"][:2] == ("+--", "deadline")
 
 
 def test_a_line_that_cannot_move_is_named_and_a_full_one_is_not():
